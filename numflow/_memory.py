@@ -1,0 +1,53 @@
+"""Host memory, checked before it is allocated.
+
+The system grants far more than it has and kills the process when the pages are touched, so
+waiting for a `MemoryError` is not enough.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numflow.errors import ResourceExhaustedError
+
+Array = NDArray[Any]
+
+ALIGNMENT = 64
+_ALWAYS_FITS = 32 * 2**20
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def available() -> int:
+    """Bytes that this process can still use."""
+    import psutil  # Slow to import, and small jobs never ask.
+
+    free = int(psutil.virtual_memory().available)
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # No such file, or it says "max".
+            free = min(free, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
+    return max(free, 0)
+
+
+def require(size: int, blame: Callable[[str], str]) -> None:
+    """Refuse `size` bytes if they do not fit. `blame` turns a complaint into the message."""
+    if size > _ALWAYS_FITS and size > (free := available()):
+        raise ResourceExhaustedError(
+            blame(f"needs {size / 2**30:,.2f} GiB of memory, and {free / 2**30:,.2f} GiB is free")
+        )
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], blame: Callable[[str], str]) -> Array:
+    """A zeroed array that starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    require(size, blame)
+    try:
+        raw = np.zeros(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        complaint = f"needs {size / 2**30:,.2f} GiB of memory, which the system refused"
+        raise ResourceExhaustedError(blame(complaint)) from None
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)

@@ -1,0 +1,1 @@
+"""Back ends: the kernels for a plan, and what runs them."""

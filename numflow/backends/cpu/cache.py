@@ -1,0 +1,77 @@
+"""Compiled kernels on disk.
+
+An entry is a SHA-256 digest and the bytes that it covers, in a file named by its key. It is written
+under another name and then renamed, so writers cannot mix. An entry that is damaged, or that
+another user could have written, counts as missing. A cache that cannot be used only costs time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+import tempfile
+import warnings
+from pathlib import Path
+
+import platformdirs
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _prepare(folder: Path) -> bool:
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        return _is_private(folder.stat()) and os.access(folder, os.W_OK | os.X_OK)
+    except OSError:
+        return False
+
+
+def find_folder() -> Path | None:
+    """`NUMFLOW_CACHE_DIR`, or else the user's cache folder, or else one in the temporary folder."""
+    if chosen := os.environ.get("NUMFLOW_CACHE_DIR"):
+        if _prepare(Path(chosen)):
+            return Path(chosen)
+        warnings.warn(
+            f"NUMFLOW_CACHE_DIR={chosen} is not used: the cache holds code, so it needs a folder "
+            "that you own and can write, and that nobody else can write.",
+            stacklevel=2,
+        )
+    with contextlib.suppress(OSError, RuntimeError):  # No home folder; no temporary folder.
+        if _prepare(usual := platformdirs.user_cache_path("numflow")):
+            return usual
+    with contextlib.suppress(OSError):
+        spare = Path(tempfile.gettempdir()) / f"numflow-{os.geteuid()}"
+        if not spare.is_symlink() and _prepare(spare):  # Anyone could have put a link there.
+            return spare
+    return None
+
+
+def _digest(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def read(folder: Path, key: str) -> bytes | None:
+    try:
+        with (folder / key).open("rb") as file:
+            content = file.read() if _is_private(os.fstat(file.fileno())) else b""
+    except OSError:
+        return None
+    digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return payload if digest == _digest(key, payload) else None
+
+
+def write(folder: Path, key: str, payload: bytes) -> None:
+    with contextlib.suppress(OSError):
+        descriptor, draft = tempfile.mkstemp(".part", dir=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_digest(key, payload) + payload)
+            os.replace(draft, folder / key)
+        finally:
+            Path(draft).unlink(missing_ok=True)

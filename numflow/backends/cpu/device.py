@@ -1,0 +1,77 @@
+"""A session's memory and threads on the CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from numflow import _memory
+from numflow._memory import ALIGNMENT, Array
+from numflow.backends.cpu import host
+from numflow.backends.cpu.code import WORD
+from numflow.backends.cpu.program import Program
+from numflow.backends.cpu.team import Team
+from numflow.compiler.bind import Sizes
+from numflow.compiler.cycle import Turn, in_turn
+from numflow.graph.dtypes import UINT8, Blame, DType
+
+
+class CpuDevice:
+    """Runs take turns, so all of a session's programs share one arena and one space for feeds.
+
+    Attributes:
+        state: The memory of each variable and counter, by name. It never moves.
+        generation: Changes when the shared memory is replaced by a larger one. Older programs still
+            work, but keep the old memory alive.
+    """
+
+    def __init__(self, threads: int | None) -> None:
+        self.threads = threads or host.cores()
+        self.state: dict[str, Array] = {}
+        self.team = Team(self.threads)
+        self.generation = 0
+        self.arena = self._feeds = np.zeros(0, UINT8)
+        self._scratch = [self.arena] * self.threads
+        self._scratch_addresses = np.zeros(self.threads, np.int64)
+
+    def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> Array:
+        self.state[name] = _memory.allocate(shape, dtype, blame)
+        return self.state[name]
+
+    def link(self, turns: Sequence[Turn], feeds: Sequence[tuple[Sizes, DType, Blame]]) -> Program:
+        for binding in (binding for turn in turns for binding in turn.bindings()):
+            binding.require_memory(reusable=self.arena.size)
+            self.arena = self._at_least(self.arena, binding.arena.size, binding.blame_largest)
+        offsets = [0]
+        for shape, dtype, _ in feeds:
+            offsets.append(offsets[-1] + -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT)
+        if feeds:
+            blame = max(feeds, key=lambda feed: math.prod(feed[0]))[2]
+            self._feeds = self._at_least(self._feeds, offsets[-1], blame)
+        arrays = [
+            np.ndarray(shape, dtype, self._feeds, offset)
+            for (shape, dtype, _), offset in zip(feeds, offsets, strict=False)
+        ]
+        return Program(self, in_turn(turns), arrays)
+
+    def scratch(self, share: int, size: int) -> int:
+        """The address of a word that points to at least `size` bytes for this share's own use."""
+        if size > self._scratch[share].size:
+            self._scratch[share] = _memory.allocate((size,), UINT8, "A matmul {}.".format)
+            self._scratch_addresses[share] = self._scratch[share].ctypes.data
+        return self._scratch_addresses.ctypes.data + share * WORD
+
+    def close(self) -> None:
+        self.team.close()
+        self.state.clear()
+        self._scratch.clear()
+        self.arena = self._feeds = np.zeros(0, UINT8)
+
+    def _at_least(self, memory: Array, size: int, blame: Blame) -> Array:
+        if size <= memory.size:
+            return memory
+        larger = _memory.allocate((size,), UINT8, blame)
+        self.generation += 1
+        return larger

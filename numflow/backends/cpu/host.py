@@ -1,0 +1,37 @@
+"""The processor that kernels are compiled for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import platform
+
+from llvmlite import binding
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+@functools.cache
+def target() -> tuple[str, str]:
+    """The CPU's name and features, with the overrides that Numba takes from the environment."""
+    name = os.environ.get("NUMBA_CPU_NAME")
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if name == "generic" else None)
+    if features is None:
+        features = ""
+        with contextlib.suppress(RuntimeError):  # LLVM cannot tell on some systems.
+            features = binding.get_host_cpu_features().flatten()
+    return name or binding.get_host_cpu_name(), features
+
+
+@functools.cache
+def vector_bytes() -> int:
+    features = target()[1].split(",")
+    return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+
+
+def cores() -> int:
+    """How many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,145 @@
+"""A bound stage assembled into the runner's instructions, with all the memory that they name."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.backends.cpu import kernels
+from numflow.backends.cpu.code import WORD
+from numflow.backends.cpu.jobs import make_job, padded_table
+from numflow.backends.cpu.phases import Phase, make_phases
+from numflow.backends.cpu.runner import TIME_SLICE_SECONDS, Control, Exit, Opcode, RunnerKernel
+from numflow.compiler.plan import Call, Order, Space, Stage, View
+from numflow.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from numflow.backends.cpu.device import CpuDevice
+
+Instruction = tuple[int, int, int, int]
+
+
+class Program:
+    """Runs `root` over and over, until a limit.
+
+    Attributes:
+        feeds: Arrays to fill before a launch.
+        control: The runner's table, which holds the results of the last launch.
+    """
+
+    def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
+        self.feeds, self._device, self._arena = feeds, device, device.arena
+        self._arena_address = device.arena.ctypes.data
+        self._kept: list[Any] = []
+        self._checks: list[Tensor] = []
+        self.control = padded_table([0] * Control.WORDS)
+        self._control_address = self.control.buffer_info()[0]
+        self.fault_address = self._control_address + Control.FAULT * WORD
+        instructions = self._assemble(root)
+        instructions.append((Opcode.JUMP, 0, 0, -len(instructions) - 1))
+        self.control[Control.INSTRUCTIONS] = self.table(itertools.chain(*instructions))
+        self.control[Control.GLOBAL_STEP] = device.state["global_step"].ctypes.data
+        self.control[Control.MAILBOXES] = device.team.mailboxes.ctypes.data
+        self._run = kernels.function(RunnerKernel())
+
+    def launch(
+        self, skip: int, runs: int, updates: int, step: int, seconds: float = TIME_SLICE_SECONDS
+    ) -> tuple[int, int, int]:
+        """Skips `skip` runs, then runs until one of the limits. Returns (exit, runs, updates)."""
+        control = self.control
+        control[Control.NANOSECONDS] = int(seconds * 1e9)
+        control[Control.SKIP] = skip
+        control[Control.MAX_RUNS] = runs
+        control[Control.MAX_UPDATES] = updates
+        control[Control.MAX_STEP] = step
+        self._run(self._control_address)
+        return control[Control.EXIT], control[Control.RUNS], control[Control.UPDATES]
+
+    @property
+    def choice(self) -> int:
+        """Which stage the last choice took."""
+        return self.control[Control.CHOICE]
+
+    def fault(self) -> tuple[Tensor, int, int]:
+        """The check that failed, and the two values for its message."""
+        number, value, limit = self.control[Control.FAULT : Control.FAULT + 3]
+        return self._checks[number - 1], value, limit
+
+    def result(self, view: View) -> Array:
+        """A dense view of the arena as an array. The next run overwrites it."""
+        offset = view.place + view.offset * view.dtype.itemsize if 0 not in view.shape else 0
+        return np.ndarray(view.shape, view.dtype, self._arena, offset)
+
+    def address(self, view: View) -> int:
+        if view.space is Space.ARENA:
+            return int(self._arena_address + view.place)
+        if view.space is Space.FEED:
+            return int(self.feeds[view.place].ctypes.data)
+        if view.space is Space.STATE:
+            return self._device.state[view.place].ctypes.data
+        if view.space is Space.CONSTANT:
+            self._kept.append(view.place)
+            return int(view.place.ctypes.data)
+        return 0
+
+    def table(self, words: Iterable[int]) -> int:
+        self._kept.append(table := padded_table(words))
+        return table.buffer_info()[0]
+
+    def check_numbers(self, call: Call[View]) -> list[int]:
+        self._checks += call.checks
+        return list(range(len(self._checks) - len(call.checks) + 1, len(self._checks) + 1))
+
+    def scratch(self, share: int, size: int) -> int:
+        return self._device.scratch(share, size)
+
+    def _assemble(self, stage: Stage[View], then: Sequence[Instruction] = ()) -> list[Instruction]:
+        """`then` follows the stage, under the stage's predicate."""
+        code = self._body(stage)
+        if stage.order is Order.COMMIT:
+            code = [(Opcode.GATE, 0, 0, 0), *code]
+        if stage.order is Order.RUN:
+            code += [(Opcode.GATE, 0, 0, 0), (Opcode.END, 0, 0, 0)]
+            code = [(Opcode.BEGIN, 0, 0, len(code)), *code]
+        if stage.repeat != 1:
+            counter = self.table([0])
+            again = (Opcode.REPEAT, counter, 0, -len(code) - 1)
+            code = [(Opcode.SET, counter, stage.repeat, 0), *code, again] if stage.repeat else []
+        code += then
+        for word, value in stage.when:
+            address = self.address(word) + word.offset * WORD
+            code = [(Opcode.UNLESS, address, value, len(code)), *code]
+        return code
+
+    def _body(self, stage: Stage[View]) -> list[Instruction]:
+        code: list[Instruction] = []
+        if stage.order is Order.CHOICE:
+            code.append((Opcode.LEAVE, Exit.UNBOUND, 0, 0))
+            choice = self._control_address + Control.CHOICE * WORD
+            for number, option in reversed(list(enumerate(stage.body))):
+                done = [(Opcode.SET, choice, number, 0), (Opcode.JUMP, 0, 0, len(code))]
+                code = self._assemble(cast(Stage[View], option), done) + code
+            return code
+        for are_stages, parts in itertools.groupby(stage.body, lambda p: isinstance(p, Stage)):
+            if are_stages:
+                code += (line for part in parts for line in self._assemble(cast(Stage[View], part)))
+            else:
+                jobs = [make_job(cast(Call[View], part), self) for part in parts]
+                for phase in make_phases(stage.order, jobs, self._device.threads):
+                    code += self._phase(phase)
+        return code
+
+    def _phase(self, phase: Phase) -> list[Instruction]:
+        shares = [
+            [launch for job in jobs if (launch := job.launch(self, share))]
+            for share, jobs in enumerate(phase)
+        ]
+        if len(shares) == 1:
+            return [(Opcode.CALL, *launch, 0) for launch in shares[0]]
+        self._device.team.muster(len(shares) - 1)
+        lists = [self.table([len(share), *itertools.chain(*share)]) for share in shares]
+        return [(Opcode.FORK, self.table(lists), len(lists), 0)]

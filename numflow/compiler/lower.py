@@ -1,0 +1,204 @@
+"""Pruning and lowering: what one run needs, as primitives, writes and checks."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from numflow.compiler.plan import Extent
+from numflow.compiler.primitives import PrimitiveGraph, copy
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context
+from numflow.graph.build import apply
+from numflow.graph.dtypes import INT64
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, ancestors, explain, label, operands
+from numflow.graph.op import Kind
+from numflow.graph.tensor import Tensor
+from numflow.ops import elementwise, sources, state
+
+
+class Request(NamedTuple):
+    """A kind of run. With `dry`, it writes no variable and advances no counter."""
+
+    graph: Graph
+    fetches: tuple[Tensor, ...]
+    targets: tuple[Node, ...] = ()
+    feeds: tuple[Tensor, ...] = ()
+    dry: bool = False
+
+
+class Write(NamedTuple):
+    variable: Tensor
+    value: Tensor  # Always a map, so that its kernel can store straight into the variable.
+    when: Tensor | None  # An int64 word: 1 to write.
+
+
+@dataclass
+class Lowered:
+    graph: PrimitiveGraph
+    fetches: list[Tensor] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    checks: list[Tensor] = field(default_factory=list)
+    extents: list[Extent] = field(default_factory=list)
+
+
+class Pruned:
+    """The part of the user's graph that a request needs.
+
+    Attributes:
+        nodes: Those needed for a value, an effect or a run-time size.
+        running: Those needed for a value or an effect.
+        writes: The ops that write each variable.
+        advancing: The draws that are new in this run. The others repeat the last one.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.fed = {tensor: number for number, tensor in enumerate(request.feeds)}
+        roots = [*request.fetches, *request.targets]
+        self.nodes = ancestors(roots, self._needs)
+        self.running = [node for node in ancestors(roots, self._runs) if node not in self.fed]
+        self.writes = {} if request.dry else self._find_writes()
+        self.advancing = set() if request.dry else self._find_advancing()
+
+    @property
+    def advance(self) -> int | None:
+        """The most that the run adds to the global step, if that is known."""
+        total = 0
+        for write in self.writes.get(self.request.graph.global_step, []):
+            amount = write.inputs[1]
+            is_known = amount.op is sources.CONSTANT and amount not in self.fed
+            if write.op is state.ASSIGN or not is_known or amount.attrs["value"] < 0:
+                return None
+            total += int(amount.attrs["value"])
+        return total
+
+    def _runs(self, node: Node) -> tuple[Node, ...]:
+        return () if node in self.fed else operands(node) + node.controls
+
+    def _needs(self, node: Node) -> tuple[Node, ...]:
+        if node in self.fed:
+            return ()
+        lenders = (x for x in node.inputs if None in x.shape or node.op is sources.EXTENT)
+        return (*self._runs(node), *lenders)
+
+    def _find_writes(self) -> dict[Tensor, list[Node]]:
+        writes: dict[Tensor, list[Node]] = {}
+        for node in self.running:
+            if node.op in (state.ASSIGN, state.ASSIGN_ADD):
+                writes.setdefault(node.inputs[0], []).append(node)
+        graph = self.request.graph
+        if len(steps := writes.get(graph.global_step, [])) > 1:
+            # A run advances the step once, and the user's own way of doing it wins.
+            writes[graph.global_step] = [node for node in steps if node is not graph._advance]
+        for variable, (first, *others) in writes.items():
+            for other in others:
+                if state.ASSIGN in (first.op, other.op):
+                    raise InvalidArgumentError(
+                        f"The variable {variable.name!r} is written twice in one run; only "
+                        f"assign_add can be repeated.\n  by {label(first)} at {first.origin}"
+                        f"\n  by {label(other)} at {other.origin}"
+                    )
+        return writes
+
+    def _find_advancing(self) -> set[Node]:
+        written = [node for nodes in self.writes.values() for node in nodes]
+        trained_now, trained = set(ancestors(written, self._needs)), self.request.graph._trained
+        return {
+            node
+            for node in self.nodes
+            if node.op is state.DRAW and (node in trained_now or node not in trained)
+        }
+
+
+def lower(pruned: Pruned) -> Lowered:
+    return _Lowering(pruned).result
+
+
+class _Lowering:
+    def __init__(self, pruned: Pruned) -> None:
+        self.pruned, self.graph = pruned, PrimitiveGraph()
+        self.result = Lowered(self.graph)
+        self.values: dict[Node, Tensor] = {}
+        self.slots: dict[Node, Tensor] = {}
+        for node in pruned.nodes:
+            if isinstance(node, Tensor):
+                with context.setting(context.SOURCE, node):
+                    self.values[node] = self._value(node)
+        for node in pruned.running:
+            if node.op is state.CHECK:
+                with context.setting(context.SOURCE, node):
+                    self._check(node)
+        for variable, writes in pruned.writes.items():
+            with context.setting(context.SOURCE, writes[0]):
+                self._write(variable, writes)
+        for fetch in pruned.request.fetches:
+            with context.setting(context.SOURCE, fetch):
+                self.result.fetches.append(self.graph.temporary(self.values[fetch]))
+
+    def _slot(self, variable: Tensor) -> Tensor:
+        if variable not in self.slots:
+            self.slots[variable] = self.graph.source(state.VARIABLE, variable, slot=variable.name)
+        return self.slots[variable]
+
+    def _value(self, node: Tensor) -> Tensor:
+        op = node.op
+        if node in self.pruned.fed:
+            return self.graph.source(sources.PLACEHOLDER, node, feed=self.pruned.fed[node])
+        if op is sources.PLACEHOLDER:
+            raise InvalidArgumentError(explain(node, "is needed by this run, but was not fed"))
+        if op is state.VARIABLE:
+            return self._slot(node)
+        if op is state.DRAW:
+            return self._draw(node)
+        if op is sources.EXTENT:
+            return self._extent(node)
+        # An input that was pruned lends a static shape, and is never read.
+        inputs = [
+            self.values[x] if x in self.values else self.graph.source(sources.PLACEHOLDER, x)
+            for x in node.inputs
+        ]
+        if op in (state.ASSIGN, state.ASSIGN_ADD):
+            return _updated(inputs[0], node, inputs)
+        return apply(op, inputs, node.dtype, graph=self.graph, **node.attrs)
+
+    def _draw(self, node: Tensor) -> Tensor:
+        counter = self._slot(node.inputs[0])
+        if node not in self.pruned.advancing:
+            return elementwise.maximum(counter - 1, 0)
+        if not self.pruned.request.dry:
+            self.result.writes.append(Write(counter, counter + 1, None))
+        return counter
+
+    def _extent(self, node: Tensor) -> Tensor:
+        count = node.inputs[0]
+        [dataset] = [x for x in ancestors([count]) if x.op is state.DRAW]
+        extent = self.graph.source(sources.EXTENT, node)
+        self.result.extents.append(Extent(extent, count, dataset))
+        return extent
+
+    def _check(self, node: Node) -> None:
+        text = node.attrs["message"].rstrip(".").replace("{", "{{").replace("}", "}}")
+        ok = elementwise.require(self.values[node.inputs[0]], f"failed: {text}")
+        self.result.checks.append(ok)
+
+    def _write(self, variable: Tensor, writes: list[Node]) -> None:
+        inputs = {node: [self.values[x] for x in node.inputs] for node in writes}
+        when = None
+        if len(writes) == 1:  # A lone predicate skips the work; several become selections.
+            [(old, amount, *predicate)] = inputs.values()
+            inputs[writes[0]] = [old, amount]
+            when = predicate[0].astype(INT64) if predicate else None
+        value = functools.reduce(
+            lambda old, node: _updated(old, node, inputs[node]), writes, self.values[variable]
+        )
+        value = value if value.op.kind is Kind.MAP else copy(value)
+        self.result.writes.append(Write(self._slot(variable), value, when))
+
+
+def _updated(old: Tensor, write: Node, inputs: list[Tensor]) -> Tensor:
+    _, amount, *predicate = inputs
+    new = amount if write.op is state.ASSIGN else old + amount
+    return elementwise.where(predicate[0], new, old) if predicate else new

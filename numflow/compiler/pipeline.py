@@ -1,0 +1,32 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from numflow.compiler.fuse import fuse
+from numflow.compiler.lower import Pruned, Request, lower
+from numflow.compiler.plan import Plan
+from numflow.compiler.stages import arrange
+
+
+def compile_plan(request: Request) -> Plan:
+    return _compile(Pruned(request))
+
+
+def _compile(pruned: Pruned) -> Plan:
+    lowered = lower(pruned)
+    graph, prelude = lowered.graph, None
+    if lowered.extents:
+        counts = tuple(extent.count for extent in lowered.extents)
+        sizing = Pruned(Request(pruned.request.graph, counts, dry=True))
+        sizing.advancing = pruned.advancing  # It writes nothing, but sees the same draws.
+        prelude = _compile(sizing)
+    return Plan(
+        stages=arrange(fuse(lowered), graph.layouts),
+        fetches=tuple(lowered.fetches),
+        layouts=graph.layouts,
+        shaped=tuple(graph.shaped),
+        extents=tuple(lowered.extents),
+        prelude=prelude,
+        trains=bool(pruned.writes),
+        advance=pruned.advance,
+    )

@@ -1,0 +1,1 @@
+"""Graphs, tensors, shapes and reverse-mode differentiation. Knows no back end."""

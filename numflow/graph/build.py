@@ -1,0 +1,71 @@
+"""Applying an op: checks its inputs, and adds the result to their graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context
+from numflow.graph.dtypes import Blame, DType
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, operands
+from numflow.graph.op import Op
+from numflow.graph.origin import caller
+from numflow.graph.shapes import MAX_RANK, Mismatch, Shape
+from numflow.graph.tensor import Tensor, type_of
+
+
+def blaming(what: str, name: str | None = None) -> Blame:
+    """Turns a complaint about an op that is being built into a message with the user's line."""
+
+    def message(complaint: str) -> str:
+        where = name or context.SCOPE.get().rstrip("/")
+        return f"{what}{f' {where!r}' if where else ''} {complaint}.\n  built at {caller()}"
+
+    return message
+
+
+def refusal(types: Sequence[str], reason: object) -> str:
+    """The complaint for inputs that an op does not accept."""
+    if not types:
+        return f"cannot be made: {reason}"
+    shown = " and ".join(types) if len(types) <= 4 else f"{len(types)} tensors"
+    return f"cannot take {shown}: {reason}"
+
+
+@contextlib.contextmanager
+def checking(what: str, name: str | None, *inputs: Tensor) -> Iterator[None]:
+    """Reports a `Mismatch` as the failure to build the op `what` from `inputs`."""
+    try:
+        yield
+    except Mismatch as reason:
+        complaint = refusal([type_of(tensor) for tensor in inputs], reason)
+        raise InvalidArgumentError(blaming(what, name)(complaint)) from None
+
+
+def apply(
+    op: Op,
+    inputs: Sequence[Tensor],
+    result_dtype: DType,
+    name: str | None = None,
+    *,
+    graph: Graph | None = None,
+    controls: Sequence[Node] = (),
+    **attrs: Any,
+) -> Tensor:
+    """The tensor `op(*inputs, **attrs)`. `graph` is needed only when there are no inputs."""
+    if inputs or graph is None:
+        graph = context.graph_of([*inputs, *controls])
+    tensor = Tensor(op, tuple(inputs), attrs, result_dtype, (), tuple(controls))
+    with checking(op.name, name, *operands(tensor)):
+        tensor.shape = infer(tensor, [x.shape for x in inputs])
+    return graph._add_tensor(tensor, name)
+
+
+def infer(tensor: Tensor, input_shapes: Sequence[Shape]) -> Shape:
+    shape = tensor.op.shape(*input_shapes, **tensor.attrs)
+    if len(shape) > MAX_RANK:
+        raise Mismatch(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
+    return shape

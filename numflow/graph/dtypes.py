@@ -1,0 +1,92 @@
+"""The six dtypes, and how outside values become arrays of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numflow import _memory
+from numflow._memory import Array
+from numflow.errors import InvalidArgumentError
+
+DType = np.dtype[Any]
+Blame = Callable[[str], str]
+
+FLOAT32, FLOAT64, INT32, INT64, UINT8, BOOL = DTYPES = tuple[DType, ...](
+    np.dtype(name) for name in ("float32", "float64", "int32", "int64", "uint8", "bool")
+)
+_NAMES = "float32, float64, int32, int64, uint8 and bool"
+_WIDER = {"float16": FLOAT32, "int8": INT32, "int16": INT32, "uint16": INT32, "uint32": INT64}
+_WIDER |= {"uint64": INT64} | {dtype.name: dtype for dtype in DTYPES}
+_KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
+
+
+def as_dtype(dtype: Any) -> DType:
+    try:
+        found: DType = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(f"{dtype!r} is not a dtype; numflow has {_NAMES}.") from None
+    if dtype is None or found not in DTYPES:
+        shown = None if dtype is None else found
+        raise InvalidArgumentError(f"The dtype {shown} is not supported; numflow has {_NAMES}.")
+    return found
+
+
+def floating(dtype: DType) -> DType:
+    """The float dtype that NumPy's `exp` gives for `dtype`, but at least float32."""
+    return np.result_type(dtype, FLOAT32)
+
+
+def numeric(value: Any, blame: Blame) -> Array:
+    """`value` as an array of real numbers, without a copy where it is one already."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(blame(f"is not an array of numbers ({error})")) from None
+    if array.dtype.kind not in _KIND_RANK:
+        raise InvalidArgumentError(blame(f"holds {array.dtype} values; numflow has {_NAMES}"))
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise InvalidArgumentError(blame("has masked entries; fill them first"))
+    return array
+
+
+def to_array(value: Any, blame: Blame) -> Array:
+    """`value` in the dtype that suits it: Python floats are float32, and narrow dtypes widen."""
+    array = numeric(value, blame)
+    if array.dtype == FLOAT64 and _is_python(value):
+        return convert(array, FLOAT32, blame)
+    if array.dtype.name not in _WIDER:
+        raise InvalidArgumentError(blame(f"holds {array.dtype} values; numflow has {_NAMES}"))
+    return convert(array, _WIDER[array.dtype.name], blame)
+
+
+def _is_python(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return not hasattr(value, "__array__")
+
+
+def casts_within_kind(source: DType, target: DType) -> bool:
+    """Whether a value may be cast unasked: float64 to float32 or int to float, not float to int."""
+    return _KIND_RANK[source.kind] <= _KIND_RANK[target.kind]
+
+
+def convert(value: Any, dtype: DType, blame: Blame) -> Array:
+    """`value` as an array of `dtype`, refusing another kind and numbers that do not fit."""
+    if type(value) is np.ndarray and value.dtype == dtype:
+        return value
+    array = numeric(value, blame)
+    if array.dtype == dtype:
+        return array
+    if array.size and not casts_within_kind(array.dtype, dtype):
+        raise InvalidArgumentError(blame(f"must be {dtype}, but the value is {array.dtype}"))
+    _memory.require(array.size * dtype.itemsize, blame)
+    if array.size and dtype.kind in "iu":
+        for extreme in int(array.min()), int(array.max()):
+            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+                raise InvalidArgumentError(blame(f"holds {extreme}, which does not fit {dtype}"))
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return array.astype(dtype, order="C")
+    except FloatingPointError:
+        raise InvalidArgumentError(blame(f"holds a number too large for {dtype}")) from None

@@ -1,0 +1,55 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numflow.graph import shapes
+from numflow.graph.build import apply, checking
+from numflow.graph.dtypes import BOOL, INT64
+from numflow.graph.op import Kind, Op
+from numflow.graph.shapes import Mismatch, Shape
+from numflow.graph.tensor import Tensor
+from numflow.ops import elementwise, scalars, sources, views
+
+
+def _shape(a: Shape, b: Shape) -> Shape:
+    shapes.same(a[-1], b[-2])
+    return (*shapes.broadcast(a[:-2], b[:-2]), a[-2], b[-1])
+
+
+def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
+    a, b = y.inputs
+    return dy @ views.swapaxes(b, -1, -2) if i == 0 else views.swapaxes(a, -1, -2) @ dy
+
+
+MATMUL = Op(
+    "matmul",
+    Kind.MATMUL,
+    _shape,
+    np.matmul,
+    _grad,
+    rows=lambda y: (True, False) if y.ndim == 2 else scalars.broadcast_rows(y),
+)
+
+
+def matmul(a: Any, b: Any, *, name: str | None = None) -> Tensor:
+    """The matrix product over the last two axes; the others broadcast. Vectors are as in NumPy."""
+    a, b = elementwise.promote("matmul", a, b)
+    with checking("matmul", name, a, b):
+        if not a.ndim or not b.ndim:
+            raise Mismatch("a scalar is not a matrix; use *")
+        _shape(a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1))
+    if a.dtype == BOOL:
+        return elementwise.greater(a.astype(INT64) @ b.astype(INT64), 0, name=name)
+    if b.ndim == 1:
+        return views.squeeze(a @ views.expand_dims(b, 1), -1, name=name)
+    if a.ndim == 1:
+        return views.squeeze(views.expand_dims(a, 0) @ b, -2, name=name)
+    if a.ndim > 2 and b.ndim == 2 and a.shape[-1] and b.shape[-1]:
+        # One tall product, so that the gradient for `b` is one product too and not a sum of many.
+        tall = views.reshape(a, (-1, a.shape[-1])) @ b
+        return views.reshape(tall, (*sources.shape(a)[:-1], b.shape[-1]), name=name)
+    return apply(MATMUL, [a, b], a.dtype, name)

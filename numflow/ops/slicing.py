@@ -1,0 +1,173 @@
+"""Slices and concatenation, each the gradient of the other's kind."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.graph import shapes
+from numflow.graph.build import apply, checking
+from numflow.graph.op import Kind, Op
+from numflow.graph.shapes import Mismatch, Shape, Size
+from numflow.graph.tensor import Tensor
+from numflow.ops import elementwise, sources, views
+
+# One entry per axis: a position, which drops the axis, or (start, stop, step).
+Index = tuple[int | tuple[Size, Size, Size], ...]
+WHOLE = (None, None, None)
+
+
+def _numpy_index(index: Index) -> Any:
+    return tuple(item if isinstance(item, int) else slice(*item) for item in index)
+
+
+def _slice_shape(x: Shape, index: Index) -> Shape:
+    result: list[Size] = []
+    for axis, (size, item) in enumerate(zip(x, index, strict=True)):
+        if not isinstance(item, int):
+            result.append(None if size is None else len(range(size)[slice(*item)]))
+        elif size is not None and not -size <= item < size:
+            raise Mismatch(f"index {item} is out of range for axis {axis}")
+    return tuple(result)
+
+
+def _slice_view(strides: Shape, result: Shape, x: Shape, index: Index) -> tuple[Size, Shape]:
+    offsets, kept = [], []
+    for size, stride, item in zip(x, strides, index, strict=True):
+        if isinstance(item, int):
+            start = None if size is None else item % size
+        else:
+            start = None if size is None else max(slice(*item).indices(size)[0], 0)
+            kept.append(shapes.product([stride, item[2] or 1]))
+        offsets.append(shapes.product([start, stride]))
+    return _total(offsets), tuple(kept)
+
+
+def _total(sizes: Sequence[Size]) -> Size:
+    return None if None in sizes else sum(size or 0 for size in sizes)
+
+
+def _unslice(x: Array, like: Array, index: Index) -> Array:
+    result = np.zeros(like.shape, x.dtype)
+    result[_numpy_index(index)] = x
+    return result
+
+
+def _unslice_shape(x: Shape, like: Shape, index: Index) -> Shape:
+    for have, want in zip(x, _slice_shape(like, index), strict=True):
+        shapes.same(have, want)
+    return like
+
+
+SLICE = Op(
+    "slice",
+    Kind.VIEW,
+    _slice_shape,
+    lambda x, index: x[_numpy_index(index)],
+    lambda dy, y, i: apply(UNSLICE, [dy, y.inputs[0]], dy.dtype, **y.attrs),
+    rows=lambda y: (y.attrs["index"][0] == WHOLE,),
+    view=_slice_view,
+)
+# Zeros in the shape of the second input, with the first at `index`.
+UNSLICE = Op(
+    "unslice",
+    Kind.JOIN,
+    _unslice_shape,
+    _unslice,
+    lambda dy, y, i: sliced(dy, y.attrs["index"]),
+    reads=1,
+    pieces=lambda y: [
+        (sources.scalar(0, y.dtype, y.graph), y),
+        (y.inputs[0], sliced(y, y.attrs["index"])),
+    ],
+)
+
+
+def sliced(x: Tensor, index: Index) -> Tensor:
+    return apply(SLICE, [x], x.dtype, index=index)
+
+
+def _joined_shape(*xs: Shape, axis: int) -> Shape:
+    if any(len(x) != len(xs[0]) for x in xs):
+        raise Mismatch("they differ in their number of axes")
+    return tuple(
+        _total(sizes) if i == axis else functools.reduce(shapes.same, sizes)
+        for i, sizes in enumerate(zip(*xs, strict=True))
+    )
+
+
+def _part_shape(x: Shape, *lenders: Shape, axis: int) -> Shape:
+    needed, size = _total([lender[axis] for lender in lenders]), x[axis]
+    if needed is not None and size is not None and needed > size:
+        raise Mismatch(f"axis {axis} is shorter than its parts, which need {needed}")
+    return (*x[:axis], lenders[-1][axis], *x[axis + 1 :])
+
+
+def _part_view(strides: Shape, result: Shape, x: Shape, *lenders: Shape, axis: int) -> Any:
+    start = _total([lender[axis] for lender in lenders[:-1]])
+    return shapes.product([start, strides[axis]]), strides
+
+
+def _part(x: Array, *lenders: Array, axis: int) -> Array:
+    return np.split(x, np.cumsum([lender.shape[axis] for lender in lenders]), axis)[-2]
+
+
+def _unpart(dy: Tensor, y: Tensor, i: int) -> Tensor:
+    """`dy` between zeros: as many before it as the earlier parts hold, and the rest after it."""
+    (x, *lenders), axis = y.inputs, y.attrs["axis"]
+    padded = concatenate([*map(sources.zeros_like, lenders[:-1]), dy, sources.zeros_like(x)], axis)
+    return apply(PART, [padded, x], dy.dtype, axis=axis)
+
+
+# A stretch of one axis whose bounds are run-time sizes: it is as long as the last input there, and
+# starts after the inputs between.
+PART = Op(
+    "part",
+    Kind.VIEW,
+    _part_shape,
+    _part,
+    _unpart,
+    reads=1,
+    rows=lambda y: (y.attrs["axis"] != 0,),
+    view=_part_view,
+)
+
+
+def _parts(whole: Tensor, joined: Tensor, wanted: Iterable[int]) -> list[Tensor]:
+    """The stretches of `whole` that the given inputs of the concatenation `joined` fill."""
+    axis = joined.attrs["axis"]
+    if joined.shape[axis] is None:
+        inputs = joined.inputs
+        return [apply(PART, [whole, *inputs[: i + 1]], whole.dtype, axis=axis) for i in wanted]
+    stops = [0, *itertools.accumulate(x.shape[axis] or 0 for x in joined.inputs)]
+    before, after = (WHOLE,) * axis, (WHOLE,) * (whole.ndim - axis - 1)
+    return [sliced(whole, (*before, (stops[i], stops[i + 1], None), *after)) for i in wanted]
+
+
+CONCATENATE = Op(
+    "concatenate",
+    Kind.JOIN,
+    _joined_shape,
+    lambda *xs, axis: np.concatenate(xs, axis),
+    lambda dy, y, i: _parts(dy, y, [i])[0],
+    pieces=lambda y: list(zip(y.inputs, _parts(y, y, range(len(y.inputs))), strict=True)),
+)
+
+
+def concatenate(tensors: Iterable[Any], axis: int | None = 0, *, name: str | None = None) -> Tensor:
+    """`tensors` joined along `axis`, or flattened and joined if it is `None`."""
+    values = list(tensors)
+    with checking("concatenate", name):
+        if not values:
+            raise Mismatch("it needs at least one tensor")
+    xs = elementwise.promote("concatenate", *values)
+    if axis is None:
+        xs, axis = [views.reshape(x, -1) for x in xs], 0
+    with checking("concatenate", name, *xs):
+        axis = shapes.one_axis(axis, xs[0].ndim)
+    return apply(CONCATENATE, xs, xs[0].dtype, name, axis=axis)

@@ -1,0 +1,152 @@
+"""Variables, the ops that write them, and the counters behind datasets and random ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numflow import _nest
+from numflow._arguments import optional_name
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context, dtypes, shapes
+from numflow.graph.build import apply, blaming, checking
+from numflow.graph.dtypes import BOOL, INT64
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, Operation, ancestors, predecessors
+from numflow.graph.op import Kind, Op
+from numflow.graph.shapes import Mismatch
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import elementwise, sources, views
+
+VARIABLE = Op("variable", Kind.SOURCE, lambda: ())
+# Inputs: the variable, the value, and optionally a boolean scalar without which nothing is written.
+ASSIGN = Op(
+    "assign",
+    Kind.EFFECT,
+    lambda variable, *rest: variable,
+    grad=lambda dy, y, i: dy if i == 1 else None,
+)
+ASSIGN_ADD = Op("assign_add", Kind.EFFECT, lambda variable, *rest: variable, grad=lambda dy, y, i: dy)
+# The number of the draw that this run sees. The compiler decides whether the counter advances.
+DRAW = Op("draw", Kind.EFFECT, lambda counter: ())
+# The gradient waits for the same ops, so a check on a loss also guards the runs that train on it.
+AFTER = Op(
+    "after",
+    Kind.COMPOSITE,
+    lambda x: x,
+    lambda x: x,
+    lambda dy, y, i: after(y.controls, dy),
+    expand=lambda x: x,
+)
+GROUP = Op("group", Kind.EFFECT, lambda: ())
+CHECK = Op("check", Kind.EFFECT, lambda condition, message: ())
+
+
+class Variable(Tensor):
+    """A tensor whose value a session keeps between runs.
+
+    `initial` is an array, or a tensor that each session evaluates once. A run reads a variable as
+    it was when the run began. Optimizers update the float variables that are `trainable`.
+    """
+
+    __slots__ = ("_initial", "trainable")
+
+    def __init__(self, initial: Any, name: str | None = None, trainable: bool = True) -> None:
+        graph, blame = context.graph_of([initial]), blaming("variable", optional_name(name))
+        if not isinstance(initial, Tensor):
+            initial = sources.snapshot(dtypes.to_array(initial, blame), blame)
+        elif None in initial.shape:
+            raise InvalidArgumentError(blame(f"needs a known shape, not {type_of(initial)}"))
+        super().__init__(VARIABLE, (), {}, initial.dtype, initial.shape)
+        self._initial, self.trainable = initial, trainable
+        scope = context.SCOPE.get()
+        graph._add(self, name and scope + name, default_name=scope + "variable")
+        graph._state.append(self)
+        graph._revision += 1
+
+    def assign(self, value: Any, *, name: str | None = None) -> Tensor:
+        """An op that stores `value`, and yields it."""
+        return write(ASSIGN, self, value, name)
+
+    def assign_add(self, value: Any, *, name: str | None = None) -> Tensor:
+        """An op that adds `value`, and yields the old value plus it. Several in one run sum."""
+        return write(ASSIGN_ADD, self, value, name)
+
+
+class Slot(Variable):
+    """State that belongs to numflow: the session's seed, or a counter."""
+
+    __slots__ = ()
+
+
+def write(
+    op: Op, variable: Variable, value: Any, name: str | None = None, when: Tensor | None = None
+) -> Tensor:
+    """`op`, which is an assign or an add. With `when`, runs where that is false skip the write."""
+    graph = context.graph_of([variable, value, when])
+    if not isinstance(value, Node):
+        blame = blaming(f"{op.name} to", variable.name)
+        array = dtypes.convert(value, variable.dtype, blame)
+        value = sources.hold(sources.snapshot(array, blame), graph)
+    value = sources.as_tensor(value)
+    with checking(f"{op.name} to", variable.name, value):
+        if not dtypes.casts_within_kind(value.dtype, variable.dtype):
+            raise Mismatch(f"the variable is {type_of(variable)}; cast first")
+        if value.ndim and not (value.ndim == variable.ndim and _agrees(value, variable)):
+            raise Mismatch(f"the variable is {type_of(variable)}")
+    value = views.broadcast_to(value.astype(variable.dtype), variable.shape)
+    inputs = [variable, value, *([] if when is None else [views.reshape(when.astype(BOOL), ())])]
+    node = apply(op, inputs, variable.dtype, name)
+    _note_training(graph, node)
+    return node
+
+
+def _agrees(value: Tensor, variable: Variable) -> bool:
+    return shapes.fits([size or 0 for size in variable.shape], value.shape)
+
+
+def _note_training(graph: Graph, node: Node) -> None:
+    """Record what a write depends on. It changes how those datasets and random ops advance."""
+    known = graph._trained
+    found = ancestors([node], lambda n: [x for x in predecessors(n) if x not in known])
+    known.update(found)
+    if any(n.op is DRAW for n in found):
+        graph._revision += 1
+
+
+def make_advance(step: Variable) -> Tensor:
+    """The one op that every optimizer of a graph uses to advance its step."""
+    return apply(ASSIGN_ADD, [step, sources.scalar(1, INT64, step.graph)], INT64)
+
+
+def draw(graph: Graph, path: str) -> Tensor:
+    """The number of the current draw, from 0, of a new counter."""
+    with graph, context.setting(context.SCOPE, ""):
+        counter = Slot(0, f"numflow/counters/{path}", trainable=False)
+    return apply(DRAW, [counter], INT64)
+
+
+def _nodes(what: str, ops: Any) -> list[Node]:
+    nodes = _nest.leaves(ops)
+    for node in nodes:
+        if not isinstance(node, Node):
+            raise InvalidArgumentError(blaming(what)(f"takes tensors and operations, not {node!r}"))
+    return nodes
+
+
+def group(*ops: Any, name: str | None = None) -> Operation:
+    """An operation that runs all of `ops`, which may be nested in lists."""
+    nodes = _nodes("group", ops)
+    return context.graph_of(nodes)._add(Operation(GROUP, (), {}, tuple(nodes)), name)
+
+
+def after(ops: Any, value: Any, *, name: str | None = None) -> Tensor:
+    """`value`, in a run that also runs `ops`. It does not see what they write."""
+    nodes = _nodes("after", ops)
+    value = sources.as_tensor(value, context.graph_of([*nodes, value]))
+    return apply(AFTER, [value], value.dtype, name, controls=nodes)
+
+
+def check(condition: Any, message: str, *, name: str | None = None) -> Operation:
+    """An operation that fails its run with `message` unless all of `condition` is true."""
+    condition = elementwise.cast(condition, BOOL)
+    return condition.graph._add(Operation(CHECK, (condition,), {"message": str(message)}), name)
