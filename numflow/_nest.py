@@ -8,17 +8,24 @@ from numflow.errors import InvalidArgumentError
 MAX_DEPTH = 64
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any, depth: int = 0) -> Any:
+def map_leaves(
+    function: Callable[[Any], Any],
+    nest: Any,
+    containers: tuple[type, ...] = (list, tuple, Mapping),
+    depth: int = 0,
+) -> Any:
     """The same nesting with `function` applied to each leaf. `None` is an empty nest."""
     if nest is None:
         return None
-    if not isinstance(nest, list | tuple | Mapping):
+    if not isinstance(nest, containers):
         return function(nest)
     if depth == MAX_DEPTH:
         raise InvalidArgumentError(f"Lists, tuples and dicts may nest at most {MAX_DEPTH} deep.")
     if isinstance(nest, Mapping):
-        return {key: map_leaves(function, item, depth + 1) for key, item in nest.items()}
-    items = [map_leaves(function, item, depth + 1) for item in nest]
+        return {
+            key: map_leaves(function, item, containers, depth + 1) for key, item in nest.items()
+        }
+    items = [map_leaves(function, item, containers, depth + 1) for item in nest]
     if isinstance(nest, list):
         return items
     return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)

@@ -75,7 +75,9 @@ class Arena:
     def _take(self, x: Tensor) -> int:
         """The tightest gap that fits, or else the end of the arena."""
         span = self._span(x)
-        gaps = [(end - start, i) for i, (start, end) in enumerate(self._free) if end - start >= span]
+        gaps = [
+            (end - start, i) for i, (start, end) in enumerate(self._free) if end - start >= span
+        ]
         if gaps:
             i = min(gaps)[1]
             start, end = self._free[i]

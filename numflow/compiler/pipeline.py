@@ -27,6 +27,4 @@ def _compile(pruned: Pruned) -> Plan:
         shaped=tuple(graph.shaped),
         extents=tuple(lowered.extents),
         prelude=prelude,
-        trains=bool(pruned.writes),
-        advance=pruned.advance,
     )

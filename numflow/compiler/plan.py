@@ -135,8 +135,6 @@ class Plan:
         shaped: The tensors whose shape rules must run again at binding, in order.
         extents: The batch sizes that binding needs.
         prelude: A plan that fetches them, if there are any.
-        trains: Whether the run writes a variable.
-        advance: What the run adds to the global step at most; `None` if that is not known.
     """
 
     stages: tuple[Stage[Tensor], ...]
@@ -145,5 +143,3 @@ class Plan:
     shaped: tuple[Tensor, ...]
     extents: tuple[Extent, ...]
     prelude: Plan | None
-    trains: bool
-    advance: int | None

@@ -54,6 +54,7 @@ class Graph:
         self._trained: set[Node] = set()  # All that some write depends on.
         self._revision = 0  # Changes whenever open sessions have to catch up.
         self._optimizers: list[Any] = []
+        self._readers: dict[Any, tuple[Tensor, Any]] = {}  # For a dataset: its counter and batch.
         state = numflow.ops.state
         with self, context.setting(context.SCOPE, ""):
             self._global_step = state.Variable(np.int64(0), "global_step", trainable=False)

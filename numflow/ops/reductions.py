@@ -174,7 +174,9 @@ def std(
 
 def any(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
     """Whether some element over `axis` is not zero."""
-    return elementwise.greater(sum(elementwise.cast(x, BOOL), axis, keepdims=keepdims), 0, name=name)
+    return elementwise.greater(
+        sum(elementwise.cast(x, BOOL), axis, keepdims=keepdims), 0, name=name
+    )
 
 
 def all(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:

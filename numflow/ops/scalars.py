@@ -76,9 +76,7 @@ def _require(ok: Array, value: Array, limit: Array, message: str) -> Array:
 
 
 COPY = scalar_op("copy", np.copy, lambda dy, y, x: dy)
-CAST = scalar_op(
-    "cast", lambda x, dtype: x.astype(dtype), lambda dy, y, x: dy.astype(x.dtype)
-)
+CAST = scalar_op("cast", lambda x, dtype: x.astype(dtype), lambda dy, y, x: dy.astype(x.dtype))
 WHERE = scalar_op(
     "where",
     np.where,

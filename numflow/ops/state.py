@@ -25,9 +25,11 @@ ASSIGN = Op(
     lambda variable, *rest: variable,
     grad=lambda dy, y, i: dy if i == 1 else None,
 )
-ASSIGN_ADD = Op("assign_add", Kind.EFFECT, lambda variable, *rest: variable, grad=lambda dy, y, i: dy)
+ASSIGN_ADD = Op(
+    "assign_add", Kind.EFFECT, lambda variable, *rest: variable, grad=lambda dy, y, i: dy
+)
 # The number of the draw that this run sees. The compiler decides whether the counter advances.
-DRAW = Op("draw", Kind.EFFECT, lambda counter: ())
+DRAW = Op("draw", Kind.EFFECT, lambda counter, path: ())
 # The gradient waits for the same ops, so a check on a loss also guards the runs that train on it.
 AFTER = Op(
     "after",
@@ -122,7 +124,7 @@ def draw(graph: Graph, path: str) -> Tensor:
     """The number of the current draw, from 0, of a new counter."""
     with graph, context.setting(context.SCOPE, ""):
         counter = Slot(0, f"numflow/counters/{path}", trainable=False)
-    return apply(DRAW, [counter], INT64)
+    return apply(DRAW, [counter], INT64, path=path)
 
 
 def _nodes(what: str, ops: Any) -> list[Node]:

@@ -46,7 +46,9 @@ class CpuDevice:
             self.arena = self._at_least(self.arena, binding.arena.size, binding.blame_largest)
         offsets = [0]
         for shape, dtype, _ in feeds:
-            offsets.append(offsets[-1] + -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT)
+            offsets.append(
+                offsets[-1] + -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+            )
         if feeds:
             blame = max(feeds, key=lambda feed: math.prod(feed[0]))[2]
             self._feeds = self._at_least(self._feeds, offsets[-1], blame)

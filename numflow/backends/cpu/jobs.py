@@ -83,7 +83,9 @@ class Job:
         free = len(shape) - self.own_axes
         for axis in reversed(range(free)):
             is_last = axis == len(shape) - 1
-            joins = axis + 1 < free and all(s[axis] == s[axis + 1] * shape[axis + 1] for s in columns)
+            joins = axis + 1 < free and all(
+                s[axis] == s[axis + 1] * shape[axis + 1] for s in columns
+            )
             if not is_last and (joins or shape[axis] == 1):
                 shape[axis + 1] *= shape[axis]
                 for sizes in (shape, *columns):

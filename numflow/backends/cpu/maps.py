@@ -52,7 +52,9 @@ class MapKernel(NamedTuple):
 
         def hoist(walk: str, row: Value | int) -> dict[int, Value]:
             return {
-                i: matrix.at(row) if way.is_index else code.load(matrix.at(row), np.dtype(way.dtype))
+                i: matrix.at(row)
+                if way.is_index
+                else code.load(matrix.at(row), np.dtype(way.dtype))
                 for i, (way, matrix) in enumerate(operands)
                 if way.walk == walk
             }
@@ -61,7 +63,9 @@ class MapKernel(NamedTuple):
             span = _Span(code, row, column, lanes, count)
             values = [known[i] if i in known else span.load(*x) for i, x in enumerate(operands)]
             self._evaluate(span, values, fault, checks)
-            for number, way, matrix in zip(self.formula.results, self.outputs, targets, strict=True):
+            for number, way, matrix in zip(
+                self.formula.results, self.outputs, targets, strict=True
+            ):
                 span.store(way, matrix, values[number].splat(lanes))
 
         fixed = hoist("fixed", 0)

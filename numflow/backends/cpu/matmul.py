@@ -295,7 +295,9 @@ class _Product:
                 step()
         with code.when(self.front > 0):
             for (i, j), total in sums.items():
-                total.add(code.load(at.partial + self.s.partial_stride * i + j * size, dtype, lanes))
+                total.add(
+                    code.load(at.partial + self.s.partial_stride * i + j * size, dtype, lanes)
+                )
         # In a flat buffer a row's excess lands on the next, so the rows must go in order.
         for (i, j), total in sums.items():
             code.store(at.out + at.out_row * i + j * size, total.get())

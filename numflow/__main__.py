@@ -1,0 +1,3 @@
+from numflow.cli.main import main
+
+raise SystemExit(main())

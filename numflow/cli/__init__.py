@@ -1,0 +1,1 @@
+"""The `numflow` command: a thin layer over the public API."""

@@ -1,0 +1,73 @@
+"""The hookspecs: when each method of a hook runs, and what its result means.
+
+Hooks are called in the order listed, then installed plugins by name. An implementation may leave
+out arguments. An exception in one reaches the caller with a note that names the hook.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pluggy
+
+from numflow.graph.graph import Graph
+from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
+from numflow.runtime.session import Session
+
+PROJECT = "numflow"
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+class Hook:
+    """The hookspecs, and a base class whose methods need no `nf.hookimpl` marker."""
+
+    @_hookspec
+    def begin(self, graph: Graph) -> None:
+        """Called once, inside `with graph:`, before the session opens: add ops, reset state."""
+
+    @_hookspec
+    def after_session_creation(self, session: Session) -> None:
+        """Called when the variables have their values. `session` is bare: it calls no hooks."""
+
+    @_hookspec(firstresult=True)
+    def next_due(self, step: int) -> int | float | None:
+        """When the hook next needs to see a run, given the global step now. It is asked often.
+
+        An int is a step: the hook sees the run that brings the global step to or past it. A float
+        is a deadline on the clock of `time.monotonic`: it sees the first run that starts after it.
+        `None` is never. Until then, a loop stays in native code.
+
+        A hook without this method, but with one of the next two, sees every run.
+        """
+        return None
+
+    @_hookspec(firstresult=True)
+    def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
+        """Called before a run for which the hook is due. What it returns joins that run."""
+        return None
+
+    @_hookspec
+    def after_session_run(
+        self, run_context: SessionRunContext, run_result: SessionRunResult
+    ) -> None:
+        """Called after that run if it succeeded, once its updates are in place.
+
+        The fetches in `run_result` come from the run, so a variable has the value that the run
+        began with. `run_context.session.get` gives the updated one.
+        """
+
+    @_hookspec
+    def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
+        """Called when anyone calls `session.report`."""
+
+    @_hookspec
+    def end(self, session: Session) -> None:
+        """Called when the session closes after a clean finish or the end of the data.
+
+        The session is still usable. Every hook is called, even if an earlier one raises.
+        """
+
+    @_hookspec
+    def on_error(self, session: Session, error: BaseException) -> None:
+        """Called in place of `end` when an exception leaves the session's `with` block."""

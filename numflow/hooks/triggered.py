@@ -1,0 +1,88 @@
+"""The base of hooks that do something now and then."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from numflow.errors import InvalidArgumentError
+from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
+from numflow.hooks.spec import Hook
+from numflow.hooks.triggers import HookTrigger
+from numflow.runtime.session import Session
+
+Elapsed = tuple[float, int] | None
+
+
+class TriggeredHook(Hook):
+    """Calls `on_trigger` with the values of `fetches` whenever `trigger` fires.
+
+    With `trigger_at_end` it also fires when the session ends, unless the last step just fired or no
+    step ran. That is one more run, on the final variables, the last batch and the last feeds, which
+    writes nothing.
+
+    Attributes:
+        fetches: What the hook needs from the run. Set it in `__init__` or in `begin`.
+    """
+
+    fetches: Any = None
+
+    def __init__(self, trigger: HookTrigger, trigger_at_end: bool = True) -> None:
+        if not isinstance(trigger, HookTrigger):
+            raise InvalidArgumentError(
+                f"Expected a trigger, such as StepHookTrigger(100), not {trigger!r}."
+            )
+        self.trigger, self.trigger_at_end = trigger, trigger_at_end
+        self._reset()
+
+    def on_first_trigger(self, run_context: SessionRunContext) -> None:
+        """Called once, before the run that first fires."""
+
+    def on_trigger(
+        self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
+    ) -> None:
+        """Called after a run that fires, with the global step after it.
+
+        `elapsed` is `None` the first time, and later (seconds, steps) since the last firing.
+        """
+
+    def after_session_creation(self, session: Session) -> None:
+        self._reset()
+
+    def next_due(self, step: int) -> int | float | None:
+        return self.trigger.next_due(step, self._last and self._last[0])
+
+    def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
+        if not run_context._can_advance:
+            return None
+        self._announce(run_context)
+        return SessionRunArgs(self.fetches)
+
+    def after_session_run(
+        self, run_context: SessionRunContext, run_result: SessionRunResult
+    ) -> None:
+        step, due = run_context.session._engine.step, self.next_due(run_context.step)
+        if run_context._can_advance and step != run_context.step and due is not None:
+            if (time.monotonic() if isinstance(due, float) else step) >= due:
+                self._fire(step, run_result, run_context.session)
+
+    def end(self, session: Session) -> None:
+        step, feeds = session._engine.step, session._engine.last_feeds
+        if self.trigger_at_end and feeds is not None and (not self._last or self._last[1] != step):
+            self._announce(SessionRunContext(SessionRunArgs(feeds=feeds), session, step))
+            values = session._run(self.fetches, feeds, (), dry=True)
+            self._fire(step, SessionRunResult(values), session)
+
+    def _reset(self) -> None:
+        self._last: tuple[float, int] | None = None  # The time and step of the last firing.
+        self._is_announced = False
+
+    def _announce(self, run_context: SessionRunContext) -> None:
+        if not self._is_announced:
+            self._is_announced = True
+            self.on_first_trigger(run_context)
+
+    def _fire(self, step: int, run_result: SessionRunResult, session: Session) -> None:
+        now, last = time.monotonic(), self._last
+        self._last = now, step
+        self.on_trigger(step, last and (now - last[0], step - last[1]), run_result, session)

@@ -1,0 +1,21 @@
+"""Layers, activations and losses."""
+
+from numflow.nn.layer import Layer
+from numflow.nn.layers import Dense, Dropout, Sequential
+from numflow.nn.losses import squared_error
+from numflow.ops.elementwise import relu, sigmoid, tanh
+from numflow.ops.softmax import log_softmax, softmax, softmax_cross_entropy
+
+__all__ = [
+    "Dense",
+    "Dropout",
+    "Layer",
+    "Sequential",
+    "log_softmax",
+    "relu",
+    "sigmoid",
+    "softmax",
+    "softmax_cross_entropy",
+    "squared_error",
+    "tanh",
+]

@@ -1,0 +1,110 @@
+"""The built-in layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numflow as nf
+from numflow._arguments import integer, real
+from numflow.errors import InvalidArgumentError
+from numflow.graph.build import blaming
+from numflow.graph.dtypes import DType
+from numflow.graph.tensor import Tensor, type_of
+from numflow.nn.layer import Layer
+from numflow.ops.state import Variable
+
+
+def _glorot_uniform(shape: tuple[int, int], dtype: DType) -> Tensor:
+    limit = math.sqrt(6 / sum(shape))
+    return nf.random.uniform(shape, low=-limit, high=limit, dtype=dtype)
+
+
+def _variable(name: str, initializer: Any, shape: tuple[int, ...], dtype: DType) -> Variable:
+    value = initializer(shape, dtype) if callable(initializer) else initializer
+    value = nf.cast(value, dtype) if isinstance(value, Tensor) else nf.constant(value, dtype)
+    if value.shape not in ((), shape):
+        complaint = f"needs {name} of the shape {list(shape)}, and was given {type_of(value)}"
+        raise InvalidArgumentError(blaming("The layer")(complaint))
+    return Variable(nf.broadcast_to(value, shape), name)
+
+
+class Dense(Layer):
+    """`x @ weights + bias` over the last axis. The weights are (in, out).
+
+    An initializer is a number, an array, or a function of `(shape, dtype)` that gives an array or a
+    tensor. By default the weights are Glorot-uniform and the bias is 0.
+    """
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        use_bias: bool = True,
+        weight_initializer: Any = None,
+        bias_initializer: Any = None,
+        name: str | None = None,
+        dtype: Any = "float32",
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        if self.dtype.kind != "f":
+            raise InvalidArgumentError(f"A Dense layer's dtype must be a float, not {self.dtype}.")
+        self.units, self.use_bias = integer("units", units, 1), use_bias
+        self._initial_weights = (
+            _glorot_uniform if weight_initializer is None else weight_initializer
+        )
+        self._initial_bias = 0 if bias_initializer is None else bias_initializer
+
+    def build(self, x: Any) -> None:
+        x = nf.cast(x, self.dtype)
+        if not x.shape or x.shape[-1] is None:
+            complaint = f"needs an input whose last axis has a known size, not {type_of(x)}"
+            raise InvalidArgumentError(blaming("The layer")(complaint))
+        shape = x.shape[-1], self.units
+        self.weights = _variable("weights", self._initial_weights, shape, self.dtype)
+        self.bias = None
+        if self.use_bias:
+            self.bias = _variable("bias", self._initial_bias, shape[1:], self.dtype)
+
+    def call(self, x: Any) -> Tensor:
+        product = nf.cast(x, self.dtype) @ self.weights
+        return product if self.bias is None else product + self.bias
+
+
+class Dropout(Layer):
+    """In training, zeroes each element with the probability `rate`, and scales the rest to match.
+
+    `training` must be given: a bool, or a boolean scalar tensor.
+    """
+
+    def __init__(self, rate: float, *, name: str | None = None, dtype: Any = "float32") -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.rate = real("The dropout rate", rate, below=1)
+
+    def call(self, x: Any, training: bool | Tensor | None) -> Tensor:
+        if training is None:
+            complaint = "must be called with training=True or training=False"
+            raise InvalidArgumentError(blaming("The layer")(complaint))
+        tensor = nf.cast(x, self.dtype)
+        if self.rate == 0 or not (isinstance(training, Tensor) or training):
+            return tensor
+        kept = nf.random.uniform(nf.shape(tensor)) >= self.rate
+        dropped = nf.where(kept, tensor * (1 / (1 - self.rate)), 0)
+        return nf.where(training, dropped, tensor) if isinstance(training, Tensor) else dropped
+
+
+class Sequential(Layer):
+    """Layers and functions, applied one after the other. The layers get `training`."""
+
+    def __init__(self, *layers: Callable[..., Any], name: str | None = None) -> None:
+        super().__init__(name=name)
+        for layer in layers:
+            if isinstance(layer, type) or not callable(layer):
+                raise InvalidArgumentError(f"Sequential takes layers and functions, not {layer!r}.")
+        self.layers = layers
+
+    def call(self, x: Any, training: bool | Tensor | None) -> Any:
+        for layer in self.layers:
+            x = layer(x, training=training) if isinstance(layer, Layer) else layer(x)
+        return x

@@ -1,0 +1,142 @@
+"""What all optimizers share: finding gradients, naming state, and the learning rate."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+import numflow as nf
+from numflow._arguments import optional_name, real
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context
+from numflow.graph.build import blaming
+from numflow.graph.graph import Graph
+from numflow.graph.node import Operation, explain
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops.state import Variable
+
+LearningRate = float | Tensor | Callable[[Tensor], Any]
+
+
+class Optimizer(abc.ABC):
+    """`learning_rate` is a number, a scalar tensor, or a function from the global step to either.
+
+    Attributes:
+        loss: What `compute_gradients` or `minimize` was last given.
+    """
+
+    def __init__(self, learning_rate: LearningRate, name: str | None) -> None:
+        if not isinstance(learning_rate, Tensor) and not callable(learning_rate):
+            learning_rate = real("The learning rate", learning_rate)
+        self.learning_rate = learning_rate
+        self.loss: Tensor | None = None
+        self._name = optional_name(name) or type(self).__name__.lower()
+        self._home: tuple[Graph, str] | None = None
+        self._state: dict[str, Variable] = {}
+
+    @property
+    def lr_scale(self) -> Variable:
+        """A float64 variable, at first 1, that multiplies the learning rate. Hooks may set it."""
+        if self._home is None:
+            self._join(context.graph_of())
+        return self._variable("lr_scale", lambda: np.float64(1))
+
+    def minimize(
+        self,
+        loss: Tensor,
+        variables: Iterable[Variable] | None = None,
+        *,
+        advance_step: bool = True,
+        name: str | None = None,
+    ) -> Operation:
+        """An operation that takes one step down the gradient of the scalar `loss`."""
+        pairs = self.compute_gradients(loss, variables)
+        return self.apply_gradients(pairs, advance_step=advance_step, name=name)
+
+    def compute_gradients(
+        self, loss: Tensor, variables: Iterable[Variable] | None = None
+    ) -> list[tuple[Tensor, Variable]]:
+        """(gradient, variable) for those of `variables` that `loss` depends on.
+
+        By default they are all the trainable variables of the graph.
+        """
+        if not isinstance(loss, Tensor):
+            raise InvalidArgumentError(f"The loss must be a tensor, not {loss!r}.")
+        if any(size != 1 for size in loss.shape):
+            complaint = f"is {type_of(loss)}, but a loss must be a scalar; take its nf.mean"
+            raise InvalidArgumentError(explain(loss, complaint))
+        if variables is None:
+            variables = [variable for variable in loss.graph.variables if variable.trainable]
+        unique = list(dict.fromkeys([variables] if isinstance(variables, Tensor) else variables))
+        found = zip(nf.gradients(loss, unique), unique, strict=True)
+        pairs = [(gradient, variable) for gradient, variable in found if gradient is not None]
+        if not pairs:
+            raise InvalidArgumentError(explain(loss, "depends on none of the variables to train"))
+        self.loss = loss
+        return pairs
+
+    def apply_gradients(
+        self,
+        pairs: Iterable[tuple[Any, Variable]],
+        *,
+        advance_step: bool = True,
+        name: str | None = None,
+    ) -> Operation:
+        """An operation that updates each variable, and by default advances the global step."""
+        pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+        blame = blaming(type(self).__name__, name)
+        if not pairs:
+            raise InvalidArgumentError(blame("was given no gradients"))
+        for _, variable in pairs:
+            if not isinstance(variable, Variable) or variable.dtype.kind != "f":
+                raise InvalidArgumentError(blame(f"updates float variables, not {variable!r}"))
+        graph = context.graph_of([item for pair in pairs for item in pair])
+        with graph, context.setting(context.SCOPE, f"{self._join(graph)}/"):
+            checked = [(_checked(gradient, variable), variable) for gradient, variable in pairs]
+            writes = self._update(checked, self._rate(graph))
+        return nf.group(writes, graph._advance if advance_step else None, name=name)
+
+    @abc.abstractmethod
+    def _update(self, pairs: list[tuple[Tensor, Variable]], rate: Tensor) -> list[Tensor]:
+        """The writes of one step. `rate` is a float64 scalar."""
+
+    def _join(self, graph: Graph) -> str:
+        """The optimizer's path in `graph`, which is the only one that it can serve."""
+        if self._home is None:
+            self._home = graph, graph._paths.claim(self._name)
+            graph._optimizers.append(self)
+        if self._home[0] is not graph:
+            raise InvalidArgumentError(
+                blaming("The optimizer", self._name)("belongs to another graph")
+            )
+        return self._home[1]
+
+    def _variable(self, role: str, initial: Callable[[], Any]) -> Variable:
+        assert self._home is not None
+        if role not in self._state:
+            with self._home[0], context.setting(context.SCOPE, f"{self._home[1]}/"):
+                self._state[role] = Variable(initial(), role, trainable=False)
+        return self._state[role]
+
+    def _zeros_for(self, variable: Variable, role: str) -> Variable:
+        return self._variable(f"{variable.name}/{role}", lambda: nf.zeros_like(variable))
+
+    def _rate(self, graph: Graph) -> Tensor:
+        given = self.learning_rate
+        rate = nf.cast(given(graph.global_step) if callable(given) else given, "float64")
+        if rate.shape:
+            complaint = f"is {type_of(rate)}, but a learning rate must be a scalar"
+            raise InvalidArgumentError(explain(rate, complaint))
+        return rate * self.lr_scale
+
+
+def _checked(value: Any, variable: Variable) -> Tensor:
+    gradient = nf.cast(value, variable.dtype)
+    sizes = zip(gradient.shape, variable.shape, strict=False)
+    if gradient.ndim != variable.ndim or any(have not in (None, want) for have, want in sizes):
+        complaint = f"is {type_of(gradient)}, which is no gradient for {variable!r}"
+        raise InvalidArgumentError(explain(gradient, complaint))
+    return nf.broadcast_to(gradient, variable.shape)

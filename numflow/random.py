@@ -1,0 +1,53 @@
+"""Random tensors.
+
+A draw depends on the session's seed, the op's name and the op's own counter, and on nothing else.
+Unnamed ops are numbered within their layer.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from numflow._arguments import optional_name
+from numflow.graph import context, dtypes, shapes
+from numflow.graph.build import checking
+from numflow.graph.shapes import Mismatch
+from numflow.graph.tensor import Tensor
+from numflow.ops import elementwise, hashing, sources, state, views
+
+__all__ = ["normal", "uniform"]
+
+
+def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) -> list[Tensor]:
+    """The key of this draw, each element's position, and `settings` in the result's dtype."""
+    dtype, graph = dtypes.as_dtype(dtype), context.graph_of([*shapes.as_tuple(shape), *settings])
+    with checking(what, name), graph:
+        if dtype.kind != "f":
+            raise Mismatch(f"it gives floats, not {dtype}")
+        positions = sources.iota(shape, graph)
+        cast = [elementwise.promote(what, sources.zeros((), dtype), s)[1] for s in settings]
+        cast = [views.broadcast_to(s, sources.shape(positions)) if s.ndim else s for s in cast]
+    path = graph._paths.claim(context.SCOPE.get() + (optional_name(name) or what))
+    key = hashing.mix(hashing.stream_key(graph, path), state.draw(graph, path))
+    return [key, positions, *(setting.astype(dtype) for setting in cast)]
+
+
+def uniform(
+    shape: Any, *, low: Any = 0.0, high: Any = 1.0, dtype: Any = "float32", name: str | None = None
+) -> Tensor:
+    """Numbers spread evenly from `low` up to `high`. `shape` may hold entries of `nf.shape(x)`."""
+    key, positions, low, high = _start("uniform", shape, dtype, name, low, high)
+    fraction = hashing.unit_interval(hashing.mix(key, positions), low.dtype)
+    return elementwise.add(low, fraction * (high - low), name=name)
+
+
+def normal(
+    shape: Any, *, loc: Any = 0.0, scale: Any = 1.0, dtype: Any = "float32", name: str | None = None
+) -> Tensor:
+    """Normal numbers with the mean `loc` and the standard deviation `scale`."""
+    key, positions, loc, scale = _start("normal", shape, dtype, name, loc, scale)
+    u, v = (hashing.unit_interval(hashing.mix(k, positions), loc.dtype) for k in (key, ~key))
+    # Box and Muller's transform. 1 - u is never 0.
+    standard = elementwise.sqrt(-2 * elementwise.log(1 - u)) * elementwise.cos(2 * math.pi * v)
+    return elementwise.add(loc, standard * scale, name=name)

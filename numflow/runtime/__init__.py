@@ -1,0 +1,1 @@
+"""Sessions: they hold the state of a graph, and run plans on a device."""

@@ -1,0 +1,132 @@
+"""The state behind a session, and its caches of plans."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import secrets
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from numflow._memory import Array
+from numflow.backends.cpu.device import CpuDevice
+from numflow.compiler.lower import Pruned, Request
+from numflow.compiler.pipeline import compile_plan
+from numflow.compiler.plan import Plan
+from numflow.errors import FailedPreconditionError
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, explain
+from numflow.graph.tensor import Tensor
+from numflow.ops import state
+from numflow.runtime.executable import Executable
+
+V = TypeVar("V")
+Turns = tuple[tuple[Request, int], ...]  # The runs of a cycle, each with how often it repeats.
+
+CACHE_ENTRIES = 64
+
+
+class Survey(NamedTuple):
+    """What a run does, found without compiling it."""
+
+    trains: bool
+    advance: int | None  # The most that it adds to the global step, if that is known.
+    draws: frozenset[Node]
+
+
+def _survey(request: Request) -> Survey:
+    pruned = Pruned(request)
+    draws = frozenset(node for node in pruned.nodes if node.op is state.DRAW)
+    return Survey(bool(pruned.writes), pruned.advance, draws)
+
+
+def _recall(cache: collections.OrderedDict[Any, V], key: Hashable, make: Callable[[], V]) -> V:
+    """A bounded cache that drops what was used longest ago."""
+    if (value := cache.get(key)) is not None:
+        cache.move_to_end(key)
+        return value
+    cache[key] = value = make()
+    if len(cache) > CACHE_ENTRIES:
+        cache.popitem(last=False)
+    return value
+
+
+class Engine:
+    """A monitored session and the bare session that its hooks get share one engine.
+
+    Callers hold `lock`, and call `catch_up` before anything else.
+    """
+
+    def __init__(self, graph: Graph, threads: int | None, seed: int | None) -> None:
+        self.graph, self.device, self.lock = graph, CpuDevice(threads), threading.RLock()
+        self.is_closed = self.stop_requested = False
+        self.ended: set[Node | None] = set()  # Draws of the datasets that monitored runs used up.
+        self.last_feeds: dict[Tensor, Array] | None = None  # Of the last monitored step.
+        self.listener: Callable[[dict[str, Any]], None] | None = None
+        self._seed = next(s for s in (seed, graph._seed, secrets.randbits(63)) if s is not None)
+        self._surveys: collections.OrderedDict[Request, Survey] = collections.OrderedDict()
+        self._plans: collections.OrderedDict[Request, Plan] = collections.OrderedDict()
+        self._executables: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
+        self._revision, self._initialised, self._generation = -1, 0, 0
+        self.catch_up()
+
+    @property
+    def step(self) -> int:
+        return int(self.device.state["global_step"])
+
+    def catch_up(self, wanted: Sequence[Node] = ()) -> None:
+        """Check that the session is open, and give values to any variables added since."""
+        if self.is_closed:
+            about = f" for {wanted[0].name!r}" if wanted else ""
+            raise FailedPreconditionError(f"The session is closed and cannot be used{about}.")
+        if (revision := self.graph._revision) != self._revision:
+            self._forget()
+            for variable in self.graph._state[self._initialised :]:
+                self._initialise(variable)
+                self._initialised += 1
+            self._revision = revision
+
+    def survey(self, request: Request) -> Survey:
+        return _recall(self._surveys, request, lambda: _survey(request))
+
+    def executable(self, turns: Turns, arrays: Sequence[Array]) -> Executable:
+        shapes = tuple([array.shape for array in arrays])
+
+        def link() -> Executable:
+            plans = [(self._plan(request), repeat) for request, repeat in turns]
+            return Executable(self.device, plans, turns[0][0].feeds, shapes)
+
+        executable = _recall(self._executables, (turns, shapes), link)
+        if self.device.generation != self._generation:  # The others hold outgrown memory.
+            self._generation = self.device.generation
+            self._executables.clear()
+            self._executables[turns, shapes] = executable
+        return executable
+
+    def run(self, request: Request, arrays: Sequence[Array]) -> list[Any]:
+        return self.executable(((request, 1),), arrays).run(arrays)
+
+    def close(self) -> None:
+        self.is_closed, self.last_feeds, self.listener = True, None, None
+        self._forget()
+        self.device.close()
+
+    def _forget(self) -> None:
+        for cache in self._surveys, self._plans, self._executables:
+            cache.clear()
+
+    def _plan(self, request: Request) -> Plan:
+        return _recall(self._plans, request, lambda: compile_plan(request))
+
+    def _initialise(self, variable: state.Variable) -> None:
+        shape: Any = variable.shape
+        blame = functools.partial(explain, variable)
+        memory = self.device.add_state(variable.name, shape, variable.dtype, blame)
+        if variable is self.graph._seed_slot:
+            memory[...] = self._seed
+        elif isinstance(variable._initial, Tensor):
+            plan = compile_plan(Request(self.graph, (variable._initial,), dry=True))
+            [memory[...]] = Executable(self.device, [(plan, 1)], (), ()).run(())
+        else:
+            memory[...] = variable._initial

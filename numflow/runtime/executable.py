@@ -1,0 +1,102 @@
+"""Plans linked for a device and for given feed shapes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from numflow._arguments import INT64_MAX
+from numflow._memory import Array
+from numflow.backends.cpu.device import CpuDevice
+from numflow.backends.cpu.runner import TIME_SLICE_SECONDS, Exit
+from numflow.compiler.bind import Sizes
+from numflow.compiler.cycle import Turn
+from numflow.compiler.plan import Plan
+from numflow.errors import InvalidArgumentError, NumflowError, OutOfRangeError
+from numflow.graph.node import Node, explain
+from numflow.graph.tensor import Tensor
+
+
+class EndOfData(OutOfRangeError):
+    """`dataset` is the draw of the dataset that has ended."""
+
+    dataset: Node | None = None
+
+    def __reduce__(self) -> Any:
+        return OutOfRangeError, self.args  # A node does not pickle.
+
+
+class Executable:
+    """Runs its plans in turn, each as often as its count says."""
+
+    def __init__(
+        self,
+        device: CpuDevice,
+        plans: Sequence[tuple[Plan, int]],
+        fed: Sequence[Tensor],
+        shapes: Sequence[Sizes],
+    ) -> None:
+        self._device = device
+        self._turns = [Turn(plan, shapes, repeat) for plan, repeat in plans]
+        self._order = [turn for turn in self._turns for _ in range(turn.repeat)]
+        self._feeds = [
+            (shape, x.dtype, functools.partial(explain, x))
+            for x, shape in zip(fed, shapes, strict=True)
+        ]
+        self._link()
+
+    def run(self, arrays: Sequence[Array]) -> list[Any]:
+        """One run of the first plan, and copies of its results. Scalars are NumPy scalars."""
+        self.launch(arrays, 0, 1, 1, INT64_MAX)
+        results = self._results[self._program.choice]
+        return [result.copy() if result.ndim else result[()] for result in results]
+
+    def launch(
+        self,
+        arrays: Sequence[Array],
+        position: int,
+        max_runs: int,
+        max_updates: int,
+        max_step: int,
+        seconds: float = TIME_SLICE_SECONDS,
+    ) -> tuple[int, int]:
+        """At least one run, from `position` in the cycle. Returns how many runs and updates."""
+        while True:
+            program = self._program
+            for buffer, array in zip(program.feeds, arrays, strict=True):
+                buffer[...] = array
+            exit_, runs, updates = program.launch(
+                position, max_runs, max_updates, max_step, seconds
+            )
+            if exit_ == Exit.FAULT:
+                check, value, limit = program.fault()
+                complaint = check.attrs["message"].format(value=value, limit=limit)
+                raise InvalidArgumentError(explain(check, complaint))
+            if runs:
+                return runs, updates
+            self._bind_next_batch(self._order[position])
+
+    def _bind_next_batch(self, turn: Turn) -> None:
+        assert turn.prelude is not None
+        sizes = tuple(int(self._program.result(view)) for view in turn.prelude.fetches)
+        if 0 in sizes:
+            extent = turn.plan.extents[sizes.index(0)]
+            error = EndOfData(
+                f"The dataset {extent.dataset.attrs['path']!r} has no batch left; to read it again, "
+                f"use repeat() or session.rewind().\n  built at {extent.dataset.origin}"
+            )
+            error.dataset = extent.dataset
+            raise error
+        turn.bind(sizes)
+        try:
+            self._link()
+        except NumflowError:
+            del turn.variants[sizes]
+            raise
+
+    def _link(self) -> None:
+        program = self._device.link(self._turns, self._feeds)
+        variants = self._turns[0].variants.values()
+        results = [[program.result(view) for view in binding.fetches] for binding in variants]
+        self._program, self._results = program, results

@@ -1,0 +1,59 @@
+"""The progress of one call of `Session.loop`."""
+
+from __future__ import annotations
+
+import time
+
+from numflow._arguments import INT64_MAX, integer
+from numflow._memory import Array
+from numflow.backends.cpu.runner import TIME_SLICE_SECONDS
+from numflow.graph.tensor import Tensor
+from numflow.runtime.engine import Engine, Turns
+
+# Python's locks are not fair: without a pause, a loop would take its lock again before a waiting
+# thread had woken.
+_GIVE_WAY_SECONDS = 2e-4
+
+
+class Loop:
+    """Attributes:
+    done: Updates, if the loop can advance the global step, or else runs.
+    advance: The most that one of its runs adds to the step; `None` if that is not known.
+    """
+
+    def __init__(
+        self, engine: Engine, turns: Turns, feeds: dict[Tensor, Array], steps: int | None
+    ) -> None:
+        self.engine, self.turns, self.feeds = engine, turns, feeds
+        self.limit = INT64_MAX if steps is None else integer("steps", steps)
+        self.requests = [request for request, repeat in turns for _ in range(repeat)]
+        surveys = [engine.survey(request) for request, _ in turns]
+        advances = [survey.advance for survey in surveys]
+        self.advance = None if None in advances else max(filter(None, advances), default=0)
+        self.draws = frozenset().union(*(survey.draws for survey in surveys))
+        # A stop ends the loops that it finds running, and training for good.
+        self._ignores_stop = engine.stop_requested and not any(s.trains for s in surveys)
+        self.position = self.done = 0
+        self._gave_way = time.monotonic()
+
+    @property
+    def is_over(self) -> bool:
+        return self.done >= self.limit or (self.engine.stop_requested and not self._ignores_stop)
+
+    def count(self, runs: int, updates: int) -> None:
+        self.position = (self.position + runs) % len(self.requests)
+        self.done += runs if self.advance == 0 else updates
+
+    def run_natively(self, max_step: int = INT64_MAX, seconds: float = TIME_SLICE_SECONDS) -> None:
+        """One or more runs, until the step reaches `max_step` or the time is up."""
+        arrays, left = list(self.feeds.values()), self.limit - self.done
+        max_runs = left if self.advance == 0 else INT64_MAX
+        executable = self.engine.executable(self.turns, arrays)
+        seconds = min(seconds, TIME_SLICE_SECONDS)
+        self.count(*executable.launch(arrays, self.position, max_runs, left, max_step, seconds))
+
+    def give_way(self) -> None:
+        """Called without the lock, between the parts of the loop."""
+        if time.monotonic() - self._gave_way >= TIME_SLICE_SECONDS:
+            time.sleep(_GIVE_WAY_SECONDS)
+            self._gave_way = time.monotonic()

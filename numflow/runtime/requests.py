@@ -1,0 +1,120 @@
+"""From what a caller passes to a session to checked nodes and arrays."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numflow import _nest
+from numflow._memory import Array
+from numflow.compiler.lower import Request
+from numflow.errors import InvalidArgumentError
+from numflow.graph import dtypes, shapes
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, explain
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops.state import Variable
+from numflow.runtime.engine import Turns
+
+
+@dataclass(frozen=True, eq=False)
+class Cycle:
+    targets: tuple[Any, ...]
+
+
+def cycle(*targets: Any) -> Cycle:
+    """For `Session.loop`: run each of `targets` in turn, as a run of its own, again and again.
+
+    Each call of `loop` begins with the first.
+    """
+    if not targets:
+        raise InvalidArgumentError("A cycle needs at least one target.")
+    parts = (item.targets if isinstance(item, Cycle) else (item,) for item in targets)
+    return Cycle(tuple(itertools.chain(*parts)))
+
+
+def find(graph: Graph, item: Any) -> Node:
+    """The node that `item` is or names."""
+    if isinstance(item, Node):
+        if item.graph is not graph:
+            raise InvalidArgumentError(explain(item, "belongs to another graph than the session's"))
+        return item
+    if isinstance(item, str):
+        return graph[item]  # type: ignore[no-any-return]
+    if isinstance(item, Cycle):
+        raise InvalidArgumentError("A cycle can only be the whole target of Session.loop.")
+    raise InvalidArgumentError(f"Expected a tensor, an operation or a name, not {item!r}.")
+
+
+def find_all(graph: Graph, nest: Any) -> tuple[Node, ...]:
+    if isinstance(nest, Node):  # The usual cases come first: this is on every run's path.
+        return (find(graph, nest),)
+    if nest is None or (type(nest) is tuple and not nest):
+        return ()
+    return tuple([find(graph, item) for item in _nest.leaves(nest)])
+
+
+def find_variable(graph: Graph, item: Any) -> Variable:
+    node = find(graph, item)
+    if not isinstance(node, Variable):
+        raise InvalidArgumentError(explain(node, "is not a variable"))
+    return node
+
+
+def values_for(graph: Graph, values: Any) -> dict[Tensor, Array]:
+    """Feeds, or new values for variables, in the dtypes of their tensors."""
+    if values is None:
+        return {}
+    if not isinstance(values, Mapping):
+        raise InvalidArgumentError(
+            f"Expected a dict from tensors or names to values, not a {type(values).__name__}."
+        )
+    result: dict[Tensor, Array] = {}
+    for key, value in values.items():
+        x = find(graph, key)
+        blame = functools.partial(explain, x)
+        if not isinstance(x, Tensor):
+            raise InvalidArgumentError(blame("is an operation, and cannot be given a value"))
+        if x in result:
+            raise InvalidArgumentError(blame("is given a value twice"))
+        result[x] = array = dtypes.convert(value, x.dtype, blame)
+        if not shapes.fits(array.shape, x.shape):
+            given = shapes.show(array.shape)
+            raise InvalidArgumentError(blame(f"is {type_of(x)}, but the value's shape is {given}"))
+    return result
+
+
+def make_request(
+    graph: Graph,
+    fetches: tuple[Node, ...],
+    targets: tuple[Node, ...],
+    feeds: Mapping[Tensor, Array],
+    dry: bool = False,
+) -> Request:
+    tensors = tuple([node for node in fetches if isinstance(node, Tensor)])
+    if len(tensors) != len(fetches):
+        targets += tuple([node for node in fetches if not isinstance(node, Tensor)])
+    return Request(graph, tensors, targets, tuple(feeds), dry)
+
+
+def make_turns(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> Turns:
+    items = targets.targets if isinstance(targets, Cycle) else (targets,)
+    requests = [make_request(graph, (), find_all(graph, item), feeds) for item in items]
+    if not all(request.targets for request in requests):
+        raise InvalidArgumentError("A loop needs something to run, and its targets are empty.")
+    # Grouped by identity, because `==` on tensors builds an op.
+    groups = itertools.groupby(requests, lambda request: tuple(map(id, request.targets)))
+    return tuple((run[0], len(run)) for run in (list(group) for _, group in groups))
+
+
+def shape_results(fetches: Any, nodes: tuple[Node, ...], values: list[Any]) -> Any:
+    """The values of the tensors among `nodes` in the nesting of `fetches`."""
+    if isinstance(fetches, Node):
+        return values[0] if values else None
+    remaining = iter(values)
+    return _nest.refill(
+        fetches, (next(remaining) if isinstance(x, Tensor) else None for x in nodes)
+    )

@@ -1,0 +1,169 @@
+"""The session."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from numflow import _nest
+from numflow._arguments import integer, optional_seed
+from numflow.errors import InvalidArgumentError, UnavailableError
+from numflow.graph.graph import Graph
+from numflow.runtime import requests
+from numflow.runtime.engine import Engine
+from numflow.runtime.executable import EndOfData
+from numflow.runtime.loop import Loop
+
+MAX_THREADS = 1024
+
+
+class Session:
+    """Holds the values of a graph's variables, and runs the graph.
+
+    Args:
+        device: Only "cpu" is available.
+        threads: The most that a run may use; by default, one per core. Small runs use one. Results
+            do not depend on it.
+        seed: Replaces the graph's seed.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self._engine = Engine(graph, *check_settings(graph, device, threads, seed))
+
+    @property
+    def graph(self) -> Graph:
+        return self._engine.graph
+
+    def run(
+        self, fetches: Any = None, feeds: Mapping[Any, Any] | None = None, *, targets: Any = ()
+    ) -> Any:
+        """Runs once, and returns the values of `fetches` in the same nesting.
+
+        `fetches` and `targets` are tensors, operations or names, nested in lists, tuples and dicts.
+        Targets are run but not returned. `feeds` gives values to any tensors, in place of what
+        would compute them. A run that fails changes nothing.
+        """
+        return self._run(fetches, feeds, targets, dry=False)
+
+    def loop(
+        self, targets: Any, steps: int | None = None, feeds: Mapping[Any, Any] | None = None
+    ) -> int:
+        """Runs `targets` natively until `steps` are done, their data ends or a stop is requested.
+
+        Returns how many steps it did. They are updates if the targets can advance the global step,
+        and runs if not. Ctrl-C ends it between runs.
+        """
+        engine = self._engine
+        values = requests.values_for(engine.graph, feeds)
+        turns = requests.make_turns(engine.graph, targets, values)
+        first = turns[0][0].targets
+        with engine.lock:
+            engine.catch_up(first)
+            loop = Loop(engine, turns, values, steps)
+        try:
+            while not loop.is_over:
+                with engine.lock:
+                    engine.catch_up(first)
+                    self._continue(loop)
+                loop.give_way()
+        except EndOfData as error:
+            if error.dataset not in loop.draws:
+                raise
+            self._data_ended(error)
+        return loop.done
+
+    def get(self, variables: Any) -> Any:
+        """Copies of the current values of `variables` (or their names), in the same nesting."""
+        engine = self._engine
+        found = [requests.find_variable(engine.graph, item) for item in _nest.leaves(variables)]
+        with engine.lock:
+            engine.catch_up(found)
+            return _nest.refill(variables, (engine.device.state[v.name].copy()[()] for v in found))
+
+    def set(self, values: Mapping[Any, Any]) -> None:
+        """Gives new values to variables: all of them, or none if one does not fit."""
+        engine = self._engine
+        arrays = requests.values_for(engine.graph, values)
+        variables = [requests.find_variable(engine.graph, x) for x in arrays]
+        with engine.lock:
+            engine.catch_up(variables)
+            for variable in variables:
+                engine.device.state[variable.name][...] = arrays[variable]
+
+    def rewind(self, dataset: Any) -> None:
+        """Takes `dataset` back to its first batch. A shuffled one repeats its orders."""
+        engine = self._engine
+        draw = next((d for key, (d, _) in engine.graph._readers.items() if key is dataset), None)
+        if draw is None:
+            raise InvalidArgumentError(
+                f"The graph does not read {dataset!r}; pass the dataset whose next() was called."
+            )
+        with engine.lock:
+            self.set({draw.inputs[0]: 0})
+            engine.ended.discard(draw)
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        """Passes `metrics` to the `on_metrics` of each hook, if there are hooks."""
+        if listener := self._engine.listener:
+            listener(dict(metrics))
+
+    def request_stop(self) -> None:
+        """Ends any loop that is running, and any later one that trains. Any thread may call it."""
+        self._engine.stop_requested = True
+
+    def close(self) -> None:
+        """Frees the session's memory and threads."""
+        with self._engine.lock:
+            self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        self.close()
+        return None
+
+    def _run(self, fetches: Any, feeds: Any, targets: Any, dry: bool) -> Any:
+        engine = self._engine
+        graph = engine.graph
+        nodes, values = requests.find_all(graph, fetches), requests.values_for(graph, feeds)
+        request = requests.make_request(
+            graph, nodes, requests.find_all(graph, targets), values, dry
+        )
+        with engine.lock:
+            engine.catch_up(nodes or request.targets)
+            results = engine.run(request, list(values.values()))
+        return requests.shape_results(fetches, nodes, results)
+
+    def _continue(self, loop: Loop) -> None:
+        loop.run_natively()
+
+    def _data_ended(self, error: EndOfData) -> None:
+        """The data of a loop's own targets has ended."""
+
+
+def check_settings(
+    graph: Any, device: Any, threads: Any, seed: Any
+) -> tuple[int | None, int | None]:
+    """The thread count and the seed, once all settings are known to be sound."""
+    if not isinstance(graph, Graph):
+        raise InvalidArgumentError(f"A session needs a Graph, not {graph!r}.")
+    if isinstance(device, str) and device.partition(":")[0] == "cuda":
+        raise UnavailableError("This version of numflow has no CUDA back end; use device='cpu'.")
+    if device != "cpu":
+        raise InvalidArgumentError(f"There is no device {device!r}; use 'cpu'.")
+    count = None if threads is None else integer("threads", threads, 1, MAX_THREADS)
+    return count, optional_seed(seed)
