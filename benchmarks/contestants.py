@@ -1,0 +1,154 @@
+"""One contestant in a process of its own: `contestants.py INPUTS FAMILY THREADS [SETTING...]`.
+
+For each number on standard input it trains that many steps, and answers with the seconds taken, the
+last step's loss and the process's peak memory. A library is imported only by its own contestant.
+"""
+
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, read_inputs
+
+
+def numflow(inputs, threads, settings):
+    import numflow as nf
+
+    with nf.Graph() as graph:
+        data = nf.data.Dataset((inputs.features, inputs.labels))
+        h, labels = data.shuffle(SHUFFLE_SEED).repeat().batch(inputs.batches.shape[1]).next()
+        for i, (w, b) in enumerate(zip(*[iter(inputs.parameters)] * 2, strict=True)):
+            layer = nf.nn.Dense(len(b), weight_initializer=w, bias_initializer=b)
+            h = layer(nf.nn.relu(h) if i else h)
+        loss = nf.mean(nf.nn.softmax_cross_entropy(h, labels))
+        update = nf.optimizers.Adam(RATE, B1, B2, EPS).minimize(loss)
+    session = nf.Session(graph, threads=threads)
+
+    def train(steps):
+        if "per-call" in settings:
+            for _ in range(steps - 1):
+                session.run(update)
+        else:
+            session.loop(update, steps - 1)
+        return session.run(loss, targets=update)
+
+    return train
+
+
+def pytorch(inputs, threads, settings):
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)
+    features, labels = torch.from_numpy(inputs.features), torch.from_numpy(inputs.labels).long()
+    batches = list(torch.from_numpy(inputs.batches).long())
+    parameters = [torch.from_numpy(p) for p in inputs.parameters]
+
+    def loss_of(parameters, rows):
+        h = features.index_select(0, rows)
+        for i in range(0, len(parameters), 2):
+            h = torch.addmm(parameters[i + 1], h.relu_() if i else h, parameters[i])
+        return torch.nn.functional.cross_entropy(h, labels.index_select(0, rows))
+
+    if "eager" in settings:
+        trainable = [p.requires_grad_() for p in parameters]
+        adam = torch.optim.Adam(trainable, RATE, (B1, B2), EPS, fused=True)
+
+        def step(rows):
+            adam.zero_grad()
+            loss = loss_of(parameters, rows)
+            loss.backward()
+            adam.step()
+            return loss
+    else:  # The whole step, with its update, as one graph.
+        moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in parameters]
+        count = torch.zeros(())
+
+        @torch.compile(fullgraph=True, dynamic=False, options={"cpp_wrapper": "cpp" in settings})
+        def step(rows):
+            gradients, loss = torch.func.grad_and_value(loss_of)(parameters, rows)
+            count.add_(1)
+            root = (1 - B2**count).sqrt()
+            size = RATE * root / (1 - B1**count)
+            for p, g, (m, v) in zip(parameters, gradients, moments, strict=True):
+                m.copy_(B1 * m + (1 - B1) * g)
+                v.copy_(B2 * v + (1 - B2) * g * g)
+                p.sub_(size * m / (v.sqrt() + EPS * root))
+            return loss
+
+    done = 0
+
+    def train(steps):
+        nonlocal done
+        for number in range(done, done + steps):
+            loss = step(batches[number % BATCHES])
+        done += steps
+        return loss.item()
+
+    return train
+
+
+def jax(inputs, threads, settings):
+    if "no-ynnpack" in settings:
+        os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
+    import jax
+    import optax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    *data, parameters = jax.device_put(tuple(inputs))
+    adam = optax.adam(RATE, B1, B2, EPS)
+    state, layout = jax.tree.flatten((parameters, adam.init(parameters), jax.numpy.int32(0)))
+
+    def loss_of(parameters, h, labels):
+        for i in range(0, len(parameters), 2):
+            h = (jax.nn.relu(h) if i else h) @ parameters[i] + parameters[i + 1]
+        return optax.softmax_cross_entropy_with_integer_labels(h, labels).mean()
+
+    def step(state, features, labels, batches):
+        parameters, moments, count = layout.unflatten(state)
+        rows = batches[count % BATCHES]
+        batch = (array.at[rows].get(mode="promise_in_bounds") for array in (features, labels))
+        loss, gradients = jax.value_and_grad(loss_of)(parameters, *batch)
+        changes, moments = adam.update(gradients, moments)
+        return jax.tree.leaves((optax.apply_updates(parameters, changes), moments, count + 1)), loss
+
+    def scan(steps, state, *data):
+        unroll = 4 if "unrolled" in settings else 1
+        state, losses = jax.lax.scan(lambda s, _: step(s, *data), state, None, steps, unroll=unroll)
+        return state, losses[-1]
+
+    one = jax.jit(step, donate_argnums=0)
+    many = jax.jit(scan, static_argnums=0, donate_argnums=1)
+
+    def train(steps):
+        nonlocal state
+        if "scan" in settings:
+            state, loss = many(steps, state, *data)
+        else:
+            for _ in range(steps):
+                state, loss = one(state, *data)
+        return float(loss)
+
+    return train
+
+
+def peak_kibibytes():
+    return re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+
+
+def main(path, family, threads, *settings):
+    # XLA has no reliable setting for its threads, so everyone is limited by affinity.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-int(threads) :])
+    make = {"numflow": numflow, "PyTorch": pytorch, "JAX": jax}[family]
+    train = make(read_inputs(Path(path)), int(threads), settings)
+    for line in sys.stdin:
+        start = time.perf_counter()
+        loss = float(train(int(line)))
+        print(time.perf_counter() - start, loss, peak_kibibytes(), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
