@@ -1,0 +1,24 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import numflow as nf
+
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=12, derandomize=True, **_COMMON)
+settings.register_profile("fuzz", max_examples=150, derandomize=False, print_blob=True, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+os.environ["NUMFLOW_PLUGINS"] = "0"
+
+
+@pytest.fixture
+def graph():
+    with nf.Graph(seed=0) as entered:
+        yield entered
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -1,0 +1,70 @@
+"""Every registered op against its NumPy reference, and every gradient against finite differences."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from op_cases import CASES, Case
+from support import assert_close, evaluate, examples, run_poisoned
+
+import numflow as nf
+from numflow.graph.node import ancestors
+from numflow.graph.op import REGISTRY
+
+# These have no value apart from a session's state; test_rules.py and test_data.py cover them.
+STATEFUL = {"placeholder", "variable", "assign", "assign_add", "draw", "extent", "group", "check"}
+PURE = sorted(REGISTRY.keys() - STATEFUL)
+DIFFERENTIABLE = [name for name in PURE if REGISTRY[name].grad]
+
+
+def test_every_op_has_a_case():
+    assert sorted(CASES) == PURE
+
+
+@pytest.mark.parametrize("name", PURE)
+@given(data=st.data())
+def test_op_matches_its_reference(name, data):
+    case = Case(data.draw)
+    with nf.Graph() as graph:
+        y = CASES[name](case)
+    assert REGISTRY[name] in {node.op for node in ancestors([y])}
+    with nf.Session(graph) as session:
+        actual = run_poisoned(session, y, case.feeds)
+    assert_close(actual, evaluate([y], case.feeds)[0], ulps=512 if name == "sum" else 64)
+    assert all(size in (None, found) for size, found in zip(y.shape, actual.shape, strict=True))
+
+
+def check_gradient(session, y, feeds, random):
+    """Compares the gradient of a random projection of `y` along a random direction of each input.
+
+    Returns that gradient as one scalar, so that it can be checked in turn.
+    """
+    projected = nf.sum(y * random.standard_normal(session.run(y, feeds).shape))
+    inputs = [x for x in feeds if x.dtype.kind == "f"]
+    slopes = []
+    for x, gradient in zip(inputs, nf.gradients(projected, inputs), strict=True):
+        direction = random.standard_normal(feeds[x].shape)
+        step = 1e-3 if any(node.op.name == "cast" for node in ancestors([y])) else 1e-6
+        up, down = (
+            evaluate([projected], feeds | {x: feeds[x] + sign * step * direction})[0]
+            for sign in (1, -1)
+        )
+        slope = 0
+        if gradient is not None:
+            assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype)
+            slopes.append(nf.sum(gradient * direction))
+            slope = run_poisoned(session, slopes[-1], feeds)
+        assert slope == pytest.approx((up - down) / (2 * step), rel=100 * step, abs=step)
+    return sum(slopes)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@examples(0.34)
+@given(data=st.data())
+def test_first_and_second_gradients_match_finite_differences(name, data):
+    case = Case(data.draw, smooth=True)
+    with nf.Graph() as graph:
+        y = nf.sin(CASES[name](case))  # So that linear ops have a second gradient too.
+    with nf.Session(graph) as session:
+        slope = check_gradient(session, y, case.feeds, case.random)
+        check_gradient(session, slope, case.feeds, case.random)
