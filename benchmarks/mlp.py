@@ -171,7 +171,9 @@ def measure(name, entrants, folder, options, console):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--peers", nargs="*", choices=["PyTorch", "JAX"], default=["PyTorch", "JAX"])
+    parser.add_argument(
+        "--peers", nargs="*", choices=["PyTorch", "JAX"], default=["PyTorch", "JAX"]
+    )
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--no-start", action="store_true", help="skip start-up time and memory")
     options = parser.parse_args()

@@ -37,8 +37,8 @@ UNARY = [
     lambda lib, x: lib.sum(x, -1, keepdims=True),
     lambda lib, x: lib.max(x, -1, keepdims=True),
     lambda lib, x: lib.argmax(x, 0).astype("float64"),
-    lambda lib, x: lib.take(x, [0, -1, 0], 0),
-    lambda lib, x: lib.take(x, [[0, -1]], -1),
+    lambda lib, x: lib.take(lib.concatenate([x, lib.sum(x, 0, keepdims=True)]), [0, -1, 0], 0),
+    lambda lib, x: lib.take(x - lib.max(x), [[0, -1]], -1),
 ]
 BINARY = [
     lambda lib, a, b: a + b,

@@ -84,7 +84,7 @@ def fuse(lowered: Lowered) -> Fused:
 def _group(lowered: Lowered) -> list[_Kernel]:
     layouts = lowered.graph.layouts
     predicates = [write.when for write in lowered.writes if write.when is not None]
-    kept = {layouts[x].base for x in (*lowered.fetches, *predicates)}
+    kept = {layouts[x].base for x in (*lowered.fetches, *lowered.targets, *predicates)}
     always = kept | set(lowered.checks)
     writes: dict[Tensor, list[Write]] = collections.defaultdict(list)
     for write in lowered.writes:

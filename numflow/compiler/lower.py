@@ -39,6 +39,7 @@ class Write(NamedTuple):
 class Lowered:
     graph: PrimitiveGraph
     fetches: list[Tensor] = field(default_factory=list)
+    targets: list[Tensor] = field(default_factory=list)  # Computed, though nothing reads them.
     writes: list[Write] = field(default_factory=list)
     checks: list[Tensor] = field(default_factory=list)
     extents: list[Extent] = field(default_factory=list)
@@ -134,6 +135,9 @@ class _Lowering:
         for variable, writes in pruned.writes.items():
             with context.setting(context.SOURCE, writes[0]):
                 self._write(variable, writes)
+        for node in (*pruned.request.targets, *(x for n in pruned.running for x in n.controls)):
+            if node.op.kind is not Kind.EFFECT:
+                self.result.targets.append(self.values[node])
         for fetch in pruned.request.fetches:
             with context.setting(context.SOURCE, fetch):
                 self.result.fetches.append(self.graph.temporary(self.values[fetch]))

@@ -1,12 +1,13 @@
 """The line of the user's program that built a node."""
 
+import contextlib
 import linecache
 import os
 import sys
 from types import FrameType
 from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 
 
 class Origin(NamedTuple):
@@ -21,6 +22,6 @@ class Origin(NamedTuple):
 def caller() -> Origin:
     """The nearest line on the stack that is outside numflow."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno)

@@ -132,6 +132,8 @@ def sine(code: Code, x: Value, quarter_turns: int) -> Value:
 def _fitted(x: Value, f: Callable[[float], float], low: float, high: float, degree: int) -> Value:
     """The polynomial that meets `f` at the Chebyshev points from `low` to `high`."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(f), degree, [low, high])
+    # Once more on what is left, which removes most of the rounding error of the first fit.
+    series += series.interpolate(np.vectorize(lambda t: f(t) - series(t)), degree, [low, high])
     offset, scale = series.mapparms()
     return _polynomial(fma(x, scale, offset), list(np.polynomial.chebyshev.cheb2poly(series.coef)))
 

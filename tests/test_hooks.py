@@ -1,0 +1,314 @@
+"""Monitored sessions, triggers and the built-in hooks."""
+
+import logging
+import pickle
+import re
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_identical, classifier, examples, run_python, state_of
+
+import numflow as nf
+from numflow.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
+from numflow.hooks import (
+    Hook,
+    NoHookTrigger,
+    SessionRunArgs,
+    StepHookTrigger,
+    StopAtStep,
+    TensorLogger,
+    TimeHookTrigger,
+    TriggeredHook,
+)
+
+
+class Recorder(TriggeredHook):
+    def __init__(self, trigger, fetches=None, trigger_at_end=True):
+        super().__init__(trigger, trigger_at_end)
+        self.fetches, self.steps, self.values, self.elapsed, self.firsts = fetches, [], [], [], []
+
+    def on_first_trigger(self, run_context):
+        self.firsts.append(run_context.step)
+
+    def on_trigger(self, step, elapsed, run_result, session):
+        self.steps.append(step)
+        self.values.append(run_result.values)
+        self.elapsed.append(elapsed)
+
+
+class Diary(Hook):
+    """Writes each call to `events`, and raises in the one called `fails`."""
+
+    def __init__(self, name, events, fails=None, args=None):
+        self.name, self.events, self.fails, self.args = name, events, fails, args
+
+    def note(self, event, *details):
+        self.events.append((self.name, event, *details))
+        if event == self.fails:
+            raise RuntimeError(f"{self.name} failed")
+
+    def begin(self):
+        self.note("begin")
+
+    def after_session_creation(self):
+        self.note("created")
+
+    def before_session_run(self, run_context):
+        self.note("before", run_context.step)
+        return self.args
+
+    def after_session_run(self, run_result):
+        self.note("after", run_result.values)
+
+    def on_metrics(self, step, metrics):
+        self.note("metrics", step, metrics)
+
+    def end(self):
+        self.note("end")
+
+    def on_error(self, error):
+        self.note("error", str(error))
+
+
+@pytest.fixture
+def tick(graph):
+    return graph.global_step.assign_add(1)
+
+
+def test_lifecycle_in_list_order_with_each_hooks_own_values(graph, tick):
+    x, events = nf.placeholder("float32", [], "x"), []
+    a = Diary("a", events, args=SessionRunArgs(fetches={"twice": x * 2}, feeds={"x": 4}))
+    with nf.MonitoredSession(graph, [a, Diary("b", events)]) as session:
+        assert session.run([tick, x]) == [1, 4]
+        session.report({"accuracy": 1})
+    assert events == [
+        *[(name, event) for event in ("begin", "created") for name in "ab"],
+        ("a", "before", 0),
+        ("b", "before", 0),
+        ("a", "after", {"twice": 8}),
+        ("b", "after", None),
+        *[(name, "metrics", 1, {"accuracy": 1}) for name in "ab"],
+        *[(name, "end") for name in "ab"],
+    ]
+
+
+def test_an_error_goes_to_on_error_and_every_hook_is_closed(graph, tick):
+    events = []
+    hooks = [Diary("a", events, "error"), Diary("b", events, "after")]
+    with (
+        pytest.raises(RuntimeError, match="b failed") as caught,
+        nf.MonitoredSession(graph, hooks) as session,
+    ):
+        session.loop(tick)
+    assert events[-2:] == [("a", "error", "b failed"), ("b", "error", "b failed")]
+    assert "after_session_run of the hook Diary" in caught.value.__notes__[0]
+    with pytest.raises(RuntimeError, match="a failed"):
+        nf.MonitoredSession(graph, [Diary("a", events, "end"), Diary("b", events)]).close()
+    assert events[-2:] == [("a", "end"), ("b", "end")]
+
+
+def test_two_feeds_for_one_tensor_are_refused(graph):
+    x = nf.placeholder("float32", [], "x")
+    with nf.MonitoredSession(graph, [Diary("a", [], args=SessionRunArgs(feeds={x: 1}))]) as session:
+        assert session.run(x) == 1
+        with pytest.raises(InvalidArgumentError, match="both the caller and the hook Diary"):
+            session.run(x, {x: 2})
+
+
+def test_marked_methods_work_without_the_base_class_and_equal_hooks_both_run(graph, tick):
+    @dataclass
+    class Counter:
+        runs: int = 0
+
+        @nf.hookimpl
+        def after_session_run(self):
+            self.runs += 1
+
+    hooks = [Counter(), Counter()]
+    with nf.MonitoredSession(graph, hooks) as session:
+        session.loop(tick, 3)
+    assert hooks == [Counter(3), Counter(3)]
+
+
+def test_what_is_not_a_hook_is_refused(graph):
+    class WrongArgument(Hook):
+        def end(self, sess):
+            pass
+
+    for hook, cause in (WrongArgument(), "sess"), (StopAtStep, "instance"), (print, "not a hook"):
+        with pytest.raises(InvalidArgumentError, match=cause):
+            nf.MonitoredSession(graph, [hook])
+    with pytest.raises(InvalidArgumentError, match="steps must be at least 1"):
+        StepHookTrigger(0)
+    with pytest.raises(InvalidArgumentError, match="StepHookTrigger"):
+        TensorLogger({}, 100)
+
+
+def test_every_3_over_8_runs_fires_at_3_6_and_the_end(graph, tick):
+    hook, only_end = Recorder(StepHookTrigger(3), graph.global_step), Recorder(NoHookTrigger())
+    with nf.MonitoredSession(graph, [hook, only_end, StopAtStep(8)]) as session:
+        assert session.loop(tick) == 8
+    assert (hook.steps, only_end.steps, hook.firsts) == ([3, 6, 8], [8], [2])
+    assert hook.values == [2, 5, 8]  # What each run began with.
+    assert [elapsed and elapsed[1] for elapsed in hook.elapsed] == [None, 3, 2]
+
+
+@examples(5)
+@given(
+    triggers=st.lists(st.tuples(st.integers(1, 9), st.integers(0, 12), st.booleans()), max_size=3),
+    calls=st.lists(st.sampled_from(["run", "evaluate"]) | st.integers(0, 15), max_size=6),
+    threads=st.integers(1, 2),
+)
+def test_hooks_fire_on_exactly_their_steps_and_change_no_result(triggers, calls, threads):
+    job = classifier()
+    hooks = [Recorder(StepHookTrigger(n, start), job.loss, at_end) for n, start, at_end in triggers]
+    with nf.MonitoredSession(job.graph, hooks, threads=threads) as session:
+        for call in calls:
+            if isinstance(call, int):
+                assert session.loop(job.train, call) == call
+            else:
+                session.run(job.train if call == "run" else job.loss)
+        last, final = session.get("global_step"), state_of(session)
+    with nf.Session(job.graph, threads=1) as session:
+        losses = {step: session.run(job.loss, targets=job.train) for step in range(1, last + 1)}
+        assert_identical(state_of(session), final)
+        at_the_end = session.run(job.loss)
+    for hook, (n, start, at_end) in zip(hooks, triggers, strict=True):
+        expected = {step: loss for step, loss in losses.items() if step % n == 0 and step >= start}
+        if at_end and last:
+            expected.setdefault(last, at_the_end)
+        assert list(zip(hook.steps, hook.values, strict=True)) == list(expected.items())
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_a_step_that_jumps_fires_when_it_passes_a_multiple(graph, is_constant):
+    jump = graph.global_step.assign_add(4 if is_constant else nf.Variable(4))
+    hook = Recorder(StepHookTrigger(10))
+    with nf.MonitoredSession(graph, [hook, StopAtStep(30)]) as session:
+        assert session.loop(jump) == 8
+    assert hook.steps == [12, 20, 32]
+
+
+def test_hooks_in_a_cycle_join_the_run_that_advances_the_step(graph, tick):
+    ds = nf.Variable(0)
+    hook = Recorder(StepHookTrigger(4), ds)
+    with nf.MonitoredSession(graph, [hook, StopAtStep(9)]) as session:
+        d = ds.assign_add(1)
+        assert session.loop(nf.cycle(d, d, tick, d)) == 9
+    assert (hook.steps, hook.values) == ([4, 8, 9], [11, 23, 26])
+
+
+def test_a_time_trigger_fires_at_first_and_then_after_its_time(graph, tick):
+    class Stopping(Recorder):
+        def on_trigger(self, step, elapsed, run_result, session):
+            super().on_trigger(step, elapsed, run_result, session)
+            if len(self.steps) == 3:
+                session.request_stop()
+
+    hook = Stopping(TimeHookTrigger(0.02))
+    with nf.MonitoredSession(graph, [hook]) as session:
+        session.loop(tick)
+    assert (hook.steps[0], len(hook.steps)) == (1, 3)
+    assert all(seconds >= 0.02 for seconds, _ in hook.elapsed[1:])
+
+
+def test_a_deadline_makes_a_hook_due_in_a_loop_that_does_not_train(graph):
+    class Timer(Hook):
+        deadline = time.monotonic() + 0.05
+
+        def next_due(self):
+            return self.deadline
+
+        def after_session_run(self, run_context):
+            run_context.request_stop()
+
+    with nf.MonitoredSession(graph, [Timer()]) as session:
+        assert session.loop(nf.random.normal([2])) > 0
+    assert time.monotonic() >= Timer.deadline
+
+
+def test_the_last_firing_uses_the_last_batch_and_feeds_and_writes_nothing(graph, tick):
+    x, scale = nf.data.Dataset(np.arange(5)).batch(2).next(), nf.placeholder("int64", [])
+    total = nf.Variable(0)
+    train = nf.group(total.assign_add(nf.sum(x) * scale), tick)
+    hooks = [Recorder(NoHookTrigger(), [nf.sum(x) * scale, total, train]) for _ in range(2)]
+    with nf.MonitoredSession(graph, hooks) as session:
+        while not session.should_stop:
+            session.run(train, {scale: 10})
+    assert [hook.values for hook in hooks] == [[[40, 100, None]]] * 2
+
+
+def test_only_the_end_of_a_loops_own_data_stops_it(graph, tick):
+    own, other = nf.data.Dataset(np.arange(3)), nf.data.Dataset(np.arange(2))
+    train = nf.group(nf.Variable(0).assign_add(own.next()), tick)
+    with nf.MonitoredSession(graph) as session:
+        assert (session.loop(train), session.should_stop) == (3, True)
+        session.rewind(own)
+        assert not session.should_stop
+    hook = Recorder(StepHookTrigger(1), other.next())
+    with pytest.raises(OutOfRangeError, match="dataset_1"), nf.MonitoredSession(graph, [hook]) as s:
+        s.loop(train)
+
+
+def test_a_finished_job_trains_nothing_but_still_evaluates(graph, tick):
+    for last_step, restored in (0, None), (5, 5):
+        hook = Recorder(StepHookTrigger(1))
+        with nf.MonitoredSession(graph, [StopAtStep(last_step), hook]) as session:
+            if restored:
+                session.set({"global_step": restored})
+            assert (session.loop(tick), session.should_stop) == (0, True)
+            with pytest.raises(FailedPreconditionError, match="should_stop"):
+                session.run(tick)
+            assert session.run(graph.global_step + 0) == last_step
+        assert hook.steps == []
+
+
+def test_tensor_logger(graph, tick, caplog):
+    nf.multiply(graph.global_step, 0.5, name="half")
+    plain = TensorLogger({"half": "half", "many": nf.constant(np.arange(8))}, StepHookTrigger(2))
+    custom = TensorLogger({"h": "half"}, StepHookTrigger(3), False, lambda v: f"%s {v['h']}")
+    with nf.MonitoredSession(graph, [plain, custom]) as session:
+        session.loop(tick, 3)
+    assert {(record.name, record.levelno) for record in caplog.records} == {
+        ("numflow", logging.INFO)
+    }
+    first, second, last = caplog.messages
+    assert first == "step 2 (    N/A    ) half = 0.5, many = [0, 1, 2, ..., 5, 6, 7]"
+    assert second == "%s 1.0"
+    assert re.match(r"step 3 \( +\d+\.\d{3} s\) half = 1.5,", last)
+
+
+def test_built_in_hooks_pickle_after_use(graph, tick, caplog):
+    hooks = [TensorLogger({"step": graph.global_step}, StepHookTrigger(9)), StopAtStep(2)]
+    for _ in range(2):
+        with nf.MonitoredSession(graph, hooks) as session:
+            session.loop(tick)
+        hooks = pickle.loads(pickle.dumps(hooks))
+    assert caplog.messages == ["step 2 (    N/A    ) step = 2"] * 2
+
+
+def test_installed_plugins_follow_the_listed_hooks_and_logs_need_no_set_up(tmp_path):
+    (tmp_path / "loud.py").write_text(
+        "import sys, numflow as nf\n"
+        "class A(nf.hooks.Hook):\n    def end(self): print('a', file=sys.stderr)\n"
+        "@nf.hookimpl\ndef end(): print('z', file=sys.stderr)\n"
+    )
+    (info := tmp_path / "loud-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: loud\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[numflow]\nz = loud\nbroken = absent\na = loud:A\n")
+    script = """
+        import numflow as nf
+        graph = nf.Graph()
+        for plugins in True, False:
+            hooks = [nf.hooks.TensorLogger({}, nf.hooks.NoHookTrigger(), formatter=lambda _: "log")]
+            with nf.MonitoredSession(graph, hooks, plugins=plugins) as session:
+                session.run(graph.global_step.assign_add(1))
+    """
+    errors = run_python(script, PYTHONPATH=tmp_path, NUMFLOW_PLUGINS=None).errors
+    assert errors.count("The plugin 'broken' failed to load") == 1
+    assert errors.splitlines()[-4:] == ["log", "a", "z", "log"]
+    assert run_python(script, PYTHONPATH=tmp_path).errors == "log\nlog\n"

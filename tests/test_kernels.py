@@ -1,0 +1,127 @@
+"""Accuracy and edge cases of the CPU kernels, at sizes that the property tests do not reach."""
+
+import math
+
+import numpy as np
+import pytest
+from support import assert_close, assert_identical, compute, run_python
+
+import numflow as nf
+from numflow.ops import hashing
+
+FUNCTIONS = {
+    "exp": (nf.exp, np.exp),
+    "expm1": (nf.expm1, np.expm1),
+    "log": (nf.log, np.log),
+    "log1p": (nf.log1p, np.log1p),
+    "tanh": (nf.tanh, np.tanh),
+    "sin": (nf.sin, np.sin),
+    "cos": (nf.cos, np.cos),
+    "erf": (nf.erf, np.vectorize(math.erf)),
+    "sigmoid": (nf.nn.sigmoid, lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_transcendental_has_a_small_relative_error_over_the_whole_range(name, dtype, rng):
+    ours, reference = FUNCTIONS[name]
+    info = np.finfo(dtype)
+    sizes = np.exp(rng.uniform(np.log(info.tiny) + 3, np.log(info.max) - 0.01, 20_000))
+    edges = [0, 1, np.inf, np.nan, info.max, np.log(info.max) - 1e-3, np.log(info.max) + 1e-3]
+    x = np.concatenate([sizes, rng.uniform(0, 8, 20_000), rng.uniform(0, 800, 5000), edges])
+    x = np.concatenate([x, -x]).astype(dtype)
+    with np.errstate(all="ignore"):
+        expected = reference(x.astype("float64")).astype(dtype)
+    np.testing.assert_allclose(compute(ours, x), expected, rtol=8 * info.eps, atol=2 * info.tiny)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(7, 5, 0), (13, 600, 33), (1100, 70, 40), (130, 1030, 300), (9, 530, 10), (50, 520, 1)],
+)
+def test_blocked_matmul_in_every_layout(sizes, dtype, rng):
+    m, k, n = sizes
+    a, b, bias = (rng.integers(-4, 5, shape).astype(dtype) for shape in ((m, k), (k, n), n))
+    arrays = a, a.T.copy(), b, b.T.copy(), np.repeat(b, 2, 1), bias
+
+    def products(a, a_t, b, b_t, b_spread, bias):
+        return [x @ y + bias for x in (a, a_t.T) for y in (b, b_t.T, b_spread[:, ::2])]
+
+    for result in compute(products, *arrays):
+        np.testing.assert_array_equal(result, a @ b + bias, strict=True)
+
+
+def test_large_results_are_the_same_on_any_number_of_threads(rng):
+    a, b = rng.standard_normal((301, 700), "float32"), rng.standard_normal((700, 333), "float32")
+
+    def work(a, b):
+        c = nf.tanh(a @ b)
+        return [c, nf.sum(c, 0), nf.sum(c, 1), a.T @ c, nf.take(c, np.arange(333) % 7, 1)]
+
+    for threads in 2, 5:
+        assert_identical(compute(work, a, b, threads=threads), compute(work, a, b, threads=1))
+
+
+@pytest.mark.parametrize("shape", [(10_000_000,), (2_000_000, 2)])
+def test_a_long_float32_sum_is_as_accurate_as_numpys_pairwise_sum(shape, rng):
+    for x in np.full(shape, 0.1, "float32"), rng.random(shape, "float32"):
+        exact = x.sum(0, dtype="float64")
+        numpys = np.abs(np.ascontiguousarray(x.T).sum(-1) - exact)
+        ours = np.abs(compute(lambda x: nf.sum(x, 0), x) - exact)
+        assert np.all(ours <= np.maximum(numpys, 2 * np.spacing(exact.astype("float32"))))
+
+
+def test_nan_and_inf_pass_through_a_fused_kernel_as_in_numpy():
+    x = np.array([1, np.nan, np.inf, -np.inf, -2, np.nan, 0, 3, 4, np.nan], "float32")
+
+    def work(lib, relu, x):
+        y = x * 2 + 1
+        return [lib.isnan(y), lib.maximum(y, 2), lib.minimum(2, y), relu(y), lib.argmax(y)]
+
+    actual = compute(lambda x: work(nf, nf.nn.relu, x), x)
+    for ours, theirs in zip(actual, work(np, lambda y: np.maximum(y, 0), x), strict=True):
+        assert_close(ours, theirs)
+
+
+def test_integer_division_never_traps():
+    lowest = np.iinfo("int64").min
+    a, b = np.array([7, -7, lowest, 5]), np.array([0, 2, -1, -3])
+    quotient, rest = compute(lambda a, b: (a // b, a % b), a, b)
+    assert (quotient.tolist(), rest.tolist()) == ([0, -4, lowest, -2], [0, 1, 0, -1])
+
+
+def test_casts_to_integers_saturate():
+    x = np.array([np.nan, 1e20, -1e20, -1.9], "float32")
+    assert compute(lambda x: x.astype("int32"), x).tolist() == [0, 2**31 - 1, -(2**31), -1]
+
+
+def test_threefry_gives_the_published_answer():
+    def word(low, high):
+        return np.array([low, high], "uint32").view("int64")
+
+    result = compute(hashing.mix, word(0x13198A2E, 0x03707344), word(0x243F6A88, 0x85A308D3))
+    assert result == word(0xC4923A9C, 0x483DF7A0)
+
+
+def test_the_callers_floating_point_mode_is_restored():
+    compute(nf.exp, np.zeros(3, "float32"))
+    assert np.float32(1e-38) * np.float32(0.01) > 0
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_kernels_for_other_vector_widths(vector_bytes):
+    """LLVM splits vectors that are wider than the machine's, so every width runs anywhere."""
+    run_python(f"""
+        import numpy as np, numflow as nf, support, test_kernels
+        from numflow.backends.cpu import host
+        host.vector_bytes = lambda: {vector_bytes}
+        rng = np.random.default_rng(0)
+        for sizes in (130, 1030, 300), (9, 530, 10):
+            test_kernels.test_blocked_matmul_in_every_layout(sizes, "float32", rng)
+        job = support.classifier(dropout=0)
+        with nf.Session(job.graph) as session:
+            session.loop(job.train, 300)
+            assert session.run(job.loss, {{job.x: job.features, job.y: job.labels}}) < 0.1
+    """)

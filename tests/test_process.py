@@ -1,0 +1,83 @@
+"""Signals, forks, threads and imports, each in a process of its own."""
+
+import signal
+import time
+
+import pytest
+from support import finish, run_python, start_python
+
+LARGE_JOB = "support.classifier(rows=700, batch=256, widths=(200, 96, 3))"
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_ends_a_loop_between_steps_and_the_session_goes_on(threads):
+    process = start_python(f"""
+        import signal, time, numflow as nf, support
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        job = {LARGE_JOB}
+        with nf.Session(job.graph, threads={threads}) as session:
+            session.loop(job.train, 5)
+            try:
+                print("looping", flush=True)
+                session.loop(job.train)
+            except KeyboardInterrupt:
+                print(time.monotonic())
+            session.loop(job.train, 2)
+            steps, interrupted = session.get("global_step"), support.state_of(session)
+        with nf.Session(job.graph) as session:
+            session.loop(job.train, steps)
+            support.assert_identical(support.state_of(session), interrupted)
+    """)
+    assert process.stdout.readline() == "looping\n"
+    time.sleep(0.3)
+    sent = time.monotonic()
+    process.send_signal(signal.SIGINT)
+    assert float(finish(process).out) - sent < 1
+
+
+def test_sessions_work_in_a_forked_child():
+    run_python(f"""
+        import os, numflow as nf, support
+        job = {LARGE_JOB}
+        inherited = nf.Session(job.graph, threads=2)
+        inherited.loop(job.train, 5)
+        if (child := os.fork()) == 0:
+            with nf.Session(job.graph, threads=2) as session, inherited:
+                session.loop(job.train, 10)
+                inherited.loop(job.train, 5)
+                support.assert_identical(support.state_of(session), support.state_of(inherited))
+                assert session.run(nf.erf(job.loss) * 0) == 0
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        assert inherited.loop(job.train, 5) == 5
+    """)
+
+
+def test_helpers_sleep_when_idle_and_leave_with_their_session():
+    run_python(f"""
+        import gc, threading, time, psutil, numflow as nf, support
+        job = {LARGE_JOB}
+        files = psutil.Process().num_fds()
+        closed, dropped = (nf.Session(job.graph, threads=3) for _ in range(2))
+        closed.loop(job.train, 5), dropped.loop(job.train, 5)
+        helpers = [thread for thread in threading.enumerate() if thread.name == "numflow"]
+        assert len(helpers) == 4
+        time.sleep(0.3)
+        before = time.process_time()
+        time.sleep(0.3)
+        assert time.process_time() - before < 0.05
+        closed.close()
+        del dropped
+        gc.collect()
+        for helper in helpers:
+            helper.join(30)
+        assert (threading.active_count(), psutil.Process().num_fds()) == (1, files)
+    """)
+
+
+def test_importing_compiles_nothing_and_needs_no_extra():
+    run_python("""
+        import sys, numflow
+        assert not numflow.backends.cpu.kernels.counts
+        assert not {"numba", "sklearn", "rich", "hypothesis"} & set(sys.modules)
+    """)
