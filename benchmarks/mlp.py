@@ -113,7 +113,7 @@ def race(workload, settings, inputs, cache, rounds):
 
 
 def start_up(setting, inputs):
-    """Seconds from process start to the first step: once with an empty cache, then the best warm."""
+    """Seconds from process start to the first step: with an empty cache, then the best warm."""
     seconds = []
     with tempfile.TemporaryDirectory() as cache:
         for _ in range(1 + START_ROUNDS):

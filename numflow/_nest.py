@@ -25,6 +25,7 @@ def map_leaves(
         return {
             key: map_leaves(function, item, containers, depth + 1) for key, item in nest.items()
         }
+    assert isinstance(nest, list | tuple)
     items = [map_leaves(function, item, containers, depth + 1) for item in nest]
     if isinstance(nest, list):
         return items

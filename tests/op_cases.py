@@ -223,16 +223,19 @@ def size(c):
 
 
 CASES = {
-    **{name: unary(getattr(nf, name), NUMBERS) for name in "negative abs sign square".split()},
-    **{name: unary(getattr(nf, name), NUMBERS) for name in "floor ceil".split()},
-    **{name: unary(getattr(nf, name), FLOATS) for name in "exp expm1 sin cos tanh erf".split()},
-    **{name: unary(getattr(nf, name), FLOATS) for name in "isnan isinf isfinite".split()},
-    **{name: unary(getattr(nf, name), FLOATS, positive=True) for name in "sqrt log log1p".split()},
-    **{name: unary(getattr(nf, name), ALL) for name in "identity stop_gradient".split()},
-    **{name: binary(getattr(nf, name), ALL) for name in "add multiply maximum minimum".split()},
-    **{name: binary(getattr(nf, name), ALL) for name in "equal not_equal less greater".split()},
-    **{name: binary(getattr(nf, name), ALL) for name in "less_equal greater_equal".split()},
-    **{name: binary(getattr(nf, name), NUMBERS) for name in "floor_divide remainder".split()},
+    **{name: unary(getattr(nf, name), NUMBERS) for name in ["negative", "abs", "sign", "square"]},
+    **{name: unary(getattr(nf, name), NUMBERS) for name in ["floor", "ceil"]},
+    **{
+        name: unary(getattr(nf, name), FLOATS)
+        for name in ["exp", "expm1", "sin", "cos", "tanh", "erf"]
+    },
+    **{name: unary(getattr(nf, name), FLOATS) for name in ["isnan", "isinf", "isfinite"]},
+    **{name: unary(getattr(nf, name), FLOATS, positive=True) for name in ["sqrt", "log", "log1p"]},
+    **{name: unary(getattr(nf, name), ALL) for name in ["identity", "stop_gradient"]},
+    **{name: binary(getattr(nf, name), ALL) for name in ["add", "multiply", "maximum", "minimum"]},
+    **{name: binary(getattr(nf, name), ALL) for name in ["equal", "not_equal", "less", "greater"]},
+    **{name: binary(getattr(nf, name), ALL) for name in ["less_equal", "greater_equal"]},
+    **{name: binary(getattr(nf, name), NUMBERS) for name in ["floor_divide", "remainder"]},
     **{f"bitwise_{name}": binary(getattr(nf, f"bitwise_{name}"), BITS) for name in ("and", "or")},
     "bitwise_xor": binary(nf.bitwise_xor, BITS),
     "subtract": binary(nf.subtract, NUMBERS),

@@ -1,9 +1,11 @@
 """What several test modules share."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +15,8 @@ import numflow as nf
 from numflow.compiler.lower import Request
 from numflow.compiler.pipeline import compile_plan
 from numflow.graph.node import ancestors
+
+ROOT = Path(__file__).parent.parent
 
 
 def examples(factor):
@@ -122,3 +126,13 @@ def finish(process):
 
 def run_python(code, **environment):
     return finish(start_python(code, **environment))
+
+
+def output_of(*command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def accuracy_in(output):
+    return float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1])

@@ -1,6 +1,5 @@
-"""Every registered op against its NumPy reference, and every gradient against finite differences."""
+"""Every op against its NumPy reference, and every gradient against finite differences."""
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

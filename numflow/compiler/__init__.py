@@ -1,1 +1,1 @@
-"""From a graph to a plan: prune, expand, merge, fuse, order, and place in memory. Knows no device."""
+"""From a graph to a plan: prune, expand, fuse, order, and place in memory. Knows no device."""

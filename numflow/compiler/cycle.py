@@ -19,7 +19,7 @@ class Turn:
 
     def __init__(self, plan: Plan, feeds: Sequence[Sizes], repeat: int) -> None:
         self.plan, self.feeds, self.repeat = plan, feeds, repeat
-        self.prelude = plan.prelude and Binding(plan.prelude, ())
+        self.prelude = Binding(plan.prelude, ()) if plan.prelude else None
         self.variants: dict[Sizes, Binding] = {}
         if self.prelude is None:
             self.bind(())

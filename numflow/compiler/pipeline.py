@@ -16,7 +16,7 @@ def _compile(pruned: Pruned) -> Plan:
     lowered = lower(pruned)
     graph, prelude = lowered.graph, None
     if lowered.extents:
-        counts = tuple(extent.count for extent in lowered.extents)
+        counts = tuple(extent.size for extent in lowered.extents)
         sizing = Pruned(Request(pruned.request.graph, counts, dry=True))
         sizing.advancing = pruned.advancing  # It writes nothing, but sees the same draws.
         prelude = _compile(sizing)

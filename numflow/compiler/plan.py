@@ -36,13 +36,16 @@ class Formula(NamedTuple):
     results: tuple[int, ...]
 
 
+IDENTITY = Formula((), (0,))
+
+
 @dataclass(frozen=True, eq=False)
 class Call(Generic[T]):
     """One kernel launch.
 
     Attributes:
         kind: MAP, MATMUL, REDUCE, GATHER or SCATTER.
-        node: A node with the shape of the results. Unless this is a map, it has the op's attributes.
+        node: It has the shape of the results and, unless this is a map, the op's attributes.
         inputs: The inputs of `node`, unless this is a map.
         formula: The whole of a map, or the epilogue of a matmul.
         operands: What the formula reads, broadcast to the shape of `node`.
@@ -54,7 +57,7 @@ class Call(Generic[T]):
     kind: Kind
     node: Tensor
     inputs: tuple[T, ...] = ()
-    formula: Formula = Formula((), (0,))
+    formula: Formula = IDENTITY
     operands: tuple[T, ...] = ()
     outputs: tuple[T, ...] = ()
     checks: tuple[Tensor, ...] = ()
@@ -120,7 +123,7 @@ class Extent(NamedTuple):
     """The size of a dataset's batch, which the state decides."""
 
     node: Tensor
-    count: Tensor  # In the user's graph.
+    size: Tensor  # In the user's graph.
     dataset: Node  # The dataset's draw, in the user's graph.
 
 

@@ -26,8 +26,8 @@ class _Manager(pluggy.PluginManager):
 class Registered:
     """Each hook has a plugin manager to itself.
 
-    A shared one would call hooks in reverse, drop results that are `None` so that the rest could not
-    be paired with their hooks, and refuse two hooks that are equal.
+    A shared one would call hooks in reverse, drop results that are `None` so that the rest could
+    not be paired with their hooks, and refuse two hooks that are equal.
     """
 
     def __init__(self, hook: object, name: str | None = None) -> None:

@@ -31,7 +31,7 @@ class Schedule:
                 self._deadlines[hook] = float(due)
             elif due is not None:
                 raise InvalidArgumentError(
-                    f"next_due of the hook {hook.name} gave {due!r}, not a step, a deadline or None."
+                    f"next_due of the hook {hook.name} gave {due!r}, not a step or a deadline."
                 )
 
     def due(self, advance: int | None) -> list[Registered]:

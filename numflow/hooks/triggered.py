@@ -62,9 +62,10 @@ class TriggeredHook(Hook):
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
         step, due = run_context.session._engine.step, self.next_due(run_context.step)
-        if run_context._can_advance and step != run_context.step and due is not None:
-            if (time.monotonic() if isinstance(due, float) else step) >= due:
-                self._fire(step, run_result, run_context.session)
+        if due is None or step == run_context.step or not run_context._can_advance:
+            return
+        if (time.monotonic() if isinstance(due, float) else step) >= due:
+            self._fire(step, run_result, run_context.session)
 
     def end(self, session: Session) -> None:
         step, feeds = session._engine.step, session._engine.last_feeds

@@ -37,7 +37,7 @@ class StepHookTrigger(HookTrigger):
 
 @dataclass(frozen=True)
 class TimeHookTrigger(HookTrigger):
-    """Fires on the first step, and then on the first that starts `seconds` after the last firing."""
+    """Fires on the first step, then on the first that starts `seconds` after the last firing."""
 
     seconds: float
 

@@ -56,7 +56,7 @@ def _unit_interval(bits: Array, dtype: str) -> Array:
 
 
 def shuffle_rounds(x: Any, shift: Any, height: Any, k0: Any, k1: Any, minimum: Any) -> Any:
-    """A Feistel permutation of a grid that is `2**shift` wide and `height` high, on uint32 words."""
+    """A Feistel permutation of a grid `2**shift` wide and `height` high, on uint32 words."""
     mask = ((shift * 0 + 1) << shift) - 1
     column, row = x & mask, x >> shift
     first, second = SHUFFLE_MULTIPLIERS

@@ -28,7 +28,8 @@ def _scatter_shape(updates: Shape, indices: Shape, like: Shape, axis: int) -> Sh
 
 def _scatter(updates: Array, indices: Array, like: Array, axis: int) -> Array:
     result = np.zeros(like.shape, updates.dtype)
-    np.add.at(result, (*[slice(None)] * axis, indices), updates)
+    places: Any = (*[slice(None)] * axis, indices)
+    np.add.at(result, places, updates)
     return result
 
 

@@ -89,7 +89,7 @@ REQUIRE = scalar_op("require", _require)
 
 NEGATIVE = scalar_op("negative", np.negative, lambda dy, y, x: -dy)
 ABS = scalar_op("abs", np.abs, lambda dy, y, x: chain(dy, call(SIGN, x)))
-SIGN = scalar_op("sign", np.sign, _flat)
+SIGN: Op = scalar_op("sign", np.sign, _flat)
 FLOOR = scalar_op("floor", np.floor, _flat)
 CEIL = scalar_op("ceil", np.ceil, _flat)
 SQUARE = scalar_op("square", np.square, lambda dy, y, x: chain(dy, x + x))
@@ -99,7 +99,7 @@ EXPM1 = scalar_op("expm1", np.expm1, lambda dy, y, x: chain(dy, call(EXP, x)))
 LOG = scalar_op("log", np.log, lambda dy, y, x: chain(dy, 1 / x))
 LOG1P = scalar_op("log1p", np.log1p, lambda dy, y, x: chain(dy, 1 / (1 + x)))
 SIN = scalar_op("sin", np.sin, lambda dy, y, x: chain(dy, call(COS, x)))
-COS = scalar_op("cos", np.cos, lambda dy, y, x: chain(dy, -call(SIN, x)))
+COS: Op = scalar_op("cos", np.cos, lambda dy, y, x: chain(dy, -call(SIN, x)))
 TANH = scalar_op("tanh", np.tanh, lambda dy, y, x: chain(dy, 1 - call(SQUARE, y)))
 ERF = scalar_op(
     "erf", _erf, lambda dy, y, x: chain(dy, 2 / math.sqrt(math.pi) * call(EXP, -call(SQUARE, x)))
@@ -128,7 +128,7 @@ FLOOR_DIVIDE = scalar_op("floor_divide", np.floor_divide, _flat, _flat)
 REMAINDER = scalar_op(
     "remainder", np.remainder, lambda dy, y, a, b: dy, lambda dy, y, a, b: chain(dy, -(a // b))
 )
-POWER = scalar_op(
+POWER: Op = scalar_op(
     "power",
     np.power,
     lambda dy, y, a, b: chain(dy, chain(b, call(POWER, a, b - 1))),

@@ -74,7 +74,7 @@ SLICE = Op(
     view=_slice_view,
 )
 # Zeros in the shape of the second input, with the first at `index`.
-UNSLICE = Op(
+UNSLICE: Op = Op(
     "unslice",
     Kind.JOIN,
     _unslice_shape,

@@ -150,5 +150,5 @@ def after(ops: Any, value: Any, *, name: str | None = None) -> Tensor:
 
 def check(condition: Any, message: str, *, name: str | None = None) -> Operation:
     """An operation that fails its run with `message` unless all of `condition` is true."""
-    condition = elementwise.cast(condition, BOOL)
-    return condition.graph._add(Operation(CHECK, (condition,), {"message": str(message)}), name)
+    ok = elementwise.cast(condition, BOOL)
+    return ok.graph._add(Operation(CHECK, (ok,), {"message": str(message)}), name)

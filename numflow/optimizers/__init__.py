@@ -1,4 +1,4 @@
-"""Optimizers. Each is its equations in ordinary ops, so the compiler fuses it like anything else."""
+"""Optimizers. Each is its equations in ordinary ops, which the compiler fuses like any others."""
 
 from numflow.optimizers.rules import SGD, Adam
 

@@ -70,7 +70,7 @@ class Optimizer(abc.ABC):
             raise InvalidArgumentError(explain(loss, complaint))
         if variables is None:
             variables = [variable for variable in loss.graph.variables if variable.trainable]
-        unique = list(dict.fromkeys([variables] if isinstance(variables, Tensor) else variables))
+        unique = list(dict.fromkeys([variables] if isinstance(variables, Variable) else variables))
         found = zip(nf.gradients(loss, unique), unique, strict=True)
         pairs = [(gradient, variable) for gradient, variable in found if gradient is not None]
         if not pairs:

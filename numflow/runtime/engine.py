@@ -68,6 +68,7 @@ class Engine:
         self._surveys: collections.OrderedDict[Request, Survey] = collections.OrderedDict()
         self._plans: collections.OrderedDict[Request, Plan] = collections.OrderedDict()
         self._executables: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
+        self._latest: tuple[Node, Executable] | None = None
         self._revision, self._initialised, self._generation = -1, 0, 0
         self.catch_up()
 
@@ -101,11 +102,20 @@ class Engine:
         if self.device.generation != self._generation:  # The others hold outgrown memory.
             self._generation = self.device.generation
             self._executables.clear()
+            self._latest = None
             self._executables[turns, shapes] = executable
         return executable
 
     def run(self, request: Request, arrays: Sequence[Array]) -> list[Any]:
         return self.executable(((request, 1),), arrays).run(arrays)
+
+    def run_alone(self, node: Node) -> Any:
+        """`run` of one node with no feeds. That is a step from Python, so repeats skip the caches."""
+        if self._latest is None or self._latest[0] is not node:
+            fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
+            self._latest = node, self.executable(((Request(self.graph, fetches, targets), 1),), ())
+        results = self._latest[1].run(())
+        return results[0] if results else None
 
     def close(self) -> None:
         self.is_closed, self.last_feeds, self.listener = True, None, None
@@ -115,6 +125,7 @@ class Engine:
     def _forget(self) -> None:
         for cache in self._surveys, self._plans, self._executables:
             cache.clear()
+        self._latest = None
 
     def _plan(self, request: Request) -> Plan:
         return _recall(self._plans, request, lambda: compile_plan(request))

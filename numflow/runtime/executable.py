@@ -17,6 +17,8 @@ from numflow.errors import InvalidArgumentError, NumflowError, OutOfRangeError
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor
 
+_FAULT = int(Exit.FAULT)  # Looking up an enum's member takes as long as a small kernel.
+
 
 class EndOfData(OutOfRangeError):
     """`dataset` is the draw of the dataset that has ended."""
@@ -48,9 +50,9 @@ class Executable:
 
     def run(self, arrays: Sequence[Array]) -> list[Any]:
         """One run of the first plan, and copies of its results. Scalars are NumPy scalars."""
-        self.launch(arrays, 0, 1, 1, INT64_MAX)
-        results = self._results[self._program.choice]
-        return [result.copy() if result.ndim else result[()] for result in results]
+        choice = self.launch(arrays, 0, 1, 1, INT64_MAX)[2]
+        results = self._results[choice]
+        return [x.copy() if x.ndim else x[()] for x in results] if results else []
 
     def launch(
         self,
@@ -60,21 +62,25 @@ class Executable:
         max_updates: int,
         max_step: int,
         seconds: float = TIME_SLICE_SECONDS,
-    ) -> tuple[int, int]:
-        """At least one run, from `position` in the cycle. Returns how many runs and updates."""
+    ) -> tuple[int, int, int]:
+        """At least one run, from `position` in the cycle.
+
+        Returns how many runs and updates it did, and the number of the last run's variant.
+        """
         while True:
             program = self._program
-            for buffer, array in zip(program.feeds, arrays, strict=True):
-                buffer[...] = array
-            exit_, runs, updates = program.launch(
+            if arrays:
+                for buffer, array in zip(program.feeds, arrays, strict=True):
+                    buffer[...] = array
+            exit_, runs, updates, choice = program.launch(
                 position, max_runs, max_updates, max_step, seconds
             )
-            if exit_ == Exit.FAULT:
+            if exit_ == _FAULT:
                 check, value, limit = program.fault()
                 complaint = check.attrs["message"].format(value=value, limit=limit)
                 raise InvalidArgumentError(explain(check, complaint))
             if runs:
-                return runs, updates
+                return runs, updates, choice
             self._bind_next_batch(self._order[position])
 
     def _bind_next_batch(self, turn: Turn) -> None:
@@ -83,8 +89,8 @@ class Executable:
         if 0 in sizes:
             extent = turn.plan.extents[sizes.index(0)]
             error = EndOfData(
-                f"The dataset {extent.dataset.attrs['path']!r} has no batch left; to read it again, "
-                f"use repeat() or session.rewind().\n  built at {extent.dataset.origin}"
+                f"The dataset {extent.dataset.attrs['path']!r} has no batch left; to read it "
+                f"again, use repeat() or session.rewind().\n  built at {extent.dataset.origin}"
             )
             error.dataset = extent.dataset
             raise error

@@ -50,7 +50,10 @@ class Loop:
         max_runs = left if self.advance == 0 else INT64_MAX
         executable = self.engine.executable(self.turns, arrays)
         seconds = min(seconds, TIME_SLICE_SECONDS)
-        self.count(*executable.launch(arrays, self.position, max_runs, left, max_step, seconds))
+        runs, updates, _ = executable.launch(
+            arrays, self.position, max_runs, left, max_step, seconds
+        )
+        self.count(runs, updates)
 
     def give_way(self) -> None:
         """Called without the lock, between the parts of the loop."""

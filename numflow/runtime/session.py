@@ -10,6 +10,7 @@ from numflow import _nest
 from numflow._arguments import integer, optional_seed
 from numflow.errors import InvalidArgumentError, UnavailableError
 from numflow.graph.graph import Graph
+from numflow.graph.node import Node
 from numflow.runtime import requests
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
@@ -51,6 +52,14 @@ class Session:
         Targets are run but not returned. `feeds` gives values to any tensors, in place of what
         would compute them. A run that fails changes nothing.
         """
+        engine = self._engine
+        is_alone = (
+            feeds is None and isinstance(fetches, Node) and type(targets) is tuple and not targets
+        )
+        if is_alone and fetches.graph is engine.graph:
+            with engine.lock:
+                engine.catch_up((fetches,))
+                return engine.run_alone(fetches)
         return self._run(fetches, feeds, targets, dry=False)
 
     def loop(

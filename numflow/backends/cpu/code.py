@@ -1,4 +1,4 @@
-"""Memory access and control flow in a kernel that is being generated. Addresses are int64 values."""
+"""Memory access and control flow in a kernel that is being generated. Addresses are int64."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Matrix(NamedTuple):
     row_stride: Value
     column_stride: Value
 
-    def at(self, row: Any, column: Any = 0) -> Value:
+    def at(self, row: Value | int, column: Value | int = 0) -> Value:
         return self.address + self.row_stride * row + self.column_stride * column
 
 
@@ -71,6 +71,11 @@ class Code:
 
     def constant(self, number: Any, dtype: DType = INT64, lanes: int = 1) -> Value:
         return constant(self.builder, number, dtype, lanes)
+
+    def opaque(self, word: Value) -> Value:
+        """The same word, in a register, with the optimiser kept from knowing how it came about."""
+        signature = ir.FunctionType(word.ir.type, [word.ir.type])
+        return word.wrap(self.builder.asm(signature, "", "=r,0", [word.ir], side_effect=False))
 
     def cell(self, initial: Any) -> Cell:
         return Cell(initial if isinstance(initial, Value) else self.constant(initial))

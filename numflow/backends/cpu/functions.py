@@ -11,7 +11,7 @@ import numpy as np
 from numflow.backends.cpu import maths
 from numflow.backends.cpu.code import Code
 from numflow.backends.cpu.values import UINT32, Value, align, greater, lesser, select
-from numflow.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from numflow.graph.dtypes import BOOL, INT64, DType
 from numflow.ops import hashing
 
 
@@ -20,11 +20,19 @@ def _is_float(x: Value) -> bool:
 
 
 def maximum(a: Value, b: Value) -> Value:
-    return select(a != a, a, greater(a, b))
+    return _or_nan(greater(a, b), a)
 
 
 def minimum(a: Value, b: Value) -> Value:
-    return select(a != a, a, lesser(a, b))
+    return _or_nan(lesser(a, b), a)
+
+
+def _or_nan(result: Value, a: Value) -> Value:
+    """NaN where `a` is. All bits set is a NaN, and setting them is quicker than a selection."""
+    if not _is_float(a):
+        return result
+    integers = maths.integers_for(a.dtype)
+    return (result.bits_as(integers) | -(a != a).astype(integers)).bits_as(a.dtype)
 
 
 def _sign(x: Value) -> Value:
@@ -70,9 +78,10 @@ def _threefry(key: Value, counter: Value) -> Value:
 
 def _unit_interval(bits: Value, dtype: DType) -> Value:
     """Random digits under the exponent of 1 make a float from 1 up to 2."""
-    integers = INT32 if dtype == FLOAT32 else INT64
+    integers = maths.integers_for(dtype)
     digits = bits.astype(integers) & (2 ** np.finfo(dtype).nmant - 1)
-    return (digits | int(np.ones((), dtype).view(integers))).bits_as(dtype) - 1
+    one = int(np.ones((), dtype).view(integers))
+    return (digits | one).bits_as(dtype) - 1
 
 
 def _shuffle(code: Code, position: Value, key: Value, *grid: Value) -> Value:

@@ -213,7 +213,7 @@ def _gather(call: Call[View], context: Context) -> Job:
         _strided(context, out, (*out.strides[:rank], 1)),
     )
     prepared = GatherKernel(item), [x.shape[axis], inner * item]
-    cycles = item / 6 + 10 / max(inner, 1)
+    cycles = item / 3 + 10 / max(inner, 1)
     return Job((*out.shape[:rank], inner), arrays, 1, lambda job, share: prepared, cycles)
 
 

@@ -30,8 +30,9 @@ def access(view: View, column_axis: int | None) -> Access:
     if column_axis is None or all(stride == 0 for stride in view.static_strides):
         walk = "fixed"
     else:
-        walk = {0: "row", 1: "dense", None: "strided"}.get(view.static_strides[column_axis])
-    return Access(view.dtype.name, walk or "strided", view.space is Space.INDEX)
+        stride = view.static_strides[column_axis]
+        walk = "row" if stride == 0 else "dense" if stride == 1 else "strided"
+    return Access(view.dtype.name, walk, view.space is Space.INDEX)
 
 
 class MapKernel(NamedTuple):

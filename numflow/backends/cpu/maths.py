@@ -1,4 +1,4 @@
-"""Vectorised transcendental functions for float32 and float64, good to a few units in the last place.
+"""Vectorised transcendental functions, good to a few units in the last place.
 
 Each reduces its argument to a small range and sums a series there. Results below the smallest
 normal number may be zero.
@@ -26,8 +26,9 @@ def _by_width(x: Value, single: int, double: int) -> int:
     return single if x.dtype == FLOAT32 else double
 
 
-def _integers(x: Value) -> DType:
-    return INT32 if x.dtype == FLOAT32 else INT64
+def integers_for(dtype: DType) -> DType:
+    """The integers that are as wide as the floats `dtype`."""
+    return INT32 if dtype == FLOAT32 else INT64
 
 
 def _split(number: Fraction, bits: int, parts: int) -> list[float]:
@@ -53,7 +54,7 @@ def _remove_multiples(x: Value, unit: Fraction, parts: list[float]) -> tuple[Val
     shifted = fma(x, float(1 / unit), magic)
     for part in parts:
         x = fma(shifted - magic, -part, x)
-    return shifted.bits_as(_integers(x)) - magic.bits_as(_integers(x)), x
+    return shifted.bits_as(integers_for(x.dtype)) - magic.bits_as(integers_for(x.dtype)), x
 
 
 def _two_to(exponent: Value, dtype: DType) -> Value:
@@ -95,7 +96,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    info, bits = np.finfo(x.dtype), x.bits_as(_integers(x))
+    info, bits = np.finfo(x.dtype), x.bits_as(integers_for(x.dtype))
     # x = 2**n (1 + f), with 1 + f between the square roots of 1/2 and 2.
     n = (bits - x.like(math.sqrt(0.5)).bits_as(bits.dtype)) >> info.nmant
     f = (bits - (n << info.nmant)).bits_as(x.dtype) - 1
@@ -117,7 +118,7 @@ def log1p(x: Value) -> Value:
 def sine(code: Code, x: Value, quarter_turns: int) -> Value:
     """sin(x) with no extra quarter turn, cos(x) with one."""
     n, wide = _remove_multiples(x.astype(FLOAT64), _HALF_PI, _split(_HALF_PI, 32, 3))
-    n, r = n.astype(_integers(x)) + quarter_turns, wide.astype(x.dtype)
+    n, r = n.astype(integers_for(x.dtype)) + quarter_turns, wide.astype(x.dtype)
     terms = range(1, _by_width(x, 6, 10))
     odd = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
     even = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in terms])

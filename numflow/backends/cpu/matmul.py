@@ -36,9 +36,9 @@ class Settings(NamedTuple):
     depth: Any
     a_depth_stride: Any
     b_depth_stride: Any
-    depth_block: Any
-    row_block: Any
-    column_block: Any
+    depth_block: Value | int
+    row_block: Value | int
+    column_block: Value | int
     packs_a: Any
     packs_b: Any
     buffer_rows: Any
@@ -158,16 +158,16 @@ class _Product:
         halved = select(left > TILE_ROWS, (left + 1) >> 1, left)
         return select(left >= 2 * TILE_ROWS, TILE_ROWS, halved)
 
-    def _a_at(self, row: Value, k: Any) -> Value:
+    def _a_at(self, row: Value, k: Value | int) -> Value:
         return self.a.at(row) + (self.front + k) * self.s.a_depth_stride
 
-    def _b_at(self, k: Any, column: Value) -> Value:
+    def _b_at(self, k: Value | int, column: Value) -> Value:
         return self.b.at(0, column) + (self.front + k) * self.s.b_depth_stride
 
     def _strip_bytes(self) -> Value:
         return _padded(self.depth) * (TILE_ROWS * self.item)  # type: ignore[no-any-return]
 
-    def _packed_b_at(self, k: Any, column: Value) -> Value:
+    def _packed_b_at(self, k: Value | int, column: Value) -> Value:
         within = (column - self.left) & (self.panel - 1)
         before = (column - self.left - within) * _padded(self.depth)
         return self.scratch + (before + k * self.panel + within) * self.item
@@ -207,11 +207,14 @@ class _Product:
 
     def _pack_rows(self, whole: Value) -> None:
         code, panel = self.code, self.panel
-        with code.when(self.packed_from < whole), code.range(self.depth) as k:
-            with code.range(self.packed_from, whole, panel) as column:
-                code.prefetch(self._b_at(k + _PACK_AHEAD, column))
-                row = code.load(self._b_at(k, column), self.dtype, panel)
-                code.store(self._packed_b_at(k, column), row)
+        with (
+            code.when(self.packed_from < whole),
+            code.range(self.depth) as k,
+            code.range(self.packed_from, whole, panel) as column,
+        ):
+            code.prefetch(self._b_at(k + _PACK_AHEAD, column))
+            row = code.load(self._b_at(k, column), self.dtype, panel)
+            code.store(self._packed_b_at(k, column), row)
         with code.when(whole < self.right), code.range(self.depth) as k:
             mask = code.first_lanes(self.right - whole, panel)
             row = code.load(self._b_at(k, whole), self.dtype, panel, mask)
@@ -268,7 +271,7 @@ class _Product:
         for rows in range(TILE_ROWS, 0, -1):
             with code.when(height == rows), code.either(is_wide) as (wide, narrow):
                 with wide:
-                    self._multiply(places, rows, TILE_VECTORS, unroll=4 if rows == TILE_ROWS else 1)
+                    self._multiply(places, rows, TILE_VECTORS, unroll=2)
                 with narrow:
                     self._multiply(places, rows, 1, unroll=1)
 
@@ -277,15 +280,17 @@ class _Product:
         zero = code.constant(0, dtype, lanes)
         sums = {(i, j): code.cell(zero) for i in range(rows) for j in range(vectors)}
         a, b = code.cell(at.a), code.cell(at.b)
+        # Left to itself, LLVM reaches the rows by a chain of additions inside the loop.
+        below = [0, *(code.opaque(at.a_row * i) for i in range(1, rows))]
 
         def step() -> None:
             right = [code.load(b.get() + j * size, dtype, lanes) for j in range(vectors)]
             for i in range(rows):
-                left = code.load(a.get() + at.a_row * i, dtype).splat(lanes)
+                left = code.load(a.get() + below[i], dtype).splat(lanes)
                 for j in range(vectors):
                     sums[i, j].set(fma(left, right[j], sums[i, j].get()))
-            a.add(at.a_step)
-            b.add(at.b_step)
+            a.set(code.opaque(a.get() + at.a_step))
+            b.set(code.opaque(b.get() + at.b_step))
 
         with code.range(self.depth >> (unroll.bit_length() - 1)):
             for _ in range(unroll):

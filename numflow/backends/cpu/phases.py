@@ -12,7 +12,7 @@ from numflow.compiler.plan import Order
 Phase = list[list[Job]]  # For each share, its jobs in order.
 
 # Below this, meeting and fetching data from another core's cache cost more than a share saves.
-MIN_SHARE_CYCLES = 40_000
+MIN_SHARE_CYCLES = 20_000
 
 
 def _shares(jobs: Sequence[Job], threads: int) -> int:
@@ -20,7 +20,7 @@ def _shares(jobs: Sequence[Job], threads: int) -> int:
 
 
 def _is_wide_product(job: Job) -> bool:
-    """Split by rows, each thread would read and pack all of a B that is larger than its part of A."""
+    """Split by rows, each thread would pack all of a B that is larger than its part of A."""
     return job.own_axes == 2 and len(job.shape) == 2 and job.shape[1] >= job.shape[0]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import struct
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,13 +23,15 @@ if TYPE_CHECKING:
 
 Instruction = tuple[int, int, int, int]
 
+_set_limits, _LIMITS_AT = struct.Struct("5q").pack_into, Control.NANOSECONDS * WORD
+_get_results, _RESULTS_AT = struct.Struct("4q").unpack_from, Control.EXIT * WORD
+
 
 class Program:
     """Runs `root` over and over, until a limit.
 
     Attributes:
         feeds: Arrays to fill before a launch.
-        control: The runner's table, which holds the results of the last launch.
     """
 
     def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
@@ -36,37 +39,30 @@ class Program:
         self._arena_address = device.arena.ctypes.data
         self._kept: list[Any] = []
         self._checks: list[Tensor] = []
-        self.control = padded_table([0] * Control.WORDS)
-        self._control_address = self.control.buffer_info()[0]
+        self._control = padded_table([0] * Control.WORDS)
+        self._control_address = self._control.buffer_info()[0]
         self.fault_address = self._control_address + Control.FAULT * WORD
         instructions = self._assemble(root)
         instructions.append((Opcode.JUMP, 0, 0, -len(instructions) - 1))
-        self.control[Control.INSTRUCTIONS] = self.table(itertools.chain(*instructions))
-        self.control[Control.GLOBAL_STEP] = device.state["global_step"].ctypes.data
-        self.control[Control.MAILBOXES] = device.team.mailboxes.ctypes.data
+        self._control[Control.INSTRUCTIONS] = self.table(itertools.chain(*instructions))
+        self._control[Control.GLOBAL_STEP] = device.state["global_step"].ctypes.data
+        self._control[Control.MAILBOXES] = device.team.mailboxes.ctypes.data
         self._run = kernels.function(RunnerKernel())
 
     def launch(
         self, skip: int, runs: int, updates: int, step: int, seconds: float = TIME_SLICE_SECONDS
-    ) -> tuple[int, int, int]:
-        """Skips `skip` runs, then runs until one of the limits. Returns (exit, runs, updates)."""
-        control = self.control
-        control[Control.NANOSECONDS] = int(seconds * 1e9)
-        control[Control.SKIP] = skip
-        control[Control.MAX_RUNS] = runs
-        control[Control.MAX_UPDATES] = updates
-        control[Control.MAX_STEP] = step
-        self._run(self._control_address)
-        return control[Control.EXIT], control[Control.RUNS], control[Control.UPDATES]
+    ) -> tuple[int, int, int, int]:
+        """Skips `skip` runs, then runs until one of the limits.
 
-    @property
-    def choice(self) -> int:
-        """Which stage the last choice took."""
-        return self.control[Control.CHOICE]
+        Returns the exit, how many runs and updates it did, and which stage the last choice took.
+        """
+        _set_limits(self._control, _LIMITS_AT, int(seconds * 1e9), skip, runs, updates, step)
+        self._run(self._control_address)
+        return _get_results(self._control, _RESULTS_AT)
 
     def fault(self) -> tuple[Tensor, int, int]:
         """The check that failed, and the two values for its message."""
-        number, value, limit = self.control[Control.FAULT : Control.FAULT + 3]
+        number, value, limit = self._control[Control.FAULT : Control.FAULT + 3]
         return self._checks[number - 1], value, limit
 
     def result(self, view: View) -> Array:

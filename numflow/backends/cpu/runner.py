@@ -55,8 +55,8 @@ class Exit(enum.IntEnum):
 class Control:
     """Positions in the runner's table."""
 
-    INSTRUCTIONS, GLOBAL_STEP, MAILBOXES, NANOSECONDS = range(4)
-    SKIP, MAX_RUNS, MAX_UPDATES, MAX_STEP = range(4, 8)  # Set for each entry.
+    INSTRUCTIONS, GLOBAL_STEP, MAILBOXES = range(3)
+    NANOSECONDS, SKIP, MAX_RUNS, MAX_UPDATES, MAX_STEP = range(3, 8)  # Set for each entry.
     EXIT, RUNS, UPDATES, CHOICE = range(8, 12)  # Results.
     FAULT = 12  # The number of the failed check, from 1, then two values for its message.
     WORDS = 15

@@ -1,0 +1,41 @@
+"""The public API is a promise: a line of api.txt may gain optional arguments, and may never go.
+
+After adding to the API, run this file as a script to write the list again.
+"""
+
+import inspect
+from pathlib import Path
+
+import numflow
+
+SNAPSHOT = Path(__file__).with_name("api.txt")
+
+
+def signature_of(function):
+    signature = inspect.signature(function)
+    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(signature.replace(parameters=plain, return_annotation=signature.empty))
+
+
+def describe(path, value):
+    if inspect.ismodule(value):
+        for name in value.__all__:
+            yield from describe(f"{path}.{name}", getattr(value, name))
+    elif inspect.isclass(value) and issubclass(value, Exception):
+        yield f"{path}: {', '.join(base.__name__ for base in value.__bases__)}"
+    elif inspect.isclass(value):
+        yield path + ("" if value in (numflow.Tensor, numflow.Operation) else signature_of(value))
+        for name, member in inspect.getmembers(value):
+            is_method = inspect.isfunction(member)
+            if not name.startswith("_") and (is_method or isinstance(member, property)):
+                yield f"{path}.{name}{signature_of(member) if is_method else ''}"
+    else:
+        yield path + (signature_of(value) if inspect.isfunction(value) else "")
+
+
+def test_the_public_api_is_as_recorded():
+    assert list(describe("nf", numflow)) == SNAPSHOT.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in describe("nf", numflow)))
