@@ -15,7 +15,8 @@ BLOCKS = {
 
 @pytest.mark.parametrize("page", BLOCKS)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
-    assert "assert " in (code := "\n".join(BLOCKS[page]))
+    code = "\n".join(BLOCKS[page])
+    assert "assert " in code
     output_of(sys.executable, "-W", "error", "-c", code, cwd=tmp_path)
 
 

@@ -110,7 +110,7 @@ class Engine:
         return self.executable(((request, 1),), arrays).run(arrays)
 
     def run_alone(self, node: Node) -> Any:
-        """`run` of one node with no feeds. That is a step from Python, so repeats skip the caches."""
+        """`run` of one node with no feeds. Repeats, as in a Python loop, skip the caches."""
         if self._latest is None or self._latest[0] is not node:
             fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
             self._latest = node, self.executable(((Request(self.graph, fetches, targets), 1),), ())

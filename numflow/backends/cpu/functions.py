@@ -79,7 +79,7 @@ def _threefry(key: Value, counter: Value) -> Value:
 def _unit_interval(bits: Value, dtype: DType) -> Value:
     """Random digits under the exponent of 1 make a float from 1 up to 2."""
     integers = maths.integers_for(dtype)
-    digits = bits.astype(integers) & (2 ** np.finfo(dtype).nmant - 1)
+    digits: Value = bits.astype(integers) & (2 ** np.finfo(dtype).nmant - 1)
     one = int(np.ones((), dtype).view(integers))
     return (digits | one).bits_as(dtype) - 1
 

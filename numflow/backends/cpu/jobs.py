@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import array
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -61,7 +61,7 @@ class Job:
     shape: Sizes
     arrays: tuple[Strided, ...]
     own_axes: int
-    prepare: Callable[[Job, int], tuple[kernels.Kernel, Sequence[int]]]
+    prepare: Callable[[Job, int], tuple[kernels.Kernel, Iterable[int]]]
     cycles: float
 
     @property
@@ -166,7 +166,7 @@ def _matmul(call: Call[View], context: Context) -> Job:
         own = [0 if size == 1 else stride for size, stride in pairs]
         return _strided(context, view, [*[0] * (len(shape) - 2 - len(own)), *own, *last])
 
-    def prepare(job: Job, share: int) -> tuple[kernels.Kernel, Sequence[int]]:
+    def prepare(job: Job, share: int) -> tuple[kernels.Kernel, Iterable[int]]:
         (rows, columns), planes = job.shape, job.arrays[2:]
         if is_column:
             planes = tuple(Strided(address, (strides[0],) * 2) for address, strides in planes)

@@ -11,12 +11,14 @@ here (tiles, packing, threads) can change a bit of the result.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from numflow.backends.cpu.code import CACHE_LINE, WORD, Code
 from numflow.backends.cpu.values import Value, fma, greater, lesser, select
+
+Length = TypeVar("Length", int, Value)
 
 TILE_ROWS = 6
 TILE_VECTORS = 2
@@ -114,7 +116,7 @@ def choose_settings(
     return settings, offsets[4]
 
 
-def _padded(depth: Any) -> Any:
+def _padded(depth: Length) -> Length:
     """The length of a packed panel or strip: room for whole vectors, and not a power of two."""
     return (depth | 15) + 2
 
@@ -159,13 +161,15 @@ class _Product:
         return select(left >= 2 * TILE_ROWS, TILE_ROWS, halved)
 
     def _a_at(self, row: Value, k: Value | int) -> Value:
-        return self.a.at(row) + (self.front + k) * self.s.a_depth_stride
+        stride: Value = self.s.a_depth_stride
+        return self.a.at(row) + (self.front + k) * stride
 
     def _b_at(self, k: Value | int, column: Value) -> Value:
-        return self.b.at(0, column) + (self.front + k) * self.s.b_depth_stride
+        stride: Value = self.s.b_depth_stride
+        return self.b.at(0, column) + (self.front + k) * stride
 
     def _strip_bytes(self) -> Value:
-        return _padded(self.depth) * (TILE_ROWS * self.item)  # type: ignore[no-any-return]
+        return _padded(self.depth) * (TILE_ROWS * self.item)
 
     def _packed_b_at(self, k: Value | int, column: Value) -> Value:
         within = (column - self.left) & (self.panel - 1)
