@@ -179,13 +179,14 @@ def _matmul(call: Call[View], context: Context) -> Job:
             can_flatten=all(down == across * columns for _, (down, across) in planes),
         )
         table = context.table([*head, 0, settings.buffer_stride, item, *_words(planes)])
-        return matmul.MatmulKernel(a.dtype.name), settings._replace(
+        settings = settings._replace(
             scratch=context.scratch(share, size),
             epilogue=epilogue,
             epilogue_table=table,
             epilogue_matrices=table + len(head) * WORD,
             matrix_count=len(planes),
         )
+        return matmul.MatmulKernel(a.dtype.name), list(settings)
 
     factors = batched(a, a.strides[-2], 0), batched(b, 0, 1 if is_column else b.strides[-1])
     arrays = (*factors, *(_strided(context, view, view.strides) for view in views))
