@@ -193,3 +193,28 @@ def test_gradients_at_ties_and_zeros():
     x = np.array([[3.0, 0], [3, 2]])
     of_max, of_prod = compute(lambda x: [nf.gradients(f(x), x)[0] for f in (nf.max, nf.prod)], x)
     assert (of_max.tolist(), of_prod.tolist()) == ([[0.5, 0], [0.5, 0]], [[0, 18], [0, 0]])
+
+
+def test_python_lists_and_run_time_sizes_take_the_dtype_they_meet(graph):
+    wide, x = nf.constant(np.array([0.1])), nf.placeholder("float32", [None])
+    assert (nf.sum(x) / nf.shape(x)[0]).dtype == "float32"
+    layer = nf.nn.Dense(1, dtype="float64", weight_initializer=1)
+    differences = [wide - [0.1], layer([0.1]) - wide, nf.nn.squared_error(wide, [0.1])]
+    with nf.Session(graph) as session:
+        assert not np.any(session.run(differences))
+
+
+def test_many_tensors_of_run_time_size_concatenate_and_differentiate(graph):
+    x = nf.placeholder("float64", [None])
+    joined = nf.concatenate([x * i for i in range(70)])
+    with nf.Session(graph) as session:
+        value, [gradient] = session.run([joined, nf.gradients(joined**2, [x])], {x: [1, 2]})
+    assert value.tolist() == [k * i for i in range(70) for k in (1, 2)]
+    assert gradient.tolist() == [2 * k * sum(i * i for i in range(70)) for k in (1, 2)]
+
+
+def test_an_empty_tensor_can_be_reshaped_to_other_run_time_sizes(graph):
+    a, b = nf.placeholder("float32", [None, 0]), nf.placeholder("float32", [None])
+    sums = nf.sum(nf.reshape(a, (*nf.shape(b), 0)), 1)
+    with nf.Session(graph) as session:
+        assert session.run(sums, {a: np.ones((2, 0)), b: np.ones(5)}).shape == (5,)

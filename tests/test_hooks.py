@@ -312,3 +312,56 @@ def test_installed_plugins_follow_the_listed_hooks_and_logs_need_no_set_up(tmp_p
     assert errors.count("The plugin 'broken' failed to load") == 1
     assert errors.splitlines()[-4:] == ["log", "a", "z", "log"]
     assert run_python(script, PYTHONPATH=tmp_path).errors == "log\nlog\n"
+
+
+def evaluation(graph):
+    """Training, and a pass over other data that keeps its total in a variable."""
+    data, total = nf.data.Dataset(np.arange(4)).batch(2), nf.Variable(0)
+    train = nf.optimizers.SGD(1).minimize(nf.Variable(1.0))
+    return train, data, total, total.assign_add(nf.sum(data.next()))
+
+
+@pytest.mark.parametrize("last_step", [6, 7])
+def test_a_hook_can_still_evaluate_after_the_stop(graph, last_step):
+    train, data, total, add = evaluation(graph)
+
+    class Evaluating(Recorder):
+        def on_trigger(self, step, elapsed, run_result, session):
+            session.rewind(data)
+            session.set({total: 0})
+            self.values.append((session.loop(add), session.get(total)))
+
+    hook = Evaluating(StepHookTrigger(6))
+    with nf.MonitoredSession(graph, [StopAtStep(last_step), hook]) as session:
+        session.loop(train)
+    assert hook.values == [(2, 6)] * (last_step - 5)
+
+
+def test_the_end_of_an_evaluations_data_does_not_stop_training(graph):
+    train, _, _, add = evaluation(graph)
+    with nf.MonitoredSession(graph, [StopAtStep(3)]) as session:
+        assert session.loop(add) == 2
+        while not session.should_stop:
+            session.run(train)
+        assert session.get("global_step") == 3
+
+
+def test_the_last_firing_is_not_misled_by_a_rewind_a_reused_array_or_an_earlier_session(
+    graph, tick
+):
+    data, fed = nf.data.Dataset(np.arange(5)).batch(2), nf.placeholder("float64", [1])
+    train = nf.group(nf.Variable(0).assign_add(nf.sum(data.next())), tick)
+    hook = Recorder(NoHookTrigger(), [data.next()[0], fed[0]])
+    for _ in range(2):
+        with nf.MonitoredSession(graph, [hook]) as session:
+            session.loop(train, feeds={fed: (array := np.ones(1))})
+            session.rewind(data)
+            array[:] = 99
+    assert hook.values == [[4, 1]] * 2
+
+
+@pytest.mark.parametrize("name", ["after_sesion_run", "after_run"])
+def test_a_misspelt_method_is_refused(graph, name):
+    hook = type("Typo", (Hook,), {name: lambda self: None})()
+    with pytest.raises(InvalidArgumentError, match="did you mean after_session_run"):
+        nf.MonitoredSession(graph, [hook])

@@ -36,10 +36,18 @@ def test_transcendental_has_a_small_relative_error_over_the_whole_range(name, dt
     np.testing.assert_allclose(compute(ours, x), expected, rtol=8 * info.eps, atol=2 * info.tiny)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
 @pytest.mark.parametrize(
     "sizes",
-    [(7, 5, 0), (13, 600, 33), (1100, 70, 40), (130, 1030, 300), (9, 530, 10), (50, 520, 1)],
+    [
+        (7, 5, 0),
+        (13, 600, 33),
+        (600, 70, 256),
+        (1100, 70, 40),
+        (130, 1030, 300),
+        (9, 530, 10),
+        (50, 520, 1),
+    ],
 )
 def test_blocked_matmul_in_every_layout(sizes, dtype, rng):
     m, k, n = sizes

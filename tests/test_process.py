@@ -81,3 +81,26 @@ def test_importing_compiles_nothing_and_needs_no_extra():
         assert not numflow.backends.cpu.kernels.counts
         assert not {"numba", "sklearn", "rich", "hypothesis"} & set(sys.modules)
     """)
+
+
+def test_a_signal_handler_cannot_run_inside_a_run():
+    run_python("""
+        import signal, numpy as np, numflow as nf
+        with nf.Graph() as graph:
+            v = nf.Variable(np.ones((500, 500)))
+        session, product, other, refused = nf.Session(graph, threads=1), v @ v, nf.sum(v - 8), []
+        session.run(product), session.run(other)
+
+        def handler(*_):
+            try:
+                session.run(other)
+            except nf.errors.FailedPreconditionError:
+                refused.append(session.get(v))
+
+        signal.signal(signal.SIGALRM, handler)
+        for _ in range(30):
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+            assert np.all(session.run(product) == 500)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert refused
+    """)

@@ -270,3 +270,23 @@ def test_loop_equals_repeated_run_whatever_is_fetched(threads):
     with nf.Session(job.graph, threads=threads) as session:
         session.loop(job.train, 8)
         assert_identical(state_of(session), expected)
+
+
+def test_feeds_that_would_break_a_loop_or_a_dataset_are_refused():
+    job = classifier()
+    with nf.Session(job.graph) as session:
+        with pytest.raises(InvalidArgumentError, match="'global_step' cannot be fed"):
+            session.loop(job.train, 3, {"global_step": 100})
+        with pytest.raises(InvalidArgumentError, match="inside a dataset"):
+            session.run(job.x, {job.x.inputs[1]: [2**40]})
+
+
+def test_values_stay_readable_after_a_variable_that_cannot_be_made(graph):
+    trained = nf.Variable(3.0)
+    with nf.Session(graph) as session:
+        with pytest.raises(InvalidArgumentError, match="placeholder 'p'"):
+            nf.Variable(nf.placeholder("float32", [], "p") + 1)
+        nf.Variable(nf.zeros((2**20, 2**20)), "huge")
+        with pytest.raises(ResourceExhaustedError, match="'huge'"):
+            session.run(trained)
+        assert session.get(trained) == 3

@@ -58,6 +58,9 @@ class Pruned:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.fed = {tensor: number for number, tensor in enumerate(request.feeds)}
+        for tensor in request.feeds:
+            if tensor in request.graph._unfeedable:
+                raise InvalidArgumentError(explain(tensor, "is inside a dataset; feed the batch"))
         roots = [*request.fetches, *request.targets]
         self.nodes = ancestors(roots, self._needs)
         self.running = [node for node in ancestors(roots, self._runs) if node not in self.fed]

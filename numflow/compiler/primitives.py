@@ -126,7 +126,7 @@ def _without_idle_views(tensor: Tensor) -> Tensor:
     x = tensor
     if tensor.op is views.BROADCAST_TO and tensor.inputs[0].shape == tensor.shape:
         return tensor.inputs[0]
-    while x.op is views.RESHAPE and tensor.shape.count(None) < 2:
+    while x.op is views.RESHAPE and tensor.shape.count(None) < 2 and 0 not in tensor.shape:
         x = x.inputs[0]
         if x.shape == tensor.shape:
             return x

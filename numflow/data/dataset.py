@@ -16,6 +16,7 @@ from numflow.graph import context, dtypes
 from numflow.graph.build import apply, blaming
 from numflow.graph.dtypes import INT64
 from numflow.graph.graph import Graph
+from numflow.graph.node import ancestors
 from numflow.graph.tensor import Tensor
 from numflow.ops import elementwise, hashing, indexing, sources, state, views
 
@@ -84,6 +85,7 @@ class Dataset:
             path = graph._paths.claim(self._name)
             draw = state.draw(graph, path)
             rows = self._rows_of(draw, graph, path)
+            graph._unfeedable.update(ancestors([rows]))
 
             def read(array: Array) -> Tensor:
                 batch = indexing.gather(sources.hold(array, graph), rows)

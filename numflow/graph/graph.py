@@ -52,6 +52,7 @@ class Graph:
         self._ambiguous: set[str] = set()
         self._state: list[Variable] = []  # The variables, the seed and the counters.
         self._trained: set[Node] = set()  # All that some write depends on.
+        self._unfeedable: set[Node] = set()  # What computes the row numbers that datasets trust.
         self._revision = 0  # Changes whenever open sessions have to catch up.
         self._optimizers: list[Any] = []
         self._readers: dict[Any, tuple[Tensor, Any]] = {}  # For a dataset: its counter and batch.

@@ -45,9 +45,11 @@ class MonitoredSession(Session):
         self._hooks = [Registered(hook) for hook in hooks]
         for name, plugin in (discovery.installed_plugins() if plugins else {}).items():
             self._hooks.append(Registered(plugin() if isinstance(plugin, type) else plugin, name))
+        self._has_end = any(hook.has_end for hook in self._hooks)
         with graph:
             self._tell("begin", graph=graph)
         self._bare = Session(graph, device=device, threads=threads, seed=seed)
+        self._bare._belongs_to_hooks = True
         self._engine = self._bare._engine
         self._engine.listener = self._on_metrics
         self._is_finished = False
@@ -59,12 +61,12 @@ class MonitoredSession(Session):
 
     @property
     def should_stop(self) -> bool:
-        """Whether a stop was requested, the data has ended or the session is closed."""
+        """Whether a stop was requested, training data has ended or the session is closed."""
         engine = self._engine
         with engine.lock:
-            if not (engine.is_closed or engine.stop_requested):
+            if not (engine.is_closed or engine.stop_requests):
                 Schedule(self._hooks, engine.step)  # Asking may make a hook request the stop.
-            return engine.is_closed or engine.stop_requested or bool(engine.ended)
+            return bool(engine.is_closed or engine.stop_requests or engine.ended)
 
     def run(
         self, fetches: Any = None, feeds: Mapping[Any, Any] | None = None, *, targets: Any = ()
@@ -76,7 +78,7 @@ class MonitoredSession(Session):
         with engine.lock:
             engine.catch_up(nodes or request.targets)
             survey, schedule = engine.survey(request), Schedule(self._hooks, engine.step)
-            if survey.trains and engine.stop_requested:
+            if survey.trains and engine.stop_requests:
                 raise FailedPreconditionError(
                     f"Training has been stopped at step {engine.step}, and this run would write a "
                     "variable. Check session.should_stop before each run."
@@ -86,7 +88,7 @@ class MonitoredSession(Session):
                 return self._run_with(schedule.due(survey.advance), args, values, survey.advance)
             except EndOfData as error:
                 if error.dataset in survey.draws:
-                    self._data_ended(error)
+                    self._data_ended(error, survey.advance)
                 raise
 
     def close(self) -> None:
@@ -99,7 +101,7 @@ class MonitoredSession(Session):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        is_end_of_data = isinstance(error, EndOfData) and error.dataset in self._engine.ended
+        is_end_of_data = isinstance(error, EndOfData) and error.is_callers
         self._finish(None if is_end_of_data else error)
         return is_end_of_data
 
@@ -118,10 +120,18 @@ class MonitoredSession(Session):
             loop.run_natively(schedule.last_free_step(loop.advance), schedule.seconds_left())
         finally:
             if engine.step != step:
-                engine.last_feeds = loop.feeds
+                self._note_step(loop.feeds)
 
-    def _data_ended(self, error: EndOfData) -> None:
-        self._engine.ended.add(error.dataset)
+    def _note_step(self, feeds: dict[Tensor, Array]) -> None:
+        """Keeps what a hook's last firing needs. The caller may reuse the arrays that it fed."""
+        if self._has_end:
+            self._engine.last_feeds = {x: array.copy() for x, array in feeds.items()}
+            self._engine.rewound = {}
+
+    def _data_ended(self, error: EndOfData, advance: int | None) -> None:
+        error.is_callers = True
+        if advance != 0 or not self.graph.optimizers:  # Else it is an evaluation's data.
+            self._engine.ended.add(error.dataset)
 
     def _run_with(
         self,
@@ -144,7 +154,7 @@ class MonitoredSession(Session):
             targets=[party.targets for party in parties],
         )
         if engine.step != step:
-            engine.last_feeds = feeds
+            self._note_step(feeds)
         if loop:
             loop.count(1, engine.step != step)
         for hook, value in zip(hooks, values, strict=True):

@@ -41,7 +41,7 @@ class SessionRunContext:
 
     @property
     def stop_requested(self) -> bool:
-        return self.session._engine.stop_requested
+        return self.session._engine.stop_requests > 0
 
     def request_stop(self) -> None:
         """Ends training. This run still completes, and the other hooks still see it."""

@@ -25,12 +25,13 @@ class StopAtStep(Hook):
         # Checked whenever it is asked, because the step can also be set between runs.
         if step >= self.last_step and self._session is not None:
             self._session.request_stop()
+            self._session = None  # Another request would end an evaluation that is under way.
         return self.last_step
 
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        self.after_session_creation(run_context.session)
+        self.next_due(int(run_context.session.get(run_context.session.graph.global_step)))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None}

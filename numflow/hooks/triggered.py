@@ -46,9 +46,6 @@ class TriggeredHook(Hook):
         `elapsed` is `None` the first time, and later (seconds, steps) since the last firing.
         """
 
-    def after_session_creation(self, session: Session) -> None:
-        self._reset()
-
     def next_due(self, step: int) -> int | float | None:
         return self.trigger.next_due(step, self._last and self._last[0])
 
@@ -71,10 +68,10 @@ class TriggeredHook(Hook):
         step, feeds = session._engine.step, session._engine.last_feeds
         if self.trigger_at_end and feeds is not None and (not self._last or self._last[1] != step):
             self._announce(SessionRunContext(SessionRunArgs(feeds=feeds), session, step))
-            values = session._run(self.fetches, feeds, (), dry=True)
-            self._fire(step, SessionRunResult(values), session)
+            self._fire(step, SessionRunResult(session._replay(self.fetches)), session)
 
     def _reset(self) -> None:
+        """Each session calls this itself, so that a subclass has no `super()` call to forget."""
         self._last: tuple[float, int] | None = None  # The time and step of the last firing.
         self._is_announced = False
 

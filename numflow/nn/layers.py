@@ -95,16 +95,23 @@ class Dropout(Layer):
 
 
 class Sequential(Layer):
-    """Layers and functions, applied one after the other. The layers get `training`."""
+    """Layers and functions, applied one after the other. The layers get `training`.
 
-    def __init__(self, *layers: Callable[..., Any], name: str | None = None) -> None:
-        super().__init__(name=name)
+    It casts its input only if it is given a `dtype`. The layers keep their own.
+    """
+
+    def __init__(
+        self, *layers: Callable[..., Any], name: str | None = None, dtype: Any = None
+    ) -> None:
+        super().__init__(name=name, dtype="float32" if dtype is None else dtype)
+        self._casts = dtype is not None
         for layer in layers:
             if isinstance(layer, type) or not callable(layer):
                 raise InvalidArgumentError(f"Sequential takes layers and functions, not {layer!r}.")
         self.layers = layers
 
     def call(self, x: Any, training: bool | Tensor | None) -> Any:
+        x = nf.cast(x, self.dtype) if self._casts else x
         for layer in self.layers:
             x = layer(x, training=training) if isinstance(layer, Layer) else layer(x)
         return x

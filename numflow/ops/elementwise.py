@@ -45,7 +45,10 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
     graph = context.graph_of(values)
     weak = [value for value in values if _is_python_scalar(value)]
     items = [v if _is_python_scalar(v) else sources.as_tensor(v, graph) for v in values]
-    dtype = np.result_type(BOOL, *(item.dtype for item in items if isinstance(item, Tensor)))
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    if any(x.dtype.kind == "f" for x in tensors):  # A run-time size stands for a Python int.
+        tensors = [x for x in tensors if x.op is not sources.SIZE]
+    dtype = np.result_type(BOOL, *(x.dtype for x in tensors))
     if dtype.kind != "f":
         if any(isinstance(value, float) for value in weak) or (weak and kinds == _FLOATS):
             dtype = FLOAT64 if exact else FLOAT32
@@ -54,13 +57,14 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
         elif any(_outgrows(value, dtype, exact) for value in weak):
             dtype = INT64
 
-    def convert(item: Any) -> Tensor:
-        if isinstance(item, Tensor):
-            return cast(item, dtype)
-        value = float(item) if dtype.kind == "f" else item
+    def convert(value: Any, item: Any) -> Tensor:
+        if isinstance(item, Tensor):  # A list of Python floats must not pass through float32.
+            with graph:
+                return cast(value if isinstance(value, list | tuple) else item, dtype)
+        value = float(value) if dtype.kind == "f" else value
         return sources.hold(dtypes.convert(value, dtype, blaming(f"A scalar in {what}")), graph)
 
-    return [convert(item) for item in items]
+    return list(map(convert, values, items))
 
 
 def _outgrows(value: int, dtype: DType, exact: bool) -> bool:
@@ -175,11 +179,11 @@ def power(a: Any, b: Any, *, name: str | None = None) -> Tensor:
     return _apply(scalars.POWER, [base, exponent], _NUMBERS, False, name)
 
 
-def clip(x: Any, low: Any = None, high: Any = None, *, name: str | None = None) -> Tensor:
-    """`x` limited to the range from `low` to `high`; `None` is no limit."""
-    with context.graph_of([x, low, high]):
-        x = sources.as_tensor(x) if low is None else maximum(x, low)
-        return sources.named(x, name) if high is None else minimum(x, high, name=name)
+def clip(x: Any, min: Any = None, max: Any = None, *, name: str | None = None) -> Tensor:
+    """`x` limited to the range from `min` to `max`; `None` is no limit."""
+    with context.graph_of([x, min, max]):
+        x = sources.as_tensor(x) if min is None else maximum(x, min)
+        return sources.named(x, name) if max is None else minimum(x, max, name=name)
 
 
 def where(condition: Any, a: Any, b: Any, *, name: str | None = None) -> Tensor:
@@ -192,7 +196,9 @@ def where(condition: Any, a: Any, b: Any, *, name: str | None = None) -> Tensor:
 def cast(x: Any, dtype: Any, *, name: str | None = None) -> Tensor:
     """`x` as `dtype`. Floats truncate to integers, saturating; NaN becomes 0."""
     dtype = dtypes.as_dtype(dtype)
-    x = sources.as_tensor(np.float64(x) if isinstance(x, float) else x)
+    if isinstance(x, float | list | tuple):
+        x = dtypes.numeric(x, blaming("cast", name))
+    x = sources.as_tensor(x)
     if x.dtype == dtype:
         return sources.named(x, name)
     return apply(scalars.CAST, [x], dtype, name, dtype=dtype.name)

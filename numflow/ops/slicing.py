@@ -20,6 +20,8 @@ from numflow.ops import elementwise, sources, views
 # One entry per axis: a position, which drops the axis, or (start, stop, step).
 Index = tuple[int | tuple[Size, Size, Size], ...]
 WHOLE = (None, None, None)
+# A part whose start is a run-time size refers to all the parts before it, so many join as a tree.
+_MAX_RUN_TIME_PARTS = 32
 
 
 def _numpy_index(index: Index) -> Any:
@@ -170,4 +172,7 @@ def concatenate(tensors: Iterable[Any], axis: int | None = 0, *, name: str | Non
         xs, axis = [views.reshape(x, -1) for x in xs], 0
     with checking("concatenate", name, *xs):
         axis = shapes.one_axis(axis, xs[0].ndim)
+    while len(xs) > _MAX_RUN_TIME_PARTS and any(x.shape[axis] is None for x in xs):
+        starts = range(0, len(xs), _MAX_RUN_TIME_PARTS)
+        xs = [concatenate(xs[start : start + _MAX_RUN_TIME_PARTS], axis) for start in starts]
     return apply(CONCATENATE, xs, xs[0].dtype, name, axis=axis)

@@ -159,19 +159,20 @@ def ones(shape: Any, dtype: Any = "float32", *, name: str | None = None) -> Tens
     return _filled(1, shape, dtype, name)
 
 
-def full_like(x: Any, value: int, name: str | None = None) -> Tensor:
+def full_like(x: Any, value: int, dtype: Any = None, name: str | None = None) -> Tensor:
     x = as_tensor(x)
-    return views.broadcast_to(scalar(value, x.dtype, x.graph), shape(x), name=name)
+    with x.graph:
+        return _filled(value, shape(x), x.dtype if dtype is None else dtype, name)
 
 
-def zeros_like(x: Any, *, name: str | None = None) -> Tensor:
-    """Zeros with the shape and dtype of `x`."""
-    return full_like(x, 0, name)
+def zeros_like(x: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
+    """Zeros with the shape of `x`, and by default its dtype."""
+    return full_like(x, 0, dtype, name)
 
 
-def ones_like(x: Any, *, name: str | None = None) -> Tensor:
-    """Ones with the shape and dtype of `x`."""
-    return full_like(x, 1, name)
+def ones_like(x: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
+    """Ones with the shape of `x`, and by default its dtype."""
+    return full_like(x, 1, dtype, name)
 
 
 def named(x: Tensor, name: str | None) -> Tensor:

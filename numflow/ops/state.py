@@ -11,7 +11,7 @@ from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import apply, blaming, checking
 from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, Operation, ancestors, predecessors
+from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor, type_of
@@ -58,6 +58,8 @@ class Variable(Tensor):
             initial = sources.snapshot(dtypes.to_array(initial, blame), blame)
         elif None in initial.shape:
             raise InvalidArgumentError(blame(f"needs a known shape, not {type_of(initial)}"))
+        elif fed := [x for x in ancestors([initial], operands) if x.op is sources.PLACEHOLDER]:
+            raise InvalidArgumentError(blame(f"cannot start from the placeholder {fed[0].name!r}"))
         super().__init__(VARIABLE, (), {}, initial.dtype, initial.shape)
         self._initial, self.trainable = initial, trainable
         scope = context.SCOPE.get()

@@ -70,6 +70,10 @@ class Optimizer(abc.ABC):
             raise InvalidArgumentError(explain(loss, complaint))
         if variables is None:
             variables = [variable for variable in loss.graph.variables if variable.trainable]
+        if not isinstance(variables, Iterable):
+            raise InvalidArgumentError(
+                f"Expected variables, such as layer.trainable_variables, not {variables!r}."
+            )
         unique = list(dict.fromkeys([variables] if isinstance(variables, Variable) else variables))
         found = zip(nf.gradients(loss, unique), unique, strict=True)
         pairs = [(gradient, variable) for gradient, variable in found if gradient is not None]
@@ -86,8 +90,10 @@ class Optimizer(abc.ABC):
         name: str | None = None,
     ) -> Operation:
         """An operation that updates each variable, and by default advances the global step."""
+        blame, pairs = blaming(type(self).__name__, name), list(pairs)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise InvalidArgumentError(blame("takes (gradient, variable) pairs"))
         pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
-        blame = blaming(type(self).__name__, name)
         if not pairs:
             raise InvalidArgumentError(blame("was given no gradients"))
         for _, variable in pairs:

@@ -6,7 +6,7 @@ import collections
 import functools
 import secrets
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from numflow._memory import Array
@@ -60,9 +60,11 @@ class Engine:
 
     def __init__(self, graph: Graph, threads: int | None, seed: int | None) -> None:
         self.graph, self.device, self.lock = graph, CpuDevice(threads), threading.RLock()
-        self.is_closed = self.stop_requested = False
-        self.ended: set[Node | None] = set()  # Draws of the datasets that monitored runs used up.
+        self.is_closed = False
+        self.stop_requests = 0
+        self.ended: set[Node | None] = set()  # The draws of training data that has run out.
         self.last_feeds: dict[Tensor, Array] | None = None  # Of the last monitored step.
+        self.rewound: dict[Tensor, Any] = {}  # Data positions as that step left them, if undone.
         self.listener: Callable[[dict[str, Any]], None] | None = None
         self._seed = next(s for s in (seed, graph._seed, secrets.randbits(63)) if s is not None)
         self._surveys: collections.OrderedDict[Request, Survey] = collections.OrderedDict()
@@ -87,6 +89,19 @@ class Engine:
                 self._initialise(variable)
                 self._initialised += 1
             self._revision = revision
+
+    def write(self, values: Mapping[Tensor, Any]) -> None:
+        """Stores all of `values`, even if Ctrl-C comes in the middle."""
+
+        def store() -> None:
+            for variable, value in values.items():
+                self.device.state[variable.name][...] = value
+
+        try:
+            store()
+        except KeyboardInterrupt:
+            store()
+            raise
 
     def survey(self, request: Request) -> Survey:
         return _recall(self._surveys, request, lambda: _survey(request))
@@ -118,6 +133,7 @@ class Engine:
         return results[0] if results else None
 
     def close(self) -> None:
+        self.device.require_idle()
         self.is_closed, self.last_feeds, self.listener = True, None, None
         self._forget()
         self.device.close()

@@ -24,6 +24,7 @@ class EndOfData(OutOfRangeError):
     """`dataset` is the draw of the dataset that has ended."""
 
     dataset: Node | None = None
+    is_callers = False  # Known to be data that the caller asked for, and not a hook's.
 
     def __reduce__(self) -> Any:
         return OutOfRangeError, self.args  # A node does not pickle.
@@ -46,13 +47,13 @@ class Executable:
             (shape, x.dtype, functools.partial(explain, x))
             for x, shape in zip(fed, shapes, strict=True)
         ]
-        self._link()
+        self._fetches = plans[0][0].fetches  # Only a lone run has any.
+        self._results: tuple[object, list[Array]] = None, []
+        self._program = device.link(self._turns, self._feeds, None)
 
     def run(self, arrays: Sequence[Array]) -> list[Any]:
         """One run of the first plan, and copies of its results. Scalars are NumPy scalars."""
-        choice = self.launch(arrays, 0, 1, 1, INT64_MAX)[2]
-        results = self._results[choice]
-        return [x.copy() if x.ndim else x[()] for x in results] if results else []
+        return self.launch(arrays, 0, 1, 1, INT64_MAX)[2]
 
     def launch(
         self,
@@ -62,26 +63,39 @@ class Executable:
         max_updates: int,
         max_step: int,
         seconds: float = TIME_SLICE_SECONDS,
-    ) -> tuple[int, int, int]:
+    ) -> tuple[int, int, list[Any]]:
         """At least one run, from `position` in the cycle.
 
-        Returns how many runs and updates it did, and the number of the last run's variant.
+        Returns how many runs and updates it did, and what the last run fetched.
         """
-        while True:
-            program = self._program
-            if arrays:
-                for buffer, array in zip(program.feeds, arrays, strict=True):
-                    buffer[...] = array
-            exit_, runs, updates, choice = program.launch(
-                position, max_runs, max_updates, max_step, seconds
-            )
-            if exit_ == _FAULT:
-                check, value, limit = program.fault()
-                complaint = check.attrs["message"].format(value=value, limit=limit)
-                raise InvalidArgumentError(explain(check, complaint))
-            if runs:
-                return runs, updates, choice
-            self._bind_next_batch(self._order[position])
+        device = self._device
+        device.require_idle()
+        try:
+            device.is_busy = True
+            while True:
+                program = self._program
+                if arrays:
+                    for buffer, array in zip(program.feeds, arrays, strict=True):
+                        buffer[...] = array
+                exit_, runs, updates, choice = program.launch(
+                    position, max_runs, max_updates, max_step, seconds
+                )
+                if exit_ == _FAULT:
+                    check, value, limit = program.fault()
+                    complaint = check.attrs["message"].format(value=value, limit=limit)
+                    raise InvalidArgumentError(explain(check, complaint))
+                if runs:
+                    return runs, updates, self._fetched(choice) if self._fetches else []
+                self._bind_next_batch(self._order[position])
+        finally:
+            device.is_busy = False
+
+    def _fetched(self, choice: int) -> list[Any]:
+        key = self._program, choice
+        if key != self._results[0]:
+            views = list(self._turns[0].variants.values())[choice].fetches
+            self._results = key, [self._program.result(view) for view in views]
+        return [x.copy() if x.ndim else x[()] for x in self._results[1]]
 
     def _bind_next_batch(self, turn: Turn) -> None:
         assert turn.prelude is not None
@@ -96,13 +110,7 @@ class Executable:
             raise error
         turn.bind(sizes)
         try:
-            self._link()
+            self._program = self._device.link(self._turns, self._feeds, self._program)
         except NumflowError:
             del turn.variants[sizes]
             raise
-
-    def _link(self) -> None:
-        program = self._device.link(self._turns, self._feeds)
-        variants = self._turns[0].variants.values()
-        results = [[program.result(view) for view in binding.fetches] for binding in variants]
-        self._program, self._results = program, results

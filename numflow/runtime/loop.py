@@ -7,6 +7,8 @@ import time
 from numflow._arguments import INT64_MAX, integer
 from numflow._memory import Array
 from numflow.backends.cpu.runner import TIME_SLICE_SECONDS
+from numflow.errors import InvalidArgumentError
+from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
 from numflow.runtime.engine import Engine, Turns
 
@@ -22,7 +24,12 @@ class Loop:
     """
 
     def __init__(
-        self, engine: Engine, turns: Turns, feeds: dict[Tensor, Array], steps: int | None
+        self,
+        engine: Engine,
+        turns: Turns,
+        feeds: dict[Tensor, Array],
+        steps: int | None,
+        in_hook: bool,
     ) -> None:
         self.engine, self.turns, self.feeds = engine, turns, feeds
         self.limit = INT64_MAX if steps is None else integer("steps", steps)
@@ -31,14 +38,18 @@ class Loop:
         advances = [survey.advance for survey in surveys]
         self.advance = None if None in advances else max(filter(None, advances), default=0)
         self.draws = frozenset().union(*(survey.draws for survey in surveys))
-        # A stop ends the loops that it finds running, and training for good.
-        self._ignores_stop = engine.stop_requested and not any(s.trains for s in surveys)
+        if self.advance != 0 and (step := engine.graph.global_step) in feeds:
+            raise InvalidArgumentError(explain(step, "cannot be fed to a loop that counts by it"))
+        # A stop ends the loops that it finds running, and training for good. A hook's last
+        # evaluation comes after the stop, and may still keep its totals in variables.
+        trains = self.advance != 0 if in_hook else any(survey.trains for survey in surveys)
+        self._stops_ignored = 0 if trains else engine.stop_requests
         self.position = self.done = 0
         self._gave_way = time.monotonic()
 
     @property
     def is_over(self) -> bool:
-        return self.done >= self.limit or (self.engine.stop_requested and not self._ignores_stop)
+        return self.done >= self.limit or self.engine.stop_requests > self._stops_ignored
 
     def count(self, runs: int, updates: int) -> None:
         self.position = (self.position + runs) % len(self.requests)

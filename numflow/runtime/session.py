@@ -29,6 +29,8 @@ class Session:
         seed: Replaces the graph's seed.
     """
 
+    _belongs_to_hooks = False
+
     def __init__(
         self,
         graph: Graph,
@@ -76,7 +78,7 @@ class Session:
         first = turns[0][0].targets
         with engine.lock:
             engine.catch_up(first)
-            loop = Loop(engine, turns, values, steps)
+            loop = Loop(engine, turns, values, steps, self._belongs_to_hooks)
         try:
             while not loop.is_over:
                 with engine.lock:
@@ -86,7 +88,7 @@ class Session:
         except EndOfData as error:
             if error.dataset not in loop.draws:
                 raise
-            self._data_ended(error)
+            self._data_ended(error, loop.advance)
         return loop.done
 
     def get(self, variables: Any) -> Any:
@@ -94,7 +96,9 @@ class Session:
         engine = self._engine
         found = [requests.find_variable(engine.graph, item) for item in _nest.leaves(variables)]
         with engine.lock:
-            engine.catch_up(found)
+            # Trained values stay readable even if a variable added since cannot be made.
+            if not found or any(v.name not in engine.device.state for v in found):
+                engine.catch_up(found)
             return _nest.refill(variables, (engine.device.state[v.name].copy()[()] for v in found))
 
     def set(self, values: Mapping[Any, Any]) -> None:
@@ -104,8 +108,7 @@ class Session:
         variables = [requests.find_variable(engine.graph, x) for x in arrays]
         with engine.lock:
             engine.catch_up(variables)
-            for variable in variables:
-                engine.device.state[variable.name][...] = arrays[variable]
+            engine.write(arrays)
 
     def rewind(self, dataset: Any) -> None:
         """Takes `dataset` back to its first batch. A shuffled one repeats its orders."""
@@ -116,8 +119,10 @@ class Session:
                 f"The graph does not read {dataset!r}; pass the dataset whose next() was called."
             )
         with engine.lock:
-            self.set({draw.inputs[0]: 0})
+            counter = draw.inputs[0]
+            engine.rewound.setdefault(counter, self.get(counter))
             engine.ended.discard(draw)
+            engine.write({counter: 0})
 
     def report(self, metrics: Mapping[str, Any]) -> None:
         """Passes `metrics` to the `on_metrics` of each hook, if there are hooks."""
@@ -126,7 +131,7 @@ class Session:
 
     def request_stop(self) -> None:
         """Ends any loop that is running, and any later one that trains. Any thread may call it."""
-        self._engine.stop_requested = True
+        self._engine.stop_requests += 1
 
     def close(self) -> None:
         """Frees the session's memory and threads."""
@@ -157,10 +162,21 @@ class Session:
             results = engine.run(request, list(values.values()))
         return requests.shape_results(fetches, nodes, results)
 
+    def _replay(self, fetches: Any) -> Any:
+        """A run that writes nothing, on the batch and the feeds of the last monitored step."""
+        engine = self._engine
+        with engine.lock:
+            now = {counter: self.get(counter) for counter in engine.rewound}
+            try:
+                engine.write(engine.rewound)
+                return self._run(fetches, engine.last_feeds, (), dry=True)
+            finally:
+                engine.write(now)
+
     def _continue(self, loop: Loop) -> None:
         loop.run_natively()
 
-    def _data_ended(self, error: EndOfData) -> None:
+    def _data_ended(self, error: EndOfData, advance: int | None) -> None:
         """The data of a loop's own targets has ended."""
 
 

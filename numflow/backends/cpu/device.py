@@ -15,6 +15,7 @@ from numflow.backends.cpu.program import Program
 from numflow.backends.cpu.team import Team
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn, in_turn
+from numflow.errors import FailedPreconditionError
 from numflow.graph.dtypes import UINT8, Blame, DType
 
 
@@ -25,6 +26,7 @@ class CpuDevice:
         state: The memory of each variable and counter, by name. It never moves.
         generation: Changes when the shared memory is replaced by a larger one. Older programs still
             work, but keep the old memory alive.
+        is_busy: A run's feeds or results are in the shared memory.
     """
 
     def __init__(self, threads: int | None) -> None:
@@ -32,6 +34,7 @@ class CpuDevice:
         self.state: dict[str, Array] = {}
         self.team = Team(self.threads)
         self.generation = 0
+        self.is_busy = False
         self.arena = self._feeds = np.zeros(0, UINT8)
         self._scratch = [self.arena] * self.threads
         self._scratch_addresses = np.zeros(self.threads, np.int64)
@@ -40,10 +43,19 @@ class CpuDevice:
         self.state[name] = _memory.allocate(shape, dtype, blame)
         return self.state[name]
 
-    def link(self, turns: Sequence[Turn], feeds: Sequence[tuple[Sizes, DType, Blame]]) -> Program:
+    def link(
+        self,
+        turns: Sequence[Turn],
+        feeds: Sequence[tuple[Sizes, DType, Blame]],
+        earlier: Program | None,
+    ) -> Program:
+        """A program for `turns`. If it can, it extends `earlier`, which has fewer bindings."""
         for binding in (binding for turn in turns for binding in turn.bindings()):
             binding.require_memory(reusable=self.arena.size)
             self.arena = self._at_least(self.arena, binding.arena.size, binding.blame_largest)
+        if earlier and earlier.arena is self.arena:
+            earlier.load(in_turn(turns))
+            return earlier
         offsets = [0]
         for shape, dtype, _ in feeds:
             offsets.append(
@@ -61,9 +73,17 @@ class CpuDevice:
     def scratch(self, share: int, size: int) -> int:
         """The address of a word that points to at least `size` bytes for this share's own use."""
         if size > self._scratch[share].size:
-            self._scratch[share] = _memory.allocate((size,), UINT8, "A matmul {}.".format)
-            self._scratch_addresses[share] = self._scratch[share].ctypes.data
+            larger = _memory.allocate((size,), UINT8, "A matmul {}.".format)
+            # One statement with no call after the first store, so that Ctrl-C cannot part them.
+            self._scratch_addresses[share], self._scratch[share] = larger.ctypes.data, larger
         return self._scratch_addresses.ctypes.data + share * WORD
+
+    def require_idle(self) -> None:
+        if self.is_busy:
+            raise FailedPreconditionError(
+                "The session is in the middle of a run. A signal handler may call its get and "
+                "request_stop, but may not run or close it."
+            )
 
     def close(self) -> None:
         self.team.close()

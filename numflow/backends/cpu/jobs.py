@@ -11,7 +11,7 @@ import array
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numflow.backends.cpu import host, kernels, matmul
 from numflow.backends.cpu.code import CACHE_LINE, WORD
@@ -166,7 +166,7 @@ def _matmul(call: Call[View], context: Context) -> Job:
         own = [0 if size == 1 else stride for size, stride in pairs]
         return _strided(context, view, [*[0] * (len(shape) - 2 - len(own)), *own, *last])
 
-    def prepare(job: Job, share: int) -> tuple[kernels.Kernel, Iterable[int]]:
+    def prepare(job: Job, share: int) -> tuple[kernels.Kernel, Iterable[Any]]:
         (rows, columns), planes = job.shape, job.arrays[2:]
         if is_column:
             planes = tuple(Strided(address, (strides[0],) * 2) for address, strides in planes)
@@ -186,7 +186,7 @@ def _matmul(call: Call[View], context: Context) -> Job:
             epilogue_matrices=table + len(head) * WORD,
             matrix_count=len(planes),
         )
-        return matmul.MatmulKernel(a.dtype.name), list(settings)
+        return matmul.MatmulKernel(a.dtype.name), settings
 
     factors = batched(a, a.strides[-2], 0), batched(b, 0, 1 if is_column else b.strides[-1])
     arrays = (*factors, *(_strided(context, view, view.strides) for view in views))

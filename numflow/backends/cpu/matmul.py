@@ -88,10 +88,10 @@ def choose_settings(
     packs_a = a_strides[0] == itemsize and a_is_large and columns > panel
     b_is_large = depth_block * abs(b_strides[0]) > IN_PLACE_BYTES and rows > TILE_ROWS
     partial_stride = _round_up(columns, panel) * itemsize + CACHE_LINE
-    offsets = [0]
+    padded, offsets = _padded(depth_block, vector_bytes // itemsize), [0]
     for size in (
-        column_block * _padded(depth_block) * itemsize,
-        packs_a * (row_block + 2 * TILE_ROWS) * _padded(depth_block) * itemsize,
+        column_block * padded * itemsize,
+        packs_a * (row_block + 2 * TILE_ROWS) * padded * itemsize,
         buffer_rows * buffer_stride + panel * itemsize,
         (depth > depth_block) * row_block * partial_stride,
     ):
@@ -116,9 +116,9 @@ def choose_settings(
     return settings, offsets[4]
 
 
-def _padded(depth: Length) -> Length:
+def _padded(depth: Length, lanes: int) -> Length:
     """The length of a packed panel or strip: room for whole vectors, and not a power of two."""
-    return (depth | 15) + 2
+    return (depth | (max(lanes, _STRIP_LANES) - 1)) + 2
 
 
 class MatmulKernel(NamedTuple):
@@ -169,11 +169,11 @@ class _Product:
         return self.b.at(0, column) + (self.front + k) * stride
 
     def _strip_bytes(self) -> Value:
-        return _padded(self.depth) * (TILE_ROWS * self.item)
+        return _padded(self.depth, self.lanes) * (TILE_ROWS * self.item)
 
     def _packed_b_at(self, k: Value | int, column: Value) -> Value:
         within = (column - self.left) & (self.panel - 1)
-        before = (column - self.left - within) * _padded(self.depth)
+        before = (column - self.left - within) * _padded(self.depth, self.lanes)
         return self.scratch + (before + k * self.panel + within) * self.item
 
     def _pack_a(self) -> None:

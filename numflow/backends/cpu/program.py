@@ -35,19 +35,25 @@ class Program:
     """
 
     def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
-        self.feeds, self._device, self._arena = feeds, device, device.arena
+        self.feeds, self._device, self.arena = feeds, device, device.arena
         self._arena_address = device.arena.ctypes.data
         self._kept: list[Any] = []
         self._checks: list[Tensor] = []
         self._control = padded_table([0] * Control.WORDS)
         self._control_address = self._control.buffer_info()[0]
         self.fault_address = self._control_address + Control.FAULT * WORD
-        instructions = self._assemble(root)
-        instructions.append((Opcode.JUMP, 0, 0, -len(instructions) - 1))
-        self._control[Control.INSTRUCTIONS] = self.table(itertools.chain(*instructions))
         self._control[Control.GLOBAL_STEP] = device.state["global_step"].ctypes.data
         self._control[Control.MAILBOXES] = device.team.mailboxes.ctypes.data
         self._run = kernels.function(RunnerKernel())
+        self._assembled: dict[tuple[Call[View], ...], list[Instruction]] = {}
+        self.load(root)
+
+    def load(self, root: Stage[View]) -> None:
+        """Replaces the stage. Calls that it shares with earlier ones are not assembled again."""
+        instructions = self._assemble(root)
+        instructions.append((Opcode.JUMP, 0, 0, -len(instructions) - 1))
+        table = padded_table(itertools.chain(*instructions))
+        self._control[Control.INSTRUCTIONS], self._instructions = table.buffer_info()[0], table
 
     def launch(
         self, skip: int, runs: int, updates: int, step: int, seconds: float = TIME_SLICE_SECONDS
@@ -68,7 +74,7 @@ class Program:
     def result(self, view: View) -> Array:
         """A dense view of the arena as an array. The next run overwrites it."""
         offset = view.place + view.offset * view.dtype.itemsize if 0 not in view.shape else 0
-        return np.ndarray(view.shape, view.dtype, self._arena, offset)
+        return np.ndarray(view.shape, view.dtype, self.arena, offset)
 
     def address(self, view: View) -> int:
         if view.space is Space.ARENA:
@@ -124,10 +130,16 @@ class Program:
             if are_stages:
                 code += (line for part in parts for line in self._assemble(cast(Stage[View], part)))
             else:
-                jobs = [make_job(cast(Call[View], part), self) for part in parts]
-                for phase in make_phases(stage.order, jobs, self._device.threads):
-                    code += self._phase(phase)
+                code += self._calls(stage.order, cast(tuple[Call[View], ...], tuple(parts)))
         return code
+
+    def _calls(self, order: Order, calls: tuple[Call[View], ...]) -> list[Instruction]:
+        if calls not in self._assembled:
+            phases = make_phases(
+                order, [make_job(call, self) for call in calls], self._device.threads
+            )
+            self._assembled[calls] = [line for phase in phases for line in self._phase(phase)]
+        return self._assembled[calls]
 
     def _phase(self, phase: Phase) -> list[Instruction]:
         shares = [
