@@ -53,7 +53,9 @@ class Case:
         if dtype not in FLOATS:
             return self.random.integers(0 if positive or dtype == "uint8" else -9, 10, shape, dtype)
         array = np.array(self.random.uniform(0.2 if positive else -3, 3, shape), dtype)
-        if special and not self.smooth and self.draw(st.booleans()):
+        if self.smooth:  # Finite differences fail near a pole.
+            return np.array(np.copysign(np.maximum(np.abs(array), 0.2 + np.abs(array) / 9), array))
+        if special and self.draw(st.booleans()):
             chosen = self.random.random(shape) < 0.2
             array[chosen] = self.random.choice(SPECIAL, chosen.sum())
         return array

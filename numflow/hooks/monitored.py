@@ -72,9 +72,8 @@ class MonitoredSession(Session):
         self, fetches: Any = None, feeds: Mapping[Any, Any] | None = None, *, targets: Any = ()
     ) -> Any:
         """As `Session.run`, with the hooks that are due. After a stop, a run may not train."""
-        engine, graph = self._engine, self._engine.graph
-        nodes, values = requests.find_all(graph, fetches), requests.values_for(graph, feeds)
-        request = requests.make_request(graph, nodes, requests.find_all(graph, targets), values)
+        engine = self._engine
+        request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
         with engine.lock:
             engine.catch_up(nodes or request.targets)
             survey, schedule = engine.survey(request), Schedule(self._hooks, engine.step)

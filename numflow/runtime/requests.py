@@ -87,22 +87,19 @@ def values_for(graph: Graph, values: Any) -> dict[Tensor, Array]:
     return result
 
 
-def make_request(
-    graph: Graph,
-    fetches: tuple[Node, ...],
-    targets: tuple[Node, ...],
-    feeds: Mapping[Tensor, Array],
-    dry: bool = False,
-) -> Request:
-    tensors = tuple([node for node in fetches if isinstance(node, Tensor)])
-    if len(tensors) != len(fetches):
-        targets += tuple([node for node in fetches if not isinstance(node, Tensor)])
-    return Request(graph, tensors, targets, tuple(feeds), dry)
+def prepare(
+    graph: Graph, fetches: Any, feeds: Any, targets: Any, dry: bool = False
+) -> tuple[Request, tuple[Node, ...], dict[Tensor, Array]]:
+    """The arguments of a run as its request, the fetched nodes in order, and the feeds."""
+    nodes, values = find_all(graph, fetches), values_for(graph, feeds)
+    tensors = tuple([node for node in nodes if isinstance(node, Tensor)])
+    others = (*find_all(graph, targets), *[node for node in nodes if not isinstance(node, Tensor)])
+    return Request(graph, tensors, others, tuple(values), dry), nodes, values
 
 
 def make_turns(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> Turns:
     items = targets.targets if isinstance(targets, Cycle) else (targets,)
-    requests = [make_request(graph, (), find_all(graph, item), feeds) for item in items]
+    requests = [Request(graph, (), find_all(graph, item), tuple(feeds)) for item in items]
     if not all(request.targets for request in requests):
         raise InvalidArgumentError("A loop needs something to run, and its targets are empty.")
     # Grouped by identity, because `==` on tensors builds an op.

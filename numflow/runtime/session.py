@@ -152,11 +152,7 @@ class Session:
 
     def _run(self, fetches: Any, feeds: Any, targets: Any, dry: bool) -> Any:
         engine = self._engine
-        graph = engine.graph
-        nodes, values = requests.find_all(graph, fetches), requests.values_for(graph, feeds)
-        request = requests.make_request(
-            graph, nodes, requests.find_all(graph, targets), values, dry
-        )
+        request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets, dry)
         with engine.lock:
             engine.catch_up(nodes or request.targets)
             results = engine.run(request, list(values.values()))

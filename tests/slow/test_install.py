@@ -14,7 +14,7 @@ def from_a_wheel(folder):
 
 
 def from_git(folder):
-    return f"numflow-engine[cli] @ git+{ROOT.resolve().as_uri()}"
+    return f"numflow-engine[cli] @ git+file://localhost{ROOT.resolve()}"
 
 
 @pytest.mark.parametrize("source", [from_a_wheel, from_git])
