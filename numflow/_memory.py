@@ -16,10 +16,15 @@ from numpy.typing import NDArray
 from numflow.errors import ResourceExhaustedError
 
 Array = NDArray[Any]
+Blame = Callable[[str], str]  # Turns a complaint into the whole message.
 
 ALIGNMENT = 64
 _ALWAYS_FITS = 32 * 2**20
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def round_up(size: int, unit: int = ALIGNMENT) -> int:
+    return -(-size // unit) * unit
 
 
 def available() -> int:
@@ -33,15 +38,15 @@ def available() -> int:
     return max(free, 0)
 
 
-def require(size: int, blame: Callable[[str], str]) -> None:
-    """Refuse `size` bytes if they do not fit. `blame` turns a complaint into the message."""
+def require(size: int, blame: Blame) -> None:
+    """Refuse `size` bytes if they do not fit."""
     if size > _ALWAYS_FITS and size > (free := available()):
         raise ResourceExhaustedError(
             blame(f"needs {size / 2**30:,.2f} GiB of memory, and {free / 2**30:,.2f} GiB is free")
         )
 
 
-def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], blame: Callable[[str], str]) -> Array:
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], blame: Blame) -> Array:
     """A zeroed array that starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
     require(size, blame)

@@ -7,7 +7,7 @@ import collections
 import math
 from collections.abc import Callable
 
-from numflow._memory import ALIGNMENT
+from numflow._memory import round_up
 from numflow.compiler.plan import Order, Plan
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
@@ -70,7 +70,7 @@ class Arena:
         return self._shape_of(x)[0], self.bytes[x]
 
     def _span(self, x: Tensor) -> int:
-        return max(-(-self.bytes[x] // ALIGNMENT), 1) * ALIGNMENT
+        return round_up(max(self.bytes[x], 1))
 
     def _take(self, x: Tensor) -> int:
         """The tightest gap that fits, or else the end of the arena."""

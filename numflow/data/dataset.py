@@ -10,7 +10,7 @@ import numpy as np
 
 from numflow import _nest
 from numflow._arguments import INT64_MAX, integer, optional_name, optional_seed
-from numflow._memory import Array
+from numflow._memory import Array, Blame
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
 from numflow.graph.build import apply, blaming
@@ -127,7 +127,7 @@ class Dataset:
         return positions * self._rows.step + self._rows.start
 
 
-def _usable(value: Any, blame: dtypes.Blame) -> Array:
+def _usable(value: Any, blame: Blame) -> Array:
     if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
         complaint = "got a list of arrays: pass columns as a tuple, or join rows with np.stack"
         raise InvalidArgumentError(blame(complaint))

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from numflow._memory import Blame
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
-from numflow.graph.dtypes import Blame, DType
+from numflow.graph.dtypes import DType
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, operands
 from numflow.graph.op import Op

@@ -1,16 +1,14 @@
 """The six dtypes, and how outside values become arrays of them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from numflow import _memory
-from numflow._memory import Array
+from numflow._memory import Array, Blame
 from numflow.errors import InvalidArgumentError
 
 DType = np.dtype[Any]
-Blame = Callable[[str], str]
 
 FLOAT32, FLOAT64, INT32, INT64, UINT8, BOOL = DTYPES = tuple[DType, ...](
     np.dtype(name) for name in ("float32", "float64", "int32", "int64", "uint8", "bool")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any
@@ -171,7 +170,7 @@ class MonitoredSession(Session):
     def _merge_feeds(
         self, own: dict[Tensor, Array], asked: Iterable[tuple[Registered, SessionRunArgs]]
     ) -> dict[Tensor, Array]:
-        feeds, feeders = dict(own), dict(zip(own, itertools.repeat("the caller")))
+        feeds, feeders = dict(own), dict.fromkeys(own, "the caller")
         for hook, args in asked:
             for x, array in requests.values_for(self.graph, args.feeds).items():
                 if x in feeds:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow import _memory
-from numflow._memory import Array
+from numflow._memory import Array, Blame
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import apply, blaming, checking
@@ -94,7 +94,7 @@ def constant(value: Any, dtype: Any = None, *, name: str | None = None) -> Tenso
     return hold(snapshot(array, blame), context.graph_of(), name)
 
 
-def snapshot(array: Array, blame: dtypes.Blame) -> Array:
+def snapshot(array: Array, blame: Blame) -> Array:
     """A dense copy, which later changes to `array` do not reach."""
     _memory.require(array.nbytes, blame)
     return np.array(array, order="C")

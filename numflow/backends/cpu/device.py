@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from numflow import _memory
-from numflow._memory import ALIGNMENT, Array
+from numflow._memory import Array, Blame, round_up
 from numflow.backends.cpu import host
 from numflow.backends.cpu.code import WORD
 from numflow.backends.cpu.program import Program
@@ -16,7 +16,7 @@ from numflow.backends.cpu.team import Team
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn, in_turn
 from numflow.errors import FailedPreconditionError
-from numflow.graph.dtypes import UINT8, Blame, DType
+from numflow.graph.dtypes import UINT8, DType
 
 
 class CpuDevice:
@@ -58,9 +58,7 @@ class CpuDevice:
             return earlier
         offsets = [0]
         for shape, dtype, _ in feeds:
-            offsets.append(
-                offsets[-1] + -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
-            )
+            offsets.append(offsets[-1] + round_up(math.prod(shape) * dtype.itemsize))
         if feeds:
             blame = max(feeds, key=lambda feed: math.prod(feed[0]))[2]
             self._feeds = self._at_least(self._feeds, offsets[-1], blame)

@@ -11,7 +11,7 @@ import array
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from numflow.backends.cpu import host, kernels, matmul
 from numflow.backends.cpu.code import CACHE_LINE, WORD
@@ -19,10 +19,9 @@ from numflow.backends.cpu.gather import GatherKernel, ScatterKernel
 from numflow.backends.cpu.maps import Access, MapKernel, access
 from numflow.backends.cpu.reduce import ReduceKernel
 from numflow.backends.cpu.runner import NestKernel
+from numflow.compiler.bind import Sizes
 from numflow.compiler.plan import Call, Space, View
 from numflow.graph.op import Kind
-
-Sizes = tuple[int, ...]
 
 # Rough costs in processor cycles, to decide what is worth sharing among threads.
 _COSTLY = dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos"), 12)
@@ -166,7 +165,7 @@ def _matmul(call: Call[View], context: Context) -> Job:
         own = [0 if size == 1 else stride for size, stride in pairs]
         return _strided(context, view, [*[0] * (len(shape) - 2 - len(own)), *own, *last])
 
-    def prepare(job: Job, share: int) -> tuple[kernels.Kernel, Iterable[Any]]:
+    def prepare(job: Job, share: int) -> tuple[kernels.Kernel, Iterable[int]]:
         (rows, columns), planes = job.shape, job.arrays[2:]
         if is_column:
             planes = tuple(Strided(address, (strides[0],) * 2) for address, strides in planes)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from numflow._memory import round_up
 from numflow.backends.cpu.code import CACHE_LINE, WORD, Code
 from numflow.backends.cpu.values import Value, fma, greater, lesser, select
 
@@ -38,9 +39,9 @@ class Settings(NamedTuple):
     depth: Any
     a_depth_stride: Any
     b_depth_stride: Any
-    depth_block: Value | int
-    row_block: Value | int
-    column_block: Value | int
+    depth_block: Any
+    row_block: Any
+    column_block: Any
     packs_a: Any
     packs_b: Any
     buffer_rows: Any
@@ -57,13 +58,9 @@ class Settings(NamedTuple):
     matrix_count: Any = 0  # Without the product.
 
 
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
 def _even_blocks(size: int, largest: int, unit: int) -> int:
     size = max(size, 1)
-    return _round_up(-(-size // -(-size // largest)), unit)
+    return round_up(-(-size // -(-size // largest)), unit)
 
 
 def choose_settings(
@@ -87,7 +84,7 @@ def choose_settings(
     a_is_large = depth_block * abs(a_strides[1]) > IN_PLACE_BYTES
     packs_a = a_strides[0] == itemsize and a_is_large and columns > panel
     b_is_large = depth_block * abs(b_strides[0]) > IN_PLACE_BYTES and rows > TILE_ROWS
-    partial_stride = _round_up(columns, panel) * itemsize + CACHE_LINE
+    partial_stride = round_up(columns, panel) * itemsize + CACHE_LINE
     padded, offsets = _padded(depth_block, vector_bytes // itemsize), [0]
     for size in (
         column_block * padded * itemsize,
@@ -95,7 +92,7 @@ def choose_settings(
         buffer_rows * buffer_stride + panel * itemsize,
         (depth > depth_block) * row_block * partial_stride,
     ):
-        offsets.append(offsets[-1] + _round_up(size, CACHE_LINE))
+        offsets.append(offsets[-1] + round_up(size, CACHE_LINE))
     settings = Settings(
         depth=depth,
         a_depth_stride=a_strides[1],
