@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from numflow._memory import Array
-from numflow.backends.cpu.device import CpuDevice
+from numflow.backends.base import Device
 from numflow.compiler.lower import Pruned, Request
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Plan
@@ -58,8 +58,8 @@ class Engine:
     Callers hold `lock`, and call `catch_up` before anything else.
     """
 
-    def __init__(self, graph: Graph, threads: int | None, seed: int | None) -> None:
-        self.graph, self.device, self.lock = graph, CpuDevice(threads), threading.RLock()
+    def __init__(self, graph: Graph, device: Device, seed: int | None) -> None:
+        self.graph, self.device, self.lock = graph, device, threading.RLock()
         self.is_closed = False
         self.stop_requests = 0
         self.ended: set[Node | None] = set()  # The draws of training data that has run out.
@@ -76,7 +76,7 @@ class Engine:
 
     @property
     def step(self) -> int:
-        return int(self.device.state["global_step"])
+        return self.device.step
 
     def catch_up(self, wanted: Sequence[Node] = ()) -> None:
         """Check that the session is open, and give values to any variables added since."""
@@ -90,12 +90,17 @@ class Engine:
                 self._initialised += 1
             self._revision = revision
 
+    def has_value(self, variable: Tensor) -> bool:
+        return (
+            not self.is_closed and variable.index <= self.graph._state[self._initialised - 1].index
+        )
+
     def write(self, values: Mapping[Tensor, Any]) -> None:
         """Stores all of `values`, even if Ctrl-C comes in the middle."""
 
         def store() -> None:
             for variable, value in values.items():
-                self.device.state[variable.name][...] = value
+                self.device.write(variable.name, value)
 
         try:
             store()
@@ -149,11 +154,9 @@ class Engine:
     def _initialise(self, variable: state.Variable) -> None:
         shape: Any = variable.shape
         blame = functools.partial(explain, variable)
-        memory = self.device.add_state(variable.name, shape, variable.dtype, blame)
-        if variable is self.graph._seed_slot:
-            memory[...] = self._seed
-        elif isinstance(variable._initial, Tensor):
-            plan = compile_plan(Request(self.graph, (variable._initial,), dry=True))
-            [memory[...]] = Executable(self.device, [(plan, 1)], (), ()).run(())
-        else:
-            memory[...] = variable._initial
+        self.device.add_state(variable.name, shape, variable.dtype, blame)
+        value: Any = self._seed if variable is self.graph._seed_slot else variable._initial
+        if isinstance(value, Tensor):
+            plan = compile_plan(Request(self.graph, (value,), dry=True))
+            [value] = Executable(self.device, [(plan, 1)], (), ()).run(())
+        self.device.write(variable.name, value)

@@ -8,8 +8,7 @@ from typing import Any
 
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
-from numflow.backends.cpu.device import CpuDevice
-from numflow.backends.cpu.runner import TIME_SLICE_SECONDS, Exit
+from numflow.backends.base import TIME_SLICE_SECONDS, Device, Exit
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn
 from numflow.compiler.plan import Plan
@@ -35,7 +34,7 @@ class Executable:
 
     def __init__(
         self,
-        device: CpuDevice,
+        device: Device,
         plans: Sequence[tuple[Plan, int]],
         fed: Sequence[Tensor],
         shapes: Sequence[Sizes],
@@ -48,7 +47,6 @@ class Executable:
             for x, shape in zip(fed, shapes, strict=True)
         ]
         self._fetches = plans[0][0].fetches  # Only a lone run has any.
-        self._results: tuple[object, list[Array]] = None, []
         self._program = device.link(self._turns, self._feeds, None)
 
     def run(self, arrays: Sequence[Array]) -> list[Any]:
@@ -75,8 +73,7 @@ class Executable:
             while True:
                 program = self._program
                 if arrays:
-                    for buffer, array in zip(program.feeds, arrays, strict=True):
-                        buffer[...] = array
+                    program.feed(arrays)
                 exit_, runs, updates, choice = program.launch(
                     position, max_runs, max_updates, max_step, seconds
                 )
@@ -91,15 +88,11 @@ class Executable:
             device.is_busy = False
 
     def _fetched(self, choice: int) -> list[Any]:
-        key = self._program, choice
-        if key != self._results[0]:
-            views = list(self._turns[0].variants.values())[choice].fetches
-            self._results = key, [self._program.result(view) for view in views]
-        return [x.copy() if x.ndim else x[()] for x in self._results[1]]
+        return self._program.results(list(self._turns[0].variants.values())[choice].fetches)
 
     def _bind_next_batch(self, turn: Turn) -> None:
         assert turn.prelude is not None
-        sizes = tuple(int(self._program.result(view)) for view in turn.prelude.fetches)
+        sizes = tuple(map(int, self._program.results(turn.prelude.fetches)))
         if 0 in sizes:
             extent = turn.plan.extents[sizes.index(0)]
             error = EndOfData(

@@ -6,7 +6,7 @@ import time
 
 from numflow._arguments import INT64_MAX, integer
 from numflow._memory import Array
-from numflow.backends.cpu.runner import TIME_SLICE_SECONDS
+from numflow.backends.base import TIME_SLICE_SECONDS
 from numflow.errors import InvalidArgumentError
 from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from numflow import _nest
 from numflow._arguments import integer, optional_seed
-from numflow.errors import InvalidArgumentError, UnavailableError
+from numflow.backends import devices
+from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node
 from numflow.runtime import requests
@@ -39,7 +40,8 @@ class Session:
         threads: int | None = None,
         seed: int | None = None,
     ) -> None:
-        self._engine = Engine(graph, *check_settings(graph, device, threads, seed))
+        threads, seed = check_settings(graph, device, threads, seed)
+        self._engine = Engine(graph, devices.open_device(device, threads), seed)
 
     @property
     def graph(self) -> Graph:
@@ -97,9 +99,9 @@ class Session:
         found = [requests.find_variable(engine.graph, item) for item in _nest.leaves(variables)]
         with engine.lock:
             # Trained values stay readable even if a variable added since cannot be made.
-            if not found or any(v.name not in engine.device.state for v in found):
+            if not found or not all(map(engine.has_value, found)):
                 engine.catch_up(found)
-            return _nest.refill(variables, (engine.device.state[v.name].copy()[()] for v in found))
+            return _nest.refill(variables, (engine.device.read(v.name)[()] for v in found))
 
     def set(self, values: Mapping[Any, Any]) -> None:
         """Gives new values to variables: all of them, or none if one does not fit."""
@@ -182,9 +184,6 @@ def check_settings(
     """The thread count and the seed, once all settings are known to be sound."""
     if not isinstance(graph, Graph):
         raise InvalidArgumentError(f"A session needs a Graph, not {graph!r}.")
-    if isinstance(device, str) and device.partition(":")[0] == "cuda":
-        raise UnavailableError("This version of numflow has no CUDA back end; use device='cpu'.")
-    if device != "cpu":
-        raise InvalidArgumentError(f"There is no device {device!r}; use 'cpu'.")
+    devices.check_name(device)
     count = None if threads is None else integer("threads", threads, 1, MAX_THREADS)
     return count, optional_seed(seed)

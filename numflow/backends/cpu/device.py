@@ -4,44 +4,49 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from numflow import _memory
 from numflow._memory import Array, Blame, round_up
+from numflow.backends.base import Device
 from numflow.backends.cpu import host
 from numflow.backends.cpu.code import WORD
 from numflow.backends.cpu.program import Program
 from numflow.backends.cpu.team import Team
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn, in_turn
-from numflow.errors import FailedPreconditionError
 from numflow.graph.dtypes import UINT8, DType
 
 
-class CpuDevice:
+class CpuDevice(Device):
     """Runs take turns, so all of a session's programs share one arena and one space for feeds.
 
     Attributes:
         state: The memory of each variable and counter, by name. It never moves.
-        generation: Changes when the shared memory is replaced by a larger one. Older programs still
-            work, but keep the old memory alive.
-        is_busy: A run's feeds or results are in the shared memory.
     """
 
     def __init__(self, threads: int | None) -> None:
         self.threads = threads or host.cores()
         self.state: dict[str, Array] = {}
         self.team = Team(self.threads)
-        self.generation = 0
-        self.is_busy = False
         self.arena = self._feeds = np.zeros(0, UINT8)
         self._scratch = [self.arena] * self.threads
         self._scratch_addresses = np.zeros(self.threads, np.int64)
 
-    def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> Array:
+    @property
+    def step(self) -> int:
+        return int(self.state["global_step"])
+
+    def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> None:
         self.state[name] = _memory.allocate(shape, dtype, blame)
-        return self.state[name]
+
+    def read(self, name: str) -> Array:
+        return self.state[name].copy()
+
+    def write(self, name: str, value: Any) -> None:
+        self.state[name][...] = value
 
     def link(
         self,
@@ -49,7 +54,6 @@ class CpuDevice:
         feeds: Sequence[tuple[Sizes, DType, Blame]],
         earlier: Program | None,
     ) -> Program:
-        """A program for `turns`. If it can, it extends `earlier`, which has fewer bindings."""
         for binding in (binding for turn in turns for binding in turn.bindings()):
             binding.require_memory(reusable=self.arena.size)
             self.arena = self._at_least(self.arena, binding.arena.size, binding.blame_largest)
@@ -75,13 +79,6 @@ class CpuDevice:
             # One statement with no call after the first store, so that Ctrl-C cannot part them.
             self._scratch_addresses[share], self._scratch[share] = larger.ctypes.data, larger
         return self._scratch_addresses.ctypes.data + share * WORD
-
-    def require_idle(self) -> None:
-        if self.is_busy:
-            raise FailedPreconditionError(
-                "The session is in the middle of a run. A signal handler may call its get and "
-                "request_stop, but may not run or close it."
-            )
 
     def close(self) -> None:
         self.team.close()

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from numflow._memory import Array
+from numflow.backends.base import Exit
 from numflow.backends.cpu import kernels
 from numflow.backends.cpu.code import WORD
 from numflow.backends.cpu.jobs import make_job, padded_table
 from numflow.backends.cpu.phases import Phase, make_phases
-from numflow.backends.cpu.runner import TIME_SLICE_SECONDS, Control, Exit, Opcode, RunnerKernel
+from numflow.backends.cpu.runner import Control, Opcode, RunnerKernel
 from numflow.compiler.plan import Call, Order, Space, Stage, View
 from numflow.graph.tensor import Tensor
 
@@ -28,14 +29,10 @@ _get_results, _RESULTS_AT = struct.Struct("4q").unpack_from, Control.EXIT * WORD
 
 
 class Program:
-    """Runs `root` over and over, until a limit.
-
-    Attributes:
-        feeds: Arrays to fill before a launch.
-    """
+    """Runs `root` over and over, until a limit. `base.Program` describes its public methods."""
 
     def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
-        self.feeds, self._device, self.arena = feeds, device, device.arena
+        self._feeds, self._device, self.arena = feeds, device, device.arena
         self._arena_address = device.arena.ctypes.data
         self._kept: list[Any] = []
         self._checks: list[Tensor] = []
@@ -46,6 +43,7 @@ class Program:
         self._control[Control.MAILBOXES] = device.team.mailboxes.ctypes.data
         self._run = kernels.function(RunnerKernel())
         self._assembled: dict[tuple[Call[View], ...], list[Instruction]] = {}
+        self._results: tuple[object, list[Array]] = None, []
         self.load(root)
 
     def load(self, root: Stage[View]) -> None:
@@ -55,24 +53,27 @@ class Program:
         table = padded_table(itertools.chain(*instructions))
         self._control[Control.INSTRUCTIONS], self._instructions = table.buffer_info()[0], table
 
-    def launch(
-        self, skip: int, runs: int, updates: int, step: int, seconds: float = TIME_SLICE_SECONDS
-    ) -> tuple[int, int, int, int]:
-        """Skips `skip` runs, then runs until one of the limits.
+    def feed(self, arrays: Sequence[Array]) -> None:
+        for buffer, array in zip(self._feeds, arrays, strict=True):
+            buffer[...] = array
 
-        Returns the exit, how many runs and updates it did, and which stage the last choice took.
-        """
+    def launch(
+        self, skip: int, runs: int, updates: int, step: int, seconds: float
+    ) -> tuple[int, int, int, int]:
         _set_limits(self._control, _LIMITS_AT, int(seconds * 1e9), skip, runs, updates, step)
         self._run(self._control_address)
         return _get_results(self._control, _RESULTS_AT)
 
     def fault(self) -> tuple[Tensor, int, int]:
-        """The check that failed, and the two values for its message."""
         number, value, limit = self._control[Control.FAULT : Control.FAULT + 3]
         return self._checks[number - 1], value, limit
 
-    def result(self, view: View) -> Array:
-        """A dense view of the arena as an array. The next run overwrites it."""
+    def results(self, views: tuple[View, ...]) -> list[Any]:
+        if views is not self._results[0]:
+            self._results = views, [self._in_arena(view) for view in views]
+        return [x.copy() if x.ndim else x[()] for x in self._results[1]]
+
+    def _in_arena(self, view: View) -> Array:
         offset = view.place + view.offset * view.dtype.itemsize if 0 not in view.shape else 0
         return np.ndarray(view.shape, view.dtype, self.arena, offset)
 
@@ -80,7 +81,7 @@ class Program:
         if view.space is Space.ARENA:
             return int(self._arena_address + view.place)
         if view.space is Space.FEED:
-            return int(self.feeds[view.place].ctypes.data)
+            return int(self._feeds[view.place].ctypes.data)
         if view.space is Space.STATE:
             return self._device.state[view.place].ctypes.data
         if view.space is Space.CONSTANT:

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from numflow.backends.base import Exit
 from numflow.backends.cpu import host
 from numflow.backends.cpu.code import WORD, Cell, Code
 from numflow.backends.cpu.values import UINT32, Value, call_external, llvm_type
 from numflow.graph.dtypes import INT32, INT64
 
-TIME_SLICE_SECONDS = 0.09
 _LINGER_NANOSECONDS = 1_000_000  # How long an idle helper watches its mailbox before it sleeps.
 _SPINS_BEFORE_YIELDING = 500
 _FLUSH_SUBNORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR. Arm has no slow case to avoid.
@@ -42,14 +42,6 @@ class Opcode(enum.IntEnum):
 
 
 INSTRUCTION_WORDS = 4
-
-
-class Exit(enum.IntEnum):
-    RUNNING = 0
-    LIMIT = 1
-    TIME = 2
-    FAULT = 3
-    UNBOUND = 4  # A choice found no stage for the batch sizes.
 
 
 class Control:
