@@ -1,5 +1,7 @@
 """numflow: a training engine that compiles the whole step with Numba and runs it natively."""
 
+import typing as _typing
+
 from numflow import data, errors, hooks, nn, optimizers, random
 from numflow.graph.autodiff import gradients
 from numflow.graph.graph import Graph
@@ -65,10 +67,25 @@ from numflow.ops.views import broadcast_to, expand_dims, reshape, squeeze, swapa
 from numflow.runtime.requests import cycle
 from numflow.runtime.session import Session
 
+if _typing.TYPE_CHECKING:
+    from numflow.proto import RunMetadata, RunOptions
+else:
+
+    def __getattr__(name):
+        """Protobuf is slow to import, and most jobs never need it."""
+        if name not in ("RunMetadata", "RunOptions"):
+            raise AttributeError(f"module 'numflow' has no attribute {name!r}")
+        from numflow import proto
+
+        return getattr(proto, name)
+
+
 __all__ = [
     "Graph",
     "MonitoredSession",
     "Operation",
+    "RunMetadata",
+    "RunOptions",
     "Session",
     "Tensor",
     "Variable",

@@ -6,19 +6,51 @@ import functools
 import importlib.metadata
 import os
 import warnings
+from typing import NamedTuple
 
 
-def installed_plugins() -> dict[str, object]:
-    """Each plugin that loads, in the order of their names. `NUMFLOW_PLUGINS=0` turns them off."""
-    return {} if os.environ.get("NUMFLOW_PLUGINS") == "0" else _load()
+class Plugin(NamedTuple):
+    """`value` is what the entry point names, unless loading it gave `error`."""
+
+    name: str
+    package: str
+    version: str
+    value: object
+    error: str | None
+
+    def instance(self) -> object:
+        """A class gets a new instance each time, so that sessions share no state."""
+        return self.value() if isinstance(self.value, type) else self.value
+
+
+def is_on() -> bool:
+    return os.environ.get("NUMFLOW_PLUGINS") != "0"
+
+
+def installed_plugins() -> list[Plugin]:
+    """Those that load, in the order of their names. Each of the others gives one warning."""
+    return _loaded() if is_on() else []
 
 
 @functools.cache
-def _load() -> dict[str, object]:
-    plugins = {}
-    for entry in sorted(importlib.metadata.entry_points(group="numflow"), key=lambda e: e.name):
-        try:
-            plugins[entry.name] = entry.load()
-        except Exception as error:  # Someone else's code: it must not keep the others from loading.
-            warnings.warn(f"The plugin {entry.name!r} failed to load: {error!r}", stacklevel=2)
-    return plugins
+def _loaded() -> list[Plugin]:
+    for plugin in all_plugins():
+        if plugin.error:
+            message = f"The plugin {plugin.name!r} failed to load: {plugin.error}"
+            warnings.warn(message, stacklevel=2)
+    return [plugin for plugin in all_plugins() if not plugin.error]
+
+
+@functools.cache
+def all_plugins() -> list[Plugin]:
+    entries = importlib.metadata.entry_points(group="numflow")
+    return [_load(entry) for entry in sorted(entries, key=lambda e: (e.name, e.value))]
+
+
+def _load(entry: importlib.metadata.EntryPoint) -> Plugin:
+    assert entry.dist is not None
+    about = entry.name, entry.dist.name, entry.dist.version
+    try:
+        return Plugin(*about, entry.load(), None)
+    except (Exception, SystemExit) as error:  # Someone else's code must not stop the others.
+        return Plugin(*about, None, repr(error))

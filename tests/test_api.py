@@ -7,6 +7,7 @@ import inspect
 from pathlib import Path
 
 import numflow
+import numflow.testing
 
 SNAPSHOT = Path(__file__).with_name("api.txt")
 
@@ -23,6 +24,8 @@ def describe(path, value):
             yield from describe(f"{path}.{name}", getattr(value, name))
     elif inspect.isclass(value) and issubclass(value, Exception):
         yield f"{path}: {', '.join(base.__name__ for base in value.__bases__)}"
+    elif hasattr(value, "DESCRIPTOR"):  # Its fields are TensorFlow's, and its methods protobuf's.
+        yield path
     elif inspect.isclass(value):
         yield path + ("" if value in (numflow.Tensor, numflow.Operation) else signature_of(value))
         for name, member in inspect.getmembers(value):
@@ -33,9 +36,13 @@ def describe(path, value):
         yield path + (signature_of(value) if inspect.isfunction(value) else "")
 
 
+def everything():
+    return [*describe("nf", numflow), *describe("nf.testing", numflow.testing)]
+
+
 def test_the_public_api_is_as_recorded():
-    assert list(describe("nf", numflow)) == SNAPSHOT.read_text().splitlines()
+    assert everything() == SNAPSHOT.read_text().splitlines()
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in describe("nf", numflow)))
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in everything()))

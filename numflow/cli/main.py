@@ -7,6 +7,7 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
+from numflow.cli.plugins import list_plugins
 from numflow.errors import NumflowError
 
 _CLI_PACKAGES = ("rich", "sklearn")
@@ -22,7 +23,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("numflow", description="Train models with numflow.")
     version = importlib.metadata.version("numflow-engine")
     parser.add_argument("--version", action="version", version=f"numflow {version}")
-    train = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("plugins", help="list installed plugins, and the hooks that have names")
+    train = commands.add_parser(
         "train",
         help="train a classifier, and measure it on held-out data",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
@@ -40,6 +43,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    if options.command == "plugins":
+        list_plugins()
+        return 0
     try:
         from numflow.cli.train import train_digits
 

@@ -1,22 +1,40 @@
 """Hooks: code that runs at given steps of training, and costs nothing between them."""
 
-from numflow.hooks.logger import TensorLogger
+from numflow.hooks.evaluator import Evaluator
+from numflow.hooks.feeding import FeedFn, FinalOps
+from numflow.hooks.guard import NanGuard
+from numflow.hooks.logger import LossLogger, StepRateLogger, TensorLogger
+from numflow.hooks.named import create
+from numflow.hooks.plateau import EarlyStopping, ReduceOnPlateau
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
+from numflow.hooks.saver import CheckpointSaver
 from numflow.hooks.spec import Hook
-from numflow.hooks.stopping import StopAtStep
+from numflow.hooks.stopping import StopAfterSeconds, StopAtStep, StopOnLossChange
 from numflow.hooks.triggered import TriggeredHook
 from numflow.hooks.triggers import HookTrigger, NoHookTrigger, StepHookTrigger, TimeHookTrigger
 
 __all__ = [
+    "CheckpointSaver",
+    "EarlyStopping",
+    "Evaluator",
+    "FeedFn",
+    "FinalOps",
     "Hook",
     "HookTrigger",
+    "LossLogger",
+    "NanGuard",
     "NoHookTrigger",
+    "ReduceOnPlateau",
     "SessionRunArgs",
     "SessionRunContext",
     "SessionRunResult",
     "StepHookTrigger",
+    "StepRateLogger",
+    "StopAfterSeconds",
     "StopAtStep",
+    "StopOnLossChange",
     "TensorLogger",
     "TimeHookTrigger",
     "TriggeredHook",
+    "create",
 ]

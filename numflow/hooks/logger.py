@@ -1,4 +1,4 @@
-"""Logging tensors."""
+"""Hooks that log."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node
+from numflow.hooks import lookup
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
@@ -31,9 +30,15 @@ def log(line: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
-def _one_line(value: Any) -> str:
+def one_line(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{tag} = {_short(np.asarray(value))}" for tag, value in values.items())
+
+
+def _short(array: Any) -> str:
+    if array.ndim == 0 and array.dtype.kind == "f":
+        return f"{array:.6g}"
     formatter: Any = {"float_kind": "{:.6g}".format}
-    text = np.array2string(np.asarray(value), separator=", ", threshold=6, formatter=formatter)
+    text = np.array2string(array, separator=", ", threshold=6, formatter=formatter)
     return " ".join(text.split())
 
 
@@ -52,11 +57,7 @@ class TensorLogger(TriggeredHook):
         formatter: Callable[[dict[str, Any]], str] | None = None,
     ) -> None:
         super().__init__(trigger, trigger_at_end)
-        if not isinstance(tensors, Mapping):
-            raise InvalidArgumentError(
-                f"TensorLogger takes a dict such as {{'loss': loss}}, not {tensors!r}."
-            )
-        self.tensors, self.formatter = dict(tensors), formatter
+        self.tensors, self.formatter = lookup.tagged(self, tensors), formatter
 
     def begin(self, graph: Graph) -> None:
         self.fetches = {tag: requests.find(graph, item) for tag, item in self.tensors.items()}
@@ -68,10 +69,47 @@ class TensorLogger(TriggeredHook):
             log(self.formatter(run_result.values))
             return
         since = "    N/A    " if elapsed is None else f"{elapsed[0]:9.3f} s"
-        values = ", ".join(f"{tag} = {_one_line(v)}" for tag, v in run_result.values.items())
-        log(f"step {step} ({since}) {values}")
+        log(f"step {step} ({since}) {one_line(run_result.values)}")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tensors travel as their names, to be found in the graph that is built elsewhere."""
-        names = {tag: x.name if isinstance(x, Node) else x for tag, x in self.tensors.items()}
-        return vars(self) | {"tensors": names, "fetches": None}
+        return vars(self) | {"tensors": lookup.as_names(self.tensors), "fetches": None}
+
+
+class LossLogger(TensorLogger):
+    """Logs `loss`, which by default is that of the graph's optimizer."""
+
+    def __init__(
+        self,
+        trigger: HookTrigger = StepHookTrigger(100),  # noqa: B008
+        trigger_at_end: bool = True,
+        *,
+        loss: Any = None,
+    ) -> None:
+        super().__init__({"loss": loss}, trigger, trigger_at_end)
+
+    def begin(self, graph: Graph) -> None:
+        self.fetches = {"loss": lookup.loss(self, graph, self.tensors["loss"])}
+
+
+class StepRateLogger(TriggeredHook):
+    """Logs and reports `steps_per_second`, the updates a second since its last firing.
+
+    The first firing only starts the clock, so that compiling is not counted.
+    """
+
+    _is_reporter = True
+
+    def __init__(
+        self,
+        trigger: HookTrigger = StepHookTrigger(100),  # noqa: B008
+        trigger_at_end: bool = True,
+    ) -> None:
+        super().__init__(trigger, trigger_at_end)
+
+    def on_trigger(
+        self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
+    ) -> None:
+        if elapsed and elapsed[0] > 0:
+            rate = {"steps_per_second": elapsed[1] / elapsed[0]}
+            log(f"step {step}: {one_line(rate)}")
+            session.report(rate)

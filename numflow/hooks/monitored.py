@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Mapping
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from numflow import discovery
 from numflow._memory import Array
-from numflow.errors import FailedPreconditionError, InvalidArgumentError
+from numflow.compiler.lower import Request
+from numflow.errors import FailedPreconditionError, UnavailableError
 from numflow.graph.graph import Graph
-from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
+from numflow.hooks import forecast
+from numflow.hooks.bare import BareSession, Training
+from numflow.hooks.logger import log
+from numflow.hooks.merged import MergedRun
 from numflow.hooks.registered import Registered
-from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
+from numflow.hooks.roster import Roster
+from numflow.hooks.run import SessionRunArgs, SessionRunContext
 from numflow.hooks.schedule import Schedule
+from numflow.runtime import options as run_options
 from numflow.runtime import requests
+from numflow.runtime.engine import Survey
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
 from numflow.runtime.session import Session, check_settings
 
+if TYPE_CHECKING:
+    from numflow.proto import RunMetadata, RunOptions
 
-class MonitoredSession(Session):
+RETRY_PAUSES = 0.0, 0.05, 0.2, 0.5, 2.0  # In seconds, for failures with no progress between them.
+
+
+class MonitoredSession(BareSession):
     """A session that calls `hooks`, and then installed plugins unless `plugins` is False.
 
-    Use it in a `with` block. The end of the data leaves the block quietly; any other exception
-    goes to the hooks' `on_error` and on to the caller.
+    A hook may be given by its name. Use the session in a `with` block. The end of the data leaves
+    the block quietly; any other exception goes to the hooks' `on_error` and on to the caller.
     """
+
+    _belongs_to_hooks = False
 
     def __init__(
         self,
@@ -39,21 +53,20 @@ class MonitoredSession(Session):
         seed: int | None = None,
     ) -> None:
         check_settings(graph, device, threads, seed)
-        if isinstance(hooks, str) or not isinstance(hooks, Iterable):
-            raise InvalidArgumentError(f"hooks must be a list of hooks, not {hooks!r}.")
-        self._hooks = [Registered(hook) for hook in hooks]
-        for name, plugin in (discovery.installed_plugins() if plugins else {}).items():
-            self._hooks.append(Registered(plugin() if isinstance(plugin, type) else plugin, name))
-        self._has_end = any(hook.has_end for hook in self._hooks)
+        self._roster = Roster(hooks, plugins)
         with graph:
-            self._tell("begin", graph=graph)
-        self._bare = Session(graph, device=device, threads=threads, seed=seed)
-        self._bare._belongs_to_hooks = True
-        self._engine = self._bare._engine
-        self._engine.listener = self._on_metrics
-        self._is_finished = False
+            self._roster.tell("begin", graph=graph)
+        engine = Session(graph, device=device, threads=threads, seed=seed)._engine
+        engine.parts |= self._roster.stateful()
+        super().__init__(engine, Training(self._on_metrics))
+        self._bare = BareSession(engine, self._training)
+        self._exhausted: StopIteration | None = None  # A hook's way to say that its data has ended.
+        self._failures, self._furthest_failure = 0, -1
         try:
-            self._tell("after_session_creation", session=self._bare)
+            try:
+                self._roster.open(self._bare)
+            except UnavailableError as error:
+                self._recover(error)
         except BaseException as error:
             self._finish(error)
             raise
@@ -64,30 +77,45 @@ class MonitoredSession(Session):
         engine = self._engine
         with engine.lock:
             if not (engine.is_closed or engine.stop_requests):
-                Schedule(self._hooks, engine.step)  # Asking may make a hook request the stop.
-            return bool(engine.is_closed or engine.stop_requests or engine.ended)
+                Schedule(self._roster.for_runs, engine.step)  # Asking may make a hook stop.
+            return bool(engine.is_closed or engine.stop_requests or self._training.ended)
 
     def run(
-        self, fetches: Any = None, feeds: Mapping[Any, Any] | None = None, *, targets: Any = ()
+        self,
+        fetches: Any = None,
+        feeds: Mapping[Any, Any] | None = None,
+        *,
+        targets: Any = (),
+        options: RunOptions | None = None,
+        run_metadata: RunMetadata | None = None,
     ) -> Any:
         """As `Session.run`, with the hooks that are due. After a stop, a run may not train."""
         engine = self._engine
+        if options is not None or run_metadata is not None:
+            run_options.check(options, run_metadata)
         request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
+        args = SessionRunArgs(fetches, feeds, targets, options, run_metadata is not None)
         with engine.lock:
             engine.catch_up(nodes or request.targets)
-            survey, schedule = engine.survey(request), Schedule(self._hooks, engine.step)
+            survey = engine.survey(request)
+            schedule = Schedule(self._roster.for_runs, engine.step)
             if survey.trains and engine.stop_requests:
                 raise FailedPreconditionError(
                     f"Training has been stopped at step {engine.step}, and this run would write a "
                     "variable. Check session.should_stop before each run."
                 )
-            args = SessionRunArgs(fetches, feeds, targets)
-            try:
-                return self._run_with(schedule.due(survey.advance), args, values, survey.advance)
-            except EndOfData as error:
-                if error.dataset in survey.draws:
-                    self._data_ended(error, survey.advance)
-                raise
+            while True:
+                try:
+                    due = schedule.due(survey.advance)
+                    results = self._run_with(due, args, request, survey, values, run_metadata)
+                    return requests.shape_results(fetches, nodes, results)
+                except EndOfData as error:
+                    if error.dataset in survey.draws:
+                        self._data_ended(error, survey.advance)
+                    raise
+                except UnavailableError as error:
+                    self._recover(error)
+                    schedule = Schedule(self._roster.for_runs, engine.step)
 
     def close(self) -> None:
         """Calls each hook's `end`, then frees the session."""
@@ -100,19 +128,32 @@ class MonitoredSession(Session):
         traceback: TracebackType | None,
     ) -> bool | None:
         is_end_of_data = isinstance(error, EndOfData) and error.is_callers
-        self._finish(None if is_end_of_data else error)
-        return is_end_of_data
+        is_clean = is_end_of_data or error is self._exhausted
+        self._finish(None if is_clean else error)
+        return is_clean
 
     def _continue(self, loop: Loop) -> None:
+        try:
+            self._advance(loop)
+        except StopIteration as error:
+            if error is not self._exhausted:
+                raise
+        except UnavailableError as error:
+            step = self._engine.step
+            self._recover(error)
+            loop.go_back(step - self._engine.step)
+
+    def _advance(self, loop: Loop) -> None:
+        """One run with the hooks that are due, or native runs until some hook is."""
         engine, request = self._engine, loop.requests[loop.position]
-        step, advance = engine.step, engine.survey(request).advance
-        schedule = Schedule(self._hooks, step)
+        step, survey = engine.step, engine.survey(request)
+        schedule = Schedule(self._roster.for_runs, step)
         if loop.is_over:
             return
-        if due := schedule.due(advance):
+        if due := schedule.due(survey.advance):
             targets = request.targets[0] if len(request.targets) == 1 else request.targets
             args = SessionRunArgs(None, loop.feeds or None, targets)
-            self._run_with(due, args, loop.feeds, advance, loop)
+            self._run_with(due, args, request, survey, loop.feeds, None, loop)
             return
         try:
             loop.run_natively(schedule.last_free_step(loop.advance), schedule.seconds_left())
@@ -120,88 +161,74 @@ class MonitoredSession(Session):
             if engine.step != step:
                 self._note_step(loop.feeds)
 
-    def _note_step(self, feeds: dict[Tensor, Array]) -> None:
-        """Keeps what a hook's last firing needs. The caller may reuse the arrays that it fed."""
-        if self._has_end:
-            self._engine.last_feeds = {x: array.copy() for x, array in feeds.items()}
-            self._engine.rewound = {}
-
-    def _data_ended(self, error: EndOfData, advance: int | None) -> None:
-        error.is_callers = True
-        if advance != 0 or not self.graph.optimizers:  # Else it is an evaluation's data.
-            self._engine.ended.add(error.dataset)
-
     def _run_with(
         self,
         hooks: list[Registered],
         args: SessionRunArgs,
-        own_feeds: dict[Tensor, Array],
-        advance: int | None,
+        request: Request,
+        survey: Survey,
+        feeds: dict[Tensor, Array],
+        metadata: RunMetadata | None,
         loop: Loop | None = None,
-    ) -> Any:
-        """One run that serves the caller and `hooks`. Returns the caller's fetches."""
+    ) -> list[Any]:
+        """One run that serves the caller and `hooks`. The caller's results come first."""
         engine = self._engine
         context = SessionRunContext(args, self._bare, engine.step)
-        context._can_advance = advance != 0
-        asked = [self._ask(hook, context) for hook in hooks]
-        feeds = self._merge_feeds(own_feeds, zip(hooks, asked, strict=True))
-        parties, step = [args, *asked], engine.step
-        own, *values = self._bare.run(
-            [party.fetches for party in parties],
-            feeds,
-            targets=[party.targets for party in parties],
-        )
-        if engine.step != step:
-            self._note_step(feeds)
-        if loop:
-            loop.count(1, engine.step != step)
-        for hook, value in zip(hooks, values, strict=True):
-            hook.call("after_session_run", run_context=context, run_result=SessionRunResult(value))
-        return own
+        context._can_advance, context._trains = survey.advance != 0, survey.trains
+        context._forecast = lambda: forecast.last_step(engine, self._roster.hooks, request, loop)
+        try:
+            run = MergedRun(hooks, context, request, feeds, metadata)
+            engine.catch_up()
+            step = engine.step
+            results = engine.run(run.request, list(run.feeds.values()))
+            has_advanced = engine.step != step
+            if has_advanced:
+                self._note_step(run.feeds)
+            if loop:
+                loop.count(1, has_advanced)
+            run.hand_out(results)
+        except StopIteration as error:
+            self._exhausted = error
+            self.request_stop()
+            raise
+        return results
 
-    def _ask(self, hook: Registered, context: SessionRunContext) -> SessionRunArgs:
-        args = hook.call("before_session_run", run_context=context)
-        if args is not None and not isinstance(args, SessionRunArgs):
-            raise InvalidArgumentError(
-                f"before_session_run of the hook {hook.name} gave {args!r}, not SessionRunArgs."
-            )
-        return args or SessionRunArgs()
+    def _note_step(self, feeds: dict[Tensor, Array]) -> None:
+        """Keeps what a hook's last firing needs. The caller may reuse the arrays that it fed."""
+        if self._roster.has_end:
+            self._training.last_feeds = {x: array.copy() for x, array in feeds.items()}
+            self._training.rewound = {}
 
-    def _merge_feeds(
-        self, own: dict[Tensor, Array], asked: Iterable[tuple[Registered, SessionRunArgs]]
-    ) -> dict[Tensor, Array]:
-        feeds, feeders = dict(own), dict.fromkeys(own, "the caller")
-        for hook, args in asked:
-            for x, array in requests.values_for(self.graph, args.feeds).items():
-                if x in feeds:
-                    complaint = f"is fed by both {feeders[x]} and the hook {hook.name}"
-                    raise InvalidArgumentError(explain(x, complaint))
-                feeds[x], feeders[x] = array, f"the hook {hook.name}"
-        return feeds
+    def _data_ended(self, error: EndOfData, advance: int | None) -> None:
+        error.is_callers = True
+        if advance != 0 or not self.graph.optimizers:  # Else it is an evaluation's data.
+            self._training.ended.add(error.dataset)
 
-    def _tell(self, spec: str, **arguments: Any) -> None:
-        for hook in self._hooks:
-            hook.call(spec, **arguments)
+    def _recover(self, error: UnavailableError) -> None:
+        """Goes back to the newest checkpoint, if any. Gives up if failures get no further."""
+        while True:
+            if self._engine.step > self._furthest_failure:
+                self._failures, self._furthest_failure = 0, self._engine.step
+            if self._failures == len(RETRY_PAUSES):
+                error.add_note(f"  and {len(RETRY_PAUSES)} attempts to recover got no further")
+                self._failures = 0
+                raise error
+            log(f"step {self._engine.step}: recovering from {error!r}")
+            time.sleep(RETRY_PAUSES[self._failures])
+            self._failures += 1
+            try:
+                return self._roster.open(self._bare)
+            except UnavailableError as again:
+                error = again
 
     def _on_metrics(self, metrics: dict[str, Any]) -> None:
-        self._tell("on_metrics", session=self._bare, step=self._engine.step, metrics=metrics)
+        for hook in self._roster.hooks:  # Each gets its own dict, to keep or change.
+            hook.call("on_metrics", session=self._bare, step=self._engine.step, metrics={**metrics})
 
     def _finish(self, error: BaseException | None) -> None:
-        """Every hook is closed. The first error wins, and carries the later ones as notes."""
-        with self._engine.lock, self._bare:
-            if self._is_finished or self._engine.is_closed:
+        with self._engine.lock:
+            if self._training.is_closing:
                 return
-            self._is_finished, first = True, error
-            for hook in self._hooks:
-                try:
-                    if error is None:
-                        hook.call("end", session=self._bare)
-                    else:
-                        hook.call("on_error", session=self._bare, error=error)
-                except Exception as failure:
-                    if first is None:
-                        first = failure
-                    elif failure is not first:
-                        first.add_note(f"  and on closing, the hook {hook.name} raised {failure!r}")
-            if first is not None and first is not error:
-                raise first
+            self._training.is_closing = True
+            with self._bare:
+                self._roster.close(self._bare, error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import warnings
 from typing import Any
 
 import pluggy
@@ -13,6 +14,8 @@ from numflow.hooks.spec import PROJECT, Hook, hookimpl
 from numflow.hooks.triggered import TriggeredHook
 
 _SPECS = [name for name in vars(Hook) if not name.startswith("_")]
+_STATE_METHODS = "state_dict", "load_state_dict"
+_STEPS_BEFORE_WARNING = 3
 _TENSORFLOW = {
     "after_create_session": "after_session_creation",
     "before_run": "before_session_run",
@@ -23,6 +26,8 @@ _DEFAULT_OPTIONS = getattr(hookimpl(lambda: None), f"{PROJECT}_impl")
 
 class _Manager(pluggy.PluginManager):
     def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
+        if name in _STATE_METHODS:  # They are called directly, marked or not.
+            return None
         options = super().parse_hookimpl_opts(plugin, name)
         if options is None and isinstance(plugin, Hook) and name in _SPECS:
             is_inherited = inspect.getattr_static(plugin, name) is vars(Hook)[name]
@@ -32,7 +37,7 @@ class _Manager(pluggy.PluginManager):
 
 def _refuse_misspellings(hook: Hook) -> None:
     """An unmarked method with nearly a hookspec's name would never be called."""
-    known = [*_SPECS, "on_trigger", "on_first_trigger"]
+    known = [*_SPECS, *_STATE_METHODS, "on_trigger", "on_first_trigger"]
     for name, _ in inspect.getmembers_static(type(hook), inspect.isfunction):
         near = difflib.get_close_matches(_TENSORFLOW.get(name, name), known, 1, cutoff=0.9)
         if near and near[0] != name and not name.startswith("_"):
@@ -49,7 +54,7 @@ class Registered:
     """
 
     def __init__(self, hook: object, name: str | None = None) -> None:
-        self.name = name or type(hook).__name__
+        self.hook, self.name = hook, name or type(hook).__name__
         if isinstance(hook, type):
             raise InvalidArgumentError(
                 f"Pass an instance of the hook {hook.__name__}, not the class."
@@ -71,11 +76,20 @@ class Registered:
             raise InvalidArgumentError(
                 f"{hook!r} is not a hook: subclass nf.hooks.Hook, or mark methods with nf.hookimpl."
             )
-        self.has_end = "end" in self._callers
-        self.is_scheduled = "next_due" in self._callers
-        self.sees_every_run = not self.is_scheduled and any(
-            spec in self._callers for spec in ("before_session_run", "after_session_run")
+        self.is_stateful = all(callable(getattr(hook, name, None)) for name in _STATE_METHODS)
+        self.is_scheduled = self.implements("next_due")
+        self.sees_every_run = not self.is_scheduled and (
+            self.implements("before_session_run") or self.implements("after_session_run")
         )
+        self.may_warn = name is not None  # Nobody chose to have an installed plugin in this job.
+        self._streak = 0, -2  # How many steps in a row it has been due on, and the last of them.
+
+    @property
+    def specs(self) -> list[str]:
+        return list(self._callers)
+
+    def implements(self, spec: str) -> bool:
+        return spec in self._callers
 
     def call(self, spec: str, **arguments: Any) -> Any:
         caller = self._callers.get(spec)
@@ -84,3 +98,15 @@ class Registered:
         except Exception as error:
             error.add_note(f"  in {spec} of the hook {self.name}")
             raise
+
+    def note_due_after(self, step: int) -> None:
+        """Warns once of an installed plugin that keeps the loop from staying native."""
+        length, last = self._streak
+        self._streak = length + step - last if step - last in (0, 1) else 1, step
+        if self.sees_every_run or self._streak[0] >= _STEPS_BEFORE_WARNING:
+            self.may_warn = False
+            warnings.warn(
+                f"The installed plugin {self.name!r} is due on every step, which slows training. "
+                "Give it a next_due that skips steps, or pass plugins=False.",
+                stacklevel=2,
+            )

@@ -33,6 +33,10 @@ class Schedule:
                 raise InvalidArgumentError(
                     f"next_due of the hook {hook.name} gave {due!r}, not a step or a deadline."
                 )
+            if hook.may_warn and (
+                hook.sees_every_run or self._steps.get(hook, math.inf) <= step + 1
+            ):
+                hook.note_due_after(step)
 
     def due(self, advance: int | None) -> list[Registered]:
         now = time.monotonic()

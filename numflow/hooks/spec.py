@@ -6,6 +6,7 @@ out arguments. An exception in one reaches the caller with a note that names the
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import pluggy
@@ -20,7 +21,18 @@ _hookspec = pluggy.HookspecMarker(PROJECT)
 
 
 class Hook:
-    """The hookspecs, and a base class whose methods need no `nf.hookimpl` marker."""
+    """The hookspecs, and a base class whose methods need no `nf.hookimpl` marker.
+
+    A hook that has both `state_dict()` and `load_state_dict(state)` is part of checkpoints. Its
+    state is made of JSON's types and NumPy arrays.
+    """
+
+    _is_reporter = False  # Its `end` comes first, while the hooks that listen are still open.
+
+    @_hookspec(firstresult=True)
+    def numflow_hooks(self) -> dict[str, Callable[..., Any]] | None:
+        """In an installed plugin: factories, by name, of hooks that are used only when named."""
+        return None
 
     @_hookspec
     def begin(self, graph: Graph) -> None:
@@ -28,7 +40,10 @@ class Hook:
 
     @_hookspec
     def after_session_creation(self, session: Session) -> None:
-        """Called when the variables have their values. `session` is bare: it calls no hooks."""
+        """Called when the variables have their values. `session` is bare: it calls no hooks.
+
+        It is called again after each recovery from an `UnavailableError`.
+        """
 
     @_hookspec(firstresult=True)
     def next_due(self, step: int) -> int | float | None:

@@ -2,36 +2,132 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
-from numflow._arguments import integer
+from numflow._arguments import integer, real
+from numflow.graph.graph import Graph
+from numflow.hooks import lookup
 from numflow.hooks.run import SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
+from numflow.hooks.triggered import Elapsed, TriggeredHook
+from numflow.hooks.triggers import HookTrigger, StepHookTrigger
 from numflow.runtime.session import Session
 
 
-class StopAtStep(Hook):
+class Stopper(Hook):
+    """A hook whose stop follows from the state, and so is taken back if a recovery goes back."""
+
+    _session: Session | None = None
+    _has_stopped = False
+
+    def after_session_creation(self, session: Session) -> None:
+        if self._has_stopped and session is self._session:
+            session._engine.stop_requests -= 1
+        self._session, self._has_stopped = session, False
+
+    def _stop(self) -> None:
+        # Only once: another request would end an evaluation that is under way.
+        if self._session is not None and not self._has_stopped:
+            self._has_stopped = True
+            self._session.request_stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_session": None}
+
+
+class StopAtStep(Stopper):
     """Stops when the global step reaches `last_step`. If it is there already, nothing trains."""
 
     def __init__(self, last_step: int) -> None:
         self.last_step = integer("last_step", last_step)
-        self._session: Session | None = None
 
     def after_session_creation(self, session: Session) -> None:
-        self._session = session
-        self.next_due(int(session.get(session.graph.global_step)))
+        super().after_session_creation(session)
+        self.next_due(session._engine.step)
 
     def next_due(self, step: int) -> int:
         # Checked whenever it is asked, because the step can also be set between runs.
-        if step >= self.last_step and self._session is not None:
-            self._session.request_stop()
-            self._session = None  # Another request would end an evaluation that is under way.
+        if step >= self.last_step:
+            self._stop()
         return self.last_step
 
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        self.next_due(int(run_context.session.get(run_context.session.graph.global_step)))
+        self.next_due(run_context.session._engine.step)
+
+
+class StopAfterSeconds(Hook):
+    """Stops after the first training run that starts `seconds` after the session opened."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = real("seconds", seconds)
+        self._deadline: float | None = None
+
+    def begin(self, graph: Graph) -> None:
+        self._deadline = time.monotonic() + self.seconds
+
+    def next_due(self, step: int) -> float | None:
+        return self._deadline
+
+    def after_session_run(
+        self, run_context: SessionRunContext, run_result: SessionRunResult
+    ) -> None:
+        if run_context._trains:
+            self._deadline = None
+            run_context.request_stop()
+
+
+class StopOnLossChange(Stopper, TriggeredHook):
+    """Stops once the loss has stayed level from one firing to the next, `patience` times in a row.
+
+    Level is a change of at most `absolute` + `relative` * |the earlier loss|. `loss` is by default
+    that of the graph's optimizer. A batch's loss is noisy: with batches, use `EarlyStopping`.
+    """
+
+    _previous: float | None
+    _level: int
+
+    def __init__(
+        self,
+        trigger: HookTrigger = StepHookTrigger(100),  # noqa: B008 (it is immutable)
+        *,
+        absolute: float = 0.0,
+        relative: float = 1e-4,
+        patience: int = 3,
+        loss: Any = None,
+    ) -> None:
+        super().__init__(trigger, trigger_at_end=False)
+        self.absolute, self.relative = real("absolute", absolute), real("relative", relative)
+        self.patience, self.loss = integer("patience", patience, 1), loss
+        self.load_state_dict({"previous": None, "level": 0})
+
+    def begin(self, graph: Graph) -> None:
+        self.fetches = lookup.loss(self, graph, self.loss)
+        self.load_state_dict({"previous": None, "level": 0})
+
+    def after_session_creation(self, session: Session) -> None:
+        super().after_session_creation(session)
+        if self._level >= self.patience:
+            self._stop()
+
+    def on_trigger(
+        self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
+    ) -> None:
+        old, self._previous = self._previous, run_result.values.item()
+        is_level = old is not None and (
+            abs(self._previous - old) <= self.absolute + self.relative * abs(old) < float("inf")
+        )
+        self._level = self._level + 1 if is_level else 0
+        if self._level >= self.patience:
+            self._stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"previous": self._previous, "level": self._level}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._previous, self._level = state["previous"], state["level"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_session": None}
+        return super().__getstate__() | {"loss": lookup.as_names(self.loss), "fetches": None}

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from numflow.errors import InvalidArgumentError
+from numflow.hooks.bare import BareSession
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
 from numflow.hooks.triggers import HookTrigger
@@ -65,8 +66,10 @@ class TriggeredHook(Hook):
             self._fire(step, run_result, run_context.session)
 
     def end(self, session: Session) -> None:
-        step, feeds = session._engine.step, session._engine.last_feeds
-        if self.trigger_at_end and feeds is not None and (not self._last or self._last[1] != step):
+        if not self.trigger_at_end or not isinstance(session, BareSession):
+            return
+        step, feeds = session._engine.step, session._training.last_feeds
+        if feeds is not None and (not self._last or self._last[1] != step):
             self._announce(SessionRunContext(SessionRunArgs(feeds=feeds), session, step))
             self._fire(step, SessionRunResult(session._replay(self.fetches)), session)
 

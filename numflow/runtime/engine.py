@@ -6,8 +6,8 @@ import collections
 import functools
 import secrets
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from numflow._memory import Array
 from numflow.backends.base import Device
@@ -16,15 +16,23 @@ from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Plan
 from numflow.errors import FailedPreconditionError
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, explain
+from numflow.graph.node import Node, ancestors, explain, predecessors
 from numflow.graph.tensor import Tensor
-from numflow.ops import state
+from numflow.ops import sources, state
 from numflow.runtime.executable import Executable
 
 V = TypeVar("V")
 Turns = tuple[tuple[Request, int], ...]  # The runs of a cycle, each with how often it repeats.
+# Given the nodes that a run needs, the checks that are to join it.
+Guard = Callable[[Sequence[Node]], Iterable[Node]]
 
 CACHE_ENTRIES = 64
+_INPUTS = sources.PLACEHOLDER, state.DRAW
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> None: ...
 
 
 class Survey(NamedTuple):
@@ -32,13 +40,16 @@ class Survey(NamedTuple):
 
     trains: bool
     advance: int | None  # The most that it adds to the global step, if that is known.
+    always_advances: bool
     draws: frozenset[Node]
 
 
 def _survey(request: Request) -> Survey:
     pruned = Pruned(request)
     draws = frozenset(node for node in pruned.nodes if node.op is state.DRAW)
-    return Survey(bool(pruned.writes), pruned.advance, draws)
+    steps = pruned.writes.get(request.graph.global_step, [])
+    has_predicate = any(len(write.inputs) > 2 for write in steps)
+    return Survey(bool(pruned.writes), pruned.advance, bool(steps) and not has_predicate, draws)
 
 
 def _recall(cache: collections.OrderedDict[Any, V], key: Hashable, make: Callable[[], V]) -> V:
@@ -62,10 +73,10 @@ class Engine:
         self.graph, self.device, self.lock = graph, device, threading.RLock()
         self.is_closed = False
         self.stop_requests = 0
-        self.ended: set[Node | None] = set()  # The draws of training data that has run out.
-        self.last_feeds: dict[Tensor, Array] | None = None  # Of the last monitored step.
-        self.rewound: dict[Tensor, Any] = {}  # Data positions as that step left them, if undone.
-        self.listener: Callable[[dict[str, Any]], None] | None = None
+        self.parts: dict[str, Stateful] = {}  # What else goes into checkpoints.
+        self.guards: list[Guard] = []
+        self.cycle: tuple[int, ...] | None = None  # The length and position of an unfinished cycle.
+        self.cycle_to_resume: tuple[int, ...] | None = None  # The same, from a checkpoint.
         self._seed = next(s for s in (seed, graph._seed, secrets.randbits(63)) if s is not None)
         self._surveys: collections.OrderedDict[Request, Survey] = collections.OrderedDict()
         self._plans: collections.OrderedDict[Request, Plan] = collections.OrderedDict()
@@ -137,9 +148,14 @@ class Engine:
         results = self._latest[1].run(())
         return results[0] if results else None
 
+    def add_guard(self, guard: Guard) -> None:
+        if guard not in self.guards:
+            self.guards.append(guard)
+            self._forget()
+
     def close(self) -> None:
         self.device.require_idle()
-        self.is_closed, self.last_feeds, self.listener = True, None, None
+        self.is_closed = True
         self._forget()
         self.device.close()
 
@@ -149,7 +165,21 @@ class Engine:
         self._latest = None
 
     def _plan(self, request: Request) -> Plan:
-        return _recall(self._plans, request, lambda: compile_plan(request))
+        return _recall(self._plans, request, lambda: compile_plan(self._guarded(request)))
+
+    def _guarded(self, request: Request) -> Request:
+        """With the guards' checks, but for any that would need another feed or draw."""
+        if not self.guards or request.dry:
+            return request
+        run = Pruned(request)
+        known = set(run.nodes)
+
+        def adds_no_input(check: Node) -> bool:
+            new = ancestors([check], lambda n: () if n in run.fed else predecessors(n))
+            return all(n in known or n in run.fed or n.op not in _INPUTS for n in new)
+
+        checks = [c for guard in self.guards for c in guard(run.running) if adds_no_input(c)]
+        return request._replace(targets=(*request.targets, *checks))
 
     def _initialise(self, variable: state.Variable) -> None:
         shape: Any = variable.shape

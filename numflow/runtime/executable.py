@@ -12,7 +12,7 @@ from numflow.backends.base import TIME_SLICE_SECONDS, Device, Exit
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn
 from numflow.compiler.plan import Plan
-from numflow.errors import InvalidArgumentError, NumflowError, OutOfRangeError
+from numflow.errors import InvalidArgumentError, NonFiniteError, NumflowError, OutOfRangeError
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor
 
@@ -78,14 +78,21 @@ class Executable:
                     position, max_runs, max_updates, max_step, seconds
                 )
                 if exit_ == _FAULT:
-                    check, value, limit = program.fault()
-                    complaint = check.attrs["message"].format(value=value, limit=limit)
-                    raise InvalidArgumentError(explain(check, complaint))
+                    raise self._failure(*program.fault())
                 if runs:
                     return runs, updates, self._fetched(choice) if self._fetches else []
                 self._bind_next_batch(self._order[position])
         finally:
             device.is_busy = False
+
+    def _failure(self, check: Tensor, value: int, limit: int) -> NumflowError:
+        if check.source is not None and check.source.attrs.get("guards_update"):
+            return NonFiniteError(
+                f"{check.source.attrs['message']} at step {self._device.step + 1}; that update "
+                f"was not made.\n  built at {check.origin}"
+            )
+        complaint = check.attrs["message"].format(value=value, limit=limit)
+        return InvalidArgumentError(explain(check, complaint))
 
     def _fetched(self, choice: int) -> list[Any]:
         return self._program.results(list(self._turns[0].variants.values())[choice].fetches)

@@ -32,6 +32,7 @@ class Loop:
         in_hook: bool,
     ) -> None:
         self.engine, self.turns, self.feeds = engine, turns, feeds
+        self.has_limit = steps is not None
         self.limit = INT64_MAX if steps is None else integer("steps", steps)
         self.requests = [request for request, repeat in turns for _ in range(repeat)]
         surveys = [engine.survey(request) for request, _ in turns]
@@ -45,6 +46,7 @@ class Loop:
         trains = self.advance != 0 if in_hook else any(survey.trains for survey in surveys)
         self._stops_ignored = 0 if trains else engine.stop_requests
         self.position = self.done = 0
+        self._resume_cycle()
         self._gave_way = time.monotonic()
 
     @property
@@ -54,6 +56,21 @@ class Loop:
     def count(self, runs: int, updates: int) -> None:
         self.position = (self.position + runs) % len(self.requests)
         self.done += runs if self.advance == 0 else updates
+        if len(self.requests) > 1:
+            goes_on = self.done < self.limit
+            self.engine.cycle = (len(self.requests), self.position) if goes_on else None
+
+    def go_back(self, steps: int) -> None:
+        """The session has gone back to a checkpoint, and `steps` are to be made again."""
+        if steps and self.advance:
+            self.done -= steps // self.advance
+            self.position = 0
+        self._resume_cycle()
+
+    def _resume_cycle(self) -> None:
+        if len(self.requests) > 1 and self.engine.cycle_to_resume:
+            (length, position), self.engine.cycle_to_resume = self.engine.cycle_to_resume, None
+            self.position = position if length == len(self.requests) else 0
 
     def run_natively(self, max_step: int = INT64_MAX, seconds: float = TIME_SLICE_SECONDS) -> None:
         """One or more runs, until the step reaches `max_step` or the time is up."""

@@ -88,13 +88,13 @@ def values_for(graph: Graph, values: Any) -> dict[Tensor, Array]:
 
 
 def prepare(
-    graph: Graph, fetches: Any, feeds: Any, targets: Any, dry: bool = False
+    graph: Graph, fetches: Any, feeds: Any, targets: Any
 ) -> tuple[Request, tuple[Node, ...], dict[Tensor, Array]]:
     """The arguments of a run as its request, the fetched nodes in order, and the feeds."""
     nodes, values = find_all(graph, fetches), values_for(graph, feeds)
     tensors = tuple([node for node in nodes if isinstance(node, Tensor)])
     others = (*find_all(graph, targets), *[node for node in nodes if not isinstance(node, Tensor)])
-    return Request(graph, tensors, others, tuple(values), dry), nodes, values
+    return Request(graph, tensors, others, tuple(values)), nodes, values
 
 
 def make_turns(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> Turns:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from numflow import _nest
 from numflow._arguments import integer, optional_seed
@@ -12,10 +13,16 @@ from numflow.backends import devices
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node
-from numflow.runtime import requests
+from numflow.graph.tensor import Tensor
+from numflow.runtime import checkpoints, requests
+from numflow.runtime import options as run_options
+from numflow.runtime.checkpoint_file import as_path
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
+
+if TYPE_CHECKING:
+    from numflow.proto import RunMetadata, RunOptions
 
 MAX_THREADS = 1024
 
@@ -48,7 +55,13 @@ class Session:
         return self._engine.graph
 
     def run(
-        self, fetches: Any = None, feeds: Mapping[Any, Any] | None = None, *, targets: Any = ()
+        self,
+        fetches: Any = None,
+        feeds: Mapping[Any, Any] | None = None,
+        *,
+        targets: Any = (),
+        options: RunOptions | None = None,
+        run_metadata: RunMetadata | None = None,
     ) -> Any:
         """Runs once, and returns the values of `fetches` in the same nesting.
 
@@ -57,14 +70,18 @@ class Session:
         would compute them. A run that fails changes nothing.
         """
         engine = self._engine
-        is_alone = (
-            feeds is None and isinstance(fetches, Node) and type(targets) is tuple and not targets
-        )
-        if is_alone and fetches.graph is engine.graph:
+        if options is not None or run_metadata is not None:
+            run_options.check(options, run_metadata)
+        elif feeds is None and isinstance(fetches, Node) and type(targets) is tuple and not targets:
+            requests.find(engine.graph, fetches)
             with engine.lock:
                 engine.catch_up((fetches,))
                 return engine.run_alone(fetches)
-        return self._run(fetches, feeds, targets, dry=False)
+        request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
+        with engine.lock:
+            engine.catch_up(nodes or request.targets)
+            results = engine.run(request, list(values.values()))
+        return requests.shape_results(fetches, nodes, results)
 
     def loop(
         self, targets: Any, steps: int | None = None, feeds: Mapping[Any, Any] | None = None
@@ -91,7 +108,7 @@ class Session:
             if error.dataset not in loop.draws:
                 raise
             self._data_ended(error, loop.advance)
-        return loop.done
+        return max(loop.done, 0)
 
     def get(self, variables: Any) -> Any:
         """Copies of the current values of `variables` (or their names), in the same nesting."""
@@ -121,15 +138,48 @@ class Session:
                 f"The graph does not read {dataset!r}; pass the dataset whose next() was called."
             )
         with engine.lock:
-            counter = draw.inputs[0]
-            engine.rewound.setdefault(counter, self.get(counter))
-            engine.ended.discard(draw)
-            engine.write({counter: 0})
+            engine.catch_up((draw,))
+            self._rewinding(draw)
+            engine.write({draw.inputs[0]: 0})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint: all variables, data positions, random counters and hooks' state.
+
+        What was at `path` is replaced only once the new file is whole.
+        """
+        with self._engine.lock:
+            self._engine.catch_up()
+            checkpoints.save(self._engine, as_path(path))
+
+    def restore(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        variables: Any = None,
+        rename: checkpoints.Rename = None,
+        strict: bool = True,
+    ) -> checkpoints.Restored:
+        """Reads a checkpoint, the newest sound one in a folder, or anyone's safetensors weights.
+
+        Returns `(missing, unused)`: the names of the variables that got no value, and of the
+        file's arrays that nothing took. If it fails, nothing has changed.
+
+        Args:
+            variables: Restores only these. By default a checkpoint restores all that `save` wrote,
+                and other files the model's variables, without the step or optimizers' state.
+            rename: A dict or function from a name in the file to a variable, its name, or `None`.
+            strict: Makes it an error for a variable to get no value.
+        """
+        file, contents = checkpoints.find(as_path(path))
+        with self._engine.lock:
+            self._engine.catch_up()
+            result = checkpoints.restore(self._engine, file, contents, variables, rename, strict)
+            if contents.notes is not None and variables is None:
+                self._resumed()
+        return result
 
     def report(self, metrics: Mapping[str, Any]) -> None:
         """Passes `metrics` to the `on_metrics` of each hook, if there are hooks."""
-        if listener := self._engine.listener:
-            listener(dict(metrics))
 
     def request_stop(self) -> None:
         """Ends any loop that is running, and any later one that trains. Any thread may call it."""
@@ -152,30 +202,17 @@ class Session:
         self.close()
         return None
 
-    def _run(self, fetches: Any, feeds: Any, targets: Any, dry: bool) -> Any:
-        engine = self._engine
-        request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets, dry)
-        with engine.lock:
-            engine.catch_up(nodes or request.targets)
-            results = engine.run(request, list(values.values()))
-        return requests.shape_results(fetches, nodes, results)
-
-    def _replay(self, fetches: Any) -> Any:
-        """A run that writes nothing, on the batch and the feeds of the last monitored step."""
-        engine = self._engine
-        with engine.lock:
-            now = {counter: self.get(counter) for counter in engine.rewound}
-            try:
-                engine.write(engine.rewound)
-                return self._run(fetches, engine.last_feeds, (), dry=True)
-            finally:
-                engine.write(now)
-
     def _continue(self, loop: Loop) -> None:
         loop.run_natively()
 
     def _data_ended(self, error: EndOfData, advance: int | None) -> None:
         """The data of a loop's own targets has ended."""
+
+    def _rewinding(self, draw: Tensor) -> None:
+        """A dataset is about to go back to its start."""
+
+    def _resumed(self) -> None:
+        """All state has come from a checkpoint."""
 
 
 def check_settings(

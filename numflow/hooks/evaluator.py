@@ -1,0 +1,119 @@
+"""Measuring the model on other data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from numflow import _nest
+from numflow.compiler.lower import Pruned, Request
+from numflow.errors import InvalidArgumentError
+from numflow.graph.graph import Graph
+from numflow.graph.node import explain
+from numflow.graph.tensor import Tensor
+from numflow.hooks import logger, lookup
+from numflow.hooks.run import SessionRunResult
+from numflow.hooks.triggered import Elapsed, TriggeredHook
+from numflow.hooks.triggers import HookTrigger
+from numflow.ops import sources, state
+from numflow.runtime import requests
+from numflow.runtime.session import Session
+
+
+class Evaluator(TriggeredHook):
+    """Averages `metrics` over one epoch of the dataset that they come from, and reports them.
+
+    `metrics` is a dict from names to tensors. All elements of a tensor count alike, and a scalar
+    counts as the mean of its batch. A pair `(values, weights)` gives a weighted mean. Metrics that
+    read no dataset, such as those of `feeds`, take one run. No data position or counter moves.
+
+    Attributes:
+        values: The latest results.
+    """
+
+    _is_reporter = True
+
+    def __init__(
+        self,
+        metrics: Mapping[str, Any],
+        trigger: HookTrigger,
+        trigger_at_end: bool = True,
+        *,
+        feeds: Mapping[Any, Any] | None = None,
+        log: bool = True,
+    ) -> None:
+        super().__init__(trigger, trigger_at_end)
+        self.metrics, self.feeds, self.log = lookup.tagged(self, metrics), feeds, log
+        self.values: dict[str, float] = {}
+
+    def begin(self, graph: Graph) -> None:
+        self.values, self._feeds = {}, requests.values_for(graph, self.feeds)
+        self._parts = {name: _parts(graph, name, item) for name, item in self.metrics.items()}
+        tensors = tuple(_nest.leaves(self._parts))
+        run = Pruned(Request(graph, tensors, (), tuple(self._feeds)))
+        for variable in run.writes:
+            raise InvalidArgumentError(explain(variable, "would be written by an Evaluator"))
+        draws = {node for node in run.nodes if node.op is state.DRAW}
+        self._counters = [draw.inputs[0] for draw in draws]
+        readers = [(data, *reader) for data, reader in graph._readers.items() if reader[0] in draws]
+        if len(readers) > 1:
+            raise InvalidArgumentError(f"An Evaluator reads one dataset, not {len(readers)}.")
+        self._batches, self._rows, self._start = 1, None, {}
+        for dataset, draw, batch in readers:
+            if draw in graph._trained:
+                raise InvalidArgumentError(
+                    f"The Evaluator's metrics read {dataset!r}, which is training data. Call the "
+                    "model on a batch of another Dataset, or feed the batch."
+                )
+            if not dataset.steps_per_epoch:
+                raise InvalidArgumentError(f"The Evaluator's {dataset!r} has no batch.")
+            first = _nest.leaves(batch)[0]
+            self._batches, self._start = dataset.steps_per_epoch, {draw.inputs[0]: 0}
+            self._rows = sources.size_of(first, 0) if first.shape[:1] == (None,) else None
+
+    def on_trigger(
+        self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
+    ) -> None:
+        totals = np.zeros((len(self._parts), 2))
+        positions = dict(zip(self._counters, session.get(self._counters), strict=True))
+        try:
+            session.set(self._start)
+            with np.errstate(all="ignore"):
+                for _ in range(self._batches):
+                    rows, *batch = session.run([self._rows, *self._parts.values()], self._feeds)
+                    for total, parts in zip(totals, batch, strict=True):
+                        total += _sums(1 if rows is None else rows, *parts)
+                means = [float(total / weight) for total, weight in totals]
+        finally:
+            session.set(positions)
+        self.values = dict(zip(self._parts, means, strict=True))
+        if self.log:
+            logger.log(f"step {step}: {logger.one_line(self.values)}")
+        session.report(self.values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        found = dict.fromkeys(("_feeds", "_parts", "_counters", "_rows", "_start"))
+        given = {
+            "metrics": lookup.as_names(self.metrics),
+            "feeds": lookup.keys_as_names(self.feeds),
+        }
+        return vars(self) | found | given
+
+
+def _parts(graph: Graph, name: str, metric: Any) -> list[Tensor]:
+    parts = metric if isinstance(metric, tuple | list) else [metric]
+    if len(parts) not in (1, 2):
+        raise InvalidArgumentError(f"The metric {name!r} must be a tensor, or (values, weights).")
+    return [lookup.tensor(graph, part) for part in parts]
+
+
+def _sums(rows: int, values: Any, weights: Any = None) -> tuple[Any, Any]:
+    """What one batch adds to a metric's total and to its weight."""
+    if weights is None:
+        if values.ndim:
+            return values.sum(dtype=np.float64), values.size
+        return float(values) * rows, rows
+    values, weights = np.broadcast_arrays(values, np.float64(weights))
+    return np.where(weights != 0, values * weights, 0).sum(), weights.sum()

@@ -1,0 +1,52 @@
+"""The tensors that built-in hooks are given. They pickle as names, to be found in another graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from numflow import _nest
+from numflow.errors import FailedPreconditionError, InvalidArgumentError
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, explain
+from numflow.graph.tensor import Tensor, type_of
+from numflow.runtime import requests
+
+
+def as_names(nest: Any) -> Any:
+    return _nest.map_leaves(lambda x: x.name if isinstance(x, Node) else x, nest)
+
+
+def keys_as_names(feeds: Mapping[Any, Any] | None) -> dict[str, Any] | None:
+    return None if feeds is None else {as_names(x): value for x, value in feeds.items()}
+
+
+def tagged(hook: object, tensors: Any) -> dict[str, Any]:
+    if not isinstance(tensors, Mapping):
+        raise InvalidArgumentError(
+            f"{type(hook).__name__} takes a dict such as {{'loss': loss}}, not {tensors!r}."
+        )
+    return dict(tensors)
+
+
+def tensor(graph: Graph, item: Any) -> Tensor:
+    node = requests.find(graph, item)
+    if not isinstance(node, Tensor):
+        raise InvalidArgumentError(explain(node, "is an operation, and has no value"))
+    return node
+
+
+def loss(hook: object, graph: Graph, given: Any) -> Tensor:
+    """`given`, or else the one loss that the graph's optimizers minimise."""
+    if given is None:
+        losses = list(dict.fromkeys(o.loss for o in graph.optimizers if o.loss is not None))
+        if len(losses) != 1:
+            raise FailedPreconditionError(
+                f"{type(hook).__name__} needs loss=: the graph's optimizers have {len(losses)} "
+                "losses, not one."
+            )
+        [given] = losses
+    found = tensor(graph, given)
+    if any(size != 1 for size in found.shape):
+        raise InvalidArgumentError(explain(found, f"is {type_of(found)}, but a loss is a scalar"))
+    return found

@@ -1,0 +1,74 @@
+"""A session's hooks, in the order in which each phase calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from numflow import discovery
+from numflow.errors import InvalidArgumentError
+from numflow.graph.graph import Names
+from numflow.hooks import named
+from numflow.hooks.registered import Registered
+from numflow.hooks.saver import CheckpointSaver, restore_newest
+from numflow.hooks.spec import Hook
+from numflow.hooks.triggered import TriggeredHook
+from numflow.runtime.engine import Stateful
+from numflow.runtime.session import Session
+
+
+class Roster:
+    """As listed, then installed plugins by name. Savers come last, to see what the others did."""
+
+    def __init__(self, hooks: Iterable[Any], with_plugins: bool) -> None:
+        if isinstance(hooks, str) or not isinstance(hooks, Iterable):
+            raise InvalidArgumentError(f"hooks must be a list of hooks, not {hooks!r}.")
+        listed = [named.make(h, {}, with_plugins) if isinstance(h, str) else h for h in hooks]
+        installed = discovery.installed_plugins() if with_plugins else []
+        found = [*map(Registered, listed), *(Registered(p.instance(), p.name) for p in installed)]
+        self.hooks = sorted(found, key=lambda x: isinstance(x.hook, CheckpointSaver))
+        self._savers = [x.hook for x in found if isinstance(x.hook, CheckpointSaver)]
+        self.for_runs = [x for x in self.hooks if x.is_scheduled or x.sees_every_run]
+        self.has_end = any(x.implements("end") for x in self.hooks)
+
+    def stateful(self) -> dict[str, Stateful]:
+        """By their names in a checkpoint: hooks of one class are told apart by their order."""
+        names = Names()
+        hooks: list[Any] = [x for x in self.hooks if x.is_stateful]
+        return {f"hooks/{names.claim(x.name)}": x.hook for x in hooks}
+
+    def tell(self, spec: str, **arguments: Any) -> None:
+        for hook in self.hooks:
+            hook.call(spec, **arguments)
+
+    def open(self, session: Session) -> None:
+        """At the start, and after each failure that is recovered from."""
+        restore_newest(self._savers, session)
+        for x in self.hooks:
+            if isinstance(x.hook, TriggeredHook):
+                x.hook._last = None
+        self.tell("after_session_creation", session=session)
+
+    def close(self, session: Session, error: BaseException | None) -> None:
+        """Every hook is closed. The first error wins, and carries the later ones as notes."""
+        first = error
+        in_order = sorted(self.hooks, key=lambda x: not _is_reporter(x.hook))
+        for hook in () if session._engine.is_closed else self.hooks if error else in_order:
+            try:
+                if error is None:
+                    hook.call("end", session=session)
+                else:
+                    hook.call("on_error", session=session, error=error)
+            except BaseException as failure:
+                if first is None:
+                    first = failure
+                elif failure is not first:
+                    first.add_note(f"  and on closing, the hook {hook.name} raised {failure!r}")
+        for saver in self._savers:
+            saver._release(session)
+        if first is not None and first is not error:
+            raise first
+
+
+def _is_reporter(hook: object) -> bool:
+    return isinstance(hook, Hook) and hook._is_reporter

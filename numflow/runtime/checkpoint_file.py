@@ -1,0 +1,147 @@
+"""The checkpoint format: safetensors, with a version, a checksum and some JSON in its metadata."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from numflow import _memory
+from numflow._memory import Array
+from numflow.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+)
+
+VERSION = 1
+DRAFT_SUFFIX = ".part"
+_VERSION, _CHECKSUM, _NOTES = "numflow.version", "numflow.checksum", "numflow.notes"
+_PLAIN_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{k}{n}" for k in "IU" for n in (8, 16, 32, 64))}
+
+
+class Contents(NamedTuple):
+    """`notes` is `None` for a file that numflow did not write."""
+
+    arrays: Mapping[str, Array]
+    notes: dict[str, Any] | None
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InvalidArgumentError(f"Expected a path, not {path!r}.")
+    return Path(path).expanduser()
+
+
+@contextlib.contextmanager
+def explaining(action: str) -> Iterator[None]:
+    """Reports the system's refusal as the failure to do `action`."""
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot {action}: {error.strerror or error}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise ResourceExhaustedError(message) from error
+        if isinstance(error, FileNotFoundError):
+            raise NotFoundError(message) from error
+        raise FailedPreconditionError(message) from error
+
+
+def _checksum(arrays: Mapping[str, Array], version: str, notes: str) -> str:
+    """It must stay the same in later versions, so that a newer file is told from a damaged one."""
+    digest = hashlib.sha256(json.dumps([version, notes]).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def write(path: Path, arrays: dict[str, Array], notes: dict[str, Any]) -> None:
+    """The file is whole and on the disk before it takes the place of what was at `path`."""
+    if "__metadata__" in arrays:
+        raise InvalidArgumentError("Safetensors cannot hold a variable named '__metadata__'.")
+    _memory.require(sum(array.nbytes for array in arrays.values()), "Saving {}.".format)
+    metadata = {_VERSION: str(VERSION), _NOTES: json.dumps(notes)}
+    metadata[_CHECKSUM] = _checksum(arrays, metadata[_VERSION], metadata[_NOTES])
+    try:
+        content = safetensors.numpy.save(arrays, metadata)
+    except (SafetensorError, UnicodeError) as error:
+        raise InvalidArgumentError(f"Cannot save {path}: {error}.") from None
+    with explaining(f"save {path}"):
+        path = path.resolve()
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{DRAFT_SUFFIX}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+class _Lazy(Mapping[str, Array]):
+    """Reads only the arrays that are asked for: a model may need a few of a large file's."""
+
+    def __init__(self, path: Path, file: Any) -> None:
+        self._path, self._file, self._names = path, file, dict.fromkeys(file.keys())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, name: str) -> Array:
+        dtype = self._file.get_slice(name).get_dtype()
+        if dtype == "BF16":
+            import ml_dtypes  # noqa: F401 (it teaches NumPy the dtype)
+
+            return np.asarray(self._file.get_tensor(name), np.float32)
+        if dtype not in _PLAIN_DTYPES:
+            raise InvalidArgumentError(f"{name!r} in {self._path} is {dtype}, which is not read.")
+        return np.asarray(self._file.get_tensor(name))
+
+
+def read(path: Path) -> Contents:
+    """Raises `DataLossError` for a file that is damaged, or is not safetensors."""
+    with explaining(f"read {path}"):
+        size = path.stat().st_size
+        if not path.is_file():
+            raise InvalidArgumentError(f"Cannot read {path}: it is not a regular file.")
+        path.open("rb").close()  # Safetensors reports a file that may not be read as missing.
+        try:
+            file: Any = safe_open(path, "numpy")
+        except SafetensorError as error:
+            raise DataLossError(f"{path} is damaged, or is not safetensors: {error}.") from None
+    metadata, arrays = file.metadata() or {}, _Lazy(path, file)
+    if not {_VERSION, _CHECKSUM, _NOTES} & metadata.keys():
+        return Contents(arrays, None)
+    _memory.require(size, lambda complaint: f"Reading {path} {complaint}.")
+    version, notes, whole = metadata.get(_VERSION, ""), metadata.get(_NOTES, ""), dict(arrays)
+    if metadata.get(_CHECKSUM) != _checksum(whole, version, notes):
+        raise DataLossError(f"{path} is damaged: its checksum does not match.")
+    if version != str(VERSION):
+        raise FailedPreconditionError(
+            f"{path} has format version {version}, and this numflow reads up to {VERSION}. "
+            "Upgrade numflow."
+        )
+    return Contents(whole, json.loads(notes))

@@ -1,0 +1,72 @@
+"""Gradients against finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import numflow as nf
+from numflow._arguments import integer, real
+from numflow._memory import Array
+from numflow.errors import InvalidArgumentError
+
+_MAX_PROBES = 200  # For each input. A larger one is probed at a sample of its elements.
+
+
+def check_gradients(
+    function: Callable[..., nf.Tensor],
+    *inputs: Any,
+    order: int = 1,
+    step: float = 1e-6,
+    rtol: float = 1e-4,
+    atol: float = 1e-6,
+) -> None:
+    """Raises `AssertionError` unless the gradients of `function` match central differences.
+
+    `function` gets a tensor for each of `inputs`, in a graph of its own. Float inputs are made
+    float64 and differentiated, up to `order` times. Keep them away from kinks, such as relu's at 0.
+    """
+    order, step = integer("order", order, 1), real("step", step)
+    arrays = [np.array(x) for x in inputs]
+    arrays = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays]
+    floats = [i for i, x in enumerate(arrays) if x.dtype.kind == "f"]
+    if not floats:
+        raise InvalidArgumentError("check_gradients needs an input of floats, such as 1.0.")
+    rng = np.random.default_rng(0)
+    with nf.Graph(seed=0) as graph, nf.Session(graph) as session:
+        xs = [nf.placeholder(x.dtype, x.shape) for x in arrays]
+        feeds, ys = dict(zip(xs, arrays, strict=True)), [function(*xs)]
+        if not isinstance(ys[0], nf.Tensor) or ys[0].dtype != np.float64:
+            raise InvalidArgumentError(
+                f"check_gradients needs a float64 result, not {ys[0]!r}; give layers that dtype."
+            )
+        # A write that depends on the result makes its random ops repeat their draws.
+        nf.Variable(np.float64(0), trainable=False).assign(nf.sum(ys[0]))
+        for nth in range(1, order + 1):
+            # Random weights, because errors can cancel in a plain sum, as they do for a softmax.
+            weights = [rng.standard_normal(np.shape(y)) for y in session.run(ys, feeds)]
+            total: Any = sum(nf.sum(y * w) for y, w in zip(ys, weights, strict=True))
+            found = zip(floats, nf.gradients(total, [xs[i] for i in floats]), strict=True)
+            ys = [nf.zeros_like(xs[i]) if y is None else y for i, y in found]
+            for i, claimed in zip(floats, session.run(ys, feeds), strict=True):
+                for flat in rng.permutation(claimed.size)[:_MAX_PROBES]:
+                    at = tuple(map(int, np.unravel_index(flat, claimed.shape)))
+                    slope = _slope(session, total, feeds, arrays[i], at, step)
+                    if not abs(claimed[at] - slope) <= atol + rtol * abs(slope):
+                        raise AssertionError(
+                            f"The gradient of order {nth} for input {i} at {list(at)} is "
+                            f"{claimed[at]:.8g}, but differences give {slope:.8g}."
+                        )
+
+
+def _slope(
+    session: nf.Session, y: nf.Tensor, feeds: Any, x: Array, at: tuple[int, ...], step: float
+) -> float:
+    middle, ends = x[at], []
+    step *= max(abs(middle), 1)
+    for x[at] in middle + step, middle - step:
+        ends.append(float(session.run(y, feeds)))
+    x[at] = middle
+    return (ends[0] - ends[1]) / (2 * step)
