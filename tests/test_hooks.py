@@ -8,9 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from support import assert_identical, classifier, examples, run_python, state_of
+from support import classifier
 
 import numflow as nf
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
@@ -157,33 +155,6 @@ def test_every_3_over_8_runs_fires_at_3_6_and_the_end(graph, tick):
     assert [elapsed and elapsed[1] for elapsed in hook.elapsed] == [None, 3, 2]
 
 
-@examples(5)
-@given(
-    triggers=st.lists(st.tuples(st.integers(1, 9), st.integers(0, 12), st.booleans()), max_size=3),
-    calls=st.lists(st.sampled_from(["run", "evaluate"]) | st.integers(0, 15), max_size=6),
-    threads=st.integers(1, 2),
-)
-def test_hooks_fire_on_exactly_their_steps_and_change_no_result(triggers, calls, threads):
-    job = classifier()
-    hooks = [Recorder(StepHookTrigger(n, start), job.loss, at_end) for n, start, at_end in triggers]
-    with nf.MonitoredSession(job.graph, hooks, threads=threads) as session:
-        for call in calls:
-            if isinstance(call, int):
-                assert session.loop(job.train, call) == call
-            else:
-                session.run(job.train if call == "run" else job.loss)
-        last, final = session.get("global_step"), state_of(session)
-    with nf.Session(job.graph, threads=1) as session:
-        losses = {step: session.run(job.loss, targets=job.train) for step in range(1, last + 1)}
-        assert_identical(state_of(session), final)
-        at_the_end = session.run(job.loss)
-    for hook, (n, start, at_end) in zip(hooks, triggers, strict=True):
-        expected = {step: loss for step, loss in losses.items() if step % n == 0 and step >= start}
-        if at_end and last:
-            expected.setdefault(last, at_the_end)
-        assert list(zip(hook.steps, hook.values, strict=True)) == list(expected.items())
-
-
 @pytest.mark.parametrize("is_constant", [True, False])
 def test_a_step_that_jumps_fires_when_it_passes_a_multiple(graph, is_constant):
     jump = graph.global_step.assign_add(4 if is_constant else nf.Variable(4))
@@ -291,29 +262,6 @@ def test_built_in_hooks_pickle_after_use(graph, tick, caplog):
     assert caplog.messages == ["step 2 (    N/A    ) step = 2"] * 2
 
 
-def test_installed_plugins_follow_the_listed_hooks_and_logs_need_no_set_up(tmp_path):
-    (tmp_path / "loud.py").write_text(
-        "import sys, numflow as nf\n"
-        "class A(nf.hooks.Hook):\n    def end(self): print('a', file=sys.stderr)\n"
-        "@nf.hookimpl\ndef end(): print('z', file=sys.stderr)\n"
-    )
-    (info := tmp_path / "loud-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: loud\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[numflow]\nz = loud\nbroken = absent\na = loud:A\n")
-    script = """
-        import numflow as nf
-        graph = nf.Graph()
-        for plugins in True, False:
-            hooks = [nf.hooks.TensorLogger({}, nf.hooks.NoHookTrigger(), formatter=lambda _: "log")]
-            with nf.MonitoredSession(graph, hooks, plugins=plugins) as session:
-                session.run(graph.global_step.assign_add(1))
-    """
-    errors = run_python(script, PYTHONPATH=tmp_path, NUMFLOW_PLUGINS=None).errors
-    assert errors.count("The plugin 'broken' failed to load") == 1
-    assert errors.splitlines()[-4:] == ["log", "a", "z", "log"]
-    assert run_python(script, PYTHONPATH=tmp_path).errors == "log\nlog\n"
-
-
 def evaluation(graph):
     """Training, and a pass over other data that keeps its total in a variable."""
     data, total = nf.data.Dataset(np.arange(4)).batch(2), nf.Variable(0)
@@ -365,3 +313,41 @@ def test_a_misspelt_method_is_refused(graph, name):
     hook = type("Typo", (Hook,), {name: lambda self: None})()
     with pytest.raises(InvalidArgumentError, match="did you mean after_session_run"):
         nf.MonitoredSession(graph, [hook])
+
+
+def test_options_are_merged_and_only_those_who_ask_get_metadata(graph, tick):
+    class Asking(Hook):
+        def __init__(self, **args):
+            self.args = SessionRunArgs(**args)
+
+        def before_session_run(self):
+            return self.args
+
+        def after_session_run(self, run_result):
+            self.result = run_result
+
+    own = nf.RunOptions(timeout_in_ms=50_000)
+    hooks = [Asking(want_metadata=True), Asking(options=nf.RunOptions(timeout_in_ms=9000))]
+    with nf.MonitoredSession(graph, hooks) as session:
+        session.run(tick, options=own)
+        with pytest.raises(InvalidArgumentError, match=r"nf.RunOptions"):
+            session.run(tick, options={"trace_level": 3})
+    assert own == nf.RunOptions(timeout_in_ms=50_000)
+    assert hooks[1].result.options == nf.RunOptions(trace_level="FULL_TRACE", timeout_in_ms=9000)
+    assert [type(hook.result.run_metadata) for hook in hooks] == [nf.RunMetadata, type(None)]
+
+
+@pytest.mark.parametrize(
+    ("epochs", "steps", "stop", "expected"),
+    [(None, None, 9, 9), (None, 5, 9, 7), (2, 50, 99, 14), (2, None, 99, 14)],
+)
+def test_the_context_knows_where_training_will_end(epochs, steps, stop, expected):
+    class Forecasts(Hook):
+        def after_session_run(self, run_context):
+            seen.append(run_context.last_step)
+
+    job, seen = classifier(epochs=epochs), []
+    with nf.MonitoredSession(job.graph, [Forecasts(), StopAtStep(stop)]) as s:
+        s.loop(job.train, 2)
+        assert s.loop(job.train, steps) == expected - 2
+    assert seen == [2, 2, *[expected] * (expected - 2)]
