@@ -84,9 +84,9 @@ def test_every_dtype_odd_names_and_hooks_state_come_back(graph, path):
 
 @pytest.mark.parametrize("state", [{1: 2}, [object()], np.array(["text"]), {"numflow/array": 1}])
 def test_state_that_would_not_come_back_is_refused(graph, path, state):
-    with nf.MonitoredSession(graph, [Keeper(state)]) as session:
-        with pytest.raises(InvalidArgumentError, match="state of hooks/Keeper holds"):
-            session.save(path)
+    refusal = pytest.raises(InvalidArgumentError, match="state of hooks/Keeper holds")
+    with nf.MonitoredSession(graph, [Keeper(state)]) as session, refusal:
+        session.save(path)
     assert not list(path.parent.iterdir())
 
 

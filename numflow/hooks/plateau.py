@@ -23,6 +23,9 @@ from numflow.runtime.session import Session
 class _Watcher(Hook):
     """Counts the reports of `monitor` since it last improved by more than `min_delta`.
 
+    A report made while the session closes must not reach a checkpoint: an unbroken run has no such
+    report, and a resumed one has to match it.
+
     Attributes:
         best: The best value so far, or `None`.
         best_step: The step at which that was reported.
@@ -89,6 +92,7 @@ class EarlyStopping(_Watcher, Stopper):
     """
 
     _weights: dict[str, Array]
+    _before_closing: dict[str, Any] | None
 
     def __init__(
         self,
@@ -104,16 +108,19 @@ class EarlyStopping(_Watcher, Stopper):
 
     def after_session_creation(self, session: Session) -> None:
         super().after_session_creation(session)
+        self._first_step = session._engine.step
         if self._waited >= self.patience:
             self._stop()
 
     def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
         if (value := self._value(metrics)) is None or self._has_stopped:
             return
+        if is_closing(session):
+            self._before_closing = self.state_dict()
         if self._improves(value, step):
             if self.restore_best:
                 self._weights = session.get({v.name: v for v in checkpoints.weights(session.graph)})
-        elif not is_closing(session):  # A job that is not cut short here makes no such report.
+        elif not is_closing(session):
             self._waited += 1
             if self._waited >= self.patience:
                 log(f"step {step}: stopping; {self._verdict()}")
@@ -122,7 +129,7 @@ class EarlyStopping(_Watcher, Stopper):
 
     def end(self, session: Session) -> None:
         super().end(session)
-        if not self._has_stopped:
+        if not self._has_stopped and session._engine.step != self._first_step:
             self.restore(session)
 
     def restore(self, session: Session) -> None:
@@ -131,7 +138,7 @@ class EarlyStopping(_Watcher, Stopper):
         session.set({variable: self._weights[variable.name] for variable in variables})
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"weights": self._weights}
+        return self._before_closing or super().state_dict() | {"weights": self._weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -139,7 +146,7 @@ class EarlyStopping(_Watcher, Stopper):
 
     def _forget(self) -> None:
         super()._forget()
-        self._weights = {}
+        self._weights, self._before_closing = {}, None
 
     def _verdict(self) -> str:
         if self.best is None:
@@ -172,7 +179,6 @@ class ReduceOnPlateau(_Watcher):
             raise FailedPreconditionError("ReduceOnPlateau needs a graph with an optimizer.")
 
     def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
-        # A report made on closing is not in an unbroken run, which a resumed one must match.
         if (value := self._value(metrics)) is None or is_closing(session):
             return
         if self._improves(value, step):
