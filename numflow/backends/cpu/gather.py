@@ -18,7 +18,7 @@ from numflow.graph.dtypes import UINT8, DType
 _ROWS_AHEAD = 4  # Shuffled rows come from far memory, and the processor cannot guess which.
 
 
-def _across(code: Code, size: Value, dtype: DType, visit: Callable[[Value, int], None]) -> None:
+def across(code: Code, size: Value, dtype: DType, visit: Callable[[Value, int], None]) -> None:
     """`visit(offset, lanes)` over `size` bytes: by vectors, then by elements."""
     whole = size & -code.vector_bytes
     with code.range(0, whole, code.vector_bytes) as offset:
@@ -48,7 +48,7 @@ class GatherKernel(NamedTuple):
                 code.prefetch(ahead + offset)
                 code.store(target + offset, code.load(start + offset, dtype, lanes))
 
-            _across(code, columns * self.itemsize, dtype, copy)
+            across(code, columns * self.itemsize, dtype, copy)
 
 
 class ScatterKernel(NamedTuple):
@@ -70,7 +70,7 @@ class ScatterKernel(NamedTuple):
                 def clear(offset: Value, lanes: int) -> None:
                     code.store(blank + offset, code.constant(0, dtype, lanes))
 
-                _across(code, width, dtype, clear)
+                across(code, width, dtype, clear)
             with code.range(count) as i:
                 source = updates.at(row) + i * stride
                 target = out.at(row) + code.load(indices + i * WORD) * stride
@@ -79,4 +79,4 @@ class ScatterKernel(NamedTuple):
                     old = code.load(target + offset, dtype, lanes)
                     code.store(target + offset, old + code.load(source + offset, dtype, lanes))
 
-                _across(code, width, dtype, add)
+                across(code, width, dtype, add)

@@ -197,6 +197,23 @@ class RunnerKernel(NamedTuple):
             code.store(code.table + position * WORD, result.get())
 
 
+class ForkKernel(NamedTuple):
+    """One fork, outside any plan. If another thread has the helpers, it does every share itself.
+
+    Table: the address of the team's claim word, the mailboxes, the list of shares, their number.
+    """
+
+    def emit(self, code: Code) -> None:
+        claim, mailboxes, shares, count = code.read(4)
+        is_mine = code.claim(claim, code.constant(1))
+        with _flushing_subnormals(code), code.either(is_mine) as (together, alone):
+            with together:
+                _fork(code, mailboxes, shares, count)
+                code.store_release(claim, code.constant(0))
+            with alone, code.range(count) as share:
+                _run_share(code, code.load(shares + share * WORD))
+
+
 class NestKernel(NamedTuple):
     """Repeats a kernel along one more axis, by moving the addresses in its table and back.
 

@@ -1,4 +1,4 @@
-"""A session's helper threads."""
+"""The helper threads of a session, or of all accumulators."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self.mailboxes = _memory.allocate((threads, Mailbox.WORDS), np.dtype("int64"), str)
+        self.claim_address = self.mailboxes[-1].ctypes.data  # That mailbox has no helper.
         self._pipes: list[int] = []
         self._closing = threading.Event()
         self.close = weakref.finalize(self, _dismiss, self._pipes, self._closing)

@@ -1,0 +1,102 @@
+"""The accumulator of dense gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from numflow import _memory
+from numflow._memory import Array
+from numflow.backends.sums import Sums
+from numflow.errors import InvalidArgumentError
+from numflow.graph.shapes import fits, show
+from numflow.runtime.accumulators.rounds import (
+    Round,
+    Settings,
+    Sizes,
+    State,
+    bad_state,
+    dense_array,
+    entry,
+)
+from numflow.runtime.accumulators.steps import DEFAULT_STEP, BaseAccumulator
+
+_blame = "The gradient {}.".format
+
+
+class DenseRound(Round):
+    """It saves `sum`, the weighted sum, which has the shape [0] if there are no gradients."""
+
+    KEYS = ("sum",)
+
+    def __init__(self, settings: Settings, sums: Sums) -> None:
+        super().__init__(settings, sums)
+        self._sum = sums.dense(settings.sum_dtype)
+        self._is_mean = settings.reduction_type == "MEAN"
+        self._narrows = settings.dtype != settings.sum_dtype
+
+    def check(self, shape: Sizes) -> None:
+        declared = self.settings.shape
+        if declared and not fits(shape, declared):
+            wanted = f"the accumulator's is {show(declared)}"
+        elif self.count and self.shape is not None and shape != self.shape:
+            wanted = f"those held have {show(self.shape)}"
+        else:
+            return
+        raise InvalidArgumentError(_blame(f"has the shape {show(shape)}, but {wanted}"))
+
+    def add(self, gradient: Array, weight: float, count: int = 1, scale: float = 0.0) -> None:
+        total = self.weight
+        commit = self._sum.add(gradient, scale or weight, not total) if weight else None
+        self.shape, self.count, self.weight = gradient.shape, self.count + count, total + weight
+        if commit:
+            commit()
+
+    def result(self) -> Any:
+        weight = self.weight
+        result = self._sum.divided(weight if self._is_mean else 1.0) if weight else self._zeros()
+        if self._narrows:
+            result = self.narrowed(result)
+        return result if self.shape else result[()]
+
+    def save(self) -> State:
+        return {"sum": self._sum.divided(1.0) if self.weight else self._zeros()}
+
+    def check_saved(self, state: Mapping[str, Any], count: int, weight: float) -> Sizes:
+        total = entry(state, "sum", self.settings.sum_dtype, None if count else (0,))
+        if not weight and total.any():
+            raise bad_state("'sum' is not zero, but the weight is")
+        return total.shape
+
+    def merge(self, state: Mapping[str, Any], count: int, weight: float) -> None:
+        self.add(entry(state, "sum", self.settings.sum_dtype), weight, count, scale=1.0)
+
+    def _zeros(self) -> Array:
+        shape = self.shape if self.count and self.shape is not None else (0,)
+        return _memory.allocate(shape, self.settings.sum_dtype, _blame)
+
+
+class Accumulator(BaseAccumulator[Array]):
+    """Sums the gradients that are not stale, until a take returns their mean or sum.
+
+    Args:
+        dtype: float32, float64, or float16, which is summed in float32.
+        shape: `None` or empty for any; `None` in it is any size. The first gradient after each take
+            fixes what is left open. Nothing broadcasts.
+        reduction_type: "MEAN" or "SUM".
+        device: Where the sum is kept.
+    """
+
+    _round_type = DenseRound
+
+    def apply_grad(self, grad: Any, local_step: int = DEFAULT_STEP, weight: float = 1.0) -> bool:
+        """Adds `weight * grad` if `local_step` is at least `global_step`, and says whether it did.
+
+        A gradient that is refused with an error changes nothing.
+        """
+        dtype = self._sum_dtype
+        if not (type(grad) is np.ndarray and grad.dtype is dtype and grad.flags.c_contiguous):
+            grad = dense_array(grad, dtype, _blame)
+        return self._apply(grad, grad.shape, local_step, weight)

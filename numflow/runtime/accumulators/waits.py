@@ -1,0 +1,60 @@
+"""A thread's wait on an accumulator, and a way to end some waits from outside.
+
+Ending a wait takes no lock, so any thread or signal handler may do it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import queue
+import threading
+from typing import Any
+
+from numflow.errors import NumflowError
+
+
+class Wait:
+    """For `goal` gradients if it is a take, and else for the step `goal`.
+
+    Attributes:
+        prize: What it waited for, once that has come. It wins over `error`.
+    """
+
+    def __init__(self, is_take: bool, goal: int) -> None:
+        self.is_take, self.goal = is_take, goal
+        self.prize: Any = None
+        self.error: NumflowError | None = None
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    @property
+    def is_open(self) -> bool:
+        return self.prize is None and self.error is None
+
+    def sleep(self, seconds: float | None) -> None:
+        """Until it is woken or the time is up. Ctrl-C interrupts it."""
+        with contextlib.suppress(queue.Empty):
+            self._bell.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX / 2))
+
+    def wake(self) -> None:
+        self._bell.put(None)
+
+    def fail(self, error: NumflowError) -> None:
+        own = copy.copy(error)  # Each thread's error gets a traceback of its own.
+        own.__cause__ = error.__cause__
+        self.error = self.error or own
+        self.wake()
+
+
+class Canceller:
+    """Ends the waits that it is passed to, on any accumulators, and leaves all others alone."""
+
+    def __init__(self) -> None:
+        self.error: NumflowError | None = None
+        self.waits: set[Wait] = set()
+
+    def cancel(self, error: NumflowError) -> None:
+        """Present and later waits raise `error`. A call that need not wait still succeeds."""
+        self.error = error
+        for wait in self.waits.copy():
+            wait.fail(error)
