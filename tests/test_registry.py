@@ -12,6 +12,7 @@ from numflow.graph.op import REGISTRY
 
 # These have no value apart from a session's state; test_rules.py and test_data.py cover them.
 STATEFUL = {"placeholder", "variable", "assign", "assign_add", "draw", "extent", "group", "check"}
+STATEFUL |= {"is_last"}  # Covered by test_accumulate.py.
 PURE = sorted(REGISTRY.keys() - STATEFUL)
 DIFFERENTIABLE = [name for name in PURE if REGISTRY[name].grad]
 

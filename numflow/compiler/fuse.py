@@ -2,7 +2,7 @@
 
 The walk goes from the results back. A map or a matmul sinks into the earliest kernel that uses it,
 if that kernel reads it element by element. Every other user comes later, so no cycle can form,
-and nothing is computed twice.
+and nothing is computed twice. A node that two kernels with opposite predicates use sinks into both.
 """
 
 from __future__ import annotations
@@ -61,13 +61,19 @@ class _Kernel:
 def fuse(lowered: Lowered) -> Fused:
     kernels = _group(lowered)
     last = {k for k in kernels if k.writes and not k.feeds_others and not _checks(k)}
-    readers = collections.Counter(base for kernel in last for base in kernel.reads)
+    readers: dict[Tensor, list[_Kernel]] = collections.defaultdict(list)
+    for kernel in last:
+        for base in kernel.reads:
+            readers[base].append(kernel)
     fused = Fused([], [], [])
     for kernel in kernels:
         in_place = []
         for write in kernel.writes:
             variable = write.variable
-            has_other_reader = readers[variable] > (variable in kernel.reads)
+            has_other_reader = any(
+                other is not kernel and not _are_exclusive(other, kernel)
+                for other in readers[variable]
+            )
             is_safe = not has_other_reader and variable not in kernel.reads_apart
             if kernel in last and is_safe and write.when is kernel.when:
                 in_place.append(write)
@@ -92,9 +98,26 @@ def _group(lowered: Lowered) -> list[_Kernel]:
 
     users: dict[Tensor, set[_Kernel]] = collections.defaultdict(set)
     kernels: list[_Kernel] = []
+
+    def take(kernel: _Kernel, node: Tensor) -> None:
+        kernel.nodes.append(node)
+        if node.op.kind is not Kind.MAP:
+            kernel.core = node
+        for x in operands(node):
+            base = layouts[x].base
+            users[base].add(kernel)
+            kernel.reads.add(base)
+            if x is not base or node.op.kind is not Kind.MAP:
+                kernel.reads_apart.add(base)
+
     for node in reversed(ancestors([*always, *writes], operands)):
         assert isinstance(node, Tensor)
         if node.op.kind in (Kind.SOURCE, Kind.VIEW):
+            continue
+        has_two = len(users[node]) == 2 and not writes[node] and node not in always
+        if has_two and _are_exclusive(*users[node]) and all(k.admits(node) for k in users[node]):
+            for branch in users[node]:
+                take(branch, node)
             continue
         # A node is skipped along with its users if they all have one predicate.
         guards = {user.when for user in users[node]} | {write.when for write in writes[node]}
@@ -102,21 +125,21 @@ def _group(lowered: Lowered) -> list[_Kernel]:
         kernel = min(users[node], key=lambda user: user.nodes[0].index, default=None)
         if kernel is None or kernel.when is not when or not kernel.admits(node):
             kernels.append(kernel := _Kernel([], when))
-        kernel.nodes.append(node)
+        take(kernel, node)
         kernel.writes += writes[node]
-        if node.op.kind is not Kind.MAP:
-            kernel.core = node
         has_other_users = bool(users[node] - {kernel})
         if has_other_users or node in kept:
             kernel.stored[node] = None
         kernel.feeds_others |= has_other_users or any(node is word for word in predicates)
-        for x in operands(node):
-            base = layouts[x].base
-            users[base].add(kernel)
-            kernel.reads.add(base)
-            if x is not base or node.op.kind is not Kind.MAP:
-                kernel.reads_apart.add(base)
     return kernels[::-1]
+
+
+def _are_exclusive(a: _Kernel, b: _Kernel) -> bool:
+    """Whether no run has both, because one's predicate is the negation of the other's."""
+    if a.when is None or b.when is None:
+        return False
+    p, q = sorted((a.when.inputs[0], b.when.inputs[0]), key=lambda flag: flag.index)
+    return q.op is scalars.INVERT and q.inputs[0] is p
 
 
 def _checks(kernel: _Kernel) -> tuple[Tensor, ...]:

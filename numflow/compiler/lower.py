@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from numflow.compiler.primitives import PrimitiveGraph, copy
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply
-from numflow.graph.dtypes import INT64
+from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, ancestors, explain, label, operands
 from numflow.graph.op import Kind
@@ -70,8 +71,10 @@ class Pruned:
     @property
     def advance(self) -> int | None:
         """The most that the run adds to the global step, if that is known."""
-        total = 0
-        for write in self.writes.get(self.request.graph.global_step, []):
+        total, writes = 0, self.writes.get(self.request.graph.global_step, [])
+        if writes and _is_tick(writes[0]):
+            return 1
+        for write in writes:
             amount = write.inputs[1]
             is_known = amount.op is sources.CONSTANT and amount not in self.fed
             if write.op is state.ASSIGN or not is_known or amount.attrs["value"] < 0:
@@ -93,10 +96,8 @@ class Pruned:
         for node in self.running:
             if node.op in (state.ASSIGN, state.ASSIGN_ADD):
                 writes.setdefault(node.inputs[0], []).append(node)
-        graph = self.request.graph
-        if len(steps := writes.get(graph.global_step, [])) > 1:
-            # A run advances the step once, and the user's own way of doing it wins.
-            writes[graph.global_step] = [node for node in steps if node is not graph._advance]
+        for variable, nodes in writes.items():  # The user's own way of counting wins.
+            writes[variable] = [node for node in nodes if not _is_tick(node)] or nodes
         for variable, (first, *others) in writes.items():
             for other in others:
                 if state.ASSIGN in (first.op, other.op):
@@ -115,6 +116,10 @@ class Pruned:
             for node in self.nodes
             if node.op is state.DRAW and (node in trained_now or node not in trained)
         }
+
+
+def _is_tick(write: Node) -> bool:
+    return "is_tick" in write.attrs
 
 
 def lower(pruned: Pruned) -> Lowered:
@@ -162,6 +167,8 @@ class _Lowering:
             return self._draw(node)
         if op is sources.EXTENT:
             return self._extent(node)
+        if op is state.IS_LAST:
+            return self._is_last(dict(node.attrs["datasets"]))
         # An input that was pruned lends a static shape, and is never read.
         inputs = [
             self.values[x] if x in self.values else self.graph.source(sources.PLACEHOLDER, x)
@@ -186,6 +193,14 @@ class _Lowering:
         self.result.extents.append(Extent(extent, count, dataset))
         return extent
 
+    def _is_last(self, batches: dict[str, int]) -> Tensor:
+        ends = [
+            self._slot(draw.inputs[0]) == batches[draw.attrs["path"]] - 1
+            for draw in self.pruned.nodes
+            if draw in self.pruned.advancing and draw.attrs["path"] in batches
+        ]
+        return functools.reduce(operator.or_, ends, sources.scalar(False, BOOL, self.graph))
+
     def _check(self, node: Node) -> None:
         text = node.attrs["message"].rstrip(".").replace("{", "{{").replace("}", "}}")
         ok = elementwise.require(self.values[node.inputs[0]], f"failed: {text}")
@@ -194,10 +209,12 @@ class _Lowering:
     def _write(self, variable: Tensor, writes: list[Node]) -> None:
         inputs = {node: [self.values[x] for x in node.inputs] for node in writes}
         when = None
-        if len(writes) == 1:  # A lone predicate skips the work; several become selections.
-            [(old, amount, *predicate)] = inputs.values()
-            inputs[writes[0]] = [old, amount]
-            when = predicate[0].astype(INT64) if predicate else None
+        # A lone predicate skips the work, as do those of ticks; several others become selections.
+        if len(writes) == 1 or _is_tick(writes[0]):
+            predicates = [given[2] for given in inputs.values() if len(given) > 2]
+            if len(predicates) == len(writes):
+                when = functools.reduce(operator.or_, predicates).astype(INT64)
+            writes, inputs = writes[:1], {writes[0]: inputs[writes[0]][:2]}
         value = functools.reduce(
             lambda old, node: _updated(old, node, inputs[node]), writes, self.values[variable]
         )

@@ -98,6 +98,12 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<Dataset {self._name!r} of {len(self._rows)} rows>"
 
+    @property
+    def _batches(self) -> int:
+        """How many it has in all; `INT64_MAX` if it has no end."""
+        epochs = self._epochs
+        return INT64_MAX if epochs is None else min(epochs * self.steps_per_epoch, INT64_MAX)
+
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)
         vars(changed).update(changes)
@@ -117,9 +123,8 @@ class Dataset:
         """The row numbers of the batch numbered `draw`."""
         rows, steps = len(self._rows), self.steps_per_epoch
         batch = min(self._batch or 1, rows)
-        total = INT64_MAX if self._epochs is None else min(self._epochs * steps, INT64_MAX)
         start = draw % max(steps, 1) * batch
-        count = elementwise.where(draw < total, elementwise.minimum(rows - start, batch), 0)
+        count = elementwise.where(draw < self._batches, elementwise.minimum(rows - start, batch), 0)
         positions = start + apply(sources.EXTENT, [count], INT64)
         if self._shuffles and rows:
             key = hashing.stream_key(graph, path) if self._seed is None else self._seed

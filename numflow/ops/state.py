@@ -25,11 +25,18 @@ ASSIGN = Op(
     lambda variable, *rest: variable,
     grad=lambda dy, y, i: dy if i == 1 else None,
 )
+# Those that are ticks add 1, and a run counts only one of a variable's ticks.
 ASSIGN_ADD = Op(
-    "assign_add", Kind.EFFECT, lambda variable, *rest: variable, grad=lambda dy, y, i: dy
+    "assign_add",
+    Kind.EFFECT,
+    lambda variable, *rest, is_tick=False: variable,
+    grad=lambda dy, y, i: dy,
 )
 # The number of the draw that this run sees. The compiler decides whether the counter advances.
 DRAW = Op("draw", Kind.EFFECT, lambda counter, path: ())
+# Whether the run draws the last batch of one of `datasets`, which are (path, number of batches).
+# It has no inputs, so it does not bring into the run a dataset whose batch is fed.
+IS_LAST = Op("is_last", Kind.EFFECT, lambda datasets: ())
 # The gradient waits for the same ops, so a check on a loss also guards the runs that train on it.
 AFTER = Op(
     "after",
@@ -118,8 +125,14 @@ def _note_training(graph: Graph, node: Node) -> None:
 
 
 def make_advance(step: Variable) -> Tensor:
-    """The one op that every optimizer of a graph uses to advance its step."""
-    return apply(ASSIGN_ADD, [step, sources.scalar(1, INT64, step.graph)], INT64)
+    """The op that advances a graph's step for optimizers that update in every run."""
+    return tick(step)
+
+
+def tick(counter: Variable, when: Tensor | None = None) -> Tensor:
+    """An op that adds 1 to an int64 `counter`, once in a run however many such ops it has."""
+    inputs = [counter, sources.scalar(1, INT64, counter.graph), *([] if when is None else [when])]
+    return apply(ASSIGN_ADD, inputs, INT64, is_tick=True)
 
 
 def draw(graph: Graph, path: str) -> Tensor:

@@ -1,5 +1,6 @@
 """Optimizers. Each is its equations in ordinary ops, which the compiler fuses like any others."""
 
+from numflow.optimizers.accumulate import Accumulate
 from numflow.optimizers.rules import SGD, Adam
 
-__all__ = ["SGD", "Adam"]
+__all__ = ["SGD", "Accumulate", "Adam"]

@@ -1,4 +1,4 @@
-"""What all optimizers share: finding gradients, naming state, and the learning rate."""
+"""What all optimizers share: finding gradients, checking them, and naming state."""
 
 from __future__ import annotations
 
@@ -9,33 +9,31 @@ from typing import Any
 import numpy as np
 
 import numflow as nf
-from numflow._arguments import optional_name, real
+from numflow._arguments import optional_name
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import blaming
 from numflow.graph.graph import Graph
-from numflow.graph.node import Operation, explain
+from numflow.graph.node import Node, Operation, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops.state import Variable
 
-LearningRate = float | Tensor | Callable[[Tensor], Any]
+Pairs = list[tuple[Tensor, Variable]]
 
 
 class Optimizer(abc.ABC):
-    """`learning_rate` is a number, a scalar tensor, or a function from the global step to either.
+    """Turns gradients into an operation that updates variables.
 
     Attributes:
         loss: What `compute_gradients` or `minimize` was last given.
     """
 
-    def __init__(self, learning_rate: LearningRate, name: str | None) -> None:
-        if not isinstance(learning_rate, Tensor) and not callable(learning_rate):
-            learning_rate = real("The learning rate", learning_rate)
-        self.learning_rate = learning_rate
+    def __init__(self, name: str | None) -> None:
         self.loss: Tensor | None = None
         self._name = optional_name(name) or type(self).__name__.lower()
         self._home: tuple[Graph, str] | None = None
         self._state: dict[str, Variable] = {}
+        self._applied: list[tuple[Operation, Pairs]] = []  # One for each `apply_gradients`.
 
     @property
     def lr_scale(self) -> Variable:
@@ -56,9 +54,7 @@ class Optimizer(abc.ABC):
         pairs = self.compute_gradients(loss, variables)
         return self.apply_gradients(pairs, advance_step=advance_step, name=name)
 
-    def compute_gradients(
-        self, loss: Tensor, variables: Iterable[Variable] | None = None
-    ) -> list[tuple[Tensor, Variable]]:
+    def compute_gradients(self, loss: Tensor, variables: Iterable[Variable] | None = None) -> Pairs:
         """(gradient, variable) for those of `variables` that `loss` depends on.
 
         By default they are all the trainable variables of the graph.
@@ -102,12 +98,16 @@ class Optimizer(abc.ABC):
         graph = context.graph_of([item for pair in pairs for item in pair])
         with graph, context.setting(context.SCOPE, f"{self._join(graph)}/"):
             checked = [(_checked(gradient, variable), variable) for gradient, variable in pairs]
-            writes = self._update(checked, self._rate(graph))
-        return nf.group(writes, graph._advance if advance_step else None, name=name)
+            effects = self._apply(checked, advance_step)
+        operation = nf.group(effects, name=name)
+        self._applied.append((operation, checked))
+        if self not in graph._optimizers:  # A wrapper has taken its place, but it works alone too.
+            graph._optimizers.append(self)
+        return operation
 
     @abc.abstractmethod
-    def _update(self, pairs: list[tuple[Tensor, Variable]], rate: Tensor) -> list[Tensor]:
-        """The writes of one step. `rate` is a float64 scalar."""
+    def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
+        """The effects of one run, given gradients that fit their variables."""
 
     def _join(self, graph: Graph) -> str:
         """The optimizer's path in `graph`, which is the only one that it can serve."""
@@ -129,14 +129,6 @@ class Optimizer(abc.ABC):
 
     def _zeros_for(self, variable: Variable, role: str) -> Variable:
         return self._variable(f"{variable.name}/{role}", lambda: nf.zeros_like(variable))
-
-    def _rate(self, graph: Graph) -> Tensor:
-        given = self.learning_rate
-        rate = nf.cast(given(graph.global_step) if callable(given) else given, "float64")
-        if rate.shape:
-            complaint = f"is {type_of(rate)}, but a learning rate must be a scalar"
-            raise InvalidArgumentError(explain(rate, complaint))
-        return rate * self.lr_scale
 
 
 def _checked(value: Any, variable: Variable) -> Tensor:
