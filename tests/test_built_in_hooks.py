@@ -142,7 +142,7 @@ def test_the_evaluator_takes_feeds_and_refuses_training_data():
     ("make_loss", "culprit"),
     [
         (lambda w, x: nf.multiply(w, 1 / x, name="loss"), "The loss 'loss'"),
-        (lambda w, x: nf.add(w, nf.log(x), name="loss"), "The loss 'loss'"),
+        (lambda w, x: nf.add(w * x, nf.log(x), name="loss"), "The loss 'loss'"),
         (lambda w, x: nf.sqrt(w - nf.stop_gradient(w) + x), "The gradient of 'w'"),
     ],
 )
