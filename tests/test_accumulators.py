@@ -15,6 +15,7 @@ from support import assert_identical
 
 import numflow as nf
 from numflow.backends.cpu import host
+from numflow.backends.cpu.summing import STREAM_BYTES
 from numflow.backends.cpu.sums import MIN_SHARE_BYTES
 from numflow.errors import (
     CancelledError,
@@ -118,10 +119,10 @@ def test_any_layout_of_a_gradient_will_do(acc, rng):
         np.testing.assert_array_equal(acc.take_grad(1), given)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_large_sums_match_numpy_and_results_stay_the_callers(monkeypatch, rng, threads):
+@pytest.mark.parametrize(("threads", "size"), [(1, MIN_SHARE_BYTES * 2), (3, STREAM_BYTES)])
+def test_large_sums_match_numpy_and_results_stay_the_callers(monkeypatch, rng, threads, size):
     monkeypatch.setattr(host, "cores", lambda: threads)
-    a, b = rng.standard_normal((2, MIN_SHARE_BYTES + 3), np.float32)
+    a, b = rng.standard_normal((2, size // 4 + 3), np.float32)
 
     def rounds(scale):
         accumulator, kept = nf.Accumulator("float32"), []

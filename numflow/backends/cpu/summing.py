@@ -15,6 +15,9 @@ from numflow.backends.cpu.gather import across
 from numflow.backends.cpu.values import Value, lesser
 from numflow.graph.dtypes import FLOAT64, DType
 
+# A target this large leaves the cache before it is used, so it is overwritten without being read in
+# first. It must start on a cache line.
+STREAM_BYTES = 2**24
 _DATA_OFFSET = object.__basicsize__  # Where `PyArray_DATA` of NumPy's C interface looks.
 
 
@@ -33,7 +36,15 @@ def _factor(code: Code, dtype: DType) -> Value:
     return code.read(1)[0].bits_as(FLOAT64).astype(dtype)
 
 
-def _combine(code: Code, how: str, size: Value, source: Value, target: Value, by: Value) -> None:
+def _combine(
+    code: Code,
+    how: str,
+    size: Value,
+    source: Value,
+    target: Value,
+    by: Value,
+    streams: bool = False,
+) -> None:
     """One pass over `size` bytes. `how` is "scale", "add" or "divide"."""
 
     def visit(offset: Value, lanes: int) -> None:
@@ -41,7 +52,7 @@ def _combine(code: Code, how: str, size: Value, source: Value, target: Value, by
         value = value / by if how == "divide" else value * by
         if how == "add":
             value = code.load(target + offset, by.dtype, lanes) + value
-        code.store(target + offset, value)
+        (code.stream if streams and lanes > 1 else code.store)(target + offset, value)
 
     across(code, size, by.dtype, visit)
 
@@ -54,9 +65,19 @@ class DenseKernel(NamedTuple):
 
     def emit(self, code: Code) -> None:
         start, stop = _my_part(code, CACHE_LINE)
+        size = code.load(code.table + 2 * WORD)
         source, target = _arrays(code, 2)
         by = _factor(code, np.dtype(self.dtype))
-        _combine(code, self.how, stop - start, source + start, target + start, by)
+        part = stop - start, source + start, target + start
+        if self.how == "add":
+            _combine(code, self.how, *part, by)
+            return
+        with code.either(size >= STREAM_BYTES) as (large, small):
+            with large:
+                _combine(code, self.how, *part, by, streams=True)
+                code.fence()
+            with small:
+                _combine(code, self.how, *part, by)
 
 
 class AddRowsKernel(NamedTuple):
