@@ -1,0 +1,73 @@
+"""Rows as CSV and as JSON Lines."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+# A spreadsheet may run a cell that starts with one of these, or with spaces and then one of these.
+# The apostrophe that disarms them is itself among them, so that reading can undo it.
+_FORMULA_STARTS = tuple("=+-@'")
+
+
+class Row(NamedTuple):
+    step: int
+    time: float
+    tag: str
+    value: float
+
+
+class Csv:
+    header = ",".join(Row._fields) + "\n"
+
+    def text_of(self, rows: Iterable[Row]) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        for row in rows:
+            is_unsafe = row.tag.startswith(_FORMULA_STARTS) or row.tag[:1].isspace()
+            writer.writerow(row._replace(tag=f"'{row.tag}") if is_unsafe else row)
+        return text.getvalue()
+
+    def is_whole(self, record: str) -> bool:
+        """A newline inside quotes is part of a tag."""
+        return record.endswith("\n") and record.count('"') % 2 == 0
+
+    def is_beginning(self, text: str) -> bool:
+        return bool(re.fullmatch(r'[-\d.,]*("([^"]|"")*("[^"\n]*)?)?', text))
+
+    def row_of(self, record: str) -> Row:
+        [(step, time, tag, value)] = csv.reader([record])
+        return Row(int(step), float(time), tag.removeprefix("'"), _number(value))
+
+
+class JsonLines:
+    header = ""
+
+    def text_of(self, rows: Iterable[Row]) -> str:
+        return "".join(f"{json.dumps(self._object_of(row))}\n" for row in rows)
+
+    def is_whole(self, record: str) -> bool:
+        return record.endswith("\n")
+
+    def is_beginning(self, text: str) -> bool:
+        return '{"step": '.startswith(text[:9])
+
+    def row_of(self, record: str) -> Row:
+        step, time, tag, value = Row(**json.loads(record))
+        return Row(int(step), float(time), str(tag), _number(str(value)))
+
+    def _object_of(self, row: Row) -> dict[str, Any]:
+        """JSON has no NaN or infinity, so those are strings."""
+        return row._asdict() | ({} if math.isfinite(row.value) else {"value": str(row.value)})
+
+
+FORMATS: dict[str, Csv | JsonLines] = {"csv": Csv(), "jsonl": JsonLines()}
+
+
+def _number(text: str) -> float:
+    return int(text) if text.removeprefix("-").isdigit() else float(text)
