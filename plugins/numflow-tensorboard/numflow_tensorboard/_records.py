@@ -1,0 +1,29 @@
+"""The framing of an event file: each record is its length and its bytes, each with a checksum."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import google_crc32c
+
+
+def framed(record: bytes) -> bytes:
+    length = struct.pack("<Q", len(record))
+    return length + _checksum(length) + record + _checksum(record)
+
+
+def records_in(path: Path) -> Iterator[bytes]:
+    """Up to the first one that is cut short or damaged, where TensorBoard stops too."""
+    with path.open("rb") as file:
+        while len(length := file.read(8)) == 8 and file.read(4) == _checksum(length):
+            record = file.read(*struct.unpack("<Q", length))
+            if file.read(4) != _checksum(record):
+                return
+            yield record
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
