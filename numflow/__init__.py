@@ -64,6 +64,8 @@ from numflow.ops.slicing import concatenate
 from numflow.ops.sources import constant, ones, ones_like, placeholder, shape, zeros, zeros_like
 from numflow.ops.state import Variable, after, check, group
 from numflow.ops.views import broadcast_to, expand_dims, reshape, squeeze, swapaxes, transpose
+from numflow.runtime.accumulators.dense import Accumulator
+from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 from numflow.runtime.requests import cycle
 from numflow.runtime.session import Session
 
@@ -81,12 +83,15 @@ else:
 
 
 __all__ = [
+    "Accumulator",
     "Graph",
+    "IndexedSlices",
     "MonitoredSession",
     "Operation",
     "RunMetadata",
     "RunOptions",
     "Session",
+    "SparseAccumulator",
     "Tensor",
     "Variable",
     "abs",

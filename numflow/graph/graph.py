@@ -60,7 +60,7 @@ class Graph:
         with self, context.setting(context.SCOPE, ""):
             self._global_step = state.Variable(np.int64(0), "global_step", trainable=False)
             self._seed_slot = state.Slot(np.int64(0), "numflow/seed", trainable=False)
-            self._advance = state.make_advance(self._global_step)
+        self._bookkeeping = {self._global_step}  # And optimizers' state: all but the model's own.
 
     @property
     def global_step(self) -> Variable:

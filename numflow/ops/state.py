@@ -124,11 +124,6 @@ def _note_training(graph: Graph, node: Node) -> None:
         graph._revision += 1
 
 
-def make_advance(step: Variable) -> Tensor:
-    """The op that advances a graph's step for optimizers that update in every run."""
-    return tick(step)
-
-
 def tick(counter: Variable, when: Tensor | None = None) -> Tensor:
     """An op that adds 1 to an int64 `counter`, once in a run however many such ops it has."""
     inputs = [counter, sources.scalar(1, INT64, counter.graph), *([] if when is None else [when])]

@@ -125,6 +125,7 @@ class Optimizer(abc.ABC):
         if role not in self._state:
             with self._home[0], context.setting(context.SCOPE, f"{self._home[1]}/"):
                 self._state[role] = Variable(initial(), role, trainable=False)
+            self._home[0]._bookkeeping.add(self._state[role])
         return self._state[role]
 
     def _zeros_for(self, variable: Variable, role: str) -> Variable:

@@ -40,8 +40,7 @@ class Restored(NamedTuple):
 
 def weights(graph: Graph) -> list[Variable]:
     """The model's own variables: not the step, and not an optimizer's."""
-    others = {graph.global_step, *(v for o in graph.optimizers for v in o._state.values())}
-    return [variable for variable in graph.variables if variable not in others]
+    return [variable for variable in graph.variables if variable not in graph._bookkeeping]
 
 
 def trained_counters(graph: Graph) -> set[str]:

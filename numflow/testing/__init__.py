@@ -3,14 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["arrays", "check_gradients", "check_hook", "shapes", "triggers"]
+__all__ = [
+    "AccumulatorMachine",
+    "SparseAccumulatorMachine",
+    "arrays",
+    "check_gradients",
+    "check_hook",
+    "shapes",
+    "triggers",
+]
 
 if TYPE_CHECKING:
+    from numflow.testing.accumulators import AccumulatorMachine, SparseAccumulatorMachine
     from numflow.testing.gradients import check_gradients
     from numflow.testing.hooks import check_hook
     from numflow.testing.strategies import arrays, shapes, triggers
 else:
     _HOMES = {"check_gradients": "gradients", "check_hook": "hooks"}
+    _HOMES |= dict.fromkeys(("AccumulatorMachine", "SparseAccumulatorMachine"), "accumulators")
 
     def __getattr__(name: str) -> Any:
         """Every run of pytest imports this package, whether Hypothesis is installed or not."""
