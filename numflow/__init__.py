@@ -65,7 +65,12 @@ from numflow.ops.sources import constant, ones, ones_like, placeholder, shape, z
 from numflow.ops.state import Variable, after, check, group
 from numflow.ops.views import broadcast_to, expand_dims, reshape, squeeze, swapaxes, transpose
 from numflow.runtime.accumulators.dense import Accumulator
+from numflow.runtime.accumulators.graph_ops import (
+    ConditionalAccumulator,
+    SparseConditionalAccumulator,
+)
 from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
+from numflow.runtime.containers import reset_containers
 from numflow.runtime.requests import cycle
 from numflow.runtime.session import Session
 
@@ -84,6 +89,7 @@ else:
 
 __all__ = [
     "Accumulator",
+    "ConditionalAccumulator",
     "Graph",
     "IndexedSlices",
     "MonitoredSession",
@@ -92,6 +98,7 @@ __all__ = [
     "RunOptions",
     "Session",
     "SparseAccumulator",
+    "SparseConditionalAccumulator",
     "Tensor",
     "Variable",
     "abs",
@@ -160,6 +167,7 @@ __all__ = [
     "prod",
     "random",
     "remainder",
+    "reset_containers",
     "reshape",
     "shape",
     "sign",

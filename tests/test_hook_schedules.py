@@ -103,3 +103,20 @@ def test_calls_and_values_equal_those_of_the_model(specs, script, last_step, thr
         assert_identical(state_of(session), state_of(model.session))
     model.end()
     assert calls == model.calls
+
+
+@given(every=st.integers(1, 9), period=st.integers(1, 4), natively=st.booleans())
+def test_under_accumulation_a_hook_sees_only_the_runs_that_update(every, period, natively):
+    class Watching(Hook):
+        def next_due(self, step):
+            return step - step % period + period
+
+        def after_session_run(self, run_context):
+            seen.append((run_context.session.get("global_step"), run_context.last_step))
+
+    job, seen, last = classifier(epochs=3), [], -(-BATCHES // every)
+    train = nf.optimizers.Accumulate(nf.optimizers.SGD(0.1), every).minimize(job.loss)
+    with nf.MonitoredSession(job.graph, [Watching()]) as session:
+        while not session.should_stop:
+            session.loop(train) if natively else session.run(train)
+    assert seen == [(step, last) for step in range(period, last + 1, period)]

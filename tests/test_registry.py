@@ -8,11 +8,12 @@ from support import assert_close, evaluate, examples, run_poisoned
 
 import numflow as nf
 from numflow.graph.node import ancestors
-from numflow.graph.op import REGISTRY
+from numflow.graph.op import REGISTRY, Kind
 
 # These have no value apart from a session's state; test_rules.py and test_data.py cover them.
 STATEFUL = {"placeholder", "variable", "assign", "assign_add", "draw", "extent", "group", "check"}
 STATEFUL |= {"is_last"}  # Covered by test_accumulate.py.
+STATEFUL |= {name for name, op in REGISTRY.items() if op.kind is Kind.HOST}  # No kernels.
 PURE = sorted(REGISTRY.keys() - STATEFUL)
 DIFFERENTIABLE = [name for name in PURE if REGISTRY[name].grad]
 

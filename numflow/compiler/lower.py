@@ -21,13 +21,17 @@ from numflow.ops import elementwise, sources, state
 
 
 class Request(NamedTuple):
-    """A kind of run. With `dry`, it writes no variable and advances no counter."""
+    """A kind of run. With `dry`, it writes no variable and advances no counter.
+
+    With `draws` it is a part of a run that was cut, and advances exactly those, dry or not.
+    """
 
     graph: Graph
     fetches: tuple[Tensor, ...]
     targets: tuple[Node, ...] = ()
     feeds: tuple[Tensor, ...] = ()
     dry: bool = False
+    draws: frozenset[Node] | None = None
 
 
 class Write(NamedTuple):
@@ -53,6 +57,7 @@ class Pruned:
         nodes: Those needed for a value, an effect or a run-time size.
         running: Those needed for a value or an effect.
         writes: The ops that write each variable.
+        sends: The host ops that train, as by giving a gradient to an accumulator.
         advancing: The draws that are new in this run. The others repeat the last one.
     """
 
@@ -63,15 +68,20 @@ class Pruned:
             if tensor in request.graph._unfeedable:
                 raise InvalidArgumentError(explain(tensor, "is inside a dataset; feed the batch"))
         roots = [*request.fetches, *request.targets]
-        self.nodes = ancestors(roots, self._needs)
+        self.nodes = ancestors(roots, self.needs)
         self.running = [node for node in ancestors(roots, self._runs) if node not in self.fed]
         self.writes = {} if request.dry else self._find_writes()
-        self.advancing = set() if request.dry else self._find_advancing()
+        self.sends = [] if request.dry else [x for x in self.running if x.attrs.get("trains")]
+        self.advancing = set(request.draws or ())
+        if request.draws is None and not request.dry:
+            self.advancing = self._find_advancing()
 
     @property
     def advance(self) -> int | None:
         """The most that the run adds to the global step, if that is known."""
         total, writes = 0, self.writes.get(self.request.graph.global_step, [])
+        if any(node.attrs.get("sets_step") for node in self.sends):
+            return None
         if writes and _is_tick(writes[0]):
             return 1
         for write in writes:
@@ -85,7 +95,7 @@ class Pruned:
     def _runs(self, node: Node) -> tuple[Node, ...]:
         return () if node in self.fed else operands(node) + node.controls
 
-    def _needs(self, node: Node) -> tuple[Node, ...]:
+    def needs(self, node: Node) -> tuple[Node, ...]:
         if node in self.fed:
             return ()
         lenders = (x for x in node.inputs if None in x.shape or node.op is sources.EXTENT)
@@ -109,8 +119,8 @@ class Pruned:
         return writes
 
     def _find_advancing(self) -> set[Node]:
-        written = [node for nodes in self.writes.values() for node in nodes]
-        trained_now, trained = set(ancestors(written, self._needs)), self.request.graph._trained
+        written = [node for nodes in self.writes.values() for node in nodes] + self.sends
+        trained_now, trained = set(ancestors(written, self.needs)), self.request.graph._trained
         return {
             node
             for node in self.nodes
@@ -182,7 +192,7 @@ class _Lowering:
         counter = self._slot(node.inputs[0])
         if node not in self.pruned.advancing:
             return elementwise.maximum(counter - 1, 0)
-        if not self.pruned.request.dry:
+        if not self.pruned.request.dry or self.pruned.request.draws:
             self.result.writes.append(Write(counter, counter + 1, None))
         return counter
 

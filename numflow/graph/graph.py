@@ -56,6 +56,9 @@ class Graph:
         self._revision = 0  # Changes whenever open sessions have to catch up.
         self._optimizers: list[Any] = []
         self._readers: dict[Any, tuple[Tensor, Any]] = {}  # For a dataset: its counter and batch.
+        # For a predicate that is false until a count of runs fills a window, or the data ends.
+        self._windows: dict[Tensor, tuple[Tensor, int]] = {}
+        self._resources: dict[str, Any] = {}  # By path: declarations of what host ops work on.
         state = numflow.ops.state
         with self, context.setting(context.SCOPE, ""):
             self._global_step = state.Variable(np.int64(0), "global_step", trainable=False)

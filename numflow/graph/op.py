@@ -28,6 +28,7 @@ class Kind(enum.Enum):
     JOIN = enum.auto()  # Filled by copying into views of it.
     COMPOSITE = enum.auto()  # Replaced by its definition, after differentiation.
     EFFECT = enum.auto()  # Writes state, or orders ops that do.
+    HOST = enum.auto()  # Carried out by Python, between the native parts of a run.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

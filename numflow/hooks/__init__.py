@@ -3,7 +3,7 @@
 from numflow.hooks.evaluator import Evaluator
 from numflow.hooks.feeding import FeedFn, FinalOps
 from numflow.hooks.guard import NanGuard
-from numflow.hooks.logger import LossLogger, StepRateLogger, TensorLogger
+from numflow.hooks.logger import LossLogger, ReplicaLogger, StepRateLogger, TensorLogger
 from numflow.hooks.named import create
 from numflow.hooks.plateau import EarlyStopping, ReduceOnPlateau
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
@@ -25,6 +25,7 @@ __all__ = [
     "NanGuard",
     "NoHookTrigger",
     "ReduceOnPlateau",
+    "ReplicaLogger",
     "SessionRunArgs",
     "SessionRunContext",
     "SessionRunResult",

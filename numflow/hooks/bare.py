@@ -57,10 +57,10 @@ class BareSession(Session):
             engine.catch_up(nodes)
             now = {counter: self.get(counter) for counter in training.rewound}
             try:
-                engine.write(training.rewound)
+                engine.store(training.rewound)
                 results = engine.run(request._replace(dry=True), list(feeds.values()))
             finally:
-                engine.write(now)
+                engine.store(now)
         return requests.shape_results(fetches, nodes, results)
 
     def _rewinding(self, draw: Tensor) -> None:

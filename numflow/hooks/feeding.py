@@ -34,11 +34,11 @@ class FeedFn(Hook):
 
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
         graph = run_context.session.graph
-        is_new_due = run_context._trains or graph._trained.isdisjoint(self._feeds)
+        is_new_due = run_context._survey.trains or graph._trained.isdisjoint(self._feeds)
         if self._is_used_up and is_new_due:
             self._feeds = requests.values_for(graph, self.feed_fn())
             self._is_used_up = False
-        if run_context._trains or graph._trained.isdisjoint(self._feeds):
+        if run_context._survey.trains or graph._trained.isdisjoint(self._feeds):
             return SessionRunArgs(feeds=self._feeds)
         own = {requests.find(graph, x) for x in run_context.args.feeds or ()}
         return SessionRunArgs(feeds={x: a for x, a in self._feeds.items() if x not in own})
@@ -46,7 +46,7 @@ class FeedFn(Hook):
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        if run_context._trains or run_context.session.graph._trained.isdisjoint(self._feeds):
+        if run_context._survey.trains or run_context.session.graph._trained.isdisjoint(self._feeds):
             self._is_used_up = True
 
     def __getstate__(self) -> dict[str, Any]:

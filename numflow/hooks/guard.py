@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numflow.graph import context
@@ -21,21 +21,24 @@ class NanGuard(Hook):
     """
 
     def __init__(self) -> None:
-        self._checks: dict[Node, list[Node]] = {}
+        self._checks: dict[object, list[Node]] = {}
 
     def after_session_creation(self, session: Session) -> None:
         self._checks = {}
         session._engine.add_guard(self._checks_for)
 
-    def _checks_for(self, running: Sequence[Node]) -> Iterator[Node]:
+    def _checks_for(
+        self, running: Sequence[Node], can_compute: Callable[[Node], bool]
+    ) -> Iterator[Node]:
         nodes = set(running)
         optimizers = running[0].graph.optimizers if running else []
         updates = [(o, op, pairs) for o in optimizers for op, pairs in o._applied if op in nodes]
         for optimizer, op, pairs in updates:
-            if op not in self._checks:
-                loss = optimizer.loss if op is optimizer._applied[-1][0] else None
-                self._checks[op] = list(_update_checks(pairs, loss))
-            yield from self._checks[op]
+            loss = optimizer.loss if op is optimizer._applied[-1][0] else None
+            loss = loss if loss is not None and can_compute(loss) else None
+            if (key := (op, loss is None)) not in self._checks:
+                self._checks[key] = list(_update_checks(pairs, loss))
+            yield from self._checks[key]
         for node in () if updates else running:
             variable: Any = node.op in (state.ASSIGN, state.ASSIGN_ADD) and node.inputs[0]
             if isinstance(node, Tensor) and variable is not False and variable.trainable:

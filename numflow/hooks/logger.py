@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from numflow.errors import FailedPreconditionError
 from numflow.graph.graph import Graph
 from numflow.hooks import lookup
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
 from numflow.runtime import requests
+from numflow.runtime.replicas import Replica, Worker
 from numflow.runtime.session import Session
 
 _logger = logging.getLogger("numflow")
@@ -113,3 +115,36 @@ class StepRateLogger(TriggeredHook):
             rate = {"steps_per_second": elapsed[1] / elapsed[0]}
             log(f"step {step}: {one_line(rate)}")
             session.report(rate)
+
+
+class ReplicaLogger(TriggeredHook):
+    """Logs and reports how many workers' gradients `SyncReplicas` has accepted and dropped.
+
+    The metrics are `gradients_accepted` and `gradients_dropped`, for all workers so far, and
+    `own_gradients_dropped`.
+    """
+
+    _is_reporter = True
+
+    def __init__(
+        self,
+        trigger: HookTrigger = StepHookTrigger(100),  # noqa: B008
+        trigger_at_end: bool = True,
+    ) -> None:
+        super().__init__(trigger, trigger_at_end)
+
+    def begin(self, graph: Graph) -> None:
+        if not any(isinstance(declared, Replica) for declared in graph._resources.values()):
+            raise FailedPreconditionError("ReplicaLogger needs a graph that uses SyncReplicas.")
+
+    def on_trigger(
+        self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
+    ) -> None:
+        workers = [x for x in session._engine.resources.values() if isinstance(x, Worker)]
+        counts = {
+            "gradients_accepted": sum(worker.group.accepted for worker in workers),
+            "gradients_dropped": sum(worker.group.dropped for worker in workers),
+            "own_gradients_dropped": sum(worker.dropped for worker in workers),
+        }
+        log(f"step {step}: {one_line(counts)}")
+        session.report(counts)

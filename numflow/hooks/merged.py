@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,60 +29,59 @@ class MergedRun:
         feeds: dict[Tensor, Array],
         metadata: RunMetadata | None,
     ) -> None:
-        self.request, self.metadata, self._context = request, metadata, context
-        self.feeds: dict[Tensor, Array] = {}
+        self.request, self.feeds, self.metadata, self._context = request, feeds, metadata, context
+        self.options: RunOptions | None = context.args.options
+        if self.options is not None:  # Hooks get a copy.
+            self.options = options.merge([self.options])
         self._feeders: dict[Tensor, str] = {}
-        self._options = [] if context.args.options is None else [context.args.options]
-        self._own = len(request.fetches)
-        self._asked = [(hook, *self._ask(hook)) for hook in hooks]
-        if self.feeds:
+        self._asked = [self._ask(hook) for hook in hooks]
+        if self._feeders:
             self._feed(feeds, "the caller")
             self.request = self.request._replace(feeds=tuple(self.feeds))
-        else:
-            self.feeds = feeds
-        self.options: RunOptions | None = options.merge(self._options) if self._options else None
-        if metadata is None and any(wants for *_, wants in self._asked):
-            self.metadata = options.new_metadata()
 
     def hand_out(self, results: list[Any]) -> None:
         """Calls each hook's `after_session_run` with its own part of `results`."""
-        remaining = itertools.islice(results, self._own, None)
-        for hook, fetches, nodes, wants_metadata in self._asked:
-            values = [next(remaining) for node in nodes if isinstance(node, Tensor)]
+        for hook, fetches, nodes, start, wants_metadata in self._asked:
+            values = requests.shape_results(fetches, nodes, results[start:]) if nodes else fetches
             result = SessionRunResult(
-                None if fetches is None else requests.shape_results(fetches, nodes, values),
-                self.metadata if wants_metadata else None,
-                self.options,
+                values, self.metadata if wants_metadata else None, self.options
             )
-            hook.call("after_session_run", run_context=self._context, run_result=result)
+            hook.call("after_session_run", self._context, result)
 
-    def _ask(self, hook: Registered) -> tuple[Any, tuple[Node, ...], bool]:
-        """The hook's fetches, as it gave them and as nodes, and whether it wants metadata."""
-        args = hook.call("before_session_run", run_context=self._context)
+    def _ask(self, hook: Registered) -> tuple[Registered, Any, tuple[Node, ...], int, bool]:
+        """The hook, its fetches as given and as nodes, their place, and if it wants metadata."""
+        args = hook.call("before_session_run", self._context)
         if args is None:
-            return None, (), False
+            return hook, None, (), 0, False
         if not isinstance(args, SessionRunArgs):
             raise InvalidArgumentError(
                 f"before_session_run of the hook {hook.name} gave {args!r}, not SessionRunArgs."
             )
-        graph, fetches, targets, fed, *_ = self.request
+        graph, fetches, targets, fed, _, _ = self.request
         try:
-            added, nodes, feeds = requests.prepare(graph, args.fetches, args.feeds, args.targets)
-            if args.options is not None:
-                options.check(args.options)
-                self._options.append(args.options)
+            nodes, tensors, others = requests.find_parts(graph, args.fetches, args.targets)
+            self.request = Request(graph, fetches + tensors, targets + others, fed)
+            if args.feeds is not None:
+                self._feed(requests.values_for(graph, args.feeds), f"the hook {hook.name}")
+            has_options = args.options is not None or args.want_metadata
+            return hook, args.fetches, nodes, len(fetches), has_options and self._add_options(args)
         except Exception as error:
             error.add_note(f"  asked for by the hook {hook.name}")
             raise
-        self.request = Request(graph, fetches + added.fetches, targets + added.targets, fed)
-        if feeds:
-            self._feed(feeds, f"the hook {hook.name}")
+
+    def _add_options(self, args: SessionRunArgs) -> bool:
+        """Returns whether they ask for metadata."""
+        self.options = options.merge(x for x in (self.options, args.options) if x is not None)
         has_asked = options.asks_for_metadata(args.options)
         if args.want_metadata and not has_asked:
-            self._options.append(options.full_trace())
-        return args.fetches, nodes, has_asked or args.want_metadata
+            self.options = options.merge([self.options, options.full_trace()])
+        if self.metadata is None and (has_asked or args.want_metadata):
+            self.metadata = options.new_metadata()
+        return has_asked or args.want_metadata
 
     def _feed(self, feeds: dict[Tensor, Array], feeder: str) -> None:
+        if feeds and not self._feeders:
+            self.feeds = {}  # The caller's come last.
         for x, array in feeds.items():
             if x in self.feeds:
                 first, second = sorted((self._feeders[x], feeder), key=lambda f: f != "the caller")

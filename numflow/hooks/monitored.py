@@ -19,7 +19,6 @@ from numflow.hooks.merged import MergedRun
 from numflow.hooks.registered import Registered
 from numflow.hooks.roster import Roster
 from numflow.hooks.run import SessionRunArgs, SessionRunContext
-from numflow.hooks.schedule import Schedule
 from numflow.runtime import options as run_options
 from numflow.runtime import requests
 from numflow.runtime.engine import Survey
@@ -55,7 +54,7 @@ class MonitoredSession(BareSession):
         check_settings(graph, device, threads, seed)
         self._roster = Roster(hooks, plugins)
         with graph:
-            self._roster.tell("begin", graph=graph)
+            self._roster.tell("begin", graph)
         engine = Session(graph, device=device, threads=threads, seed=seed)._engine
         engine.parts |= self._roster.stateful()
         super().__init__(engine, Training(self._on_metrics))
@@ -77,7 +76,7 @@ class MonitoredSession(BareSession):
         engine = self._engine
         with engine.lock:
             if not (engine.is_closed or engine.stop_requests):
-                Schedule(self._roster.for_runs, engine.step)  # Asking may make a hook stop.
+                self._roster.schedule(engine.step)  # Asking may make a hook stop.
             return bool(engine.is_closed or engine.stop_requests or self._training.ended)
 
     def run(
@@ -98,7 +97,7 @@ class MonitoredSession(BareSession):
         with engine.lock:
             engine.catch_up(nodes or request.targets)
             survey = engine.survey(request)
-            schedule = Schedule(self._roster.for_runs, engine.step)
+            schedule = self._roster.schedule(engine.step)
             if survey.trains and engine.stop_requests:
                 raise FailedPreconditionError(
                     f"Training has been stopped at step {engine.step}, and this run would write a "
@@ -106,7 +105,8 @@ class MonitoredSession(BareSession):
                 )
             while True:
                 try:
-                    due = schedule.due(survey.advance)
+                    is_quiet = survey.conditions and forecast.quiet_runs(engine, survey)
+                    due = schedule.due(0 if is_quiet else survey.advance)
                     results = self._run_with(due, args, request, survey, values, run_metadata)
                     return requests.shape_results(fetches, nodes, results)
                 except EndOfData as error:
@@ -115,7 +115,7 @@ class MonitoredSession(BareSession):
                     raise
                 except UnavailableError as error:
                     self._recover(error)
-                    schedule = Schedule(self._roster.for_runs, engine.step)
+                    schedule = self._roster.schedule(engine.step)
 
     def close(self) -> None:
         """Calls each hook's `end`, then frees the session."""
@@ -146,17 +146,22 @@ class MonitoredSession(BareSession):
     def _advance(self, loop: Loop) -> None:
         """One run with the hooks that are due, or native runs until some hook is."""
         engine, request = self._engine, loop.requests[loop.position]
-        step, survey = engine.step, engine.survey(request)
-        schedule = Schedule(self._roster.for_runs, step)
+        step, survey = engine.device.step, loop.surveys[loop.position]
+        schedule = self._roster.schedule(step)
         if loop.is_over:
             return
-        if due := schedule.due(survey.advance):
+        quiet = forecast.quiet_runs(engine, survey) if survey.conditions else 0
+        if due := schedule.due(0 if quiet else survey.advance):
             targets = request.targets[0] if len(request.targets) == 1 else request.targets
             args = SessionRunArgs(None, loop.feeds or None, targets)
             self._run_with(due, args, request, survey, loop.feeds, None, loop)
             return
         try:
-            loop.run_natively(schedule.last_free_step(loop.advance), schedule.seconds_left())
+            last_step, seconds = schedule.last_free_step(loop.advance), schedule.seconds_left()
+            if quiet and last_step <= step and len(loop.requests) == 1:
+                loop.run_natively(seconds=seconds, runs=quiet)
+            else:
+                loop.run_natively(last_step, seconds)
         finally:
             if engine.step != step:
                 self._note_step(loop.feeds)
@@ -173,19 +178,16 @@ class MonitoredSession(BareSession):
     ) -> list[Any]:
         """One run that serves the caller and `hooks`. The caller's results come first."""
         engine = self._engine
-        context = SessionRunContext(args, self._bare, engine.step)
-        context._can_advance, context._trains = survey.advance != 0, survey.trains
-        context._forecast = lambda: forecast.last_step(engine, self._roster.hooks, request, loop)
+        device = engine.device
+        context = SessionRunContext(args, self._bare, device.step)
+        context._survey, context._plan = survey, (self._roster.hooks, request, loop)
         try:
             run = MergedRun(hooks, context, request, feeds, metadata)
             engine.catch_up()
-            step = engine.step
-            results = engine.run(run.request, list(run.feeds.values()))
-            has_advanced = engine.step != step
-            if has_advanced:
+            step, arrays = device.step, list(run.feeds.values())
+            results = (loop.run_once if loop else engine.run)(run.request, arrays, run.options)
+            if self._roster.has_end and device.step != step:
                 self._note_step(run.feeds)
-            if loop:
-                loop.count(1, has_advanced)
             run.hand_out(results)
         except StopIteration as error:
             self._exhausted = error
@@ -223,7 +225,7 @@ class MonitoredSession(BareSession):
 
     def _on_metrics(self, metrics: dict[str, Any]) -> None:
         for hook in self._roster.hooks:  # Each gets its own dict, to keep or change.
-            hook.call("on_metrics", session=self._bare, step=self._engine.step, metrics={**metrics})
+            hook.call("on_metrics", self._bare, self._engine.step, dict(metrics))
 
     def _finish(self, error: BaseException | None) -> None:
         with self._engine.lock:

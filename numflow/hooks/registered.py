@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import itertools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import pluggy
@@ -46,6 +48,26 @@ def _refuse_misspellings(hook: Hook) -> None:
             )
 
 
+def _direct(caller: pluggy.HookCaller, spec: str) -> Callable[..., Any]:
+    """The hook's method as a function of the hookspec's arguments.
+
+    A lone method is called without pluggy's loop, which takes as long as a tenth of a small step,
+    and which passes nothing to an argument that has a default.
+    """
+    names = list(inspect.signature(getattr(Hook, spec)).parameters)[1:]
+    method, *others = caller.get_hookimpls()
+    if others or method.wrapper or method.hookwrapper:
+        return lambda *values: caller(**dict(zip(names, values, strict=True)))
+    function, wanted = method.function, [*method.argnames]
+    wanted += itertools.takewhile(names.__contains__, method.kwargnames)
+    if wanted == names:
+        return function
+    places = [names.index(name) for name in wanted]
+    if len(places) == 1:
+        return lambda *values: function(values[places[0]])
+    return lambda *values: function(*[values[place] for place in places])
+
+
 class Registered:
     """Each hook has a plugin manager to itself.
 
@@ -71,7 +93,7 @@ class Registered:
         except pluggy.PluginValidationError as error:
             raise InvalidArgumentError(f"The hook {self.name} is not valid: {error}") from None
         callers = {spec: getattr(manager.hook, spec) for spec in _SPECS}
-        self._callers = {spec: caller for spec, caller in callers.items() if caller.get_hookimpls()}
+        self._callers = {s: _direct(c, s) for s, c in callers.items() if c.get_hookimpls()}
         if not self._callers and name is None and not isinstance(hook, Hook):
             raise InvalidArgumentError(
                 f"{hook!r} is not a hook: subclass nf.hooks.Hook, or mark methods with nf.hookimpl."
@@ -91,10 +113,11 @@ class Registered:
     def implements(self, spec: str) -> bool:
         return spec in self._callers
 
-    def call(self, spec: str, **arguments: Any) -> Any:
+    def call(self, spec: str, *arguments: Any) -> Any:
+        """`arguments` are all of the hookspec's, in order."""
         caller = self._callers.get(spec)
         try:
-            return caller and caller(**arguments)
+            return caller and caller(*arguments)
         except Exception as error:
             error.add_note(f"  in {spec} of the hook {self.name}")
             raise

@@ -11,6 +11,7 @@ from numflow.graph.graph import Names
 from numflow.hooks import named
 from numflow.hooks.registered import Registered
 from numflow.hooks.saver import CheckpointSaver, restore_newest
+from numflow.hooks.schedule import Schedule
 from numflow.hooks.spec import Hook
 from numflow.hooks.triggered import TriggeredHook
 from numflow.runtime.engine import Stateful
@@ -29,7 +30,16 @@ class Roster:
         self.hooks = sorted(found, key=lambda x: isinstance(x.hook, CheckpointSaver))
         self._savers = [x.hook for x in found if isinstance(x.hook, CheckpointSaver)]
         self.for_runs = [x for x in self.hooks if x.is_scheduled or x.sees_every_run]
+        # With no hook to ask, the schedule is always the same.
+        self._schedule = (
+            None
+            if any(x.is_scheduled or x.may_warn for x in self.for_runs)
+            else Schedule(self.for_runs, 0)
+        )
         self.has_end = any(x.implements("end") for x in self.hooks)
+
+    def schedule(self, step: int) -> Schedule:
+        return self._schedule or Schedule(self.for_runs, step)
 
     def stateful(self) -> dict[str, Stateful]:
         """By their names in a checkpoint: hooks of one class are told apart by their order."""
@@ -37,9 +47,9 @@ class Roster:
         hooks: list[Any] = [x for x in self.hooks if x.is_stateful]
         return {f"hooks/{names.claim(x.name)}": x.hook for x in hooks}
 
-    def tell(self, spec: str, **arguments: Any) -> None:
+    def tell(self, spec: str, *arguments: Any) -> None:
         for hook in self.hooks:
-            hook.call(spec, **arguments)
+            hook.call(spec, *arguments)
 
     def open(self, session: Session) -> None:
         """At the start, and after each failure that is recovered from."""
@@ -47,7 +57,7 @@ class Roster:
         for x in self.hooks:
             if isinstance(x.hook, TriggeredHook):
                 x.hook._last = None
-        self.tell("after_session_creation", session=session)
+        self.tell("after_session_creation", session)
 
     def close(self, session: Session, error: BaseException | None) -> None:
         """Every hook is closed. The first error wins, and carries the later ones as notes."""
@@ -56,9 +66,9 @@ class Roster:
         for hook in () if session._engine.is_closed else self.hooks if error else in_order:
             try:
                 if error is None:
-                    hook.call("end", session=session)
+                    hook.call("end", session)
                 else:
-                    hook.call("on_error", session=session, error=error)
+                    hook.call("on_error", session, error)
             except BaseException as failure:
                 if first is None:
                     first = failure

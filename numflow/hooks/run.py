@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from numflow.hooks import forecast
+from numflow.runtime.engine import Survey
 from numflow.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -50,8 +52,8 @@ class SessionRunContext:
         step: The global step before the run.
     """
 
-    _can_advance = _trains = True
-    _forecast: Callable[[], int | None] | None = None
+    _survey = Survey(trains=True, advance=None, conditions=(), draws=frozenset())
+    _plan: tuple[Any, ...] | None = None  # The hooks, the caller's request and its loop.
 
     def __init__(self, args: SessionRunArgs, session: Session, step: int) -> None:
         self.args, self.session, self.step = args, session, step
@@ -59,7 +61,7 @@ class SessionRunContext:
     @property
     def last_step(self) -> int | None:
         """Where training should end, by `StopAtStep`, the loop's `steps` or the data, if known."""
-        return self._forecast() if self._forecast else None
+        return forecast.last_step(self.session._engine, *self._plan) if self._plan else None
 
     @property
     def stop_requested(self) -> bool:

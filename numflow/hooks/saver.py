@@ -8,6 +8,9 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from numflow import _nest
 from numflow._arguments import integer
 from numflow.hooks import sigterm
 from numflow.hooks.logger import log
@@ -116,4 +119,7 @@ def _fingerprint(session: Session) -> int:
     names = [variable.name for variable in engine.graph.variables]
     for name in *names, *sorted(checkpoints.trained_counters(engine.graph)):
         total = zlib.crc32(engine.device.read(name).data, total)
+    for path in engine.graph._resources:
+        for value in _nest.leaves(engine.resource(path).state_dict()):
+            total = zlib.crc32(np.asarray(value).tobytes(), total)
     return total

@@ -23,13 +23,16 @@ class Schedule:
         self._hooks, self._step = hooks, step
         self._steps: dict[Registered, int] = {}
         self._deadlines: dict[Registered, float] = {}
+        self._always = [hook for hook in hooks if hook.sees_every_run]
         for hook in hooks:
-            due = hook.call("next_due", step=step) if hook.is_scheduled else None
-            if isinstance(due, int | numbers.Integral):
+            due = hook.call("next_due", step) if hook.is_scheduled else None
+            if due is None:
+                pass
+            elif type(due) is int or isinstance(due, numbers.Integral):
                 self._steps[hook] = int(due)
-            elif isinstance(due, numbers.Real):
+            elif type(due) is float or isinstance(due, numbers.Real):
                 self._deadlines[hook] = float(due)
-            elif due is not None:
+            else:
                 raise InvalidArgumentError(
                     f"next_due of the hook {hook.name} gave {due!r}, not a step or a deadline."
                 )
@@ -39,6 +42,8 @@ class Schedule:
                 hook.note_due_after(step)
 
     def due(self, advance: int | None) -> list[Registered]:
+        if not self._steps and not self._deadlines:
+            return self._always
         now = time.monotonic()
         reach = math.inf if advance is None else self._step + advance if advance else -math.inf
         return [

@@ -39,6 +39,8 @@ class Stopper(Hook):
 class StopAtStep(Stopper):
     """Stops when the global step reaches `last_step`. If it is there already, nothing trains."""
 
+    _sets_last_step = True
+
     def __init__(self, last_step: int) -> None:
         self.last_step = integer("last_step", last_step)
 
@@ -74,7 +76,7 @@ class StopAfterSeconds(Hook):
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        if run_context._trains:
+        if run_context._survey.trains:
             self._deadline = None
             run_context.request_stop()
 

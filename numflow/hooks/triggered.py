@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from numflow.errors import InvalidArgumentError
+from numflow.hooks import lookup
 from numflow.hooks.bare import BareSession
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
@@ -51,7 +52,7 @@ class TriggeredHook(Hook):
         return self.trigger.next_due(step, self._last and self._last[0])
 
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
-        if not run_context._can_advance:
+        if run_context._survey.advance == 0:
             return None
         self._announce(run_context)
         return SessionRunArgs(self.fetches)
@@ -60,7 +61,7 @@ class TriggeredHook(Hook):
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
         step, due = run_context.session._engine.step, self.next_due(run_context.step)
-        if due is None or step == run_context.step or not run_context._can_advance:
+        if due is None or step == run_context.step or run_context._survey.advance == 0:
             return
         if (time.monotonic() if isinstance(due, float) else step) >= due:
             self._fire(step, run_result, run_context.session)
@@ -72,6 +73,10 @@ class TriggeredHook(Hook):
         if feeds is not None and (not self._last or self._last[1] != step):
             self._announce(SessionRunContext(SessionRunArgs(feeds=feeds), session, step))
             self._fire(step, SessionRunResult(session._replay(self.fetches)), session)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tensors in `fetches` travel as their names."""
+        return vars(self) | {"fetches": lookup.as_names(self.fetches)}
 
     def _reset(self) -> None:
         """Each session calls this itself, so that a subclass has no `super()` call to forget."""

@@ -107,7 +107,7 @@ def write(
     value = views.broadcast_to(value.astype(variable.dtype), variable.shape)
     inputs = [variable, value, *([] if when is None else [views.reshape(when.astype(BOOL), ())])]
     node = apply(op, inputs, variable.dtype, name)
-    _note_training(graph, node)
+    note_training(graph, node)
     return node
 
 
@@ -115,7 +115,7 @@ def _agrees(value: Tensor, variable: Variable) -> bool:
     return shapes.fits([size or 0 for size in variable.shape], value.shape)
 
 
-def _note_training(graph: Graph, node: Node) -> None:
+def note_training(graph: Graph, node: Node) -> None:
     """Record what a write depends on. It changes how those datasets and random ops advance."""
     known = graph._trained
     found = ancestors([node], lambda n: [x for x in predecessors(n) if x not in known])
@@ -137,7 +137,7 @@ def draw(graph: Graph, path: str) -> Tensor:
     return apply(DRAW, [counter], INT64, path=path)
 
 
-def _nodes(what: str, ops: Any) -> list[Node]:
+def nodes_in(what: str, ops: Any) -> list[Node]:
     nodes = _nest.leaves(ops)
     for node in nodes:
         if not isinstance(node, Node):
@@ -147,13 +147,13 @@ def _nodes(what: str, ops: Any) -> list[Node]:
 
 def group(*ops: Any, name: str | None = None) -> Operation:
     """An operation that runs all of `ops`, which may be nested in lists."""
-    nodes = _nodes("group", ops)
+    nodes = nodes_in("group", ops)
     return context.graph_of(nodes)._add(Operation(GROUP, (), {}, tuple(nodes)), name)
 
 
 def after(ops: Any, value: Any, *, name: str | None = None) -> Tensor:
     """`value`, in a run that also runs `ops`. It does not see what they write."""
-    nodes = _nodes("after", ops)
+    nodes = nodes_in("after", ops)
     value = sources.as_tensor(value, context.graph_of([*nodes, value]))
     return apply(AFTER, [value], value.dtype, name, controls=nodes)
 

@@ -2,5 +2,6 @@
 
 from numflow.optimizers.accumulate import Accumulate
 from numflow.optimizers.rules import SGD, Adam
+from numflow.optimizers.sync import SyncReplicas
 
-__all__ = ["SGD", "Accumulate", "Adam"]
+__all__ = ["SGD", "Accumulate", "Adam", "SyncReplicas"]

@@ -7,18 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 import numflow as nf
-from numflow._arguments import integer, real
-from numflow.errors import FailedPreconditionError, InvalidArgumentError
+from numflow._arguments import integer
+from numflow.errors import FailedPreconditionError
 from numflow.graph import context
 from numflow.graph.build import apply
-from numflow.graph.dtypes import BOOL, FLOAT64
+from numflow.graph.dtypes import BOOL
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, Operation, ancestors, explain
-from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import scalars, sources, state
+from numflow.graph.node import Node, Operation, ancestors
+from numflow.graph.tensor import Tensor
+from numflow.ops import scalars, state
 from numflow.ops.state import Variable
-from numflow.optimizers.optimizer import Optimizer, Pairs
+from numflow.optimizers.optimizer import Pairs
 from numflow.optimizers.rules import Rule
+from numflow.optimizers.wrapper import Wrapper
 
 
 class _Window(NamedTuple):
@@ -30,7 +31,7 @@ class _Window(NamedTuple):
     flush: Operation
 
 
-class Accumulate(Optimizer):
+class Accumulate(Wrapper):
     """Gives `optimizer` the weighted mean of the gradients of `every` runs, as one update.
 
     The global step, schedules and the optimizer's clipping follow the updates. If the loss is a
@@ -51,28 +52,11 @@ class Accumulate(Optimizer):
         weight: Tensor | float | None = None,
         drop_remainder: bool = False,
     ) -> None:
-        super().__init__(None)
-        if not isinstance(optimizer, Rule):
-            raise InvalidArgumentError(
-                f"Accumulate needs an update rule, such as SGD or Adam, not {optimizer!r}."
-            )
-        if isinstance(weight, Tensor) and weight.shape:
-            complaint = f"is {type_of(weight)}, but a weight must be a scalar; take its nf.sum"
-            raise InvalidArgumentError(explain(weight, complaint))
-        self._optimizer, self._every = optimizer, integer("every", every, 1)
-        is_number = weight is not None and not isinstance(weight, Tensor)
-        self._weight = real("weight", weight) if is_number else weight
+        super().__init__(optimizer, weight, None)
+        self._every = integer("every", every, 1)
         self._drops_remainder = drop_remainder
         self._windows: dict[frozenset[Variable], _Window] = {}  # For each set of variables.
         self._flush: Operation | None = None
-
-    @property
-    def lr_scale(self) -> Variable:
-        """That of the wrapped optimizer."""
-        if self._home is None:
-            home = self._optimizer._home
-            self._join(home[0] if home else context.graph_of())
-        return self._optimizer.lr_scale
 
     @property
     def flush(self) -> Operation:
@@ -83,14 +67,6 @@ class Accumulate(Optimizer):
             )
         return self._flush
 
-    def _join(self, graph: Graph) -> str:
-        inner = self._optimizer
-        inner._join(graph)
-        path = super()._join(graph)
-        if inner in graph._optimizers and not inner._applied:
-            graph._optimizers.remove(inner)
-        return path
-
     def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
         graph = context.graph_of([pairs[0][1], self._weight])
         roots = [gradient for gradient, _ in pairs]
@@ -99,6 +75,7 @@ class Accumulate(Optimizer):
         is_full = window.count_ + 1 >= self._every
         ends = is_full | _is_last_batch([*roots, weight], graph)
         is_due = is_full if self._drops_remainder else ends
+        graph._windows[is_due] = window.count_, self._every
         # A running mean, unlike a sum, cannot overflow, and the update has nothing to divide.
         total = window.weight + weight
         old, new = (nf.where(part > 0, part / total, 0) for part in (window.weight, weight))
@@ -117,17 +94,6 @@ class Accumulate(Optimizer):
             ),
             *self._optimizer._apply(means, advance_step, is_due),
         ]
-
-    def _weight_for(self, gradients: list[Tensor], graph: Graph) -> Tensor:
-        if isinstance(self._weight, Tensor):
-            return self._weight.astype(FLOAT64)
-        if self._weight is not None:
-            return sources.scalar(self._weight, FLOAT64, graph)
-        # The last of the forward pass, so that it has the right size whatever is fed.
-        for node in reversed(ancestors(gradients)):
-            if isinstance(node, Tensor) and node.source is None and node.shape[:1] == (None,):
-                return sources.size_of(node, 0).astype(FLOAT64)
-        return sources.scalar(1, FLOAT64, graph)
 
     def _window(self, variables: list[Variable], advance_step: bool) -> _Window:
         key = frozenset(variables)

@@ -61,7 +61,8 @@ def save(engine: Engine, path: Path) -> None:
         "trained_counters": sorted(trained_counters(engine.graph)),
         "cycle": engine.cycle,
         "parts": {
-            name: _to_json(part.state_dict(), name, arrays) for name, part in engine.parts.items()
+            name: _to_json(part.state_dict(), name, arrays)
+            for name, part in engine.stateful().items()
         },
     }
     checkpoint_file.write(path, arrays, notes)
@@ -181,7 +182,7 @@ def _fitted(variable: Variable, array: Array, source: str) -> Array:
 
 def _resume(engine: Engine, values: dict[Tensor, Array], states: dict[str, Any]) -> None:
     with contextlib.ExitStack() as undo:
-        for name, part in engine.parts.items():
+        for name, part in engine.stateful().items():
             if name in states:
                 arrays: dict[str, Array] = {}
                 before = _to_json(part.state_dict(), name, arrays)

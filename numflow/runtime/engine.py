@@ -7,24 +7,30 @@ import functools
 import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from numflow._memory import Array
-from numflow.backends.base import Device
+from numflow.backends import devices
+from numflow.compiler.cut import Part, cut
 from numflow.compiler.lower import Pruned, Request
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Plan
-from numflow.errors import FailedPreconditionError
+from numflow.errors import CancelledError, FailedPreconditionError
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, ancestors, explain, predecessors
+from numflow.graph.node import Node, ancestors, explain
+from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
 from numflow.ops import sources, state
+from numflow.runtime import host
 from numflow.runtime.executable import Executable
+
+if TYPE_CHECKING:
+    from numflow.proto import RunOptions
 
 V = TypeVar("V")
 Turns = tuple[tuple[Request, int], ...]  # The runs of a cycle, each with how often it repeats.
-# Given the nodes that a run needs, the checks that are to join it.
-Guard = Callable[[Sequence[Node]], Iterable[Node]]
+# The checks that are to join a run, given its nodes and a test of whether it can compute another.
+Guard = Callable[[Sequence[Node], Callable[[Node], bool]], Iterable[Node]]
 
 CACHE_ENTRIES = 64
 _INPUTS = sources.PLACEHOLDER, state.DRAW
@@ -40,7 +46,7 @@ class Survey(NamedTuple):
 
     trains: bool
     advance: int | None  # The most that it adds to the global step, if that is known.
-    always_advances: bool
+    conditions: tuple[Tensor, ...]  # The predicates of its writes to the step.
     draws: frozenset[Node]
 
 
@@ -48,8 +54,11 @@ def _survey(request: Request) -> Survey:
     pruned = Pruned(request)
     draws = frozenset(node for node in pruned.nodes if node.op is state.DRAW)
     steps = pruned.writes.get(request.graph.global_step, [])
-    has_predicate = any(len(write.inputs) > 2 for write in steps)
-    return Survey(bool(pruned.writes), pruned.advance, bool(steps) and not has_predicate, draws)
+    conditions = tuple(x for write in steps for x in write.inputs[2:])
+    trains = bool(pruned.writes or pruned.sends)
+    return Survey(
+        trains, pruned.advance, conditions if len(conditions) == len(steps) else (), draws
+    )
 
 
 def _recall(cache: collections.OrderedDict[Any, V], key: Hashable, make: Callable[[], V]) -> V:
@@ -69,11 +78,17 @@ class Engine:
     Callers hold `lock`, and call `catch_up` before anything else.
     """
 
-    def __init__(self, graph: Graph, device: Device, seed: int | None) -> None:
-        self.graph, self.device, self.lock = graph, device, threading.RLock()
+    def __init__(self, graph: Graph, device: str, threads: int | None, seed: int | None) -> None:
+        self.graph, self.lock = graph, threading.RLock()
+        self.device_name, self.device = device, devices.open_device(device, threads)
         self.is_closed = False
         self.stop_requests = 0
         self.parts: dict[str, Stateful] = {}  # What else goes into checkpoints.
+        self.resources: dict[str, host.Resource] = {}
+        self.last_results: dict[Node, Any] = {}  # Of host ops.
+        self.shared_updates = 0  # How many the session has taken over from a group of workers.
+        self._host_runs: dict[host.HostRun, int | None] = {}  # With the stops that each ignores.
+        self._cuts: collections.OrderedDict[Request, list[Part]] = collections.OrderedDict()
         self.guards: list[Guard] = []
         self.cycle: tuple[int, ...] | None = None  # The length and position of an unfinished cycle.
         self.cycle_to_resume: tuple[int, ...] | None = None  # The same, from a checkpoint.
@@ -99,7 +114,19 @@ class Engine:
             for variable in self.graph._state[self._initialised :]:
                 self._initialise(variable)
                 self._initialised += 1
+            for path, declared in self.graph._resources.items():
+                if declared._opens_with_session:
+                    self.resource(path)
             self._revision = revision
+
+    def resource(self, path: str) -> host.Resource:
+        if path not in self.resources:
+            self.resources[path] = self.graph._resources[path]._open(self)
+        return self.resources[path]
+
+    def stateful(self) -> dict[str, Stateful]:
+        """What a checkpoint holds besides variables, by name."""
+        return self.parts | {f"resources/{p}": self.resource(p) for p in self.graph._resources}
 
     def has_value(self, variable: Tensor) -> bool:
         return (
@@ -107,6 +134,12 @@ class Engine:
         )
 
     def write(self, values: Mapping[Tensor, Any]) -> None:
+        """Sets variables on the user's behalf."""
+        self.store(values)
+        for resource in self.resources.values():
+            resource.note_write(values)
+
+    def store(self, values: Mapping[Tensor, Any]) -> None:
         """Stores all of `values`, even if Ctrl-C comes in the middle."""
 
         def store() -> None:
@@ -123,30 +156,65 @@ class Engine:
         return _recall(self._surveys, request, lambda: _survey(request))
 
     def executable(self, turns: Turns, arrays: Sequence[Array]) -> Executable:
-        shapes = tuple([array.shape for array in arrays])
-
-        def link() -> Executable:
+        key = turns, tuple([array.shape for array in arrays]) if arrays else ()
+        if (executable := self._executables.get(key)) is not None:
+            self._executables.move_to_end(key)
+        else:
             plans = [(self._plan(request), repeat) for request, repeat in turns]
-            return Executable(self.device, plans, turns[0][0].feeds, shapes)
-
-        executable = _recall(self._executables, (turns, shapes), link)
+            executable = Executable(self.device, plans, turns[0][0].feeds, key[1])
+            _recall(self._executables, key, lambda: executable)
         if self.device.generation != self._generation:  # The others hold outgrown memory.
             self._generation = self.device.generation
             self._executables.clear()
             self._latest = None
-            self._executables[turns, shapes] = executable
+            self._executables[key] = executable
         return executable
 
-    def run(self, request: Request, arrays: Sequence[Array]) -> list[Any]:
+    def run(
+        self,
+        request: Request,
+        arrays: Sequence[Array],
+        options: RunOptions | None = None,
+        stops_ignored: int | None = None,
+    ) -> list[Any]:
+        """For a loop's run, a stop beyond the first `stops_ignored` ends a wait with `Stopped`."""
+        if not (self.graph._resources and (parts := self.parts_of(request))):
+            return self.executable(((request, 1),), arrays).run(arrays)
+        run = host.HostRun(self, options.timeout_in_ms / 1000 or None if options else None)
+        try:
+            self._host_runs[run] = stops_ignored
+            self._cancel_stopped()
+            return run.execute(request, parts, arrays)
+        finally:
+            del self._host_runs[run]
+
+    def run_natively(self, request: Request, arrays: Sequence[Array]) -> list[Any]:
         return self.executable(((request, 1),), arrays).run(arrays)
+
+    def parts_of(self, request: Request) -> list[Part]:
+        """Its host ops and the native runs between them; none if it is one native run."""
+        return _recall(self._cuts, request, lambda: cut(self._guarded(request), host.waits))
 
     def run_alone(self, node: Node) -> Any:
         """`run` of one node with no feeds. Repeats, as in a Python loop, skip the caches."""
         if self._latest is None or self._latest[0] is not node:
             fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
-            self._latest = node, self.executable(((Request(self.graph, fetches, targets), 1),), ())
+            request = Request(self.graph, fetches, targets)
+            if self.graph._resources and self.parts_of(request):
+                return next(iter(self.run(request, ())), None)
+            self._latest = node, self.executable(((request, 1),), ())
         results = self._latest[1].run(())
         return results[0] if results else None
+
+    def request_stop(self) -> None:
+        """It takes no lock, so any thread or signal handler may call it."""
+        self.stop_requests += 1
+        self._cancel_stopped()
+
+    def _cancel_stopped(self) -> None:
+        for run, ignored in self._host_runs.copy().items():
+            if ignored is not None and self.stop_requests > ignored:
+                run.canceller.cancel(host.Stopped("A stop was requested."))
 
     def add_guard(self, guard: Guard) -> None:
         if guard not in self.guards:
@@ -156,11 +224,16 @@ class Engine:
     def close(self) -> None:
         self.device.require_idle()
         self.is_closed = True
+        for run in self._host_runs:
+            run.canceller.cancel(CancelledError("The session was closed."))
+        while self.resources:
+            self.resources.popitem()[1].close()
+        self.last_results.clear()
         self._forget()
         self.device.close()
 
     def _forget(self) -> None:
-        for cache in self._surveys, self._plans, self._executables:
+        for cache in self._surveys, self._cuts, self._plans, self._executables:
             cache.clear()
         self._latest = None
 
@@ -168,17 +241,18 @@ class Engine:
         return _recall(self._plans, request, lambda: compile_plan(self._guarded(request)))
 
     def _guarded(self, request: Request) -> Request:
-        """With the guards' checks, but for any that would need another feed or draw."""
-        if not self.guards or request.dry:
+        """With the guards' checks. They may not bring in another feed, draw or host op."""
+        if not self.guards or request.dry or request.draws is not None:
             return request
         run = Pruned(request)
         known = set(run.nodes)
 
-        def adds_no_input(check: Node) -> bool:
-            new = ancestors([check], lambda n: () if n in run.fed else predecessors(n))
-            return all(n in known or n in run.fed or n.op not in _INPUTS for n in new)
+        def adds_no_input(node: Node) -> bool:
+            needed = ancestors([node], run.needs)
+            new = (x.op for x in needed if x not in known and x not in run.fed)
+            return not any(op in _INPUTS or op.kind is Kind.HOST for op in new)
 
-        checks = [c for guard in self.guards for c in guard(run.running) if adds_no_input(c)]
+        checks = [check for guard in self.guards for check in guard(run.running, adds_no_input)]
         return request._replace(targets=(*request.targets, *checks))
 
     def _initialise(self, variable: state.Variable) -> None:

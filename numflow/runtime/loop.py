@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from numflow._arguments import INT64_MAX, integer
 from numflow._memory import Array
 from numflow.backends.base import TIME_SLICE_SECONDS
+from numflow.compiler.lower import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
@@ -36,6 +39,12 @@ class Loop:
         self.limit = INT64_MAX if steps is None else integer("steps", steps)
         self.requests = [request for request, repeat in turns for _ in range(repeat)]
         surveys = [engine.survey(request) for request, _ in turns]
+        self.surveys = [
+            s for s, (_, repeat) in zip(surveys, turns, strict=True) for _ in range(repeat)
+        ]
+        self._has_host_ops = bool(engine.graph._resources) and any(
+            engine.parts_of(request) for request, _ in turns
+        )
         advances = [survey.advance for survey in surveys]
         self.advance = None if None in advances else max(filter(None, advances), default=0)
         self.draws = frozenset().union(*(survey.draws for survey in surveys))
@@ -72,10 +81,26 @@ class Loop:
             (length, position), self.engine.cycle_to_resume = self.engine.cycle_to_resume, None
             self.position = position if length == len(self.requests) else 0
 
-    def run_natively(self, max_step: int = INT64_MAX, seconds: float = TIME_SLICE_SECONDS) -> None:
-        """One or more runs, until the step reaches `max_step` or the time is up."""
+    def run_once(self, request: Request, arrays: Sequence[Array], options: Any) -> list[Any]:
+        """The next run, as `request`, to which hooks may have added."""
+        engine = self.engine
+        step, shared = engine.device.step, engine.shared_updates
+        results = engine.run(request, arrays, options, self._stops_ignored)
+        if self.advance is None and engine.resources and engine.shared_updates != shared:
+            self.count(1, engine.shared_updates - shared)
+        else:
+            self.count(1, engine.device.step != step)
+        return results
+
+    def run_natively(
+        self, max_step: int = INT64_MAX, seconds: float = TIME_SLICE_SECONDS, runs: int = INT64_MAX
+    ) -> None:
+        """From one to `runs` runs, until the step reaches `max_step` or the time is up."""
         arrays, left = list(self.feeds.values()), self.limit - self.done
-        max_runs = left if self.advance == 0 else INT64_MAX
+        if self._has_host_ops:
+            self.run_once(self.requests[self.position], arrays, None)
+            return
+        max_runs = left if self.advance == 0 else runs
         executable = self.engine.executable(self.turns, arrays)
         seconds = min(seconds, TIME_SLICE_SECONDS)
         runs, updates, _ = executable.launch(

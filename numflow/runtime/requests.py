@@ -91,10 +91,27 @@ def prepare(
     graph: Graph, fetches: Any, feeds: Any, targets: Any
 ) -> tuple[Request, tuple[Node, ...], dict[Tensor, Array]]:
     """The arguments of a run as its request, the fetched nodes in order, and the feeds."""
-    nodes, values = find_all(graph, fetches), values_for(graph, feeds)
+    nodes, tensors, others = find_parts(graph, fetches, targets)
+    values = {} if feeds is None else values_for(graph, feeds)
+    return Request(graph, tensors, others, tuple(values)), nodes, values
+
+
+def find_parts(
+    graph: Graph, fetches: Any, targets: Any
+) -> tuple[tuple[Node, ...], tuple[Tensor, ...], tuple[Node, ...]]:
+    """The fetched nodes in order, the tensors among them, and all that is only to be run."""
+    if (
+        isinstance(fetches, Node)
+        and fetches.graph is graph
+        and type(targets) is tuple
+        and not targets
+    ):
+        alone = (fetches,)  # The usual case, on the path of every run.
+        return (alone, (fetches,), ()) if isinstance(fetches, Tensor) else (alone, (), alone)
+    nodes = find_all(graph, fetches)
     tensors = tuple([node for node in nodes if isinstance(node, Tensor)])
     others = (*find_all(graph, targets), *[node for node in nodes if not isinstance(node, Tensor)])
-    return Request(graph, tensors, others, tuple(values)), nodes, values
+    return nodes, tensors, others
 
 
 def make_turns(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> Turns:
@@ -110,7 +127,7 @@ def make_turns(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> Tur
 def shape_results(fetches: Any, nodes: tuple[Node, ...], values: list[Any]) -> Any:
     """The values of the tensors among `nodes` in the nesting of `fetches`."""
     if isinstance(fetches, Node):
-        return values[0] if values else None
+        return values[0] if isinstance(fetches, Tensor) else None
     remaining = iter(values)
     return _nest.refill(
         fetches, (next(remaining) if isinstance(x, Tensor) else None for x in nodes)

@@ -19,6 +19,7 @@ from numflow.runtime import options as run_options
 from numflow.runtime.checkpoint_file import as_path
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
+from numflow.runtime.host import Stopped
 from numflow.runtime.loop import Loop
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Session:
         seed: int | None = None,
     ) -> None:
         threads, seed = check_settings(graph, device, threads, seed)
-        self._engine = Engine(graph, devices.open_device(device, threads), seed)
+        self._engine = Engine(graph, device, threads, seed)
 
     @property
     def graph(self) -> Graph:
@@ -67,7 +68,8 @@ class Session:
 
         `fetches` and `targets` are tensors, operations or names, nested in lists, tuples and dicts.
         Targets are run but not returned. `feeds` gives values to any tensors, in place of what
-        would compute them. A run that fails changes nothing.
+        would compute them. A run that fails changes no variable. `options.timeout_in_ms` limits
+        its waits.
         """
         engine = self._engine
         if options is not None or run_metadata is not None:
@@ -80,7 +82,7 @@ class Session:
         request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
         with engine.lock:
             engine.catch_up(nodes or request.targets)
-            results = engine.run(request, list(values.values()))
+            results = engine.run(request, list(values.values()), options)
         return requests.shape_results(fetches, nodes, results)
 
     def loop(
@@ -108,6 +110,8 @@ class Session:
             if error.dataset not in loop.draws:
                 raise
             self._data_ended(error, loop.advance)
+        except Stopped:
+            pass
         return max(loop.done, 0)
 
     def get(self, variables: Any) -> Any:
@@ -183,10 +187,10 @@ class Session:
 
     def request_stop(self) -> None:
         """Ends any loop that is running, and any later one that trains. Any thread may call it."""
-        self._engine.stop_requests += 1
+        self._engine.request_stop()
 
     def close(self) -> None:
-        """Frees the session's memory and threads."""
+        """Frees the session's memory and threads, and cancels any run of it that is waiting."""
         with self._engine.lock:
             self._engine.close()
 

@@ -1,0 +1,73 @@
+"""One update from the gradients of several workers."""
+
+from __future__ import annotations
+
+import numflow as nf
+from numflow._arguments import integer, real
+from numflow.compiler.lower import Pruned, Request
+from numflow.errors import InvalidArgumentError
+from numflow.graph.build import blaming
+from numflow.graph.node import Node, ancestors
+from numflow.graph.tensor import Tensor
+from numflow.optimizers.optimizer import Pairs
+from numflow.optimizers.rules import Rule
+from numflow.optimizers.wrapper import Wrapper
+from numflow.runtime import containers, host, replicas
+
+
+class SyncReplicas(Wrapper):
+    """Gives `optimizer` the weighted mean of the first `replicas_to_aggregate` workers' gradients.
+
+    Each of `total_replicas` workers runs a session of its own, on a thread of its own. A run gives
+    its gradients, waits for the update, and takes the new variables. A worker that is too late has
+    all of its gradients dropped, and catches up.
+
+    Args:
+        weight: As for `Accumulate`: by default the batch size.
+        timeout: The longest wait for an update, in seconds, or `None`.
+        container, shared_name: Open sessions that agree on these train together.
+    """
+
+    def __init__(
+        self,
+        optimizer: Rule,
+        replicas_to_aggregate: int,
+        total_replicas: int,
+        *,
+        weight: Tensor | float | None = None,
+        timeout: float | None = 60.0,
+        container: str = "",
+        shared_name: str | None = None,
+    ) -> None:
+        super().__init__(optimizer, weight, "sync_replicas")
+        self._total = integer("total_replicas", total_replicas, 1)
+        self._needed = integer("replicas_to_aggregate", replicas_to_aggregate, 1, self._total)
+        self._timeout = None if timeout is None else real("timeout", timeout)
+        containers.check_names(container, shared_name)
+        self._container, self._shared_name = container, shared_name
+
+    def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
+        gradients, graph = [gradient for gradient, _ in pairs], pairs[0][1].graph
+        path = self._join(graph)
+        if self._applied:
+            complaint = "can be applied only once; make another for another loss"
+            raise InvalidArgumentError(blaming("SyncReplicas", path)(complaint))
+        means = [(nf.placeholder(w.dtype, w.shape), w) for _, w in pairs]
+        effects = self._optimizer._apply(means, advance_step)
+        update = Request(graph, (), tuple(effects), tuple(mean for mean, _ in means))
+        used, written = set(ancestors([*gradients, *effects])), tuple(Pruned(update).writes)
+        # A step that the update leaves alone is each worker's own.
+        shared = [v for v in graph.variables if v in used and v is not graph.global_step]
+        graph._resources[path] = replicas.Replica(
+            self._container,
+            self._shared_name or path,
+            self._needed,
+            self._total,
+            update,
+            written,
+            tuple(dict.fromkeys([*written, *shared])),
+        )
+        graph._revision += 1
+        inputs = [self._weight_for(gradients, graph), *gradients]
+        attrs = {"trains": True, "sets_step": advance_step, "timeout": self._timeout}
+        return [host.build(replicas.SYNC, graph, path, inputs, **attrs)]  # type: ignore[arg-type]

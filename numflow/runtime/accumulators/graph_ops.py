@@ -1,0 +1,308 @@
+"""Accumulators in a graph. Their methods build host ops, which call an accumulator on arrays."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from numflow._arguments import integer, optional_name, real
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context, dtypes, shapes
+from numflow.graph.build import blaming
+from numflow.graph.dtypes import BOOL, FLOAT64, INT64, DType
+from numflow.graph.node import Node, Operation
+from numflow.graph.op import Op
+from numflow.graph.shapes import Shape
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import sources, state
+from numflow.runtime import containers, host
+from numflow.runtime.accumulators.dense import Accumulator
+from numflow.runtime.accumulators.rounds import FLOAT16, Settings, check_settings
+from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
+from numflow.runtime.accumulators.steps import DEFAULT_STEP, INT64_MIN, BaseAccumulator
+from numflow.runtime.engine import Engine
+from numflow.runtime.host import HostRun
+
+
+class _Link(host.Resource):
+    """From a session to its accumulator. A shared one is looked up each time: it may be reset."""
+
+    def __init__(self, declared: _Declaration, device: str) -> None:
+        self._declared, self._device = declared, device
+        self._own = None if declared.shared_name else self._make()
+
+    def _make(self) -> BaseAccumulator[Any]:
+        dtype, shape, reduction = self._declared._settings
+        return self._declared._kind(dtype, shape, reduction_type=reduction, device=self._device)
+
+    def get(self) -> Any:
+        wanted = self._declared
+        if not wanted.shared_name:
+            return self._own
+        found = containers.find(wanted.container, wanted.shared_name, self._make)
+        if type(found) is not wanted._kind or found._settings != wanted._settings:
+            is_accumulator = isinstance(found, BaseAccumulator)
+            theirs = _describe(type(found), found._settings) if is_accumulator else "SyncReplicas"
+            raise InvalidArgumentError(
+                f"{wanted.shared_name!r} in the container {wanted.container!r} is {theirs}, but "
+                f"is declared here as {_describe(wanted._kind, wanted._settings)}."
+                f"\n  built at {wanted.operation.origin}"
+            )
+        return found
+
+    def state_dict(self) -> Any:
+        return self.get()._snapshot()
+
+    def load_state_dict(self, state: Any, /) -> None:
+        self.get()._load(state)
+
+
+def _describe(kind: type, settings: Settings) -> str:
+    shape = shapes.show(settings.shape) if settings.shape else " of any shape"
+    return f"a {settings.reduction_type} {kind.__name__} of {settings.dtype}{shape}"
+
+
+def _of(run: HostRun, node: Node) -> Any:
+    return run.resource(node).get()
+
+
+def _apply_grad(run: HostRun, node: Node, weight: Any, step: Any, *gradient: Any) -> Any:
+    local_step = DEFAULT_STEP if node.attrs["has_default_step"] else int(step)
+    return np.bool_(
+        _of(run, node).apply_grad(*gradient, local_step=local_step, weight=float(weight))
+    )
+
+
+def _take_grad(run: HostRun, node: Node, num_required: Any) -> Any:
+    accumulator = _of(run, node)
+    with run.waiting(node.attrs["timeout"]) as timeout:
+        return accumulator._take(int(num_required), timeout, run.canceller)
+
+
+def _wait_for_step(run: HostRun, node: Node, step: Any) -> Any:
+    accumulator = _of(run, node)
+    with run.waiting(node.attrs["timeout"]) as timeout:
+        return np.int64(accumulator._wait_for_step(int(step), timeout, run.canceller))
+
+
+def _reading(name: str, read: Any) -> Op:
+    return host.define(name, lambda run, node: np.int64(read(_of(run, node))), acts=False)
+
+
+HANDLE = host.define("accumulator", _of, acts=False)
+APPLY = host.define("apply_grad", _apply_grad)
+TAKE = host.define("take_grad", _take_grad, waits=True)
+FIELD = host.define("slices_field", lambda run, node, x: x[node.attrs["field"]], acts=False)
+WAIT = host.define("wait_for_step", _wait_for_step, waits=True)
+SET_STEP = host.define("set_global_step", lambda run, n, s: _of(run, n).set_global_step(int(s)))
+CLOSE = host.define("close_accumulator", lambda run, node: _of(run, node).close())
+STEP = _reading("accumulator_step", lambda accumulator: accumulator.global_step)
+COUNT = _reading("num_accumulated", lambda accumulator: accumulator.num_accumulated())
+DROPPED = _reading("num_dropped", lambda accumulator: accumulator.num_dropped())
+
+
+class _Declaration:
+    """All but `apply_grad` and `take_grad`. Each op first runs the ops that it is `after`.
+
+    Attributes:
+        operation: The node that declares the accumulator.
+        handle: Fetching it gives the session's accumulator on arrays.
+    """
+
+    _kind: ClassVar[type[BaseAccumulator[Any]]]
+    _opens_with_session = False
+
+    def __init__(
+        self,
+        dtype: Any,
+        shape: Any = None,
+        *,
+        container: str = "",
+        shared_name: str | None = None,
+        reduction_type: str = "MEAN",
+        name: str | None = None,
+    ) -> None:
+        self._settings = check_settings(dtype, shape, reduction_type)
+        if self._settings.dtype == FLOAT16:
+            raise InvalidArgumentError(
+                "In a graph, an accumulator is float32 or float64, not float16."
+            )
+        containers.check_names(container, shared_name)
+        self.container, self.shared_name = container, shared_name
+        self._graph = graph = context.graph_of()
+        self._path = graph._paths.claim(
+            context.SCOPE.get() + (optional_name(name) or "accumulator")
+        )
+        self._applied: list[Shape] = []  # The shapes of the gradients, or of their rows.
+        self.handle: Tensor = self._build(HANDLE, result=(INT64, ()))
+        self.operation: Operation = state.group(self.handle, name=name)
+        graph._resources[self._path] = self
+
+    @property
+    def global_step(self) -> Tensor:
+        """The accumulator's own step, as an int64 scalar."""
+        return self._build(STEP, result=(INT64, ()))
+
+    def num_accumulated(self, *, after: Any = (), name: str | None = None) -> Tensor:
+        return self._build(COUNT, result=(INT64, ()), after=after, name=name)
+
+    def num_dropped(self, *, after: Any = (), name: str | None = None) -> Tensor:
+        return self._build(DROPPED, result=(INT64, ()), after=after, name=name)
+
+    def set_global_step(self, step: Any, *, after: Any = (), name: str | None = None) -> Operation:
+        return state.group(
+            self._build(SET_STEP, [self._integer("step", step)], after=after), name=name
+        )
+
+    def wait_for_step(
+        self, step: Any, timeout: float | None = None, *, after: Any = (), name: str | None = None
+    ) -> Tensor:
+        """Waits until the accumulator's step is at least `step`, and gives the step it found."""
+        inputs, seconds = [self._integer("step", step)], _timeout(timeout)
+        return self._build(WAIT, inputs, (INT64, ()), after=after, name=name, timeout=seconds)
+
+    def close(self, *, after: Any = (), name: str | None = None) -> Operation:
+        return state.group(self._build(CLOSE, after=after), name=name)
+
+    def _open(self, engine: Engine) -> _Link:
+        return _Link(self, engine.device_name)
+
+    def _build(self, op: Op, *arguments: Any, **keywords: Any) -> Tensor:
+        context.graph_of([*(arguments[0] if arguments else ()), self._graph.global_step])
+        return host.build(op, self._graph, self._path, *arguments, **keywords)
+
+    def _tensor(self, what: str, value: Any, dtype: DType, rank: int | None = None) -> Tensor:
+        blame = blaming(f"The {what} for the accumulator", self._path)
+        if not isinstance(value, Node):
+            array = sources.snapshot(dtypes.convert(value, dtype, blame), blame)
+            value = sources.hold(array, self._graph)
+        x = sources.as_tensor(value)
+        if not dtypes.casts_within_kind(x.dtype, dtype) or rank not in (None, x.ndim):
+            wanted = {0: f"a scalar of {dtype}", 1: f"a vector of {dtype}"}.get(rank or 0, dtype)
+            raise InvalidArgumentError(blame(f"must be {wanted}, not {type_of(x)}"))
+        return x
+
+    def _integer(self, what: str, value: Any, low: int = INT64_MIN) -> Tensor:
+        value = value if isinstance(value, Node) else integer(what, value, low)
+        return self._tensor(what, value, INT64, 0)
+
+    def _note_shape(self, shape: Shape, declared: Shape | None, what: str) -> None:
+        if declared is not None and not _agree(shape, declared):
+            complaint = f"has the shape {shapes.show(shape)}, not {shapes.show(declared)}"
+            raise InvalidArgumentError(
+                blaming(f"{what} for the accumulator", self._path)(complaint)
+            )
+        self._applied.append(shape)
+
+    def _apply(self, gradient: list[Tensor], local_step: Any, weight: Any, **rest: Any) -> Tensor:
+        weight = weight if isinstance(weight, Node) else real("weight", weight)
+        first = [
+            self._tensor("weight", weight, FLOAT64, 0),
+            self._integer("local_step", local_step),
+        ]
+        rest |= {"has_default_step": local_step is DEFAULT_STEP, "trains": True}
+        return self._build(APPLY, [*first, *gradient], (BOOL, ()), **rest)
+
+    def _take(self, num_required: Any, timeout: Any, shape: Shape, **rest: Any) -> Tensor:
+        inputs = [self._integer("num_required", num_required, 1)]
+        result = self._settings.dtype, shape
+        return self._build(TAKE, inputs, result, timeout=_timeout(timeout), **rest)
+
+    def _likely_shape(self, declared: Shape | None) -> Shape:
+        """What is declared, with what the graph's own gradients so far have in common."""
+        known = [shape for shape in self._applied if len(shape) == len(self._applied[0])]
+        sizes = zip(*known, strict=True)
+        common = tuple(same[0] if len(set(same)) == 1 else None for same in sizes)
+        if declared is None or not known:
+            return common if declared is None else declared
+        return tuple(b if a is None else a for a, b in zip(declared, common, strict=True))
+
+
+def _agree(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(
+        None in pair or pair[0] == pair[1] for pair in zip(a, b, strict=True)
+    )
+
+
+def _timeout(seconds: Any) -> float | None:
+    return None if seconds is None or seconds == np.inf else real("timeout", seconds)
+
+
+class ConditionalAccumulator(_Declaration):
+    """An `Accumulator` for each session, or one for all that give a `container` and `shared_name`.
+
+    Its methods take tensors, and build ops.
+    """
+
+    _kind = Accumulator
+
+    def apply_grad(
+        self,
+        grad: Any,
+        local_step: Any = DEFAULT_STEP,
+        weight: Any = 1.0,
+        *,
+        after: Any = (),
+        name: str | None = None,
+    ) -> Tensor:
+        """Gives whether the gradient was accepted."""
+        grad = self._tensor("gradient", grad, self._settings.dtype)
+        self._note_shape(grad.shape, self._settings.shape, "The gradient")
+        return self._apply([grad], local_step, weight, after=after, name=name)
+
+    def take_grad(
+        self,
+        num_required: Any,
+        timeout: float | None = None,
+        *,
+        after: Any = (),
+        name: str | None = None,
+    ) -> Tensor:
+        """Sizes that were not declared are those of the gradients applied in this graph so far."""
+        shape = self._likely_shape(self._settings.shape)
+        return self._take(num_required, timeout, shape, after=after, name=name)
+
+
+class SparseConditionalAccumulator(_Declaration):
+    """As `ConditionalAccumulator`, for a `SparseAccumulator`."""
+
+    _kind = SparseAccumulator
+
+    def apply_grad(
+        self,
+        indices: Any,
+        values: Any,
+        dense_shape: Any = None,
+        local_step: Any = DEFAULT_STEP,
+        weight: Any = 1.0,
+        *,
+        after: Any = (),
+        name: str | None = None,
+    ) -> Tensor:
+        """Gives whether the gradient was accepted."""
+        gradient = [
+            self._tensor("indices", indices, INT64, 1),
+            self._tensor("values", values, self._settings.dtype),
+            *([] if dense_shape is None else [self._tensor("dense_shape", dense_shape, INT64, 1)]),
+        ]
+        self._note_shape(gradient[1].shape[1:], self._row_shape, "A row")
+        return self._apply(gradient, local_step, weight, after=after, name=name)
+
+    def take_grad(
+        self,
+        num_required: Any,
+        timeout: float | None = None,
+        *,
+        after: Any = (),
+        name: str | None = None,
+    ) -> IndexedSlices:
+        """Three tensors, which come from one take in any run that needs one of them."""
+        row = self._likely_shape(self._row_shape)
+        take = self._take(num_required, timeout, (), after=after, name=name)
+        types = (INT64, (None,)), (take.dtype, (None, *row)), (INT64, (len(row) + 1,))
+        return IndexedSlices(*(self._build(FIELD, [take], t, field=i) for i, t in enumerate(types)))
+
+    @property
+    def _row_shape(self) -> Shape | None:
+        return self._settings.shape and self._settings.shape[1:]
