@@ -1,9 +1,13 @@
 """RunOptions and RunMetadata. tests/slow/test_tensorflow.py compares them with TensorFlow's."""
 
+import functools
 import pickle
 
 import pytest
 from google.protobuf import json_format
+from google.protobuf.descriptor import FieldDescriptor
+from hypothesis import given
+from hypothesis import strategies as st
 from support import ROOT
 
 from numflow.proto import RunMetadata, RunOptions
@@ -52,3 +56,53 @@ def test_a_reserved_field_is_kept():
 )
 def test_messages_pickle(message):
     assert pickle.loads(pickle.dumps(message)) == message
+
+
+SCALARS = {
+    FieldDescriptor.CPPTYPE_BOOL: st.booleans(),
+    FieldDescriptor.CPPTYPE_INT32: st.integers(-(2**31), 2**31 - 1),
+    FieldDescriptor.CPPTYPE_INT64: st.integers(-(2**63), 2**63 - 1),
+    FieldDescriptor.CPPTYPE_UINT32: st.integers(0, 2**32 - 1),
+    FieldDescriptor.CPPTYPE_UINT64: st.integers(0, 2**64 - 1),
+    FieldDescriptor.CPPTYPE_FLOAT: st.floats(width=32, allow_nan=False),
+    FieldDescriptor.CPPTYPE_DOUBLE: st.floats(allow_nan=False),
+    FieldDescriptor.CPPTYPE_ENUM: st.integers(0, 3),
+    FieldDescriptor.CPPTYPE_STRING: st.text(max_size=4),
+}
+
+
+def values_of(field, depth):
+    kind = field.message_type
+    if kind and kind.GetOptions().map_entry:
+        return st.dictionaries(*(values_of(part, depth) for part in kind.fields), max_size=2)
+    one = fields_of(kind, depth - 1) if kind else SCALARS[field.cpp_type]
+    one = st.binary(max_size=4) if field.type == field.TYPE_BYTES else one
+    return st.lists(one, max_size=2) if field.is_repeated else one
+
+
+@functools.cache
+def fields_of(descriptor, depth=6):
+    """Dicts that give any of a message's fields."""
+    fields = descriptor.fields if depth else ()
+    return st.fixed_dictionaries({}, optional={f.name: values_of(f, depth) for f in fields})
+
+
+@pytest.mark.parametrize("kind", [RunMetadata, RunOptions])
+@given(data=st.data())
+def test_any_message_serialises_parses_merges_and_clears(kind, data):
+    first, second = (kind(**data.draw(fields_of(kind.DESCRIPTOR))) for _ in range(2))
+    assert kind.FromString(first.SerializeToString()) == first
+    merged = kind.FromString(first.SerializeToString() + second.SerializeToString())
+    given_later = dict(second.ListFields())
+    for field, value in merged.ListFields():
+        if field.is_repeated:
+            assert list(value) == [*getattr(first, field.name), *getattr(second, field.name)]
+        elif not field.message_type:
+            assert value == given_later.get(field, getattr(first, field.name))
+    first.MergeFrom(second)
+    assert first == merged
+    for field, _ in first.ListFields():
+        first.ClearField(field.name)
+    merged.Clear()
+    assert first == merged == kind()
+    assert merged.SerializeToString() == b""

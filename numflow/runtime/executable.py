@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
 from numflow.backends.base import TIME_SLICE_SECONDS, Device, Exit
+from numflow.backends.timings import Timed, Timing
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn
-from numflow.compiler.plan import Plan
+from numflow.compiler.plan import Plan, View
 from numflow.errors import InvalidArgumentError, NonFiniteError, NumflowError, OutOfRangeError
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor
@@ -30,7 +31,7 @@ class EndOfData(OutOfRangeError):
 
 
 class Executable:
-    """Runs its plans in turn, each as often as its count says."""
+    """Runs its plans in turn, each as often as its count says. If `timed`, it has `timings`."""
 
     def __init__(
         self,
@@ -38,8 +39,9 @@ class Executable:
         plans: Sequence[tuple[Plan, int]],
         fed: Sequence[Tensor],
         shapes: Sequence[Sizes],
+        timed: bool = False,
     ) -> None:
-        self._device = device
+        self._device, self._is_timed = device, timed
         self._turns = [Turn(plan, shapes, repeat) for plan, repeat in plans]
         self._order = [turn for turn in self._turns for _ in range(turn.repeat)]
         self._feeds = [
@@ -47,7 +49,8 @@ class Executable:
             for x, shape in zip(fed, shapes, strict=True)
         ]
         self._fetches = plans[0][0].fetches  # Only a lone run has any.
-        self._program = device.link(self._turns, self._feeds, None)
+        self._program = device.link(self._turns, self._feeds, None, timed)
+        self._choice = 0
 
     def run(self, arrays: Sequence[Array]) -> list[Any]:
         """One run of the first plan, and copies of its results. Scalars are NumPy scalars."""
@@ -74,16 +77,20 @@ class Executable:
                 program = self._program
                 if arrays:
                     program.feed(arrays)
-                exit_, runs, updates, choice = program.launch(
+                exit_, runs, updates, self._choice = program.launch(
                     position, max_runs, max_updates, max_step, seconds
                 )
                 if exit_ == _FAULT:
                     raise self._failure(*program.fault())
                 if runs:
-                    return runs, updates, self._fetched(choice) if self._fetches else []
+                    return runs, updates, program.results(self._views()) if self._fetches else []
                 self._bind_next_batch(self._order[position])
         finally:
             device.is_busy = False
+
+    def timings(self) -> tuple[list[Timing], tuple[View, ...]]:
+        """The kernels of the last run, and where they left its fetches."""
+        return cast(Timed, self._program).timings(), self._views()
 
     def _failure(self, check: Tensor, value: int, limit: int) -> NumflowError:
         if check.source is not None and check.source.attrs.get("guards_update"):
@@ -94,8 +101,8 @@ class Executable:
         complaint = check.attrs["message"].format(value=value, limit=limit)
         return InvalidArgumentError(explain(check, complaint))
 
-    def _fetched(self, choice: int) -> list[Any]:
-        return self._program.results(list(self._turns[0].variants.values())[choice].fetches)
+    def _views(self) -> tuple[View, ...]:
+        return list(self._turns[0].variants.values())[self._choice].fetches
 
     def _bind_next_batch(self, turn: Turn) -> None:
         assert turn.prelude is not None
@@ -110,7 +117,9 @@ class Executable:
             raise error
         turn.bind(sizes)
         try:
-            self._program = self._device.link(self._turns, self._feeds, self._program)
+            self._program = self._device.link(
+                self._turns, self._feeds, self._program, self._is_timed
+            )
         except NumflowError:
             del turn.variants[sizes]
             raise

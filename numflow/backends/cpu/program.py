@@ -13,7 +13,7 @@ from numflow._memory import Array
 from numflow.backends.base import Exit
 from numflow.backends.cpu import kernels
 from numflow.backends.cpu.code import WORD
-from numflow.backends.cpu.jobs import make_job, padded_table
+from numflow.backends.cpu.jobs import Job, Launch, make_job, padded_table
 from numflow.backends.cpu.phases import Phase, make_phases
 from numflow.backends.cpu.runner import Control, Opcode, RunnerKernel
 from numflow.compiler.plan import Call, Order, Space, Stage, View
@@ -136,15 +136,19 @@ class Program:
 
     def _calls(self, order: Order, calls: tuple[Call[View], ...]) -> list[Instruction]:
         if calls not in self._assembled:
-            phases = make_phases(
-                order, [make_job(call, self) for call in calls], self._device.threads
-            )
+            phases = make_phases(order, list(map(self._job, calls)), self._device.threads)
             self._assembled[calls] = [line for phase in phases for line in self._phase(phase)]
         return self._assembled[calls]
 
+    def _job(self, call: Call[View]) -> Job:
+        return make_job(call, self)
+
+    def _launch(self, job: Job, share: int) -> Launch | None:
+        return job.launch(self, share)
+
     def _phase(self, phase: Phase) -> list[Instruction]:
         shares = [
-            [launch for job in jobs if (launch := job.launch(self, share))]
+            [launch for job in jobs if (launch := self._launch(job, share))]
             for share, jobs in enumerate(phase)
         ]
         if len(shares) == 1:

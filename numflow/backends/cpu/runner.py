@@ -61,7 +61,7 @@ class Mailbox:
     WORDS = 16
 
 
-def _now(code: Code) -> Value:
+def now(code: Code) -> Value:
     space, clock = code.reserve(2 * WORD), code.constant(time.CLOCK_MONOTONIC, INT32)
     pointer = code.pointer(space, llvm_type(INT64))
     call_external(code.builder, "clock_gettime", llvm_type(INT32), clock.ir, pointer)
@@ -132,7 +132,7 @@ class HelperKernel(NamedTuple):
 
     def emit(self, code: Code) -> None:
         post = code.table + Mailbox.SHARE * WORD
-        spins, deadline = code.cell(0), code.cell(_now(code) + self.linger)
+        spins, deadline = code.cell(0), code.cell(now(code) + self.linger)
         awake = code.cell(1)
         with _flushing_subnormals(code), code.repeat_while(lambda: awake.get() != 0):
             with code.when(code.load_acquire(post) != 0):
@@ -141,10 +141,10 @@ class HelperKernel(NamedTuple):
                     _run_share(code, share)
                     code.store_release(code.table + Mailbox.BUSY * WORD, code.constant(0))
                 spins.set(0)
-                deadline.set(_now(code) + self.linger)
+                deadline.set(now(code) + self.linger)
             _relax(code, spins)
             with code.when(spins.get() > _SPINS_BEFORE_YIELDING):
-                awake.set((_now(code) < deadline.get()).astype(INT64))
+                awake.set((now(code) < deadline.get()).astype(INT64))
         code.store_release(code.table + Mailbox.ASLEEP * WORD, code.constant(1))
 
 
@@ -156,7 +156,7 @@ class RunnerKernel(NamedTuple):
         skip, max_runs, max_updates, max_step = code.cell(limits[0]), *limits[1:]
         size, fault = INSTRUCTION_WORDS * WORD, code.table + Control.FAULT * WORD
         at, exit_, runs, updates, step = map(code.cell, (first, Exit.RUNNING, 0, 0, 0))
-        deadline = _now(code) + nanoseconds
+        deadline = now(code) + nanoseconds
         code.store(fault, 0)
         with _flushing_subnormals(code), code.repeat_while(lambda: exit_.get() == Exit.RUNNING):
             opcode, a, b, c = (code.load(at.get() + WORD * i) for i in range(INSTRUCTION_WORDS))
@@ -189,7 +189,7 @@ class RunnerKernel(NamedTuple):
                 with code.either(is_done | (code.load(global_step) >= max_step)) as (done, more):
                     with done:
                         exit_.set(Exit.LIMIT)
-                    with more, code.when(_now(code) >= deadline):
+                    with more, code.when(now(code) >= deadline):
                         exit_.set(Exit.TIME)
             with code.when(opcode == Opcode.LEAVE):
                 exit_.set(a)

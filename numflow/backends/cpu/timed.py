@@ -1,0 +1,106 @@
+"""A program that logs when each kernel ran. Other programs hold no trace of this."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.backends.cpu import kernels
+from numflow.backends.cpu.code import WORD, Code
+from numflow.backends.cpu.jobs import Job, Launch
+from numflow.backends.cpu.program import Program
+from numflow.backends.cpu.runner import now
+from numflow.backends.cpu.values import call_external, llvm_type
+from numflow.backends.timings import Span, Timing
+from numflow.compiler.plan import Call, Stage, View
+from numflow.graph.dtypes import INT64
+
+if TYPE_CHECKING:
+    from numflow.backends.cpu.device import CpuDevice
+
+MAX_SPANS = 2**17  # For each thread, in one run. Pages that are never written take no memory.
+_ENTRY_WORDS = 4
+
+
+class TimerKernel(NamedTuple):
+    """Runs a kernel, and logs (number, thread, start, end). A log's first row holds its length.
+
+    Table: the kernel, its table, its number, the log. Each share has a log, so none needs a lock.
+    """
+
+    capacity: int
+
+    def emit(self, code: Code) -> None:
+        kernel, table, number, log = code.read(4)
+        start = now(code)
+        code.call(kernel, table)
+        end, length = now(code), code.load(log) + 1
+        code.store(log, length)
+        with code.when(length <= self.capacity):
+            entry = log + length * (_ENTRY_WORDS * WORD)
+            thread = call_external(code.builder, "pthread_self", llvm_type(INT64))
+            code.builder.store(thread, code.pointer(entry + WORD, llvm_type(INT64)))
+            for position, value in (0, number), (2, start), (3, end):
+                code.store(entry + position * WORD, value)
+
+
+class TimedProgram(Program):
+    """The same kernels, tables and shares, with a timer around each."""
+
+    def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
+        self._logs: dict[int, Array] = {}
+        self._calls_by_job: dict[object, Call[View]] = {}  # By `prepare`, which a job's parts keep.
+        self._parts: list[tuple[Call[View], int]] = []  # By number: the call, and scratch bytes.
+        self._scratch_bytes = 0
+        super().__init__(device, root, feeds)
+
+    def launch(
+        self, skip: int, runs: int, updates: int, step: int, seconds: float
+    ) -> tuple[int, int, int, int]:
+        for log in self._logs.values():
+            log[0, 0] = 0
+        return super().launch(skip, runs, updates, step, seconds)
+
+    def timings(self) -> list[Timing]:
+        caller = threading.get_ident()
+        spans: dict[int, list[Span]] = collections.defaultdict(list)
+        for share, log in self._logs.items():
+            if (length := int(log[0, 0])) > MAX_SPANS:
+                message = f"The trace has the first {MAX_SPANS:,} of {length:,} kernel launches."
+                warnings.warn(message, stacklevel=1)
+            for number, thread, start, end in log[1 : length + 1].tolist():
+                # The caller takes back the shares that no helper has started.
+                spans[number].append(Span(start, end, 0 if thread == caller else share))
+        found: dict[Call[View], Timing] = {}
+        for number, own in spans.items():
+            call, scratch = self._parts[number]
+            rest = found.get(call, Timing((call,), []))
+            found[call] = Timing(
+                (call,), sorted(rest.spans + own), len(own), rest.scratch + scratch
+            )
+        return sorted(found.values(), key=lambda timing: timing.spans[0])
+
+    def scratch(self, share: int, size: int) -> int:
+        self._scratch_bytes = size
+        return super().scratch(share, size)
+
+    def _job(self, call: Call[View]) -> Job:
+        job = super()._job(call)
+        self._calls_by_job[job.prepare] = call
+        return job
+
+    def _launch(self, job: Job, share: int) -> Launch | None:
+        self._scratch_bytes = 0
+        if (launch := super()._launch(job, share)) is None:
+            return None
+        if share not in self._logs:
+            self._logs[share] = np.zeros((MAX_SPANS + 1, _ENTRY_WORDS), np.uint64)
+        table = self.table([*launch, len(self._parts), self._logs[share].ctypes.data])
+        self._parts.append((self._calls_by_job[job.prepare], self._scratch_bytes))
+        return Launch(kernels.address(TimerKernel(MAX_SPANS)), table)

@@ -1,0 +1,105 @@
+"""Tracing steps of training to files."""
+
+from __future__ import annotations
+
+import copy
+import json
+import numbers
+import os
+import time
+from typing import TYPE_CHECKING
+
+from numflow._arguments import integer
+from numflow.errors import InvalidArgumentError
+from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
+from numflow.hooks.spec import Hook
+from numflow.hooks.triggers import HookTrigger
+from numflow.runtime import options
+from numflow.runtime.checkpoint_file import as_path, explaining
+from numflow.runtime.session import Session
+from numflow.timeline import chrome_trace
+from numflow.tracing import files, metadata
+
+if TYPE_CHECKING:
+    from numflow.proto import RunMetadata
+
+MAX_RUNS_IN_A_STEP = 256  # A job that never advances the step must not be traced for ever.
+
+
+class Profiler(Hook):
+    """Traces the step that fires `trigger`, and those after it up to `steps` in all.
+
+    A step is every training run since the last update, such as each of its micro-batches.
+    It writes `trace-<first step>.pb`, which is a `RunMetadata`, and `trace-<first step>.json`,
+    which is a Chrome trace, to `directory`. A trigger that comes during a trace is passed over.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], trigger: HookTrigger, *, steps: int = 1
+    ) -> None:
+        if not isinstance(trigger, HookTrigger):
+            raise InvalidArgumentError(
+                f"Expected a trigger, such as StepHookTrigger(100), not {trigger!r}."
+            )
+        self.directory, self.trigger = as_path(directory), trigger
+        self.steps = integer("steps", steps, 1)
+        self._last_fired: float | None = None
+        self._clear()
+
+    def after_session_creation(self, session: Session) -> None:
+        with explaining(f"make the directory {self.directory}"):
+            self.directory.mkdir(parents=True, exist_ok=True)
+        self._last_fired = None
+        self._clear()
+
+    def next_due(self, step: int) -> int | float | None:
+        due = self._due(step)
+        # A deadline that has passed also brings the runs that lead up to the step.
+        is_next = isinstance(due, numbers.Integral) and due <= step + 1
+        return 0.0 if is_next and self._room else due
+
+    def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
+        survey = run_context._survey
+        if not survey.trains or (survey.advance == 0 and not self._room):
+            return None
+        everything = options.full_trace()
+        everything.output_partition_graphs = True
+        return SessionRunArgs(options=everything)
+
+    def after_session_run(
+        self, run_context: SessionRunContext, run_result: SessionRunResult
+    ) -> None:
+        step, due = run_context.session._engine.step, self._due(run_context.step)
+        has_advanced = step != run_context.step
+        if run_result.run_metadata is None or not (has_advanced or self._room):
+            return
+        self._runs.append(copy.deepcopy(run_result.run_metadata))  # It may be the caller's.
+        self._room = MAX_RUNS_IN_A_STEP - 1 if has_advanced else self._room - 1
+        if not has_advanced:
+            return
+        if due is None or (time.monotonic() if isinstance(due, float) else step) < due:
+            self._clear()
+            return
+        self._traced.append(step)
+        if len(self._traced) == self.steps:
+            self._write()
+
+    def end(self, session: Session) -> None:
+        if self._traced:
+            self._write()
+
+    def _due(self, step: int) -> int | float | None:
+        return step + 1 if self._traced else self.trigger.next_due(step, self._last_fired)
+
+    def _write(self) -> None:
+        whole, stem = metadata.join(self._runs), self.directory / f"trace-{self._traced[0]}"
+        self._clear()
+        with explaining(f"write a trace to {self.directory}"):
+            files.write(stem.with_suffix(".pb"), whole.SerializeToString())
+            files.write(stem.with_suffix(".json"), json.dumps(chrome_trace(whole)).encode())
+        self._last_fired = time.monotonic()
+
+    def _clear(self) -> None:
+        self._traced: list[int] = []  # The steps so far.
+        self._runs: list[RunMetadata] = []
+        self._room: int = MAX_RUNS_IN_A_STEP - 1  # For runs that come before the update.

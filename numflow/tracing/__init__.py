@@ -1,0 +1,1 @@
+"""From timed runs to `RunMetadata`, and from that to tables and timelines."""

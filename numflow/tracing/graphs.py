@@ -1,0 +1,108 @@
+"""A user's graph as a `GraphDef`, under names that TensorFlow's viewers can parse."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from numflow.compiler.primitives import PrimitiveGraph
+from numflow.graph.dtypes import DType
+from numflow.graph.graph import Graph, Names
+from numflow.graph.node import Node, ancestors, written_by_user
+from numflow.graph.shapes import Shape
+from numflow.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from numflow.proto.graph_pb2 import GraphDef, NodeDef
+
+DATA_TYPES: dict[str, Any] = {
+    "float32": "DT_FLOAT",
+    "float64": "DT_DOUBLE",
+    "int32": "DT_INT32",
+    "int64": "DT_INT64",
+    "uint8": "DT_UINT8",
+    "bool": "DT_BOOL",
+}
+_SYNTAX = re.compile(r"[:^(),=]")  # These have a meaning in inputs and timeline labels.
+
+
+def printable(text: str) -> str:
+    """On one line, with escapes for control characters and for what UTF-8 cannot hold."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def plain(name: str) -> str:
+    return _SYNTAX.sub("_", printable(name))
+
+
+class Naming:
+    """A distinct name for each node. It stays the same as the graph grows.
+
+    A gradient's nodes go under `gradients/` and the node that they come from. The compiler's nodes
+    have the name of the node that they compute.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._names: dict[Node, str] = {}
+        self.claim = Names().claim
+        for node in graph._nodes.values():
+            self(node)
+        self._views: dict[Node, Node] = {}
+        for node in reversed(graph._nodes.values()):
+            if node.op.view and (node in self._views or _is_named(node)):
+                self._views[node.inputs[0]] = node if _is_named(node) else self._views[node]
+
+    def of_work(self, node: Node) -> str:
+        """An op such as `sum` gives the user's name to a view of its result, not a kernel."""
+        node = _uncompiled(node)
+        return self(node if _is_named(node) else self._views.get(node, node))
+
+    def __call__(self, node: Node) -> str:
+        if (node := _uncompiled(node)) not in self._names:
+            root = written_by_user(node)
+            name = node.name if root is node else f"gradients/{root.name}/{node.op.name}"
+            self._names[node] = self.claim(plain(name))
+        return self._names[node]
+
+
+def _uncompiled(node: Node) -> Node:
+    while isinstance(node.graph, PrimitiveGraph) and node.source is not None:
+        node = node.source
+    return node
+
+
+def _is_named(node: Node) -> bool:
+    return not node.name.endswith(f"{node.op.name}:{node.index}")
+
+
+def shape_of(shape: Shape) -> Any:
+    return {"dim": [{"size": -1 if size is None else size} for size in shape]}
+
+
+def describe(node: NodeDef, outputs: list[tuple[DType, Shape]], line: str) -> None:
+    """TensorBoard draws the edges from `_output_shapes`."""
+    if outputs:
+        node.attr["dtype"].type = DATA_TYPES[outputs[0][0].name]
+    for _, shape in outputs:
+        node.attr["_output_shapes"].list.shape.add(**shape_of(shape))
+    if line:
+        node.attr["line"].s = line.encode()
+
+
+def graph_def(graph: Graph, roots: Iterable[Node]) -> GraphDef:
+    """`roots` and all that they need. Arrays, such as a dataset's, are left out."""
+    from numflow.proto.graph_pb2 import GraphDef
+
+    result, name = GraphDef(), Naming(graph)
+    for node in ancestors(roots):
+        inputs = [*map(name, node.inputs), *(f"^{name(x)}" for x in node.controls)]
+        own = result.node.add(name=name(node), op=plain(node.op.name), input=inputs)
+        outputs = [(node.dtype, node.shape)] if isinstance(node, Tensor) else []
+        describe(own, outputs, printable(str(node.origin)))
+        for key, value in node.attrs.items():
+            if getattr(value, "ndim", 0) == 0 and key not in own.attr:
+                own.attr[key].s = printable(str(value)).encode()
+    return result
