@@ -1,0 +1,228 @@
+"""Python functions of tensors, called on arrays."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numflow import _nest
+from numflow._arguments import integer
+from numflow._memory import Blame
+from numflow.backends import devices
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context, dtypes
+from numflow.graph.autodiff import gradients
+from numflow.graph.build import blaming
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, explain
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import elementwise, sources
+from numflow.runtime import options as run_options
+from numflow.runtime.session import Session
+from numflow.tracing.graphs import graph_def
+
+if TYPE_CHECKING:
+    from numflow.proto import RunMetadata, RunOptions
+
+MAX_TRACES = 256
+_IS_TRACING: ContextVar[bool] = ContextVar("is_tracing", default=False)
+
+
+class Function:
+    """What `function` returns. All its traces share a graph and a session, and so its layers."""
+
+    def __init__(self, f: Callable[..., Any], device: str) -> None:
+        if not callable(f):
+            raise InvalidArgumentError(f"Expected a function, not {f!r}.")
+        devices.check_name(device)
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._device, self._name = f, device, getattr(f, "__name__", type(f).__name__)
+        self._lock = threading.RLock()
+        self._session: Session | None = None
+        self._traces: dict[Hashable, tuple[Session, list[Tensor], Any]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs, None, None)
+
+    def run(
+        self,
+        /,
+        *args: Any,
+        options: RunOptions | None = None,
+        run_metadata: RunMetadata | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """A call, as `Session.run` would trace it. Any trace also fills `function_graphs`."""
+        run_options.check(options, run_metadata)
+        return self._call(args, kwargs, options, run_metadata)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Function:
+        """As a method, it is a function of its own for each instance."""
+        if instance is None:
+            return self
+        bound = vars(instance).setdefault("_numflow_functions", {})
+        if self not in bound or bound[self][0] is not instance:  # A copy brings the original's.
+            method = functools.update_wrapper(functools.partial(self._f, instance), self._f)
+            bound[self] = instance, Function(method, self._device)
+        return bound[self][1]  # type: ignore[no-any-return]
+
+    def _call(
+        self, args: Any, kwargs: Any, options: RunOptions | None, metadata: RunMetadata | None
+    ) -> Any:
+        arguments = args, kwargs
+        leaves = _nest.leaves(arguments)
+        if _IS_TRACING.get() or any(isinstance(leaf, Node) for leaf in leaves):
+            if options is not None or metadata is not None:
+                raise InvalidArgumentError(self._blame("takes options only in a call on arrays"))
+            with context.graph_of(leaves):
+                values = (sources.constant(x) if _is_array(x) else x for x in leaves)
+                args, kwargs = _nest.refill(arguments, values)
+                return self._f(*args, **kwargs)
+        session, inputs, outputs, arrays = self._prepare(arguments, leaves)
+        feeds = dict(zip(inputs, arrays, strict=True))
+        if metadata is None or options is None or not run_options.asks_for_metadata(options):
+            return session.run(outputs, feeds, options=options, run_metadata=metadata)
+        everything = run_options.merge([options])
+        everything.output_partition_graphs = True
+        results = session.run(outputs, feeds, options=everything, run_metadata=metadata)
+        _add_graphs(metadata, session.graph, [*inputs, *_nest.leaves(outputs)])
+        if not options.output_partition_graphs:
+            metadata.ClearField("partition_graphs")
+        return results
+
+    def _prepare(self, arguments: Any, leaves: list[Any]) -> tuple[Session, list[Tensor], Any, Any]:
+        """The trace for these arguments, and its feeds."""
+        found = {i: dtypes.to_array(x, self._blame) for i, x in enumerate(leaves) if _is_array(x)}
+        floats = {x.dtype for x in found.values() if x.dtype.kind == "f"}
+        real = dtypes.FLOAT64 if floats == {dtypes.FLOAT64} else dtypes.FLOAT32
+        for i, x in enumerate(leaves):
+            if type(x) is float:
+                found[i] = dtypes.convert(x, real, self._blame)
+        kinds = (
+            (found[i].dtype, found[i].shape) if i in found else _static(x, self._blame)
+            for i, x in enumerate(leaves)
+        )
+        key = _structure(arguments), *kinds
+        with self._lock:
+            if key not in self._traces:
+                self._traces[key] = self._trace(arguments, leaves, found)
+            return *self._traces[key], list(found.values())
+
+    def _trace(
+        self, arguments: Any, leaves: list[Any], arrays: Mapping[int, Any]
+    ) -> tuple[Session, list[Tensor], Any]:
+        # A graph only grows. One that holds no variable but the step can be replaced.
+        is_full = len(self._traces) >= MAX_TRACES
+        if self._session is None or (is_full and len(self._session.graph.variables) == 1):
+            self._session, self._traces = Session(Graph(), device=self._device), {}
+        graph = self._session.graph
+
+        def result(value: Any) -> Node:
+            if isinstance(value, Node) and value.graph is not graph:
+                raise InvalidArgumentError(explain(value, f"was made outside {self._name}"))
+            return value if isinstance(value, Node) else sources.constant(value)
+
+        with graph, context.setting(_IS_TRACING, True), context.setting(context.SCOPE, ""):
+            inputs = {i: sources.placeholder(x.dtype, x.shape) for i, x in arrays.items()}
+            args, kwargs = _nest.refill(arguments, (inputs.get(i, x) for i, x in enumerate(leaves)))
+            outputs = _nest.map_leaves(result, self._f(*args, **kwargs))
+        return self._session, list(inputs.values()), outputs
+
+    def _blame(self, complaint: str) -> str:
+        return blaming("An argument of the function", self._name)(complaint)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and not isinstance(value, Node | type)
+
+
+def _static(value: Any, blame: Blame) -> Hashable:
+    if not isinstance(value, Hashable):
+        raise InvalidArgumentError(
+            blame(f"is a {type(value).__name__}: not an array, nor hashable")
+        )
+    return type(value), value
+
+
+def _structure(nest: Any) -> Hashable:
+    if isinstance(nest, Mapping):
+        return dict, *((key, _structure(item)) for key, item in nest.items())
+    return (type(nest), *map(_structure, nest)) if isinstance(nest, list | tuple) else nest is None
+
+
+def _add_graphs(metadata: RunMetadata, graph: Graph, roots: list[Node]) -> None:
+    graphs = metadata.function_graphs.add(partition_graphs=metadata.partition_graphs)
+    graphs.pre_optimization_graph.CopyFrom(graph_def(graph, roots))
+    for partition in metadata.partition_graphs:
+        graphs.post_optimization_graph.MergeFrom(partition)
+    for node in graphs.post_optimization_graph.node:
+        node.ClearField("device")
+
+
+def function(f: Callable[..., Any], *, device: str = "cpu") -> Function:
+    """`f`, which builds ops, as a function of arrays. It is traced once per dtype and shape.
+
+    Arguments and results may be nested in lists, tuples and dicts. Arrays and Python floats become
+    tensors; any other argument is passed as it is, and each value has its own trace. Called on
+    tensors, or within another such function, it adds its ops to their graph.
+    """
+    return Function(f, device)
+
+
+def value_and_grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Function:
+    """A function that gives the scalar `f(*args)`, and its gradient for the argument `argnums`.
+
+    The gradient has that argument's nesting, with zeros where `f` does not depend on it. A tuple of
+    `argnums` gives a tuple of gradients.
+    """
+    wrapped = f if isinstance(f, Function) else function(f)
+    is_one = not isinstance(argnums, tuple | list)
+    numbers = [integer("argnums", n, -(2**31)) for n in np.array(argnums, object).reshape(-1)]
+
+    def blame(complaint: str) -> str:
+        return blaming("The gradient of", wrapped._name)(complaint)
+
+    def variable(value: Any) -> Tensor:
+        """A new node, so that no other use of the tensor counts as one of the argument."""
+        if not isinstance(value, Tensor | float) or sources.as_tensor(value).dtype.kind != "f":
+            kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
+            raise InvalidArgumentError(blame(f"can be taken only for floats, not for {kind}"))
+        return elementwise.identity(value)
+
+    @functools.wraps(f, updated=())
+    def both(*args: Any, **kwargs: Any) -> Any:
+        if beyond := [n for n in numbers if not -len(args) <= n < len(args)]:
+            complaint = f"is for argument {beyond[0]}, but {len(args)} are given by position"
+            raise InvalidArgumentError(blame(complaint))
+        own = list(args)
+        for n in {n % len(args) for n in numbers}:
+            own[n] = _nest.map_leaves(variable, args[n])
+        y = wrapped._f(*own, **kwargs)
+        y = sources.constant(y) if isinstance(y, float) or _is_array(y) else y
+        if not isinstance(y, Tensor) or y.shape != () or y.dtype.kind != "f":
+            kind = type_of(y) if isinstance(y, Tensor) else f"a {type(y).__name__}"
+            raise InvalidArgumentError(blame(f"needs a float scalar as its result, not {kind}"))
+        chosen = own[numbers[0]] if is_one else tuple(own[n] for n in numbers)
+        xs = _nest.leaves(chosen)
+        pairs = zip(xs, gradients(y, xs), strict=True)
+        return y, _nest.refill(
+            chosen, (sources.zeros_like(x) if d is None else d for x, d in pairs)
+        )
+
+    return Function(both, wrapped._device)
+
+
+def grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Function:
+    """A function that gives only the gradient of `value_and_grad`."""
+    both = value_and_grad(f, argnums)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        return both._f(*args, **kwargs)[1]
+
+    return Function(gradient, both._device)

@@ -1,0 +1,162 @@
+"""nf.function, nf.grad and nf.value_and_grad."""
+
+import collections
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import assert_close
+
+import numflow as nf
+from numflow import functions
+from numflow.errors import InvalidArgumentError
+
+Pair = collections.namedtuple("Pair", "first second")
+X = np.array([1, 2, 3], "float32")
+
+
+def test_a_function_is_traced_once_for_each_dtype_shape_and_other_argument():
+    traces = []
+
+    @nf.function
+    def scaled(x, factor, axis=None):
+        """Its own words."""
+        traces.append((x.dtype.name, x.shape, axis))
+        return nf.sum(x * factor, axis)
+
+    assert [scaled(X, 2.0), scaled(X + 1, 3.0), scaled(X[:2], 1.0)] == [12, 27, 3]
+    assert scaled(X, 1.0, axis=0) == scaled(X, 1.0, axis=0) == 6
+    assert_close(scaled(X.astype("float64"), 0.1), np.float64(0.6), ulps=2)
+    assert traces == [
+        ("float32", (3,), None),
+        ("float32", (2,), None),
+        ("float32", (3,), 0),
+        ("float64", (3,), None),
+    ]
+    assert scaled(X, 2).dtype == scaled(X, 2.0).dtype == "float32"
+    assert (scaled.__name__, scaled.__doc__) == ("scaled", "Its own words.")
+
+
+def test_arguments_and_results_nest():
+    f = nf.function(lambda p, q: {"pair": Pair(p["a"][0] + q.second, None), "rest": [q.first, 2.5]})
+    result = f({"a": [X]}, q=Pair(X * 2, X))
+    np.testing.assert_equal(result, {"pair": Pair(2 * X, None), "rest": [2 * X, 2.5]})
+    assert type(result["pair"]) is Pair
+    first = nf.function(lambda nest: nest["a"])
+    assert [first({"a": 1.0, "b": 2.0}), first({"b": 1.0, "a": 2.0})] == [1, 2]
+    assert [first({"a": (1.0,)}), first({"a": [1.0]}), first({"a": None})] == [(1,), [1], None]
+    same = first({"a": X})
+    assert not np.shares_memory(same, X)
+
+
+def test_gradients_have_the_nesting_of_their_arguments():
+    def loss(parameters, x):
+        return nf.sum(nf.square(x * parameters["w"] + parameters["b"][0]))
+
+    parameters = {"w": X, "b": (1.0,), "unused": np.ones((2, 2), "float32")}
+    value, gradient = nf.value_and_grad(loss)(parameters, X)
+    assert value == 129
+    expected = {"w": 2 * X * (X * X + 1), "b": (34,), "unused": np.zeros((2, 2))}
+    np.testing.assert_equal(gradient, expected)
+    for_x, again = nf.grad(loss, (-1, 0))(parameters, X)
+    np.testing.assert_equal((for_x, again), (expected["w"], expected))
+
+
+def test_they_compose():
+    cube = nf.function(lambda x: x * x * x)
+    assert [nf.grad(cube)(2.0), nf.grad(nf.grad(cube))(2.0)] == [12, 12]
+    assert nf.function(lambda x: cube(x) + nf.grad(cube)(x))(2.0) == 20
+    assert nf.value_and_grad(nf.grad(nf.grad(cube)))(3.0) == (18, 6)
+    with nf.Graph() as graph:
+        slope = nf.grad(cube)(nf.Variable(3.0))
+    with nf.Session(graph) as session:
+        assert session.run(slope) == 27
+
+
+def test_a_gradient_counts_only_its_own_argument():
+    assert nf.function(lambda x: nf.grad(lambda a, b: a * b)(x, x))(3.0) == 3
+    assert nf.grad(lambda x: x * nf.grad(lambda y: x + y)(x))(5.0) == 1
+    assert nf.grad(lambda x: nf.grad(lambda y: x * y * y)(2.0))(5.0) == 4
+    assert nf.grad(lambda x: 1.0)(5.0) == 0
+
+
+def test_layers_keep_their_weights_across_shapes_and_draws_are_new():
+    class Model:
+        def __init__(self):
+            self.layer = nf.nn.Dense(2)
+
+        @nf.function
+        def predict(self, x):
+            return self.layer(x)
+
+    model, rows = Model(), np.ones((4, 3), "float32")
+    np.testing.assert_array_equal(model.predict(rows)[:1], model.predict(rows[:1]))
+    other = copy.copy(model)
+    other.layer = nf.nn.Dense(5)
+    assert other.predict(rows).shape == (4, 5)
+    noise = nf.function(lambda: nf.random.normal(()))
+    assert noise() != noise()
+
+
+def test_old_traces_are_dropped_but_never_with_variables(monkeypatch):
+    monkeypatch.setattr(functions, "MAX_TRACES", 3)
+    layer = nf.nn.Dense(1)
+    pure, stateful = nf.function(lambda x, n: x + n), nf.function(lambda x, n: layer(x) + 0 * n)
+    assert [pure(1.0, n) for n in range(8)] == list(range(1, 9))
+    assert len(pure._traces) <= 3
+    assert len({stateful(X[None], n).item() for n in range(8)}) == 1
+
+
+def test_threads_share_a_function():
+    f = nf.function(lambda x: x + 1)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(f, map(float, range(200)))) == list(range(1, 201))
+
+
+def test_run_fills_function_graphs_on_request():
+    f, metadata = nf.function(lambda x: nf.tanh(x * 2 + 1, name="y")), nf.RunMetadata()
+    result = f.run(X, options=nf.RunOptions(trace_level="FULL_TRACE"), run_metadata=metadata)
+    np.testing.assert_array_equal(result, f(X))
+    fields = [field.name for field, _ in metadata.ListFields()]
+    assert fields == ["step_stats", "cost_graph", "function_graphs"]
+    [graphs] = metadata.function_graphs
+    before = [node.op for node in graphs.pre_optimization_graph.node if node.op != "constant"]
+    assert before == ["placeholder", "multiply", "add", "tanh"]
+    after, [partition] = graphs.post_optimization_graph, graphs.partition_graphs
+    for graph, device in (after, ""), (partition, "CPU:0"):
+        nodes = [(node.op, node.device[-5:]) for node in graph.node]
+        assert nodes == [("feed", device), ("multiply+add+tanh", device)]
+    f.run(X, options=nf.RunOptions(output_partition_graphs=True), run_metadata=metadata)
+    assert (len(metadata.partition_graphs), len(metadata.function_graphs)) == (1, 1)
+    f.run(X, run_metadata=metadata)
+    assert metadata == nf.RunMetadata()
+
+
+def _foreign():
+    with nf.Graph():
+        return nf.constant(1.0)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nf.function(3), "Expected a function"),
+        (lambda: nf.function(nf.exp, device="tpu"), "no device"),
+        (lambda: nf.function(nf.exp)({1.0}), "is a set"),
+        (lambda: nf.function(nf.exp)(np.array(["a"])), "argument of the function 'exp' holds"),
+        (lambda: nf.function(nf.exp).run(X, options={}), "nf.RunOptions"),
+        (lambda: nf.function(nf.exp).run(_foreign(), options=nf.RunOptions()), "on arrays"),
+        (lambda: nf.function(_foreign)(), "made outside _foreign"),
+        (lambda: nf.function(lambda: "text")(), "holds"),
+        (lambda: nf.grad(nf.exp)(X), r"float scalar as its result, not float32\[3\]"),
+        (lambda: nf.grad(lambda x: (x, x))(1.0), "not a tuple"),
+        (lambda: nf.grad(nf.exp)(1), "only for floats, not for int"),
+        (lambda: nf.grad(nf.sum)(np.arange(3)), "not for int64"),
+        (lambda: nf.grad(nf.exp, 1)(1.0), "for argument 1, but 1 are given"),
+        (lambda: nf.grad(nf.exp, "x"), "argnums must be an integer"),
+    ],
+)
+def test_a_mistake_is_named(call, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        call()
