@@ -6,8 +6,10 @@ import argparse
 import importlib.metadata
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from numflow.cli.plugins import list_plugins
+from numflow.cli.trace import show_trace
 from numflow.errors import NumflowError
 
 _CLI_PACKAGES = ("rich", "sklearn")
@@ -25,6 +27,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"numflow {version}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("plugins", help="list installed plugins, and the hooks that have names")
+    trace = commands.add_parser("trace", help="show where a traced run's time and memory went")
+    trace.add_argument("file", type=Path, help="a serialised RunMetadata, or TensorFlow's")
+    trace.add_argument("--top", type=_positive, default=20, help="kernels to list (default: 20)")
+    trace.add_argument("--chrome", type=Path, metavar="OUT", help="write JSON for Perfetto")
+    trace.add_argument("--html", type=Path, metavar="OUT", help="write a page that works offline")
     train = commands.add_parser(
         "train",
         help="train a classifier, and measure it on held-out data",
@@ -47,6 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         list_plugins()
         return 0
     try:
+        if options.command == "trace":
+            show_trace(options.file, options.top, options.chrome, options.html)
+            return 0
         from numflow.cli.train import train_digits
 
         train_digits(
