@@ -1,4 +1,4 @@
-"""Times accumulators beside TensorFlow's, their kernels beside the memory, and `Accumulate`.
+"""Times accumulators beside TensorFlow's, their kernels, `Accumulate` and `SyncReplicas`.
 
 Contestants are timed in shuffled rounds, and a ratio is the median of the ratios within a round.
 """
@@ -25,6 +25,7 @@ LARGE = max(SIZES)
 APPLIES, EVERY = 4, 4
 FRESH = 2**62  # A step that is never stale.
 SPEED_UP_TARGETS = {10**2: 10.0, LARGE: 2.0}
+WORKER_SECONDS = 0.005
 BANDWIDTH_TARGET = 0.8
 SETTLE_SECONDS = 0.01  # Lets the last contestant's spinning threads go to sleep.
 CORES = len(os.sched_getaffinity(0))
@@ -176,7 +177,7 @@ def against_memory(rounds, console):
         yield f"{name} over the machine's bandwidth", share, BANDWIDTH_TARGET
 
 
-def training(workload, optimizer, updates):
+def model(workload, optimizer):
     generator = np.random.default_rng(0)
     features = generator.standard_normal((4096, workload.widths[0]), np.float32)
     labels = generator.integers(workload.widths[-1], size=len(features))
@@ -186,6 +187,11 @@ def training(workload, optimizer, updates):
             x = nf.nn.relu(nf.nn.Dense(width)(x))
         logits = nf.nn.Dense(workload.widths[-1])(x)
         train = optimizer.minimize(nf.mean(nf.nn.softmax_cross_entropy(logits, y)))
+    return graph, train
+
+
+def training(workload, optimizer, updates):
+    graph, train = model(workload, optimizer)
     return functools.partial(nf.Session(graph).loop, train, updates)
 
 
@@ -205,7 +211,59 @@ def against_a_plain_step(rounds, console):
     console.print(table)
 
 
-PARTS = {"tensorflow": against_tensorflow, "memory": against_memory, "step": against_a_plain_step}
+class Delay(nf.hooks.Hook):
+    """Stands for a worker's computing, which five workers cannot all do at once on few cores."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def before_session_run(self):
+        time.sleep(self.seconds)
+
+
+def seconds_an_update(needed, slowness, updates=40):
+    graph, train = model(
+        WORKLOADS["tiny"], nf.optimizers.SyncReplicas(nf.optimizers.Adam(RATE), needed, 5)
+    )
+    delays = [WORKER_SECONDS * factor for factor in (1, 1, 1, 1, slowness)]
+    sessions = [nf.MonitoredSession(graph, [Delay(delay)], threads=1) for delay in delays]
+    with ThreadPoolExecutor(len(sessions)) as pool:
+        for steps in 2, updates:
+            start = time.perf_counter()
+            loops = [pool.submit(session.loop, train, steps) for session in sessions]
+            loops[0].result()
+            seconds = time.perf_counter() - start
+            for loop in loops:
+                loop.result()
+    for session in sessions:
+        session.close()
+    return seconds / updates
+
+
+def against_a_straggler(rounds, console):
+    teams = {
+        "no straggler": (4, 1),
+        "a straggler, a backup": (4, 10),
+        "a straggler, no backup": (5, 10),
+    }
+    times = {name: [] for name in teams}
+    for _ in range(max(rounds // 3, 1)):
+        for name in random.sample(list(teams), len(teams)):
+            times[name].append(seconds_an_update(*teams[name]))
+    table = Table("5 workers", "ms an update")
+    for name, seconds in times.items():
+        table.add_row(name, f"{statistics.median(seconds) * 1e3:.2f}")
+    console.print(table)
+    speed = paired_ratio(times["no straggler"], times["a straggler, a backup"])
+    yield "speed with a straggler and a backup over none", speed, round(1 / 1.3, 2)
+
+
+PARTS = {
+    "tensorflow": against_tensorflow,
+    "memory": against_memory,
+    "step": against_a_plain_step,
+    "straggler": against_a_straggler,
+}
 
 
 def main():

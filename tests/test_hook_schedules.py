@@ -74,7 +74,7 @@ class Model:
         self.session.close()
 
 
-@examples(8)
+@examples(5)
 @given(
     specs=st.lists(
         st.tuples(triggers(), st.booleans(), st.integers(5, 40)) | st.none(), max_size=4

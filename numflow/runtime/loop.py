@@ -42,9 +42,10 @@ class Loop:
         self.surveys = [
             s for s, (_, repeat) in zip(surveys, turns, strict=True) for _ in range(repeat)
         ]
-        self._has_host_ops = bool(engine.graph._resources) and any(
-            engine.parts_of(request) for request, _ in turns
-        )
+        cuts = [engine.parts_of(request) for request, _ in turns] if engine.graph._resources else []
+        calls = [node for parts in cuts for part in parts for node in part.calls]
+        self._has_host_ops = bool(calls)
+        self._is_replica = any(node.attrs.get("sets_step") for node in calls)
         advances = [survey.advance for survey in surveys]
         self.advance = None if None in advances else max(filter(None, advances), default=0)
         self.draws = frozenset().union(*(survey.draws for survey in surveys))
@@ -86,7 +87,7 @@ class Loop:
         engine = self.engine
         step, shared = engine.device.step, engine.shared_updates
         results = engine.run(request, arrays, options, self._stops_ignored)
-        if self.advance is None and engine.resources and engine.shared_updates != shared:
+        if self._is_replica:  # A worker that was late catches up on several updates at once.
             self.count(1, engine.shared_updates - shared)
         else:
             self.count(1, engine.device.step != step)
