@@ -19,6 +19,8 @@ from numflow.runtime import requests
 from numflow.runtime.replicas import Replica, Worker
 from numflow.runtime.session import Session
 
+_EDGE = 3  # How many entries are shown at each end of a long axis.
+
 _logger = logging.getLogger("numflow")
 if _logger.level == logging.NOTSET:
     _logger.setLevel(logging.INFO)
@@ -37,11 +39,12 @@ def one_line(values: Mapping[str, Any]) -> str:
 
 
 def _short(array: Any) -> str:
-    if array.ndim == 0 and array.dtype.kind == "f":
-        return f"{array:.6g}"
-    formatter: Any = {"float_kind": "{:.6g}".format}
-    text = np.array2string(array, separator=", ", threshold=6, formatter=formatter)
-    return " ".join(text.split())
+    """As NumPy summarises an array. Its own formatting takes as long as ten small steps."""
+    if array.ndim == 0:
+        return f"{array.item():.6g}" if array.dtype.kind == "f" else str(array.item())
+    if len(array) <= 2 * _EDGE:
+        return f"[{', '.join(map(_short, array))}]"
+    return f"{_short(array[:_EDGE])[:-1]}, ..., {_short(array[-_EDGE:])[1:]}"
 
 
 class TensorLogger(TriggeredHook):

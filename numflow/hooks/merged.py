@@ -17,6 +17,10 @@ from numflow.runtime import options, requests
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
 
+_NONE = ()
+# A hook, its fetches as given and as nodes, their place in the results, and if it wants metadata.
+_Asked = tuple[Registered, Any, tuple[Node, ...], int, bool]
+
 
 class MergedRun:
     """Asks each of `hooks` what it adds to the caller's `request`, whose fetches stay first."""
@@ -34,7 +38,9 @@ class MergedRun:
         if self.options is not None:  # Hooks get a copy.
             self.options = options.merge([self.options])
         self._feeders: dict[Tensor, str] = {}
-        self._asked = [self._ask(hook) for hook in hooks]
+        self._asked: list[_Asked] = []
+        for hook in hooks:
+            self._asked.append(self._ask(hook))
         if self._feeders:
             self._feed(feeds, "the caller")
             self.request = self.request._replace(feeds=tuple(self.feeds))
@@ -48,8 +54,7 @@ class MergedRun:
             )
             hook.call("after_session_run", self._context, result)
 
-    def _ask(self, hook: Registered) -> tuple[Registered, Any, tuple[Node, ...], int, bool]:
-        """The hook, its fetches as given and as nodes, their place, and if it wants metadata."""
+    def _ask(self, hook: Registered) -> _Asked:
         args = hook.call("before_session_run", self._context)
         if args is None:
             return hook, None, (), 0, False
@@ -57,14 +62,21 @@ class MergedRun:
             raise InvalidArgumentError(
                 f"before_session_run of the hook {hook.name} gave {args!r}, not SessionRunArgs."
             )
-        graph, fetches, targets, fed, _, _ = self.request
+        before, (earlier, fetched, request, nodes) = self.request, hook.last_asked
         try:
-            nodes, tensors, others = requests.find_parts(graph, args.fetches, args.targets)
-            self.request = Request(graph, fetches + tensors, targets + others, fed)
+            # A hook that asks for one node again gets the same request, which the engine knows.
+            if before is not earlier or args.fetches is not fetched or args.targets is not _NONE:
+                graph, fetches, targets, fed, _, _ = before
+                nodes, tensors, others = requests.find_parts(graph, args.fetches, args.targets)
+                request = Request(graph, fetches + tensors, targets + others, fed)
+                if isinstance(args.fetches, Node) and args.targets is _NONE:
+                    hook.last_asked = before, args.fetches, request, nodes
+            self.request = request
             if args.feeds is not None:
                 self._feed(requests.values_for(graph, args.feeds), f"the hook {hook.name}")
             has_options = args.options is not None or args.want_metadata
-            return hook, args.fetches, nodes, len(fetches), has_options and self._add_options(args)
+            wants_metadata = has_options and self._add_options(args)
+            return hook, args.fetches, nodes, len(before.fetches), wants_metadata
         except Exception as error:
             error.add_note(f"  asked for by the hook {hook.name}")
             raise

@@ -11,6 +11,7 @@ from numflow._memory import Array
 from numflow.compiler.lower import Request
 from numflow.errors import FailedPreconditionError, UnavailableError
 from numflow.graph.graph import Graph
+from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
 from numflow.hooks import forecast
 from numflow.hooks.bare import BareSession, Training
@@ -59,6 +60,9 @@ class MonitoredSession(BareSession):
         engine.parts |= self._roster.stateful()
         super().__init__(engine, Training(self._on_metrics))
         self._bare = BareSession(engine, self._training)
+        # Parsed arguments, kept because a script repeats its call and a loop its run.
+        self._latest: tuple[Any, ...] = None, None, None, SessionRunArgs()
+        self._latest_in_loop: tuple[Request | None, SessionRunArgs] = None, SessionRunArgs()
         self._exhausted: StopIteration | None = None  # A hook's way to say that its data has ended.
         self._failures, self._furthest_failure = 0, -1
         try:
@@ -92,8 +96,19 @@ class MonitoredSession(BareSession):
         engine = self._engine
         if options is not None or run_metadata is not None:
             run_options.check(options, run_metadata)
-        request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
-        args = SessionRunArgs(fetches, feeds, targets, options, run_metadata is not None)
+        is_plain = (
+            feeds is None
+            and options is None
+            and run_metadata is None
+            and type(targets) is tuple
+            and not targets
+        )
+        request, nodes, values, args = self._latest
+        if not (is_plain and isinstance(fetches, Node) and fetches is args.fetches):
+            request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
+            args = SessionRunArgs(fetches, feeds, targets, options, run_metadata is not None)
+            if is_plain:
+                self._latest = request, nodes, values, args
         with engine.lock:
             engine.catch_up(nodes or request.targets)
             survey = engine.survey(request)
@@ -152,9 +167,10 @@ class MonitoredSession(BareSession):
             return
         quiet = forecast.quiet_runs(engine, survey) if survey.conditions else 0
         if due := schedule.due(0 if quiet else survey.advance):
-            targets = request.targets[0] if len(request.targets) == 1 else request.targets
-            args = SessionRunArgs(None, loop.feeds or None, targets)
-            self._run_with(due, args, request, survey, loop.feeds, None, loop)
+            if request is not self._latest_in_loop[0]:
+                targets = request.targets[0] if len(request.targets) == 1 else request.targets
+                self._latest_in_loop = request, SessionRunArgs(None, loop.feeds or None, targets)
+            self._run_with(due, self._latest_in_loop[1], request, survey, loop.feeds, None, loop)
             return
         try:
             last_step, seconds = schedule.last_free_step(loop.advance), schedule.seconds_left()
@@ -184,7 +200,7 @@ class MonitoredSession(BareSession):
         try:
             run = MergedRun(hooks, context, request, feeds, metadata)
             engine.catch_up()
-            step, arrays = device.step, list(run.feeds.values())
+            step, arrays = self._roster.has_end and device.step, [*run.feeds.values()]
             results = (loop.run_once if loop else engine.run)(run.request, arrays, run.options)
             if self._roster.has_end and device.step != step:
                 self._note_step(run.feeds)

@@ -103,6 +103,7 @@ class Registered:
         self.sees_every_run = not self.is_scheduled and (
             self.implements("before_session_run") or self.implements("after_session_run")
         )
+        self.last_asked: tuple[Any, ...] = (None,) * 4  # For MergedRun.
         self.may_warn = name is not None  # Nobody chose to have an installed plugin in this job.
         self._streak = 0, -2  # How many steps in a row it has been due on, and the last of them.
 

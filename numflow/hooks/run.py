@@ -27,6 +27,19 @@ class SessionRunArgs:
     options: RunOptions | None = None
     want_metadata: bool = False
 
+    # The generated one takes three times as long, and these are made on every step.
+    def __init__(
+        self,
+        fetches: Any = None,
+        feeds: Mapping[Any, Any] | None = None,
+        targets: Any = (),
+        options: RunOptions | None = None,
+        want_metadata: bool = False,
+    ) -> None:
+        own = self.__dict__
+        own["fetches"], own["feeds"], own["targets"] = fetches, feeds, targets
+        own["options"], own["want_metadata"] = options, want_metadata
+
 
 @dataclass(frozen=True, eq=False)
 class SessionRunResult:
@@ -41,6 +54,12 @@ class SessionRunResult:
     values: Any = None
     run_metadata: Any = None
     options: RunOptions | None = None
+
+    def __init__(
+        self, values: Any = None, run_metadata: Any = None, options: RunOptions | None = None
+    ) -> None:
+        own = self.__dict__
+        own["values"], own["run_metadata"], own["options"] = values, run_metadata, options
 
 
 class SessionRunContext:

@@ -96,7 +96,7 @@ class Engine:
         self._surveys: collections.OrderedDict[Request, Survey] = collections.OrderedDict()
         self._plans: collections.OrderedDict[Request, Plan] = collections.OrderedDict()
         self._executables: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
-        self._latest: tuple[Node, Executable] | None = None
+        self._latest: tuple[Node | Request, Executable] | None = None
         self._revision, self._initialised, self._generation = -1, 0, 0
         self.catch_up()
 
@@ -178,8 +178,13 @@ class Engine:
         stops_ignored: int | None = None,
     ) -> list[Any]:
         """For a loop's run, a stop beyond the first `stops_ignored` ends a wait with `Stopped`."""
+        if self._latest is not None and self._latest[0] is request:
+            return self._latest[1].run(arrays)
         if not (self.graph._resources and (parts := self.parts_of(request))):
-            return self.executable(((request, 1),), arrays).run(arrays)
+            executable = self.executable(((request, 1),), arrays)
+            if not arrays:
+                self._latest = request, executable
+            return executable.run(arrays)
         run = host.HostRun(self, options.timeout_in_ms / 1000 or None if options else None)
         try:
             self._host_runs[run] = stops_ignored

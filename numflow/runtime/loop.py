@@ -64,9 +64,9 @@ class Loop:
         return self.done >= self.limit or self.engine.stop_requests > self._stops_ignored
 
     def count(self, runs: int, updates: int) -> None:
-        self.position = (self.position + runs) % len(self.requests)
         self.done += runs if self.advance == 0 else updates
         if len(self.requests) > 1:
+            self.position = (self.position + runs) % len(self.requests)
             goes_on = self.done < self.limit
             self.engine.cycle = (len(self.requests), self.position) if goes_on else None
 
@@ -85,12 +85,12 @@ class Loop:
     def run_once(self, request: Request, arrays: Sequence[Array], options: Any) -> list[Any]:
         """The next run, as `request`, to which hooks may have added."""
         engine = self.engine
-        step, shared = engine.device.step, engine.shared_updates
+        # A worker that was late catches up on several updates at once.
+        before = engine.shared_updates if self._is_replica else engine.device.step
         results = engine.run(request, arrays, options, self._stops_ignored)
-        if self._is_replica:  # A worker that was late catches up on several updates at once.
-            self.count(1, engine.shared_updates - shared)
-        else:
-            self.count(1, engine.device.step != step)
+        self.count(
+            1, engine.shared_updates - before if self._is_replica else engine.device.step != before
+        )
         return results
 
     def run_natively(

@@ -37,7 +37,7 @@ class CpuDevice(Device):
 
     @property
     def step(self) -> int:
-        return int(self.state["global_step"])
+        return self.state["global_step"].item()  # type: ignore[no-any-return]
 
     def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> None:
         self.state[name] = _memory.allocate(shape, dtype, blame)
