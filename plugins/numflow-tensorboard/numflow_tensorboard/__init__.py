@@ -1,4 +1,4 @@
-"""Writes numflow's scalars and histograms for TensorBoard."""
+"""Writes numflow's scalars, histograms, graph and traces for TensorBoard."""
 
 import numflow as nf
 from numflow_tensorboard._hook import TensorBoard

@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 
 
 class TensorBoard(nf.hooks.TensorLogger):
-    """Writes the loss and reported metrics: numbers as curves, and arrays as histograms.
+    """Writes the graph, the loss and reported metrics: numbers as curves, arrays as histograms.
 
     Args:
         directory: The run's directory. It is made if need be.
         every: The number of steps between records of the loss.
         histograms: Whether to add a histogram of each trainable variable.
+        trace: Whether to trace the recorded steps, for the time and memory of the graph's nodes.
         trigger: Any trigger, in place of `every`.
         tensors: A dict from tags to tensors or their names, written in place of the loss.
     """
@@ -34,6 +35,7 @@ class TensorBoard(nf.hooks.TensorLogger):
         *,
         every: int = 100,
         histograms: bool = False,
+        trace: bool = False,
         trigger: nf.hooks.HookTrigger | None = None,
         tensors: Mapping[str, Any] | None = None,
     ) -> None:
@@ -41,13 +43,15 @@ class TensorBoard(nf.hooks.TensorLogger):
             raise InvalidArgumentError(f"directory must be a path, not {directory!r}.")
         if "://" in str(directory):  # Path would take it for a local directory named "gs:".
             raise InvalidArgumentError(f"TensorBoard needs a local directory, not {directory!r}.")
-        if not isinstance(histograms, bool):
-            raise InvalidArgumentError(f"histograms must be True or False, not {histograms!r}.")
+        for name, flag in ("histograms", histograms), ("trace", trace):
+            if not isinstance(flag, bool):
+                raise InvalidArgumentError(f"{name} must be True or False, not {flag!r}.")
         if not isinstance(every, int | np.integer) or every < 1:
             raise InvalidArgumentError(f"every must be a positive integer, not {every!r}.")
         trigger = nf.hooks.StepHookTrigger(every) if trigger is None else trigger
         super().__init__({} if tensors is None else tensors, trigger)
         self._directory = Path(directory)
+        self._traces = trace
         self._writes_loss, self._writes_variables = tensors is None, histograms
         self._writer: Writer | None = None
         self._first_step: int | None = None
@@ -69,7 +73,9 @@ class TensorBoard(nf.hooks.TensorLogger):
     def after_session_creation(self, session: nf.Session) -> None:
         from numflow_tensorboard._writer import Writer  # Every session imports this module.
 
-        self._writer = self._writer or Writer(self._directory.expanduser().absolute())
+        if self._writer is None:
+            directory = self._directory.expanduser().absolute()
+            self._writer = Writer(directory, nf.timeline.graph_def(session.graph))
         self._first_step, self._has_written = None, False
 
     def next_due(self, step: int) -> int | float | None:
@@ -77,6 +83,12 @@ class TensorBoard(nf.hooks.TensorLogger):
         if self._first_step is None:
             self._first_step = step
         return super().next_due(step)
+
+    def before_session_run(
+        self, run_context: nf.hooks.SessionRunContext
+    ) -> nf.hooks.SessionRunArgs | None:
+        args = super().before_session_run(run_context)
+        return args and nf.hooks.SessionRunArgs(args.fetches, want_metadata=self._traces)
 
     def on_trigger(
         self,
@@ -86,7 +98,8 @@ class TensorBoard(nf.hooks.TensorLogger):
         session: nf.Session,
     ) -> None:
         values = run_result.values.items()
-        self._write(step, {t: np.reshape(x, () if t in self._scalars else -1) for t, x in values})
+        arrays = {t: np.reshape(x, () if t in self._scalars else -1) for t, x in values}
+        self._write(step, arrays, run_result.run_metadata)
 
     def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
         arrays = {}
@@ -100,12 +113,15 @@ class TensorBoard(nf.hooks.TensorLogger):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_writer": None}
 
-    def _write(self, step: int, arrays: Mapping[str, Any]) -> None:
-        if arrays and self._writer:
+    def _write(self, step: int, arrays: Mapping[str, Any], trace: Any = None) -> None:
+        if (arrays or trace is not None) and self._writer:
             if not self._has_written:
                 self._writer.resume(step if self._first_step is None else self._first_step)
                 self._has_written = True
-            self._writer.add_summaries(step, arrays)
+            if arrays:
+                self._writer.add_summaries(step, arrays)
+            if trace is not None:
+                self._writer.add_trace(step, trace)
 
 
 def _losses(graph: nf.Graph) -> dict[str, nf.Tensor]:

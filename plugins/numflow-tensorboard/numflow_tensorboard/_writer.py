@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog, TaggedRunMetadata
 
 from numflow_tensorboard._records import framed, records_in
 from numflow_tensorboard._summaries import summary_of
@@ -22,14 +22,17 @@ from numflow_tensorboard._summaries import summary_of
 class Writer:
     """The file is open only during a write. Call `resume` before the first `add_summaries`."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, graph_def: Any) -> None:
         directory.mkdir(parents=True, exist_ok=True)
+        self._is_first_start = not any(directory.glob("*tfevents*"))
         # TensorBoard reads files in the order of their names, and a restart can take under 1 s.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         self._path = directory / f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}"
         self._path.touch(exist_ok=False)
         self._resumed_at = self._last_step = 0
-        self.add(Event(file_version="brain.Event:2"))
+        self._tags: set[str] = set()
+        self._graph = Event(graph_def=graph_def.SerializeToString())
+        self.add(Event(file_version="brain.Event:2"), self._graph)
 
     def add(self, *events: Any) -> None:
         """Adds events of any kind: all of them, or none if the disk is full."""
@@ -47,7 +50,9 @@ class Writer:
 
     def resume(self, step: int) -> None:
         """Hides what came after `step`, which is about to be written again. Step 0 is a new run."""
-        self.add(_start(step + 1 if step else 0))
+        hides_graph = not (step or self._is_first_start)  # The graph counts as part of step 0.
+        self.add(_start(step + 1 if step else 0), *[self._graph] * hides_graph)
+        self._is_first_start = False
         self._resumed_at = self._last_step = step
 
     def add_summaries(self, step: int, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -60,6 +65,13 @@ class Writer:
         else:
             self.add(Event(step=step, summary={"value": values}))
         self._last_step = step
+
+    def add_trace(self, step: int, run_metadata: Any) -> None:
+        """A file holds each tag once, so a step that is made again keeps its first trace."""
+        if (tag := f"step_{step}") not in self._tags:
+            tagged = TaggedRunMetadata(tag=tag, run_metadata=run_metadata.SerializeToString())
+            self.add(Event(step=step, tagged_run_metadata=tagged))
+            self._tags.add(tag)
 
     def _shown_at(self, step: int) -> list[Any]:
         values: list[Any] = []

@@ -56,6 +56,7 @@ def shown(directory):
     return {
         tag: [(event.step, make_ndarray(event.tensor_proto).tolist()) for event in run.Tensors(tag)]
         for tag in run.Tags()["tensors"]
+        if tag != "__run_graph__"
     }
 
 
@@ -246,3 +247,32 @@ def test_the_readmes_example_runs_with_the_installed_plugin(tmp_path, monkeypatc
     readme = (Path(__file__).parents[1] / "README.md").read_text()
     [code] = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_the_graph_is_written_and_traces_name_its_nodes(tmp_path):
+    with nf.Graph(seed=0) as graph:
+        y = nf.nn.Dense(3)(nf.constant(np.ones((2, 5), "float32")))
+        step = nf.optimizers.SGD(0.1).minimize(nf.sum(y, name="loss"))
+    with nf.MonitoredSession(graph, [TensorBoard(tmp_path, every=2, trace=True)]) as session:
+        session.loop(step, 5)
+    run = event_accumulator.EventAccumulator(str(tmp_path)).Reload()
+    nodes = {node.name: node for node in run.Graph().node}
+    assert all(name.lstrip("^") in nodes for node in nodes.values() for name in node.input)
+    assert run.Tags()["run_metadata"] == ["step_2", "step_4"]
+    [device] = run.RunMetadata("step_4").step_stats.dev_stats
+    timed = {nodes[x.node_name].op for x in device.node_stats if "/part" not in x.node_name}
+    assert {"matmul", "sum"} <= timed
+    assert [point.step for point in run.Scalars("loss")] == [2, 4, 5]
+
+
+def test_a_new_run_still_shows_a_graph(job, tmp_path):
+    for _ in range(2):
+        train(job, TensorBoard(tmp_path), 1)
+    run = plugin_event_accumulator.EventAccumulator(str(tmp_path)).Reload()
+    assert len(run.Tensors("__run_graph__")) == 1
+
+
+def test_nothing_is_traced_unasked(job, tmp_path):
+    train(job, TensorBoard(tmp_path, every=2), 4)
+    tags = event_accumulator.EventAccumulator(str(tmp_path)).Reload().Tags()
+    assert (tags["graph"], tags["run_metadata"]) == (True, [])
