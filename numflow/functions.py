@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
@@ -71,6 +72,12 @@ class Function:
             bound[self] = instance, Function(method, self._device)
         return bound[self][1]  # type: ignore[no-any-return]
 
+    def __reduce__(self) -> Any:
+        """It travels without its traces, and by name if it has taken the place of `f`."""
+        module = sys.modules.get(self.__module__)
+        is_global = getattr(module, self._name, None) is self
+        return self._name if is_global else (Function, (self._f, self._device))
+
     def _call(
         self, args: Any, kwargs: Any, options: RunOptions | None, metadata: RunMetadata | None
     ) -> Any:
@@ -111,7 +118,7 @@ class Function:
         with self._lock:
             if key not in self._traces:
                 self._traces[key] = self._trace(arguments, leaves, found)
-            return *self._traces[key], list(found.values())
+            return *self._traces[key], [found[i] for i in sorted(found)]
 
     def _trace(
         self, arguments: Any, leaves: list[Any], arrays: Mapping[int, Any]
@@ -128,7 +135,7 @@ class Function:
             return value if isinstance(value, Node) else sources.constant(value)
 
         with graph, context.setting(_IS_TRACING, True), context.setting(context.SCOPE, ""):
-            inputs = {i: sources.placeholder(x.dtype, x.shape) for i, x in arrays.items()}
+            inputs = {i: sources.placeholder(x.dtype, x.shape) for i, x in sorted(arrays.items())}
             args, kwargs = _nest.refill(arguments, (inputs.get(i, x) for i, x in enumerate(leaves)))
             outputs = _nest.map_leaves(result, self._f(*args, **kwargs))
         return self._session, list(inputs.values()), outputs
@@ -142,10 +149,11 @@ def _is_array(value: Any) -> bool:
 
 
 def _static(value: Any, blame: Blame) -> Hashable:
-    if not isinstance(value, Hashable):
-        raise InvalidArgumentError(
-            blame(f"is a {type(value).__name__}: not an array, nor hashable")
-        )
+    try:
+        hash(value)
+    except TypeError:
+        complaint = f"is a {type(value).__name__}, which is neither an array nor hashable"
+        raise InvalidArgumentError(blame(complaint)) from None
     return type(value), value
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -36,6 +37,12 @@ def test_a_function_is_traced_once_for_each_dtype_shape_and_other_argument():
     ]
     assert scaled(X, 2).dtype == scaled(X, 2.0).dtype == "float32"
     assert (scaled.__name__, scaled.__doc__) == ("scaled", "Its own words.")
+
+
+def test_a_float_and_a_numpy_scalar_share_a_trace():
+    f = nf.function(lambda a, b: a - b)
+    assert [f(5.0, X[0]), f(X[2], X[0]), f(X[2], 1.0)] == [4, 2, 2]
+    assert len(f._traces) == 1
 
 
 def test_arguments_and_results_nest():
@@ -106,6 +113,16 @@ def test_old_traces_are_dropped_but_never_with_variables(monkeypatch):
     assert [pure(1.0, n) for n in range(8)] == list(range(1, 9))
     assert len(pure._traces) <= 3
     assert len({stateful(X[None], n).item() for n in range(8)}) == 1
+
+
+@nf.function
+def doubled(x):
+    return 2 * x
+
+
+def test_a_function_pickles_after_it_has_run():
+    for f in doubled, nf.function(nf.square):
+        assert f(3.0) == pickle.loads(pickle.dumps(f))(3.0)
 
 
 def test_threads_share_a_function():
