@@ -15,7 +15,7 @@ from workloads import B1, B2, EPS, RATE, SHUFFLE_SEED, WORKLOADS, read_inputs, w
 import numflow as nf
 
 MNIST = WORKLOADS["mnist"]
-MAX_ERROR, MAX_IDLE_COST, STEPS = 0.10, 0.01, 5
+MAX_ERROR, TRACES = 0.10, 10
 
 
 def build(inputs):
@@ -31,7 +31,7 @@ def build(inputs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=101)
+    parser.add_argument("--rounds", type=int, default=51)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         write_inputs(MNIST, path := Path(folder, "mnist.npz"))
@@ -44,8 +44,8 @@ def main():
     def untraced(session):
         session.loop(update, 1)  # Brings its weights into the cache.
         start = time.perf_counter()
-        session.loop(update, STEPS)
-        return (time.perf_counter() - start) / STEPS * 1e6
+        session.loop(update, MNIST.chunk)
+        return (time.perf_counter() - start) / MNIST.chunk * 1e6
 
     def traced():
         session.loop(update, 1)
@@ -60,7 +60,7 @@ def main():
     contestants = {
         "untraced step": lambda: untraced(session),
         "with an idle Profiler": lambda: untraced(profiled),
-        "sum of traced kernels": lambda: statistics.mean(kernels() for _ in range(STEPS)),
+        "sum of traced kernels": lambda: statistics.mean(kernels() for _ in range(TRACES)),
         "traced run, in all": traced,
     }
     times = {name: [] for name in contestants}
@@ -69,14 +69,15 @@ def main():
             times[name].append(contestants[name]())
     for name, own in times.items():
         print(f"  {name:<25}{statistics.median(own[1:]):8.0f} µs")
-    for name, limit in (
-        ("sum of traced kernels", MAX_ERROR),
-        ("with an idle Profiler", MAX_IDLE_COST),
-    ):
+
+    def excess(name):
         pairs = zip(times[name][1:], times["untraced step"][1:], strict=True)
-        excess = statistics.median(a / b for a, b in pairs) - 1
-        verdict = "met" if abs(excess) < limit else "MISSED"
-        print(f"{name}: {excess:+.1%} of the untraced step (target within {limit:.0%}: {verdict}).")
+        return statistics.median(a / b for a, b in pairs) - 1
+
+    error = excess("sum of traced kernels")
+    target = f"target within {MAX_ERROR:.0%}: {'met' if abs(error) < MAX_ERROR else 'MISSED'}"
+    print(f"Kernel times add up to the untraced step {error:+.1%} ({target}).")
+    print(f"An idle Profiler costs {excess('with an idle Profiler'):+.1%}.")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from numflow.compiler.plan import Call, View
 
 
 class Span(NamedTuple):
-    """In nanoseconds of `time.monotonic_ns`. Thread 0 runs the session, or is a GPU's stream."""
+    """In nanoseconds of `time.monotonic_ns`. Thread 0 runs the session; a GPU's are streams."""
 
     start: int
     end: int
@@ -32,4 +32,4 @@ class Timing(NamedTuple):
 
 class Timed(Protocol):
     def timings(self) -> list[Timing]:
-        """The kernels of the last launch, which was of one run, in the order that they began."""
+        """The kernels of the last launch, which was one run, each after those that it needs."""

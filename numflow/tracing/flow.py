@@ -45,6 +45,7 @@ class Output:
     """Attributes:
     size: In bytes.
     is_temporary: It is in the arena, and not a variable, a constant or a feed.
+    allocated: The bytes of the arena that it takes anew.
     is_piece: It is one of several that fill a buffer.
     freed: When its last reader ended, or its launch did.
     """
@@ -54,6 +55,7 @@ class Output:
     shape: tuple[int, ...]
     size: int
     is_temporary: bool = False
+    allocated: int = 0
     is_piece: bool = False
     freed: int | None = None
 
@@ -162,8 +164,11 @@ class Flow:
     def _write(self, step: Step, call: Call[View], view: View) -> Output:
         output = Output(step, view.dtype, view.shape, _size(view))
         step.outputs.append(output)
-        if view.space is Space.ARENA:
-            output.is_temporary, output.is_piece = True, call.node.op.kind is Kind.VIEW
+        output.is_temporary = view.space is Space.ARENA
+        if output.is_temporary and any(x[:2] == view[:2] for x in call.operands):
+            self._arena.setdefault(view.place, []).append(output)  # It adds to what is there.
+        elif output.is_temporary:
+            output.allocated, output.is_piece = output.size, call.node.op.kind is Kind.VIEW
             unread = [x for x in self._arena.get(view.place, ()) if x.freed is None]
             self._arena[view.place] = [output]
             for other in unread:

@@ -68,7 +68,7 @@ def _add_stats(stats: DeviceStepStats, steps: list[Step]) -> None:
                 all_end_rel_nanos=end - start,
             )
             name = f"helper {thread}" if thread else "main"
-            stats.thread_names[thread] = name if is_host else "stream"
+            stats.thread_names[thread] = name if is_host else f"stream {thread}"
             if number == 0:
                 _add_memory(node, step, allocator)
     stats.node_stats.sort(key=lambda node: node.all_start_nanos)
@@ -77,7 +77,7 @@ def _add_stats(stats: DeviceStepStats, steps: list[Step]) -> None:
 def _described(port: int, x: Output, allocator: str) -> Any:
     place = {
         "requested_bytes": x.size,
-        "allocated_bytes": x.size if x.is_temporary else 0,
+        "allocated_bytes": x.allocated,
         "allocator_name": allocator if x.is_temporary else "persistent",
     }
     kind = {"dtype": DATA_TYPES[x.dtype.name], "shape": shape_of(x.shape)}
@@ -87,7 +87,7 @@ def _described(port: int, x: Output, allocator: str) -> Any:
 def _add_memory(node: NodeExecStats, step: Step, allocator: str) -> None:
     """Only a kernel's first span has its memory, so that totals count it once."""
     node.memory_stats.temp_memory_size = step.scratch
-    temporaries = [x for x in step.outputs if x.is_temporary and x.size]
+    temporaries = [x for x in step.outputs if x.allocated]
     if total := sum(x.size for x in temporaries):
         memory = node.memory.add(
             allocator_name=allocator, total_bytes=total, peak_bytes=total, live_bytes=total
