@@ -23,7 +23,7 @@ def train(folder, last_step):
 
 
 def steps_in(folder):
-    return sorted(int(file.stem.split("-")[1]) for file in folder.glob("checkpoint-*"))
+    return sorted(int(file.stem.split("-")[1]) for file in folder.glob("checkpoint-*.safetensors"))
 
 
 def check_survives(folder, kills):

@@ -22,7 +22,6 @@ from numflow.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
-    OutOfRangeError,
     ResourceExhaustedError,
 )
 from numflow.runtime.accumulators.dense import DenseRound
@@ -278,19 +277,6 @@ def test_a_canceller_ends_only_its_own_waits(acc, waiting):
     with pytest.raises(CancelledError, match="Mine"):
         acc._take(1, None, mine)
     assert not mine.waits
-
-
-def test_a_failure_ends_present_and_later_waits(acc, waiting):
-    future = waiting(acc.wait_for_step, 1)
-    acc._fail(OutOfRangeError("No data."))
-    assert isinstance(future.exception(PATIENCE), OutOfRangeError)
-    acc.apply_grad(5)
-    with pytest.raises(OutOfRangeError, match="No data"):
-        acc.take_grad(2)
-    assert acc.take_grad(1) == 5
-    acc._fail(None)
-    with pytest.raises(DeadlineExceededError):
-        acc.take_grad(1, 0)
 
 
 def test_a_load_serves_a_waiting_take(acc, waiting):

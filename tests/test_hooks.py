@@ -308,10 +308,10 @@ def test_the_last_firing_is_not_misled_by_a_rewind_a_reused_array_or_an_earlier_
     assert hook.values == [[4, 1]] * 2
 
 
-@pytest.mark.parametrize("name", ["after_sesion_run", "after_run"])
+@pytest.mark.parametrize("name", ["after_sesion_run", "after_run", "beign", "on_end"])
 def test_a_misspelt_method_is_refused(graph, name):
     hook = type("Typo", (Hook,), {name: lambda self: None})()
-    with pytest.raises(InvalidArgumentError, match="did you mean after_session_run"):
+    with pytest.raises(InvalidArgumentError, match=r"did you mean (after_session_run|begin|end)"):
         nf.MonitoredSession(graph, [hook])
 
 
@@ -351,3 +351,15 @@ def test_the_context_knows_where_training_will_end(epochs, steps, stop, expected
         s.loop(job.train, 2)
         assert s.loop(job.train, steps) == expected - 2
     assert seen == [2, 2, *[expected] * (expected - 2)]
+
+
+def test_a_hook_that_repeats_its_fetch_may_change_its_feeds(graph, tick):
+    x, events = nf.placeholder("int64", []), []
+
+    class Feeding(Diary):
+        def before_session_run(self, run_context):
+            return SessionRunArgs(x, {x: run_context.step * 2})
+
+    with nf.MonitoredSession(graph, [Feeding("a", events)]) as session:
+        session.loop(tick, 3)
+    assert [event[2] for event in events if event[1] == "after"] == [0, 2, 4]

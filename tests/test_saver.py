@@ -95,7 +95,7 @@ def watchers(job):
     return [
         nf.hooks.Evaluator({"m": job.loss}, StepHookTrigger(4), feeds=feeds),
         nf.hooks.ReduceOnPlateau("m", factor=0.5, patience=2),
-        nf.hooks.EarlyStopping("m", patience=9, restore_best=False),
+        nf.hooks.EarlyStopping("m", patience=9),
     ]
 
 
@@ -104,6 +104,21 @@ def test_hooks_resume_where_they_were_and_an_early_stop_is_final(tmp_path):
     parts = [train(tmp_path, last_step, hooks=watchers) for last_step in (7, 22, 999, 999)]
     assert [done for done, _ in parts] == [7, 15, steps - 22, 0]
     assert_identical(parts[-1][1], unbroken)
+
+
+def test_a_job_that_ends_with_its_best_weights_keeps_them_when_it_is_run_again(tmp_path):
+    train(tmp_path, 30, hooks=watchers)
+    before = stamps(tmp_path)
+    assert (train(tmp_path, 30, hooks=watchers)[0], stamps(tmp_path)) == (0, before)
+
+
+def test_after_going_back_the_later_checkpoints_are_set_aside(tmp_path):
+    train(tmp_path, 30)
+    job = classifier()
+    with nf.MonitoredSession(job.graph, [CheckpointSaver(tmp_path, StepHookTrigger(10))]) as s:
+        s.restore(tmp_path / "checkpoint-00000010.safetensors")
+        s.loop(job.train, 5)
+    assert (train(tmp_path, 16)[0], len(list(tmp_path.glob("*.abandoned")))) == (1, 2)
 
 
 def test_a_cycle_resumes_at_its_place(tmp_path, graph):
@@ -142,6 +157,29 @@ def test_sigterm_saves_and_exits_with_143(tmp_path):
     [step] = steps_in(tmp_path / "a")
     assert steps_in(tmp_path / "b") == [step]
     assert_identical(train(tmp_path / "a", step + 5)[1], train(tmp_path / "c", step + 5)[1])
+
+
+@pytest.mark.parametrize(("start", "status"), [("run()", 143), ("start() or thread.join()", -15)])
+def test_sigterm_ends_a_wait_on_any_thread(tmp_path, start, status):
+    process = start_python(f"""
+        import os, signal, threading, time, numflow as nf
+        with nf.Graph() as graph:
+            total = nf.ConditionalAccumulator("float32")
+        saver = nf.hooks.CheckpointSaver({str(tmp_path)!r}, nf.hooks.NoHookTrigger())
+        session = nf.MonitoredSession(graph, [saver])
+        _, held = session.run([total.apply_grad(1), total.handle])
+
+        def terminate():
+            while not held._waits:
+                time.sleep(0.01)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+        threading.Thread(target=terminate).start()
+        thread = threading.Thread(target=session.run, args=[total.take_grad(2, timeout=60)])
+        thread.{start}
+    """)
+    errors = process.communicate()[1]
+    assert (process.returncode, steps_in(tmp_path)) == (status, [0]), errors
 
 
 def test_a_forked_child_still_dies_of_sigterm(tmp_path):

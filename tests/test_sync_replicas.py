@@ -1,6 +1,7 @@
 """Synchronous training on worker threads."""
 
 import contextlib
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -130,13 +131,14 @@ def test_when_data_runs_out_the_rest_wake_with_the_counts():
                 loop.result()
 
 
-@pytest.mark.parametrize("how", ["failed", "closed"])
+@pytest.mark.parametrize("how", ["failed", "stopped"])
 def test_when_a_worker_fails_a_backup_takes_over_or_the_rest_are_told(how):
     job = build(SyncReplicas(SGD(0.1), 2, 3))
 
     def lose(session):
-        if how == "closed":
-            session.close()
+        if how == "stopped":
+            session.request_stop()
+            session.loop(job.train)
             return
         with pytest.raises(NonFiniteError):
             session.run(job.train, {job.x: FEATURES * np.nan, job.y: LABELS})
@@ -204,3 +206,50 @@ def test_workers_of_one_graph_draw_differently_and_jobs_that_differ_are_refused(
         nf.Session(build(SyncReplicas(SGD(0.1), 2, 3, shared_name="other")).graph).close()
     with pytest.raises(InvalidArgumentError, match="replicas_to_aggregate must be at most 2"):
         SyncReplicas(SGD(0.1), 3, 2)
+
+
+def test_a_late_workers_set_undoes_nothing_but_its_checkpoint_holds(tmp_path):
+    job = build(SyncReplicas(SGD(0.1), 1, 2))
+    w = job.model.variables[0]
+    with team([job] * 2) as ((a, b), _):
+        b.loop(job.train, 3)
+        b.save(tmp_path / "saved")
+        b.loop(job.train, 5)
+        a.set({w: a.get(w)})
+        with pytest.warns(UserWarning, match="late worker"):
+            a.run(job.train)
+        assert_identical([a.get(w)], [b.get(w)])
+        a.restore(tmp_path / "saved")
+        b.run(job.train)
+        assert b.get("global_step") == 3
+
+
+def test_sessions_that_were_abandoned_or_only_evaluate_do_not_count():
+    job = build(SyncReplicas(SGD(0.1), 1, 1))
+    session = nf.Session(job.graph)
+    session.loop(job.train, 7)
+    with pytest.warns(UserWarning, match="If it is a new job"):
+        nf.Session(build(SyncReplicas(SGD(0.2), 1, 1)).graph).close()
+    assert session.loop(job.train, 1) == 1
+    del session
+    gc.collect()
+    with nf.Session(job.graph) as session:
+        assert session.get("global_step") == 0
+
+
+def test_workers_share_a_stop_hook_and_feed_a_rate(graph):
+    rate, w = nf.placeholder("float32", []), nf.Variable(0.0)
+    job = SimpleNamespace(graph=graph, train=SyncReplicas(SGD(rate), 2, 2).minimize(w))
+    hooks = [StopAtStep(4)]
+    with team([job] * 2, lambda i: hooks) as (sessions, start):
+        loops = [start(session.loop, job.train, 9, {rate: 0.5}) for session in sessions]
+        assert ([loop.result() for loop in loops], sessions[0].get(w)) == ([4, 4], -2)
+
+
+def test_the_worker_with_more_data_still_saves_at_the_end(tmp_path):
+    rows = nf.data.Dataset((FEATURES, LABELS)).batch(100)
+    jobs = [build(SyncReplicas(SGD(0.1), 2, 2), rows.repeat(n)) for n in (3, 2)]
+    saver = nf.hooks.CheckpointSaver(tmp_path, StepHookTrigger(9))
+    with pytest.raises(OutOfRangeError), team(jobs, lambda i: [saver][i:]) as ((a, b), start):
+        start(b.loop, jobs[1].train) and a.loop(jobs[0].train)
+    assert [file.name for file in tmp_path.iterdir()] == ["checkpoint-00000002.safetensors"]

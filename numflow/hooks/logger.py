@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from numflow.errors import FailedPreconditionError
+from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.hooks import lookup
 from numflow.hooks.run import SessionRunResult
@@ -62,6 +62,8 @@ class TensorLogger(TriggeredHook):
         formatter: Callable[[dict[str, Any]], str] | None = None,
     ) -> None:
         super().__init__(trigger, trigger_at_end)
+        if formatter is not None and not callable(formatter):
+            raise InvalidArgumentError(f"formatter must be a function, not {formatter!r}.")
         self.tensors, self.formatter = lookup.tagged(self, tensors), formatter
 
     def begin(self, graph: Graph) -> None:

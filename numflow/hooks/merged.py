@@ -73,7 +73,7 @@ class MergedRun:
                     hook.last_asked = before, args.fetches, request, nodes
             self.request = request
             if args.feeds is not None:
-                self._feed(requests.values_for(graph, args.feeds), f"the hook {hook.name}")
+                self._feed(requests.values_for(before.graph, args.feeds), f"the hook {hook.name}")
             has_options = args.options is not None or args.want_metadata
             wants_metadata = has_options and self._add_options(args)
             return hook, args.fetches, nodes, len(before.fetches), wants_metadata

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from numflow._memory import Array
 from numflow.compiler.lower import Request
-from numflow.errors import FailedPreconditionError, UnavailableError
+from numflow.errors import CancelledError, FailedPreconditionError, UnavailableError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
@@ -25,6 +25,7 @@ from numflow.runtime import requests
 from numflow.runtime.engine import Survey
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
+from numflow.runtime.replicas import PeersOutOfData
 from numflow.runtime.session import Session, check_settings
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class MonitoredSession(BareSession):
         with graph:
             self._roster.tell("begin", graph)
         engine = Session(graph, device=device, threads=threads, seed=seed)._engine
+        engine.keeps_results = self._roster.has_end
         engine.parts |= self._roster.stateful()
         super().__init__(engine, Training(self._on_metrics))
         self._bare = BareSession(engine, self._training)
@@ -128,6 +130,9 @@ class MonitoredSession(BareSession):
                     if error.dataset in survey.draws:
                         self._data_ended(error, survey.advance)
                     raise
+                except CancelledError:
+                    self._after_cancel()
+                    raise
                 except UnavailableError as error:
                     self._recover(error)
                     schedule = self._roster.schedule(engine.step)
@@ -144,7 +149,8 @@ class MonitoredSession(BareSession):
     ) -> bool | None:
         is_end_of_data = isinstance(error, EndOfData) and error.is_callers
         is_clean = is_end_of_data or error is self._exhausted
-        self._finish(None if is_clean else error)
+        self._engine.note_end(error)
+        self._finish(None if is_clean or isinstance(error, PeersOutOfData) else error)
         return is_clean
 
     def _continue(self, loop: Loop) -> None:
@@ -153,6 +159,9 @@ class MonitoredSession(BareSession):
         except StopIteration as error:
             if error is not self._exhausted:
                 raise
+        except CancelledError:
+            self._after_cancel()
+            raise
         except UnavailableError as error:
             step = self._engine.step
             self._recover(error)
@@ -209,7 +218,18 @@ class MonitoredSession(BareSession):
             self._exhausted = error
             self.request_stop()
             raise
+        except BaseException as error:
+            if survey.trains and not isinstance(error, UnavailableError):
+                engine.note_end(error)
+            raise
+        if engine.stop_requests:
+            engine.note_end()
         return results
+
+    def _after_cancel(self) -> None:
+        """If it was SIGTERM that ended a wait, a saver acts on it when it is asked."""
+        if not self._engine.is_closed:
+            self._roster.schedule(self._engine.step)
 
     def _note_step(self, feeds: dict[Tensor, Array]) -> None:
         """Keeps what a hook's last firing needs. The caller may reuse the arrays that it fed."""

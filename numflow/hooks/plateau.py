@@ -14,6 +14,7 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.hooks.bare import is_closing
 from numflow.hooks.logger import log
+from numflow.hooks.run import SessionRunContext
 from numflow.hooks.spec import Hook
 from numflow.hooks.stopping import Stopper
 from numflow.runtime import checkpoints
@@ -92,6 +93,7 @@ class EarlyStopping(_Watcher, Stopper):
     """
 
     _weights: dict[str, Array]
+    _trained: dict[str, Array] | None  # What the best weights took the place of, at the end.
     _before_closing: dict[str, Any] | None
 
     def __init__(
@@ -108,7 +110,6 @@ class EarlyStopping(_Watcher, Stopper):
 
     def after_session_creation(self, session: Session) -> None:
         super().after_session_creation(session)
-        self._first_step = session._engine.step
         if self._waited >= self.patience:
             self._stop()
 
@@ -119,7 +120,7 @@ class EarlyStopping(_Watcher, Stopper):
             self._before_closing = self.state_dict()
         if self._improves(value, step):
             if self.restore_best:
-                self._weights = session.get({v.name: v for v in checkpoints.weights(session.graph)})
+                self._weights = _weights_of(session)
         elif not is_closing(session):
             self._waited += 1
             if self._waited >= self.patience:
@@ -129,29 +130,48 @@ class EarlyStopping(_Watcher, Stopper):
 
     def end(self, session: Session) -> None:
         super().end(session)
-        if not self._has_stopped and session._engine.step != self._first_step:
+        if self._weights and not self._has_stopped and self._trained is None:
+            self._trained = _weights_of(session)
             self.restore(session)
+
+    def next_due(self, step: int) -> float | None:
+        return None if self._trained is None else 0.0
+
+    def before_session_run(self, run_context: SessionRunContext) -> None:
+        """A job that ended with the best weights, and now goes on, does so from its last ones."""
+        if self._trained is not None and run_context._survey.trains:
+            _set_weights(run_context.session, self._trained)
+            self._trained = None
 
     def restore(self, session: Session) -> None:
         """Sets the model's variables to those of the best report, if they were kept."""
-        variables = [v for v in session.graph.variables if v.name in self._weights]
-        session.set({variable: self._weights[variable.name] for variable in variables})
+        _set_weights(session, self._weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._before_closing or super().state_dict() | {"weights": self._weights}
+        state = self._before_closing or super().state_dict() | {"weights": self._weights}
+        return state | {"trained": self._trained}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._weights = state["weights"] if self.restore_best else {}
+        self._trained = state["trained"]
 
     def _forget(self) -> None:
         super()._forget()
-        self._weights, self._before_closing = {}, None
+        self._weights, self._before_closing, self._trained = {}, None, None
 
     def _verdict(self) -> str:
         if self.best is None:
             return f"{self.monitor} was never finite"
         return f"the best {self.monitor} was {self.best:.6g}, at step {self.best_step}"
+
+
+def _weights_of(session: Session) -> dict[str, Array]:
+    return {v.name: session.get(v) for v in checkpoints.weights(session.graph)}
+
+
+def _set_weights(session: Session, weights: dict[str, Array]) -> None:
+    session.set({v: weights[v.name] for v in session.graph.variables if v.name in weights})
 
 
 class ReduceOnPlateau(_Watcher):

@@ -42,6 +42,9 @@ def _refuse_misspellings(hook: Hook) -> None:
     known = [*_SPECS, *_STATE_METHODS, "on_trigger", "on_first_trigger"]
     for name, _ in inspect.getmembers_static(type(hook), inspect.isfunction):
         near = difflib.get_close_matches(_TENSORFLOW.get(name, name), known, 1, cutoff=0.9)
+        # One slip is too large a part of a short name for that, and `send` is no slip for `end`.
+        letters = sorted(name.lower().removeprefix("on_").removesuffix("s"))
+        near += [spec for spec in ("begin", "end") if sorted(spec) == letters]
         if near and near[0] != name and not name.startswith("_"):
             raise InvalidArgumentError(
                 f"The hook {type(hook).__name__} has a method {name}; did you mean {near[0]}?"
@@ -99,6 +102,9 @@ class Registered:
                 f"{hook!r} is not a hook: subclass nf.hooks.Hook, or mark methods with nf.hookimpl."
             )
         self.is_stateful = all(callable(getattr(hook, name, None)) for name in _STATE_METHODS)
+        if hasattr(hook, "state_dict") and not self.is_stateful:
+            message = f"The hook {self.name} is left out of checkpoints: it has no load_state_dict."
+            warnings.warn(message, stacklevel=2)
         self.is_scheduled = self.implements("next_due")
         self.sees_every_run = not self.is_scheduled and (
             self.implements("before_session_run") or self.implements("after_session_run")

@@ -13,6 +13,7 @@ from numflow.hooks.registered import Registered
 from numflow.hooks.saver import CheckpointSaver, restore_newest
 from numflow.hooks.schedule import Schedule
 from numflow.hooks.spec import Hook
+from numflow.hooks.stopping import OwnStopAtStep, StopAtStep
 from numflow.hooks.triggered import TriggeredHook
 from numflow.runtime.engine import Stateful
 from numflow.runtime.session import Session
@@ -25,6 +26,7 @@ class Roster:
         if isinstance(hooks, str) or not isinstance(hooks, Iterable):
             raise InvalidArgumentError(f"hooks must be a list of hooks, not {hooks!r}.")
         listed = [named.make(h, {}, with_plugins) if isinstance(h, str) else h for h in hooks]
+        listed = [OwnStopAtStep(h) if type(h) is StopAtStep else h for h in listed]
         installed = discovery.installed_plugins() if with_plugins else []
         found = [*map(Registered, listed), *(Registered(p.instance(), p.name) for p in installed)]
         self.hooks = sorted(found, key=lambda x: isinstance(x.hook, CheckpointSaver))

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import os
 import warnings
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from numflow import _nest
 from numflow._arguments import integer
+from numflow.errors import CancelledError
 from numflow.hooks import sigterm
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
-from numflow.runtime import checkpoints
+from numflow.runtime import checkpoint_file, checkpoints
 from numflow.runtime.checkpoint_file import as_path
 from numflow.runtime.checkpoint_folder import Folder
 from numflow.runtime.session import Session
@@ -47,7 +44,7 @@ class CheckpointSaver(TriggeredHook):
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
-        self._save(session, _fingerprint(session))
+        self._save_if_changed(session)
 
     def end(self, session: Session) -> None:
         self._save_if_changed(session)
@@ -64,18 +61,14 @@ class CheckpointSaver(TriggeredHook):
         if sigterm.has_arrived and self._session is not None:
             self._save_if_changed(self._session)
             log(f"step {self._session._engine.step}: saved to {self.directory} after SIGTERM")
-            raise SystemExit(sigterm.EXIT_STATUS)
+            sigterm.leave(self)
 
     def _save_if_changed(self, session: Session) -> None:
         # The step does not tell: accumulation leaves it alone, as does setting the weights.
-        if (fingerprint := _fingerprint(session)) != self._saved:
-            self._save(session, fingerprint)
-
-    def _save(self, session: Session, fingerprint: int) -> None:
-        step = session._engine.step
-        session.save(self._folder.file_for(step))
-        self._saved = fingerprint
-        if self.keep is not None:
+        contents, step = checkpoints.gather(session._engine), session._engine.step
+        if (fingerprint := checkpoints.fingerprint(*contents)) != self._saved:
+            checkpoint_file.write(self._folder.file_for(step), *contents)
+            self._saved = fingerprint
             self._folder.prune(step, self.keep)
 
     def _claim(self, session: Session) -> int:
@@ -84,7 +77,9 @@ class CheckpointSaver(TriggeredHook):
             folder = Folder(self.directory)
             folder.claim()
             self._folder, self._session, self._saved = folder, session, None
-            sigterm.watch(self)
+            sigterm.watch(
+                self, lambda: session._engine.cancel_waits(CancelledError("SIGTERM came."))
+            )
         return max((step for step, _ in self._folder.files()), default=-1)
 
     def _release(self, session: Session) -> None:
@@ -108,18 +103,6 @@ def restore_newest(savers: Sequence[CheckpointSaver], session: Session) -> None:
             message = f"The graph has no place for {checkpoints.listing(unused)} of {newest[0]}."
             warnings.warn(message, stacklevel=2)
     if newest or furthest._saved is None:  # Not so in a recovery that had nothing to go back to.
+        fingerprint = checkpoints.fingerprint(*checkpoints.gather(session._engine))
         for saver in savers:
-            saver._saved = _fingerprint(session)
-
-
-def _fingerprint(session: Session) -> int:
-    """Of all that training changes."""
-    engine, total = session._engine, 0
-    engine.catch_up()
-    names = [variable.name for variable in engine.graph.variables]
-    for name in *names, *sorted(checkpoints.trained_counters(engine.graph)):
-        total = zlib.crc32(engine.device.read(name).data, total)
-    for path in engine.graph._resources:
-        for value in _nest.leaves(engine.resource(path).state_dict()):
-            total = zlib.crc32(np.asarray(value).tobytes(), total)
-    return total
+            saver._saved = fingerprint

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from numflow._arguments import integer, real
+from numflow.errors import FailedPreconditionError
 from numflow.graph.graph import Graph
 from numflow.hooks import lookup
 from numflow.hooks.run import SessionRunContext, SessionRunResult
@@ -22,6 +23,12 @@ class Stopper(Hook):
     _has_stopped = False
 
     def after_session_creation(self, session: Session) -> None:
+        other = self._session
+        is_taken = other is not None and other is not session and not other._engine.is_closed
+        if is_taken and not isinstance(self, StopAtStep):
+            raise FailedPreconditionError(
+                f"This {type(self).__name__} serves a session that is still open."
+            )
         if self._has_stopped and session is self._session:
             session._engine.stop_requests -= 1
         self._session, self._has_stopped = session, False
@@ -58,6 +65,15 @@ class StopAtStep(Stopper):
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
         self.next_due(run_context.session._engine.step)
+
+
+class OwnStopAtStep(StopAtStep):
+    """One session's stand-in for a `StopAtStep`, which several workers may have been given."""
+
+    def __init__(self, shared: StopAtStep) -> None:
+        self._shared = shared
+
+    last_step = property(lambda self: self._shared.last_step)
 
 
 class StopAfterSeconds(Hook):

@@ -9,6 +9,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
 from numflow.graph.node import Node, ancestors
 from numflow.graph.tensor import Tensor
+from numflow.ops.sources import PLACEHOLDER
 from numflow.optimizers.optimizer import Pairs
 from numflow.optimizers.rules import Rule
 from numflow.optimizers.wrapper import Wrapper
@@ -54,7 +55,10 @@ class SyncReplicas(Wrapper):
             raise InvalidArgumentError(blaming("SyncReplicas", path)(complaint))
         means = [(nf.placeholder(w.dtype, w.shape), w) for _, w in pairs]
         effects = self._optimizer._apply(means, advance_step)
-        update = Request(graph, (), tuple(effects), tuple(mean for mean, _ in means))
+        own = dict.fromkeys(mean for mean, _ in means)
+        fed = (x for x in ancestors(effects) if isinstance(x, Tensor) and x.op is PLACEHOLDER)
+        settings = [x for x in fed if x not in own]  # Such as a fed learning rate.
+        update = Request(graph, (), tuple(effects), (*own, *settings))
         used, written = set(ancestors([*gradients, *effects])), tuple(Pruned(update).writes)
         # A step that the update leaves alone is each worker's own.
         shared = [v for v in graph.variables if v in used and v is not graph.global_step]
@@ -64,10 +68,11 @@ class SyncReplicas(Wrapper):
             self._needed,
             self._total,
             update,
+            len(means),
             written,
             tuple(dict.fromkeys([*written, *shared])),
         )
         graph._revision += 1
-        inputs = [self._weight_for(gradients, graph), *gradients]
+        inputs = [self._weight_for(gradients, graph), *gradients, *settings]
         attrs = {"trains": True, "sets_step": advance_step, "timeout": self._timeout}
         return [host.build(replicas.SYNC, graph, path, inputs, **attrs)]  # type: ignore[arg-type]

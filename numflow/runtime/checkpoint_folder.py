@@ -73,10 +73,13 @@ class Folder:
                 if re.fullmatch(rf"\.{_NAME}\.\w+{re.escape(DRAFT_SUFFIX)}", file.name):
                     file.unlink()
 
-    def prune(self, step: int, keep: int) -> None:
-        """Keeps the newest `keep` up to `step`, and any later ones."""
-        for file in [file for number, file in self.files() if number <= step][keep:]:
-            with explaining(f"remove {file}"):
+    def prune(self, step: int, keep: int | None) -> None:
+        """Keeps the newest `keep` up to `step`. Later ones are of a course that was given up."""
+        files = self.files()
+        with explaining(f"tidy {self.path}"):
+            for file in (file for number, file in files if number > step):
+                file.replace(f"{file}.abandoned")
+            for file in [file for number, file in files if number <= step][keep or len(files) :]:
                 file.unlink(missing_ok=True)
 
     def release(self) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import json
 import math
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,7 +54,9 @@ def listing(names: list[str]) -> str:
     return ", ".join(map(repr, names[:_SHOWN_NAMES])) + more
 
 
-def save(engine: Engine, path: Path) -> None:
+def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays and notes of a checkpoint."""
+    engine.catch_up()
     state = engine.graph._state
     size = sum(math.prod(map(int, filter(None, v.shape))) * v.dtype.itemsize for v in state)
     _memory.require(size, "Saving {}.".format)
@@ -65,7 +69,16 @@ def save(engine: Engine, path: Path) -> None:
             for name, part in engine.stateful().items()
         },
     }
-    checkpoint_file.write(path, arrays, notes)
+    return arrays, notes
+
+
+def fingerprint(arrays: dict[str, Array], notes: dict[str, Any]) -> int:
+    """Of all but the counters that an evaluation advances."""
+    total = zlib.crc32(json.dumps(notes).encode())
+    for name, array in arrays.items():
+        if not name.startswith(_COUNTERS) or name in notes["trained_counters"]:
+            total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return total
 
 
 def _to_json(value: Any, owner: str, arrays: dict[str, Array], depth: int = 0) -> Any:

@@ -85,7 +85,8 @@ class Engine:
         self.stop_requests = 0
         self.parts: dict[str, Stateful] = {}  # What else goes into checkpoints.
         self.resources: dict[str, host.Resource] = {}
-        self.last_results: dict[Node, Any] = {}  # Of host ops.
+        self.last_results: dict[Node, Any] = {}  # Of host ops, for a hook's last firing.
+        self.keeps_results = False
         self.shared_updates = 0  # How many the session has taken over from a group of workers.
         self._host_runs: dict[host.HostRun, int | None] = {}  # With the stops that each ignores.
         self._cuts: collections.OrderedDict[Request, list[Part]] = collections.OrderedDict()
@@ -216,6 +217,17 @@ class Engine:
         self.stop_requests += 1
         self._cancel_stopped()
 
+    def cancel_waits(self, error: CancelledError) -> None:
+        """It takes no lock."""
+        for run in self._host_runs.copy():
+            run.canceller.cancel(error)
+
+    def note_end(self, error: BaseException | None = None) -> None:
+        """Tells those who wait for this session of `error`, or else of a stop if there was one."""
+        if self.resources and (error or self.stop_requests):
+            for resource in list(self.resources.values()):
+                resource.note_failure(error or host.Stopped())
+
     def _cancel_stopped(self) -> None:
         for run, ignored in self._host_runs.copy().items():
             if ignored is not None and self.stop_requests > ignored:
@@ -229,8 +241,7 @@ class Engine:
     def close(self) -> None:
         self.device.require_idle()
         self.is_closed = True
-        for run in self._host_runs:
-            run.canceller.cancel(CancelledError("The session was closed."))
+        self.cancel_waits(CancelledError("The session was closed."))
         while self.resources:
             self.resources.popitem()[1].close()
         self.last_results.clear()

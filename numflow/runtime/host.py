@@ -49,7 +49,7 @@ class Resource:
         """Variables have been set from outside a run."""
 
     def note_failure(self, error: BaseException) -> None:
-        """A run that trains through it has failed."""
+        """Training has failed, or has been `Stopped`."""
 
     def close(self) -> None: ...
 
@@ -151,11 +151,13 @@ class HostRun:
             return _copy(last_results[node])
         inputs = [values[x] if x in values else x.attrs["value"] for x in node.inputs]
         try:
-            last_results[node] = result = call(self, node, *inputs)
+            result = call(self, node, *inputs)
         except NumflowError as error:
             if "\n  built at " not in str(error):
                 error.args = (f"{label(node)}: {error}\n  built at {node.origin}",)
             raise
+        if self.engine.keeps_results:
+            last_results[node] = _copy(result)
         return result
 
     def _feed(self, x: Tensor, value: Any, is_unread: bool) -> Array:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import collections
 import threading
+import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,8 +34,13 @@ from numflow.runtime.accumulators.waits import Wait
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 
-_OUT_OF_DATA, _FAILED, _CLOSED = "ran out of data", "failed", "closed"
+_OUT_OF_DATA, _FAILED, _STOPPED = "ran out of data", "failed", "stopped"
+_RATE = "/lr_scale"  # Setting it makes no gradient stale.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Far from the small steps between seeds that people choose.
+
+
+class PeersOutOfData(OutOfRangeError):
+    """Training is over, because too many of the other workers have run out of data."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +48,7 @@ class Replica:
     """What one worker's graph declares.
 
     Attributes:
-        update: The run that updates the variables, given the means as its feeds.
+        update: The run that updates the variables. Its feeds are `gradients` means, then settings.
         written: The variables that it writes.
         shared: Those, and the variables that it or the gradients read.
     """
@@ -51,6 +58,7 @@ class Replica:
     needed: int
     total: int
     update: Request
+    gradients: int
     written: tuple[Tensor, ...]
     shared: tuple[Tensor, ...]
 
@@ -65,23 +73,27 @@ class Replica:
 
 
 class Group:
-    """Attributes:
-    version: Changes when gradients computed before are stale.
-    absent: Why each worker that will give no more gradients left.
+    """It knows workers by number, so that it keeps no abandoned session alive.
+
+    Attributes:
+        version: Changes when gradients computed before are stale.
+        seeds: Of the workers whose sessions are open.
+        absent: Why each worker that will give no more gradients left.
     """
 
     def __init__(self, replica: Replica, values: dict[str, Array]) -> None:
         self.lock, self.signature, self.values = threading.RLock(), replica.signature(), values
         self.needed, self.total = replica.needed, replica.total
-        self.sums = [Accumulator(mean.dtype) for mean in replica.update.feeds]
+        self.sums = [Accumulator(mean.dtype) for mean in replica.update.feeds[: replica.gradients]]
         self.version = self.updates = self.accepted = self.dropped = self.joined = 0
-        self.seeds: dict[Worker, int] = {}  # Of those whose sessions are open.
-        self.absent: dict[Worker, str] = {}
-        self.arrived: set[Worker] = set()
+        self.seeds: weakref.WeakKeyDictionary[Worker, int] = weakref.WeakKeyDictionary()
+        self.trainers: set[int] = set()  # A session may also be there only to evaluate.
+        self.absent: dict[int, str] = {}
+        self.arrived: set[int] = set()
         self.waits: list[Wait] = []
         self.is_reset = False
 
-    def add(self, worker: Worker, gradients: Sequence[Array], weight: float) -> None:
+    def add(self, worker: int, gradients: Sequence[Array], weight: float) -> None:
         for total, gradient in zip(self.sums, gradients, strict=True):
             total.apply_grad(gradient, total.global_step, weight)
         self.arrived.add(worker)
@@ -118,10 +130,13 @@ class Group:
         """The error for a round that too few workers are left to complete."""
         if self.is_reset:
             return CancelledError("The workers' container was reset. Open new sessions.")
-        if max(self.joined, self.total) - len(self.absent.keys() - self.arrived) >= self.needed:
+        if (
+            max(len(self.trainers), self.total) - len(self.absent.keys() - self.arrived)
+            >= self.needed
+        ):
             return None
         reasons = set(self.absent.values())
-        kind = OutOfRangeError if reasons - {_CLOSED} == {_OUT_OF_DATA} else CancelledError
+        kind = PeersOutOfData if reasons - {_STOPPED} == {_OUT_OF_DATA} else CancelledError
         return kind(f"Too few workers are left. {self.counts()}.")
 
     def _reset(self) -> None:
@@ -138,23 +153,25 @@ class Worker(host.Resource):
         self._shared = {x.name: x for x in replica.shared}
         self._held: dict[str, Array] = {}  # The group's arrays that the session has copies of.
         self.dropped = 0
+        self._is_overruled = False
         with containers.lock:
-            make = lambda: Group(replica, self._read(replica.shared))  # noqa: E731
-            self.group: Group = containers.find(replica.container, replica.name, make)
-            self._check_fit()
+            self.group = self._find_group()
             with self.group.lock:
-                self.group.joined += 1
-                self._version, self._updates = -1, self.group.updates
+                self._number = self.group.joined = self.group.joined + 1
+                self._counted = self._updates = self._version = 0
                 self._take_own_seed()
                 self._pull()
 
-    def step(
-        self, run: host.HostRun, node: Node, weight: float, gradients: Sequence[Array]
-    ) -> bool:
+    def step(self, run: host.HostRun, node: Node, weight: float, inputs: Sequence[Array]) -> bool:
         """Gives gradients, waits for the update if they count, and takes the newest variables."""
         group, wait = self.group, None
+        if self._is_overruled:
+            self._is_overruled = False
+            message = "Variables that a late worker set were lost: the others had gone on."
+            warnings.warn(message, stacklevel=1)
         with group.lock:
-            group.absent.pop(self, None)
+            group.trainers.add(self._number)
+            group.absent.pop(self._number, None)
             is_fresh = self._version == group.version
             if not is_fresh:
                 group.dropped += 1
@@ -162,65 +179,96 @@ class Worker(host.Resource):
             elif error := group.shortage():
                 raise error
             else:
-                self._contribute(gradients, weight)
-                if self in group.arrived:
+                self._contribute(inputs, weight)
+                if self._number in group.arrived:
                     group.waits.append(wait := Wait(False, 0))
         if wait:
             self._wait(run, wait, node.attrs["timeout"])
         with group.lock:
             self._pull()
+        self._engine.shared_updates += self._updates - self._counted
+        self._counted = self._updates
         return is_fresh
 
     def note_write(self, values: Mapping[Tensor, Any]) -> None:
-        """What one session sets or restores holds for all, unless it is from an earlier step."""
+        """What one session sets holds for all, unless it would undo updates it has not seen."""
         group = self.group
         with group.lock:
             if self._engine.graph._seed_slot in values:
                 self._take_own_seed()
             new = self._read([x for x in values if x.name in self._shared])
-            if "global_step" in new and new["global_step"] < group.values["global_step"]:
-                self._held, self._version = {}, -1
-                return
+            is_whole = len(new) == len(self._shared)  # As from a checkpoint.
+            if self._updates != group.updates and not is_whole:
+                self._is_overruled |= any(not name.endswith(_RATE) for name in new)
+                new = {name: x for name, x in new.items() if name.endswith(_RATE)}
+                self._held = {}
             changed = {k: x for k, x in new.items() if x.tobytes() != group.values[k].tobytes()}
-            is_current = self._version == group.version or len(new) == len(self._shared)
+            is_current = is_whole or self._version == group.version
             group.values |= changed
             self._held |= {name: group.values[name] for name in new}
-            if any(not name.endswith("/lr_scale") for name in changed):
+            if any(not name.endswith(_RATE) for name in changed):
                 group.version += 1
                 group.next_round()
-            self._version = group.version if is_current else -1
+            if is_current:
+                self._version, self._updates = group.version, group.updates
 
     def note_failure(self, error: BaseException) -> None:
         if isinstance(error, EndOfData):
             self._leave(_OUT_OF_DATA)
         elif isinstance(error, host.Stopped):
-            self._leave(_CLOSED)
-        elif not isinstance(error, DeadlineExceededError | CancelledError | OutOfRangeError):
+            self._leave(_STOPPED)
+        elif not isinstance(error, DeadlineExceededError | CancelledError | PeersOutOfData):
             self._leave(_FAILED)  # Those three only tell of the other workers.
 
     def close(self) -> None:
         with containers.lock, self.group.lock:
-            self._leave(_CLOSED)
+            if self._number in self.group.trainers:
+                self._leave(_STOPPED)
             del self.group.seeds[self]
             if not self.group.seeds and not self.group.is_reset:
                 containers.forget(self._replica.container, self._replica.name)
 
-    def _contribute(self, gradients: Sequence[Array], weight: float) -> None:
-        group, weight = self.group, real("weight", weight)
+    def _find_group(self) -> Group:
+        replica = self._replica
+        key = replica.container, replica.name
+        group = containers.find(*key, lambda: Group(replica, self._read(replica.shared)))
+        if isinstance(group, Group) and group.joined and not group.seeds:  # All were abandoned.
+            containers.forget(*key)
+            return self._find_group()
+        theirs = group.signature if isinstance(group, Group) else ["an accumulator"]
+        for own, other in zip(replica.signature(), theirs, strict=False):
+            if own != other:
+                raise InvalidArgumentError(
+                    f"The open sessions that share {replica.name!r} have {other}, where this one "
+                    f"has {own}. Close them, or give this job its own shared_name."
+                )
+        assert isinstance(group, Group)
+        is_new_graph = all(worker._replica is not replica for worker in group.seeds)
+        if len(group.seeds) >= group.total and group.updates and is_new_graph:
+            warnings.warn(
+                f"This session takes its variables from the open sessions that share "
+                f"{replica.name!r}. If it is a new job, close them or give it its own shared_name.",
+                stacklevel=1,
+            )
+        return group
+
+    def _contribute(self, inputs: Sequence[Array], weight: float) -> None:
+        group, count, weight = self.group, self._replica.gradients, real("weight", weight)
         try:
-            if self not in group.arrived:  # Else this is another try, after a timeout.
-                group.add(self, gradients, weight)
+            if self._number not in group.arrived:  # Else this is another try, after a timeout.
+                group.add(self._number, inputs[:count], weight)
             if len(group.arrived) >= group.needed:
-                self._update()
+                self._update(inputs[count:])
         except BaseException as error:
             group.next_round(CancelledError(f"The round was lost when a worker raised {error!r}."))
             raise
 
-    def _update(self) -> None:
+    def _update(self, settings: Sequence[Array]) -> None:
         group = self.group
         self._pull()  # Another worker's hook may have set the learning rate.
         self._held, self._version = {}, -1  # In case this is cut short.
-        self._engine.run(self._replica.update, [np.asarray(s.take_grad(1)) for s in group.sums])
+        means = [total.take_grad(1) for total in group.sums]
+        self._engine.run(self._replica.update, [np.asarray(x) for x in (*means, *settings)])
         new = self._read(self._replica.written)
         group.values |= new
         self._held = dict(group.values)
@@ -246,7 +294,6 @@ class Worker(host.Resource):
         group, engine = self.group, self._engine
         news = {k: x for k, x in group.values.items() if self._held.get(k) is not x}
         engine.store({self._shared[name]: value for name, value in news.items()})
-        engine.shared_updates += group.updates - self._updates
         self._held, self._version, self._updates = dict(group.values), group.version, group.updates
 
     def _read(self, variables: Sequence[Tensor]) -> dict[str, Array]:
@@ -254,7 +301,8 @@ class Worker(host.Resource):
 
     def _leave(self, reason: str) -> None:
         with self.group.lock:
-            self.group.absent.setdefault(self, reason)
+            self.group.trainers.add(self._number)
+            self.group.absent.setdefault(self._number, reason)
             if error := self.group.shortage():
                 self.group.wake(error)
 
@@ -268,18 +316,9 @@ class Worker(host.Resource):
         seeds[self] = seed
         self._engine.store({slot: seed})
 
-    def _check_fit(self) -> None:
-        theirs = getattr(self.group, "signature", ["an accumulator"])
-        for own, other in zip(self._replica.signature(), theirs, strict=False):
-            if own != other:
-                raise InvalidArgumentError(
-                    f"The open sessions that share {self._replica.name!r} have {other}, where this "
-                    f"one has {own}. Give separate jobs their own shared_name."
-                )
 
-
-def _step(run: host.HostRun, node: Node, weight: Any, *gradients: Array) -> Any:
-    return np.bool_(run.resource(node).step(run, node, float(weight), gradients))
+def _step(run: host.HostRun, node: Node, weight: Any, *inputs: Array) -> Any:
+    return np.bool_(run.resource(node).step(run, node, float(weight), inputs))
 
 
 SYNC = host.define("sync_replicas", _step, waits=True)

@@ -14,7 +14,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
-from numflow.runtime import checkpoints, requests
+from numflow.runtime import checkpoint_file, checkpoints, requests
 from numflow.runtime import options as run_options
 from numflow.runtime.checkpoint_file import as_path
 from numflow.runtime.engine import Engine
@@ -112,6 +112,7 @@ class Session:
             self._data_ended(error, loop.advance)
         except Stopped:
             pass
+        engine.note_end()
         return max(loop.done, 0)
 
     def get(self, variables: Any) -> Any:
@@ -152,8 +153,7 @@ class Session:
         What was at `path` is replaced only once the new file is whole.
         """
         with self._engine.lock:
-            self._engine.catch_up()
-            checkpoints.save(self._engine, as_path(path))
+            checkpoint_file.write(as_path(path), *checkpoints.gather(self._engine))
 
     def restore(
         self,
@@ -203,6 +203,7 @@ class Session:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
+        self._engine.note_end(error)
         self.close()
         return None
 

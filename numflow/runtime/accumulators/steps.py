@@ -65,7 +65,6 @@ class BaseAccumulator(Generic[R]):
         self._step = self._dropped = 0
         self._era = 0  # Changes when the whole state is replaced.
         self._waits: list[Wait] = []  # In order of arrival. Each thread removes its own.
-        self._failure: NumflowError | None = None
         self._is_closed = self._is_busy = self._has_warned = False
 
     @property
@@ -213,7 +212,7 @@ class BaseAccumulator(Generic[R]):
             if canceller:
                 canceller.waits.add(wait)
             closed = CancelledError(_CLOSED) if self._is_closed else None
-            if error := closed or self._failure or (canceller and canceller.error):
+            if error := closed or (canceller and canceller.error):
                 wait.fail(error)
         if wait.is_open:
             wait.sleep(timeout)
@@ -280,16 +279,6 @@ class BaseAccumulator(Generic[R]):
             + (f" It was behind a take that needs {ahead[0]}." if ahead else "")
         )
 
-    def _fail(self, error: NumflowError | None) -> None:
-        """Present and later waits raise `error`, until this is called with `None` or a reset.
-
-        Applies go on, and a call that need not wait succeeds.
-        """
-        with self._lock:
-            self._failure = error
-            if error:
-                self._end_waits(error)
-
     def _end_waits(self, error: NumflowError) -> None:
         for wait in self._waits:
             wait.fail(error)
@@ -298,7 +287,7 @@ class BaseAccumulator(Generic[R]):
         """Cancels the waits, and makes the accumulator as new: open, empty and at step 0."""
         with self._lock:
             self._end_waits(CancelledError("The accumulator was reset."))
-            self._failure, self._is_closed, self._spare = None, False, None
+            self._is_closed, self._spare = False, None
             self._replace(self._new_round(), 0, 0, self._era + 1)
 
     def _snapshot(self) -> State:
