@@ -1,5 +1,6 @@
 """Every op against its NumPy reference, and every gradient against finite differences."""
 
+import gpus
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,17 +22,40 @@ def test_every_op_has_a_case():
     assert sorted(CASES) == PURE
 
 
-@pytest.mark.parametrize("name", PURE)
-@given(data=st.data())
-def test_op_matches_its_reference(name, data):
-    case = Case(data.draw)
+def check_op(name, case, device, run):
     with nf.Graph() as graph:
         y = CASES[name](case)
     assert REGISTRY[name] in {node.op for node in ancestors([y])}
-    with nf.Session(graph) as session:
-        actual = run_poisoned(session, y, case.feeds)
+    with nf.Session(graph, device=device) as session:
+        actual = run(session, y, case.feeds)
     assert_close(actual, evaluate([y], case.feeds)[0], ulps=512 if name == "sum" else 64)
     assert all(size in (None, found) for size, found in zip(y.shape, actual.shape, strict=True))
+
+
+@pytest.mark.parametrize("name", PURE)
+@given(data=st.data())
+def test_op_matches_its_reference(name, data):
+    check_op(name, Case(data.draw), "cpu", run_poisoned)
+
+
+class SmallCase(Case):
+    def size(self, least=0):
+        return max(self.draw(st.sampled_from([3, 1, 2, 0, 5])), least)
+
+
+@pytest.mark.parametrize("engine", ["gpu"] if gpus.HAS_DRIVER else ["simulator", "host"])
+@pytest.mark.parametrize("name", PURE)
+def test_op_matches_its_reference_on_cuda(name, engine):
+    """Nearly every example compiles a kernel, except on the simulator."""
+
+    @examples(1 if gpus.IS_THOROUGH else 0.5 if engine == "simulator" else 0.17)
+    @given(data=st.data())
+    def check(data):
+        case = (SmallCase if engine == "simulator" else Case)(data.draw)
+        check_op(name, case, "cuda", gpus.run_poisoned)
+
+    with gpus.using(engine):
+        check()
 
 
 def check_gradient(session, y, feeds, random):

@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+import re
+from typing import TYPE_CHECKING, Any
 
 from numflow.backends.base import Device
 from numflow.backends.cpu.device import CpuDevice
-from numflow.errors import InvalidArgumentError, UnavailableError
+from numflow.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from numflow.backends.cuda.driver import Gpu
+
+_GPU_NAME = re.compile(r"cuda(?::([0-9]{1,4}))?(?:\+tf32)?")
+
+
+def find_gpu(name: Any) -> Gpu | None:
+    """`None` for the CPU. Refuses a device that does not exist or cannot be used."""
+    if isinstance(name, str) and name == "cpu":
+        return None
+    if not isinstance(name, str) or not (match := _GPU_NAME.fullmatch(name)):
+        raise InvalidArgumentError(
+            f"There is no device {name!r}; use 'cpu' or 'cuda', or one like 'cuda:1' or 'cuda+tf32'."
+        )
+    from numflow.backends.cuda import driver  # Only a GPU's users pay for the import.
+
+    return driver.gpu(int(match[1] or 0))
 
 
 def check_name(name: Any) -> None:
-    """Refuses a device that does not exist or cannot be used."""
-    if isinstance(name, str) and name.partition(":")[0] == "cuda":
-        raise UnavailableError("This version of numflow has no CUDA back end; use device='cpu'.")
-    if name != "cpu":
-        raise InvalidArgumentError(f"There is no device {name!r}; use 'cpu'.")
+    find_gpu(name)
 
 
 def open_device(name: str, threads: int | None) -> Device:
-    check_name(name)
-    return CpuDevice(threads)
+    if (gpu := find_gpu(name)) is None:
+        return CpuDevice(threads)
+    from numflow.backends.cuda.device import CudaDevice
+
+    return CudaDevice(gpu, allows_tf32=name.endswith("+tf32"))

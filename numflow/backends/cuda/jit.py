@@ -1,0 +1,114 @@
+"""From a kernel's source to machine code, with Numba and nvJitLink. It needs no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from numflow.backends.cuda import library
+from numflow.backends.cuda.source import Kernel
+from numflow.graph.dtypes import DTYPES
+
+
+@contextlib.contextmanager
+def _old_numpy_names() -> Iterator[None]:
+    """numba-cuda 0.30 looks up `np.row_stack`, which NumPy 2.5 has removed."""
+    is_missing = not hasattr(np, "row_stack")
+    vars(np).setdefault("row_stack", np.vstack)
+    try:
+        yield
+    finally:
+        if is_missing:
+            del vars(np)["row_stack"]
+
+
+with _old_numpy_names():
+    from cuda.bindings import nvjitlink
+    from numba import cuda
+    from numba.cuda import libdevice, types
+    from numba.cuda.extending import intrinsic
+
+
+def _select(context: Any, condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, without a branch. It refuses to widen either."""
+    if a != b:
+        return None
+    return a(types.boolean, a, b), lambda _, builder, __, values: builder.select(*values)
+
+
+def _quotient(context: Any, a: Any, b: Any) -> Any:
+    """`a // b` for numbers that are not negative, which spares the corrections."""
+    word = types.int64
+    return word(word, word), lambda _, builder, __, values: builder.udiv(*values)
+
+
+def _modulo(context: Any, a: Any, b: Any) -> Any:
+    word = types.int64
+    return word(word, word), lambda _, builder, __, values: builder.urem(*values)
+
+
+def _lower(context: Any, words: Any, index: Any, value: Any) -> Any:
+    """`words[index] = min(words[index], value)`, atomically."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("min", builder.gep(values[0], values[1:2]), values[2], "monotonic")
+
+    return types.int64(words, types.int64, types.int64), emit
+
+
+NAMES: dict[str, Any] = {
+    "cuda": cuda,
+    "libdevice": libdevice,
+    "inf": math.inf,
+    "boolean": np.bool_,
+    **{dtype.name: dtype.type for dtype in DTYPES if dtype.kind != "b"},
+    **{f.__name__[1:]: intrinsic(f) for f in (_select, _quotient, _modulo, _lower)},
+    **{f.__name__: cuda.jit(device=True)(f) for f in library.FUNCTIONS},
+}
+
+
+def compile_ptx(kernel: Kernel, name: str, capability: tuple[int, int]) -> tuple[str, str]:
+    """The name of the entry point, which holds `name`, and the PTX."""
+    scope = NAMES | {"__name__": "numflow"}
+    exec(compile(kernel.text, f"<{name}>", "exec"), scope)
+    function = scope["kernel"]
+    function.__name__ = function.__qualname__ = name
+    parameters = [
+        types.CPointer(getattr(types, kind[:-1])) if kind.endswith("*") else getattr(types, kind)
+        for kind in kernel.types
+    ]
+    with _old_numpy_names():
+        ptx, _ = cuda.compile_ptx(
+            function,
+            types.void(*parameters),
+            debug=False,  # Whatever the environment says: with it, dividing by zero raises.
+            cc=capability,
+            launch_bounds=kernel.threads,
+        )
+    [entry] = re.findall(r"\.entry\s+(\w+)", ptx)
+    return entry, ptx
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """A cubin, or else the PTX itself, for the driver to assemble.
+
+    A driver refuses PTX from a newer toolkit than its own, but loads that toolkit's cubins.
+    """
+    text = ptx.encode() + b"\0"
+    try:
+        linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+        try:
+            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel.ptx")
+            nvjitlink.complete(linker)
+            cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+            nvjitlink.get_linked_cubin(linker, cubin)
+        finally:
+            nvjitlink.destroy(linker)
+    except (nvjitlink.nvJitLinkError, RuntimeError):  # It is older than NVVM, or missing.
+        return text
+    return bytes(cubin)
