@@ -1,5 +1,7 @@
 """numflow: a training engine that compiles the whole step with Numba and runs it natively."""
 
+import typing as _typing
+
 from numflow import data, errors, hooks, nn, optimizers, random
 from numflow.graph.autodiff import gradients
 from numflow.graph.graph import Graph
@@ -62,14 +64,34 @@ from numflow.ops.slicing import concatenate
 from numflow.ops.sources import constant, ones, ones_like, placeholder, shape, zeros, zeros_like
 from numflow.ops.state import Variable, after, check, group
 from numflow.ops.views import broadcast_to, expand_dims, reshape, squeeze, swapaxes, transpose
+from numflow.runtime.accumulators.dense import Accumulator
+from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 from numflow.runtime.requests import cycle
 from numflow.runtime.session import Session
 
+if _typing.TYPE_CHECKING:
+    from numflow.proto import RunMetadata, RunOptions
+else:
+
+    def __getattr__(name):
+        """Protobuf is slow to import, and most jobs never need it."""
+        if name not in ("RunMetadata", "RunOptions"):
+            raise AttributeError(f"module 'numflow' has no attribute {name!r}")
+        from numflow import proto
+
+        return getattr(proto, name)
+
+
 __all__ = [
+    "Accumulator",
     "Graph",
+    "IndexedSlices",
     "MonitoredSession",
     "Operation",
+    "RunMetadata",
+    "RunOptions",
     "Session",
+    "SparseAccumulator",
     "Tensor",
     "Variable",
     "abs",
