@@ -149,8 +149,12 @@ class Gpu:
             )
         device, names = _call("cuDeviceGet", number), _bindings().CUdevice_attribute
         self.capability: tuple[int, int] = (
-            _call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device),
-            _call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device),
+            _call(
+                "cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
+            ),
+            _call(
+                "cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
+            ),
         )
         if self.capability < _OLDEST_GPU:
             found, needed = ("{}.{}".format(*pair) for pair in (self.capability, _OLDEST_GPU))
@@ -306,7 +310,9 @@ class Queue:
         """A workspace for each stream is also what makes cuBLAS's results repeat."""
         while len(self._blas_handles) <= track:
             handle, stream = c_void_p(), self._tracks[len(self._blas_handles)]
-            self._workspaces.append(space := self.gpu.allocate(_WORKSPACE_BYTES, "cuBLAS {}.".format))
+            self._workspaces.append(
+                space := self.gpu.allocate(_WORKSPACE_BYTES, "cuBLAS {}.".format)
+            )
             _call_blas("cublasCreate_v2", ctypes.byref(handle))
             self.gpu.own(self, _blas().cublasDestroy_v2, handle)
             _call_blas("cublasSetStream_v2", handle, int(stream))  # This resets the workspace.

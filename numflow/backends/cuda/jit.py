@@ -56,9 +56,27 @@ def _lower(context: Any, words: Any, index: Any, value: Any) -> Any:
     """`words[index] = min(words[index], value)`, atomically."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.atomic_rmw("min", builder.gep(values[0], values[1:2]), values[2], "monotonic")
+        return builder.atomic_rmw(
+            "min", builder.gep(values[0], values[1:2]), values[2], "monotonic"
+        )
 
     return types.int64(words, types.int64, types.int64), emit
+
+
+def _inside(function: Any) -> Any:
+    """A function of int64 values, for kernels to call. `cuda.jit` would open a GPU to compile it."""
+    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return context.compile_internal(builder, function, signature, values)
+
+    def two(context: Any, a: Any, b: Any) -> Any:
+        return signature, emit
+
+    def five(context: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+        return signature, emit
+
+    return intrinsic({2: two, 5: five}[len(signature.args)])
 
 
 NAMES: dict[str, Any] = {
@@ -68,7 +86,7 @@ NAMES: dict[str, Any] = {
     "boolean": np.bool_,
     **{dtype.name: dtype.type for dtype in DTYPES if dtype.kind != "b"},
     **{f.__name__[1:]: intrinsic(f) for f in (_select, _quotient, _modulo, _lower)},
-    **{f.__name__: cuda.jit(device=True)(f) for f in library.FUNCTIONS},
+    **{f.__name__: _inside(f) for f in library.FUNCTIONS},
 }
 
 

@@ -150,7 +150,7 @@ def blas_layout(view: View) -> tuple[int, int, bool] | None:
     return None
 
 
-def _matmul(job: Job, call: Call[View], places: Places) -> Iterator[Job]:
+def _matmul(job: Job, call: Call[View], places: Places, is_repeated: bool) -> Iterator[Job]:
     *batch, _, columns = job.shape
     a, b = (_in_batch(view, tuple(batch)) for view in call.inputs)
     depth = a.shape[-1]
@@ -161,12 +161,16 @@ def _matmul(job: Job, call: Call[View], places: Places) -> Iterator[Job]:
         b = _strided(b, *b.strides[:-2], 0, b.strides[-1], b.strides[-2])
         yield replace(job, method="dot", inputs=(a, b), terms=depth, split=_split(depth, columns))
         return
-    factors = [x if blas_layout(x) else places.temporary(x.dtype, x.shape) for x in (a, b)]
-    yield from (_copy(old, new) for old, new in zip((a, b), factors, strict=True) if new is not old)
-    # cuBLAS obeys no predicate, so it must not write a variable. A temporary comes to no harm.
-    is_direct = job.outputs and job.outputs[0].dtype == a.dtype and not job.commits
-    out = job.outputs[0] if is_direct else places.temporary(a.dtype, job.shape)
-    yield Job("gemm", job.shape, tuple(factors), outputs=(out,), terms=depth)
+    # cuBLAS obeys no predicate. So it must not write a variable, though a temporary comes to no
+    # harm; and branches with opposite predicates share one product.
+    is_direct = job.outputs and job.outputs[0].dtype == a.dtype and not (job.commits or job.when)
+    if (out := places.products.pop(call.node, None)) is None:
+        out = job.outputs[0] if is_direct else places.temporary(a.dtype, job.shape)
+        factors = [x if blas_layout(x) else places.temporary(x.dtype, x.shape) for x in (a, b)]
+        yield from (_copy(x, y) for x, y in zip((a, b), factors, strict=True) if x is not y)
+        yield Job("gemm", job.shape, tuple(factors), outputs=(out,), terms=depth)
+        if job.when and not is_repeated:
+            places.products[call.node] = out
     if job.formula != IDENTITY or not is_direct:
         yield replace(job, operands=(out, *job.operands))
 
@@ -175,9 +179,9 @@ def make_jobs(placed: Placed, places: Places) -> list[Job]:
     call, stage, when = placed
     shape, commits = (*call.outputs, *call.operands)[0].shape, stage.order is Order.COMMIT
     job = Job("map", shape, (), call.operands, call.outputs, call.formula, call.checks)
-    job = replace(job, commits=commits)
+    job = replace(job, when=when, commits=commits)
     if call.kind is Kind.MATMUL:
-        jobs = list(_matmul(job, call, places))
+        jobs = list(_matmul(job, call, places, stage.repeat > 1))
     elif call.kind is Kind.REDUCE:
         axes, function = call.node.attrs["axes"], call.node.op.name
         jobs = _reduce(function, call.inputs[0], call.outputs[0], axes[0], axes[-1] + 1, places)
@@ -185,6 +189,8 @@ def make_jobs(placed: Placed, places: Places) -> list[Job]:
         jobs = _gather(call)
     else:
         jobs = _scatter(call) if call.kind is Kind.SCATTER else [job]
+    if call.kind is not Kind.MATMUL:
+        jobs = [replace(job, when=when) for job in jobs]
     if stage.order is Order.ROWS and jobs and jobs[-1].method != "gemm":
         jobs[-1] = replace(jobs[-1], rows=stage)
-    return [replace(job, when=when) for job in jobs if job.points]
+    return [job for job in jobs if job.points]

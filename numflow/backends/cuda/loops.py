@@ -84,7 +84,9 @@ def _fold(code: Source, job: Job, point: str, part: str, total: str) -> None:
         return
     indices = [_start(code, job, point, view) for view in job.inputs]
     with _terms(code, job, part) as term:
-        values = [code.let(code.load(x, at(term))) for x, at in zip(job.inputs, indices, strict=True)]
+        values = [
+            code.let(code.load(x, at(term))) for x, at in zip(job.inputs, indices, strict=True)
+        ]
         function = "multiply_add" if job.method == "dot" else _COMBINE[job.method]
         code.line(f"{total} = {functions.apply(function, job.inputs[0].dtype, *values, total)}")
 

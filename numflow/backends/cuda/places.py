@@ -34,10 +34,15 @@ def dense_strides(shape: Sizes) -> Sizes:
 
 
 class Places:
-    """Gives views new offsets in the arena, and marks their run-time strides as `Dynamic`."""
+    """Gives views new offsets in the arena, and marks their run-time strides as `Dynamic`.
+
+    Attributes:
+        products: Where the product of a matmul is that another branch may need as well.
+    """
 
     def __init__(self) -> None:
         self.size = 0
+        self.products: dict[Tensor, View] = {}
         self._bytes: dict[int, int] = {}  # By offset.
         self._overlaps: dict[int, list[int]] = {}
 

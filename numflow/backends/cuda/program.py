@@ -116,7 +116,9 @@ class Program:
             may_guess = words[Control.FAULT] != Control.OTHER_SIZES
             if may_guess and words[Control.FAULT] != Control.NO_FAULT:
                 exit_ = Exit.FAULT
-            elif runs_done and (runs_done >= runs or updates_done >= updates or device.step >= step):
+            elif runs_done and (
+                runs_done >= runs or updates_done >= updates or device.step >= step
+            ):
                 exit_ = Exit.LIMIT
             elif runs_done and time.perf_counter() >= deadline:
                 exit_ = Exit.TIME
@@ -132,7 +134,9 @@ class Program:
         assert self._last is not None
         start = self._last.arena.value
         return [
-            self._device.download(start + x.place + x.offset * x.dtype.itemsize, x.shape, x.dtype)[()]
+            self._device.download(start + x.place + x.offset * x.dtype.itemsize, x.shape, x.dtype)[
+                ()
+            ]
             for x in self._last.run.fetches
         ]
 

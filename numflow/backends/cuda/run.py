@@ -107,7 +107,9 @@ class Run:
                 with code.under("if (block == 0) & (t == 0)"):
                     code.line(f"{self._word(code, Control.RUNS)} += int64({go})")
                     with code.under(f"if not {is_sound}"):
-                        code.line(f"lower({code.pointer(self._control, INT64)}, {Control.STOP}, -1)")
+                        code.line(
+                            f"lower({code.pointer(self._control, INT64)}, {Control.STOP}, -1)"
+                        )
         for lane in level.lanes:
             blocks = self._lane(code, lane, go, blocks)
         return code.finish(blocks)

@@ -156,7 +156,10 @@ class SparseSum(_Sum):
         self._room("out", points * self._dtype.itemsize)
         if not are_sent:
             self._queue.upload(self._room("rows", rows.nbytes), rows)
-        width, numbers = code.parameter(self._width), code.pointer(self._memory["rows"].value, INT64)
+        width, numbers = (
+            code.parameter(self._width),
+            code.pointer(self._memory["rows"].value, INT64),
+        )
         code.line(f"point = block * {source.THREADS} + t")
         with code.under(f"if point >= {code.parameter(points)}"):
             code.line("return")
