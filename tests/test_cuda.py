@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 from op_cases import ALL, BITS, FLOATS, NUMBERS
 from support import assert_close, assert_identical, classifier, evaluate, examples, state_of
+from test_random_graphs import Drawing
 
 import numflow as nf
 from numflow.backends.cuda import driver, jobs, places, program, schedule
@@ -32,10 +33,10 @@ def sessions(graph):
     return nf.Session(graph), nf.Session(graph, device="cuda")
 
 
-def assert_same_state(cpu, cuda, tolerance=1e-4):
+def assert_same_state(cpu, cuda):
     for actual, expected in zip(state_of(cuda), state_of(cpu), strict=True):
         if expected.dtype.kind == "f":
-            np.testing.assert_allclose(actual, expected, tolerance, tolerance)
+            np.testing.assert_allclose(actual, expected, 1e-4, 1e-5)
         else:
             np.testing.assert_array_equal(actual, expected)
 
@@ -104,7 +105,35 @@ def test_a_large_model_follows_the_cpu(large, widths, batch):
     job = classifier(2 * batch + 40, batch, widths=widths, dropout=0, rate=1e-5)
     cpu, cuda = sessions(job.graph)
     assert cuda.loop(job.train, 4) == cpu.loop(job.train, 4)
-    assert_same_state(cpu, cuda)
+    for actual, expected in zip(state_of(cuda), state_of(cpu), strict=True):
+        # By the norm, because rounding can put a single ReLU on its other side.
+        assert np.linalg.norm(actual - expected) <= 0.03 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("engine", ["gpu"] if gpus.HAS_DRIVER else ["simulator", "host"])
+def test_random_graphs_match_numpy(engine):
+    if engine == "host" and not gpus.IS_THOROUGH:
+        pytest.skip("it compiles many kernels")
+
+    @examples(4 if gpus.IS_THOROUGH else 1)
+    @given(st.data(), st.sampled_from([0, 2**23]), st.sampled_from([-(2**30), 2**30]))
+    def check(data, products, saving):
+        with nf.Graph() as graph:
+            drawing = Drawing(data.draw)
+            writes, expected = drawing.writes()
+        fetched = dict([drawing.pool[-1], drawing.pick(), drawing.pick()])
+        with (
+            mock.patch.object(jobs, "MAX_OWN_PRODUCTS", products),
+            mock.patch.object(places, "WORTH_SHARING_BYTES", saving),
+            nf.Session(graph, device="cuda") as session,
+        ):
+            results = session.run(list(fetched), drawing.case.feeds, targets=writes)
+            results += session.get(list(expected))
+        for result, value in zip(results, [*fetched.values(), *expected.values()], strict=True):
+            np.testing.assert_array_equal(result, value, strict=True)
+
+    with gpus.using(engine):
+        check()
 
 
 def test_results_depend_on_neither_fetches_nor_how_runs_are_queued(large):
@@ -292,6 +321,56 @@ def test_a_bad_index_in_the_middle_of_a_queue_changes_nothing(either, long_queue
         cuda.run(train, feeds)
     cuda.run(train, feeds | {y: [1]})
     assert cuda.get(graph.global_step) == 8
+
+
+def test_a_nan_guard_stop_changes_nothing(small, long_queues):
+    features = np.ones((12, 2), "float32")
+    features[7] = np.inf
+    with nf.Graph(seed=0) as graph:
+        x = nf.data.Dataset(features).batch(2).next()
+        train = nf.optimizers.Adam(0.1).minimize(nf.mean(nf.nn.Dense(2)(x) ** 2, name="loss"))
+    cpu = nf.Session(graph)
+    cpu.loop(train, 3)
+    with nf.MonitoredSession(graph, [nf.hooks.NanGuard()], device="cuda") as cuda:
+        with pytest.raises(nf.errors.NonFiniteError, match=r"'loss'.* at step 4"):
+            cuda.loop(train)
+        assert_same_state(cpu, cuda)
+
+
+@pytest.mark.parametrize("products", [2**23, 0])
+def test_gradient_accumulation_follows_the_cpu(small, long_queues, monkeypatch, products, rng):
+    monkeypatch.setattr(jobs, "MAX_OWN_PRODUCTS", products)
+    with nf.Graph(seed=0) as graph:
+        x = nf.data.Dataset(rng.random((9, 2), "float32")).shuffle().repeat(2).batch(2).next()
+        optimizer = nf.optimizers.Accumulate(nf.optimizers.Adam(0.1), 3)
+        train = optimizer.minimize(nf.mean(nf.nn.Dense(2)(x) ** 2))
+    cpu, cuda = sessions(graph)
+    assert cuda.loop(train, 2) == cpu.loop(train, 2) == 2
+    assert_same_state(cpu, cuda)
+    if small and not products:  # Both branches use one product for the weights' gradient.
+        small.calls.clear()
+        cuda.run(train)
+        assert small.calls["gemm"] == 2
+    assert cuda.loop(train) == cpu.loop(train) == 2
+    assert_same_state(cpu, cuda)
+
+
+def test_hooks_fire_on_their_steps_and_a_checkpoint_moves_between_devices(small, tmp_path):
+    job, steps = little(), []
+
+    class Note(nf.hooks.TriggeredHook):
+        def on_trigger(self, step, elapsed, run_result, session):
+            steps.append(step)
+
+    for device, last in ("cuda", 4), ("cpu", 5), ("cuda", 7):
+        saver = nf.hooks.CheckpointSaver(tmp_path, nf.hooks.StepHookTrigger(99))
+        hooks = [Note(nf.hooks.StepHookTrigger(3)), saver, nf.hooks.StopAtStep(last)]
+        with nf.MonitoredSession(job.graph, hooks, device=device) as session:
+            session.loop(job.train)
+            if last == 7:
+                (cpu := nf.Session(job.graph)).loop(job.train, 7)
+                assert_same_state(cpu, session)
+    assert steps == [3, 4, 5, 6, 7]
 
 
 def test_the_device_stops_a_queue_at_its_limit(small, long_queues):

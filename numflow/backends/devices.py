@@ -21,7 +21,7 @@ def find_gpu(name: Any) -> Gpu | None:
         return None
     if not isinstance(name, str) or not (match := _GPU_NAME.fullmatch(name)):
         raise InvalidArgumentError(
-            f"There is no device {name!r}; use 'cpu' or 'cuda', or one like 'cuda:1' or 'cuda+tf32'."
+            f"There is no device {name!r}; use one like 'cpu', 'cuda', 'cuda:1' or 'cuda+tf32'."
         )
     from numflow.backends.cuda import driver  # Only a GPU's users pay for the import.
 

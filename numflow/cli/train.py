@@ -39,7 +39,7 @@ class _LossLines(nf.hooks.TriggeredHook):
 
 
 def train_digits(
-    epochs: int, batch_size: int, learning_rate: float, seed: int, threads: int | None
+    epochs: int, batch_size: int, learning_rate: float, seed: int, threads: int | None, device: str
 ) -> None:
     images, labels = load_digits(return_X_y=True)
     images = (images / 16).astype("float32")
@@ -56,11 +56,14 @@ def train_digits(
         train = nf.optimizers.Adam(learning_rate).minimize(loss)
         logits = model(x, training=False)
 
+    nf.Session(
+        nf.Graph(), device=device
+    ).close()  # A missing GPU is one line, with no bar before it.
     print(f"Training a 64-128-10 network on {len(train_images)} handwritten digits.", flush=True)
     progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn())
     hooks = [_LossLines(progress, loss, -(-steps // _LOSS_LINES)), _ProgressBar(progress, steps)]
     start = time.perf_counter()
-    with progress, nf.MonitoredSession(graph, hooks, threads=threads) as session:
+    with progress, nf.MonitoredSession(graph, hooks, device=device, threads=threads) as session:
         session.loop(train)
         right = session.run(logits, {x: test_images}).argmax(1) == test_labels
     print(f"{steps} steps in {time.perf_counter() - start:.2f} s, with any compiling.")

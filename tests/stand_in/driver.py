@@ -55,7 +55,7 @@ class Driver:
         self._running = threading.RLock()
         with tempfile.TemporaryDirectory() as folder:
             path, code = f"{folder}/libcuda.so.1", Path(__file__).with_name("libcuda.c")
-            flags = ["-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so.1,--no-as-needed"]
+            flags = ["-shared", "-fPIC", "-O0", "-Wl,-soname,libcuda.so.1,--no-as-needed"]
             subprocess.run(["cc", *flags, code, "-o", path, "-lm"], check=True)
             self.library = ctypes.CDLL(path)
             self._functions = {name: self._wrap(name, *rule) for name, rule in _SIGNATURES.items()}
@@ -79,7 +79,7 @@ class Driver:
         with (
             mock.patch.object(kernels, "machine_code", machine_code),
             mock.patch.object(source, "THREADS", engine.threads),
-            mock.patch.object(driver, "_blas", lambda: self.blas),
+            mock.patch.object(driver, "_blas", return_value=self.blas),
             mock.patch.object(driver, "gpu", functools.cache(driver.Gpu)),
         ):
             try:

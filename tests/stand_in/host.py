@@ -65,7 +65,8 @@ class Host:
         arguments = ", ".join(f"{kind} %p{i}" for i, kind in enumerate(kinds))
         whole = binding.parse_assembly(
             f"declare void @{entry}({', '.join(kinds)})\n"
-            f"define void @unpack(ptr %all) {{\n{loads}call void @{entry}({arguments})\nret void\n}}"
+            f"define void @unpack(ptr %all) {{\n{loads}"
+            f"call void @{entry}({arguments})\nret void\n}}"
         )
         for text in modules:
             text = re.sub(r"(?m)^(target |!nvvm|@\"?llvm\.used).*$", "", text)
@@ -83,8 +84,6 @@ class Host:
 
     def run(self, kernel, blocks, arguments, memory, backwards):
         table = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        function, has_barriers = self._functions[kernel], "syncthreads" in kernel.text
-        diverged = self._library.run_grid(
-            function, table, blocks, kernel.threads, has_barriers, backwards
-        )
+        assert kernel.threads == self.threads
+        diverged = self._library.run_grid(self._functions[kernel], table, blocks, backwards)
         assert not diverged, f"The threads of a block reach different barriers in\n{kernel.text}"

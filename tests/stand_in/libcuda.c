@@ -1,6 +1,6 @@
 /* What the stand-in cannot do from Python: be found as the driver, and switch between threads. */
-#include <math.h>
-#include <stdlib.h>
+#undef _FORTIFY_SOURCE /* It forbids jumps between stacks. */
+#include <setjmp.h>
 #include <ucontext.h>
 
 void *(*find_function)(const char *);
@@ -11,50 +11,51 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, long flags,
     return 0;
 }
 
-enum { MAX_THREADS = 1024, STACK_BYTES = 1 << 16, DONE = -1 };
-static ucontext_t scheduler, contexts[MAX_THREADS];
-static char stacks[MAX_THREADS][STACK_BYTES];
-static long waits_at[MAX_THREADS];
-static int thread, block;
+enum { THREADS = 256, STACK_BYTES = 1 << 16 };
+static jmp_buf scheduler, threads[THREADS];
+static char stacks[THREADS][STACK_BYTES];
+static void *waits_at[THREADS]; /* A barrier, or null for a thread that has finished. */
+static int thread, block, has_threads;
 static void (*kernel)(void **), **arguments;
 
 int thread_index(void) { return thread; }
 int block_index(void) { return block; }
 
-void barrier(void) {
-    waits_at[thread] = (long)__builtin_return_address(0);
-    swapcontext(&contexts[thread], &scheduler);
+static void give_way(void *place) {
+    waits_at[thread] = place;
+    if (!_setjmp(threads[thread])) _longjmp(scheduler, 1);
 }
 
-static void start(void) {
-    kernel(arguments);
-    waits_at[thread] = DONE;
+void barrier(void) { give_way(__builtin_return_address(0)); }
+
+static void serve(void) {
+    for (;;) {
+        give_way(0);
+        kernel(arguments);
+    }
 }
 
 /* Each thread runs to its next barrier in turn. Returns 1 if they do not all reach the same one. */
-int run_grid(void (*function)(void **), void **values, int blocks, int threads, int has_barriers,
-             int backwards) {
+int run_grid(void (*function)(void **), void **values, int blocks, int backwards) {
     kernel = function, arguments = values;
+    for (thread = 0; thread < THREADS && !has_threads; thread++) {
+        ucontext_t context;
+        getcontext(&context);
+        context.uc_stack = (stack_t){stacks[thread], 0, STACK_BYTES};
+        makecontext(&context, serve, 0);
+        if (!_setjmp(scheduler)) setcontext(&context);
+    }
+    has_threads = 1;
     for (int b = 0; b < blocks; b++) {
         block = backwards ? blocks - 1 - b : b;
-        for (int round = 0; round == 0 || waits_at[0] != DONE; round++) {
-            for (int t = 0; t < threads; t++) {
-                thread = backwards ? threads - 1 - t : t;
-                if (!has_barriers) {
-                    start();
-                    continue;
-                }
-                if (round == 0) {
-                    getcontext(&contexts[thread]);
-                    contexts[thread].uc_stack = (stack_t){stacks[thread], 0, STACK_BYTES};
-                    contexts[thread].uc_link = &scheduler;
-                    makecontext(&contexts[thread], start, 0);
-                }
-                swapcontext(&scheduler, &contexts[thread]);
+        do {
+            for (int t = 0; t < THREADS; t++) {
+                thread = backwards ? THREADS - 1 - t : t;
+                if (!_setjmp(scheduler)) _longjmp(threads[thread], 1);
             }
-            for (int t = 1; t < threads; t++)
-                if (waits_at[t] != waits_at[0]) return 1;
-        }
+            for (int t = 1; t < THREADS; t++)
+                if (waits_at[t] != waits_at[0]) return has_threads = 0, 1;
+        } while (waits_at[0]);
     }
     return 0;
 }

@@ -188,8 +188,11 @@ class Gpu:
         with self:
             try:
                 memory = Handle(int(_call("cuMemAlloc", min(max(size, 1), 2**62))), size)
-            except ResourceExhaustedError:
-                need, free = size / 2**30, _bindings().cuMemGetInfo()[1] / 2**30
+            except (ResourceExhaustedError, UnavailableError):
+                status, free, _ = _bindings().cuMemGetInfo()
+                if status:  # The GPU itself has failed.
+                    raise
+                need, free = size / 2**30, free / 2**30
                 complaint = f"needs {need:,.2f} GiB of GPU memory, and {free:,.2f} GiB is free"
                 raise ResourceExhaustedError(blame(complaint)) from None
         self.own(memory, _bindings().cuMemFree, memory.value)

@@ -64,7 +64,7 @@ def _lower(context: Any, words: Any, index: Any, value: Any) -> Any:
 
 
 def _inside(function: Any) -> Any:
-    """A function of int64 values, for kernels to call. `cuda.jit` would open a GPU to compile it."""
+    """A function of int64 values, for kernels. `cuda.jit` would open a GPU to compile it."""
     signature = types.int64(*[types.int64] * function.__code__.co_argcount)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -92,7 +92,7 @@ NAMES: dict[str, Any] = {
 
 def compile_ptx(kernel: Kernel, name: str, capability: tuple[int, int]) -> tuple[str, str]:
     """The name of the entry point, which holds `name`, and the PTX."""
-    scope = NAMES | {"__name__": "numflow"}
+    scope: dict[str, Any] = NAMES | {"__name__": "numflow"}
     exec(compile(kernel.text, f"<{name}>", "exec"), scope)
     function = scope["kernel"]
     function.__name__ = function.__qualname__ = name

@@ -114,7 +114,7 @@ def _gather(call: Call[View]) -> list[Job]:
 
 
 def _scatter(call: Call[View]) -> list[Job]:
-    """A thread owns every so many rows of a column, and adds to them in the order of the indices."""
+    """A thread owns every so many rows of a column, and adds to them in the indices' order."""
     (updates, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
     outer, size, inner = product(out.shape[:axis]), out.shape[axis], product(out.shape[axis + 1 :])
     count = product(indices.shape)
@@ -150,7 +150,7 @@ def blas_layout(view: View) -> tuple[int, int, bool] | None:
     return None
 
 
-def _matmul(job: Job, call: Call[View], places: Places, is_repeated: bool) -> Iterator[Job]:
+def _matmul(job: Job, call: Call[View], places: Places) -> Iterator[Job]:
     *batch, _, columns = job.shape
     a, b = (_in_batch(view, tuple(batch)) for view in call.inputs)
     depth = a.shape[-1]
@@ -164,13 +164,14 @@ def _matmul(job: Job, call: Call[View], places: Places, is_repeated: bool) -> It
     # cuBLAS obeys no predicate. So it must not write a variable, though a temporary comes to no
     # harm; and branches with opposite predicates share one product.
     is_direct = job.outputs and job.outputs[0].dtype == a.dtype and not (job.commits or job.when)
-    if (out := places.products.pop(call.node, None)) is None:
+    words = [word.place for word, _ in job.when]
+    other_words, out = places.products.pop(call.node, (words, None))
+    if out is None or other_words == words:
         out = job.outputs[0] if is_direct else places.temporary(a.dtype, job.shape)
         factors = [x if blas_layout(x) else places.temporary(x.dtype, x.shape) for x in (a, b)]
         yield from (_copy(x, y) for x, y in zip((a, b), factors, strict=True) if x is not y)
         yield Job("gemm", job.shape, tuple(factors), outputs=(out,), terms=depth)
-        if job.when and not is_repeated:
-            places.products[call.node] = out
+        places.products[call.node] = words, out
     if job.formula != IDENTITY or not is_direct:
         yield replace(job, operands=(out, *job.operands))
 
@@ -181,7 +182,7 @@ def make_jobs(placed: Placed, places: Places) -> list[Job]:
     job = Job("map", shape, (), call.operands, call.outputs, call.formula, call.checks)
     job = replace(job, when=when, commits=commits)
     if call.kind is Kind.MATMUL:
-        jobs = list(_matmul(job, call, places, stage.repeat > 1))
+        jobs = list(_matmul(job, call, places))
     elif call.kind is Kind.REDUCE:
         axes, function = call.node.attrs["axes"], call.node.op.name
         jobs = _reduce(function, call.inputs[0], call.outputs[0], axes[0], axes[-1] + 1, places)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +24,23 @@ class Effects(Protocol):
 
     def report(self, code: Source, check: Tensor, value: str, limit: str) -> None: ...
     def store(self, code: Source, view: View, index: str, value: str) -> None: ...
+
+
+class Span(NamedTuple):
+    """The points that a block has, and whether they are known to be few enough for one round."""
+
+    start: str
+    stop: str
+    is_short: bool
+
+    @contextlib.contextmanager
+    def rounds(self, code: Source, width: int) -> Iterator[str]:
+        """The first point of each round. A loop, once unrolled, is several times the code."""
+        if self.is_short:
+            yield self.start
+        else:
+            with code.range(self.start, self.stop, width) as first:
+                yield first
 
 
 def _identity(method: str, dtype: DType) -> str:
@@ -96,7 +113,7 @@ def _new_total(code: Source, job: Job) -> str:
     return total
 
 
-def _fold_together(code: Source, job: Job, start: str, stop: str, effects: Effects) -> None:
+def _fold_together(code: Source, job: Job, span: Span, effects: Effects) -> None:
     """Each point has `split` threads. All of the block's threads reach each barrier."""
     dtype, width = job.inputs[0].dtype, source.THREADS // job.split
     # Neighbouring threads should read neighbouring elements. The order of the sum is the same.
@@ -105,13 +122,13 @@ def _fold_together(code: Source, job: Job, start: str, stop: str, effects: Effec
     else:
         own, part, gap = f"modulo(t, {width})", code.let(f"quotient(t, {width})"), width
     shared = code.shared(source.stored_as(dtype))
-    with code.range(start, stop, width) as first:
+    with span.rounds(code, width) as first:
         point, total = code.let(f"{first} + {own}"), _new_total(code, job)
-        with code.under(f"if {point} < {stop}"):
+        with code.under(f"if {point} < {span.stop}"):
             _fold(code, job, point, part, total)
         code.line(f"{shared}[t] = {total}")
         code.line("cuda.syncthreads()")
-        with code.under(f"if ({part} == 0) & ({point} < {stop})"):
+        with code.under(f"if ({part} == 0) & ({point} < {span.stop})"):
             with code.range(1, job.split) as other:
                 term = code.let(f"{shared}[t + {other} * {gap}]{' != 0' * (dtype == BOOL)}")
                 code.line(f"{total} = {functions.apply(_COMBINE[job.method], dtype, total, term)}")
@@ -131,12 +148,14 @@ def _scatter(code: Source, job: Job, point: str) -> None:
             code.store(out, index, functions.apply("add", out.dtype, *values))
 
 
-def emit(code: Source, job: Job, start: str, stop: str, effects: Effects) -> None:
-    """The points from `start` up to `stop`, which are the same for all threads of a block."""
+def emit(code: Source, job: Job, span: Span, effects: Effects) -> None:
     if job.split > 1:
-        _fold_together(code, job, start, stop, effects)
+        _fold_together(code, job, span, effects)
         return
-    with code.range(f"{start} + t", stop, source.THREADS) as point:
+    with (
+        span.rounds(code, source.THREADS) as first,
+        code.under(f"if {(point := code.let(f'{first} + t'))} < {span.stop}"),
+    ):
         if job.method == "map":
             _finish(code, job, point, effects)
         elif job.method == "scatter":

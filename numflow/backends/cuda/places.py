@@ -37,12 +37,12 @@ class Places:
     """Gives views new offsets in the arena, and marks their run-time strides as `Dynamic`.
 
     Attributes:
-        products: Where the product of a matmul is that another branch may need as well.
+        products: For a matmul, the places of its predicates and of its product.
     """
 
     def __init__(self) -> None:
         self.size = 0
-        self.products: dict[Tensor, View] = {}
+        self.products: dict[Tensor, tuple[list[object], View]] = {}
         self._bytes: dict[int, int] = {}  # By offset.
         self._overlaps: dict[int, list[int]] = {}
 

@@ -24,6 +24,7 @@ from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn
 from numflow.compiler.plan import Space, View
 from numflow.graph.dtypes import INT64
+from numflow.graph.shapes import Dynamic
 from numflow.graph.tensor import Tensor
 
 _MAX_ROW_BLOCKS = 2048  # A few for each multiprocessor; beyond that, a block takes more rows.
@@ -57,6 +58,7 @@ class Run:
         calls, self.fetches = places.adopt(turn.plan, turn.variants[sizes])
         jobs = [job for call in calls for job in make_jobs(call, places)]
         self.checks = list(dict.fromkeys(check for job in jobs for check in job.checks))
+        self._numbers = {check: number for number, check in enumerate(self.checks)}
         self.writes = {x.place for job in jobs for x in job.outputs if x.space is Space.STATE}
         self._schedule = Schedule(prelude, jobs, places)
 
@@ -74,7 +76,7 @@ class Run:
         return work
 
     def report(self, code: Source, check: Tensor, value: str, limit: str) -> None:
-        number, quotes = self.checks.index(check), code.pointer(self._quotes, INT64)
+        number, quotes = self._numbers[check], code.pointer(self._quotes, INT64)
         name = code.parameter(number)
         code.line(f"lower({code.pointer(self._control, INT64)}, {Control.FAULT}, {name})")
         code.line(f"lower({quotes}, 2 * {name}, {value})")
@@ -87,11 +89,14 @@ class Run:
             most, last = (self._word(code, at) for at in (Control.MAX_UPDATES, Control.MAX_STEP))
             code.line(f"{updates} = {count}")
             with code.under(f"if ({count} >= {most}) | ({value} >= {last})"):
-                code.line(f"lower({code.pointer(self._control, INT64)}, {Control.STOP}, -1)")
+                self._stop(code)
         code.store(view, index, value)
 
     def _word(self, code: Source, position: int) -> str:
         return f"{code.pointer(self._control, INT64)}[{position}]"
+
+    def _stop(self, code: Source) -> None:
+        code.line(f"lower({code.pointer(self._control, INT64)}, {Control.STOP}, -1)")
 
     def _kernel(self, code: Source, number: int, level: Level) -> Launch:
         """In the first and the last kernel, block 0 keeps the books."""
@@ -107,9 +112,7 @@ class Run:
                 with code.under("if (block == 0) & (t == 0)"):
                     code.line(f"{self._word(code, Control.RUNS)} += int64({go})")
                     with code.under(f"if not {is_sound}"):
-                        code.line(
-                            f"lower({code.pointer(self._control, INT64)}, {Control.STOP}, -1)"
-                        )
+                        self._stop(code)
         for lane in level.lanes:
             blocks = self._lane(code, lane, go, blocks)
         return code.finish(blocks)
@@ -151,30 +154,31 @@ class Run:
         """Returns the block after its last."""
         leader = next(iter(lane.jobs))
         if lane.kind == "rows":
-            units = leader.shape[0]
-            share = -(-units // _MAX_ROW_BLOCKS)
+            units, share = leader.shape[0], -(-leader.shape[0] // _MAX_ROW_BLOCKS)
+        elif lane.kind == "spread":
+            units, share = leader.points, source.THREADS // leader.split
         else:
-            units = leader.points if lane.kind == "spread" else 1
-            share = source.THREADS // leader.split
-        blocks, own = -(-units // share), code.let(f"block - {code.parameter(first_block)}")
-        with code.under(f"if {go} & ({own} >= 0) & ({own} < {code.parameter(blocks)})"):
-            if lane.kind != "block":
+            units = share = 1
+        blocks, first = -(-units // share), code.let(f"block - {code.parameter(first_block)}")
+        with code.under(f"if {go} & ({first} >= 0) & ({first} < {code.parameter(blocks)})"):
+            if share == 1:
+                after = code.let(f"{first} + 1")
+            else:
                 size = code.parameter(share)
-                first = code.let(f"{own} * {size}")
+                first = code.let(f"{first} * {size}")
                 after = code.let(f"min({first} + {size}, {code.parameter(int(units))})")
             ordered = sorted(lane.jobs, key=lane.jobs.__getitem__)
             for depth, jobs in itertools.groupby(ordered, lane.jobs.__getitem__):
                 if depth:
                     code.line("cuda.syncthreads()")
                 for job in jobs:
-                    if lane.kind == "block":
-                        start, stop = "0", code.parameter(int(job.points))
-                    else:
-                        each = product(job.shape[1:]) if lane.kind == "rows" else 1
-                        start, stop = (code.let(code.times(x, each)) for x in (first, after))
+                    each = 1 if lane.kind == "spread" else product(job.shape[lane.kind == "rows" :])
+                    start, stop = (code.let(code.times(x, each)) for x in (first, after))
+                    is_known = lane.kind == "spread" or (share == 1 and type(each) is not Dynamic)
+                    is_short = is_known and share * each * job.split <= source.THREADS
                     test = " and ".join(f"{code.load(x, '0')} == {n}" for x, n in job.when)
                     with code.under(f"if {test}") if test else contextlib.nullcontext():
-                        loops.emit(code, job, start, stop, self)
+                        loops.emit(code, job, loops.Span(start, stop, is_short), self)
         return first_block + blocks
 
 

@@ -17,7 +17,7 @@ from numflow.compiler.plan import Space
 from numflow.graph.shapes import is_unit
 
 # About a kernel's lines. It bounds the compile time, and keeps the parameters within 4 KiB.
-MAX_KERNEL_WEIGHT = 320
+MAX_KERNEL_WEIGHT = 448
 _MAX_ROUNDS = 16  # With more points or terms for each thread than these, one block is too slow.
 _MAX_TERMS = 256
 
@@ -91,6 +91,7 @@ class Schedule:
         self.levels, self.gate = [Level(), Level()], 1
         self._places = places
         self._held: set[int] = set()  # The places of the results of `scalars`.
+        self._last_compute = 0  # Commits wait for it, so that they are not spread over kernels.
         self._level_of: dict[Job, int] = {}
         self._writer: dict[object, Job] = {}
         self._readers: dict[object, list[Job]] = {}
@@ -119,7 +120,8 @@ class Schedule:
         )
 
     def _place(self, job: Job, needs: list[Job], is_scalar: bool) -> None:
-        number = max([self.gate * job.commits, *(self._level_of[other] for other in needs)])
+        earliest = max(self.gate, self._last_compute) if job.commits else 0
+        number = max([earliest, *(self._level_of[other] for other in needs)])
         if is_scalar:
             self.scalars.append(job)
             self._held.update(view.place for view in job.outputs)
@@ -134,4 +136,5 @@ class Schedule:
                     break
                 number += 1
         self._level_of[job] = number
+        self._last_compute = max(self._last_compute, 0 if job.commits else number)
         self.gate = max(self.gate, number + 1 if job.checks else 0)

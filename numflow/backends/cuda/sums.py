@@ -10,8 +10,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from numflow import _memory
 from numflow._memory import Array
 from numflow.backends.cuda import functions, source
@@ -151,7 +149,7 @@ class SparseSum(_Sum):
         return f"{code.pointer(self._memory[name].value, self._dtype)}[{index}]"
 
     def _begin(self, rows: Array, are_sent: bool = False) -> tuple[Source, str, str, str]:
-        """A kernel with a thread for each `point` of `rows`; its row, column and place in the sum."""
+        """A kernel with a thread for each `point` of `rows`; its row, column and place."""
         code, points = Source(), len(rows) * self._width
         self._room("out", points * self._dtype.itemsize)
         if not are_sent:
