@@ -16,6 +16,7 @@ FLOAT32, FLOAT64, INT32, INT64, UINT8, BOOL = DTYPES = tuple[DType, ...](
 _NAMES = "float32, float64, int32, int64, uint8 and bool"
 _WIDER = {"float16": FLOAT32, "int8": INT32, "int16": INT32, "uint16": INT32, "uint32": INT64}
 _WIDER |= {"uint64": INT64} | {dtype.name: dtype for dtype in DTYPES}
+_DLPACK_CPU = 1
 _KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
@@ -35,11 +36,24 @@ def floating(dtype: DType) -> DType:
     return np.result_type(dtype, FLOAT32)
 
 
+def _through_dlpack(value: Any) -> Any:
+    """Another library's array as NumPy's. One in the host's memory is shared; a GPU's is copied."""
+    if isinstance(value, np.ndarray) or not hasattr(type(value), "__dlpack_device__"):
+        return value
+    try:
+        is_on_host = value.__dlpack_device__()[0] == _DLPACK_CPU
+        return np.from_dlpack(value) if is_on_host else np.from_dlpack(value, device="cpu")
+    except (TypeError, ValueError, BufferError, RuntimeError):
+        if hasattr(value, "__array__"):  # JAX converts a sharded array, which DLPack cannot hold.
+            return value
+        raise
+
+
 def numeric(value: Any, blame: Blame) -> Array:
     """`value` as an array of real numbers, without a copy where it is one already."""
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
+        array = np.asarray(_through_dlpack(value))
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InvalidArgumentError(blame(f"is not an array of numbers ({error})")) from None
     if array.dtype.kind not in _KIND_RANK:
         raise InvalidArgumentError(blame(f"holds {array.dtype} values; numflow has {_NAMES}"))
@@ -61,7 +75,7 @@ def to_array(value: Any, blame: Blame) -> Array:
 def _is_python(value: Any) -> bool:
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return not hasattr(value, "__array__")
+    return not hasattr(value, "__array__") and not hasattr(value, "__dlpack__")
 
 
 def casts_within_kind(source: DType, target: DType) -> bool:
