@@ -1,5 +1,7 @@
 """One contestant in a process of its own: `contestants.py INPUTS FAMILY THREADS [SETTING...]`.
 
+With the setting "cuda" it trains on the GPU, in float32 without TF32.
+
 For each number on standard input it trains that many steps, and answers with the seconds taken, the
 last step's loss and the process's peak memory. A library is imported only by its own contestant.
 """
@@ -11,6 +13,8 @@ import time
 from pathlib import Path
 
 from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, read_inputs
+
+WARM_UP_STEPS = 3
 
 
 def numflow(inputs, threads, settings):
@@ -24,7 +28,7 @@ def numflow(inputs, threads, settings):
             h = layer(nf.nn.relu(h) if i else h)
         loss = nf.mean(nf.nn.softmax_cross_entropy(h, labels))
         update = nf.optimizers.Adam(RATE, B1, B2, EPS).minimize(loss)
-    session = nf.Session(graph, threads=threads)
+    session = nf.Session(graph, device="cuda" if "cuda" in settings else "cpu", threads=threads)
 
     def train(steps):
         if "per-call" in settings:
@@ -42,9 +46,13 @@ def pytorch(inputs, threads, settings):
 
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
-    features, labels = torch.from_numpy(inputs.features), torch.from_numpy(inputs.labels).long()
-    batches = list(torch.from_numpy(inputs.batches).long())
-    parameters = [torch.from_numpy(p) for p in inputs.parameters]
+    torch.set_float32_matmul_precision("highest")
+    device = "cuda" if "cuda" in settings else "cpu"
+    features, labels, table, *parameters = (
+        torch.from_numpy(array).to(device) for array in (*inputs[:3], *inputs.parameters)
+    )
+    labels, table = labels.long(), table.long()
+    batches = list(table)
 
     def loss_of(parameters, rows):
         h = features.index_select(0, rows)
@@ -52,9 +60,10 @@ def pytorch(inputs, threads, settings):
             h = torch.addmm(parameters[i + 1], h.relu_() if i else h, parameters[i])
         return torch.nn.functional.cross_entropy(h, labels.index_select(0, rows))
 
-    if "eager" in settings:
+    if "compiled" not in settings:
         trainable = [p.requires_grad_() for p in parameters]
-        adam = torch.optim.Adam(trainable, RATE, (B1, B2), EPS, fused=True)
+        capturable = "graph" in settings and device == "cuda"
+        adam = torch.optim.Adam(trainable, RATE, (B1, B2), EPS, fused=True, capturable=capturable)
 
         def step(rows):
             adam.zero_grad()
@@ -78,6 +87,8 @@ def pytorch(inputs, threads, settings):
                 p.sub_(size * m / (v.sqrt() + EPS * root))
             return loss
 
+    if "graph" in settings:
+        return captured(step, table)
     done = 0
 
     def train(steps):
@@ -90,12 +101,48 @@ def pytorch(inputs, threads, settings):
     return train
 
 
+def captured(step, table):
+    """PyTorch's `step` as a CUDA graph that picks its own batch. On the CPU it is only called."""
+    import torch
+
+    count = torch.zeros(1, dtype=torch.long, device=table.device)
+    done, graph, loss = 0, None, None
+
+    def next_step():
+        rows = table.index_select(0, count % BATCHES)[0]
+        count.add_(1)
+        return step(rows).detach()
+
+    def train(steps):
+        nonlocal done, graph, loss
+        for _ in range(steps):
+            if not table.is_cuda:
+                loss = next_step()
+            elif done < WARM_UP_STEPS:  # As PyTorch asks: on another stream than the default.
+                torch.cuda.synchronize()
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    loss = next_step()
+                torch.cuda.synchronize()
+            else:
+                if graph is None:
+                    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                        loss = next_step()
+                graph.replay()
+            done += 1
+        return loss.item()
+
+    return train
+
+
 def jax(inputs, threads, settings):
     if "no-ynnpack" in settings:
         os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
+    os.environ["JAX_PLATFORMS"] = "cuda" if "cuda" in settings else "cpu"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The others need the GPU's memory too.
     import jax
     import optax
 
+    jax.config.update("jax_default_matmul_precision", "highest" if "cuda" in settings else None)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     *data, parameters = jax.device_put(tuple(inputs))
@@ -116,7 +163,7 @@ def jax(inputs, threads, settings):
         return jax.tree.leaves((optax.apply_updates(parameters, changes), moments, count + 1)), loss
 
     def scan(steps, state, *data):
-        unroll = 4 if "unrolled" in settings else 1
+        unroll = 1 if "unrolled" not in settings else 8 if "cuda" in settings else 4
         state, losses = jax.lax.scan(lambda s, _: step(s, *data), state, None, steps, unroll=unroll)
         return state, losses[-1]
 

@@ -31,6 +31,14 @@ ENTRANTS = {
     "JAX jit": ["", "no-ynnpack"],
     "JAX scan": ["", "no-ynnpack", "unrolled", "unrolled no-ynnpack"],
 }
+GPU_ENTRANTS = {
+    OURS: ["cuda"],
+    OURS_PER_CALL: ["cuda"],
+    "PyTorch eager": ["cuda"],
+    "PyTorch graph": ["cuda"],
+    "JAX jit": ["cuda"],
+    "JAX scan": ["cuda", "cuda unrolled"],
+}
 PER_CALL = "step, one Python call each"
 TARGETS = {
     ("tiny", "step"): 1.8,
@@ -40,6 +48,7 @@ TARGETS = {
     ("mnist", "first step, warm cache"): 1.5,
     ("mnist", "first step, empty cache"): 0.4,
 }
+GPU_TARGETS = {("tiny", "step"): 1.5, ("mnist", "step"): 0.75, ("wide", "step"): 1.0}
 LOSS_TOLERANCE = 1e-4
 START_ROUNDS = 3
 SETTLE_SECONDS = 0.03  # Lets the last contestant's spinning threads go to sleep.
@@ -131,10 +140,12 @@ def paired_ratio(theirs, ours):
 def measure(name, entrants, folder, options, console):
     """Prints a workload's table, and returns numflow's ratios to the fastest peer."""
     inputs = folder / f"{name}.npz"
-    write_inputs(WORKLOADS[name], inputs)
-    counts = sorted({1, len(os.sched_getaffinity(0))})
-    settings = [Setting(e, *s) for e in entrants for s in itertools.product(ENTRANTS[e], counts)]
-    losses, times = race(WORKLOADS[name], settings, inputs, folder, options.rounds)
+    workload, counts = WORKLOADS[name], sorted({1, len(os.sched_getaffinity(0))})
+    if options.device == "cuda":
+        workload, counts = workload._replace(chunk=workload.gpu_chunk), counts[-1:]
+    write_inputs(workload, inputs)
+    settings = [Setting(e, *s) for e in entrants for s in itertools.product(entrants[e], counts)]
+    losses, times = race(workload, settings, inputs, folder, options.rounds)
     best = {
         entrant: min(own, key=lambda setting: statistics.median(times[setting]))
         for entrant, own in itertools.groupby(settings, lambda setting: setting.entrant)
@@ -174,16 +185,18 @@ def main():
     parser.add_argument(
         "--peers", nargs="*", choices=["PyTorch", "JAX"], default=["PyTorch", "JAX"]
     )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--no-start", action="store_true", help="skip start-up time and memory")
     options = parser.parse_args()
-    entrants = [e for e in ENTRANTS if e.split()[0] in ("numflow", *options.peers)]
+    known, targets = (ENTRANTS, TARGETS) if options.device == "cpu" else (GPU_ENTRANTS, GPU_TARGETS)
+    entrants = {e: known[e] for e in known if e.split()[0] in ("numflow", *options.peers)}
     console = Console(width=130)
     summary = Table("workload", "measure", "fastest peer over numflow", "target")
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads:
             for what, ratio in measure(name, entrants, Path(folder), options, console).items():
-                target = TARGETS.get((name, what))
+                target = targets.get((name, what))
                 verdict = target and f"{target}x, {'met' if ratio >= target else 'MISSED'}"
                 summary.add_row(name, what, f"{ratio:.2f}x", verdict)
     console.print(summary)

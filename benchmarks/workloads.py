@@ -16,13 +16,14 @@ class Workload(NamedTuple):
     widths: tuple[int, ...]
     batch: int
     chunk: int  # Steps timed at once.
+    gpu_chunk: int
     checked_steps: int  # Few enough that rounding has not yet led the contestants apart.
 
 
 WORKLOADS = {
-    "tiny": Workload((64, 64, 10), 32, chunk=1000, checked_steps=100),
-    "mnist": Workload((784, 256, 128, 10), 128, chunk=40, checked_steps=10),
-    "wide": Workload((1024, 1024, 1024, 10), 512, chunk=4, checked_steps=2),
+    "tiny": Workload((64, 64, 10), 32, chunk=1000, gpu_chunk=2048, checked_steps=100),
+    "mnist": Workload((784, 256, 128, 10), 128, chunk=40, gpu_chunk=512, checked_steps=10),
+    "wide": Workload((1024, 1024, 1024, 10), 512, chunk=4, gpu_chunk=256, checked_steps=2),
 }
 
 
