@@ -148,7 +148,7 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__") and not isinstance(value, Node | type)
 
 
-def _static(value: Any, blame: Blame) -> Hashable:
+def _static(value: Any, blame: Blame) -> tuple[type, Any]:
     try:
         hash(value)
     except TypeError:

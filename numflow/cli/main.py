@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--learning-rate", type=float, default=1e-3, help="Adam's step size")
     train.add_argument("--seed", type=int, default=0, help="for the weights, order and dropout")
     train.add_argument("--threads", type=_positive, help="the most to use; None is one per core")
+    train.add_argument("--device", default="cpu", help="cpu, cuda, or one like cuda:1 or cuda+tf32")
     return parser
 
 
@@ -59,9 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         from numflow.cli.train import train_digits
 
-        train_digits(
-            options.epochs, options.batch_size, options.learning_rate, options.seed, options.threads
-        )
+        job = options.epochs, options.batch_size, options.learning_rate, options.seed
+        train_digits(*job, options.threads, options.device)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _CLI_PACKAGES:
             raise

@@ -34,6 +34,8 @@ class Profiler(Hook):
     which is a Chrome trace, to `directory`. A trigger that comes during a trace is passed over.
     """
 
+    _room: int  # For more runs before the next update.
+
     def __init__(
         self, directory: str | os.PathLike[str], trigger: HookTrigger, *, steps: int = 1
     ) -> None:
@@ -102,4 +104,4 @@ class Profiler(Hook):
     def _clear(self) -> None:
         self._traced: list[int] = []  # The steps so far.
         self._runs: list[RunMetadata] = []
-        self._room: int = MAX_RUNS_IN_A_STEP - 1  # For runs that come before the update.
+        self._room = MAX_RUNS_IN_A_STEP - 1
