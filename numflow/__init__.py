@@ -2,7 +2,8 @@
 
 import typing as _typing
 
-from numflow import data, errors, hooks, nn, optimizers, random
+from numflow import data, errors, hooks, nn, optimizers, random, timeline
+from numflow.functions import function, grad, value_and_grad
 from numflow.graph.autodiff import gradients
 from numflow.graph.graph import Graph
 from numflow.graph.node import Operation
@@ -130,6 +131,8 @@ __all__ = [
     "expm1",
     "floor",
     "floor_divide",
+    "function",
+    "grad",
     "gradients",
     "greater",
     "greater_equal",
@@ -182,7 +185,9 @@ __all__ = [
     "swapaxes",
     "take",
     "tanh",
+    "timeline",
     "transpose",
+    "value_and_grad",
     "var",
     "where",
     "zeros",

@@ -28,12 +28,14 @@ def expected_events(case):
     events = json.loads(json.dumps(case["events"]))
     for event in events:
         event.pop("graph_frozen", None)  # A graph may always grow.
-        event.pop("metadata", None)
+        if event.get("metadata"):  # Any trace level also fills the cost graph.
+            event["metadata"].insert(1, "cost_graph")
     after_runs = [event for event in events if event["at"] == "after_run"]
     match case["id"]:
         case "options_merge":  # The shortest timeout wins.
             for event in after_runs[:3]:
                 event["options"]["timeout_in_ms"] = 30000
+            after_runs[2]["metadata"] = []  # Only the hooks that ask get it.
         case "trace_levels_1_and_2":
             for event in after_runs:
                 event["options"]["trace_level"] = 3
@@ -83,7 +85,9 @@ class Scripted(nf.hooks.Hook):
     def after_session_run(self, run_context, run_result):
         fields = run_result.options.ListFields() if run_result.options else []
         options = {field.name: value for field, value in fields}
-        self.visit("after_run", run_context, results=run_result.values, options=options)
+        filled = run_result.run_metadata.ListFields() if run_result.run_metadata else []
+        seen = {"options": options, "metadata": [field.name for field, _ in filled]}
+        self.visit("after_run", run_context, results=run_result.values, **seen)
 
     def end(self, session):
         self.visit("end", step=session.get("step"))

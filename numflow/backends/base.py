@@ -53,11 +53,13 @@ class Device(abc.ABC):
     """A session's memory: its state, by name, and what its programs share.
 
     Attributes:
+        label: Its name in a trace.
         generation: Changes when the shared memory is replaced by a larger one. Older programs still
             work, but keep the old memory alive.
         is_busy: A run's feeds or results are in the shared memory.
     """
 
+    label = "CPU:0"
     generation = 0
     is_busy = False
 
@@ -79,9 +81,16 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def link(
-        self, turns: Sequence[Turn], feeds: Sequence[tuple[Sizes, DType, Blame]], earlier: Any
+        self,
+        turns: Sequence[Turn],
+        feeds: Sequence[tuple[Sizes, DType, Blame]],
+        earlier: Any,
+        timed: bool = False,
     ) -> Program:
-        """A program for `turns`. It may extend `earlier`, a program for fewer of their bindings."""
+        """A program for `turns`. It may extend `earlier`, a program for fewer of their bindings.
+
+        If `timed`, it is also a `timings.Timed`.
+        """
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -6,6 +6,7 @@ from numflow.hooks.guard import NanGuard
 from numflow.hooks.logger import LossLogger, ReplicaLogger, StepRateLogger, TensorLogger
 from numflow.hooks.named import create
 from numflow.hooks.plateau import EarlyStopping, ReduceOnPlateau
+from numflow.hooks.profiler import Profiler
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.saver import CheckpointSaver
 from numflow.hooks.spec import Hook
@@ -24,6 +25,7 @@ __all__ = [
     "LossLogger",
     "NanGuard",
     "NoHookTrigger",
+    "Profiler",
     "ReduceOnPlateau",
     "ReplicaLogger",
     "SessionRunArgs",

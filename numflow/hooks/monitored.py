@@ -210,7 +210,8 @@ class MonitoredSession(BareSession):
             run = MergedRun(hooks, context, request, feeds, metadata)
             engine.catch_up()
             step, arrays = self._roster.has_end and device.step, [*run.feeds.values()]
-            results = (loop.run_once if loop else engine.run)(run.request, arrays, run.options)
+            execute = loop.run_once if loop else engine.run
+            results = execute(run.request, arrays, run.options, run.metadata)
             if self._roster.has_end and device.step != step:
                 self._note_step(run.feeds)
             run.hand_out(results)

@@ -11,6 +11,7 @@ from numflow.errors import InvalidArgumentError, NotFoundError
 from numflow.hooks.guard import NanGuard
 from numflow.hooks.logger import LossLogger, StepRateLogger
 from numflow.hooks.plateau import EarlyStopping, ReduceOnPlateau
+from numflow.hooks.profiler import Profiler
 from numflow.hooks.registered import Registered
 from numflow.hooks.saver import CheckpointSaver
 from numflow.hooks.stopping import StopAfterSeconds, StopAtStep
@@ -26,6 +27,9 @@ BUILT_IN: dict[str, Factory] = {
     "early_stopping": EarlyStopping,
     "loss": lambda every=100: LossLogger(StepHookTrigger(every)),
     "nan_guard": NanGuard,
+    "profiler": lambda directory, every=1000, steps=1: Profiler(
+        directory, StepHookTrigger(every), steps=steps
+    ),
     "reduce_on_plateau": ReduceOnPlateau,
     "step_rate": lambda every=100: StepRateLogger(StepHookTrigger(every)),
     "stop_after_seconds": StopAfterSeconds,

@@ -23,9 +23,10 @@ from numflow.graph.tensor import Tensor
 from numflow.ops import sources, state
 from numflow.runtime import host
 from numflow.runtime.executable import Executable
+from numflow.runtime.recorder import Recorder, recording
 
 if TYPE_CHECKING:
-    from numflow.proto import RunOptions
+    from numflow.proto import RunMetadata, RunOptions
 
 V = TypeVar("V")
 Turns = tuple[tuple[Request, int], ...]  # The runs of a cycle, each with how often it repeats.
@@ -156,13 +157,13 @@ class Engine:
     def survey(self, request: Request) -> Survey:
         return _recall(self._surveys, request, lambda: _survey(request))
 
-    def executable(self, turns: Turns, arrays: Sequence[Array]) -> Executable:
-        key = turns, tuple([array.shape for array in arrays]) if arrays else ()
+    def executable(self, turns: Turns, arrays: Sequence[Array], timed: bool = False) -> Executable:
+        key = turns, tuple([array.shape for array in arrays]) if arrays else (), timed
         if (executable := self._executables.get(key)) is not None:
             self._executables.move_to_end(key)
         else:
             plans = [(self._plan(request), repeat) for request, repeat in turns]
-            executable = Executable(self.device, plans, turns[0][0].feeds, key[1])
+            executable = Executable(self.device, plans, turns[0][0].feeds, key[1], timed)
             _recall(self._executables, key, lambda: executable)
         if self.device.generation != self._generation:  # The others hold outgrown memory.
             self._generation = self.device.generation
@@ -176,17 +177,25 @@ class Engine:
         request: Request,
         arrays: Sequence[Array],
         options: RunOptions | None = None,
+        metadata: RunMetadata | None = None,
         stops_ignored: int | None = None,
+        recorder: Recorder | None = None,
     ) -> list[Any]:
         """For a loop's run, a stop beyond the first `stops_ignored` ends a wait with `Stopped`."""
-        if self._latest is not None and self._latest[0] is request:
+        if metadata is not None:
+            with recording(self, options, metadata) as recorder:
+                return self.run(request, arrays, options, None, stops_ignored, recorder)
+        if self._latest is not None and self._latest[0] is request and not recorder:
             return self._latest[1].run(arrays)
         if not (self.graph._resources and (parts := self.parts_of(request))):
+            if recorder:
+                return recorder.run_natively(request, arrays)
             executable = self.executable(((request, 1),), arrays)
             if not arrays:
                 self._latest = request, executable
             return executable.run(arrays)
-        run = host.HostRun(self, options.timeout_in_ms / 1000 or None if options else None)
+        timeout = options.timeout_in_ms / 1000 or None if options else None
+        run = host.HostRun(self, timeout, recorder)
         try:
             self._host_runs[run] = stops_ignored
             self._cancel_stopped()

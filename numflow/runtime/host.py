@@ -31,6 +31,7 @@ from numflow.runtime.accumulators.waits import Canceller
 
 if TYPE_CHECKING:
     from numflow.runtime.engine import Engine
+    from numflow.runtime.recorder import Recorder
 
 
 class Stopped(CancelledError):
@@ -98,8 +99,8 @@ def build(
 class HostRun:
     """One run that has host ops. Its thread holds the engine's lock, but for its waits."""
 
-    def __init__(self, engine: Engine, timeout: float | None) -> None:
-        self.engine, self.canceller = engine, Canceller()
+    def __init__(self, engine: Engine, timeout: float | None, recorder: Recorder | None) -> None:
+        self.engine, self.canceller, self._recorder = engine, Canceller(), recorder
         self._timeout, self._start = timeout, time.monotonic()
 
     def resource(self, node: Node) -> Any:
@@ -113,11 +114,14 @@ class HostRun:
             timeout = left if timeout is None else min(timeout, left)
         # As threading.Condition does it: at any depth, and Ctrl-C cannot keep it from coming back.
         lock: Any = self.engine.lock
+        start = time.monotonic_ns() if self._recorder else 0
         depth = lock._release_save()
         try:
             yield timeout
         finally:
             lock._acquire_restore(depth)
+        if self._recorder:
+            self._recorder.note_wait(start)
         self.engine.catch_up()
 
     def execute(self, request: Request, parts: list[Part], arrays: Sequence[Array]) -> list[Any]:
@@ -127,12 +131,15 @@ class HostRun:
             for native, unread, calls in parts:
                 if native:
                     feeds = [self._feed(x, values[x], x in unread) for x in native.feeds]
-                    results = self.engine.run_natively(native, feeds)
+                    results = (self._recorder or self.engine).run_natively(native, feeds)
                     values.update(zip(native.fetches, results, strict=True))
                     for counter in (draw.inputs[0] for draw in native.draws or ()):
                         drawn[counter] = self.engine.device.read(counter.name)
                 for node in calls:
+                    start = time.monotonic_ns() if self._recorder else 0
                     values[node] = self._call(node, values, request.dry)
+                    if self._recorder:
+                        self._recorder.note_call(node, values[node], start)
         except BaseException as error:
             self._undo(drawn, [node for part in parts for node in part.calls], error)
             raise

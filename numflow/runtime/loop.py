@@ -82,12 +82,14 @@ class Loop:
             (length, position), self.engine.cycle_to_resume = self.engine.cycle_to_resume, None
             self.position = position if length == len(self.requests) else 0
 
-    def run_once(self, request: Request, arrays: Sequence[Array], options: Any) -> list[Any]:
+    def run_once(
+        self, request: Request, arrays: Sequence[Array], options: Any, metadata: Any = None
+    ) -> list[Any]:
         """The next run, as `request`, to which hooks may have added."""
         engine = self.engine
         # A worker that was late catches up on several updates at once.
         before = engine.shared_updates if self._is_replica else engine.device.step
-        results = engine.run(request, arrays, options, self._stops_ignored)
+        results = engine.run(request, arrays, options, metadata, self._stops_ignored)
         self.count(
             1, engine.shared_updates - before if self._is_replica else engine.device.step != before
         )

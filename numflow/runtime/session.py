@@ -69,7 +69,7 @@ class Session:
         `fetches` and `targets` are tensors, operations or names, nested in lists, tuples and dicts.
         Targets are run but not returned. `feeds` gives values to any tensors, in place of what
         would compute them. A run that fails changes no variable. `options.timeout_in_ms` limits
-        its waits.
+        its waits. `run_metadata` is cleared, and then filled with what `options` ask for.
         """
         engine = self._engine
         if options is not None or run_metadata is not None:
@@ -82,7 +82,7 @@ class Session:
         request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
         with engine.lock:
             engine.catch_up(nodes or request.targets)
-            results = engine.run(request, list(values.values()), options)
+            results = engine.run(request, list(values.values()), options, run_metadata)
         return requests.shape_results(fetches, nodes, results)
 
     def loop(

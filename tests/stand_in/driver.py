@@ -9,6 +9,7 @@ import itertools
 import subprocess
 import tempfile
 import threading
+import time
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
@@ -208,7 +209,7 @@ class Driver:
 
     @takes(OUT, c_uint)
     def cuEventCreate(self, out, flags):
-        self._new(out, SimpleNamespace())
+        self._new(out, SimpleNamespace(keeps_time=not flags & 2, time=None))
 
     @takes(HANDLE)
     def cuStreamSynchronize(self, stream):
@@ -256,6 +257,17 @@ class Driver:
         stream = self._objects[handle]
         assert stream.nodes is not None
         vars(self._objects[event]).update(stream=stream, depth=stream.depth)
+
+    @takes(HANDLE, HANDLE, c_uint)
+    def cuEventRecordWithFlags(self, event, handle, flags):
+        assert (flags, self._objects[handle].nodes is not None) == (1, True)
+        self._submit(handle, lambda: setattr(self._objects[event], "time", time.monotonic()))
+
+    @takes(POINTER(ctypes.c_float), HANDLE, HANDLE)
+    def cuEventElapsedTime(self, out, start, end):
+        start, end = self._objects[start], self._objects[end]
+        assert all(event.keeps_time and event.time for event in (start, end))
+        out[0] = 1000 * (end.time - start.time)
 
     @takes(HANDLE, HANDLE, c_uint)
     def cuStreamWaitEvent(self, handle, event, flags):

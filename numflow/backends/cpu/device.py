@@ -15,6 +15,7 @@ from numflow.backends.cpu import host
 from numflow.backends.cpu.code import WORD
 from numflow.backends.cpu.program import Program
 from numflow.backends.cpu.team import Team
+from numflow.backends.cpu.timed import TimedProgram
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn, in_turn
 from numflow.graph.dtypes import UINT8, DType
@@ -53,6 +54,7 @@ class CpuDevice(Device):
         turns: Sequence[Turn],
         feeds: Sequence[tuple[Sizes, DType, Blame]],
         earlier: Program | None,
+        timed: bool = False,
     ) -> Program:
         for binding in (binding for turn in turns for binding in turn.bindings()):
             binding.require_memory(reusable=self.arena.size)
@@ -70,7 +72,7 @@ class CpuDevice(Device):
             np.ndarray(shape, dtype, self._feeds, offset)
             for (shape, dtype, _), offset in zip(feeds, offsets, strict=False)
         ]
-        return Program(self, in_turn(turns), arrays)
+        return (TimedProgram if timed else Program)(self, in_turn(turns), arrays)
 
     def scratch(self, share: int, size: int) -> int:
         """The address of a word that points to at least `size` bytes for this share's own use."""

@@ -17,6 +17,7 @@ from numflow.backends.cuda.driver import Gpu, Handle, Queue
 from numflow.backends.cuda.places import ALIGNMENT
 from numflow.backends.cuda.program import Program
 from numflow.backends.cuda.run import Control
+from numflow.backends.cuda.timed import TimedProgram
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn
 from numflow.compiler.plan import Space, View
@@ -36,7 +37,7 @@ class CudaDevice(Device):
     """
 
     def __init__(self, gpu: Gpu, allows_tf32: bool) -> None:
-        self.queue = Queue(gpu, allows_tf32)
+        self.queue, self.label = Queue(gpu, allows_tf32), f"GPU:{gpu.number}"
         self.control = gpu.allocate(_WORDS * INT64.itemsize, "A session {}.".format)
         self.queue.upload(self.control.value, np.zeros(_WORDS, INT64))
         self.arena = self._feeds = Handle(0)
@@ -78,8 +79,9 @@ class CudaDevice(Device):
         turns: Sequence[Turn],
         feeds: Sequence[tuple[Sizes, DType, Blame]],
         earlier: Program | None,
+        timed: bool = False,
     ) -> Program:
-        program = earlier or Program(self, turns, feeds)
+        program = earlier or (TimedProgram if timed else Program)(self, turns, feeds)
         program.load()
         return program
 

@@ -30,6 +30,7 @@ _EXTRA = "install numflow with its extra, as in '.[cuda]'"
 _OLDEST_GPU = 7, 5
 _WORKSPACE_BYTES = 32 * 2**20  # What cuBLAS asks for on Hopper. It cannot allocate in a capture.
 _NON_BLOCKING, _NO_TIMING = 1, 2  # Flags for streams and events.
+_AS_NODE = 1  # CU_EVENT_RECORD_EXTERNAL. Without it, a captured event only orders the streams.
 _BLAS_OUT_OF_MEMORY, _BLAS_TF32 = 3, 3
 _C_TYPES = {"int64": c_int64, "float32": c_float, "float64": c_double}
 
@@ -159,6 +160,7 @@ class Gpu:
         if self.capability < _OLDEST_GPU:
             found, needed = ("{}.{}".format(*pair) for pair in (self.capability, _OLDEST_GPU))
             raise UnavailableError(f"The GPU has compute capability {found}; {needed} is needed.")
+        self.number = number
         self.lock = threading.RLock()  # Nothing is freed during a capture.
         self._context, self._process = _call("cuDevicePrimaryCtxRetain", device), os.getpid()
         self._functions: dict[Kernel, Any] = {}
@@ -271,8 +273,27 @@ class Queue:
                         self._gemm(work, number % 2)
                         _call("cuStreamSynchronize", self._tracks[number % 2])
 
-    def capture(self, levels: Sequence[Sequence[Launch | Gemm]]) -> Handle:
-        """A graph that does the levels in order, and the work of each side by side."""
+    def timer(self) -> Handle:
+        """An event that keeps the time."""
+        with self.gpu:
+            event = Handle(_call("cuEventCreate", 0))
+        self.gpu.own(event, _bindings().cuEventDestroy, event.value)
+        return event
+
+    def nanoseconds(self, start: Handle, end: Handle) -> int:
+        with self.gpu:
+            return round(float(_call("cuEventElapsedTime", start.value, end.value)) * 1e6)
+
+    def capture(
+        self,
+        levels: Sequence[Sequence[Launch | Gemm]],
+        timers: Iterable[tuple[Handle, Handle]] = (),
+    ) -> Handle:
+        """A graph that does the levels in order, and the work of each side by side.
+
+        Each pair of `timers` is recorded before and after one piece of work.
+        """
+        pairs = iter(timers)
         bindings, (main, side) = _bindings(), self._tracks
         mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self.gpu, self.gpu.lock:
@@ -282,10 +303,15 @@ class Queue:
                     if len(level) > 1:
                         self._follow(side, main)
                     for number, work in enumerate(level):
+                        track, pair = self._tracks[number % 2], next(pairs, None)
+                        if pair:
+                            _call("cuEventRecordWithFlags", pair[0].value, track, _AS_NODE)
                         if isinstance(work, Launch):
-                            self._launch(work, self._tracks[number % 2])
+                            self._launch(work, track)
                         else:
                             self._gemm(work, number % 2)
+                        if pair:
+                            _call("cuEventRecordWithFlags", pair[1].value, track, _AS_NODE)
                     if len(level) > 1:
                         self._follow(main, side)
                 template = _call("cuStreamEndCapture", main)

@@ -30,7 +30,7 @@ _RUNS_PER_GRAPH = 16, 4, 1
 _MAX_GRAPH_LEVELS = 256  # With this many, a graph's own launch no longer counts.
 
 
-class _Variant:
+class Variant:
     """A run that is ready on the GPU. It keeps the memory that its graphs refer to.
 
     Attributes:
@@ -69,15 +69,17 @@ class _Variant:
 class Program:
     """`base.Program` describes its public methods."""
 
+    _variant_type = Variant
+
     def __init__(
         self, device: CudaDevice, turns: Sequence[Turn], feeds: Sequence[tuple[Sizes, DType, Blame]]
     ) -> None:
         self._device, self._turns = device, turns
         self._feed_memory, self._feeds = device.feeds_for(feeds)
         self._forecast = Forecast(turns, device.word)
-        self._variants: dict[tuple[int, Sizes], _Variant] = {}
-        self._latest: dict[int, _Variant] = {}  # For each turn.
-        self._last: _Variant | None = None
+        self._variants: dict[tuple[int, Sizes], Variant] = {}
+        self._latest: dict[int, Variant] = {}  # For each turn.
+        self._last: Variant | None = None
         self._unbound: Sizes = ()
         self._fault: tuple[Tensor, int, int] | None = None
         self._advances = False
@@ -87,7 +89,7 @@ class Program:
         for number, turn in enumerate(self._turns):
             for sizes in turn.variants:
                 if (number, sizes) not in self._variants:
-                    variant = _Variant(self._device, turn, sizes, self._feeds)
+                    variant = self._variant_type(self._device, turn, sizes, self._feeds)
                     self._variants[number, sizes] = self._latest[number] = variant
                     self._advances |= "global_step" in variant.run.writes
 
@@ -142,7 +144,7 @@ class Program:
 
     def _batch(
         self, position: int, room: int, seconds: float, may_guess: bool
-    ) -> list[tuple[_Variant, int]]:
+    ) -> list[tuple[Variant, int]]:
         """What to queue next, and how often. It is empty if the next batch sizes are not bound."""
         order = self._forecast.order
         latest = self._latest.get(order[position % len(order)])
@@ -150,7 +152,7 @@ class Program:
         room = 1 if self._turns[0].plan.fetches else room
         if room == 1 and may_guess and latest:
             return [(latest, 1)]
-        batch: list[tuple[_Variant, int]] = []
+        batch: list[tuple[Variant, int]] = []
         seconds = min(seconds, QUEUE_SECONDS)
         for turn, sizes, count in self._forecast.stretches(position, min(room, _MAX_QUEUED_RUNS)):
             if (variant := self._variants.get((turn, sizes))) is None:
@@ -165,7 +167,7 @@ class Program:
             seconds -= fitting * variant.seconds
         return batch
 
-    def _replay(self, batch: list[tuple[_Variant, int]], updates: int, step: int) -> list[int]:
+    def _replay(self, batch: list[tuple[Variant, int]], updates: int, step: int) -> list[int]:
         """Returns the words of `Control` once all is done."""
         graphs = [graph for variant, count in batch for graph in variant.graphs(count)]
         start = time.perf_counter()

@@ -11,18 +11,18 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from numflow._arguments import INT64_MAX
 from numflow.backends.cuda import loops, source
 from numflow.backends.cuda.driver import Gemm, Matrix
 from numflow.backends.cuda.jobs import Job, blas_layout, make_jobs
-from numflow.backends.cuda.places import Places
+from numflow.backends.cuda.places import Placed, Places
 from numflow.backends.cuda.schedule import Lane, Level, Schedule
 from numflow.backends.cuda.source import Launch, Source, product
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn
-from numflow.compiler.plan import Space, View
+from numflow.compiler.plan import Call, Space, View
 from numflow.graph.dtypes import INT64
 from numflow.graph.shapes import Dynamic
 from numflow.graph.tensor import Tensor
@@ -49,14 +49,15 @@ class Run:
 
     def __init__(self, turn: Turn, sizes: Sizes) -> None:
         self.places = places = Places()
+        self._calls: dict[Job, tuple[int, Call[View]]] = {}  # Numbered in the plan's order.
         prelude: list[Job] = []
         self._expected: list[tuple[View, int]] = []
         if turn.prelude and turn.plan.prelude:
             calls, words = places.adopt(turn.plan.prelude, turn.prelude)
-            prelude = [job for call in calls for job in make_jobs(call, places)]
+            prelude = self._make_jobs(calls)
             self._expected = list(zip(words, sizes, strict=True))
         calls, self.fetches = places.adopt(turn.plan, turn.variants[sizes])
-        jobs = [job for call in calls for job in make_jobs(call, places)]
+        jobs = self._make_jobs(calls)
         self.checks = list(dict.fromkeys(check for job in jobs for check in job.checks))
         self._numbers = {check: number for number, check in enumerate(self.checks)}
         self.writes = {x.place for job in jobs for x in job.outputs if x.space is Space.STATE}
@@ -67,13 +68,22 @@ class Run:
     ) -> list[list[Launch | Gemm]]:
         """The work, given the addresses of memory, of `Control` and of the checks' words."""
         self._control, self._quotes = control, quotes
-        levels = self._schedule.levels
         work: list[list[Launch | Gemm]] = []
-        for number, level in enumerate(levels):
-            has_kernel = level.lanes or number in (0, len(levels) - 1)
+        for number, level in enumerate(self._schedule.levels):
+            has_kernel = self._has_kernel(number)
             kernel = [self._kernel(Source(address), number, level)] if has_kernel else []
             work.append([*kernel, *(_gemm(job, address) for job in level.gemms)])
         return work
+
+    def contents(self) -> Iterator[list[list[Job]]]:
+        """The jobs in each piece of work that `levels` gives."""
+        for number, level in enumerate(self._schedule.levels):
+            jobs = [job for lane in level.lanes for job in lane.jobs]
+            jobs += [] if number else self._schedule.scalars
+            yield [jobs] * self._has_kernel(number) + [[job] for job in level.gemms]
+
+    def calls_of(self, jobs: Iterable[Job]) -> tuple[Call[View], ...]:
+        return tuple(dict.fromkeys(call for _, call in sorted(self._calls[job] for job in jobs)))
 
     def report(self, code: Source, check: Tensor, value: str, limit: str) -> None:
         number, quotes = self._numbers[check], code.pointer(self._quotes, INT64)
@@ -91,6 +101,15 @@ class Run:
             with code.under(f"if ({count} >= {most}) | ({value} >= {last})"):
                 self._stop(code)
         code.store(view, index, value)
+
+    def _make_jobs(self, calls: list[Placed]) -> list[Job]:
+        pairs = [(job, placed.call) for placed in calls for job in make_jobs(placed, self.places)]
+        self._calls |= {job: (n, call) for n, (job, call) in enumerate(pairs, len(self._calls))}
+        return [job for job, _ in pairs]
+
+    def _has_kernel(self, number: int) -> bool:
+        levels = self._schedule.levels
+        return bool(levels[number].lanes) or number in (0, len(levels) - 1)
 
     def _word(self, code: Source, position: int) -> str:
         return f"{code.pointer(self._control, INT64)}[{position}]"
