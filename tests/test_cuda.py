@@ -460,6 +460,15 @@ def test_accumulators_keep_the_rules(either, machine, kind):
     )
 
 
+def test_an_accumulator_in_a_graph_works_on_the_sessions_gpu(small, graph):
+    w = nf.Variable(np.ones(3, "float32"))
+    accumulator = nf.ConditionalAccumulator("float32", (3,))
+    gives = [accumulator.apply_grad(w * factor) for factor in (2, 4)]
+    update = w.assign(accumulator.take_grad(2, after=gives))
+    with nf.Session(graph, device="cuda") as session:
+        assert session.run(update).tolist() == [3, 3, 3]
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_large_accumulators_give_the_cpus_bits(large, rng, dtype):
     gradients = rng.standard_normal((3, 700, 41), dtype)

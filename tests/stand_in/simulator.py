@@ -3,8 +3,8 @@
 import hashlib
 import math
 import operator
-import sys
 import threading
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -24,6 +24,12 @@ _LIBDEVICE = SimpleNamespace(
     **dict.fromkeys(["fmul_rn", "dmul_rn"], operator.mul),
 )
 _atomic = threading.Lock()
+
+
+def _is_alive(thread):
+    """The simulator asks this in a busy loop, which would keep its threads from the GIL."""
+    time.sleep(0)
+    return threading.Thread.is_alive(thread)
 
 
 class Pointer:
@@ -97,16 +103,13 @@ class Simulator:
         exec(kernel.text, scope)
         exec("def quiet(*values):\n    with errstate(all='ignore'): kernel(*values)", scope)
         values = map(argument, kernel.types, arguments)
-        interval = sys.getswitchinterval()
-        sys.setswitchinterval(1e-5)  # The simulator waits for its threads in a busy loop.
         try:
             with (
                 mock.patch.object(kernelapi.FakeCUDAShared, "array", shared_array),
                 mock.patch.object(kernelapi.FakeCUDAModule, "syncthreads", syncthreads),
+                mock.patch.object(simulated.BlockThread, "is_alive", _is_alive),
             ):
                 simulated.FakeCUDAKernel(scope["quiet"], False)[blocks, kernel.threads](*values)
         except Exception as error:
             error.add_note(kernel.text)
             raise
-        finally:
-            sys.setswitchinterval(interval)

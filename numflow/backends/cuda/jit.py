@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,18 +17,19 @@ from numflow.graph.dtypes import DTYPES
 
 
 @contextlib.contextmanager
-def _old_numpy_names() -> Iterator[None]:
-    """numba-cuda 0.30 looks up `np.row_stack`, which NumPy 2.5 has removed."""
+def _as_in_old_numpy() -> Iterator[None]:
+    """numba-cuda 0.30 uses `np.row_stack`, which NumPy 2.5 has removed, and what it deprecates."""
     is_missing = not hasattr(np, "row_stack")
     vars(np).setdefault("row_stack", np.vstack)
     try:
-        yield
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            yield
     finally:
         if is_missing:
             del vars(np)["row_stack"]
 
 
-with _old_numpy_names():
+with _as_in_old_numpy():
     from cuda.bindings import nvjitlink
     from numba import cuda
     from numba.cuda import libdevice, types
@@ -100,7 +102,7 @@ def compile_ptx(kernel: Kernel, name: str, capability: tuple[int, int]) -> tuple
         types.CPointer(getattr(types, kind[:-1])) if kind.endswith("*") else getattr(types, kind)
         for kind in kernel.types
     ]
-    with _old_numpy_names():
+    with _as_in_old_numpy():
         ptx, _ = cuda.compile_ptx(
             function,
             types.void(*parameters),

@@ -114,11 +114,10 @@ class Program:
             updates_done += words[Control.UPDATES]
             assert may_guess or words[Control.RUNS] or words[Control.FAULT] != Control.OTHER_SIZES
             may_guess = words[Control.FAULT] != Control.OTHER_SIZES
+            is_over = runs_done >= runs or updates_done >= updates or device.step >= step
             if may_guess and words[Control.FAULT] != Control.NO_FAULT:
                 exit_ = Exit.FAULT
-            elif runs_done and (
-                runs_done >= runs or updates_done >= updates or device.step >= step
-            ):
+            elif runs_done and is_over:
                 exit_ = Exit.LIMIT
             elif runs_done and time.perf_counter() >= deadline:
                 exit_ = Exit.TIME
@@ -132,11 +131,9 @@ class Program:
         if any(turn.prelude and views is turn.prelude.fetches for turn in self._turns):
             return list(self._unbound)
         assert self._last is not None
-        start = self._last.arena.value
+        start, download = self._last.arena.value, self._device.download
         return [
-            self._device.download(start + x.place + x.offset * x.dtype.itemsize, x.shape, x.dtype)[
-                ()
-            ]
+            download(start + x.place + x.offset * x.dtype.itemsize, x.shape, x.dtype)[()]
             for x in self._last.run.fetches
         ]
 
