@@ -216,8 +216,8 @@ def test_bad_settings_are_refused(graph):
     for settings in {"threads": 0}, {"seed": 0.5}, {"device": "tpu"}:
         with pytest.raises(InvalidArgumentError, match=next(iter(settings))):
             nf.Session(graph, **settings)
-    with pytest.raises(UnavailableError, match="CUDA"):
-        nf.Session(graph, device="cuda")
+    with pytest.raises(UnavailableError, match="cuda"):
+        nf.Session(graph, device="cuda:99")
     endless = []
     endless.append(endless)
     with nf.Session(graph) as session, pytest.raises(InvalidArgumentError, match="nest"):

@@ -11,6 +11,7 @@ nothing, a take that is interrupted can be undone, and a checkpoint is a divisio
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -59,5 +60,8 @@ class Sums(NamedTuple):
 
 
 def sums_on(device: str) -> Sums:
-    devices.check_name(device)
-    return Sums(cpu.DenseSum, cpu.SparseSum)
+    if (gpu := devices.find_gpu(device)) is None:
+        return Sums(cpu.DenseSum, cpu.SparseSum)
+    from numflow.backends.cuda import sums as cuda
+
+    return Sums(functools.partial(cuda.DenseSum, gpu), functools.partial(cuda.SparseSum, gpu))

@@ -32,7 +32,7 @@ class Session:
     """Holds the values of a graph's variables, and runs the graph.
 
     Args:
-        device: Only "cpu" is available.
+        device: "cpu", or an NVIDIA GPU: "cuda", "cuda:1", or "cuda+tf32" for TF32 matmuls.
         threads: The most that a run may use; by default, one per core. Small runs use one. Results
             do not depend on it.
         seed: Replaces the graph's seed.
