@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable
 
 from numflow._memory import round_up
-from numflow.compiler.plan import Order, Plan
+from numflow.compiler.plan import Call, Order, Plan, Stage
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
+from numflow.ops import loops
 
 
 class Arena:
@@ -25,12 +26,14 @@ class Arena:
 
         def temporaries(*tensors: Tensor) -> list[Tensor]:
             bases = dict.fromkeys(plan.layouts[x].base for x in tensors)
-            return [base for base in bases if base.op.kind is not Kind.SOURCE]
+            return [x for x in bases if x.op.kind is not Kind.SOURCE or x.op is loops.CARRY]
 
-        uses = [
-            [temporaries(*call.outputs, *call.inputs, *call.operands) for call in stage.calls()]
-            for stage in plan.stages
-        ]
+        def used_by(part: Call[Tensor] | Stage[Tensor]) -> list[Tensor]:
+            """A scan counts as one call: all that it touches lives through all of its steps."""
+            calls = part.calls() if isinstance(part, Stage) else (part,)
+            return temporaries(*(x for c in calls for x in (*c.outputs, *c.inputs, *c.operands)))
+
+        uses = [list(map(used_by, stage.body)) for stage in plan.stages]
         self._uses_left = collections.Counter(x for stage in uses for call in stage for x in call)
         words = [word for stage in plan.stages for word, _ in stage.when]
         self._uses_left.update(temporaries(*plan.fetches, *words))  # These are never freed.

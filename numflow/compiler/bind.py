@@ -18,7 +18,7 @@ from numflow.graph import shapes
 from numflow.graph.build import infer, refusal
 from numflow.graph.node import explain, operands
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import sources, state
+from numflow.ops import loops, sources, state
 from numflow.ops.views import stretch
 
 Sizes = tuple[int, ...]
@@ -61,6 +61,7 @@ class Binding:
         return explain(x, f"is {type_of(x, self._shape(x))}: its run {complaint}")
 
     def _shape(self, x: Tensor) -> Sizes:
+        x = x.inputs[0] if x.op is loops.CAPTURED else x  # It is newer than those that read it.
         return self._shapes.get(x) or cast(Sizes, x.shape)
 
     def _infer(self, x: Tensor) -> Sizes:
@@ -73,7 +74,8 @@ class Binding:
     def _stage(self, stage: Stage[Tensor]) -> Stage[View]:
         body = (self._stage(p) if isinstance(p, Stage) else self._call(p) for p in stage.body)
         when = tuple((self._view(word), value) for word, value in stage.when)
-        return Stage(stage.order, tuple(body), when, stage.repeat)
+        repeat = stage.repeat if stage.over is None else int(self._shape(stage.over)[0])
+        return Stage(stage.order, tuple(body), when, repeat, stage.over)
 
     def _call(self, call: Call[Tensor]) -> Call[View]:
         shape = self._shape(call.node)

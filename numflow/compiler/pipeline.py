@@ -5,10 +5,12 @@ from __future__ import annotations
 from numflow.compiler.fuse import fuse
 from numflow.compiler.lower import Pruned, Request, lower
 from numflow.compiler.plan import Plan
+from numflow.compiler.scans import Scans, refuse_insiders
 from numflow.compiler.stages import arrange
 
 
 def compile_plan(request: Request) -> Plan:
+    refuse_insiders(request)
     return _compile(Pruned(request))
 
 
@@ -20,8 +22,9 @@ def _compile(pruned: Pruned) -> Plan:
         sizing = Pruned(Request(pruned.request.graph, counts, dry=True))
         sizing.advancing = pruned.advancing  # It writes nothing, but sees the same draws.
         prelude = _compile(sizing)
+    scans = Scans(lowered)
     return Plan(
-        stages=arrange(fuse(lowered), graph.layouts),
+        stages=scans.spell_out(arrange(fuse(lowered), graph.layouts)),
         fetches=tuple(lowered.fetches),
         layouts=graph.layouts,
         shaped=tuple(graph.shaped),

@@ -44,7 +44,7 @@ class Call(Generic[T]):
     """One kernel launch.
 
     Attributes:
-        kind: MAP, MATMUL, REDUCE, GATHER or SCATTER.
+        kind: MAP, MATMUL, REDUCE, GATHER, SCATTER, PUT or CUSTOM.
         node: It has the shape of the results and, unless this is a map, the op's attributes.
         inputs: The inputs of `node`, unless this is a map.
         formula: The whole of a map, or the epilogue of a matmul.
@@ -76,12 +76,16 @@ class Order(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Stage(Generic[T]):
-    """Calls or stages that run `repeat` times, if each int64 word in `when` has its value."""
+    """Calls or stages that run `repeat` times, if each int64 word in `when` has its value.
+
+    A scan's stage is `over` a vector, and binding makes that vector's length the `repeat`.
+    """
 
     order: Order
     body: tuple[Call[T] | Stage[T], ...]
     when: tuple[tuple[T, int], ...] = ()
     repeat: int = 1
+    over: Tensor | None = None
 
     def calls(self) -> Iterator[Call[T]]:
         for part in self.body:

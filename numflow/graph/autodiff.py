@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Reversible
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.node import Node, ancestors, explain, operands
+from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources, views
+from numflow.ops import loops, scan, sources, views
 
 
 def gradients(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
@@ -24,26 +25,45 @@ def gradients(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
     if y.dtype.kind != "f":
         raise InvalidArgumentError(explain(y, f"is {y.dtype}; only floats have gradients"))
 
-    path = _between(set(xs), y)
+    path = between(set(xs), ancestors([y], operands))
+    for x in xs:
+        if x in path and x.scans - y.scans:
+            raise InvalidArgumentError(explain(x, loops.ESCAPED))
     with context.setting(context.SOURCE, y):
         totals = {y: sources.full_like(y, 1)}
-    for node in reversed(path):
-        if node not in totals or node.op.grad is None:
-            continue
-        with context.setting(context.SOURCE, node):
-            for i, x in enumerate(operands(node)):
-                if x in path and (dx := node.op.grad(totals[node], node, i)) is not None:
-                    dx = views.sum_to(dx, x)
-                    totals[x] = totals[x] + dx if x in totals else dx
+    walk_back(path, path, totals)
     return [totals.get(x) for x in xs]
 
 
-def _between(xs: set[Node], y: Tensor) -> dict[Tensor, None]:
-    """The float tensors that depend on `xs` and that `y` depends on, in order."""
+def between(xs: Container[Node], nodes: Iterable[Node]) -> dict[Tensor, None]:
+    """The float tensors among `nodes` that depend on `xs`, in order."""
     path: dict[Tensor, None] = {}
-    for node in ancestors([y], operands):
+    for node in nodes:
         is_float = isinstance(node, Tensor) and node.dtype.kind == "f"
         if is_float and (node in xs or any(x in path for x in operands(node))):
             assert isinstance(node, Tensor)
             path[node] = None
     return path
+
+
+def add_to(totals: dict[Tensor, Tensor], x: Tensor, dx: Tensor) -> None:
+    dx = views.sum_to(dx, x)
+    totals[x] = totals[x] + dx if x in totals else dx
+
+
+def walk_back(
+    nodes: Reversible[Tensor], path: Container[Tensor], totals: dict[Tensor, Tensor]
+) -> None:
+    """Passes the gradients in `totals` back through `nodes`, to their inputs that are on `path`."""
+    results: dict[Tensor, dict[Tensor, Tensor]] = {}  # Those of one scan go back together.
+    for node in reversed(nodes):
+        with context.setting(context.SOURCE, node):
+            if node in results:
+                for x, total in scan.backward(node, results[node], path):
+                    add_to(totals, x, total)
+            elif node in totals and node.op.kind is Kind.LOOP:
+                results.setdefault(node.inputs[0], {})[node] = totals[node]
+            elif node in totals and node.op.grad:
+                for i, x in enumerate(operands(node)):
+                    if x in path and (dx := node.op.grad(totals[node], node, i)) is not None:
+                        add_to(totals, x, dx)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numflow._memory import Blame
@@ -11,7 +11,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.dtypes import DType
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, operands
+from numflow.graph.node import Node, ancestors, operands
 from numflow.graph.op import Op
 from numflow.graph.origin import caller
 from numflow.graph.shapes import MAX_RANK, Mismatch, Shape
@@ -70,3 +70,21 @@ def infer(tensor: Tensor, input_shapes: Sequence[Shape]) -> Shape:
     if len(shape) > MAX_RANK:
         raise Mismatch(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
     return shape
+
+
+def substitute(
+    roots: Sequence[Tensor], changes: Mapping[Tensor, Tensor], is_inside: Callable[[Node], bool]
+) -> list[Tensor]:
+    """`roots`, built again with `changes` to what they come from. Only nodes inside are copied."""
+    new: dict[Node, Tensor] = dict(changes.items())
+
+    def edges(node: Node) -> tuple[Node, ...]:
+        return node.inputs if is_inside(node) and node not in changes else ()
+
+    for node in ancestors(roots, edges):
+        if isinstance(node, Tensor) and any(x in new for x in edges(node)):
+            inputs = [new.get(x, x) for x in node.inputs]
+            controls = [control for control in node.controls if not control.scans]
+            with context.setting(context.SOURCE, node):
+                new[node] = apply(node.op, inputs, node.dtype, controls=controls, **node.attrs)
+    return [new.get(root, root) for root in roots]

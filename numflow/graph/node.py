@@ -12,15 +12,19 @@ if TYPE_CHECKING:
     from numflow.graph.graph import Graph
     from numflow.graph.tensor import Tensor
 
+_OUTSIDE = frozenset[int]()
+
 
 class Node:
     """A tensor or an operation. `graph` and `name` are public.
 
     `inputs` are the tensors that the op works on, and `controls` the nodes that must run with it.
     `source` is the node that this one was derived from, by differentiation or by the compiler.
+    `scans` are the numbers of the scans whose steps its value changes with: it is inside those.
     """
 
-    __slots__ = ("attrs", "controls", "graph", "index", "inputs", "name", "op", "origin", "source")
+    __slots__ = ("attrs", "controls", "inputs", "op", "scans")
+    __slots__ += ("graph", "index", "name", "origin", "source")  # type: ignore[assignment]
 
     graph: Graph
     name: str
@@ -36,6 +40,7 @@ class Node:
         controls: tuple[Node, ...] = (),
     ) -> None:
         self.op, self.inputs, self.attrs, self.controls = op, inputs, attrs, controls
+        self.scans = op.scans(self) if op.scans else scans_of(operands(self) + controls)
 
 
 class Operation(Node):
@@ -50,6 +55,11 @@ class Operation(Node):
 def operands(node: Node) -> tuple[Tensor, ...]:
     """The inputs whose values the node reads."""
     return node.inputs[: node.op.reads]
+
+
+def scans_of(nodes: Iterable[Node]) -> frozenset[int]:
+    found = [node.scans for node in nodes if node.scans]
+    return _OUTSIDE.union(*found) if found else _OUTSIDE
 
 
 def predecessors(node: Node) -> tuple[Node, ...]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from numflow.graph.shapes import Shape
 
 if TYPE_CHECKING:
+    from numflow.graph.node import Node
     from numflow.graph.tensor import Tensor
 
 REGISTRY: dict[str, Op] = {}
@@ -26,6 +27,9 @@ class Kind(enum.Enum):
     GATHER = enum.auto()
     SCATTER = enum.auto()
     JOIN = enum.auto()  # Filled by copying into views of it.
+    LOOP = enum.auto()  # A scan or one of its results. Its body becomes a stage that repeats.
+    PUT = enum.auto()  # Only a call: it copies a step's result to its row.
+    CUSTOM = enum.auto()  # A user's function of whole arrays.
     COMPOSITE = enum.auto()  # Replaced by its definition, after differentiation.
     EFFECT = enum.auto()  # Writes state, or orders ops that do.
 
@@ -44,6 +48,7 @@ class Op:
         expand: `(*inputs, **attrs)` gives the result in simpler ops, or `None` to stay as it is.
         view: `(strides, shape, *input_shapes, **attrs)` gives a view's offset and strides.
         pieces: `(y)` gives a join's copies in order, each as (value, view of `y`).
+        scans: `(y)` gives the scans that `y` is inside, if they are not those of what it reads.
     """
 
     name: str
@@ -56,6 +61,7 @@ class Op:
     expand: Callable[..., Tensor | None] | None = None
     view: Callable[..., tuple[int | None, Shape]] | None = None
     pieces: Callable[[Tensor], list[tuple[Tensor, Tensor]]] | None = None
+    scans: Callable[[Node], frozenset[int]] | None = None
 
     def __post_init__(self) -> None:
         if REGISTRY.setdefault(self.name, self) is not self:

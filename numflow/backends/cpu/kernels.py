@@ -8,7 +8,6 @@ import functools
 import hashlib
 import importlib.metadata
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,7 +15,7 @@ from typing import Any, Protocol
 import llvmlite
 from llvmlite import binding
 
-from numflow.backends.cpu import cache, host
+from numflow.backends.cpu import cache, foreign, host
 from numflow.backends.cpu.code import Code
 from numflow.ops import hashing
 
@@ -32,19 +31,15 @@ Function = Callable[[int], None]
 counts: collections.Counter[str] = collections.Counter()  # Kernels "compiled" and "loaded".
 
 _addresses: dict[tuple[type, Kernel], int] = {}
-_lock = threading.RLock()
-# A child must not inherit a half-made kernel, or Numba's lock held by a thread that is gone.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 _folder = functools.cache(cache.find_folder)
 
 
 def address(kernel: Kernel) -> int:
     key = type(kernel), kernel
     if key not in _addresses:
-        with _lock:
+        with foreign.COMPILING:
             if key not in _addresses:
+                foreign.link(kernel)
                 _addresses[key] = _load(*_object_code(kernel))
     return _addresses[key]
 

@@ -1,0 +1,151 @@
+"""Recurrent layers, with PyTorch's equations and order of gates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numflow as nf
+from numflow import _nest
+from numflow._arguments import integer
+from numflow.errors import InvalidArgumentError
+from numflow.graph.build import blaming
+from numflow.graph.dtypes import DType
+from numflow.graph.tensor import Tensor, type_of
+from numflow.nn.layer import Layer
+from numflow.nn.layers import _variable
+from numflow.ops.elementwise import sigmoid, tanh
+from numflow.ops.sources import iota
+
+Tensors = Sequence[Tensor]
+
+
+class _Recurrent(Layer):
+    _gates: int
+    _states: int
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        reverse: bool = False,
+        use_bias: bool = True,
+        weight_initializer: Any = None,
+        recurrent_initializer: Any = None,
+        bias_initializer: Any = None,
+        name: str | None = None,
+        dtype: Any = "float32",
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        if self.dtype.kind != "f":
+            kind = type(self).__name__
+            raise InvalidArgumentError(f"A {kind} layer's dtype must be a float, not {self.dtype}.")
+        self.units, self.reverse, self.use_bias = integer("units", units, 1), reverse, use_bias
+        self.return_sequences, self.return_state = return_sequences, return_state
+        self._initializers = weight_initializer, recurrent_initializer, bias_initializer
+
+    def build(self, x: Any) -> None:
+        features, width = self._input(x).shape[2], self._gates * self.units
+        weights, recurrent, bias = (self._uniform if i is None else i for i in self._initializers)
+        assert features is not None
+        self.weights = _variable("weights", weights, (features, width), self.dtype)
+        shape = self.units, width
+        self.recurrent_weights = _variable("recurrent_weights", recurrent, shape, self.dtype)
+        self.bias = self.recurrent_bias = None
+        if self.use_bias:
+            self.bias = _variable("bias", bias, (width,), self.dtype)
+            self.recurrent_bias = _variable("recurrent_bias", bias, (width,), self.dtype)
+
+    def call(self, x: Any, *, state: Any = None, lengths: Any = None) -> Any:
+        """`x` is (batch, time, features). Steps from a row's length on leave its state alone."""
+        x = self._input(x)
+        batch, time, _ = nf.shape(x)
+        by_time = nf.swapaxes(x, 0, 1)
+        # A product for each gate: its activation fuses into it, and no step slices anything.
+        inputs = self._affine(by_time, self.weights, self.bias)
+        is_live = None if lengths is None else self._mask(lengths, batch, time)
+
+        def step(old: Tensors, row: tuple[Tensors, Tensor | None]) -> tuple[Tensors, Tensor]:
+            given, live = row
+            new = self._cell(given, self._affine(old[0], *recurrent), old)
+            if live is None:
+                return new, new[0]
+            kept = [nf.where(live, *pair) for pair in zip(new, old, strict=True)]
+            return kept, nf.where(live, new[0], 0)
+
+        recurrent = self.recurrent_weights, self.recurrent_bias
+        first = self._first_state(state, batch)
+        last, outputs = nf.scan(step, first, (inputs, is_live), reverse=self.reverse)
+        y = nf.swapaxes(outputs, 0, 1) if self.return_sequences else last[0]
+        return (y, tuple(last) if self._states > 1 else last[0]) if self.return_state else y
+
+    def _cell(self, x: Tensors, h: Tensors, state: Tensors) -> Tensors:
+        """The next state, given each gate's terms from the input and from the last output."""
+        raise NotImplementedError
+
+    def _uniform(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        limit = self.units**-0.5
+        return nf.random.uniform(shape, low=-limit, high=limit, dtype=dtype)
+
+    def _input(self, x: Any) -> Tensor:
+        tensor = nf.cast(x, self.dtype)
+        if tensor.ndim != 3 or tensor.shape[2] is None:
+            complaint = f"needs (batch, time, a known number of features), not {type_of(tensor)}"
+            raise InvalidArgumentError(blaming("The layer")(complaint))
+        return tensor
+
+    def _affine(self, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensors:
+        gates = [slice(i * self.units, (i + 1) * self.units) for i in range(self._gates)]
+        return [x @ weights[:, g] if bias is None else x @ weights[:, g] + bias[g] for g in gates]
+
+    def _first_state(self, state: Any, batch: Any) -> Tensors:
+        given = [0] * self._states if state is None else [state]
+        if self._states > 1 and state is not None:
+            given = _nest.leaves(state)
+            if len(given) != self._states:
+                raise InvalidArgumentError(blaming("The layer")("needs a state of (h, c)"))
+        return [nf.broadcast_to(nf.cast(x, self.dtype), (batch, self.units)) for x in given]
+
+    def _mask(self, lengths: Any, batch: Any, time: Any) -> Tensor:
+        counts = nf.identity(lengths)
+        if counts.ndim != 1 or counts.dtype.kind not in "iu":
+            complaint = f"needs an integer length for each row, not {type_of(counts)}"
+            raise InvalidArgumentError(blaming("The layer")(complaint))
+        fits = nf.check((counts >= 0) & (counts <= time), "A length must be from 0 to the steps")
+        column = nf.reshape(nf.after(fits, counts), (batch, 1))
+        return iota([time, 1, 1], counts.graph) < column
+
+
+class GRU(_Recurrent):
+    """A gated recurrent unit over (batch, time, features). The gates are r, z, n, side by side.
+
+    With `x = input @ weights + bias` and `u = h @ recurrent_weights + recurrent_bias`:
+    r = sigmoid(x_r + u_r);  z = sigmoid(x_z + u_z);  n = tanh(x_n + r u_n);  h' = n + z (h - n).
+
+    It gives the last `h`, or with `return_sequences` all of them; with `return_state`, a pair of
+    that and the last state. Call it with `state=` to start from that, and `lengths=` for padded
+    rows. By default all variables are uniform within 1 / sqrt(units).
+    """
+
+    _gates, _states = 3, 1
+
+    def _cell(self, x: Tensors, h: Tensors, state: Tensors) -> Tensors:
+        r, z = sigmoid(x[0] + h[0]), sigmoid(x[1] + h[1])
+        n = tanh(x[2] + r * h[2])
+        return [n + z * (state[0] - n)]
+
+
+class LSTM(_Recurrent):
+    """Long short-term memory, used as `GRU` is. Its state is (h, c), and its gates are i, f, g, o.
+
+    c' = sigmoid(f) c + sigmoid(i) tanh(g);  h' = sigmoid(o) tanh(c').
+    """
+
+    _gates, _states = 4, 2
+
+    def _cell(self, x: Tensors, h: Tensors, state: Tensors) -> Tensors:
+        i, f, g, o = (a + b for a, b in zip(x, h, strict=True))
+        c = sigmoid(f) * state[1] + sigmoid(i) * tanh(g)
+        return [sigmoid(o) * tanh(c), c]

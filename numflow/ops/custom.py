@@ -1,0 +1,228 @@
+"""Ops from a user's own function, which a back end compiles with Numba.
+
+Such an op is a record like any other, one for each list of input types, and a node only names it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import threading
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from numflow._arguments import optional_name
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context, dtypes, shapes
+from numflow.graph.build import apply, blaming
+from numflow.graph.dtypes import BOOL, DType
+from numflow.graph.graph import Names
+from numflow.graph.node import explain
+from numflow.graph.op import Kind, Op
+from numflow.graph.origin import Origin, caller
+from numflow.graph.shapes import Mismatch, Shape
+from numflow.graph.tensor import Tensor
+from numflow.ops import elementwise, scalars, sources
+from numflow.ops.custom_gradient import checked_gradients
+
+_RAISED = "failed: its function raised an exception, or used an index that is out of range"
+_TRIAL_SIZES = 720, 5040  # For a shape rule that cannot compute with `None`.
+
+
+class Variant(NamedTuple):
+    """A user's function for given types, as a back end needs it.
+
+    Attributes:
+        name: Of its op.
+        ranks: Of the inputs and the result, if it takes arrays.
+        origin: The line that first used it.
+    """
+
+    name: str
+    function: FunctionType
+    inputs: tuple[DType, ...]
+    result: DType
+    ranks: tuple[int, ...] | None
+    origin: Origin
+
+    @property
+    def suspect(self) -> Any:
+        """What a scalar function yields if it raises. It may yield that without raising too."""
+        if self.result.kind == "f":
+            return math.nan
+        return True if self.result == BOOL else np.iinfo(self.result).max
+
+
+# By the name of the op. A scalar function has a second op, named with `RETURNS` at the end, of its
+# result and inputs: whether it raised nothing. That calls it again only if the result is suspect.
+VARIANTS: dict[str, Variant] = {}
+RETURNS = " returns"
+_names, _lock = Names(), threading.Lock()
+
+
+class CustomOp:
+    """What `custom_op` returns. Call it on tensors, with an optional `name=`."""
+
+    def __init__(
+        self,
+        function: Any,
+        shape: Callable[..., Any] | None,
+        dtype: Any,
+        gradient: Callable[..., Any] | None,
+        name: str | None,
+    ) -> None:
+        self._function = function = getattr(function, "py_func", function)
+        if not isinstance(function, FunctionType):
+            raise InvalidArgumentError(f"custom_op takes a Python function, not {function!r}.")
+        for what, given in ("shape", shape), ("gradient", gradient):
+            if given is not None and not callable(given):
+                raise InvalidArgumentError(f"A custom op's {what} is a function, not {given!r}.")
+        parameters = inspect.signature(function).parameters.values()
+        self._arity = len(parameters) - (shape is not None)
+        if self._arity < 1 or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
+            wanted = "inputs" if shape is None else "inputs and then its result"
+            raise InvalidArgumentError(
+                f"{function.__name__} must take one or more {wanted}, as positional arguments."
+            )
+        self._shape, self._gradient = shape, gradient
+        self._dtype = None if dtype is None else dtypes.as_dtype(dtype)
+        self._name = optional_name(name) or f"{function.__module__}.{function.__qualname__}"
+        self._ops: dict[Any, tuple[Op, ...]] = {}
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *inputs: Any, name: str | None = None) -> Tensor:
+        if len(inputs) != self._arity:
+            complaint = f"takes {self._arity} inputs, not {len(inputs)}"
+            raise InvalidArgumentError(blaming(self._name, name)(complaint))
+        if self._shape is None:
+            xs = elementwise.promote(self._name, *inputs)
+        else:
+            xs = [sources.as_tensor(x, context.graph_of(inputs)) for x in inputs]
+        dtype = xs[0].dtype if self._dtype is None else self._dtype
+        if self._shape is None:
+            return apply(self._ops_for(xs, dtype, None)[0], xs, dtype, name)
+        try:
+            result = self._static_shape([x.shape for x in xs])
+        except Mismatch as reason:
+            raise InvalidArgumentError(blaming(self._name, name)(str(reason))) from None
+        [op] = self._ops_for(xs, dtype, (*(x.ndim for x in xs), len(result)))
+        return apply(op, xs, dtype, name, shape=result, message=_RAISED)
+
+    def __repr__(self) -> str:
+        return f"<custom op {self._name}>"
+
+    def _ops_for(
+        self, xs: Sequence[Tensor], dtype: DType, ranks: tuple[int, ...] | None
+    ) -> tuple[Op, ...]:
+        inputs = tuple(x.dtype for x in xs)
+        with _lock:
+            if (inputs, ranks) not in self._ops:
+                # A function that is defined again, as in a notebook, is another op.
+                name = _names.claim(f"{self._name}({', '.join(map(str, inputs))})")
+                variant = Variant(name, self._function, inputs, dtype, ranks, caller())
+                self._ops[inputs, ranks] = self._register(variant)
+        return self._ops[inputs, ranks]
+
+    def _register(self, variant: Variant) -> tuple[Op, ...]:
+        name = variant.name
+        if variant.ranks is not None:
+            VARIANTS[name] = variant
+            return (Op(name, Kind.CUSTOM, self._bound_shape, grad=self._grad),)
+        value, returns = (
+            Op(name + role, Kind.MAP, shapes.broadcast, rows=scalars.broadcast_rows)
+            for role in (" value", RETURNS)
+        )
+        VARIANTS[value.name] = VARIANTS[returns.name] = variant
+
+        def expand(*xs: Tensor) -> Tensor:
+            y = apply(value, xs, variant.result)
+            ok = elementwise.require(apply(returns, [y, *xs], BOOL), _RAISED)
+            return elementwise.where(ok, y, y)  # So that whatever needs `y` runs the check.
+
+        return (Op(name, Kind.COMPOSITE, shapes.broadcast, grad=self._grad, expand=expand),)
+
+    def _grad(self, dy: Tensor, y: Tensor, i: int) -> Tensor | None:
+        if self._gradient is None:
+            complaint = "has no gradient; give custom_op one, or use nf.stop_gradient"
+            raise InvalidArgumentError(explain(y, complaint))
+        with y.graph:
+            return checked_gradients(self._gradient(dy, y, *y.inputs), y.inputs, y)[i]
+
+    def _rule(self, inputs: Sequence[Shape]) -> Shape:
+        assert self._shape is not None
+        try:
+            sizes = shapes.as_tuple(self._shape(*inputs))
+        except Exception as error:
+            shown = " and ".join(map(shapes.show, inputs))
+            raise Mismatch(f"has a shape rule that refuses {shown} ({error!r})") from error
+        shape = tuple(size if size is None else shapes.whole(size, "a size") for size in sizes)
+        if any(size is not None and size < 0 for size in shape):
+            raise Mismatch(f"has a shape rule that gives {shapes.show(shape)}")
+        return shape
+
+    def _static_shape(self, inputs: Sequence[Shape]) -> Shape:
+        try:
+            return self._rule(inputs)
+        except Mismatch as reason:
+            if not isinstance(reason.__cause__, TypeError) or all(None not in x for x in inputs):
+                raise
+        small, large = (
+            self._rule([tuple(trial if size is None else size for size in x) for x in inputs])
+            for trial in _TRIAL_SIZES
+        )
+        return tuple(a if a == b else None for a, b in zip(small, large, strict=False))
+
+    def _bound_shape(self, *inputs: Shape, shape: Shape, message: str) -> Shape:
+        if any(None in x for x in inputs):
+            return shape
+        found: Any = self._rule(inputs)
+        if None in found or not shapes.fits(found, shape):
+            given, promised = shapes.show(found), shapes.show(shape)
+            raise Mismatch(f"its shape rule gives {given} for these, but {promised} in general")
+        return tuple(found)
+
+
+@overload
+def custom_op(
+    function: Callable[..., Any],
+    *,
+    shape: Callable[..., Any] | None = None,
+    dtype: Any = None,
+    gradient: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> Callable[..., Tensor]: ...
+@overload
+def custom_op(
+    *,
+    shape: Callable[..., Any] | None = None,
+    dtype: Any = None,
+    gradient: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> Callable[[Callable[..., Any]], Callable[..., Tensor]]: ...
+def custom_op(
+    function: Callable[..., Any] | None = None,
+    *,
+    shape: Callable[..., Any] | None = None,
+    dtype: Any = None,
+    gradient: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> Any:
+    """Makes a function that Numba can compile into an op. It may be used as a decorator.
+
+    Without `shape`, the function takes and returns numbers: the op is elementwise, broadcasts and
+    fuses with its neighbours. With `shape`, it takes arrays and fills the last, which starts as 0.
+    An exception in the function fails the run.
+
+    Args:
+        shape: From the inputs' shapes to the result's.
+        dtype: Of the result. By default it is that of the first input.
+        gradient: `(dy, y, *inputs)`, all tensors, gives a tensor or `None` for each input.
+        name: For messages and saved graphs. By default it is the function's, with its module.
+    """
+    if function is None:
+        return lambda function: CustomOp(function, shape, dtype, gradient, name)
+    return CustomOp(function, shape, dtype, gradient, name)
