@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,24 +9,9 @@ import numflow as nf
 from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
-from numflow.graph.dtypes import DType
 from numflow.graph.tensor import Tensor, type_of
+from numflow.nn.initializers import glorot_uniform, variable
 from numflow.nn.layer import Layer
-from numflow.ops.state import Variable
-
-
-def _glorot_uniform(shape: tuple[int, int], dtype: DType) -> Tensor:
-    limit = math.sqrt(6 / sum(shape))
-    return nf.random.uniform(shape, low=-limit, high=limit, dtype=dtype)
-
-
-def _variable(name: str, initializer: Any, shape: tuple[int, ...], dtype: DType) -> Variable:
-    value = initializer(shape, dtype) if callable(initializer) else initializer
-    value = nf.cast(value, dtype) if isinstance(value, Tensor) else nf.constant(value, dtype)
-    if value.shape not in ((), shape):
-        complaint = f"needs {name} of the shape {list(shape)}, and was given {type_of(value)}"
-        raise InvalidArgumentError(blaming("The layer")(complaint))
-    return Variable(nf.broadcast_to(value, shape), name)
 
 
 class Dense(Layer):
@@ -51,9 +35,7 @@ class Dense(Layer):
         if self.dtype.kind != "f":
             raise InvalidArgumentError(f"A Dense layer's dtype must be a float, not {self.dtype}.")
         self.units, self.use_bias = integer("units", units, 1), use_bias
-        self._initial_weights = (
-            _glorot_uniform if weight_initializer is None else weight_initializer
-        )
+        self._initial_weights = glorot_uniform if weight_initializer is None else weight_initializer
         self._initial_bias = 0 if bias_initializer is None else bias_initializer
 
     def build(self, x: Any) -> None:
@@ -62,10 +44,10 @@ class Dense(Layer):
             complaint = f"needs an input whose last axis has a known size, not {type_of(x)}"
             raise InvalidArgumentError(blaming("The layer")(complaint))
         shape = x.shape[-1], self.units
-        self.weights = _variable("weights", self._initial_weights, shape, self.dtype)
+        self.weights = variable("weights", self._initial_weights, shape, self.dtype)
         self.bias = None
         if self.use_bias:
-            self.bias = _variable("bias", self._initial_bias, shape[1:], self.dtype)
+            self.bias = variable("bias", self._initial_bias, shape[1:], self.dtype)
 
     def call(self, x: Any) -> Tensor:
         product = nf.cast(x, self.dtype) @ self.weights

@@ -1,0 +1,117 @@
+"""Initial values for variables. An initializer is a function of `(shape, dtype)`.
+
+The last axis of a shape counts outputs, the one before it inputs, and any others a kernel's extent.
+All draw in the graph, so the session's seed decides the values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numflow as nf
+from numflow._arguments import real
+from numflow.errors import InvalidArgumentError
+from numflow.graph.build import blaming
+from numflow.graph.dtypes import DType
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops.state import Variable
+
+__all__ = [
+    "glorot_normal",
+    "glorot_uniform",
+    "he_normal",
+    "he_uniform",
+    "lecun_normal",
+    "normal",
+    "orthogonal",
+    "truncated_normal",
+    "uniform",
+]
+
+Initializer = Callable[[Sequence[int], Any], Tensor]
+
+_REDRAWS = 3  # Four numbers in a million are then still outside, and are clipped.
+
+
+def variable(name: str, initializer: Any, shape: tuple[int, ...], dtype: DType) -> Variable:
+    """A layer's variable, from a number, an array or an initializer."""
+    value = initializer(shape, dtype) if callable(initializer) else initializer
+    value = nf.cast(value, dtype) if isinstance(value, Tensor) else nf.constant(value, dtype)
+    if value.shape not in ((), shape):
+        complaint = f"needs {name} of the shape {list(shape)}, and was given {type_of(value)}"
+        raise InvalidArgumentError(blaming("The layer")(complaint))
+    return Variable(nf.broadcast_to(value, shape), name)
+
+
+def normal(scale: float) -> Initializer:
+    """Normal numbers with the standard deviation `scale`."""
+    scale = real("scale", scale)
+    return lambda shape, dtype: nf.random.normal(shape, scale=scale, dtype=dtype)
+
+
+def truncated_normal(scale: float) -> Initializer:
+    """As `normal`, but a number beyond twice `scale` is drawn again."""
+    scale = real("scale", scale)
+
+    def draw(shape: Sequence[int], dtype: Any) -> Tensor:
+        x = nf.random.normal(shape, dtype=dtype)
+        for _ in range(_REDRAWS):
+            x = nf.where(abs(x) <= 2, x, nf.random.normal(shape, dtype=dtype))
+        return nf.clip(x, -2, 2) * scale
+
+    return draw
+
+
+def uniform(limit: float) -> Initializer:
+    """Numbers spread evenly from `-limit` to `limit`."""
+    limit = real("limit", limit)
+    return lambda shape, dtype: nf.random.uniform(shape, low=-limit, high=limit, dtype=dtype)
+
+
+def _fans(shape: Sequence[int]) -> tuple[int, int]:
+    """How many inputs reach an output, and how many outputs an input."""
+    *extent, inputs, outputs = shape if len(shape) > 1 else [math.prod(shape)] * 2
+    return max(math.prod(extent) * inputs, 1), max(math.prod(extent) * outputs, 1)
+
+
+def glorot_uniform(shape: Sequence[int], dtype: Any) -> Tensor:
+    """Uniform, with the variance 2 / (fan in + fan out)."""
+    return uniform(math.sqrt(6 / sum(_fans(shape))))(shape, dtype)
+
+
+def glorot_normal(shape: Sequence[int], dtype: Any) -> Tensor:
+    """Normal, with the variance 2 / (fan in + fan out)."""
+    return normal(math.sqrt(2 / sum(_fans(shape))))(shape, dtype)
+
+
+def he_uniform(shape: Sequence[int], dtype: Any) -> Tensor:
+    """Uniform, with the variance 2 / fan in."""
+    return uniform(math.sqrt(6 / _fans(shape)[0]))(shape, dtype)
+
+
+def he_normal(shape: Sequence[int], dtype: Any) -> Tensor:
+    """Normal, with the variance 2 / fan in."""
+    return normal(math.sqrt(2 / _fans(shape)[0]))(shape, dtype)
+
+
+def lecun_normal(shape: Sequence[int], dtype: Any) -> Tensor:
+    """Normal, with the variance 1 / fan in."""
+    return normal(math.sqrt(1 / _fans(shape)[0]))(shape, dtype)
+
+
+def orthogonal(shape: Sequence[int], dtype: Any) -> Tensor:
+    """With the last axis as a matrix's columns: orthonormal columns, or rows if fewer."""
+    if len(shape) < 2:
+        complaint = f"needs at least two axes, not the shape {list(shape)}"
+        raise InvalidArgumentError(blaming("orthogonal")(complaint))
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    x = nf.random.normal((max(rows, columns), min(rows, columns)), dtype="float64")
+    x = x / nf.sqrt(nf.sum(nf.square(x)))
+    # Newton and Schulz's iteration: each turn takes a small singular value 1.5 times nearer to 1.
+    # Fewer than one square matrix in a million starts with one below this.
+    smallest = 1e-6 / max(min(rows, columns), 1) ** 1.5
+    for _ in range(math.ceil(-math.log(smallest, 1.5)) + 6):
+        x = 1.5 * x - 0.5 * (x @ (x.T @ x))
+    return nf.reshape(x if rows >= columns else x.T, shape).astype(dtype)
