@@ -8,15 +8,18 @@ and nothing is computed twice. A node that two kernels with opposite predicates 
 from __future__ import annotations
 
 import collections
+import dataclasses
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from numflow.compiler.lower import Lowered, Write
 from numflow.compiler.plan import Call, Formula, Step
+from numflow.compiler.primitives import PrimitiveGraph
+from numflow.graph import context
 from numflow.graph.node import ancestors, operands, written_by_user
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import scalars, sources
+from numflow.ops import indexing, matmul, scalars, sources, views
 
 # Compile time grows faster than a kernel's length, and short kernels recur more often.
 MAX_FUSED_OPS = 32
@@ -48,13 +51,26 @@ class _Kernel:
     reads_apart: set[Tensor] = field(default_factory=set)  # and of that not read in step.
     feeds_others: bool = False
 
-    def admits(self, node: Tensor) -> bool:
+    def admits(self, node: Tensor, graph: PrimitiveGraph) -> bool:
         return (
             self.nodes[0].op.kind is Kind.MAP
             and (node.op.kind is Kind.MAP or (node.op.kind is Kind.MATMUL and self.core is None))
             and node.shape == self.nodes[0].shape
             and node not in self.reads_apart
             and len(self.nodes) < MAX_FUSED_OPS
+            and self._stays_tall(node, graph)
+        )
+
+    def _stays_tall(self, node: Tensor, graph: PrimitiveGraph) -> bool:
+        """A stack of matrices times one is a single product, so its epilogue must flatten too."""
+        if self.core is not None:
+            maps = [node] if matmul.is_tall(self.core) else []
+        else:
+            maps = self.nodes if matmul.is_tall(node) else []
+        return all(
+            set(x.shape[:-1]) <= {1} or (x.shape[:-1] == node.shape[:-1] and graph.is_dense(x))
+            for step in maps
+            for x in step.inputs
         )
 
 
@@ -67,6 +83,10 @@ def fuse(lowered: Lowered) -> Fused:
             readers[base].append(kernel)
     fused = Fused([], [], [])
     for kernel in kernels:
+        if kernel.writes and (core := kernel.core) is not None and core.op is indexing.PUT:
+            [call] = _calls(kernel, kernel.writes, lowered)
+            fused.copies.append(Guarded(call, kernel.when))
+            continue
         in_place = []
         for write in kernel.writes:
             variable = write.variable
@@ -115,7 +135,8 @@ def _group(lowered: Lowered) -> list[_Kernel]:
         if node.op.kind in (Kind.SOURCE, Kind.VIEW):
             continue
         has_two = len(users[node]) == 2 and not writes[node] and node not in always
-        if has_two and _are_exclusive(*users[node]) and all(k.admits(node) for k in users[node]):
+        are_branches = has_two and _are_exclusive(*users[node])
+        if are_branches and all(k.admits(node, lowered.graph) for k in users[node]):
             for branch in users[node]:
                 take(branch, node)
             continue
@@ -123,7 +144,7 @@ def _group(lowered: Lowered) -> list[_Kernel]:
         guards = {user.when for user in users[node]} | {write.when for write in writes[node]}
         when = guards.pop() if len(guards) == 1 and node not in always else None
         kernel = min(users[node], key=lambda user: user.nodes[0].index, default=None)
-        if kernel is None or kernel.when is not when or not kernel.admits(node):
+        if kernel is None or kernel.when is not when or not kernel.admits(node, lowered.graph):
             kernels.append(kernel := _Kernel([], when))
         take(kernel, node)
         kernel.writes += writes[node]
@@ -167,7 +188,21 @@ def _calls(kernel: _Kernel, in_place: list[Write], lowered: Lowered) -> list[Cal
         _checks(kernel),
         tuple(dict.fromkeys(map(written_by_user, reversed(kernel.nodes)))),
     )
-    return [call]
+    return [_flattened(call) if matmul.is_tall(call.node) else call]
+
+
+def _flattened(call: Call[Tensor]) -> Call[Tensor]:
+    """The same call on views whose leading axes are merged."""
+
+    def flat(x: Tensor) -> Tensor:
+        return views.reshape(x, x.shape[-1:]) if set(x.shape[:-1]) <= {1} else matmul.tall(x)
+
+    with context.setting(context.SOURCE, call.node):
+        a, b = matmul.tall(call.inputs[0]), call.inputs[1]
+        operands, outputs = map(flat, call.operands), map(matmul.tall, call.outputs)
+        return dataclasses.replace(
+            call, node=a @ b, inputs=(a, b), operands=tuple(operands), outputs=tuple(outputs)
+        )
 
 
 def _formula(kernel: _Kernel, results: list[Tensor]) -> tuple[Formula, tuple[Tensor, ...]]:

@@ -17,7 +17,7 @@ from numflow.graph.graph import Graph
 from numflow.graph.node import Node, ancestors, explain, label, operands
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, sources, state
+from numflow.ops import elementwise, indexing, sources, state
 
 
 class Request(NamedTuple):
@@ -32,7 +32,7 @@ class Request(NamedTuple):
 
 class Write(NamedTuple):
     variable: Tensor
-    value: Tensor  # Always a map, so that its kernel can store straight into the variable.
+    value: Tensor  # A map or a put, so that its kernel can store straight into the variable.
     when: Tensor | None  # An int64 word: 1 to write.
 
 
@@ -94,13 +94,13 @@ class Pruned:
     def _find_writes(self) -> dict[Tensor, list[Node]]:
         writes: dict[Tensor, list[Node]] = {}
         for node in self.running:
-            if node.op in (state.ASSIGN, state.ASSIGN_ADD):
+            if node.op in (state.ASSIGN, state.ASSIGN_ADD, state.ASSIGN_ROWS):
                 writes.setdefault(node.inputs[0], []).append(node)
         for variable, nodes in writes.items():  # The user's own way of counting wins.
             writes[variable] = [node for node in nodes if not _is_tick(node)] or nodes
         for variable, (first, *others) in writes.items():
             for other in others:
-                if state.ASSIGN in (first.op, other.op):
+                if {first.op, other.op} != {state.ASSIGN_ADD}:
                     raise InvalidArgumentError(
                         f"The variable {variable.name!r} is written twice in one run; only "
                         f"assign_add can be repeated.\n  by {label(first)} at {first.origin}"
@@ -142,7 +142,10 @@ class _Lowering:
                     self._check(node)
         for variable, writes in pruned.writes.items():
             with context.setting(context.SOURCE, writes[0]):
-                self._write(variable, writes)
+                if writes[0].op is state.ASSIGN_ROWS:
+                    self._write_rows(writes[0])
+                else:
+                    self._write(variable, writes)
         for node in (*pruned.request.targets, *(x for n in pruned.running for x in n.controls)):
             if node.op.kind is not Kind.EFFECT:
                 self.result.targets.append(self.values[node])
@@ -188,7 +191,8 @@ class _Lowering:
 
     def _extent(self, node: Tensor) -> Tensor:
         count = node.inputs[0]
-        [dataset] = [x for x in ancestors([count]) if x.op is state.DRAW]
+        # A count that is not a dataset's is never 0.
+        [dataset] = [x for x in ancestors([count]) if x.op is state.DRAW] or [node]
         extent = self.graph.source(sources.EXTENT, node)
         self.result.extents.append(Extent(extent, count, dataset))
         return extent
@@ -205,6 +209,13 @@ class _Lowering:
         text = node.attrs["message"].rstrip(".").replace("{", "{{").replace("}", "}}")
         ok = elementwise.require(self.values[node.inputs[0]], f"failed: {text}")
         self.result.checks.append(ok)
+
+    def _write_rows(self, write: Node) -> None:
+        slot = self._slot(write.inputs[0])
+        rows, indices, *predicate = (self.values[x] for x in write.inputs[1:])
+        value = indexing.put(self.graph.temporary(rows), self.graph.temporary(indices), slot)
+        when = predicate[0].astype(INT64) if predicate else None
+        self.result.writes.append(Write(slot, value, when))
 
     def _write(self, variable: Tensor, writes: list[Node]) -> None:
         inputs = {node: [self.values[x] for x in node.inputs] for node in writes}

@@ -17,7 +17,7 @@ from numflow.graph.graph import Graph, N
 from numflow.graph.node import operands
 from numflow.graph.op import Kind, Op
 from numflow.graph.tensor import Tensor
-from numflow.ops import scalars, sources, views
+from numflow.ops import matmul, scalars, sources, views
 
 
 class PrimitiveGraph(Graph):
@@ -45,7 +45,10 @@ class PrimitiveGraph(Graph):
         return copy(x) if self._is_index(x) else x
 
     def dense(self, x: Tensor) -> Tensor:
-        return x if self.layouts[x].dense and not self._is_index(x) else copy(x)
+        return x if self.is_dense(x) else copy(x)
+
+    def is_dense(self, x: Tensor) -> bool:
+        return self.layouts[x].dense and not self._is_index(x)
 
     def temporary(self, x: Tensor) -> Tensor:
         """`x` dense in the arena, where no commit can change it."""
@@ -82,6 +85,8 @@ class PrimitiveGraph(Graph):
     def _arranged(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """The tensor's operands in the layouts that its kernel needs."""
         xs, kind = operands(tensor), tensor.op.kind
+        if matmul.is_tall(tensor):
+            return self.dense(xs[0]), self.stored(xs[1])
         if kind is Kind.MATMUL:
             return tuple(map(self.stored, xs))
         regroups = tensor.op is views.RESHAPE and not views.only_moves_units(

@@ -10,6 +10,7 @@ from numflow.graph.node import Node, Operation
 from numflow.graph.tensor import Tensor
 from numflow.hooks.spec import Hook
 from numflow.ops import elementwise, reductions, state
+from numflow.runtime.accumulators.sparse import IndexedSlices
 from numflow.runtime.session import Session
 
 
@@ -48,13 +49,14 @@ class NanGuard(Hook):
         return {"_checks": {}}
 
 
-def _update_checks(pairs: Sequence[tuple[Tensor, Tensor]], loss: Tensor | None) -> Iterator[Node]:
+def _update_checks(pairs: Sequence[tuple[Any, Tensor]], loss: Tensor | None) -> Iterator[Node]:
     # A bad loss spoils the gradients, which may be computed first. It is the one to name.
     is_excused: Any = False
     if loss is not None:
         is_excused = ~reductions.all(is_finite := elementwise.isfinite(loss))
         yield _check(loss, f"The loss {loss.name!r}", is_finite)
-    for gradient, variable in pairs:
+    for given, variable in pairs:
+        gradient = given.values if isinstance(given, IndexedSlices) else given
         is_fine = elementwise.isfinite(gradient) | is_excused
         yield _check(gradient, f"The gradient of {variable.name!r}", is_fine)
 

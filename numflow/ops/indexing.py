@@ -33,7 +33,13 @@ def _scatter(updates: Array, indices: Array, like: Array, axis: int) -> Array:
     return result
 
 
-def _checked(indices: Tensor, x: Tensor, axis: int) -> Tensor:
+def _put(updates: Array, indices: Array, like: Array, axis: int) -> Array:
+    result = np.zeros(like.shape, updates.dtype)
+    result[indices[indices >= 0]] = updates[indices >= 0]
+    return result
+
+
+def checked(indices: Tensor, x: Tensor, axis: int) -> Tensor:
     """`indices` counted from 0. A bad one fails the run, and is 0 until the run stops."""
     indices, size = indices.astype(INT64), sources.size_of(x, axis)
     message = f"got the index {{value}}, which is out of range for axis {axis} of size {{limit}}"
@@ -46,9 +52,22 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0, name: str | None = None) -
     return apply(GATHER, [x, indices], x.dtype, name, axis=axis)
 
 
+def scatter(updates: Tensor, indices: Tensor, like: Tensor, axis: int = 0) -> Tensor:
+    """The gradient of `gather`."""
+    return apply(SCATTER, [updates, indices, like], updates.dtype, axis=axis)
+
+
+def put(updates: Tensor, indices: Tensor, like: Tensor) -> Tensor:
+    """In the shape of `like`, the rows `updates` at `indices`. The other rows are undefined.
+
+    They are never touched, so their number costs nothing. The int64 indices must not be too large.
+    A negative one is skipped, and of repeated ones the last wins.
+    """
+    return apply(PUT, [updates, indices, like], updates.dtype, axis=0)
+
+
 def _checked_scatter(updates: Tensor, indices: Tensor, like: Tensor, axis: int) -> Tensor:
-    inputs = [updates, _checked(indices, like, axis), like]
-    return apply(SCATTER, inputs, updates.dtype, axis=axis)
+    return scatter(updates, checked(indices, like, axis), like, axis)
 
 
 def _take_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
@@ -62,13 +81,14 @@ def _gather_rows(y: Tensor) -> tuple[bool, ...]:
 
 GATHER = Op("gather", Kind.GATHER, _take_shape, np.take, _take_grad, rows=_gather_rows)
 SCATTER = Op("scatter", Kind.SCATTER, _scatter_shape, _scatter, reads=2)
+PUT = Op("put", Kind.SCATTER, _scatter_shape, _put, reads=2)
 TAKE = Op(
     "take",
     Kind.COMPOSITE,
     _take_shape,
     np.take,
     _take_grad,
-    expand=lambda x, indices, axis: gather(x, _checked(indices, x, axis), axis),
+    expand=lambda x, indices, axis: gather(x, checked(indices, x, axis), axis),
 )
 # Zeros in the shape of the third input, with the first added at the indices.
 SCATTER_ADD = Op(

@@ -12,7 +12,7 @@ from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, scalars, sources, views
+from numflow.ops import elementwise, scalars, views
 
 
 def _shape(a: Shape, b: Shape) -> Shape:
@@ -20,8 +20,20 @@ def _shape(a: Shape, b: Shape) -> Shape:
     return (*shapes.broadcast(a[:-2], b[:-2]), a[-2], b[-1])
 
 
+def is_tall(y: Tensor) -> bool:
+    """Whether `y` is a stack of matrices times one matrix, which runs as a single product."""
+    return y.op is MATMUL and y.ndim > 2 and y.inputs[1].ndim == 2 and all(y.inputs[1].shape)
+
+
+def tall(x: Tensor) -> Tensor:
+    """A stack of matrices as one."""
+    return views.reshape(x, (-1, x.shape[-1]))
+
+
 def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     a, b = y.inputs
+    if i == 1 and is_tall(y):  # One product, and not a sum of many.
+        return tall(a).T @ tall(dy)
     return dy @ views.swapaxes(b, -1, -2) if i == 0 else views.swapaxes(a, -1, -2) @ dy
 
 
@@ -48,8 +60,4 @@ def matmul(a: Any, b: Any, *, name: str | None = None) -> Tensor:
         return views.squeeze(a @ views.expand_dims(b, 1), -1, name=name)
     if a.ndim == 1:
         return views.squeeze(views.expand_dims(a, 0) @ b, -2, name=name)
-    if a.ndim > 2 and b.ndim == 2 and a.shape[-1] and b.shape[-1]:
-        # One tall product, so that the gradient for `b` is one product too and not a sum of many.
-        tall = views.reshape(a, (-1, a.shape[-1])) @ b
-        return views.reshape(tall, (*sources.shape(a)[:-1], b.shape[-1]), name=name)
     return apply(MATMUL, [a, b], a.dtype, name)

@@ -140,6 +140,19 @@ def log_softmax(x: Any, axis: int = -1, *, name: str | None = None) -> Tensor:
     return _normalize(LOG_SOFTMAX, x, axis, name)
 
 
+def _check_labels(what: str, name: str | None, logits: Tensor, labels: Tensor) -> None:
+    with checking(what, name, logits, labels):
+        if labels.dtype.kind not in "iub":
+            raise Mismatch("labels must be integers, the number of each example's class")
+        _per_example(logits.shape, labels.shape)
+
+
+def label_mask(what: str, logits: Tensor, labels: Tensor) -> Tensor:
+    """True at each example's label, in the shape of `logits`. Errors name the caller `what`."""
+    _check_labels(what, None, logits, labels)
+    return apply(LABEL_MASK, [labels, logits], BOOL)
+
+
 def softmax_cross_entropy(logits: Any, labels: Any, *, name: str | None = None) -> Tensor:
     """`-log_softmax(logits)` at the integer `labels`: one value per example.
 
@@ -147,7 +160,5 @@ def softmax_cross_entropy(logits: Any, labels: Any, *, name: str | None = None) 
     """
     with context.graph_of([logits, labels]):
         logits, labels = _as_logits(logits), sources.as_tensor(labels)
-    with checking(CROSS_ENTROPY.name, name, logits, labels):
-        if labels.dtype.kind not in "iub":
-            raise Mismatch("labels must be integers, the number of each example's class")
+    _check_labels(CROSS_ENTROPY.name, name, logits, labels)
     return apply(CROSS_ENTROPY, [logits, labels], logits.dtype, name)

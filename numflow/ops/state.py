@@ -32,6 +32,8 @@ ASSIGN_ADD = Op(
     lambda variable, *rest, is_tick=False: variable,
     grad=lambda dy, y, i: dy,
 )
+# Inputs: the variable, rows, their indices as for `indexing.put`, and optionally a predicate.
+ASSIGN_ROWS = Op("assign_rows", Kind.EFFECT, lambda variable, *rest: ())
 # The number of the draw that this run sees. The compiler decides whether the counter advances.
 DRAW = Op("draw", Kind.EFFECT, lambda counter, path: ())
 # Whether the run draws the last batch of one of `datasets`, which are (path, number of batches).
@@ -57,7 +59,7 @@ class Variable(Tensor):
     it was when the run began. Optimizers update the float variables that are `trainable`.
     """
 
-    __slots__ = ("_initial", "trainable")
+    __slots__ = ("_initial", "_is_sparse", "trainable")
 
     def __init__(self, initial: Any, name: str | None = None, trainable: bool = True) -> None:
         graph, blame = context.graph_of([initial]), blaming("variable", optional_name(name))
@@ -69,6 +71,7 @@ class Variable(Tensor):
             raise InvalidArgumentError(blame(f"cannot start from the placeholder {fed[0].name!r}"))
         super().__init__(VARIABLE, (), {}, initial.dtype, initial.shape)
         self._initial, self.trainable = initial, trainable
+        self._is_sparse = False  # Whether optimizers take its gradient row by row.
         scope = context.SCOPE.get()
         graph._add(self, name and scope + name, default_name=scope + "variable")
         graph._state.append(self)
@@ -108,6 +111,16 @@ def write(
     inputs = [variable, value, *([] if when is None else [views.reshape(when.astype(BOOL), ())])]
     node = apply(op, inputs, variable.dtype, name)
     _note_training(graph, node)
+    return node
+
+
+def write_rows(
+    variable: Variable, indices: Tensor, rows: Tensor, when: Tensor | None = None
+) -> Operation:
+    """An operation that stores `rows` at `indices`, in place, and touches no other row."""
+    inputs = (variable, rows, indices, *([] if when is None else [when]))
+    node = context.graph_of(inputs)._add(Operation(ASSIGN_ROWS, inputs, {}), None)
+    _note_training(node.graph, node)
     return node
 
 

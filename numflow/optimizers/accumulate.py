@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +19,9 @@ from numflow.graph.node import Node, Operation, ancestors, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import scalars, sources, state
 from numflow.ops.state import Variable
-from numflow.optimizers.optimizer import Optimizer, Pairs
+from numflow.optimizers.optimizer import Optimizer, Pairs, tensors_of
 from numflow.optimizers.rules import Rule
+from numflow.optimizers.sparse_window import HeldRows
 
 
 class _Window(NamedTuple):
@@ -27,6 +30,7 @@ class _Window(NamedTuple):
     count_: Variable
     weight: Variable
     means: dict[Variable, Variable]
+    rows: dict[Variable, HeldRows]  # For the variables whose gradients are sparse.
     flush: Operation
 
 
@@ -63,7 +67,7 @@ class Accumulate(Optimizer):
         is_number = weight is not None and not isinstance(weight, Tensor)
         self._weight = real("weight", weight) if is_number else weight
         self._drops_remainder = drop_remainder
-        self._windows: dict[frozenset[Variable], _Window] = {}  # For each set of variables.
+        self._windows: dict[frozenset[tuple[Variable, bool]], _Window] = {}
         self._flush: Operation | None = None
 
     @property
@@ -93,28 +97,36 @@ class Accumulate(Optimizer):
 
     def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
         graph = context.graph_of([pairs[0][1], self._weight])
-        roots = [gradient for gradient, _ in pairs]
+        roots = [x for gradient, _ in pairs for x in tensors_of(gradient)]
         weight = self._weight_for(roots, graph)
-        window = self._window([variable for _, variable in pairs], advance_step)
+        window = self._window({w: isinstance(g, Tensor) for g, w in pairs}, advance_step)
         is_full = window.count_ + 1 >= self._every
         ends = is_full | _is_last_batch([*roots, weight], graph)
         is_due = is_full if self._drops_remainder else ends
         # A running mean, unlike a sum, cannot overflow, and the update has nothing to divide.
         total = window.weight + weight
         old, new = (nf.where(part > 0, part / total, 0) for part in (window.weight, weight))
-        means = [(_times(old, window.means[w]) + _times(new, g), w) for g, w in pairs]
         is_held = ~is_due
+        means: Pairs = []
+        holding: list[Node] = []
+        for g, w in pairs:
+            if isinstance(g, Tensor):
+                means.append((mean := _times(old, window.means[w]) + _times(new, g), w))
+                # Each branch has a node of its own, so the gradient's kernel can fuse into both.
+                holding.append(
+                    state.write(state.ASSIGN, window.means[w], _copy(mean), when=is_held)
+                )
+            else:
+                weighted = g._replace(values=_times(weight, g.values))
+                means.append((window.rows[w].mean(total, weighted), w))
+                holding += window.rows[w].add(weighted, is_held, ends)
         return [
             nf.check(
                 nf.isfinite(total) & (weight >= 0), "A weight must be finite and not negative"
             ),
             window.count_.assign(nf.where(ends, 0, window.count_ + 1)),
             window.weight.assign(nf.where(ends, 0, total)),
-            # Each branch has a node of its own, so the gradient's kernel can fuse into both.
-            *(
-                state.write(state.ASSIGN, window.means[w], _copy(mean), when=is_held)
-                for mean, w in means
-            ),
+            *holding,
             *self._optimizer._apply(means, advance_step, is_due),
         ]
 
@@ -129,17 +141,25 @@ class Accumulate(Optimizer):
                 return sources.size_of(node, 0).astype(FLOAT64)
         return sources.scalar(1, FLOAT64, graph)
 
-    def _window(self, variables: list[Variable], advance_step: bool) -> _Window:
-        key = frozenset(variables)
+    def _window(self, is_dense: dict[Variable, bool], advance_step: bool) -> _Window:
+        """Each set of variables has its own."""
+        key = frozenset(is_dense.items())
         if key not in self._windows:
             prefix = f"window_{len(self._windows)}/" if self._windows else ""
             count = self._variable(f"{prefix}count", lambda: np.int64(0))
             weight = self._variable(f"{prefix}weight", lambda: np.float64(0))
-            means = {w: self._zeros_for(w, f"{prefix}mean") for w in variables}
-            held = [(nf.where(weight > 0, mean, 0), w) for w, mean in means.items()]
+
+            def make(w: Variable, role: str, initial: Callable[[], Any]) -> Variable:
+                return self._variable(f"{w.name}/{prefix}{role}", initial)
+
+            means = {w: self._zeros_for(w, f"{prefix}mean") for w in is_dense if is_dense[w]}
+            rows = {w: HeldRows(w, functools.partial(make, w)) for w in is_dense if w not in means}
+            held: Pairs = [(nf.where(weight > 0, mean, 0), w) for w, mean in means.items()]
+            held += [(kept.mean(weight), w) for w, kept in rows.items()]
             update = self._optimizer._apply(held, advance_step, count > 0)
-            flush = nf.group(update, count.assign(0), weight.assign(0))
-            self._windows[key] = _Window(count, weight, means, flush)
+            totals = count, weight, *(kept.count for kept in rows.values())
+            flush = nf.group(update, [total.assign(0) for total in totals])
+            self._windows[key] = _Window(count, weight, means, rows, flush)
             self._flush = nf.group([window.flush for window in self._windows.values()])
         return self._windows[key]
 

@@ -17,8 +17,11 @@ from numflow.graph.graph import Graph
 from numflow.graph.node import Node, Operation, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops.state import Variable
+from numflow.optimizers import sparse
+from numflow.runtime.accumulators.sparse import IndexedSlices
 
-Pairs = list[tuple[Tensor, Variable]]
+Gradient = Tensor | IndexedSlices
+Pairs = list[tuple[Gradient, Variable]]
 
 
 class Optimizer(abc.ABC):
@@ -57,7 +60,8 @@ class Optimizer(abc.ABC):
     def compute_gradients(self, loss: Tensor, variables: Iterable[Variable] | None = None) -> Pairs:
         """(gradient, variable) for those of `variables` that `loss` depends on.
 
-        By default they are all the trainable variables of the graph.
+        By default they are all the trainable variables of the graph. The gradient of a sparse
+        embedding is an `IndexedSlices` of tensors.
         """
         if not isinstance(loss, Tensor):
             raise InvalidArgumentError(f"The loss must be a tensor, not {loss!r}.")
@@ -72,7 +76,11 @@ class Optimizer(abc.ABC):
             )
         unique = list(dict.fromkeys([variables] if isinstance(variables, Variable) else variables))
         found = zip(nf.gradients(loss, unique), unique, strict=True)
-        pairs = [(gradient, variable) for gradient, variable in found if gradient is not None]
+        pairs: Pairs = [
+            (sparse.as_slices(g, w) if isinstance(w, Variable) and w._is_sparse else g, w)
+            for g, w in found
+            if g is not None
+        ]
         if not pairs:
             raise InvalidArgumentError(explain(loss, "depends on none of the variables to train"))
         self.loss = loss
@@ -85,7 +93,10 @@ class Optimizer(abc.ABC):
         advance_step: bool = True,
         name: str | None = None,
     ) -> Operation:
-        """An operation that updates each variable, and by default advances the global step."""
+        """An operation that updates each variable, and by default advances the global step.
+
+        An `IndexedSlices` updates only its rows, of the variable and of the optimizer's state.
+        """
         blame, pairs = blaming(type(self).__name__, name), list(pairs)
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise InvalidArgumentError(blame("takes (gradient, variable) pairs"))
@@ -95,7 +106,7 @@ class Optimizer(abc.ABC):
         for _, variable in pairs:
             if not isinstance(variable, Variable) or variable.dtype.kind != "f":
                 raise InvalidArgumentError(blame(f"updates float variables, not {variable!r}"))
-        graph = context.graph_of([item for pair in pairs for item in pair])
+        graph = context.graph_of(x for g, w in pairs for x in (*tensors_of(g), w))
         with graph, context.setting(context.SCOPE, f"{self._join(graph)}/"):
             checked = [(_checked(gradient, variable), variable) for gradient, variable in pairs]
             effects = self._apply(checked, advance_step)
@@ -132,7 +143,13 @@ class Optimizer(abc.ABC):
         return self._variable(f"{variable.name}/{role}", lambda: nf.zeros_like(variable))
 
 
-def _checked(value: Any, variable: Variable) -> Tensor:
+def tensors_of(gradient: Gradient) -> tuple[Tensor, ...]:
+    return gradient[:2] if isinstance(gradient, IndexedSlices) else (gradient,)
+
+
+def _checked(value: Any, variable: Variable) -> Gradient:
+    if isinstance(value, IndexedSlices):
+        return sparse.checked(value, variable)
     gradient = nf.cast(value, variable.dtype)
     sizes = zip(gradient.shape, variable.shape, strict=False)
     if gradient.ndim != variable.ndim or any(have not in (None, want) for have, want in sizes):

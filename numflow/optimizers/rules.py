@@ -6,7 +6,7 @@ import abc
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numflow as nf
@@ -18,10 +18,12 @@ from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import state
 from numflow.ops.state import Variable
+from numflow.optimizers import sparse
 from numflow.optimizers.optimizer import Optimizer, Pairs
 
 LearningRate = float | Tensor | Callable[[Tensor], Any]
-Updates = list[tuple[Variable, Tensor]]
+Reader = Callable[[Variable], Tensor]
+Updates = Iterator[tuple[Variable, Tensor]]
 
 
 class Rule(Optimizer):
@@ -42,8 +44,11 @@ class Rule(Optimizer):
             raise InvalidArgumentError("clip_norm must be above 0; None turns clipping off.")
 
     @abc.abstractmethod
-    def _update(self, pairs: Pairs, rate: Tensor) -> Updates:
-        """The new values after one step. `rate` is a float64 scalar."""
+    def _update(self, g: Tensor, w: Variable, old: Reader, rate: Tensor) -> Updates:
+        """The new values of `w` and of its state. `rate` is a float64 scalar.
+
+        `old` gives the part of a variable that `g` is for: all of it, or some rows.
+        """
 
     def _counters(self) -> list[Variable]:
         """The rule's own counts of its updates."""
@@ -53,12 +58,15 @@ class Rule(Optimizer):
         """With `when`, runs where that boolean is false skip all of the work."""
         graph = pairs[0][1].graph
         with context.setting(context.SCOPE, f"{self._join(graph)}/"):
-            updates = self._update(self._clipped(pairs), self._rate(graph))
-            counters = [*self._counters(), *([graph.global_step] if advance_step else [])]
-            return [
-                *(state.write(state.ASSIGN, old, new, when=when) for old, new in updates),
-                *(state.tick(counter, when) for counter in counters),
+            gradients = [g if isinstance(g, Tensor) else sparse.summed(g, w) for g, w in pairs]
+            scale, rate = self._clipping(gradients), self._rate(graph)
+            writes = [
+                write
+                for gradient, (_, w) in zip(gradients, pairs, strict=True)
+                for write in self._writes(gradient, w, scale, rate, when)
             ]
+            counters = [*self._counters(), *([graph.global_step] if advance_step else [])]
+            return [*writes, *(state.tick(counter, when) for counter in counters)]
 
     def _rate(self, graph: Graph) -> Tensor:
         given = self.learning_rate
@@ -68,14 +76,35 @@ class Rule(Optimizer):
             raise InvalidArgumentError(explain(rate, complaint))
         return rate * self.lr_scale
 
-    def _clipped(self, pairs: Pairs) -> Pairs:
+    def _clipping(self, gradients: list[Tensor | sparse.Rows]) -> Tensor | None:
+        """What to scale the gradients by."""
         if self.clip_norm is None:
-            return pairs
+            return None
+        once = [
+            g if isinstance(g, Tensor) else nf.where(sparse.by_row(g.counts, g.sums), g.sums, 0)
+            for g in gradients
+        ]
         # In float64, because the gradients that need clipping most would overflow when squared.
-        squares = [nf.sum(nf.square(gradient.astype("float64"))) for gradient, _ in pairs]
+        squares = [nf.sum(nf.square(gradient.astype("float64"))) for gradient in once]
         norm = nf.sqrt(functools.reduce(operator.add, squares))
-        scale = self.clip_norm / nf.maximum(norm, self.clip_norm)
-        return [(gradient * scale.astype(w.dtype), w) for gradient, w in pairs]
+        return self.clip_norm / nf.maximum(norm, self.clip_norm)
+
+    def _writes(
+        self,
+        gradient: Tensor | sparse.Rows,
+        w: Variable,
+        scale: Tensor | None,
+        rate: Tensor,
+        when: Tensor | None,
+    ) -> Iterator[Node]:
+        g = gradient if isinstance(gradient, Tensor) else gradient.sums
+        g = g if scale is None else g * scale.astype(w.dtype)
+        if isinstance(gradient, Tensor):
+            for variable, new in self._update(g, w, lambda whole: whole, rate):
+                yield state.write(state.ASSIGN, variable, new, when=when)
+        else:
+            for variable, new in self._update(g, w, gradient.of, rate):
+                yield state.write_rows(variable, gradient.indices, new, when)
 
 
 class SGD(Rule):
@@ -92,15 +121,11 @@ class SGD(Rule):
         super().__init__(learning_rate, clip_norm, name)
         self.momentum = real("The momentum", momentum, below=1)
 
-    def _update(self, pairs: Pairs, rate: Tensor) -> Updates:
-        updates = []
-        for gradient, w in pairs:
-            direction = gradient
-            if self.momentum:
-                v = self._zeros_for(w, "velocity")
-                updates.append((v, direction := self.momentum * v + gradient))
-            updates.append((w, w - rate.astype(w.dtype) * direction))
-        return updates
+    def _update(self, g: Tensor, w: Variable, old: Reader, rate: Tensor) -> Updates:
+        if self.momentum:
+            v = self._zeros_for(w, "velocity")
+            yield v, (g := self.momentum * old(v) + g)
+        yield w, old(w) - rate.astype(w.dtype) * g
 
 
 class Adam(Rule):
@@ -126,19 +151,104 @@ class Adam(Rule):
     def _counters(self) -> list[Variable]:
         return [self._variable("step", lambda: 0)]
 
-    def _update(self, pairs: Pairs, rate: Tensor) -> Updates:
+    def _update(self, g: Tensor, w: Variable, old: Reader, rate: Tensor) -> Updates:
         t = self._counters()[0] + 1
         c1, c2 = (-nf.expm1(t.astype("float64") * _log(b)) for b in (self.b1, self.b2))
         # The corrections are folded into two scalars, which leaves one division per element.
-        size, eps = rate * nf.sqrt(c2) / c1, self.eps * nf.sqrt(c2)
-        updates = []
-        for g, w in pairs:
-            m, v = self._zeros_for(w, "m"), self._zeros_for(w, "v")
-            new_m = self.b1 * m + (1 - self.b1) * g
-            new_v = self.b2 * v + (1 - self.b2) * nf.square(g)
-            step = size.astype(w.dtype) * new_m / (nf.sqrt(new_v) + eps.astype(w.dtype))
-            updates += [(m, new_m), (v, new_v), (w, w - step)]
-        return updates
+        size, eps = (x.astype(w.dtype) for x in (rate * nf.sqrt(c2) / c1, self.eps * nf.sqrt(c2)))
+        m, v = self._zeros_for(w, "m"), self._zeros_for(w, "v")
+        yield m, (new_m := self.b1 * old(m) + (1 - self.b1) * g)
+        yield v, (new_v := self.b2 * old(v) + (1 - self.b2) * nf.square(g))
+        yield w, self._decayed(w, old, rate) - size * new_m / (nf.sqrt(new_v) + eps)
+
+    def _decayed(self, w: Variable, old: Reader, rate: Tensor) -> Tensor:
+        return old(w)
+
+
+class AdamW(Adam):
+    """`Adam` from w (1 - rate weight_decay) in place of w.
+
+    `decays` is a function that says which variables decay, such as `lambda w: w.ndim > 1`. By
+    default all do.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+        *,
+        weight_decay: float = 0.01,
+        decays: Callable[[Variable], bool] | None = None,
+        clip_norm: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(learning_rate, b1, b2, eps, clip_norm=clip_norm, name=name)
+        if not (decays is None or callable(decays)):
+            raise InvalidArgumentError(f"decays must be a function of a variable, not {decays!r}.")
+        self.weight_decay, self.decays = real("weight_decay", weight_decay), decays
+
+    def _decayed(self, w: Variable, old: Reader, rate: Tensor) -> Tensor:
+        if self.decays is not None and not self.decays(w):
+            return old(w)
+        return old(w) * (1 - rate * self.weight_decay).astype(w.dtype)
+
+
+class RMSProp(Rule):
+    """s' = decay s + (1 - decay) g²;  v' = momentum v + g / (sqrt(s') + eps);  w' = w - rate v'.
+
+    With `centered`, m' = decay m + (1 - decay) g, and the root is that of s' - m'².
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        *,
+        decay: float = 0.99,
+        eps: float = 1e-8,
+        momentum: float = 0.0,
+        centered: bool = False,
+        clip_norm: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(learning_rate, clip_norm, name)
+        self.decay, self.eps = real("decay", decay, below=1), real("eps", eps)
+        self.momentum, self.centered = real("The momentum", momentum, below=1), centered
+
+    def _update(self, g: Tensor, w: Variable, old: Reader, rate: Tensor) -> Updates:
+        s = self._zeros_for(w, "square")
+        yield s, (spread := self.decay * old(s) + (1 - self.decay) * nf.square(g))
+        if self.centered:
+            m = self._zeros_for(w, "m")
+            yield m, (mean := self.decay * old(m) + (1 - self.decay) * g)
+            spread = nf.maximum(spread - nf.square(mean), 0)  # Rounding can take it below 0.
+        direction = g / (nf.sqrt(spread) + self.eps)
+        if self.momentum:
+            v = self._zeros_for(w, "velocity")
+            yield v, (direction := self.momentum * old(v) + direction)
+        yield w, old(w) - rate.astype(w.dtype) * direction
+
+
+class Adagrad(Rule):
+    """s' = s + g²;  w' = w - rate g / (sqrt(s') + eps).  s starts at `initial_sum`."""
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        *,
+        initial_sum: float = 0.0,
+        eps: float = 1e-10,
+        clip_norm: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(learning_rate, clip_norm, name)
+        self.initial_sum, self.eps = real("initial_sum", initial_sum), real("eps", eps)
+
+    def _update(self, g: Tensor, w: Variable, old: Reader, rate: Tensor) -> Updates:
+        s = self._variable(f"{w.name}/square", lambda: nf.zeros_like(w) + self.initial_sum)
+        yield s, (total := old(s) + nf.square(g))
+        yield w, old(w) - rate.astype(w.dtype) * g / (nf.sqrt(total) + self.eps)
 
 
 def _log(decay: float) -> float:

@@ -1,0 +1,92 @@
+"""Gradients that name only some rows of a variable, at a cost that follows those rows.
+
+Inside the optimizers, the index -1 is padding: its row of values is ignored.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+import numflow as nf
+from numflow.errors import InvalidArgumentError
+from numflow.graph.build import blaming
+from numflow.graph.node import explain
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import elementwise, indexing, scalars, sources
+from numflow.ops.state import Variable
+from numflow.runtime.accumulators.sparse import IndexedSlices
+
+
+def slices(indices: Tensor, values: Tensor, variable: Variable) -> IndexedSlices:
+    return IndexedSlices(indices, values, sources.hold(np.array(variable.shape), variable.graph))
+
+
+def as_slices(gradient: Tensor, variable: Variable) -> Tensor | IndexedSlices:
+    """The rows of `gradient`, if `variable` was only ever looked up along its first axis."""
+    indices, values, pending = [], [], [gradient]
+    while pending:
+        term = pending.pop()
+        if term.op is scalars.ADD:
+            pending += term.inputs
+        elif term.op is indexing.SCATTER_ADD and term.attrs["axis"] == 0:
+            indices.append(nf.reshape(indexing.checked(term.inputs[1], variable, 0), -1))
+            values.append(nf.reshape(term.inputs[0], (-1, *variable.shape[1:])))
+        else:
+            return gradient
+    all_indices, all_values = (
+        x[0] if len(x) == 1 else nf.concatenate(x) for x in (indices, values)
+    )
+    return slices(all_indices, all_values, variable)
+
+
+def checked(gradient: IndexedSlices, variable: Variable) -> IndexedSlices:
+    """`gradient` as tensors that fit `variable`. An index that is out of range fails the run."""
+    indices, values = sources.as_tensor(gradient.indices), nf.cast(gradient.values, variable.dtype)
+    if indices.ndim != 1 or indices.dtype.kind not in "iu":
+        complaint = f"needs a vector of integers as its indices, not {type_of(indices)}"
+        raise InvalidArgumentError(blaming("The gradient of", variable.name)(complaint))
+    wanted = (*indices.shape, *variable.shape[1:])
+    sizes = zip(values.shape, wanted, strict=False)
+    if values.ndim != variable.ndim or any(None not in pair and len({*pair}) > 1 for pair in sizes):
+        complaint = f"is {type_of(values)}, not rows of {variable!r} for {type_of(indices)}"
+        raise InvalidArgumentError(explain(values, complaint))
+    rows = variable.shape[0]
+    message = "got the index {value}, which is out of range for {limit} rows"
+    ok = elementwise.require((indices >= 0) & (indices < rows), message, indices, rows)
+    values = nf.broadcast_to(values, (*nf.shape(indices), *variable.shape[1:]))
+    return slices(nf.where(ok, indices.astype("int64"), 0), values, variable)
+
+
+class Rows(NamedTuple):
+    """A gradient whose repeated rows are summed. Every repeat has the sum, so they all agree.
+
+    Attributes:
+        last: For each entry, the position of the last one with its index.
+        counts: True at one entry for each row, and never at padding.
+    """
+
+    indices: Tensor
+    sums: Tensor
+    last: Tensor
+    counts: Tensor
+
+    def of(self, variable: Tensor) -> Tensor:
+        """The same rows of `variable`."""
+        return indexing.gather(variable, nf.maximum(self.indices, 0))
+
+
+def summed(gradient: IndexedSlices, variable: Variable) -> Rows:
+    indices, values, _ = gradient
+    positions = sources.positions(indices, 0)
+    # A directory with an entry for each row, and one for padding. Only those named are touched.
+    like = nf.broadcast_to(positions.graph.global_step, (variable.shape[0] or 0) + 1)
+    last = indexing.gather(indexing.put(positions, indices + 1, like), indices + 1)
+    sums = indexing.gather(indexing.scatter(values, last, values), last)
+    return Rows(indices, sums, last, (last == positions) & (indices >= 0))
+
+
+def by_row(x: Tensor, rows: Tensor) -> Tensor:
+    """The vector `x`, in a shape that broadcasts along each of `rows`."""
+    return nf.expand_dims(x, range(1, rows.ndim))
