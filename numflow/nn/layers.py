@@ -12,6 +12,26 @@ from numflow.graph.build import blaming
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import glorot_uniform, variable
 from numflow.nn.layer import Layer
+from numflow.ops.sources import as_tensor
+
+
+def require_floats(layer: Layer) -> None:
+    if layer.dtype.kind != "f":
+        kind = type(layer).__name__
+        raise InvalidArgumentError(f"A {kind} layer's dtype must be a float, not {layer.dtype}.")
+
+
+def width_of(x: Any, built_for: int | None = None) -> int:
+    """The size of the last axis of a layer's input."""
+    tensor = as_tensor(x)
+    width = tensor.shape[-1] if tensor.shape else None
+    if width is None:
+        complaint = f"needs an input whose last axis has a known size, not {type_of(tensor)}"
+    elif built_for not in (None, width):
+        complaint = f"was built for the width {built_for}, and was given {type_of(tensor)}"
+    else:
+        return width
+    raise InvalidArgumentError(blaming("The layer")(complaint))
 
 
 class Dense(Layer):
@@ -32,18 +52,13 @@ class Dense(Layer):
         dtype: Any = "float32",
     ) -> None:
         super().__init__(name=name, dtype=dtype)
-        if self.dtype.kind != "f":
-            raise InvalidArgumentError(f"A Dense layer's dtype must be a float, not {self.dtype}.")
+        require_floats(self)
         self.units, self.use_bias = integer("units", units, 1), use_bias
         self._initial_weights = glorot_uniform if weight_initializer is None else weight_initializer
         self._initial_bias = 0 if bias_initializer is None else bias_initializer
 
     def build(self, x: Any) -> None:
-        x = nf.cast(x, self.dtype)
-        if not x.shape or x.shape[-1] is None:
-            complaint = f"needs an input whose last axis has a known size, not {type_of(x)}"
-            raise InvalidArgumentError(blaming("The layer")(complaint))
-        shape = x.shape[-1], self.units
+        shape = width_of(x), self.units
         self.weights = variable("weights", self._initial_weights, shape, self.dtype)
         self.bias = None
         if self.use_bias:

@@ -1,0 +1,48 @@
+"""Activations that are compositions of scalar functions, and fuse like them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numflow as nf
+from numflow.graph.tensor import Tensor
+from numflow.ops.elementwise import sigmoid
+from numflow.ops.sources import as_tensor
+
+
+def leaky_relu(x: Any, *, slope: float = 0.01, name: str | None = None) -> Tensor:
+    """`x` where it is positive, else `slope * x`."""
+    x = as_tensor(x)
+    return nf.where(x > 0, x, slope * x, name=name)
+
+
+def elu(x: Any, *, alpha: float = 1.0, name: str | None = None) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    x = as_tensor(x)
+    return nf.where(x > 0, x, alpha * nf.expm1(x), name=name)
+
+
+def gelu(x: Any, *, approximate: bool = False, name: str | None = None) -> Tensor:
+    """`x` times the normal distribution function of `x`; with `approximate`, GPT-2's tanh form."""
+    x = as_tensor(x)
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u).
+        share = sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * nf.square(x)))
+    else:
+        share = 0.5 + 0.5 * nf.erf(x * math.sqrt(0.5))
+    return nf.multiply(x, share, name=name)
+
+
+def silu(x: Any, *, name: str | None = None) -> Tensor:
+    """`x * sigmoid(x)`, also known as swish."""
+    x = as_tensor(x)
+    return nf.multiply(x, sigmoid(x), name=name)
+
+
+def softplus(x: Any, *, name: str | None = None) -> Tensor:
+    """`log(1 + exp(x))`, which does not overflow."""
+    x = as_tensor(x)
+    x, is_positive = x * 1.0, x > 0
+    # With `abs` and `relu` in place of these choices, the gradients at 0 would be wrong.
+    rest = nf.log1p(nf.exp(nf.where(is_positive, -x, x)))
+    return nf.add(nf.where(is_positive, x, 0), rest, name=name)

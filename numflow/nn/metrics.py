@@ -1,0 +1,157 @@
+"""Metrics.
+
+The functions give `(values, weights)`, which `hooks.Evaluator`, `weighted_mean` and `Mean` average.
+The classes keep running totals in variables, for what is measured while training or is no mean.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import numflow as nf
+from numflow._arguments import integer, optional_name
+from numflow.graph import context
+from numflow.graph.build import checking
+from numflow.graph.shapes import Mismatch
+from numflow.graph.tensor import Tensor
+from numflow.nn.losses import counted, paired, weights_for
+from numflow.ops import elementwise, indexing, softmax, sources
+from numflow.ops.scalars import chain
+from numflow.ops.state import Variable
+
+__all__ = ["AUC", "ConfusionMatrix", "Mean", "accuracy", "binary_accuracy", "precision", "recall"]
+
+Weighted = tuple[Tensor, Tensor]
+
+
+def _weighted(values: Tensor, weights: Any, counts: Tensor | None = None) -> Weighted:
+    values = values if values.dtype.kind == "f" else values.astype("float32")
+    weights = weights_for(values, 1 if weights is None else weights)
+    return values, weights if counts is None else nf.where(counts, weights, 0)
+
+
+def _classified(what: str, logits: Any, labels: Any, ignore_label: int | None) -> tuple[Any, ...]:
+    """The logits, a mask of each example's label, and which examples count."""
+    with context.graph_of([logits, labels]):
+        logits, labels = sources.as_tensor(logits), sources.as_tensor(labels)
+    labels, counts = counted(labels, ignore_label)
+    return logits, softmax.label_mask(what, logits, labels), counts
+
+
+def accuracy(
+    logits: Any, labels: Any, *, k: int = 1, ignore_label: int | None = None, weights: Any = None
+) -> Weighted:
+    """Whether the label is among the `k` largest logits. The first of a tie wins, and NaN loses."""
+    x, is_label, counts = _classified("accuracy", logits, labels, ignore_label)
+    own = nf.sum(nf.where(is_label, x, 0), -1, keepdims=True)
+    is_earlier = sources.positions(x, -1) < nf.argmax(is_label, -1, keepdims=True)
+    rank = nf.sum(~(is_label | (x < own) | ((x == own) & ~is_earlier)), -1)
+    return _weighted(rank < integer("k", k, 1), weights, counts)
+
+
+def _decided(what: str, scores: Any, targets: Any, threshold: float) -> tuple[Tensor, Tensor]:
+    x, y = paired(what, None, scores, targets)
+    return x > threshold, y > 0.5
+
+
+def binary_accuracy(
+    logits: Any, targets: Any, *, threshold: float = 0.0, weights: Any = None
+) -> Weighted:
+    """Whether `logits > threshold` is the target. For probabilities, give `threshold=0.5`."""
+    said, truth = _decided("binary_accuracy", logits, targets, threshold)
+    return _weighted(said == truth, weights)
+
+
+def precision(
+    logits: Any, targets: Any, *, threshold: float = 0.0, weights: Any = None
+) -> Weighted:
+    """Of the examples with `logits > threshold`, whether the target is 1."""
+    said, truth = _decided("precision", logits, targets, threshold)
+    return _weighted(truth, weights, said)
+
+
+def recall(logits: Any, targets: Any, *, threshold: float = 0.0, weights: Any = None) -> Weighted:
+    """Of the examples whose target is 1, whether `logits > threshold`."""
+    said, truth = _decided("recall", logits, targets, threshold)
+    return _weighted(said, weights, truth)
+
+
+class _Streaming:
+    """Attributes:
+    update: An operation that adds a batch. Run it with the training op, or loop over it.
+    value: The metric of the batches added so far. It reads no data.
+    reset: An operation that forgets them.
+    """
+
+    value: Tensor
+
+    def _keep(self, amounts: Tensor, name: str) -> Variable:
+        """The float64 totals of `amounts`, which checkpoints hold like an optimizer's state."""
+        graph = amounts.graph
+        with graph, context.setting(context.SCOPE, ""):
+            path = graph._paths.claim(name)
+            totals = Variable(np.zeros(amounts.shape), f"{path}/totals", trainable=False)
+        graph._bookkeeping.add(totals)
+        self.update, self.reset = nf.group(totals.assign_add(amounts)), nf.group(totals.assign(0))
+        return totals
+
+
+def _histogram(bins: Tensor, weights: Tensor, size: int) -> Tensor:
+    with bins.graph:
+        return indexing.scatter(weights.astype("float64"), bins, nf.zeros(size))
+
+
+class Mean(_Streaming):
+    """The weighted mean of all elements of `values`; NaN until something has a weight."""
+
+    def __init__(self, values: Any, weights: Any = None, *, name: str | None = None) -> None:
+        with context.graph_of([values, weights]):
+            x, w = _weighted(nf.cast(values, "float64"), weights)
+        sums = nf.concatenate([nf.sum(chain(x, w)), nf.sum(w)], axis=None)
+        totals = self._keep(sums, optional_name(name) or "mean")
+        self.value = totals[0] / totals[1]
+
+
+class ConfusionMatrix(_Streaming):
+    """The weight of the examples of each label (rows) and largest logit (columns)."""
+
+    def __init__(
+        self,
+        logits: Any,
+        labels: Any,
+        *,
+        ignore_label: int | None = None,
+        weights: Any = None,
+        name: str | None = None,
+    ) -> None:
+        x, is_label, counts = _classified("ConfusionMatrix", logits, labels, ignore_label)
+        with checking("ConfusionMatrix", name, x):
+            if (classes := x.shape[-1]) is None:
+                raise Mismatch("the number of classes must be known")
+        cells = nf.argmax(is_label, -1) * classes + nf.argmax(x, -1)
+        amounts = _histogram(cells, _weighted(cells, weights, counts)[1], classes**2)
+        name = optional_name(name) or "confusion_matrix"
+        self.value = self._keep(amounts.reshape(classes, classes), name)
+
+
+class AUC(_Streaming):
+    """The area under the ROC curve. Logits tie if their sigmoids share one of `bins` equal bins."""
+
+    def __init__(
+        self,
+        logits: Any,
+        targets: Any,
+        *,
+        bins: int = 1000,
+        weights: Any = None,
+        name: str | None = None,
+    ) -> None:
+        x, y = paired("AUC", name, logits, targets)
+        bins = integer("bins", bins, 1)
+        places = nf.minimum((elementwise.sigmoid(x) * bins).astype("int64"), bins - 1)
+        amounts = _histogram(places + bins * (y > 0.5), _weighted(x, weights)[1], 2 * bins)
+        negatives, positives = self._keep(amounts.reshape(2, bins), optional_name(name) or "auc")
+        beaten = nf.cumsum(negatives) - negatives / 2
+        self.value = nf.sum(positives * beaten) / (nf.sum(positives) * nf.sum(negatives))
