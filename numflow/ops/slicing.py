@@ -17,8 +17,8 @@ from numflow.graph.shapes import Mismatch, Shape, Size
 from numflow.graph.tensor import Tensor
 from numflow.ops import elementwise, sources, views
 
-# One entry per axis: a position, which drops the axis, or (start, stop, step).
-Index = tuple[int | tuple[Size, Size, Size], ...]
+Entry = int | tuple[Size, Size, Size]  # A position, which drops the axis, or (start, stop, step).
+Index = tuple[Entry, ...]  # One for each axis.
 WHOLE = (None, None, None)
 # A part whose start is a run-time size refers to all the parts before it, so many join as a tree.
 _MAX_RUN_TIME_PARTS = 32
@@ -94,6 +94,11 @@ def sliced(x: Tensor, index: Index) -> Tensor:
     return apply(SLICE, [x], x.dtype, index=index)
 
 
+def along(x: Tensor, axis: int, entry: Entry) -> Tensor:
+    """`x` indexed on one axis."""
+    return sliced(x, tuple(entry if i == axis else WHOLE for i in range(x.ndim)))
+
+
 def _joined_shape(*xs: Shape, axis: int) -> Shape:
     if any(len(x) != len(xs[0]) for x in xs):
         raise Mismatch("they differ in their number of axes")
@@ -147,8 +152,7 @@ def _parts(whole: Tensor, joined: Tensor, wanted: Iterable[int]) -> list[Tensor]
         inputs = joined.inputs
         return [apply(PART, [whole, *inputs[: i + 1]], whole.dtype, axis=axis) for i in wanted]
     stops = [0, *itertools.accumulate(x.shape[axis] or 0 for x in joined.inputs)]
-    before, after = (WHOLE,) * axis, (WHOLE,) * (whole.ndim - axis - 1)
-    return [sliced(whole, (*before, (stops[i], stops[i + 1], None), *after)) for i in wanted]
+    return [along(whole, axis, (stops[i], stops[i + 1], None)) for i in wanted]
 
 
 CONCATENATE = Op(
@@ -176,3 +180,43 @@ def concatenate(tensors: Iterable[Any], axis: int | None = 0, *, name: str | Non
         starts = range(0, len(xs), _MAX_RUN_TIME_PARTS)
         xs = [concatenate(xs[start : start + _MAX_RUN_TIME_PARTS], axis) for start in starts]
     return apply(CONCATENATE, xs, xs[0].dtype, name, axis=axis)
+
+
+def stack(tensors: Iterable[Any], axis: int = 0, *, name: str | None = None) -> Tensor:
+    """`tensors`, which have one shape, joined along a new axis."""
+    values = list(tensors)
+    with checking("stack", name):
+        if not values:
+            raise Mismatch("it needs at least one tensor")
+    xs = elementwise.promote("stack", *values)
+    with checking("stack", name, *xs):
+        axis = shapes.one_axis(axis, xs[0].ndim + 1)
+        _joined_shape(*((1, *x.shape) for x in xs), axis=0)
+    return concatenate([views.expand_dims(x, axis) for x in xs], axis, name=name)
+
+
+def split(
+    x: Any, indices_or_sections: Any, axis: int = 0, *, name: str | None = None
+) -> list[Tensor]:
+    """`x` cut along `axis`: into a number of equal parts, or before each of a list of positions.
+
+    The parts are named `<name>/0`, `<name>/1` and so on.
+    """
+    x, cuts = sources.as_tensor(x), indices_or_sections
+    with checking("split", name, x):
+        axis = shapes.one_axis(axis, x.ndim)
+        size = x.shape[axis]
+        entries: list[Entry]
+        if isinstance(cuts, list | tuple | range) or getattr(cuts, "ndim", 0) == 1:
+            bounds = [None, *(shapes.whole(cut, "a position") for cut in cuts), None]
+            entries = [(start, stop, None) for start, stop in itertools.pairwise(bounds)]
+        elif (count := shapes.whole(cuts, "the number of parts")) < 1 or (size or 0) % count:
+            raise Mismatch(f"axis {axis} does not divide into {count} equal parts")
+        elif size is None:
+            sizes = sources.shape(x)
+            x = views.reshape(x, (*sizes[:axis], count, -1, *sizes[axis + 1 :]))
+            entries = list(range(count))
+        else:
+            entries = [(i * size // count, (i + 1) * size // count, None) for i in range(count)]
+    parts = [along(x, axis, entry) for entry in entries]
+    return [sources.named(part, name and f"{name}/{i}") for i, part in enumerate(parts)]
