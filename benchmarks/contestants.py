@@ -1,5 +1,7 @@
 """One contestant in a process of its own: `contestants.py INPUTS FAMILY THREADS [SETTING...]`.
 
+The file of inputs is named after its workload.
+
 For each number on standard input it trains that many steps, and answers with the seconds taken, the
 last step's loss and the process's peak memory. A library is imported only by its own contestant.
 """
@@ -10,19 +12,16 @@ import sys
 import time
 from pathlib import Path
 
-from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, read_inputs
+from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, find_workloads, read_inputs
 
 
-def numflow(inputs, threads, settings):
+def numflow(workload, inputs, threads, settings):
     import numflow as nf
 
     with nf.Graph() as graph:
         data = nf.data.Dataset((inputs.features, inputs.labels))
-        h, labels = data.shuffle(SHUFFLE_SEED).repeat().batch(inputs.batches.shape[1]).next()
-        for i, (w, b) in enumerate(zip(*[iter(inputs.parameters)] * 2, strict=True)):
-            layer = nf.nn.Dense(len(b), weight_initializer=w, bias_initializer=b)
-            h = layer(nf.nn.relu(h) if i else h)
-        loss = nf.mean(nf.nn.softmax_cross_entropy(h, labels))
+        batched = data.shuffle(SHUFFLE_SEED).repeat().batch(workload.batch, drop_remainder=True)
+        loss = workload.numflow(inputs.parameters, *batched.next())
         update = nf.optimizers.Adam(RATE, B1, B2, EPS).minimize(loss)
     session = nf.Session(graph, threads=threads)
 
@@ -37,20 +36,19 @@ def numflow(inputs, threads, settings):
     return train
 
 
-def pytorch(inputs, threads, settings):
+def pytorch(workload, inputs, threads, settings):
     import torch
 
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
-    features, labels = torch.from_numpy(inputs.features), torch.from_numpy(inputs.labels).long()
-    batches = list(torch.from_numpy(inputs.batches).long())
-    parameters = [torch.from_numpy(p) for p in inputs.parameters]
+    *data, order = (torch.from_numpy(array) for array in inputs[:3])
+    data = [array if array.is_floating_point() else array.long() for array in data]
+    batches = list(order.long())
+    parameters = workload.pytorch_layout([torch.from_numpy(p) for p in inputs.parameters])
 
     def loss_of(parameters, rows):
-        h = features.index_select(0, rows)
-        for i in range(0, len(parameters), 2):
-            h = torch.addmm(parameters[i + 1], h.relu_() if i else h, parameters[i])
-        return torch.nn.functional.cross_entropy(h, labels.index_select(0, rows))
+        batch = (array.index_select(0, rows) for array in data)
+        return workload.pytorch(parameters, *batch, compiled="eager" not in settings)
 
     if "eager" in settings:
         trainable = [p.requires_grad_() for p in parameters]
@@ -90,7 +88,7 @@ def pytorch(inputs, threads, settings):
     return train
 
 
-def jax(inputs, threads, settings):
+def jax(workload, inputs, threads, settings):
     if "no-ynnpack" in settings:
         os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     import jax
@@ -102,16 +100,11 @@ def jax(inputs, threads, settings):
     adam = optax.adam(RATE, B1, B2, EPS)
     state, layout = jax.tree.flatten((parameters, adam.init(parameters), jax.numpy.int32(0)))
 
-    def loss_of(parameters, h, labels):
-        for i in range(0, len(parameters), 2):
-            h = (jax.nn.relu(h) if i else h) @ parameters[i] + parameters[i + 1]
-        return optax.softmax_cross_entropy_with_integer_labels(h, labels).mean()
-
     def step(state, features, labels, batches):
         parameters, moments, count = layout.unflatten(state)
         rows = batches[count % BATCHES]
         batch = (array.at[rows].get(mode="promise_in_bounds") for array in (features, labels))
-        loss, gradients = jax.value_and_grad(loss_of)(parameters, *batch)
+        loss, gradients = jax.value_and_grad(workload.jax)(parameters, *batch)
         changes, moments = adam.update(gradients, moments)
         return jax.tree.leaves((optax.apply_updates(parameters, changes), moments, count + 1)), loss
 
@@ -143,7 +136,8 @@ def main(path, family, threads, *settings):
     # XLA has no reliable setting for its threads, so everyone is limited by affinity.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-int(threads) :])
     make = {"numflow": numflow, "PyTorch": pytorch, "JAX": jax}[family]
-    train = make(read_inputs(Path(path)), int(threads), settings)
+    workload = find_workloads()[Path(path).stem]
+    train = make(workload, read_inputs(Path(path)), int(threads), settings)
     for line in sys.stdin:
         start = time.perf_counter()
         loss = float(train(int(line)))

@@ -1,4 +1,4 @@
-"""Trains three MLPs in numflow, PyTorch and JAX, side by side. Linux only.
+"""Trains the models in workloads/ in numflow, PyTorch and JAX, side by side. Linux only.
 
 Every setting of every library is a live process. They are timed in shuffled rounds, and a ratio is
 the median of the ratios within a round, because a machine's speed drifts between rounds.
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
-from workloads import WORKLOADS, write_inputs
+from workloads import COLD_START, PER_CALL, STEP, WARM_START, find_workloads, write_inputs
 
 OURS, OURS_PER_CALL = "numflow loop", "numflow per-call"
 # Each entrant is reported at the best of its settings and thread counts.
@@ -31,15 +31,7 @@ ENTRANTS = {
     "JAX jit": ["", "no-ynnpack"],
     "JAX scan": ["", "no-ynnpack", "unrolled", "unrolled no-ynnpack"],
 }
-PER_CALL = "step, one Python call each"
-TARGETS = {
-    ("tiny", "step"): 1.8,
-    ("mnist", "step"): 1.1,
-    ("wide", "step"): 1.0,
-    ("tiny", PER_CALL): 3.0,
-    ("mnist", "first step, warm cache"): 1.5,
-    ("mnist", "first step, empty cache"): 0.4,
-}
+WORKLOADS = find_workloads()
 LOSS_TOLERANCE = 1e-4
 START_ROUNDS = 3
 SETTLE_SECONDS = 0.03  # Lets the last contestant's spinning threads go to sleep.
@@ -159,12 +151,12 @@ def measure(name, entrants, folder, options, console):
     peers = [setting for setting in settings if not setting.entrant.startswith("numflow")]
     stepwise = [setting for setting in peers if "scan" not in setting.entrant]
     ratios = {}
-    for what, ours, rivals in ("step", OURS, peers), (PER_CALL, OURS_PER_CALL, stepwise):
+    for what, ours, rivals in (STEP, OURS, peers), (PER_CALL, OURS_PER_CALL, stepwise):
         if rivals:
             ratios[what] = min(paired_ratio(times[r], times[best[ours]]) for r in rivals)
     if others := [start for entrant, start in starts.items() if not entrant.startswith("numflow")]:
-        ratios["first step, warm cache"] = min(s.warm for s in others) / starts[OURS].warm
-        ratios["first step, empty cache"] = min(s.cold for s in others) / starts[OURS].cold
+        ratios[WARM_START] = min(s.warm for s in others) / starts[OURS].warm
+        ratios[COLD_START] = min(s.cold for s in others) / starts[OURS].cold
     return ratios
 
 
@@ -183,7 +175,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads:
             for what, ratio in measure(name, entrants, Path(folder), options, console).items():
-                target = TARGETS.get((name, what))
+                target = WORKLOADS[name].targets.get(what)
                 verdict = target and f"{target}x, {'met' if ratio >= target else 'MISSED'}"
                 summary.add_row(name, what, f"{ratio:.2f}x", verdict)
     console.print(summary)

@@ -1,0 +1,85 @@
+"""The workloads, and the data, batch order and initial weights that every contestant gets.
+
+Each file here has a dict `WORKLOADS`, from a name to a `Workload`. A file imports numflow, PyTorch
+and JAX only inside the methods that need them, so that no contestant loads another's library.
+"""
+
+import abc
+import importlib
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+ROWS = 16384
+BATCHES = 1024  # The peers cycle through this many batches, drawn beforehand.
+SHUFFLE_SEED = 0
+RATE, B1, B2, EPS = 1e-3, 0.9, 0.999, 1e-8
+
+# What is measured, as the fastest peer's time over numflow's.
+STEP, PER_CALL = "step", "step, one Python call each"
+WARM_START, COLD_START = "first step, warm cache", "first step, empty cache"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(abc.ABC):
+    """A model that Adam trains. `numflow`, `pytorch` and `jax` give the mean loss of one batch."""
+
+    batch: int
+    chunk: int  # Steps timed at once.
+    checked_steps: int  # Few enough that rounding has not yet led the contestants apart.
+    targets: dict[str, float]
+
+    @abc.abstractmethod
+    def arrays(self, random):
+        """Features, labels (one row of each for an example) and the list of initial parameters."""
+
+    @abc.abstractmethod
+    def numflow(self, parameters, features, labels):
+        """Makes variables that start from the arrays `parameters`."""
+
+    @abc.abstractmethod
+    def pytorch(self, parameters, features, labels, compiled):
+        """With `compiled` it runs under `torch.func.grad`, else it is followed by `backward`."""
+
+    @abc.abstractmethod
+    def jax(self, parameters, features, labels): ...
+
+    def pytorch_layout(self, parameters):
+        """The initial parameters as PyTorch likes them best. This is not timed."""
+        return parameters
+
+
+class Inputs(NamedTuple):
+    features: np.ndarray
+    labels: np.ndarray
+    batches: np.ndarray
+    parameters: list[np.ndarray]
+
+
+def find_workloads() -> dict[str, Workload]:
+    files = (
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+    )
+    return {name: workload for file in files for name, workload in file.WORKLOADS.items()}
+
+
+def write_inputs(workload: Workload, path: Path) -> None:
+    import numflow as nf
+
+    features, labels, parameters = workload.arrays(np.random.default_rng(0))
+    with nf.Graph() as graph:
+        numbers = nf.data.Dataset(np.arange(len(features), dtype=np.int32))
+        batched = numbers.shuffle(SHUFFLE_SEED).repeat().batch(workload.batch, drop_remainder=True)
+        rows = batched.next()
+    with nf.Session(graph) as session:
+        batches = np.stack([session.run(rows) for _ in range(BATCHES)])
+    np.savez(path, features, labels, batches, *parameters)
+
+
+def read_inputs(path: Path) -> Inputs:
+    with np.load(path) as file:
+        features, labels, batches, *parameters = file.values()
+    return Inputs(features, labels, batches, parameters)
