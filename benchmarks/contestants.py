@@ -20,7 +20,7 @@ def numflow(workload, inputs, threads, settings):
 
     with nf.Graph() as graph:
         data = nf.data.Dataset((inputs.features, inputs.labels))
-        batched = data.shuffle(SHUFFLE_SEED).repeat().batch(workload.batch, drop_remainder=True)
+        batched = data.shuffle(SHUFFLE_SEED).repeat().batch(workload.batch)
         loss = workload.numflow(inputs.parameters, *batched.next())
         update = nf.optimizers.Adam(RATE, B1, B2, EPS).minimize(loss)
     session = nf.Session(graph, threads=threads)

@@ -72,8 +72,7 @@ def write_inputs(workload: Workload, path: Path) -> None:
     features, labels, parameters = workload.arrays(np.random.default_rng(0))
     with nf.Graph() as graph:
         numbers = nf.data.Dataset(np.arange(len(features), dtype=np.int32))
-        batched = numbers.shuffle(SHUFFLE_SEED).repeat().batch(workload.batch, drop_remainder=True)
-        rows = batched.next()
+        rows = numbers.shuffle(SHUFFLE_SEED).repeat().batch(workload.batch).next()
     with nf.Session(graph) as session:
         batches = np.stack([session.run(rows) for _ in range(BATCHES)])
     np.savez(path, features, labels, batches, *parameters)
