@@ -129,7 +129,8 @@ def test_an_exception_ends_the_native_loop_and_changes_nothing(graph, capfd):
 def test_only_the_lanes_that_hold_data_can_fail():
     @nf.custom_op
     def largest_over(n):
-        assert n != 0
+        if n == 0:
+            raise ZeroDivisionError
         return (2**31 - 1) // n
 
     assert compute(largest_over, np.int32([1, 2, 3])).tolist() == [2**31 - 1, 2**30 - 1, 715827882]

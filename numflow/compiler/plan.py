@@ -44,7 +44,7 @@ class Call(Generic[T]):
     """One kernel launch.
 
     Attributes:
-        kind: MAP, MATMUL, REDUCE, GATHER, SCATTER, PUT or CUSTOM.
+        kind: MAP, MATMUL, REDUCE, GATHER, SCATTER or CUSTOM.
         node: It has the shape of the results and, unless this is a map, the op's attributes.
         inputs: The inputs of `node`, unless this is a map.
         formula: The whole of a map, or the epilogue of a matmul.

@@ -20,7 +20,7 @@ from numflow.graph.build import apply
 from numflow.graph.node import Node, ancestors, explain, operands, written_by_user
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import loops
+from numflow.ops import indexing, loops
 
 
 def refuse_insiders(request: Request) -> None:
@@ -106,7 +106,8 @@ class Scans:
         before: list[Call[Tensor]] = []  # What is kept of a carry, before the step overwrites it.
         after: list[Call[Tensor]] = []
         for x, value in values.items():
-            put = Call(Kind.PUT, x, (value, count.variable), outputs=(x,), sources=origin)
+            node = indexing.put(value, count.variable, x)
+            put = Call(Kind.SCATTER, node, operands(node), outputs=(x,), sources=origin)
             (before if graph.layouts[value].base.op is loops.CARRY else after).append(put)
         body = Lowered(graph, fetches=[*values.values()], writes=writes, checks=[*parts.checks])
         step = *before, *arranged(body), *after, *arranged(Lowered(graph, writes=[count]))

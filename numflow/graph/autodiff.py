@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Reversible
 
 from numflow.errors import InvalidArgumentError
-from numflow.graph import context
+from numflow.graph import context, forward
 from numflow.graph.node import Node, ancestors, explain, operands
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
@@ -29,6 +29,8 @@ def gradients(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
     for x in xs:
         if x in path and x.scans - y.scans:
             raise InvalidArgumentError(explain(x, loops.ESCAPED))
+    if len(xs) == 1 and forward.suits(xs[0], path):
+        return [forward.gradient(y, xs[0], path)]
     with context.setting(context.SOURCE, y):
         totals = {y: sources.full_like(y, 1)}
     walk_back(path, path, totals)

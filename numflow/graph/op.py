@@ -28,7 +28,6 @@ class Kind(enum.Enum):
     SCATTER = enum.auto()
     JOIN = enum.auto()  # Filled by copying into views of it.
     LOOP = enum.auto()  # A scan or one of its results. Its body becomes a stage that repeats.
-    PUT = enum.auto()  # Only a call: it copies a step's result to its row.
     CUSTOM = enum.auto()  # A user's function of whole arrays.
     COMPOSITE = enum.auto()  # Replaced by its definition, after differentiation.
     EFFECT = enum.auto()  # Writes state, or orders ops that do.

@@ -12,8 +12,9 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
 from numflow.graph.dtypes import DType
 from numflow.graph.tensor import Tensor, type_of
+from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer
-from numflow.nn.layers import _variable
+from numflow.nn.layers import require_floats
 from numflow.ops.elementwise import sigmoid, tanh
 from numflow.ops.sources import iota
 
@@ -39,9 +40,7 @@ class _Recurrent(Layer):
         dtype: Any = "float32",
     ) -> None:
         super().__init__(name=name, dtype=dtype)
-        if self.dtype.kind != "f":
-            kind = type(self).__name__
-            raise InvalidArgumentError(f"A {kind} layer's dtype must be a float, not {self.dtype}.")
+        require_floats(self)
         self.units, self.reverse, self.use_bias = integer("units", units, 1), reverse, use_bias
         self.return_sequences, self.return_state = return_sequences, return_state
         self._initializers = weight_initializer, recurrent_initializer, bias_initializer
@@ -50,13 +49,13 @@ class _Recurrent(Layer):
         features, width = self._input(x).shape[2], self._gates * self.units
         weights, recurrent, bias = (self._uniform if i is None else i for i in self._initializers)
         assert features is not None
-        self.weights = _variable("weights", weights, (features, width), self.dtype)
+        self.weights = variable("weights", weights, (features, width), self.dtype)
         shape = self.units, width
-        self.recurrent_weights = _variable("recurrent_weights", recurrent, shape, self.dtype)
+        self.recurrent_weights = variable("recurrent_weights", recurrent, shape, self.dtype)
         self.bias = self.recurrent_bias = None
         if self.use_bias:
-            self.bias = _variable("bias", bias, (width,), self.dtype)
-            self.recurrent_bias = _variable("recurrent_bias", bias, (width,), self.dtype)
+            self.bias = variable("bias", bias, (width,), self.dtype)
+            self.recurrent_bias = variable("recurrent_bias", bias, (width,), self.dtype)
 
     def call(self, x: Any, *, state: Any = None, lengths: Any = None) -> Any:
         """`x` is (batch, time, features). Steps from a row's length on leave its state alone."""
