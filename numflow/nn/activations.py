@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numflow as nf
@@ -21,16 +20,6 @@ def elu(x: Any, *, alpha: float = 1.0, name: str | None = None) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
     x = as_tensor(x)
     return nf.where(x > 0, x, alpha * nf.expm1(x), name=name)
-
-
-def gelu(x: Any, *, approximate: bool = False, name: str | None = None) -> Tensor:
-    """`x` times the normal distribution function of `x`; with `approximate`, GPT-2's tanh form."""
-    x = as_tensor(x)
-    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u).
-        share = sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * nf.square(x)))
-    else:
-        share = 0.5 + 0.5 * nf.erf(x * math.sqrt(0.5))
-    return nf.multiply(x, share, name=name)
 
 
 def silu(x: Any, *, name: str | None = None) -> Tensor:
