@@ -90,6 +90,41 @@ UNSLICE: Op = Op(
 )
 
 
+def _unslices_shape(*xs: Shape, indices: tuple[Index, ...]) -> Shape:
+    for x, index in zip(xs[:-1], indices, strict=True):
+        _unslice_shape(x, xs[-1], index)
+    return xs[-1]
+
+
+def _unslices(*xs: Array, indices: tuple[Index, ...]) -> Any:
+    return sum(_unslice(x, xs[-1], index) for x, index in zip(xs[:-1], indices, strict=True))
+
+
+# The sum of several `UNSLICE`s in the shape of the last input, at the cost of one.
+UNSLICES = Op(
+    "unslices",
+    Kind.JOIN,
+    _unslices_shape,
+    _unslices,
+    lambda dy, y, i: sliced(dy, y.attrs["indices"][i]),
+    reads=-1,
+    pieces=lambda y: [
+        (sources.scalar(0, y.dtype, y.graph), y),
+        *((x, sliced(y, index)) for x, index in zip(y.inputs, y.attrs["indices"], strict=False)),
+    ],
+    adds=True,
+)
+
+
+def add_unslices(terms: Sequence[Tensor]) -> Tensor:
+    """The sum of the gradients of some slices of one tensor."""
+    if len(terms) == 1:
+        return terms[0]
+    inputs = [*(term.inputs[0] for term in terms), terms[0].inputs[1]]
+    indices = tuple(term.attrs["index"] for term in terms)
+    return apply(UNSLICES, inputs, terms[0].dtype, indices=indices)
+
+
 def sliced(x: Tensor, index: Index) -> Tensor:
     return apply(SLICE, [x], x.dtype, index=index)
 
