@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import array
 import math
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -26,6 +27,7 @@ from numflow.graph.op import Kind
 # Rough costs in processor cycles, to decide what is worth sharing among threads.
 _COSTLY = dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos"), 12)
 _COSTLY |= {"divide": 4, "sqrt": 5, "erf": 30, "threefry": 40, "shuffle": 100, "power": 300}
+_CACHED_POINTS = 4096
 
 
 class Context(Protocol):
@@ -95,10 +97,21 @@ class Job:
         arrays = tuple(Strided(old.address, (*[0] * pad, *new)) for old, new in pairs)
         return replace(self, shape=(*[1] * pad, *shape), arrays=arrays)
 
+    def _with_long_rows(self) -> Job:
+        """A map gets as its rows the longest axis of a block that stays in the cache."""
+        last = len(self.shape) - 1
+        near = [a for a in range(last - 1) if math.prod(self.shape[a:]) <= _CACHED_POINTS]
+        rows = max([last - 1, *near], key=self.shape.__getitem__)
+        if self.own_axes or rows == last - 1:
+            return self
+        order = operator.itemgetter(*range(rows), *range(rows + 1, last), rows, last)
+        arrays = tuple(Strided(address, order(strides)) for address, strides in self.arrays)
+        return replace(self, shape=order(self.shape), arrays=arrays)
+
     def launch(self, context: Context, share: int) -> Launch | None:
         if 0 in self.shape:
             return None
-        job = self.merged()
+        job = self.merged()._with_long_rows()
         planes = tuple(Strided(address, strides[-2:]) for address, strides in job.arrays)
         kernel, words = job.prepare(replace(job, shape=job.shape[-2:], arrays=planes), share)
         head = (*job.shape[-2:], *words)

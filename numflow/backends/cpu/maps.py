@@ -9,9 +9,11 @@ import numpy as np
 
 from numflow.backends.cpu import functions
 from numflow.backends.cpu.code import WORD, Code, Matrix
-from numflow.backends.cpu.values import Value, align
+from numflow.backends.cpu.values import Value, align, select
 from numflow.compiler.plan import Formula, Space, View
 from numflow.graph.dtypes import INT64
+
+_MASKING_VECTOR_BYTES = 64  # Processors with vectors this wide store under a mask at no cost.
 
 
 class Access(NamedTuple):
@@ -117,10 +119,25 @@ class _Span:
 
     def store(self, way: Access, matrix: Matrix, value: Value) -> None:
         address = self._address(way, matrix)
-        if way.walk == "dense" or self.lanes == 1:
+        if way.walk != "dense" and self.lanes > 1:
+            self.code.store_strided(address, matrix.column_stride, value, self.count)
+        elif self.count is None or self.code.vector_bytes == _MASKING_VECTOR_BYTES:
             self.code.store(address, value, self.mask)
         else:
-            self.code.store_strided(address, matrix.column_stride, value, self.count)
+            self._store_in_halves(address, value, self.count)
+
+    def _store_in_halves(self, address: Value, value: Value, count: Value) -> None:
+        """One store for each bit of `count`. A masked one costs as much as ten on some processors."""
+        while (half := value.lanes // 2) >= 1:
+            low, high = (
+                value.shuffle(range(start, start + half)) if half > 1 else value.lane(start)
+                for start in (0, half)
+            )
+            has_half = (count & half) != 0
+            with self.code.when(has_half):
+                self.code.store(address, low)
+            address += (count & half) * value.dtype.itemsize
+            value = select(has_half, high, low)
 
     def report(self, fault: Value, number: Value, ok: Value, *quoted: Value) -> None:
         """Record the first failed check of the run, with the values that its message quotes."""
