@@ -5,11 +5,15 @@ Their own options could bring a stale cache, fast-math or a second pool of threa
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+import numpy as np
+
 from numflow.errors import InvalidArgumentError
+from numflow.graph.dtypes import BOOL, casts_within_kind
 from numflow.ops.custom import Variant
 
 
@@ -47,3 +51,25 @@ def refusal(variant: Variant, device: str, reason: object) -> InvalidArgumentErr
         f"The custom op {variant.name} cannot be compiled for {device}: {str(reason).strip()}"
         f"\n  first used at {variant.origin}"
     )
+
+
+def argument_types(variant: Variant, types: Any) -> tuple[Any, ...]:
+    """In the terms of `types`, which is Numba's module or numba-cuda's."""
+    given = variant.inputs if variant.ranks is None else (*variant.inputs, variant.result)
+    numbers = [types.boolean if dtype == BOOL else getattr(types, dtype.name) for dtype in given]
+    if variant.ranks is None:
+        return tuple(numbers)
+    pairs = enumerate(zip(numbers, variant.ranks, strict=True), 1)
+    return tuple(types.Array(*pair, "C", readonly=i < len(given)) for i, pair in pairs)
+
+
+def check_result(variant: Variant, returned: Any) -> None:
+    """`returned` is the type that Numba has inferred."""
+    name = str(getattr(returned, "literal_type", returned))
+    if variant.ranks is not None:
+        if name != "none":
+            raise TypeError(f"it must fill its last argument and return nothing, not {name}.")
+    elif not re.fullmatch(r"bool|(float|u?int)\d+", name):
+        raise TypeError(f"it must return one real number, not {name}.")
+    elif not casts_within_kind(np.dtype(name), variant.result):
+        raise TypeError(f"it returns {name}, not {variant.result}; cast, or give it a dtype.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +31,8 @@ class Dataset:
     The only state is the number of batches drawn: a batch's rows are computed from that.
     """
 
+    _is_stream = False
+
     def __init__(self, arrays: Any, *, name: str | None = None) -> None:
         self._name = optional_name(name) or "dataset"
         self._blame = blame = blaming("The dataset", name)
@@ -46,6 +48,24 @@ class Dataset:
         self._seed: int | None = None
         self._epochs: int | None = 1
         self._batch: int | None = None
+
+    @staticmethod
+    def from_iterable(
+        make_iterable: Callable[[], Iterable[Any]],
+        spec: Any,
+        *,
+        prefetch: int = 2,
+        name: str | None = None,
+    ) -> Dataset:
+        """The batches of `make_iterable()`, which a thread reads up to `prefetch` batches ahead.
+
+        `spec` is `(dtype, shape)` for each array of a batch, nested as the batch is; `None` is a
+        size that may vary. Each epoch, rewind and resume calls `make_iterable` again. The result
+        has `repeat`, `shard` (which takes whole batches) and `next`.
+        """
+        from numflow.data.stream import Stream  # It is a subclass.
+
+        return Stream(make_iterable, spec, prefetch, name)
 
     def shuffle(self, seed: int | None = None) -> Self:
         """The rows in a new order each epoch. Without a `seed`, the session's decides."""
@@ -81,18 +101,7 @@ class Dataset:
         """
         graph = context.graph_of()
         if self not in graph._readers:
-            self._check_size()
-            path = graph._paths.claim(self._name)
-            draw = state.draw(graph, path)
-            rows = self._rows_of(draw, graph, path)
-            graph._unfeedable.update(ancestors([rows]))
-
-            def read(array: Array) -> Tensor:
-                batch = indexing.gather(sources.hold(array, graph), rows)
-                return views.squeeze(batch, 0) if self._batch is None else batch
-
-            with context.setting(context.SCOPE, f"{path}/"):
-                graph._readers[self] = draw, _nest.map_leaves(read, self._arrays)
+            graph._readers[self] = self._join(graph)
         return _nest.map_leaves(lambda tensor: tensor, graph._readers[self][1])
 
     def __repr__(self) -> str:
@@ -108,6 +117,21 @@ class Dataset:
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
+
+    def _join(self, graph: Graph) -> tuple[Tensor, Any]:
+        """Its draw in `graph`, and the batch."""
+        self._check_size()
+        path = graph._paths.claim(self._name)
+        draw = state.draw(graph, path)
+        rows = self._rows_of(draw, graph, path)
+        graph._unfeedable.update(ancestors([rows]))
+
+        def read(array: Array) -> Tensor:
+            batch = indexing.gather(sources.hold(array, graph), rows)
+            return views.squeeze(batch, 0) if self._batch is None else batch
+
+        with context.setting(context.SCOPE, f"{path}/"):
+            return draw, _nest.map_leaves(read, self._arrays)
 
     def _check_size(self) -> None:
         rows = len(self._rows)

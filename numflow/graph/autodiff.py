@@ -9,7 +9,7 @@ from numflow.graph import context, forward
 from numflow.graph.node import Node, ancestors, explain, operands
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import loops, scan, sources, views
+from numflow.ops import loops, scan, slicing, sources, views
 
 
 def gradients(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
@@ -58,7 +58,15 @@ def walk_back(
 ) -> None:
     """Passes the gradients in `totals` back through `nodes`, to their inputs that are on `path`."""
     results: dict[Tensor, dict[Tensor, Tensor]] = {}  # Those of one scan go back together.
+    slices: dict[Tensor, list[Tensor]] = {}  # Added one by one, n of them would cost n wholes.
+
+    def add_slices(x: Tensor) -> None:
+        with context.setting(context.SOURCE, x):
+            add_to(totals, x, slicing.add_unslices(slices.pop(x)))
+
     for node in reversed(nodes):
+        if node in slices:
+            add_slices(node)
         with context.setting(context.SOURCE, node):
             if node in results:
                 for x, total in scan.backward(node, results[node], path):
@@ -68,4 +76,9 @@ def walk_back(
             elif node in totals and node.op.grad:
                 for i, x in enumerate(operands(node)):
                     if x in path and (dx := node.op.grad(totals[node], node, i)) is not None:
-                        add_to(totals, x, dx)
+                        if node.op is slicing.SLICE:
+                            slices.setdefault(x, []).append(dx)
+                        else:
+                            add_to(totals, x, dx)
+    for x in list(slices):  # Those where the walk through a scan's step ends.
+        add_slices(x)

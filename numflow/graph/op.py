@@ -49,6 +49,7 @@ class Op:
         view: `(strides, shape, *input_shapes, **attrs)` gives a view's offset and strides.
         pieces: `(y)` gives a join's copies in order, each as (value, view of `y`).
         scans: `(y)` gives the scans that `y` is inside, if they are not those of what it reads.
+        adds: Whether each piece after the first is added to its view, and not copied there.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Op:
     view: Callable[..., tuple[int | None, Shape]] | None = None
     pieces: Callable[[Tensor], list[tuple[Tensor, Tensor]]] | None = None
     scans: Callable[[Node], frozenset[int]] | None = None
+    adds: bool = False
 
     def __post_init__(self) -> None:
         if REGISTRY.setdefault(self.name, self) is not self:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from numflow import _nest
+from numflow._arguments import INT64_MAX
 from numflow.compiler.lower import Pruned, Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
@@ -60,31 +61,35 @@ class Evaluator(TriggeredHook):
         readers = [(data, *reader) for data, reader in graph._readers.items() if reader[0] in draws]
         if len(readers) > 1:
             raise InvalidArgumentError(f"An Evaluator reads one dataset, not {len(readers)}.")
-        self._batches, self._rows, self._start = 1, None, {}
+        self._batches, self._rows, self._is_last, self._start = 1, None, None, {}
         for dataset, draw, batch in readers:
             if draw in graph._trained:
                 raise InvalidArgumentError(
                     f"The Evaluator's metrics read {dataset!r}, which is training data. Call the "
                     "model on a batch of another Dataset, or feed the batch."
                 )
-            if not dataset.steps_per_epoch:
+            self._batches = INT64_MAX if dataset._is_stream else dataset.steps_per_epoch
+            self._is_last = dataset._is_last(draw, of_epoch=True) if dataset._is_stream else None
+            if not self._batches:
                 raise InvalidArgumentError(f"The Evaluator's {dataset!r} has no batch.")
-            first = _nest.leaves(batch)[0]
-            self._batches, self._start = dataset.steps_per_epoch, {draw.inputs[0]: 0}
+            first, self._start = _nest.leaves(batch)[0], {draw.inputs[0]: 0}
             self._rows = sources.size_of(first, 0) if first.shape[:1] == (None,) else None
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
         totals = np.zeros((len(self._parts), 2))
+        fetches = [self._rows, self._is_last, *self._parts.values()]
         positions = dict(zip(self._counters, session.get(self._counters), strict=True))
         try:
             session.set(self._start)
             with np.errstate(all="ignore"):
                 for _ in range(self._batches):
-                    rows, *batch = session.run([self._rows, *self._parts.values()], self._feeds)
+                    rows, is_last, *batch = session.run(fetches, self._feeds)
                     for total, parts in zip(totals, batch, strict=True):
                         total += _sums(1 if rows is None else rows, *parts)
+                    if is_last:
+                        break
                 means = [float(total / weight) for total, weight in totals]
         finally:
             session.set(positions)
@@ -94,7 +99,7 @@ class Evaluator(TriggeredHook):
         session.report(self.values)
 
     def __getstate__(self) -> dict[str, Any]:
-        found = dict.fromkeys(("_feeds", "_parts", "_counters", "_rows", "_start"))
+        found = dict.fromkeys(("_feeds", "_parts", "_counters", "_rows", "_is_last", "_start"))
         given = {
             "metrics": lookup.as_names(self.metrics),
             "feeds": lookup.keys_as_names(self.feeds),

@@ -21,7 +21,7 @@ def last_step(
     is_regular = len(windows) == len(survey.conditions) <= 1
     if survey.advance and is_regular and (loop is None or len(loop.requests) == 1):
         [(held, every)] = windows or [(0, 1)]
-        for left in _batches_left(engine, survey):
+        for left in (n for n in _batches_left(engine, survey) if n is not None):
             limits.append(engine.step + -(-(held + left) // every) * survey.advance)
     return min(limits, default=None)
 
@@ -32,7 +32,7 @@ def quiet_runs(engine: Engine, survey: Survey) -> int:
     if not windows or len(windows) < len(survey.conditions):
         return 0
     runs = [every - held for held, every in windows]
-    return max(min(runs + _batches_left(engine, survey)) - 1, 0)
+    return max(min(runs + [left or 0 for left in _batches_left(engine, survey)]) - 1, 0)
 
 
 def _windows(engine: Engine, survey: Survey) -> list[tuple[int, int]]:
@@ -41,9 +41,10 @@ def _windows(engine: Engine, survey: Survey) -> list[tuple[int, int]]:
     return [(int(engine.device.read(count.name)), every) for count, every in found]
 
 
-def _batches_left(engine: Engine, survey: Survey) -> list[int]:
+def _batches_left(engine: Engine, survey: Survey) -> list[int | None]:
+    """Of each dataset that has an end. A stream's may come at any time."""
     return [
-        dataset._batches - int(engine.device.read(draw.inputs[0].name))
+        None if dataset._is_stream else dataset._batches - int(engine.device.read(draw.inputs[0].name))
         for dataset, (draw, _) in engine.graph._readers.items()
         if draw in survey.draws and dataset._epochs is not None
     ]

@@ -108,6 +108,12 @@ def _made_in(loop: loops.Builder, results: Sequence[Tensor]) -> list[Node]:
     return [node for node in ancestors(results, edges) if node.index > loop.number]
 
 
+def _has_effect(node: Node) -> bool:
+    if node.op.kind is Kind.HOST:  # But for a stream's batch, which is the same at every step.
+        return not any(x.op is state.DRAW for x in node.inputs)
+    return node.op.kind is Kind.EFFECT and node.op not in (state.CHECK, state.GROUP, state.DRAW)
+
+
 def _checks(loop: loops.Builder, results: Sequence[Tensor]) -> list[Tensor]:
     """The step's `nf.check`s, as tensors. It can have no other effect."""
     checks, nodes = [], _made_in(loop, results)
@@ -117,7 +123,7 @@ def _checks(loop: loops.Builder, results: Sequence[Tensor]) -> list[Tensor]:
             text = node.attrs["message"].rstrip(".").replace("{", "{{").replace("}", "}}")
             with context.setting(context.SOURCE, node):
                 checks.append(elementwise.require(node.inputs[0], f"failed: {text}"))
-        elif node.op.kind is Kind.EFFECT and node.op not in (state.CHECK, state.GROUP, state.DRAW):
+        elif _has_effect(node):
             complaint = "cannot be in the step of a scan; keep the value in the carry"
             raise InvalidArgumentError(explain(node, complaint))
     return checks

@@ -56,52 +56,39 @@ def _array(address: str, shape: str, dtype: np.dtype[Any]) -> str:
 def compile_variant(variant: Variant) -> Any:
     """A `cfunc` that `foreign.py` can call."""
     jit = numba.njit(error_model="numpy", boundscheck=True)
+    inputs, word = callees.argument_types(variant, types), types.int64
     scope = {"np": np, "carray": numba.carray, "pointer": intrinsic(_pointer), "__name__": __name__}
+    scope |= {"result": variant.result.type, "suspect": variant.suspect}
+    names = [f"x{i}" for i in range(len(variant.inputs))]
+    if variant.ranks is None:
+        text, signature = _scalar_entry(variant, names), types.void(word, word)
+    else:
+        text, signature = _array_entry(variant, variant.ranks, names), word(word)
+    exec(text, scope)
     try:
         scope["function"] = function = callees.rebuilt(variant.function, jit)
-        text, signature, attempt = (_scalar if variant.ranks is None else _arrays)(variant, scope)
-        exec(text, scope)
+        function.compile(inputs)
         function.disable_compile()
-        scope["attempt"] = numba.njit([attempt])(scope["attempt"])
+        callees.check_result(variant, function.overloads[inputs].signature.return_type)
+        scope["attempt"] = numba.njit([inputs])(scope["attempt"])
         return numba.cfunc(signature)(scope["entry"])
     except Exception as error:  # Not all that Numba raises is a NumbaError.
         raise callees.refusal(variant, "the CPU", error) from None
 
 
-def _returned(function: Any, inputs: tuple[Any, ...]) -> Any:
-    function.compile(inputs)
-    return function.overloads[inputs].signature.return_type
-
-
-def _scalar(variant: Variant, scope: dict[str, Any]) -> tuple[str, Any, Any]:
-    inputs = tuple(map(numba.from_dtype, variant.inputs))
-    returned = _returned(scope["function"], inputs)
-    if not isinstance(returned, types.Float | types.Integer | types.Boolean):
-        raise TypeError(f"it must return one real number, not {returned}.")
-    if not dtypes.casts_within_kind(np.dtype(str(returned)), variant.result):
-        raise TypeError(f"it returns {returned}, not {variant.result}; cast, or give it a dtype.")
-    scope |= {"result": variant.result.type, "suspect": variant.suspect}
-    names = [f"x{i}" for i in range(len(inputs))]
+def _scalar_entry(variant: Variant, names: list[str]) -> str:
     kinds = enumerate((*variant.inputs, variant.result, dtypes.BOOL))
-    text = _SCALAR.format(
+    return _SCALAR.format(
         names=", ".join(names),
         arrays=", ".join(_array(f"space + lanes * {i * WORD}", "lanes", t) for i, t in kinds),
         elements=", ".join(f"{name}[i]" for name in names),
     )
-    return text, types.void(types.int64, types.int64), inputs
 
 
-def _arrays(variant: Variant, scope: dict[str, Any]) -> tuple[str, Any, Any]:
-    assert variant.ranks is not None
-    kinds, arrays, at = [], [], 0
-    for dtype, rank in zip((*variant.inputs, variant.result), variant.ranks, strict=True):
-        is_input = len(kinds) < len(variant.inputs)
-        kinds.append(types.Array(numba.from_dtype(dtype), rank, "C", readonly=is_input))
+def _array_entry(variant: Variant, ranks: tuple[int, ...], names: list[str]) -> str:
+    arrays, at = [], 0
+    for dtype, rank in zip((*variant.inputs, variant.result), ranks, strict=True):
         shape = "".join(f"words[{at + 1 + axis}], " for axis in range(rank))
         arrays.append(_array(f"words[{at}]", f"({shape})", dtype))
         at += 1 + rank
-    if (returned := _returned(scope["function"], tuple(kinds))) != types.none:
-        raise TypeError(f"it must fill its last argument and return nothing, not {returned}.")
-    names = ", ".join(f"x{i}" for i in range(len(variant.inputs)))
-    text = _ARRAY.format(names=names, words=at, arrays=", ".join(arrays))
-    return text, types.int64(types.int64), tuple(kinds)
+    return _ARRAY.format(names=", ".join(names), words=at, arrays=", ".join(arrays))

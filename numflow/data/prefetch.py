@@ -1,0 +1,193 @@
+"""A session's reader of a stream: the batch of any number, from a thread that runs ahead.
+
+The position is the dataset's counter, as for arrays. Going back, after a rewind or a restore,
+starts the iterable again and skips to the batch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple
+
+from numflow._arguments import integer
+from numflow._memory import Array
+from numflow.errors import DeadlineExceededError
+from numflow.graph.tensor import Tensor
+from numflow.runtime import host
+from numflow.runtime.accumulators.waits import Wait
+from numflow.runtime.engine import Engine
+
+# A look at whether a batch is the last asks for the next, and a failed run goes back by one.
+_KEPT_BEHIND = 2
+CLOSE_SECONDS = 10  # How long closing waits for the user's code to give a batch.
+
+
+class Epoch(NamedTuple):
+    number: int
+    start: int  # The number of its first batch.
+
+
+class Batch(NamedTuple):
+    epoch: Epoch
+    arrays: list[Array]
+
+
+# From an epoch on: each batch's epoch, and a function that makes its arrays.
+Source = Callable[[Epoch], Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]]
+
+
+class _Producer(threading.Thread):
+    """Keeps the batches from `floor` to `ceiling`. It shares no lock with its readers."""
+
+    def __init__(self, source: Source, epoch: Epoch, floor: int, before: _Producer | None) -> None:
+        super().__init__(name="numflow-prefetch", daemon=True)
+        self.batches: dict[int, Batch] = {}
+        self.floor, self.ceiling = floor, floor
+        self.waits: set[Wait] = set()
+        self.error: BaseException | None = None
+        self.is_done = self.is_stopped = self.has_reported = False
+        self._source, self._epoch, self._before = source, epoch, before
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        try:
+            if self._before:  # The user's iterables may share a file or a connection.
+                self._before.join()
+                self._before = None
+            with contextlib.closing(self._source(self._epoch)) as batches:
+                number = self._epoch.start
+                while self._may_make(number) and (found := next(batches, None)):
+                    if number >= self.floor:
+                        self.batches[number] = Batch(found[0], found[1]())
+                        self._wake_readers()
+                    number += 1
+        except BaseException as error:
+            self.error = error
+        self.is_done = True
+        self._wake_readers()
+
+    def move(self, floor: int, ceiling: int) -> None:
+        self.floor, self.ceiling = max(floor, self.floor), max(ceiling, self.ceiling)
+        for number in [n for n in list(self.batches) if n < self.floor]:
+            del self.batches[number]
+        if not self.is_done and self._bell.empty():
+            self._bell.put(None)
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self._bell.put(None)
+        self._wake_readers()
+
+    def _may_make(self, number: int) -> bool:
+        while number > self.ceiling and not self.is_stopped:
+            self._bell.get()
+        return not self.is_stopped
+
+    def _wake_readers(self) -> None:
+        for wait in self.waits.copy():
+            wait.wake()
+
+
+class Reader(host.Resource):
+    """Its callers hold the engine's lock."""
+
+    def __init__(self, engine: Engine, counter: Tensor, source: Source, prefetch: int) -> None:
+        self._lock: Any = engine.lock
+        self._counter, self._source, self._prefetch = counter, source, prefetch
+        self._producer: _Producer | None = None
+        self._stop: Callable[[], Any] = lambda: None
+        self._epoch = Epoch(0, 0)  # A recent one, so that a resume need not read all before it.
+        self._awaited: list[int] = []
+
+    def batch(self, run: host.HostRun, number: int) -> Batch | None:
+        """`None` after the last. After an error from the iterable, the next call starts it anew."""
+        producer = self._await(run, number)
+        if number not in producer.batches and producer.error:
+            producer.has_reported = True
+            raise producer.error
+        return producer.batches.get(number)
+
+    def is_last(self, run: host.HostRun, number: int, of_epoch: bool) -> bool:
+        """An error in making the next batch is for the run that needs that batch."""
+        batch, producer = self.batch(run, number), self._await(run, number + 1)
+        if (following := producer.batches.get(number + 1)) is None:
+            return producer.error is None
+        return of_epoch and batch is not None and following.epoch != batch.epoch
+
+    def state_dict(self) -> dict[str, int]:
+        return self._epoch._asdict()
+
+    def load_state_dict(self, state: Mapping[str, Any], /) -> None:
+        self._epoch = Epoch(*(integer(f"An epoch's {key}", state[key]) for key in Epoch._fields))
+
+    def note_write(self, values: Mapping[Tensor, Any]) -> None:
+        if self._counter in values:
+            self._stop()
+
+    def close(self) -> None:
+        self._stop()
+        if self._producer is None or self._producer is threading.current_thread():
+            return
+        depth = self._lock._release_save()  # The user's generator may be asking for the session.
+        try:
+            self._producer.join(CLOSE_SECONDS)
+        finally:
+            self._lock._acquire_restore(depth)
+        if self._producer.is_alive():
+            message = "A dataset's iterable is blocked; its thread will end when it next yields."
+            warnings.warn(message, stacklevel=2)
+
+    def _await(self, run: host.HostRun, number: int) -> _Producer:
+        """A producer that has the batch, or that ended before it."""
+        self._awaited.append(number)
+        try:
+            while True:
+                producer = self._producer_for(number)
+                producer.move(min(self._awaited) - _KEPT_BEHIND, number + self._prefetch)
+                if number in producer.batches or producer.is_done:
+                    break
+                _wait(run, producer, number)
+        finally:
+            self._awaited.remove(number)
+        if held := list(producer.batches):
+            self._epoch = producer.batches[held[0]].epoch
+        return producer
+
+    def _producer_for(self, number: int) -> _Producer:
+        old = self._producer
+        is_spent = old and old.has_reported and number not in old.batches
+        if old and not (old.is_stopped or is_spent or number < old.floor):
+            return old
+        self._stop()
+        first = min(self._awaited)
+        epoch = self._epoch if self._epoch.start <= first else Epoch(0, 0)
+        producer = _Producer(self._source, epoch, max(first - _KEPT_BEHIND, epoch.start), old)
+        self._stop = weakref.finalize(self, producer.stop)  # Also for a session never closed.
+        producer.start()
+        self._producer = producer
+        return producer
+
+
+def _wait(run: host.HostRun, producer: _Producer, number: int) -> None:
+    wait = Wait(is_take=False, goal=number)
+    try:
+        producer.waits.add(wait)
+        run.canceller.waits.add(wait)
+        with run.waiting(None) as timeout:
+            start = time.monotonic()
+            while not (number in producer.batches or producer.is_done or producer.is_stopped):
+                if error := wait.error or run.canceller.error:
+                    raise error
+                left = None if timeout is None else timeout - (time.monotonic() - start)
+                if left is not None and left <= 0:
+                    raise DeadlineExceededError(f"Batch {number} did not come within {timeout} s.")
+                wait.sleep(left)
+    finally:
+        producer.waits.discard(wait)
+        run.canceller.waits.discard(wait)

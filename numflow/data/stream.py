@@ -1,0 +1,171 @@
+"""Batches from a Python iterable, as host ops that take the number of the draw."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+
+from numflow import _nest
+from numflow._arguments import INT64_MAX, integer, optional_name
+from numflow._memory import Array
+from numflow.data.dataset import Dataset
+from numflow.data.prefetch import Epoch, Reader
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context, dtypes, shapes
+from numflow.graph.dtypes import DType
+from numflow.graph.graph import Graph
+from numflow.graph.origin import caller
+from numflow.graph.shapes import Shape
+from numflow.graph.tensor import Tensor
+from numflow.ops import elementwise, sources, state
+from numflow.runtime import host
+from numflow.runtime.engine import Engine
+from numflow.runtime.executable import end_of_data
+
+
+def _read(run: host.HostRun, node: Tensor, number: Any) -> Array:
+    reader: Reader = run.resource(node)
+    if (batch := reader.batch(run, int(number))) is None:
+        raise end_of_data(node.inputs[0])
+    return batch.arrays[int(node.attrs["column"])]
+
+
+def _is_last(run: host.HostRun, node: Tensor, number: Any) -> np.bool_:
+    return np.bool_(run.resource(node).is_last(run, int(number), node.attrs["of_epoch"]))
+
+
+READ = host.define("stream_read", _read, waits=True, acts=False)
+IS_LAST = host.define("stream_is_last", _is_last, waits=True, acts=False)
+
+
+@dataclass(frozen=True)
+class _Column:
+    dtype: DType
+    shape: Shape
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{shapes.show(self.shape)}"
+
+
+class _Declaration(NamedTuple):
+    """What a session needs to open a reader."""
+
+    stream: Stream
+    counter: Tensor
+
+    @property
+    def _opens_with_session(self) -> bool:
+        return False
+
+    def _open(self, engine: Engine) -> Reader:
+        return Reader(engine, self.counter, self.stream._from, self.stream._prefetch)
+
+
+class Stream(Dataset):
+    """What `Dataset.from_iterable` makes. Its length is not known."""
+
+    _is_stream = True
+
+    def __init__(
+        self, make_iterable: Callable[[], Iterable[Any]], spec: Any, prefetch: int, name: str | None
+    ) -> None:
+        self._name, origin = optional_name(name) or "dataset", caller()
+        self._blame = lambda text: f"The dataset {self._name!r} {text}.\n  built at {origin}"
+        if not callable(make_iterable):
+            complaint = f"needs a function that makes the iterable, not {make_iterable!r}"
+            raise InvalidArgumentError(self._blame(complaint))
+        self._make_iterable, self._spec = make_iterable, self._parsed(spec, 0)
+        self._prefetch = integer("prefetch", prefetch)
+        self._epochs, self._rows = 1, range(INT64_MAX)  # Here the rows are an epoch's batches.
+
+    def shuffle(self, seed: int | None = None) -> Self:
+        self._refuse("cannot be shuffled; shuffle in the iterable")
+
+    def batch(self, n: int, drop_remainder: bool = False) -> Self:
+        self._refuse("is already batched")
+
+    @property
+    def steps_per_epoch(self) -> int:
+        self._refuse("is a stream, whose length is not known")
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self._name!r} from an iterable>"
+
+    def _refuse(self, complaint: str) -> NoReturn:
+        raise InvalidArgumentError(self._blame(complaint))
+
+    def _join(self, graph: Graph) -> tuple[Tensor, Any]:
+        path = graph._paths.claim(self._name)
+        draw, numbers = state.draw(graph, path), itertools.count()
+        graph._resources[path] = _Declaration(self, draw.inputs[0])
+
+        def read(column: _Column) -> Tensor:
+            result = column.dtype, column.shape
+            held = host.build(READ, graph, path, [draw], result, column=next(numbers))
+            return elementwise.identity(held)  # So that a fetch is a copy.
+
+        with context.setting(context.SCOPE, f"{path}/"):
+            return draw, _nest.map_leaves(read, self._spec)
+
+    def _is_last(self, draw: Tensor, *, of_epoch: bool = False) -> Tensor:
+        """A run that needs it waits for the following batch too."""
+        return host.build(IS_LAST, draw.graph, draw.attrs["path"], [draw], of_epoch=of_epoch)
+
+    def _parsed(self, spec: Any, depth: int) -> Any:
+        is_sequence = isinstance(spec, tuple | list)
+        if is_sequence and len(spec) == 2 and not isinstance(spec[0], tuple | list | Mapping):
+            dtype, shape = spec
+            if isinstance(shape, tuple | list) and len(shape) <= shapes.MAX_RANK:
+                sizes = tuple(size if size is None else integer("A size", size) for size in shape)
+                return _Column(dtypes.as_dtype(dtype), sizes)
+        elif (is_sequence or isinstance(spec, Mapping)) and spec and depth < _nest.MAX_DEPTH:
+            if isinstance(spec, Mapping):
+                return {key: self._parsed(item, depth + 1) for key, item in spec.items()}
+            return tuple(self._parsed(item, depth + 1) for item in spec)
+        self._refuse(f"needs a spec of (dtype, shape) pairs, in tuples or dicts, not {spec!r}")
+
+    def _from(self, epoch: Epoch) -> Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]:
+        while self._epochs is None or epoch.number < self._epochs:
+            count, iterator = 0, self._iterator()
+            try:
+                for batch in itertools.islice(iterator, self._rows.start, None, self._rows.step):
+                    yield epoch, functools.partial(self._arrays_of, self._spec, batch, count)
+                    count += 1
+            finally:
+                if isinstance(iterator, Generator):
+                    iterator.close()
+            if not count and self._epochs != 1:
+                self._refuse(f"repeats, but its iterable has no batch in epoch {epoch.number}")
+            epoch = Epoch(epoch.number + 1, epoch.start + count)
+
+    def _iterator(self) -> Iterator[Any]:
+        iterable = self._make_iterable()
+        if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
+            self._refuse(f"has a function that returns {iterable!r}, which is not iterable")
+        return iter(iterable)
+
+    def _arrays_of(self, spec: Any, value: Any, number: int) -> list[Array]:
+        """Copies, because a generator may fill the same arrays again."""
+
+        def blame(complaint: str) -> str:
+            return self._blame(f"expects {spec}, but in batch {number} that {complaint}")
+
+        if isinstance(spec, _Column):
+            array = dtypes.convert(value, spec.dtype, blame)
+            if not shapes.fits(array.shape, spec.shape):
+                raise InvalidArgumentError(blame(f"has the shape {shapes.show(array.shape)}"))
+            return [sources.snapshot(array, blame)]
+        if isinstance(spec, dict) and isinstance(value, Mapping) and spec.keys() <= value.keys():
+            pairs = [(spec[key], value[key]) for key in spec]
+        elif isinstance(spec, tuple) and isinstance(value, tuple | list) and len(spec) == len(value):
+            pairs = list(zip(spec, value, strict=True))
+        else:
+            parts = f" of {list(value)}" if isinstance(value, Mapping) else ""
+            parts = f" of {len(value)}" if isinstance(value, tuple | list) else parts
+            raise InvalidArgumentError(blame(f"is a {type(value).__name__}{parts}"))
+        return [array for pair in pairs for array in self._arrays_of(*pair, number)]
