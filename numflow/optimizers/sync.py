@@ -9,7 +9,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
 from numflow.graph.node import Node, ancestors
 from numflow.graph.tensor import Tensor
-from numflow.optimizers.optimizer import Pairs
+from numflow.optimizers.optimizer import Gradient, Pairs, tensors_of
 from numflow.optimizers.rules import Rule
 from numflow.optimizers.wrapper import Wrapper
 from numflow.runtime import containers, host, replicas
@@ -47,14 +47,16 @@ class SyncReplicas(Wrapper):
         self._container, self._shared_name = container, shared_name
 
     def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
-        gradients, graph = [gradient for gradient, _ in pairs], pairs[0][1].graph
+        gradients, graph = [x for g, _ in pairs for x in tensors_of(g)], pairs[0][1].graph
         path = self._join(graph)
         if self._applied:
             complaint = "can be applied only once; make another for another loss"
             raise InvalidArgumentError(blaming("SyncReplicas", path)(complaint))
-        means = [(nf.placeholder(w.dtype, w.shape), w) for _, w in pairs]
+        means = [(_placeholder_like(g, w), w) for g, w in pairs]
         effects = self._optimizer._apply(means, advance_step)
-        update = Request(graph, (), tuple(effects), tuple(mean for mean, _ in means))
+        update = Request(
+            graph, (), tuple(effects), tuple(x for g, _ in means for x in tensors_of(g))
+        )
         used, written = set(ancestors([*gradients, *effects])), tuple(Pruned(update).writes)
         # A step that the update leaves alone is each worker's own.
         shared = [v for v in graph.variables if v in used and v is not graph.global_step]
@@ -71,3 +73,10 @@ class SyncReplicas(Wrapper):
         inputs = [self._weight_for(gradients, graph), *gradients]
         attrs = {"trains": True, "sets_step": advance_step, "timeout": self._timeout}
         return [host.build(replicas.SYNC, graph, path, inputs, **attrs)]  # type: ignore[arg-type]
+
+
+def _placeholder_like(gradient: Gradient, w: Tensor) -> Gradient:
+    if isinstance(gradient, Tensor):
+        return nf.placeholder(w.dtype, w.shape)
+    indices, rows = nf.placeholder("int64", [None]), nf.placeholder(w.dtype, (None, *w.shape[1:]))
+    return gradient._replace(indices=indices, values=rows)
