@@ -37,6 +37,4 @@ with nf.Session(graph) as session:
         loss, {user: users[:HELD_OUT], item: items[:HELD_OUT], rating: ratings[:HELD_OUT]}
     )
 
-print(
-    f"Held-out RMSE: {error**0.5:.3f}; guessing 0 gives {ratings.std():.3f}, and the noise is {NOISE}"
-)
+print(f"Held-out RMSE: {error**0.5:.3f}; guessing 0 gives {ratings.std():.3f}")
