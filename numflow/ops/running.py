@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numflow import _nest
 from numflow.graph import context
-from numflow.graph.node import Node, ancestors, predecessors
+from numflow.graph.node import Node, ancestors, predecessors, written_by_user
 from numflow.graph.tensor import Tensor
 from numflow.ops import elementwise
 from numflow.ops.state import Variable
@@ -61,5 +61,5 @@ def updates_for(gradients: Any) -> list[Node]:
     if not averages:
         return []
     # A gradient need not read its loss, but it names the loss as its source.
-    used = set(ancestors(roots, lambda n: (*predecessors(n), n.source or n)))
+    used = set(ancestors(roots, lambda n: (*predecessors(n), written_by_user(n))))
     return [update for average in averages for update in average._updates(used)]
