@@ -65,11 +65,26 @@ def test_higher_derivatives_go_through_the_rule_again():
     check_gradients(lambda x: nf.sin(opaque_exp(x)), [0.3, -1.0], order=3)
 
 
+@pytest.mark.parametrize("in_scan", [False, True])
+def test_a_rule_may_check_the_gradient(in_scan):
+    @nf.custom_gradient
+    def watched(x):
+        return x, lambda dy: nf.after(nf.check(dy < 5, "Steep"), dy)
+
+    def slope(x, factor):
+        y = nf.scan(lambda c, _: (watched(c), None), x, length=2)[0] if in_scan else watched(x)
+        return nf.gradients(y * factor, [x])[0]
+
+    assert compute(slope, 1.0, 4.0) == 4
+    with pytest.raises(InvalidArgumentError, match="Steep"):
+        compute(slope, 1.0, 6.0)
+
+
 def test_a_variable_that_is_no_argument_is_an_error_and_not_a_zero(graph):
     x, dense = nf.Variable([[1.0]]), nf.nn.Dense(1)
     y = nf.custom_gradient(lambda x: (dense(x), lambda dy: dy))(x)
     assert nf.gradients(y, [x])[0] is not None
-    with pytest.raises(InvalidArgumentError, match="uses variable 'dense/.*make it an argument"):
+    with pytest.raises(InvalidArgumentError, match=r"uses variable 'dense/.*make it an argument"):
         nf.gradients(y, [dense.weights])
 
 
@@ -108,9 +123,20 @@ def test_custom_ops_have_first_and_second_gradients(rng):
     check_gradients(lambda x: nf.sin(running_sum(x)), rng.standard_normal(4), order=2)
 
 
+@nf.custom_op(shape=lambda flags: ())
+def has_a_run_of_two(flags, out):
+    for i in range(1, len(flags)):
+        out[()] |= flags[i - 1] and flags[i]
+
+
+def test_an_array_op_may_give_a_scalar_and_take_booleans():
+    found = compute(lambda x: (has_a_run_of_two(x), has_a_run_of_two(~x)), [True, False, False])
+    assert found == (False, True)
+
+
 def test_a_missing_gradient_is_an_error_and_not_a_zero(graph):
     x = nf.Variable(1.0)
-    with pytest.raises(InvalidArgumentError, match="checked_root.* has no gradient"):
+    with pytest.raises(InvalidArgumentError, match=r"checked_root.* has no gradient"):
         nf.gradients(checked_root(x), [x])
     assert nf.gradients(nf.stop_gradient(checked_root(x)) * x, [x])[0] is not None
 
@@ -138,9 +164,20 @@ def test_only_the_lanes_that_hold_data_can_fail():
         compute(largest_over, np.int32([1, 0, 3]))
 
 
+def test_a_function_is_never_called_on_a_vectors_spare_lanes():
+    @nf.custom_op
+    def collatz(n):
+        steps = 0
+        while n != 1:  # For ever, from 0.
+            n, steps = 3 * n + 1 if n % 2 else n // 2, steps + 1
+        return steps
+
+    assert compute(collatz, [1, 6, 27]).tolist() == [0, 8, 111]
+
+
 def test_an_array_op_starts_from_zeros_and_cannot_write_out_of_bounds():
     assert_identical([compute(lambda x: count(x[::2]), [3, 9, 3, 9, 0])], [np.int32([1, 0, 0, 2])])
-    with pytest.raises(InvalidArgumentError, match="count.*out of range"):
+    with pytest.raises(InvalidArgumentError, match=r"count.*out of range"):
         compute(count, [1, 4])
 
 

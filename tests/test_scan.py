@@ -84,8 +84,14 @@ def results_of(model, scan, order, device="cpu", run=run_poisoned):
 
 @pytest.mark.parametrize(
     ("model", "order"),
-    [(recurrence, 2), (backwards, 1), (swapping, 1), (nested, 2), (gradient_inside, 1)]
-    + [(with_a_rule, 2)],
+    [
+        (recurrence, 2),
+        (backwards, 1),
+        (swapping, 1),
+        (nested, 2),
+        (gradient_inside, 1),
+        (with_a_rule, 2),
+    ],
 )
 def test_values_and_gradients_are_those_of_the_unrolled_steps(model, order):
     expected = results_of(model, unrolled, order)

@@ -22,6 +22,8 @@ from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
 from numflow.ops import indexing, loops
 
+Part = Call[Tensor] | Stage[Tensor]
+
 
 def refuse_insiders(request: Request) -> None:
     for node in *request.fetches, *request.targets, *request.feeds:
@@ -74,7 +76,7 @@ class Scans:
         """`stages`, with a stage in place of the calls of each scan and of its results."""
         results = [c.node for stage in stages for c in stage.calls() if c.node in self._values]
 
-        def spelt(part: Call[Tensor] | Stage[Tensor]) -> Iterable[Call[Tensor] | Stage[Tensor]]:
+        def spelt(part: Part) -> Iterable[Part]:
             if isinstance(part, Stage) or part.kind is not Kind.LOOP:
                 return [part]
             if part.node.op is not loops.SCAN:
@@ -91,7 +93,7 @@ class Scans:
         def move(value: Tensor, target: Tensor) -> Call[Tensor]:
             return Call(Kind.MAP, target, operands=(value,), outputs=(target,), sources=origin)
 
-        def arranged(body: Lowered) -> list[Stage[Tensor]]:
+        def arranged(body: Lowered) -> list[Part]:
             stages = self.spell_out(arrange(fuse(body), graph.layouts))
             return [  # A carry is no state, so its write is no commit.
                 Stage(Order.SERIAL, stage.body) if stage.order is Order.COMMIT else stage
@@ -103,8 +105,8 @@ class Scans:
             for carry, value in zip(parts.carries, parts.nexts, strict=True)
         )
         values = {x: graph.dense(self._values[x]) for x in results if x.op is loops.STACKED}
-        before: list[Call[Tensor]] = []  # What is kept of a carry, before the step overwrites it.
-        after: list[Call[Tensor]] = []
+        before: list[Part] = []  # What is kept of a carry, before the step overwrites it.
+        after: list[Part] = []
         for x, value in values.items():
             node = indexing.put(value, count.variable, x)
             put = Call(Kind.SCATTER, node, operands(node), outputs=(x,), sources=origin)

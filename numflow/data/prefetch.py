@@ -72,6 +72,11 @@ class _Producer(threading.Thread):
         self.is_done = True
         self._wake_readers()
 
+    def can_answer(self, number: int) -> bool:
+        is_lost = not self.is_alive() and not self.is_done  # In a `fork()`.
+        is_spent = (self.has_reported or is_lost) and number not in self.batches
+        return number >= self.floor and not (self.is_stopped or is_spent)
+
     def move(self, floor: int, ceiling: int) -> None:
         self.floor, self.ceiling = max(floor, self.floor), max(ceiling, self.ceiling)
         for number in [n for n in list(self.batches) if n < self.floor]:
@@ -161,8 +166,7 @@ class Reader(host.Resource):
 
     def _producer_for(self, number: int) -> _Producer:
         old = self._producer
-        is_spent = old and old.has_reported and number not in old.batches
-        if old and not (old.is_stopped or is_spent or number < old.floor):
+        if old and old.can_answer(number):
             return old
         self._stop()
         first = min(self._awaited)

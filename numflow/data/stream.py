@@ -162,7 +162,9 @@ class Stream(Dataset):
             return [sources.snapshot(array, blame)]
         if isinstance(spec, dict) and isinstance(value, Mapping) and spec.keys() <= value.keys():
             pairs = [(spec[key], value[key]) for key in spec]
-        elif isinstance(spec, tuple) and isinstance(value, tuple | list) and len(spec) == len(value):
+        elif (
+            isinstance(spec, tuple) and isinstance(value, tuple | list) and len(spec) == len(value)
+        ):
             pairs = list(zip(spec, value, strict=True))
         else:
             parts = f" of {list(value)}" if isinstance(value, Mapping) else ""

@@ -11,7 +11,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.dtypes import DType
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, ancestors, operands
+from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
 from numflow.graph.op import Op
 from numflow.graph.origin import caller
 from numflow.graph.shapes import MAX_RANK, Mismatch, Shape
@@ -76,15 +76,18 @@ def substitute(
     roots: Sequence[Tensor], changes: Mapping[Tensor, Tensor], is_inside: Callable[[Node], bool]
 ) -> list[Tensor]:
     """`roots`, built again with `changes` to what they come from. Only nodes inside are copied."""
-    new: dict[Node, Tensor] = dict(changes.items())
+    new: dict[Node, Any] = {old: changes[old] for old in changes}
 
     def edges(node: Node) -> tuple[Node, ...]:
-        return node.inputs if is_inside(node) and node not in changes else ()
+        return predecessors(node) if is_inside(node) and node not in changes else ()
 
     for node in ancestors(roots, edges):
-        if isinstance(node, Tensor) and any(x in new for x in edges(node)):
-            inputs = [new.get(x, x) for x in node.inputs]
-            controls = [control for control in node.controls if not control.scans]
-            with context.setting(context.SOURCE, node):
+        if not any(x in new for x in edges(node)):
+            continue
+        inputs, controls = (tuple(new.get(x, x) for x in xs) for xs in (node.inputs, node.controls))
+        with context.setting(context.SOURCE, node):
+            if isinstance(node, Tensor):
                 new[node] = apply(node.op, inputs, node.dtype, controls=controls, **node.attrs)
+            else:
+                new[node] = node.graph._add(Operation(node.op, inputs, node.attrs, controls), None)
     return [new.get(root, root) for root in roots]

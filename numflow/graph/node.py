@@ -23,8 +23,18 @@ class Node:
     `scans` are the numbers of the scans whose steps its value changes with: it is inside those.
     """
 
-    __slots__ = ("attrs", "controls", "inputs", "op", "scans")
-    __slots__ += ("graph", "index", "name", "origin", "source")  # type: ignore[assignment]
+    __slots__ = (
+        "attrs",
+        "controls",
+        "graph",
+        "index",
+        "inputs",
+        "name",
+        "op",
+        "origin",
+        "scans",
+        "source",
+    )
 
     graph: Graph
     name: str

@@ -44,7 +44,9 @@ def _windows(engine: Engine, survey: Survey) -> list[tuple[int, int]]:
 def _batches_left(engine: Engine, survey: Survey) -> list[int | None]:
     """Of each dataset that has an end. A stream's may come at any time."""
     return [
-        None if dataset._is_stream else dataset._batches - int(engine.device.read(draw.inputs[0].name))
+        None
+        if dataset._is_stream
+        else dataset._batches - int(engine.device.read(draw.inputs[0].name))
         for dataset, (draw, _) in engine.graph._readers.items()
         if draw in survey.draws and dataset._epochs is not None
     ]

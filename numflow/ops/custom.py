@@ -43,7 +43,7 @@ class Variant(NamedTuple):
     """
 
     name: str
-    function: FunctionType
+    function: Any
     inputs: tuple[DType, ...]
     result: DType
     ranks: tuple[int, ...] | None

@@ -91,7 +91,7 @@ class Builder:
         return indexing.gather(x, self.step)
 
     def close(
-        self, outputs: Sequence[Tensor], checks: Sequence[Tensor] = (), name: str | None = None
+        self, outputs: Sequence[Tensor], checks: Sequence[Tensor], name: str | None = None
     ) -> Tensor:
         nexts = [self.nexts[carry] for carry in self.firsts]
         inputs = [self.steps, *self.firsts, *self.firsts.values(), *nexts, *checks, *outputs]

@@ -58,11 +58,10 @@ def scan(
             raise InvalidArgumentError(blaming("The step of scan", name)(str(reason))) from None
         results = [*nexts, *_nest.leaves(y)]
         context.graph_of([loop.step, *results])
-        checks = _checks(loop, results)
-        results = _drawing_afresh(loop, [*results, *checks], graph)
+        results = _drawing_afresh(loop, results, graph)
         loop.nexts |= zip(carries, results, strict=False)
-        outputs = results[len(nexts) : len(results) - len(checks)]
-        node = loop.close(outputs, results[len(results) - len(checks) :], name)
+        outputs = results[len(nexts) :]
+        node = loop.close(outputs, _checks(loop, results), name)
         return (
             _nest.refill(initial, (loops.final(node, carry) for carry in carries)),
             _nest.refill(y, (loops.stacked(node, output) for output in outputs)),
@@ -153,7 +152,7 @@ def backward(
         return operands(x) if is_inside(x) else ()
 
     nodes = ancestors([result.inputs[1] for result in gradients], edges)
-    carries = [x for x in forward.carries if x in set(nodes) and x.dtype.kind == "f"]
+    carries = [x for x in nodes if isinstance(x, Tensor) and x in nexts and x.dtype.kind == "f"]
     outer = [x for x in nodes if isinstance(x, Tensor) and x in path and not is_inside(x)]
     body = autodiff.between({*carries, *outer}, nodes)
     # The gradient for a step's row of `xs` is a row too, where others are sums over the steps.
@@ -187,7 +186,7 @@ def backward(
     results = substitute(results, saved | {step: loop.step}, lambda x: step.scans <= x.scans)
     loop.nexts |= zip([*passed.values(), *sums.values()], results, strict=False)
     outputs = results[len(passed) + len(sums) :]
-    back = loop.close(outputs)
+    back = loop.close(outputs, _checks(loop, results))
     return [
         *((firsts[x], loops.final(back, passed[x])) for x in carries if firsts[x] in path),
         *((x, loops.final(back, total)) for x, total in sums.items()),

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 from numflow.backends.cpu.code import WORD, Code
-from numflow.backends.cpu.values import Value, call_external, llvm_type
+from numflow.backends.cpu.values import Value, align, call_external, llvm_type
 from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.tensor import Tensor
 from numflow.ops import custom
+
+SLOT_BYTES = 16 * WORD  # The most lanes, of the widest dtype.
 
 COMPILING = threading.RLock()
 # A child must not inherit a half-made kernel, or Numba's lock held by a thread that is gone.
@@ -53,22 +55,22 @@ def link(kernel: Any) -> None:
             _address(custom.VARIANTS[step.function])
 
 
-def evaluate(code: Code, function: str, arguments: list[Value]) -> Value:
+def evaluate(code: Code, function: str, arguments: list[Value], count: Value | None) -> Value:
     """A vector of results, or whether each came without an exception.
 
-    The lanes go through the stack. The function takes their count and the address of a vector for
-    each input and then one for the results; after those it notes which lanes raised.
+    The function gets a count of lanes and some stack, with a slot for each input, for the results,
+    and for which lanes raised. It never sees the lanes from `count` on: it might not return.
     """
-    variant, lanes = custom.VARIANTS[function], arguments[0].lanes
-    inputs, span = arguments[-len(variant.inputs) :], lanes * WORD
-    space = code.reserve((len(inputs) + 2) * span)
-    results = space + len(inputs) * span
+    variant, arguments = custom.VARIANTS[function], align(*arguments)
+    inputs, lanes = arguments[-len(variant.inputs) :], arguments[0].lanes
+    space = code.reserve((len(inputs) + 2) * SLOT_BYTES)
+    results = space + len(inputs) * SLOT_BYTES
+    used = code.constant(lanes) if count is None or lanes == 1 else count
 
     def call() -> None:
-        for i, value in enumerate(inputs):
-            code.store(space + i * span, value)
-        count = code.constant(lanes)
-        call_external(code.builder, _symbol(variant), ir.VoidType(), count.ir, space.ir)
+        for i, value in enumerate((*inputs, code.constant(0, variant.result, lanes))):
+            code.store(space + i * SLOT_BYTES, value)
+        call_external(code.builder, _symbol(variant), ir.VoidType(), used.ir, space.ir)
 
     if not function.endswith(custom.RETURNS):
         call()
@@ -76,7 +78,7 @@ def evaluate(code: Code, function: str, arguments: list[Value]) -> Value:
     y, ok = arguments[0], code.cell(code.constant(True, BOOL, lanes))
     with code.when((y != y if y.dtype.kind == "f" else y == variant.suspect).any(), likely=False):
         call()
-        ok.set(~code.load(results + span, BOOL, lanes))
+        ok.set(~code.load(results + SLOT_BYTES, BOOL, lanes))
     return ok.get()
 
 

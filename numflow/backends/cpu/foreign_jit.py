@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from numflow.backends import callees
-from numflow.backends.cpu.code import WORD
+from numflow.backends.cpu.foreign import SLOT_BYTES
 from numflow.graph import dtypes
 from numflow.ops.custom import Variant
 
@@ -80,7 +80,7 @@ def _scalar_entry(variant: Variant, names: list[str]) -> str:
     kinds = enumerate((*variant.inputs, variant.result, dtypes.BOOL))
     return _SCALAR.format(
         names=", ".join(names),
-        arrays=", ".join(_array(f"space + lanes * {i * WORD}", "lanes", t) for i, t in kinds),
+        arrays=", ".join(_array(f"space + {i * SLOT_BYTES}", "lanes", t) for i, t in kinds),
         elements=", ".join(f"{name}[i]" for name in names),
     )
 

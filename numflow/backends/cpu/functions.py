@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numflow.backends.cpu import foreign, maths
+from numflow.backends.cpu import maths
 from numflow.backends.cpu.code import Code
 from numflow.backends.cpu.values import UINT32, Value, align, greater, lesser, select
 from numflow.graph.dtypes import BOOL, INT64, DType
-from numflow.ops import custom, hashing
+from numflow.ops import hashing
 
 
 def _is_float(x: Value) -> bool:
@@ -153,8 +153,6 @@ _BRANCHING: dict[str, Callable[..., Value]] = {
 def evaluate(code: Code, function: str, dtype: DType, arguments: list[Value]) -> Value:
     """The scalar function's result. It has one lane if all the arguments do."""
     arguments = align(*arguments)
-    if function in custom.VARIANTS:
-        return foreign.evaluate(code, function, arguments)
     if function in _TYPED:
         return _TYPED[function](arguments[0], dtype)
     if function in _BRANCHING:

@@ -22,26 +22,33 @@ def is_in(kernel: Kernel) -> bool:
 
 
 def _symbol(variant: custom.Variant) -> str:
-    """The name under which kernels find the function. Compiling it alone tells whose fault it is."""
-    from numflow.backends.cuda import jit
+    """The function's name in kernels. It is compiled alone first, so that an error names it."""
+    from numflow.backends.cuda import jit  # First: it knows how to import numba-cuda.
+
+    # isort: split
+    from numba import cuda
+    from numba.cuda import types
+    from numba.cuda.np.numpy_support import carray
 
     def as_device_function(function: FunctionType) -> Any:
-        lines = (x for code in callees.code_in(function.__code__) for x in dis.get_instructions(code))
+        lines = (
+            x for code in callees.code_in(function.__code__) for x in dis.get_instructions(code)
+        )
         if any(line.opname == "RAISE_VARARGS" for line in lines):
             raise TypeError(f"{function.__name__} can raise, and a GPU could not report that.")
-        return jit.cuda.jit(device=True, debug=False)(function)
+        return cuda.jit(device=True, debug=False)(function)
 
     symbol = _PREFIX + hashlib.sha256(variant.name.encode()).hexdigest()[:32]
     if symbol not in jit.NAMES:
         try:
             with jit._old_numpy_names():
                 function = callees.rebuilt(variant.function, as_device_function)
-                inputs = callees.argument_types(variant, jit.types)
-                _, returned = jit.cuda.compile_ptx(function, inputs, device=True, cc=(7, 5))
+                inputs = callees.argument_types(variant, types)
+                _, returned = cuda.compile_ptx(function, inputs, device=True, cc=(7, 5))
             callees.check_result(variant, returned)
         except Exception as error:
             raise callees.refusal(variant, "CUDA", error) from None
-        jit.NAMES[symbol] = function
+        jit.NAMES.update({symbol: function, "carray": carray})
     return symbol
 
 

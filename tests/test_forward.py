@@ -1,0 +1,57 @@
+"""Gradients for a column, which are found forwards, against the reverse walk."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+from support import ROOT, assert_close, calls_of, output_of, plan_for
+
+import numflow as nf
+from numflow.graph import forward
+from numflow.graph.op import Kind
+
+MODELS = {
+    "column": lambda x, w: nf.tanh(nf.tanh(x @ w[:1]) @ w) @ w[:, :1] * x,
+    "joined": lambda x, w: nf.sin(nf.concatenate([x, nf.ones_like(x), x * x], 1) @ w),
+    "views": lambda x, w: nf.exp(((x + w[0]) @ w)[:, 1:, None] @ w[:1]),
+    "guarded": lambda x, w: nf.where(x > 0, nf.log(x), 0) * w[0] @ w,
+    "mixing rows": lambda x, w: nf.tanh((x - nf.mean(x)) * w[0] @ w),
+    "reversed rows": lambda x, w: nf.tanh((x * w[0] @ w)[::-1] * x),
+    "on the right": lambda x, w: nf.tanh(nf.tanh(x @ x.T) @ x * w[0]),
+    "stopped": lambda x, w: nf.tanh(nf.stop_gradient(x) * x * w[0] @ w),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_both_ways_agree_to_the_second_order_and_for_the_weights(graph, rng, monkeypatch, name):
+    x, w = nf.placeholder("float64", (None, 1)), nf.Variable(rng.standard_normal((3, 3)))
+    y, gradient, calls = MODELS[name](x, w), forward.gradient, []
+    monkeypatch.setattr(forward, "gradient", lambda *a: calls.append(a) or gradient(*a))
+
+    def derivatives(xs):
+        first = nf.gradients(y, xs)[0]
+        second = nf.gradients(first, xs)[0]
+        return first, second, *nf.gradients(second * first, [w])
+
+    with nf.Session(graph) as session:
+        found = session.run([derivatives([x]), derivatives([x, w])], {x: [[0.5], [-1], [0], [2]]})
+    assert bool(calls) == (name in ("column", "joined", "views", "guarded"))
+    for actual, expected in zip(*found, strict=True):
+        assert np.isfinite(actual).all()
+        assert_close(actual, expected, ulps=4096)
+
+
+def test_each_order_adds_one_product_to_a_layer_and_two_to_its_gradient(graph):
+    x, dense = nf.random.uniform((8, 1)), nf.nn.Dense
+    u = nf.nn.Sequential(dense(4), nf.tanh, dense(4), nf.tanh)(x)
+    [curvature] = nf.gradients(nf.gradients(u, [x])[0], [x])
+    calls = calls_of(plan_for(nf.optimizers.SGD(1).minimize(nf.sum(curvature))))
+    assert sum(call.kind is Kind.MATMUL and 1 not in call.node.shape for call in calls) == 9
+
+
+def test_the_physics_informed_example_finds_the_stiffness_and_the_motion():
+    output = output_of(sys.executable, ROOT / "examples" / "pinn.py")
+    stiffness, error = map(float, re.findall(r": ([\d.]+)", output))
+    assert stiffness == pytest.approx(36, abs=0.2)
+    assert error < 0.02
