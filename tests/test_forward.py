@@ -15,6 +15,8 @@ MODELS = {
     "column": lambda x, w: nf.tanh(nf.tanh(x @ w[:1]) @ w) @ w[:, :1] * x,
     "joined": lambda x, w: nf.sin(nf.concatenate([x, nf.ones_like(x), x * x], 1) @ w),
     "views": lambda x, w: nf.exp(((x + w[0]) @ w)[:, 1:, None] @ w[:1]),
+    "vector": lambda x, w: nf.sin(nf.sum(nf.tanh(x * w[0] @ w), 1)) * x[:, 0],
+    "rows as columns": lambda x, w: nf.tanh((x * w[0] @ w)[:, 0] * x),
     "guarded": lambda x, w: nf.where(x > 0, nf.log(x), 0) * w[0] @ w,
     "mixing rows": lambda x, w: nf.tanh((x - nf.mean(x)) * w[0] @ w),
     "reversed rows": lambda x, w: nf.tanh((x * w[0] @ w)[::-1] * x),
@@ -36,7 +38,7 @@ def test_both_ways_agree_to_the_second_order_and_for_the_weights(graph, rng, mon
 
     with nf.Session(graph) as session:
         found = session.run([derivatives([x]), derivatives([x, w])], {x: [[0.5], [-1], [0], [2]]})
-    assert bool(calls) == (name in ("column", "joined", "views", "guarded"))
+    assert bool(calls) == (name in ("column", "joined", "views", "vector", "guarded"))
     for actual, expected in zip(*found, strict=True):
         assert np.isfinite(actual).all()
         assert_close(actual, expected, ulps=4096)

@@ -27,8 +27,9 @@ Part = Call[Tensor] | Stage[Tensor]
 
 def refuse_insiders(request: Request) -> None:
     for node in *request.fetches, *request.targets, *request.feeds:
-        if node.scans:
-            raise InvalidArgumentError(explain(node, loops.ESCAPED))
+        if node.scans:  # If it is a group, one of its members says more.
+            culprit = next(x for x in ancestors([node], lambda x: x.controls) if x.scans)
+            raise InvalidArgumentError(explain(culprit, loops.ESCAPED))
 
 
 class Scans:

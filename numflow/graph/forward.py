@@ -28,11 +28,12 @@ def suits(x: Tensor, path: Mapping[Tensor, None]) -> bool:
 def _keeps_rows_apart(y: Tensor, path: Mapping[Tensor, None]) -> bool:
     if y.op is slicing.CONCATENATE:
         return bool(y.attrs["axis"])
-    if y.op.kind not in (Kind.MAP, Kind.MATMUL, Kind.VIEW) or not (y.op.rows and y.op.grad):
+    is_known = y.op.kind in (Kind.MAP, Kind.MATMUL, Kind.VIEW) or y.op is reductions.SUM
+    if not (is_known and y.ndim and y.op.rows and y.op.grad):
         return False
     used = [i for i, x in enumerate(operands(y)) if x in path]
     is_linear_or_map = y.op.kind is Kind.MAP or used == [0]
-    local = y.op.rows(y) if y.ndim > 1 else [False] * len(y.inputs)
+    local = y.op.rows(y)
     return is_linear_or_map and all(local[i] and y.inputs[i].dtype == y.dtype for i in used)
 
 

@@ -51,7 +51,10 @@ def test_outputs_states_and_gradients_agree_in_both_directions(rng, kind, dtype,
             lasts.append(last if kind == "LSTM" else [last])
             for variable in layer.variables:
                 parameters[variable] = getattr(peer, ROLES[variable.name.split("/")[1]] + suffix)
-        ours = [nf.concatenate(ys, 2), *(nf.stack(pair) for pair in zip(*lasts, strict=True))]
+        ours = [
+            nf.concatenate(ys, 2),
+            *(nf.concatenate([a[None], b[None]]) for a, b in zip(*lasts, strict=True)),
+        ]
         loss = sum(nf.sum(t * p) for t, p in zip(ours, projections, strict=True))
         ours += nf.gradients(loss, [*inputs, *parameters])
     assert len(parameters) == len(list(peer.parameters()))
