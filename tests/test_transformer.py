@@ -123,6 +123,17 @@ def test_a_stacks_product_takes_any_broadcast_operand(rng, shape):
     assert_close(actual, a.swapaxes(0, 1) @ b + c.T)
 
 
+def test_a_stacks_product_takes_run_time_widths(graph, rng):
+    values = [rng.standard_normal(s, "float32") for s in ((2, 3, 4), (2, 3, 5), (1, 5))]
+    a, c, d = inputs = [nf.placeholder("float32", [*v.shape[:-1], None]) for v in values]
+    b = nf.Variable(np.ones((4, 5), "float32"))
+    with nf.Session(graph) as session:
+        fetches = [a @ b + c + d, *nf.gradients(a @ b, [b])]
+        y, gradient = session.run(fetches, dict(zip(inputs, values, strict=True)))
+    assert_close(y, values[0].sum(-1, keepdims=True) + values[1] + values[2])
+    assert_close(gradient[:, 0], values[0].sum((0, 1)))
+
+
 def test_more_layers_need_no_more_kernels():
     def formulas(depth):
         with nf.Graph():

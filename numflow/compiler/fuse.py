@@ -200,7 +200,8 @@ def _flattened(call: Call[Tensor]) -> Call[Tensor]:
     """The same call on views whose leading axes are merged."""
 
     def flat(x: Tensor) -> Tensor:
-        return views.reshape(x, x.shape[-1:]) if set(x.shape[:-1]) <= {1} else matmul.tall(x)
+        is_one_row = set(x.shape[:-1]) <= {1}
+        return views.squeeze(x, range(x.ndim - 1)) if is_one_row else matmul.tall(x)
 
     with context.setting(context.SOURCE, call.node):
         a, b = matmul.tall(call.inputs[0]), call.inputs[1]

@@ -12,7 +12,7 @@ from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, scalars, views
+from numflow.ops import elementwise, scalars, sources, views
 
 
 def _shape(a: Shape, b: Shape) -> Shape:
@@ -27,7 +27,7 @@ def is_tall(y: Tensor) -> bool:
 
 def tall(x: Tensor) -> Tensor:
     """A stack of matrices as one."""
-    return views.reshape(x, (-1, x.shape[-1]))
+    return views.reshape(x, (-1, sources.shape(x)[-1]))
 
 
 def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:

@@ -28,7 +28,7 @@ def as_slices(gradient: Tensor, variable: Variable) -> Tensor | IndexedSlices:
     indices, values, pending = [], [], [gradient]
     while pending:
         term = pending.pop()
-        if term.op is scalars.ADD:
+        if term.op is scalars.ADD and all(x.shape == term.shape for x in term.inputs):
             pending += term.inputs
         elif term.op is indexing.SCATTER_ADD and term.attrs["axis"] == 0:
             indices.append(nf.reshape(indexing.checked(term.inputs[1], variable, 0), -1))
