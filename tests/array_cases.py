@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import numflow as nf
 from numflow.graph.build import apply
-from numflow.ops import convolution, slicing, windows
+from numflow.ops import convolution, slicing, tensordot, windows
 from numflow.ops.windows import Window
 
 FLOATS = ["float32", "float64"]
@@ -44,6 +44,28 @@ def pooling(op):
     return build
 
 
+def product(c):
+    rows, summed = (tuple(c.size() for _ in range(c.draw(st.integers(1, 2)))) for _ in range(2))
+    order = c.draw(st.permutations(range(len(rows + summed))))
+    stored = c.tensor(FLOATS, [(rows + summed)[axis] for axis in order], special=False)
+    b = c.values(stored.dtype.name, (np.prod(summed), c.size(1)), special=False) / 4
+    matrix = nf.placeholder(b.dtype, (None, b.shape[1]))
+    c.feeds[matrix] = b
+    return tensordot.tensordot(nf.transpose(stored, np.argsort(order)), matrix, len(summed))
+
+
+def convolve(c):
+    rank, channels = c.draw(st.integers(1, 2)), c.draw(st.sampled_from([2, 16, 1]))
+    spans = tuple(Window(*(c.draw(st.integers(1, n)) for n in (3, 2, 2))) for _ in range(rank))
+    widths = tuple((c.draw(st.integers(0, 2)), c.draw(st.integers(0, 1))) for _ in spans)
+    lengths = [window.span + c.draw(st.integers(0, 4)) for window in spans]
+    x = c.tensor(FLOATS, (c.size(), *lengths, channels), special=False)
+    shape = *(window.size for window in spans), channels, c.size(1)
+    weights = nf.placeholder(x.dtype, shape)
+    c.feeds[weights] = c.values(x.dtype.name, shape, special=False) / 16
+    return convolution.convolve(x, weights, spans, widths, groups=1)
+
+
 def unslices(c):
     like = c.tensor(FLOATS, min_rank=1)
     cuts = [[c.draw(st.slices(size)) for size in c.feeds[like].shape] for _ in range(3)]
@@ -68,6 +90,8 @@ ARRAY_CASES = {
     "pad": pad,
     "windows": lambda c: windows.slide(*sliding(c, SOME)),
     "fold": fold,
+    "tensordot": product,
+    "convolution": convolve,
     "window_max": pooling(convolution.WINDOW_MAX),
     "window_sum": pooling(convolution.WINDOW_SUM),
     "unslices": unslices,

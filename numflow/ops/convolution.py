@@ -11,17 +11,29 @@ from typing import Any, cast
 
 import numpy as np
 
+from numflow._memory import Array
+from numflow.graph import shapes
 from numflow.graph.build import apply
 from numflow.graph.dtypes import INT32
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, padding, reductions, slicing, sources, views, windows
+from numflow.ops import (
+    elementwise,
+    padding,
+    reductions,
+    slicing,
+    sources,
+    tensordot,
+    views,
+    windows,
+)
 from numflow.ops.padding import Widths
 from numflow.ops.windows import Window
 
 # Up to this many elements, one map reads a window in place. A reduction needs a copy first.
 _MAX_TAPS = 16
+_MANY_CHANNELS = 16  # As wide as the tile of a matrix product.
 
 
 def _slid(x: Tensor, spans: Sequence[Window], widths: Widths, border: float = 0) -> Tensor:
@@ -37,20 +49,82 @@ def _within(rank: int) -> tuple[int, ...]:
     return tuple(range(2, rank - 1, 2))
 
 
+def _patches(x: Tensor, spans: Sequence[Window], widths: Widths) -> Tensor:
+    """The axes are: the batch, the windows' places, the places within a window, channels."""
+    slid = _slid(x, spans, widths)
+    return views.transpose(slid, (0, *range(1, slid.ndim - 1, 2), *_within(slid.ndim), -1))
+
+
+def _shape(x: Shape, weights: Shape, spans: Sequence[Window], widths: Widths) -> Shape:
+    padded = padding.PAD.shape(x[1:-1], (), widths)
+    counts = (windows.WINDOWS.shape([n], 0, w)[0] for n, w in zip(padded, spans, strict=True))
+    return x[0], *counts, weights[-1]
+
+
+def _reference(x: Array, weights: Array, spans: Sequence[Window], widths: Widths) -> Array:
+    x = np.pad(x, ((0, 0), *widths, (0, 0)))
+    for i, window in enumerate(spans):
+        x = np.take(x, windows.positions(x.shape[1 + 2 * i], window), 1 + 2 * i)
+    return np.tensordot(x, weights, ((*_within(x.ndim), -1), range(len(spans) + 1)))
+
+
+def _expand(x: Tensor, weights: Tensor, spans: Sequence[Window], widths: Widths) -> Tensor:
+    matrix = views.reshape(weights, (-1, weights.shape[-1]))
+    return tensordot.tensordot(_patches(x, spans, widths), matrix, len(spans) + 1)
+
+
+def _input_grad(
+    dy: Tensor, x: Tensor, weights: Tensor, spans: Sequence[Window], widths: Widths
+) -> Tensor:
+    """Along the first axes without a stride, this is a convolution with the weights mirrored.
+
+    Along the others, the windows' gradients are made and then added up. That suits the last axis
+    too if the channels are few, because it makes the product wider.
+    """
+    rank, pairs = len(spans), zip(spans, widths, strict=True)
+    suits = [window.stride == 1 and max(width) < window.span for window, width in pairs]
+    suits[-1] &= cast(int, weights.shape[-2]) >= _MANY_CHANNELS
+    count = [*suits, False].index(False)
+    unit, bare, rest = (Window(1),), ((0, 0),), rank - count
+    pairs = zip(spans[:count], widths[:count], strict=True)
+    margins = tuple((w.span - 1 - before, w.span - 1 - after) for w, (before, after) in pairs)
+    patches = _patches(dy, (*spans[:count], *unit * rest), margins + bare * rest)
+    mirrored = weights[(slice(None, None, -1),) * count]
+    mirrored = views.transpose(mirrored, (*range(count), -1, *range(count, rank + 1)))
+    matrix = views.reshape(mirrored, (shapes.product(mirrored.shape[: count + 1]), -1))
+    dx = tensordot.tensordot(patches, matrix, rank + 1)
+    view = (
+        _patches(x, (*unit * count, *spans[count:]), bare * count + widths[count:]) if rest else x
+    )
+    dx = views.reshape(dx, sources.shape(view)) if rest else dx
+    while view is not x:
+        assert view.op.grad is not None
+        dx, view = cast(Tensor, view.op.grad(dx, view, 0)), view.inputs[0]
+    return dx
+
+
+def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
+    x, weights = y.inputs
+    if i == 0:
+        return _input_grad(dy, x, weights, **y.attrs)
+    return tensordot.gradient_of_matrix(dy, _patches(x, **y.attrs))
+
+
+CONVOLUTION = Op("convolution", Kind.COMPOSITE, _shape, _reference, _grad, expand=_expand)
+
+
 def convolve(
-    x: Tensor, weights: Tensor, spans: Sequence[Window], widths: Widths, groups: int
+    x: Tensor, weights: Tensor, spans: tuple[Window, ...], widths: Widths, groups: int
 ) -> Tensor:
     """Cross-correlation with `weights`, whose axes are the window's, a group's inputs, filters."""
-    slid, rank = _slid(x, spans, widths), len(spans)
-    *sizes, inputs, filters = cast(tuple[int, ...], weights.shape)
-    if groups == filters > inputs == 1:  # Each channel has one filter of its own.
-        spread = views.expand_dims(views.squeeze(weights, -2), range(0, 2 * rank, 2))
-        return apply(WINDOW_SUM, [slid * spread], x.dtype)
-    patches = views.transpose(slid, (0, *range(1, 2 * rank, 2), *_within(slid.ndim), -1))
-    places, taps = sources.shape(patches)[: 1 + rank], math.prod(sizes)
     if groups == 1:
-        rows = views.reshape(patches, (*places, taps * inputs))
-        return rows @ views.reshape(weights, (-1, filters))
+        return apply(CONVOLUTION, [x, weights], x.dtype, spans=spans, widths=widths)
+    *sizes, inputs, filters = cast(tuple[int, ...], weights.shape)
+    if groups == filters and inputs == 1:  # Each channel has one filter of its own.
+        spread = views.expand_dims(views.squeeze(weights, -2), range(0, 2 * len(spans), 2))
+        return apply(WINDOW_SUM, [_slid(x, spans, widths) * spread], x.dtype)
+    patches, taps = _patches(x, spans, widths), math.prod(sizes)
+    places = sources.shape(patches)[: 1 + len(spans)]
     rows = views.transpose(views.reshape(patches, (-1, taps, groups, inputs)), (2, 0, 1, 3))
     columns = views.swapaxes(views.reshape(weights, (taps * inputs, groups, -1)), 0, 1)
     products = views.reshape(rows, (groups, -1, taps * inputs)) @ columns

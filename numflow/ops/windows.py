@@ -40,7 +40,7 @@ def _view(strides: Shape, result: Shape, x: Shape, axis: int, window: Window) ->
     return 0, (*strides[:axis], *steps, *strides[axis + 1 :])
 
 
-def _positions(length: int, window: Window) -> Array:
+def positions(length: int, window: Window) -> Array:
     starts = np.arange(0, length - window.span + 1, window.stride)
     return starts[:, None] + np.arange(window.size) * window.dilation
 
@@ -53,7 +53,7 @@ def _fold_shape(x: Shape, like: Shape, axis: int, window: Window) -> Shape:
 
 def _fold(x: Array, like: Array, axis: int, window: Window) -> Array:
     result = np.zeros(like.shape, x.dtype)
-    places: Any = (*[slice(None)] * axis, _positions(like.shape[axis], window))
+    places: Any = (*[slice(None)] * axis, positions(like.shape[axis], window))
     np.add.at(result, places, x)
     return result
 
@@ -61,7 +61,7 @@ def _fold(x: Array, like: Array, axis: int, window: Window) -> Array:
 def _fold_tiles(x: Tensor, like: Tensor, axis: int, window: Window) -> Tensor | None:
     """Windows that cover each element once need only be joined."""
     length, tiles = like.shape[axis], window.size == window.span == window.stride
-    if tiles and length is not None and length % window.size == 0:
+    if tiles and (window.size == 1 or (length is not None and length % window.size == 0)):
         return views.reshape(x, sources.shape(like))
     return None
 
@@ -82,7 +82,7 @@ WINDOWS = Op(
     "windows",
     Kind.VIEW,
     _shape,
-    lambda x, axis, window: np.take(x, _positions(x.shape[axis], window), axis),
+    lambda x, axis, window: np.take(x, positions(x.shape[axis], window), axis),
     lambda dy, y, i: apply(FOLD, [dy, y.inputs[0]], dy.dtype, **y.attrs),
     rows=lambda y: (y.attrs["axis"] != 0,),
     view=_view,

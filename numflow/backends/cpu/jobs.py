@@ -12,7 +12,9 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
+
+import numpy as np
 
 from numflow.backends.cpu import host, kernels, matmul
 from numflow.backends.cpu.code import CACHE_LINE, WORD
@@ -22,6 +24,8 @@ from numflow.backends.cpu.reduce import ReduceKernel
 from numflow.backends.cpu.runner import NestKernel
 from numflow.compiler.bind import Sizes
 from numflow.compiler.plan import Call, Space, View
+from numflow.graph import shapes
+from numflow.graph.dtypes import INT64
 from numflow.graph.op import Kind
 
 # Rough costs in processor cycles, to decide what is worth sharing among threads.
@@ -166,9 +170,21 @@ def _map(call: Call[View], context: Context) -> Job:
     return Job(views[0].shape[:rank], arrays, 0, lambda job, share: prepared, _map_cycles(call))
 
 
+def _offsets(context: Context, view: View, axes: slice) -> Strided:
+    """A new table, with the offset in bytes of each place along some axes of `view`."""
+    shape, table = view.shape[axes], np.zeros(1, INT64)
+    for size, stride in zip(shape, view.strides[axes], strict=True):
+        table = (table[:, None] + np.arange(size) * stride * view.dtype.itemsize).ravel()
+    strides = cast(Sizes, shapes.row_major(shape))
+    held = View(Space.CONSTANT, table, INT64, 0, shape, strides, strides)
+    return _strided(context, held, (*strides, 0))
+
+
 def _matmul(call: Call[View], context: Context) -> Job:
     (a, b), views = call.inputs, (*call.operands, *call.outputs)
-    shape, depth, item = views[0].shape, a.shape[-1], a.dtype.itemsize
+    shape, depth, item = views[0].shape, b.shape[-2], a.dtype.itemsize
+    summed = call.node.attrs.get("summed")  # Of a tensordot.
+    depth_offsets = _offsets(context, a, slice(-summed, None)).address if summed else 0
     epilogue = kernels.address(_map_kernel(call, Access(a.dtype.name, "dense")))
     head = [0, 0, context.fault_address, *context.check_numbers(call)]
     is_column = call.node.shape[-1] == 1  # Then the epilogue's vectors run down the rows.
@@ -179,13 +195,13 @@ def _matmul(call: Call[View], context: Context) -> Job:
         return _strided(context, view, [*[0] * (len(shape) - 2 - len(own)), *own, *last])
 
     def prepare(job: Job, share: int) -> tuple[kernels.Kernel, Iterable[int]]:
-        (rows, columns), planes = job.shape, job.arrays[2:]
+        (rows, columns), planes = job.shape, job.arrays[len(factors) :]
         if is_column:
             planes = tuple(Strided(address, (strides[0],) * 2) for address, strides in planes)
         settings, size = matmul.choose_settings(
             (rows, columns, depth),
-            (a.strides[-2] * item, a.strides[-1] * item),
-            (b.strides[-2] * item, job.arrays[1].strides[1]),
+            (0, 0) if summed else (a.strides[-2] * item, a.strides[-1] * item),
+            (b.strides[-2] * item, job.arrays[len(factors) - 1].strides[1]),
             item,
             host.vector_bytes(),
             can_flatten=all(down == across * columns for _, (down, across) in planes),
@@ -197,12 +213,18 @@ def _matmul(call: Call[View], context: Context) -> Job:
             epilogue_table=table,
             epilogue_matrices=table + len(head) * WORD,
             matrix_count=len(planes),
+            depth_offsets=depth_offsets,
         )
-        return matmul.MatmulKernel(a.dtype.name), settings
+        return matmul.MatmulKernel(a.dtype.name, bool(summed)), settings
 
-    factors = batched(a, a.strides[-2], 0), batched(b, 0, 1 if is_column else b.strides[-1])
+    if summed:
+        factors = [_strided(context, a, [0] * len(shape)), _offsets(context, a, slice(-summed))]
+    else:
+        factors = [batched(a, a.strides[-2], 0)]
+    factors.append(batched(b, 0, 1 if is_column else b.strides[-1]))
     arrays = (*factors, *(_strided(context, view, view.strides) for view in views))
-    return Job(shape, arrays, 2, prepare, depth * item / 56 + _map_cycles(call))
+    own_axes = 1 if summed and not is_column else 2  # With one B for all, the rows can merge.
+    return Job(shape, arrays, own_axes, prepare, depth * item / 56 + _map_cycles(call))
 
 
 def _reduce(call: Call[View], context: Context) -> Job:

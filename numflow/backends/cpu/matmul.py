@@ -5,6 +5,8 @@ may have any strides. B is read in panels as wide as a tile, copied ("packed") i
 transposed or ragged. Finished tiles go to a small buffer, and while that is in the cache the
 epilogue, an ordinary map kernel, takes them to their destination.
 
+For a tensordot, A is indirect: each of its rows and each k has an offset in a table.
+
 Each element is summed in the order of k, in blocks whose length follows from K alone. Nothing else
 here (tiles, packing, threads) can change a bit of the result.
 """
@@ -34,7 +36,10 @@ IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing
 
 
 class Settings(NamedTuple):
-    """The words between a table's sizes and its matrices, which are A, B and the epilogue's."""
+    """The words between a table's sizes and its matrices, which are A, B and the epilogue's.
+
+    An indirect A is followed by the offsets of its rows.
+    """
 
     depth: Any
     a_depth_stride: Any
@@ -56,6 +61,7 @@ class Settings(NamedTuple):
     epilogue_table: Any = 0
     epilogue_matrices: Any = 0  # Where they are in its table. The product is the first.
     matrix_count: Any = 0  # Without the product.
+    depth_offsets: Any = 0  # The address of their table, for an indirect A.
 
 
 def _even_blocks(size: int, largest: int, unit: int) -> int:
@@ -120,21 +126,23 @@ def _padded(depth: Length, lanes: int) -> Length:
 
 class MatmulKernel(NamedTuple):
     dtype: str
+    is_indirect: bool = False
 
     def emit(self, code: Code) -> None:
-        _Product(code, np.dtype(self.dtype)).emit()
+        _Product(code, np.dtype(self.dtype), self.is_indirect).emit()
 
 
 class _Product:
     """Loops, outermost first: blocks of rows, of depth and of columns; strips of rows; panels."""
 
-    def __init__(self, code: Code, dtype: np.dtype[Any]) -> None:
+    def __init__(self, code: Code, dtype: np.dtype[Any], is_indirect: bool) -> None:
         self.code, self.dtype, self.item = code, dtype, dtype.itemsize
         self.lanes = code.vector_bytes // dtype.itemsize
         self.panel = TILE_VECTORS * self.lanes
         self.rows, self.columns = code.read(2)
         self.s = Settings(*code.read(len(Settings._fields)))
-        self.a, self.b = code.read_matrices(2)
+        self.is_indirect, self.factors = is_indirect, code.read_matrices(2 + is_indirect)
+        self.a, self.b = self.factors[0], self.factors[-1]
         self.scratch = code.load(self.s.scratch)
 
     def emit(self) -> None:
@@ -144,8 +152,9 @@ class _Product:
             with code.range(0, greater(s.depth, 1), s.depth_block) as self.front:
                 self.depth = lesser(s.depth - self.front, s.depth_block)
                 self.is_last = self.front + self.depth == s.depth
-                with code.when(s.packs_a != 0):
-                    self._pack_a()
+                if not self.is_indirect:
+                    with code.when(s.packs_a != 0):
+                        self._pack_a()
                 with code.range(0, self.columns, s.column_block) as self.left:
                     self.right = lesser(self.left + s.column_block, self.columns)
                     self._pack_b()
@@ -259,6 +268,7 @@ class _Product:
         partial = self.scratch + s.partial + (row - self.top) * s.partial_stride + column * item
         buffer = self.scratch + s.buffer + slot * s.buffer_stride + (column - self.left) * item
         places = _Places(
+            row=row,
             a=select(a_is_packed, strip, self._a_at(row, 0)),
             a_row=select(a_is_packed, item, self.a.row_stride),
             a_step=select(a_is_packed, TILE_ROWS * item, s.a_depth_stride),
@@ -280,17 +290,25 @@ class _Product:
         code, dtype, lanes, size = self.code, self.dtype, self.lanes, self.code.vector_bytes
         zero = code.constant(0, dtype, lanes)
         sums = {(i, j): code.cell(zero) for i in range(rows) for j in range(vectors)}
-        a, b = code.cell(at.a), code.cell(at.b)
-        # Left to itself, LLVM reaches the rows by a chain of additions inside the loop.
-        below = [0, *(code.opaque(at.a_row * i) for i in range(1, rows))]
+        below: list[Value | int]
+        if self.is_indirect:  # Then `a` walks the offsets of k.
+            a, a_step = code.cell(self.s.depth_offsets + self.front * WORD), code.constant(WORD)
+            offsets = (code.load(self.factors[1].at(at.row + i)) for i in range(rows))
+            below = [code.opaque(self.a.address + offset) for offset in offsets]
+        else:
+            a, a_step = code.cell(at.a), at.a_step
+            # Left to itself, LLVM reaches the rows by a chain of additions inside the loop.
+            below = [0, *(code.opaque(at.a_row * i) for i in range(1, rows))]
+        b = code.cell(at.b)
 
         def step() -> None:
+            column = code.load(a.get()) if self.is_indirect else a.get()
             right = [code.load(b.get() + j * size, dtype, lanes) for j in range(vectors)]
             for i in range(rows):
-                left = code.load(a.get() + below[i], dtype).splat(lanes)
+                left = code.load(column + below[i], dtype).splat(lanes)
                 for j in range(vectors):
                     sums[i, j].set(fma(left, right[j], sums[i, j].get()))
-            a.set(code.opaque(a.get() + at.a_step))
+            a.set(code.opaque(a.get() + a_step))
             b.set(code.opaque(b.get() + at.b_step))
 
         with code.range(self.depth >> (unroll.bit_length() - 1)):
@@ -313,7 +331,7 @@ class _Product:
         code.store(s.epilogue_table, select(s.is_flat != 0, 1, rows))
         code.store(s.epilogue_table + WORD, select(s.is_flat != 0, rows * columns, columns))
         code.store(s.epilogue_matrices, self.scratch + s.buffer)
-        own = code.table + WORD * (2 + len(Settings._fields) + 2 * 3)
+        own = code.table + WORD * (2 + len(Settings._fields) + 3 * len(self.factors))
         with code.range(0, s.matrix_count * (3 * WORD), 3 * WORD) as offset:
             address, down, across = (code.load(own + offset + WORD * i) for i in range(3))
             corner = address + row * down + self.left * across
@@ -324,6 +342,7 @@ class _Product:
 class _Places(NamedTuple):
     """The addresses of a tile's operands and result, and their strides."""
 
+    row: Value
     a: Value
     a_row: Value
     a_step: Value
