@@ -1,7 +1,9 @@
 import sys
 
+import pytest
 from support import ROOT, accuracy_in, output_of
 
 
-def test_the_mlp_reaches_88_percent():
-    assert accuracy_in(output_of(sys.executable, ROOT / "examples" / "fashion_mnist.py")) >= 88
+@pytest.mark.parametrize(("script", "least"), [("fashion_mnist", 88), ("fashion_mnist_cnn", 91)])
+def test_an_example_reaches_its_accuracy(script, least):
+    assert accuracy_in(output_of(sys.executable, ROOT / "examples" / f"{script}.py")) >= least
