@@ -58,7 +58,7 @@ def _top_shape(x: Shape, k: int) -> Shape:
     return (*x[:-1], k)
 
 
-def _top_reference(x: Array, k: int) -> Array:
+def _top_reference(x: Array, k: int) -> Any:
     return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :k]
 
 

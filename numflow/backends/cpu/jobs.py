@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import array
 import math
-import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, cast
@@ -108,7 +107,10 @@ class Job:
         rows = max([last - 1, *near], key=self.shape.__getitem__)
         if self.own_axes or rows == last - 1:
             return self
-        order = operator.itemgetter(*range(rows), *range(rows + 1, last), rows, last)
+
+        def order(sizes: Sizes) -> Sizes:
+            return *sizes[:rows], *sizes[rows + 1 : last], sizes[rows], sizes[last]
+
         arrays = tuple(Strided(address, order(strides)) for address, strides in self.arrays)
         return replace(self, shape=order(self.shape), arrays=arrays)
 

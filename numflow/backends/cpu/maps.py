@@ -127,7 +127,7 @@ class _Span:
             self._store_in_halves(address, value, self.count)
 
     def _store_in_halves(self, address: Value, value: Value, count: Value) -> None:
-        """One store for each bit of `count`. A masked one costs as much as ten on some processors."""
+        """One store for each bit of `count`. Some processors take ten times as long to mask."""
         while (half := value.lanes // 2) >= 1:
             low, high = (
                 value.shuffle(range(start, start + half)) if half > 1 else value.lane(start)
