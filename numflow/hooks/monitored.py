@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from numflow._memory import Array
 from numflow.compiler.lower import Request
-from numflow.errors import FailedPreconditionError, UnavailableError
+from numflow.errors import CancelledError, FailedPreconditionError, UnavailableError
 from numflow.graph.graph import Graph
+from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
 from numflow.hooks import forecast
 from numflow.hooks.bare import BareSession, Training
@@ -24,6 +25,7 @@ from numflow.runtime import requests
 from numflow.runtime.engine import Survey
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
+from numflow.runtime.replicas import PeersOutOfData
 from numflow.runtime.session import Session, check_settings
 
 if TYPE_CHECKING:
@@ -56,9 +58,13 @@ class MonitoredSession(BareSession):
         with graph:
             self._roster.tell("begin", graph)
         engine = Session(graph, device=device, threads=threads, seed=seed)._engine
+        engine.keeps_results = self._roster.has_end
         engine.parts |= self._roster.stateful()
         super().__init__(engine, Training(self._on_metrics))
         self._bare = BareSession(engine, self._training)
+        # Parsed arguments, kept because a script repeats its call and a loop its run.
+        self._latest: tuple[Any, ...] = None, None, None, SessionRunArgs()
+        self._latest_in_loop: tuple[Request | None, SessionRunArgs] = None, SessionRunArgs()
         self._exhausted: StopIteration | None = None  # A hook's way to say that its data has ended.
         self._failures, self._furthest_failure = 0, -1
         try:
@@ -92,8 +98,19 @@ class MonitoredSession(BareSession):
         engine = self._engine
         if options is not None or run_metadata is not None:
             run_options.check(options, run_metadata)
-        request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
-        args = SessionRunArgs(fetches, feeds, targets, options, run_metadata is not None)
+        is_plain = (
+            feeds is None
+            and options is None
+            and run_metadata is None
+            and type(targets) is tuple
+            and not targets
+        )
+        request, nodes, values, args = self._latest
+        if not (is_plain and isinstance(fetches, Node) and fetches is args.fetches):
+            request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
+            args = SessionRunArgs(fetches, feeds, targets, options, run_metadata is not None)
+            if is_plain:
+                self._latest = request, nodes, values, args
         with engine.lock:
             engine.catch_up(nodes or request.targets)
             survey = engine.survey(request)
@@ -113,6 +130,9 @@ class MonitoredSession(BareSession):
                     if error.dataset in survey.draws:
                         self._data_ended(error, survey.advance)
                     raise
+                except CancelledError:
+                    self._after_cancel()
+                    raise
                 except UnavailableError as error:
                     self._recover(error)
                     schedule = self._roster.schedule(engine.step)
@@ -129,7 +149,8 @@ class MonitoredSession(BareSession):
     ) -> bool | None:
         is_end_of_data = isinstance(error, EndOfData) and error.is_callers
         is_clean = is_end_of_data or error is self._exhausted
-        self._finish(None if is_clean else error)
+        self._engine.note_end(error)
+        self._finish(None if is_clean or isinstance(error, PeersOutOfData) else error)
         return is_clean
 
     def _continue(self, loop: Loop) -> None:
@@ -138,6 +159,9 @@ class MonitoredSession(BareSession):
         except StopIteration as error:
             if error is not self._exhausted:
                 raise
+        except CancelledError:
+            self._after_cancel()
+            raise
         except UnavailableError as error:
             step = self._engine.step
             self._recover(error)
@@ -152,9 +176,10 @@ class MonitoredSession(BareSession):
             return
         quiet = forecast.quiet_runs(engine, survey) if survey.conditions else 0
         if due := schedule.due(0 if quiet else survey.advance):
-            targets = request.targets[0] if len(request.targets) == 1 else request.targets
-            args = SessionRunArgs(None, loop.feeds or None, targets)
-            self._run_with(due, args, request, survey, loop.feeds, None, loop)
+            if request is not self._latest_in_loop[0]:
+                targets = request.targets[0] if len(request.targets) == 1 else request.targets
+                self._latest_in_loop = request, SessionRunArgs(None, loop.feeds or None, targets)
+            self._run_with(due, self._latest_in_loop[1], request, survey, loop.feeds, None, loop)
             return
         try:
             last_step, seconds = schedule.last_free_step(loop.advance), schedule.seconds_left()
@@ -184,7 +209,7 @@ class MonitoredSession(BareSession):
         try:
             run = MergedRun(hooks, context, request, feeds, metadata)
             engine.catch_up()
-            step, arrays = device.step, list(run.feeds.values())
+            step, arrays = self._roster.has_end and device.step, [*run.feeds.values()]
             results = (loop.run_once if loop else engine.run)(run.request, arrays, run.options)
             if self._roster.has_end and device.step != step:
                 self._note_step(run.feeds)
@@ -193,7 +218,18 @@ class MonitoredSession(BareSession):
             self._exhausted = error
             self.request_stop()
             raise
+        except BaseException as error:
+            if survey.trains and not isinstance(error, UnavailableError):
+                engine.note_end(error)
+            raise
+        if engine.stop_requests:
+            engine.note_end()
         return results
+
+    def _after_cancel(self) -> None:
+        """If it was SIGTERM that ended a wait, a saver acts on it when it is asked."""
+        if not self._engine.is_closed:
+            self._roster.schedule(self._engine.step)
 
     def _note_step(self, feeds: dict[Tensor, Array]) -> None:
         """Keeps what a hook's last firing needs. The caller may reuse the arrays that it fed."""

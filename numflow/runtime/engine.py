@@ -85,7 +85,8 @@ class Engine:
         self.stop_requests = 0
         self.parts: dict[str, Stateful] = {}  # What else goes into checkpoints.
         self.resources: dict[str, host.Resource] = {}
-        self.last_results: dict[Node, Any] = {}  # Of host ops.
+        self.last_results: dict[Node, Any] = {}  # Of host ops, for a hook's last firing.
+        self.keeps_results = False
         self.shared_updates = 0  # How many the session has taken over from a group of workers.
         self._host_runs: dict[host.HostRun, int | None] = {}  # With the stops that each ignores.
         self._cuts: collections.OrderedDict[Request, list[Part]] = collections.OrderedDict()
@@ -96,7 +97,7 @@ class Engine:
         self._surveys: collections.OrderedDict[Request, Survey] = collections.OrderedDict()
         self._plans: collections.OrderedDict[Request, Plan] = collections.OrderedDict()
         self._executables: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
-        self._latest: tuple[Node, Executable] | None = None
+        self._latest: tuple[Node | Request, Executable] | None = None
         self._revision, self._initialised, self._generation = -1, 0, 0
         self.catch_up()
 
@@ -178,8 +179,13 @@ class Engine:
         stops_ignored: int | None = None,
     ) -> list[Any]:
         """For a loop's run, a stop beyond the first `stops_ignored` ends a wait with `Stopped`."""
+        if self._latest is not None and self._latest[0] is request:
+            return self._latest[1].run(arrays)
         if not (self.graph._resources and (parts := self.parts_of(request))):
-            return self.executable(((request, 1),), arrays).run(arrays)
+            executable = self.executable(((request, 1),), arrays)
+            if not arrays:
+                self._latest = request, executable
+            return executable.run(arrays)
         run = host.HostRun(self, options.timeout_in_ms / 1000 or None if options else None)
         try:
             self._host_runs[run] = stops_ignored
@@ -211,6 +217,17 @@ class Engine:
         self.stop_requests += 1
         self._cancel_stopped()
 
+    def cancel_waits(self, error: CancelledError) -> None:
+        """It takes no lock."""
+        for run in self._host_runs.copy():
+            run.canceller.cancel(error)
+
+    def note_end(self, error: BaseException | None = None) -> None:
+        """Tells those who wait for this session of `error`, or else of a stop if there was one."""
+        if self.resources and (error or self.stop_requests):
+            for resource in list(self.resources.values()):
+                resource.note_failure(error or host.Stopped())
+
     def _cancel_stopped(self) -> None:
         for run, ignored in self._host_runs.copy().items():
             if ignored is not None and self.stop_requests > ignored:
@@ -224,8 +241,7 @@ class Engine:
     def close(self) -> None:
         self.device.require_idle()
         self.is_closed = True
-        for run in self._host_runs:
-            run.canceller.cancel(CancelledError("The session was closed."))
+        self.cancel_waits(CancelledError("The session was closed."))
         while self.resources:
             self.resources.popitem()[1].close()
         self.last_results.clear()
