@@ -7,7 +7,7 @@ and JAX only inside the methods that need them, so that no contestant loads anot
 import abc
 import importlib
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +31,8 @@ class Workload(abc.ABC):
     chunk: int  # Steps timed at once.
     checked_steps: int  # Few enough that rounding has not yet led the contestants apart.
     targets: dict[str, float]
+    gpu_chunk: int = 256
+    gpu_targets: dict[str, float] = field(default_factory=dict)
 
     @abc.abstractmethod
     def arrays(self, random):

@@ -50,7 +50,13 @@ class Mlp(Workload):
 
 WORKLOADS = {
     "tiny": Mlp(
-        (64, 64, 10), batch=32, chunk=1000, checked_steps=100, targets={STEP: 1.8, PER_CALL: 3.0}
+        (64, 64, 10),
+        batch=32,
+        chunk=1000,
+        checked_steps=100,
+        targets={STEP: 1.8, PER_CALL: 3.0},
+        gpu_chunk=2048,
+        gpu_targets={STEP: 1.5},
     ),
     "mnist": Mlp(
         (784, 256, 128, 10),
@@ -58,6 +64,15 @@ WORKLOADS = {
         chunk=40,
         checked_steps=10,
         targets={STEP: 1.1, WARM_START: 1.5, COLD_START: 0.4},
+        gpu_chunk=512,
+        gpu_targets={STEP: 0.75},
     ),
-    "wide": Mlp((1024, 1024, 1024, 10), batch=512, chunk=4, checked_steps=2, targets={STEP: 1.0}),
+    "wide": Mlp(
+        (1024, 1024, 1024, 10),
+        batch=512,
+        chunk=4,
+        checked_steps=2,
+        targets={STEP: 1.0},
+        gpu_targets={STEP: 1.0},
+    ),
 }
