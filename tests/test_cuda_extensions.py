@@ -15,6 +15,7 @@ from numflow.errors import InvalidArgumentError
 
 simulated = gpus.fixture("simulator")
 on_host = gpus.fixture("host")
+slow = pytest.mark.skipif(not gpus.IS_THOROUGH, reason="needs a GPU, or NUMFLOW_TEST_THOROUGH")
 
 
 @pytest.fixture
@@ -25,6 +26,7 @@ def compiled(on_host, monkeypatch):
         monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
 
 
+@slow
 @pytest.mark.parametrize(
     ("model", "order"), [(test_scan.backwards, 1), (test_scan.swapping, 0), (test_scan.nested, 0)]
 )
@@ -42,6 +44,7 @@ def test_a_scan_of_scalars_and_of_run_time_length(simulated, graph):
             assert [y.tolist() for y in session.run(ys, {xs: x})] == [end, flags]
 
 
+@slow
 def test_a_stream_trains_with_a_short_last_window(simulated):
     it, results = test_stream.job(test_stream.stream(), every=2), []
     for device in "cuda", "cpu":

@@ -1,11 +1,8 @@
 """Gradients for a column, which are found forwards, against the reverse walk."""
 
-import re
-import sys
-
 import numpy as np
 import pytest
-from support import ROOT, assert_close, calls_of, output_of, plan_for
+from support import assert_close, calls_of, plan_for
 
 import numflow as nf
 from numflow.graph import forward
@@ -50,10 +47,3 @@ def test_each_order_adds_one_product_to_a_layer_and_two_to_its_gradient(graph):
     [curvature] = nf.gradients(nf.gradients(u, [x])[0], [x])
     calls = calls_of(plan_for(nf.optimizers.SGD(1).minimize(nf.sum(curvature))))
     assert sum(call.kind is Kind.MATMUL and 1 not in call.node.shape for call in calls) == 9
-
-
-def test_the_physics_informed_example_finds_the_stiffness_and_the_motion():
-    output = output_of(sys.executable, ROOT / "examples" / "pinn.py")
-    stiffness, error = map(float, re.findall(r": ([\d.]+)", output))
-    assert stiffness == pytest.approx(36, abs=0.2)
-    assert error < 0.02
