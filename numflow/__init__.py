@@ -10,6 +10,8 @@ from numflow.graph.node import Operation
 from numflow.graph.tensor import Tensor
 from numflow.hooks.monitored import MonitoredSession
 from numflow.hooks.spec import hookimpl
+from numflow.ops.custom import custom_op
+from numflow.ops.custom_gradient import custom_gradient
 from numflow.ops.elementwise import (
     abs,
     add,
@@ -61,6 +63,7 @@ from numflow.ops.elementwise import (
 from numflow.ops.indexing import take
 from numflow.ops.matmul import matmul
 from numflow.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from numflow.ops.scan import scan
 from numflow.ops.slicing import concatenate
 from numflow.ops.sources import constant, ones, ones_like, placeholder, shape, zeros, zeros_like
 from numflow.ops.state import Variable, after, check, group
@@ -120,6 +123,8 @@ __all__ = [
     "concatenate",
     "constant",
     "cos",
+    "custom_gradient",
+    "custom_op",
     "cycle",
     "data",
     "divide",
@@ -172,6 +177,7 @@ __all__ = [
     "remainder",
     "reset_containers",
     "reshape",
+    "scan",
     "shape",
     "sign",
     "sin",

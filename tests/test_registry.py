@@ -15,6 +15,9 @@ from numflow.graph.op import REGISTRY, Kind
 STATEFUL = {"placeholder", "variable", "assign", "assign_add", "draw", "extent", "group", "check"}
 STATEFUL |= {"is_last"}  # Covered by test_accumulate.py.
 STATEFUL |= {name for name, op in REGISTRY.items() if op.kind is Kind.HOST}  # No kernels.
+# These mean nothing alone; test_scan.py and test_custom.py cover them.
+STATEFUL |= {"scan", "carry", "final", "stacked", "captured"}
+STATEFUL |= {"custom_gradient", "gradient_rule", "incoming_gradient"}
 PURE = sorted(REGISTRY.keys() - STATEFUL)
 DIFFERENTIABLE = [name for name in PURE if REGISTRY[name].grad]
 

@@ -14,7 +14,7 @@ from numflow.compiler.lower import Pruned, Request
 from numflow.graph.node import Node, ancestors
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources, state
+from numflow.ops import loops, sources, state
 
 _WRITES = state.ASSIGN, state.ASSIGN_ADD
 
@@ -57,6 +57,9 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
     others += [x for x in controls if x.op.kind not in (Kind.EFFECT, Kind.HOST)]
     early = {x for x in drawn if isinstance(x, Tensor) and not level[x] and x.op not in _WRITES}
     early.difference_update(hosts)
+    # A scan runs whole in one part, and has its own checks.
+    early = {x for x in early if not x.scans and x.op is not loops.SCAN}
+    others = [x for x in others if not x.scans]
 
     parts: list[Part] = []
     carried: list[Tensor] = []

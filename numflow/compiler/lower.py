@@ -68,7 +68,11 @@ class Pruned:
             if tensor in request.graph._unfeedable:
                 raise InvalidArgumentError(explain(tensor, "is inside a dataset; feed the batch"))
         roots = [*request.fetches, *request.targets]
+        self._ends: set[Node] = set()  # For each stream that the run reads: whether it ends.
         self.nodes = ancestors(roots, self.needs)
+        if ends := [x for node in self.nodes if node.op is state.IS_LAST for x in node.inputs]:
+            self._ends = {x for x in ends if x in self.fed or x.inputs[0] in set(self.nodes)}
+            self.nodes = ancestors(roots, self.needs)
         self.running = [node for node in ancestors(roots, self._runs) if node not in self.fed]
         self.writes = {} if request.dry else self._find_writes()
         self.sends = [] if request.dry else [x for x in self.running if x.attrs.get("trains")]
@@ -99,7 +103,7 @@ class Pruned:
         if node in self.fed:
             return ()
         lenders = (x for x in node.inputs if None in x.shape or node.op is sources.EXTENT)
-        return (*self._runs(node), *lenders)
+        return (*self._runs(node), *lenders, *(x for x in node.inputs if x in self._ends))
 
     def _find_writes(self) -> dict[Tensor, list[Node]]:
         writes: dict[Tensor, list[Node]] = {}
@@ -181,7 +185,7 @@ class _Lowering:
         if op is sources.EXTENT:
             return self._extent(node)
         if op is state.IS_LAST:
-            return self._is_last(dict(node.attrs["datasets"]))
+            return self._is_last(dict(node.attrs["datasets"]), node.inputs)
         # An input that was pruned lends a static shape, and is never read.
         inputs = [
             self.values[x] if x in self.values else self.graph.source(sources.PLACEHOLDER, x)
@@ -207,12 +211,13 @@ class _Lowering:
         self.result.extents.append(Extent(extent, count, dataset))
         return extent
 
-    def _is_last(self, batches: dict[str, int]) -> Tensor:
+    def _is_last(self, batches: dict[str, int], streams: tuple[Tensor, ...]) -> Tensor:
         ends = [
             self._slot(draw.inputs[0]) == batches[draw.attrs["path"]] - 1
             for draw in self.pruned.nodes
             if draw in self.pruned.advancing and draw.attrs["path"] in batches
         ]
+        ends += [self.values[x] for x in streams if x in self.values]
         return functools.reduce(operator.or_, ends, sources.scalar(False, BOOL, self.graph))
 
     def _check(self, node: Node) -> None:

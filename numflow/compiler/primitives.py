@@ -92,7 +92,7 @@ class PrimitiveGraph(Graph):
         regroups = tensor.op is views.RESHAPE and not views.only_moves_units(
             xs[0].shape, tensor.shape
         )
-        if regroups or kind in (Kind.REDUCE, Kind.GATHER, Kind.SCATTER):
+        if regroups or kind in (Kind.REDUCE, Kind.GATHER, Kind.SCATTER, Kind.CUSTOM):
             return tuple(map(self.dense, xs))
         return xs
 

@@ -54,6 +54,7 @@ class Graph:
         self._trained: set[Node] = set()  # All that some write depends on.
         self._unfeedable: set[Node] = set()  # What computes the row numbers that datasets trust.
         self._revision = 0  # Changes whenever open sessions have to catch up.
+        self._slopes: dict[Tensor, dict[Tensor, Tensor]] = {}  # Forward derivatives, for reuse.
         self._optimizers: list[Any] = []
         self._readers: dict[Any, tuple[Tensor, Any]] = {}  # For a dataset: its counter and batch.
         # For a predicate that is false until a count of runs fills a window, or the data ends.

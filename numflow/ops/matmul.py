@@ -44,6 +44,7 @@ MATMUL = Op(
     np.matmul,
     _grad,
     rows=lambda y: (True, False) if y.ndim == 2 else scalars.broadcast_rows(y),
+    expand=lambda a, b: a * b if a.shape[-1] == b.shape[-2] == 1 else None,  # It fuses better.
 )
 
 

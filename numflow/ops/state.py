@@ -37,8 +37,9 @@ ASSIGN_ROWS = Op("assign_rows", Kind.EFFECT, lambda variable, *rest: ())
 # The number of the draw that this run sees. The compiler decides whether the counter advances.
 DRAW = Op("draw", Kind.EFFECT, lambda counter, path: ())
 # Whether the run draws the last batch of one of `datasets`, which are (path, number of batches).
-# It has no inputs, so it does not bring into the run a dataset whose batch is fed.
-IS_LAST = Op("is_last", Kind.EFFECT, lambda datasets: ())
+# It does not bring into the run a dataset whose batch is fed: its inputs, which say the same of
+# streams, count only if the run has their draws anyway.
+IS_LAST = Op("is_last", Kind.EFFECT, lambda *streams, datasets: (), reads=0)
 # The gradient waits for the same ops, so a check on a loss also guards the runs that train on it.
 AFTER = Op(
     "after",

@@ -142,9 +142,9 @@ def _copy(x: Tensor) -> Tensor:
 def _is_last_batch(roots: list[Tensor], graph: Graph) -> Tensor:
     """Whether the run ends a dataset that `roots` depend on."""
     used = set(ancestors(roots))
-    datasets = tuple(
-        (draw.attrs["path"], dataset._batches)
-        for dataset, (draw, _) in graph._readers.items()
-        if draw in used
-    )
-    return apply(state.IS_LAST, [], BOOL, graph=graph, datasets=datasets)
+    read = [(data, draw) for data, (draw, _) in graph._readers.items() if draw in used]
+    sized = tuple((draw.attrs["path"], data._batches) for data, draw in read if not data._is_stream)
+    is_last = apply(state.IS_LAST, [], BOOL, graph=graph, datasets=sized)
+    # Apart from the others, which a run that is cut must ask before their counters advance.
+    ends = [data._is_last(d) for data, d in read if data._is_stream and data._epochs is not None]
+    return is_last | apply(state.IS_LAST, ends, BOOL, datasets=()) if ends else is_last

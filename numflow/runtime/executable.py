@@ -30,6 +30,15 @@ class EndOfData(OutOfRangeError):
         return OutOfRangeError, self.args  # A node does not pickle.
 
 
+def end_of_data(draw: Node) -> EndOfData:
+    error = EndOfData(
+        f"The dataset {draw.attrs['path']!r} has no batch left; to read it again, use repeat() or "
+        f"session.rewind().\n  built at {draw.origin}"
+    )
+    error.dataset = draw
+    return error
+
+
 class Executable:
     """Runs its plans in turn, each as often as its count says. If `timed`, it has `timings`."""
 
@@ -108,13 +117,7 @@ class Executable:
         assert turn.prelude is not None
         sizes = tuple(map(int, self._program.results(turn.prelude.fetches)))
         if 0 in sizes:
-            extent = turn.plan.extents[sizes.index(0)]
-            error = EndOfData(
-                f"The dataset {extent.dataset.attrs['path']!r} has no batch left; to read it "
-                f"again, use repeat() or session.rewind().\n  built at {extent.dataset.origin}"
-            )
-            error.dataset = extent.dataset
-            raise error
+            raise end_of_data(turn.plan.extents[sizes.index(0)].dataset)
         turn.bind(sizes)
         try:
             self._program = self._device.link(

@@ -36,7 +36,7 @@ def from_the_docs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory, from_the_docs):
-    """The bin folder of an environment with numflow and the four plugins."""
+    """The bin folder of an environment with numflow and the plugins."""
     folder = tmp_path_factory.mktemp("install")
     leftovers = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     copy = shutil.copytree(ROOT, folder / "copy", ignore=leftovers)
@@ -52,7 +52,7 @@ def programs(tmp_path_factory, from_the_docs):
 
 def test_each_plugin_is_listed(programs, tmp_path):
     listing = output_of(programs / "numflow", "plugins", cwd=tmp_path)
-    for name in ("history", "progress", "spike-guard", "tensorboard"):
+    for name in ("dtw", "history", "progress", "spike-guard", "tensorboard"):
         assert f"numflow-{name}" in listing
 
 

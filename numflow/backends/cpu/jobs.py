@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
-from numflow.backends.cpu import host, kernels, matmul
+from numflow.backends.cpu import foreign, host, kernels, matmul
 from numflow.backends.cpu.code import CACHE_LINE, WORD
 from numflow.backends.cpu.gather import GatherKernel, ScatterKernel
 from numflow.backends.cpu.maps import Access, MapKernel, access
@@ -259,12 +259,23 @@ def _scatter(call: Call[View], context: Context) -> Job:
     inner, count = math.prod(out.shape[axis + 1 :]), math.prod(indices.shape)
     arrays = tuple(_strided(context, view, (*view.strides[:axis], 1)) for view in (updates, out))
     words = [_strided(context, indices, ()).address, count, out.shape[axis]]
-    prepared = ScatterKernel(out.dtype.name), [*words, inner * out.dtype.itemsize]
-    cycles = (count + out.shape[axis]) / 2
+    puts = call.node.op.name == "put"
+    prepared = ScatterKernel(out.dtype.name, puts), [*words, inner * out.dtype.itemsize]
+    cycles = (count + (0 if puts else out.shape[axis])) / 2
     return Job((*out.shape[:axis], inner), arrays, 1, lambda job, share: prepared, cycles)
 
 
+def _custom(call: Call[View], context: Context) -> Job:
+    """The user's function takes whole arrays, so the job is a single point."""
+    [number] = context.check_numbers(replace(call, checks=(call.node,)))
+    words = [foreign.address(call.node), context.fault_address, number]
+    for view in *call.inputs, *call.outputs:
+        words += _strided(context, view, ()).address, *view.shape
+    return Job((1,), (), 0, lambda job, share: (foreign.ArrayKernel(), words), 0)
+
+
 _MAKERS = {
+    Kind.CUSTOM: _custom,
     Kind.MAP: _map,
     Kind.MATMUL: _matmul,
     Kind.REDUCE: _reduce,

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numflow.backends.cpu import functions
+from numflow.backends.cpu import foreign, functions
 from numflow.backends.cpu.code import WORD, Code, Matrix
 from numflow.backends.cpu.values import Value, align, select
 from numflow.compiler.plan import Formula, Space, View
 from numflow.graph.dtypes import INT64
+from numflow.ops import custom
 
 _MASKING_VECTOR_BYTES = 64  # Processors with vectors this wide store under a mask at no cost.
 
@@ -92,6 +93,8 @@ class MapKernel(NamedTuple):
             if function == "require":
                 span.report(fault, next(numbers), *arguments)
                 values.append(arguments[0])
+            elif function in custom.VARIANTS:
+                values.append(foreign.evaluate(span.code, function, arguments, span.count))
             else:
                 values.append(functions.evaluate(span.code, function, np.dtype(dtype), arguments))
 

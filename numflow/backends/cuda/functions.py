@@ -11,8 +11,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from numflow.backends.cuda import foreign
 from numflow.backends.cuda.source import Source
 from numflow.graph.dtypes import BOOL, FLOAT32, DType
+from numflow.ops import custom
 
 _LIBDEVICE = ("floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
 _COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
@@ -116,6 +118,8 @@ def evaluate(
     source: Source, function: str, dtype: DType, given: DType, arguments: Sequence[str]
 ) -> str:
     """The name of the function's result, of `dtype`. The last argument is of dtype `given`."""
+    if function in custom.VARIANTS:
+        return foreign.evaluate(source, function, arguments)
     if function == "cast":
         return source.let(_cast(arguments[0], given, dtype))
     if function == "unit_interval":

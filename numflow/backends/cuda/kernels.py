@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 from numflow.backends.cpu import cache
+from numflow.backends.cuda import foreign
 from numflow.backends.cuda.source import Kernel
 from numflow.errors import UnavailableError
 from numflow.ops import hashing
@@ -43,7 +44,7 @@ def _fingerprint() -> str:
 def machine_code(kernel: Kernel, capability: tuple[int, int]) -> tuple[str, bytes]:
     """The name of the entry point, and an image for the driver to load."""
     key = hashlib.sha256(f"{_fingerprint()}{capability}{kernel!r}".encode()).hexdigest()[:40]
-    folder = _folder()
+    folder = None if foreign.is_in(kernel) else _folder()
     if folder and (entry := cache.read(folder, key)):
         counts["loaded"] += 1
         name, _, image = entry.partition(b"\0")

@@ -8,13 +8,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from numflow.backends.cuda import functions, source
+from numflow.backends.cuda import foreign, functions, source
 from numflow.backends.cuda.jobs import Job
 from numflow.backends.cuda.source import Source
 from numflow.compiler.plan import View
 from numflow.graph.dtypes import BOOL, DType
 from numflow.graph.shapes import Dynamic, is_unit
 from numflow.graph.tensor import Tensor
+from numflow.ops import custom
 
 _COMBINE = {"dot": "add", "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -144,6 +145,10 @@ def _scatter(code: Source, job: Job, point: str) -> None:
         row = code.let(code.load(indices, term))
         with code.under(f"if {row} & ({code.number(job.shape[1])} - 1) == {owner}"):
             index = code.let(out_at(row))
+            if job.method == "put":
+                with code.under(f"if {row} >= 0"):
+                    code.store(out, index, code.load(updates, update_at(term)))
+                return
             values = code.let(code.load(out, index)), code.let(code.load(updates, update_at(term)))
             code.store(out, index, functions.apply("add", out.dtype, *values))
 
@@ -158,8 +163,10 @@ def emit(code: Source, job: Job, span: Span, effects: Effects) -> None:
     ):
         if job.method == "map":
             _finish(code, job, point, effects)
-        elif job.method == "scatter":
+        elif job.method in ("scatter", "put"):
             _scatter(code, job, point)
+        elif job.method in custom.VARIANTS:
+            foreign.call(code, job.method, (*job.inputs, *job.outputs))
         elif job.method == "gather":
             x, indices = job.inputs
             row = code.let(code.load(indices, code.index(point, job.shape, indices.strides)))

@@ -7,6 +7,7 @@ among lanes, and a job may follow another in a lane if each block needs only its
 
 from __future__ import annotations
 
+import collections
 import math
 from dataclasses import dataclass, field
 
@@ -95,6 +96,7 @@ class Schedule:
         self._level_of: dict[Job, int] = {}
         self._writer: dict[object, Job] = {}
         self._readers: dict[object, list[Job]] = {}
+        self._writes = collections.Counter(x for job in jobs for x in places.cells(job.outputs))
         for job in *prelude, *jobs:
             has_room = job in prelude or self.levels[0].weight < MAX_KERNEL_WEIGHT // 2
             self._place(job, self._needs(job), has_room and self._is_scalar(job))
@@ -116,6 +118,7 @@ class Schedule:
             and not (job.checks or job.when or job.commits)
             and all(map(is_unit, job.shape))
             and all(map(self._places.is_scalar, job.outputs))
+            and all(self._writes[x.place] < 2 for x in job.outputs)  # A scan's change as it runs.
             and all(x.space is not Space.ARENA or x.place in self._held for x in job.operands)
         )
 
