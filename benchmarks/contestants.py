@@ -1,6 +1,7 @@
 """One contestant in a process of its own: `contestants.py INPUTS FAMILY THREADS [SETTING...]`.
 
-With the setting "cuda" it trains on the GPU, in float32 without TF32.
+The file of inputs is named after its workload. With the setting "cuda" it trains on the GPU, in
+float32 without TF32.
 
 For each number on standard input it trains that many steps, and answers with the seconds taken, the
 last step's loss and the process's peak memory. A library is imported only by its own contestant.
@@ -12,21 +13,18 @@ import sys
 import time
 from pathlib import Path
 
-from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, read_inputs
+from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, find_workloads, read_inputs
 
 WARM_UP_STEPS = 3
 
 
-def numflow(inputs, threads, settings):
+def numflow(workload, inputs, threads, settings):
     import numflow as nf
 
     with nf.Graph() as graph:
         data = nf.data.Dataset((inputs.features, inputs.labels))
-        h, labels = data.shuffle(SHUFFLE_SEED).repeat().batch(inputs.batches.shape[1]).next()
-        for i, (w, b) in enumerate(zip(*[iter(inputs.parameters)] * 2, strict=True)):
-            layer = nf.nn.Dense(len(b), weight_initializer=w, bias_initializer=b)
-            h = layer(nf.nn.relu(h) if i else h)
-        loss = nf.mean(nf.nn.softmax_cross_entropy(h, labels))
+        batched = data.shuffle(SHUFFLE_SEED).repeat().batch(workload.batch)
+        loss = workload.numflow(inputs.parameters, *batched.next())
         update = nf.optimizers.Adam(RATE, B1, B2, EPS).minimize(loss)
     session = nf.Session(graph, device="cuda" if "cuda" in settings else "cpu", threads=threads)
 
@@ -41,24 +39,23 @@ def numflow(inputs, threads, settings):
     return train
 
 
-def pytorch(inputs, threads, settings):
+def pytorch(workload, inputs, threads, settings):
     import torch
 
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
     torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
     device = "cuda" if "cuda" in settings else "cpu"
     features, labels, table, *parameters = (
         torch.from_numpy(array).to(device) for array in (*inputs[:3], *inputs.parameters)
     )
-    labels, table = labels.long(), table.long()
-    batches = list(table)
+    *data, table = (x if x.is_floating_point() else x.long() for x in (features, labels, table))
+    batches, parameters = list(table), workload.pytorch_layout(parameters)
 
     def loss_of(parameters, rows):
-        h = features.index_select(0, rows)
-        for i in range(0, len(parameters), 2):
-            h = torch.addmm(parameters[i + 1], h.relu_() if i else h, parameters[i])
-        return torch.nn.functional.cross_entropy(h, labels.index_select(0, rows))
+        batch = (array.index_select(0, rows) for array in data)
+        return workload.pytorch(parameters, *batch, compiled="compiled" in settings)
 
     if "compiled" not in settings:
         trainable = [p.requires_grad_() for p in parameters]
@@ -134,7 +131,7 @@ def captured(step, table):
     return train
 
 
-def jax(inputs, threads, settings):
+def jax(workload, inputs, threads, settings):
     if "no-ynnpack" in settings:
         os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     os.environ["JAX_PLATFORMS"] = "cuda" if "cuda" in settings else "cpu"
@@ -149,16 +146,11 @@ def jax(inputs, threads, settings):
     adam = optax.adam(RATE, B1, B2, EPS)
     state, layout = jax.tree.flatten((parameters, adam.init(parameters), jax.numpy.int32(0)))
 
-    def loss_of(parameters, h, labels):
-        for i in range(0, len(parameters), 2):
-            h = (jax.nn.relu(h) if i else h) @ parameters[i] + parameters[i + 1]
-        return optax.softmax_cross_entropy_with_integer_labels(h, labels).mean()
-
     def step(state, features, labels, batches):
         parameters, moments, count = layout.unflatten(state)
         rows = batches[count % BATCHES]
         batch = (array.at[rows].get(mode="promise_in_bounds") for array in (features, labels))
-        loss, gradients = jax.value_and_grad(loss_of)(parameters, *batch)
+        loss, gradients = jax.value_and_grad(workload.jax)(parameters, *batch)
         changes, moments = adam.update(gradients, moments)
         return jax.tree.leaves((optax.apply_updates(parameters, changes), moments, count + 1)), loss
 
@@ -190,7 +182,8 @@ def main(path, family, threads, *settings):
     # XLA has no reliable setting for its threads, so everyone is limited by affinity.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-int(threads) :])
     make = {"numflow": numflow, "PyTorch": pytorch, "JAX": jax}[family]
-    train = make(read_inputs(Path(path)), int(threads), settings)
+    workload = find_workloads()[Path(path).stem]
+    train = make(workload, read_inputs(Path(path)), int(threads), settings)
     for line in sys.stdin:
         start = time.perf_counter()
         loss = float(train(int(line)))

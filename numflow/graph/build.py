@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numflow._memory import Blame
@@ -11,7 +11,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.dtypes import DType
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, operands
+from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
 from numflow.graph.op import Op
 from numflow.graph.origin import caller
 from numflow.graph.shapes import MAX_RANK, Mismatch, Shape
@@ -70,3 +70,24 @@ def infer(tensor: Tensor, input_shapes: Sequence[Shape]) -> Shape:
     if len(shape) > MAX_RANK:
         raise Mismatch(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
     return shape
+
+
+def substitute(
+    roots: Sequence[Tensor], changes: Mapping[Tensor, Tensor], is_inside: Callable[[Node], bool]
+) -> list[Tensor]:
+    """`roots`, built again with `changes` to what they come from. Only nodes inside are copied."""
+    new: dict[Node, Any] = {old: changes[old] for old in changes}
+
+    def edges(node: Node) -> tuple[Node, ...]:
+        return predecessors(node) if is_inside(node) and node not in changes else ()
+
+    for node in ancestors(roots, edges):
+        if not any(x in new for x in edges(node)):
+            continue
+        inputs, controls = (tuple(new.get(x, x) for x in xs) for xs in (node.inputs, node.controls))
+        with context.setting(context.SOURCE, node):
+            if isinstance(node, Tensor):
+                new[node] = apply(node.op, inputs, node.dtype, controls=controls, **node.attrs)
+            else:
+                new[node] = node.graph._add(Operation(node.op, inputs, node.attrs, controls), None)
+    return [new.get(root, root) for root in roots]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from numflow.graph.shapes import Shape
 
 if TYPE_CHECKING:
+    from numflow.graph.node import Node
     from numflow.graph.tensor import Tensor
 
 REGISTRY: dict[str, Op] = {}
@@ -26,6 +27,8 @@ class Kind(enum.Enum):
     GATHER = enum.auto()
     SCATTER = enum.auto()
     JOIN = enum.auto()  # Filled by copying into views of it.
+    LOOP = enum.auto()  # A scan or one of its results. Its body becomes a stage that repeats.
+    CUSTOM = enum.auto()  # A user's function of whole arrays.
     COMPOSITE = enum.auto()  # Replaced by its definition, after differentiation.
     EFFECT = enum.auto()  # Writes state, or orders ops that do.
     HOST = enum.auto()  # Carried out by Python, between the native parts of a run.
@@ -45,6 +48,8 @@ class Op:
         expand: `(*inputs, **attrs)` gives the result in simpler ops, or `None` to stay as it is.
         view: `(strides, shape, *input_shapes, **attrs)` gives a view's offset and strides.
         pieces: `(y)` gives a join's copies in order, each as (value, view of `y`).
+        scans: `(y)` gives the scans that `y` is inside, if they are not those of what it reads.
+        adds: Whether each piece after the first is added to its view, and not copied there.
     """
 
     name: str
@@ -57,6 +62,8 @@ class Op:
     expand: Callable[..., Tensor | None] | None = None
     view: Callable[..., tuple[int | None, Shape]] | None = None
     pieces: Callable[[Tensor], list[tuple[Tensor, Tensor]]] | None = None
+    scans: Callable[[Node], frozenset[int]] | None = None
+    adds: bool = False
 
     def __post_init__(self) -> None:
         if REGISTRY.setdefault(self.name, self) is not self:

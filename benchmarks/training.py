@@ -1,4 +1,4 @@
-"""Trains three MLPs in numflow, PyTorch and JAX, side by side. Linux only.
+"""Trains the models in workloads/ in numflow, PyTorch and JAX, side by side. Linux only.
 
 Every setting of every library is a live process. They are timed in shuffled rounds, and a ratio is
 the median of the ratios within a round, because a machine's speed drifts between rounds.
@@ -6,6 +6,7 @@ the median of the ratios within a round, because a machine's speed drifts betwee
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import os
 import random
@@ -19,7 +20,7 @@ from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
-from workloads import WORKLOADS, write_inputs
+from workloads import COLD_START, PER_CALL, STEP, WARM_START, find_workloads, write_inputs
 
 OURS, OURS_PER_CALL = "numflow loop", "numflow per-call"
 # Each entrant is reported at the best of its settings and thread counts.
@@ -39,16 +40,7 @@ GPU_ENTRANTS = {
     "JAX jit": ["cuda"],
     "JAX scan": ["cuda", "cuda unrolled"],
 }
-PER_CALL = "step, one Python call each"
-TARGETS = {
-    ("tiny", "step"): 1.8,
-    ("mnist", "step"): 1.1,
-    ("wide", "step"): 1.0,
-    ("tiny", PER_CALL): 3.0,
-    ("mnist", "first step, warm cache"): 1.5,
-    ("mnist", "first step, empty cache"): 0.4,
-}
-GPU_TARGETS = {("tiny", "step"): 1.5, ("mnist", "step"): 0.75, ("wide", "step"): 1.0}
+WORKLOADS = find_workloads()
 LOSS_TOLERANCE = 1e-4
 START_ROUNDS = 3
 SETTLE_SECONDS = 0.03  # Lets the last contestant's spinning threads go to sleep.
@@ -142,7 +134,7 @@ def measure(name, entrants, folder, options, console):
     inputs = folder / f"{name}.npz"
     workload, counts = WORKLOADS[name], sorted({1, len(os.sched_getaffinity(0))})
     if options.device == "cuda":
-        workload, counts = workload._replace(chunk=workload.gpu_chunk), counts[-1:]
+        workload, counts = dataclasses.replace(workload, chunk=workload.gpu_chunk), counts[-1:]
     write_inputs(workload, inputs)
     settings = [Setting(e, *s) for e in entrants for s in itertools.product(entrants[e], counts)]
     losses, times = race(workload, settings, inputs, folder, options.rounds)
@@ -170,18 +162,20 @@ def measure(name, entrants, folder, options, console):
     peers = [setting for setting in settings if not setting.entrant.startswith("numflow")]
     stepwise = [setting for setting in peers if "scan" not in setting.entrant]
     ratios = {}
-    for what, ours, rivals in ("step", OURS, peers), (PER_CALL, OURS_PER_CALL, stepwise):
+    for what, ours, rivals in (STEP, OURS, peers), (PER_CALL, OURS_PER_CALL, stepwise):
         if rivals:
             ratios[what] = min(paired_ratio(times[r], times[best[ours]]) for r in rivals)
     if others := [start for entrant, start in starts.items() if not entrant.startswith("numflow")]:
-        ratios["first step, warm cache"] = min(s.warm for s in others) / starts[OURS].warm
-        ratios["first step, empty cache"] = min(s.cold for s in others) / starts[OURS].cold
+        ratios[WARM_START] = min(s.warm for s in others) / starts[OURS].warm
+        ratios[COLD_START] = min(s.cold for s in others) / starts[OURS].cold
     return ratios
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, help="default: all with targets"
+    )
     parser.add_argument(
         "--peers", nargs="*", choices=["PyTorch", "JAX"], default=["PyTorch", "JAX"]
     )
@@ -189,14 +183,16 @@ def main():
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--no-start", action="store_true", help="skip start-up time and memory")
     options = parser.parse_args()
-    known, targets = (ENTRANTS, TARGETS) if options.device == "cpu" else (GPU_ENTRANTS, GPU_TARGETS)
+    on_gpu = options.device == "cuda"
+    known = GPU_ENTRANTS if on_gpu else ENTRANTS
+    targets = {name: w.gpu_targets if on_gpu else w.targets for name, w in WORKLOADS.items()}
     entrants = {e: known[e] for e in known if e.split()[0] in ("numflow", *options.peers)}
     console = Console(width=130)
     summary = Table("workload", "measure", "fastest peer over numflow", "target")
     with tempfile.TemporaryDirectory() as folder:
-        for name in options.workloads:
+        for name in options.workloads or filter(targets.get, targets):
             for what, ratio in measure(name, entrants, Path(folder), options, console).items():
-                target = targets.get((name, what))
+                target = targets[name].get(what)
                 verdict = target and f"{target}x, {'met' if ratio >= target else 'MISSED'}"
                 summary.add_row(name, what, f"{ratio:.2f}x", verdict)
     console.print(summary)
