@@ -20,7 +20,9 @@ parser.add_argument("--steps", type=int, default=1000, help="updates, each of tw
 parser.add_argument("--checkpoints", default="char_transformer.checkpoints", help="a folder")
 options = parser.parse_args()
 
-text = options.text.read_text("utf-8") if options.text else "".join(topics.values())
+# The reference repeats many paragraphs, which would put training text among what is held out.
+reference = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+text = options.text.read_text("utf-8") if options.text else reference
 if len(text) <= 20 * CONTEXT:
     parser.error(f"the text must have more than {20 * CONTEXT} characters")
 alphabet, codes = np.unique(np.frombuffer(text.encode("utf-32-le"), np.uint32), return_inverse=True)

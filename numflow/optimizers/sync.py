@@ -68,7 +68,7 @@ class SyncReplicas(Wrapper):
             self._needed,
             self._total,
             update,
-            len(means),
+            len(own),
             written,
             tuple(dict.fromkeys([*written, *shared])),
         )
