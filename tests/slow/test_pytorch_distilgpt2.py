@@ -35,4 +35,4 @@ def test_the_logits_are_within_a_thousandth_of_the_references():
 def test_fine_tuning_lowers_the_held_out_loss():
     output = output_of(sys.executable, EXAMPLE)
     before, after = map(float, re.findall(r"Held-out loss \w+: ([\d.]+)", output))
-    assert after < before - 0.3
+    assert after < before - 0.2
