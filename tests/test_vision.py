@@ -275,6 +275,11 @@ def test_each_micro_batch_counts_under_accumulation(norm):
     assert norm.session.get(norm.graph.global_step) == 2
 
 
+def test_a_synchronous_worker_commits_its_statistics(norm):
+    train = nf.optimizers.SyncReplicas(nf.optimizers.SGD(0.1), 1, 1).minimize(norm.loss)
+    assert_close(norm.after(train, *BATCHES), averages(*BATCHES))
+
+
 def test_calls_count_in_turn_and_once_however_many_optimizers_run(norm):
     loss = norm.loss + nf.sum(norm.layer(norm.x * 3, training=True))
     both = [nf.optimizers.SGD(0.1).minimize(loss, [w]) for w in norm.layer.trainable_variables]
