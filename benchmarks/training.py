@@ -6,6 +6,7 @@ the median of the ratios within a round, because a machine's speed drifts betwee
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import os
 import random
@@ -30,6 +31,14 @@ ENTRANTS = {
     "PyTorch compiled": ["", "cpp"],
     "JAX jit": ["", "no-ynnpack"],
     "JAX scan": ["", "no-ynnpack", "unrolled", "unrolled no-ynnpack"],
+}
+GPU_ENTRANTS = {
+    OURS: ["cuda"],
+    OURS_PER_CALL: ["cuda"],
+    "PyTorch eager": ["cuda"],
+    "PyTorch graph": ["cuda"],
+    "JAX jit": ["cuda"],
+    "JAX scan": ["cuda", "cuda unrolled"],
 }
 WORKLOADS = find_workloads()
 LOSS_TOLERANCE = 1e-4
@@ -123,10 +132,12 @@ def paired_ratio(theirs, ours):
 def measure(name, entrants, folder, options, console):
     """Prints a workload's table, and returns numflow's ratios to the fastest peer."""
     inputs = folder / f"{name}.npz"
-    write_inputs(WORKLOADS[name], inputs)
-    counts = sorted({1, len(os.sched_getaffinity(0))})
-    settings = [Setting(e, *s) for e in entrants for s in itertools.product(ENTRANTS[e], counts)]
-    losses, times = race(WORKLOADS[name], settings, inputs, folder, options.rounds)
+    workload, counts = WORKLOADS[name], sorted({1, len(os.sched_getaffinity(0))})
+    if options.device == "cuda":
+        workload, counts = dataclasses.replace(workload, chunk=workload.gpu_chunk), counts[-1:]
+    write_inputs(workload, inputs)
+    settings = [Setting(e, *s) for e in entrants for s in itertools.product(entrants[e], counts)]
+    losses, times = race(workload, settings, inputs, folder, options.rounds)
     best = {
         entrant: min(own, key=lambda setting: statistics.median(times[setting]))
         for entrant, own in itertools.groupby(settings, lambda setting: setting.entrant)
@@ -162,20 +173,26 @@ def measure(name, entrants, folder, options, console):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, help="default: all with targets"
+    )
     parser.add_argument(
         "--peers", nargs="*", choices=["PyTorch", "JAX"], default=["PyTorch", "JAX"]
     )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--no-start", action="store_true", help="skip start-up time and memory")
     options = parser.parse_args()
-    entrants = [e for e in ENTRANTS if e.split()[0] in ("numflow", *options.peers)]
+    on_gpu = options.device == "cuda"
+    known = GPU_ENTRANTS if on_gpu else ENTRANTS
+    targets = {name: w.gpu_targets if on_gpu else w.targets for name, w in WORKLOADS.items()}
+    entrants = {e: known[e] for e in known if e.split()[0] in ("numflow", *options.peers)}
     console = Console(width=130)
     summary = Table("workload", "measure", "fastest peer over numflow", "target")
     with tempfile.TemporaryDirectory() as folder:
-        for name in options.workloads:
+        for name in options.workloads or filter(targets.get, targets):
             for what, ratio in measure(name, entrants, Path(folder), options, console).items():
-                target = WORKLOADS[name].targets.get(what)
+                target = targets[name].get(what)
                 verdict = target and f"{target}x, {'met' if ratio >= target else 'MISSED'}"
                 summary.add_row(name, what, f"{ratio:.2f}x", verdict)
     console.print(summary)

@@ -56,6 +56,8 @@ def check(layer, reference, x, known=slice(1, None)):
     ("shape", "filters", "size", "stride", "widths", "dilation", "groups"),
     [
         ((9, 8, 3), 5, (3, 2), (1, 1), [(0, 0), (0, 0)], (1, 1), 1),
+        ((7, 6, 17), 19, (3, 2), (1, 1), [(1, 2), (2, 0)], (1, 2), 1),
+        ((5, 6, 16), 2, (2, 2), (1, 1), [(0, 1), (3, 2)], (1, 1), 1),
         ((9, 8, 1), 4, (5, 5), (2, 3), [(1, 2), (3, 0)], (1, 1), 1),
         ((9, 8, 4), 6, (2, 3), (2, 1), [(1, 1), (2, 2)], (3, 2), 2),
         ((6, 6, 4), 4, (3, 3), (1, 2), [(1, 1), (1, 1)], (1, 1), 4),
@@ -271,6 +273,11 @@ def test_each_micro_batch_counts_under_accumulation(norm):
     assert_close(norm.after(optimizer.minimize(norm.loss), *BATCHES), averages(*BATCHES))
     assert_close(norm.after(optimizer.flush, BATCHES[0]), averages(*BATCHES))
     assert norm.session.get(norm.graph.global_step) == 2
+
+
+def test_a_synchronous_worker_commits_its_statistics(norm):
+    train = nf.optimizers.SyncReplicas(nf.optimizers.SGD(0.1), 1, 1).minimize(norm.loss)
+    assert_close(norm.after(train, *BATCHES), averages(*BATCHES))
 
 
 def test_calls_count_in_turn_and_once_however_many_optimizers_run(norm):
