@@ -4,6 +4,7 @@ After adding to the API, run this file as a script to write the list again.
 """
 
 import inspect
+import re
 from pathlib import Path
 
 import numflow
@@ -15,7 +16,8 @@ SNAPSHOT = Path(__file__).with_name("api.txt")
 def signature_of(function):
     signature = inspect.signature(function)
     plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    return str(signature.replace(parameters=plain, return_annotation=signature.empty))
+    text = str(signature.replace(parameters=plain, return_annotation=signature.empty))
+    return re.sub(r" at 0x\w+", "", text)
 
 
 def describe(path, value):
