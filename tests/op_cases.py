@@ -6,7 +6,16 @@ from hypothesis.extra import numpy as hnp
 
 import numflow as nf
 from numflow.graph.build import apply
-from numflow.ops import elementwise, hashing, indexing, scalars, slicing, softmax, sources
+from numflow.ops import (
+    elementwise,
+    hashing,
+    indexing,
+    normalization,
+    scalars,
+    slicing,
+    softmax,
+    sources,
+)
 
 FLOATS = ["float32", "float64"]
 NUMBERS = [*FLOATS, "int32", "int64", "uint8"]
@@ -203,6 +212,16 @@ def scatter(op):
     return build
 
 
+def put(c):
+    """Only the rows that were put are defined."""
+    like = c.tensor(min_rank=1, least=1)
+    rows, *row = c.feeds[like].shape
+    indices = c.positions(rows, (c.size(),), -1)
+    updates = c.tensor(NUMBERS, (len(c.feeds[indices]), *row))
+    named = c.feeds[indices][c.feeds[indices] >= 0]
+    return indexing.gather(indexing.put(updates, indices, like), c.feed(named))
+
+
 def labelled(c):
     logits = c.tensor(FLOATS, min_rank=1, least=1, special=False)
     *shape, classes = c.feeds[logits].shape
@@ -274,6 +293,11 @@ CASES = {
     "gather": lambda c: indexing.gather(*taking(c, checked=False)),
     "scatter_add": scatter(indexing.SCATTER_ADD),
     "scatter": scatter(indexing.SCATTER),
+    "put": put,
+    "gelu": lambda c: nf.nn.gelu(c.tensor(FLOATS), approximate=c.draw(st.booleans())),
+    "normalize": lambda c: normalization.normalize(
+        c.tensor(FLOATS, min_rank=1, special=False), 0.1, c.draw(st.booleans())
+    ),
     "constant": lambda c: nf.constant(c.values(c.dtype(ALL), c.shape())),
     "iota": lambda c: sources.iota(nf.shape(c.tensor())),
     "size": size,

@@ -15,6 +15,7 @@ from numflow.graph.op import REGISTRY, Kind
 STATEFUL = {"placeholder", "variable", "assign", "assign_add", "draw", "extent", "group", "check"}
 STATEFUL |= {"is_last"}  # Covered by test_accumulate.py.
 STATEFUL |= {name for name, op in REGISTRY.items() if op.kind is Kind.HOST}  # No kernels.
+STATEFUL |= {"assign_rows"}  # Covered by test_sparse_updates.py.
 PURE = sorted(REGISTRY.keys() - STATEFUL)
 DIFFERENTIABLE = [name for name in PURE if REGISTRY[name].grad]
 

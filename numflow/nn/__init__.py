@@ -1,21 +1,52 @@
 """Layers, activations and losses."""
 
+from numflow.nn import initializers, metrics
+from numflow.nn.activations import elu, leaky_relu, silu, softplus
+from numflow.nn.attention import MultiHeadAttention, dot_product_attention
+from numflow.nn.embedding import Embedding
 from numflow.nn.layer import Layer
+from numflow.nn.layer_norm import LayerNorm, RMSNorm
 from numflow.nn.layers import Dense, Dropout, Sequential
-from numflow.nn.losses import squared_error
+from numflow.nn.losses import (
+    absolute_error,
+    huber,
+    kl_divergence,
+    sigmoid_cross_entropy,
+    softmax_cross_entropy,
+    squared_error,
+    weighted_mean,
+)
 from numflow.ops.elementwise import relu, sigmoid, tanh
-from numflow.ops.softmax import log_softmax, softmax, softmax_cross_entropy
+from numflow.ops.gelu import gelu
+from numflow.ops.softmax import log_softmax, softmax
 
 __all__ = [
     "Dense",
     "Dropout",
+    "Embedding",
     "Layer",
+    "LayerNorm",
+    "MultiHeadAttention",
+    "RMSNorm",
     "Sequential",
+    "absolute_error",
+    "dot_product_attention",
+    "elu",
+    "gelu",
+    "huber",
+    "initializers",
+    "kl_divergence",
+    "leaky_relu",
     "log_softmax",
+    "metrics",
     "relu",
     "sigmoid",
+    "sigmoid_cross_entropy",
+    "silu",
     "softmax",
     "softmax_cross_entropy",
+    "softplus",
     "squared_error",
     "tanh",
+    "weighted_mean",
 ]

@@ -1,7 +1,20 @@
 """Optimizers. Each is its equations in ordinary ops, which the compiler fuses like any others."""
 
 from numflow.optimizers.accumulate import Accumulate
-from numflow.optimizers.rules import SGD, Adam
+from numflow.optimizers.rules import SGD, Adagrad, Adam, AdamW, RMSProp
+from numflow.optimizers.schedules import cosine_decay, linear_decay, step_decay, warmup
 from numflow.optimizers.sync import SyncReplicas
 
-__all__ = ["SGD", "Accumulate", "Adam", "SyncReplicas"]
+__all__ = [
+    "SGD",
+    "Accumulate",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "RMSProp",
+    "SyncReplicas",
+    "cosine_decay",
+    "linear_decay",
+    "step_decay",
+    "warmup",
+]

@@ -29,8 +29,8 @@ from numflow.errors import (
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor, type_of
 from numflow.runtime import containers, host
-from numflow.runtime.accumulators.dense import Accumulator
 from numflow.runtime.accumulators.waits import Wait
+from numflow.runtime.accumulators.whole_means import WholeMeans
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 
@@ -66,7 +66,8 @@ class Replica:
 
     def signature(self) -> list[str]:
         variables = (f"{x.name} as {type_of(x)}" for x in self.shared)
-        return [f"{self.needed} of {self.total} workers", *sorted(variables), "no more"]
+        means = [f"a gradient as {type_of(x)}" for x in self.update.feeds[: self.gradients]]
+        return [f"{self.needed} of {self.total} workers", *sorted(variables), *means, "no more"]
 
     def _open(self, engine: Engine) -> Worker:
         return Worker(self, engine)
@@ -84,7 +85,7 @@ class Group:
     def __init__(self, replica: Replica, values: dict[str, Array]) -> None:
         self.lock, self.signature, self.values = threading.RLock(), replica.signature(), values
         self.needed, self.total = replica.needed, replica.total
-        self.sums = [Accumulator(mean.dtype) for mean in replica.update.feeds[: replica.gradients]]
+        self.sums = WholeMeans(replica.update.feeds[: replica.gradients])
         self.version = self.updates = self.accepted = self.dropped = self.joined = 0
         self.seeds: weakref.WeakKeyDictionary[Worker, int] = weakref.WeakKeyDictionary()
         self.trainers: set[int] = set()  # A session may also be there only to evaluate.
@@ -94,8 +95,7 @@ class Group:
         self.is_reset = False
 
     def add(self, worker: int, gradients: Sequence[Array], weight: float) -> None:
-        for total, gradient in zip(self.sums, gradients, strict=True):
-            total.apply_grad(gradient, total.global_step, weight)
+        self.sums.add(gradients, weight)
         self.arrived.add(worker)
         self.accepted += 1
 
@@ -103,9 +103,7 @@ class Group:
         """Wakes those that wait. Gradients that no update has used count as dropped."""
         self.accepted -= len(self.arrived)
         self.dropped += len(self.arrived)
-        for total in self.sums:
-            if total.num_accumulated():
-                total.take_grad(1)
+        self.sums.clear()
         self.arrived = set()
         self.wake(error)
 
@@ -267,8 +265,7 @@ class Worker(host.Resource):
         group = self.group
         self._pull()  # Another worker's hook may have set the learning rate.
         self._held, self._version = {}, -1  # In case this is cut short.
-        means = [total.take_grad(1) for total in group.sums]
-        self._engine.run(self._replica.update, [np.asarray(x) for x in (*means, *settings)])
+        self._engine.run(self._replica.update, [*group.sums.take(), *map(np.asarray, settings)])
         new = self._read(self._replica.written)
         group.values |= new
         self._held = dict(group.values)

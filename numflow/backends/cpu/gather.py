@@ -54,9 +54,12 @@ class GatherKernel(NamedTuple):
 class ScatterKernel(NamedTuple):
     """Table: rows, columns, the indices' address and count, the size and stride of the indexed
     axis, updates, output. The output is zeroed, then added to in the order of the indices.
+
+    With `puts`, rows are only stored, and those with a negative index are skipped.
     """
 
     dtype: str
+    puts: bool
 
     def emit(self, code: Code) -> None:
         rows, columns, indices, count, size, stride = code.read(6)
@@ -64,7 +67,7 @@ class ScatterKernel(NamedTuple):
         dtype = np.dtype(self.dtype)
         width = columns * dtype.itemsize
         with code.when(size > 0), code.range(rows) as row:
-            with code.range(size) as position:
+            with code.range(0 if self.puts else size) as position:
                 blank = out.at(row) + position * stride
 
                 def clear(offset: Value, lanes: int) -> None:
@@ -73,10 +76,14 @@ class ScatterKernel(NamedTuple):
                 across(code, width, dtype, clear)
             with code.range(count) as i:
                 source = updates.at(row) + i * stride
-                target = out.at(row) + code.load(indices + i * WORD) * stride
+                index = code.load(indices + i * WORD)
+                target = out.at(row) + index * stride
 
                 def add(offset: Value, lanes: int) -> None:
-                    old = code.load(target + offset, dtype, lanes)
-                    code.store(target + offset, old + code.load(source + offset, dtype, lanes))
+                    new = code.load(source + offset, dtype, lanes)
+                    if not self.puts:
+                        new = code.load(target + offset, dtype, lanes) + new
+                    code.store(target + offset, new)
 
-                across(code, width, dtype, add)
+                with code.when(index >= 0):
+                    across(code, width, dtype, add)

@@ -259,8 +259,9 @@ def _scatter(call: Call[View], context: Context) -> Job:
     inner, count = math.prod(out.shape[axis + 1 :]), math.prod(indices.shape)
     arrays = tuple(_strided(context, view, (*view.strides[:axis], 1)) for view in (updates, out))
     words = [_strided(context, indices, ()).address, count, out.shape[axis]]
-    prepared = ScatterKernel(out.dtype.name), [*words, inner * out.dtype.itemsize]
-    cycles = (count + out.shape[axis]) / 2
+    puts = call.node.op.name == "put"
+    prepared = ScatterKernel(out.dtype.name, puts), [*words, inner * out.dtype.itemsize]
+    cycles = (count + (0 if puts else out.shape[axis])) / 2
     return Job((*out.shape[:axis], inner), arrays, 1, lambda job, share: prepared, cycles)
 
 

@@ -72,7 +72,9 @@ def _exp_parts(x: Value, lowest: float) -> tuple[Value, Value]:
 
 
 def exp(x: Value) -> Value:
-    n, p = _exp_parts(x, math.log(np.finfo(x.dtype).smallest_subnormal) - 1)
+    # Not from the smallest subnormal itself, which is 0 if another library has them flushed.
+    info = np.finfo(x.dtype)
+    n, p = _exp_parts(x, (info.minexp - info.nmant) * math.log(2) - 1)
     half = n >> 1  # 2**n itself may be out of range.
     return (p + 1) * _two_to(half, x.dtype) * _two_to(n - half, x.dtype)
 

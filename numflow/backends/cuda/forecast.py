@@ -33,7 +33,9 @@ class Forecast:
             for turn in turns
         ]
         counters = {x.attrs["slot"] for xs in self._nodes for x in xs if x.op is state.VARIABLE}
-        self._advances = {name: np.array([name in own for own in written]) for name in counters}
+        # Any other size, such as a sparse window's capacity, is expected to stay as it is.
+        ticking = {name for name in counters if name.startswith("numflow/counters/")}
+        self._advances = {x: np.array([x in own & ticking for own in written]) for x in counters}
 
     def stretches(self, position: int, count: int) -> Iterator[tuple[int, Sizes, int]]:
         """The next `count` runs, as (turn, batch sizes, repeats). The first is certain."""

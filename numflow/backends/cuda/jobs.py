@@ -18,6 +18,7 @@ from numflow.compiler.plan import IDENTITY, Call, Formula, Order, View
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Dynamic, is_unit
 from numflow.graph.tensor import Tensor
+from numflow.ops import indexing
 
 # Up to these, a product inside a kernel saves more in launches than it loses to cuBLAS.
 MAX_OWN_PRODUCTS = 2**23
@@ -118,10 +119,13 @@ def _scatter(call: Call[View]) -> list[Job]:
     (updates, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
     outer, size, inner = product(out.shape[:axis]), out.shape[axis], product(out.shape[axis + 1 :])
     count = product(indices.shape)
-    owners = min(size, max(_SCATTER_THREADS // max(outer * inner, 1), 1))
+    puts = call.node.op is indexing.PUT
+    owners = min(size, count if puts else size, max(_SCATTER_THREADS // max(outer * inner, 1), 1))
     shape = outer, Dynamic(owners and 1 << owners.bit_length() - 1), inner
     inputs = _strided(updates, product([count, inner]), 0, 1, inner), _strided(indices, 0, 0, 0, 1)
     target = _strided(out, product([size, inner]), 0, 1, inner)
+    if puts:
+        return [Job("put", shape, inputs, outputs=(target,), terms=count)]
     zeros = Job("sum", out.shape, (out,), outputs=(out,), terms=0)
     return [zeros, Job("scatter", shape, inputs, outputs=(target,), terms=count)]
 

@@ -144,6 +144,10 @@ def _scatter(code: Source, job: Job, point: str) -> None:
         row = code.let(code.load(indices, term))
         with code.under(f"if {row} & ({code.number(job.shape[1])} - 1) == {owner}"):
             index = code.let(out_at(row))
+            if job.method == "put":
+                with code.under(f"if {row} >= 0"):
+                    code.store(out, index, code.load(updates, update_at(term)))
+                return
             values = code.let(code.load(out, index)), code.let(code.load(updates, update_at(term)))
             code.store(out, index, functions.apply("add", out.dtype, *values))
 
@@ -158,7 +162,7 @@ def emit(code: Source, job: Job, span: Span, effects: Effects) -> None:
     ):
         if job.method == "map":
             _finish(code, job, point, effects)
-        elif job.method == "scatter":
+        elif job.method in ("scatter", "put"):
             _scatter(code, job, point)
         elif job.method == "gather":
             x, indices = job.inputs
