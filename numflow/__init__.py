@@ -10,8 +10,10 @@ from numflow.graph.node import Operation
 from numflow.graph.tensor import Tensor
 from numflow.hooks.monitored import MonitoredSession
 from numflow.hooks.spec import hookimpl
+from numflow.ops.cumsum import cumsum
 from numflow.ops.custom import custom_op
 from numflow.ops.custom_gradient import custom_gradient
+from numflow.ops.einsum import einsum
 from numflow.ops.elementwise import (
     abs,
     add,
@@ -62,9 +64,11 @@ from numflow.ops.elementwise import (
 )
 from numflow.ops.indexing import take
 from numflow.ops.matmul import matmul
+from numflow.ops.padding import pad
 from numflow.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from numflow.ops.scan import scan
-from numflow.ops.slicing import concatenate
+from numflow.ops.selection import one_hot, scatter_add, top_k
+from numflow.ops.slicing import concatenate, split, stack
 from numflow.ops.sources import constant, ones, ones_like, placeholder, shape, zeros, zeros_like
 from numflow.ops.state import Variable, after, check, group
 from numflow.ops.views import broadcast_to, expand_dims, reshape, squeeze, swapaxes, transpose
@@ -123,11 +127,13 @@ __all__ = [
     "concatenate",
     "constant",
     "cos",
+    "cumsum",
     "custom_gradient",
     "custom_op",
     "cycle",
     "data",
     "divide",
+    "einsum",
     "equal",
     "erf",
     "errors",
@@ -167,9 +173,11 @@ __all__ = [
     "negative",
     "nn",
     "not_equal",
+    "one_hot",
     "ones",
     "ones_like",
     "optimizers",
+    "pad",
     "placeholder",
     "power",
     "prod",
@@ -178,12 +186,15 @@ __all__ = [
     "reset_containers",
     "reshape",
     "scan",
+    "scatter_add",
     "shape",
     "sign",
     "sin",
+    "split",
     "sqrt",
     "square",
     "squeeze",
+    "stack",
     "std",
     "stop_gradient",
     "subtract",
@@ -192,6 +203,7 @@ __all__ = [
     "take",
     "tanh",
     "timeline",
+    "top_k",
     "transpose",
     "value_and_grad",
     "var",

@@ -18,6 +18,7 @@ STATEFUL |= {name for name, op in REGISTRY.items() if op.kind is Kind.HOST}  # N
 # These mean nothing alone; test_scan.py and test_custom.py cover them.
 STATEFUL |= {"scan", "carry", "final", "stacked", "captured"}
 STATEFUL |= {"custom_gradient", "gradient_rule", "incoming_gradient"}
+STATEFUL |= {"assign_rows"}  # Covered by test_sparse_updates.py.
 PURE = sorted(REGISTRY.keys() - STATEFUL)
 DIFFERENTIABLE = [name for name in PURE if REGISTRY[name].grad]
 
