@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from rich.console import Console
 from rich.table import Table
-from workloads import RATE, WORKLOADS
+from workloads import RATE
+from workloads.mlp import WORKLOADS
 
 import numflow as nf
 

@@ -15,7 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, WORKLOADS, read_inputs, write_inputs
+from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, read_inputs, write_inputs
+from workloads.mlp import WORKLOADS
 
 import numflow as nf
 

@@ -10,6 +10,8 @@ from numflow.graph.node import Operation
 from numflow.graph.tensor import Tensor
 from numflow.hooks.monitored import MonitoredSession
 from numflow.hooks.spec import hookimpl
+from numflow.ops.cumsum import cumsum
+from numflow.ops.einsum import einsum
 from numflow.ops.elementwise import (
     abs,
     add,
@@ -60,8 +62,10 @@ from numflow.ops.elementwise import (
 )
 from numflow.ops.indexing import take
 from numflow.ops.matmul import matmul
+from numflow.ops.padding import pad
 from numflow.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
-from numflow.ops.slicing import concatenate
+from numflow.ops.selection import one_hot, scatter_add, top_k
+from numflow.ops.slicing import concatenate, split, stack
 from numflow.ops.sources import constant, ones, ones_like, placeholder, shape, zeros, zeros_like
 from numflow.ops.state import Variable, after, check, group
 from numflow.ops.views import broadcast_to, expand_dims, reshape, squeeze, swapaxes, transpose
@@ -120,9 +124,11 @@ __all__ = [
     "concatenate",
     "constant",
     "cos",
+    "cumsum",
     "cycle",
     "data",
     "divide",
+    "einsum",
     "equal",
     "erf",
     "errors",
@@ -162,9 +168,11 @@ __all__ = [
     "negative",
     "nn",
     "not_equal",
+    "one_hot",
     "ones",
     "ones_like",
     "optimizers",
+    "pad",
     "placeholder",
     "power",
     "prod",
@@ -172,12 +180,15 @@ __all__ = [
     "remainder",
     "reset_containers",
     "reshape",
+    "scatter_add",
     "shape",
     "sign",
     "sin",
+    "split",
     "sqrt",
     "square",
     "squeeze",
+    "stack",
     "std",
     "stop_gradient",
     "subtract",
@@ -186,6 +197,7 @@ __all__ = [
     "take",
     "tanh",
     "timeline",
+    "top_k",
     "transpose",
     "value_and_grad",
     "var",

@@ -1,6 +1,7 @@
 """For each registered op, a way to draw an application of it."""
 
 import numpy as np
+from array_cases import ARRAY_CASES
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -225,6 +226,7 @@ def size(c):
 
 
 CASES = {
+    **ARRAY_CASES,
     **{name: unary(getattr(nf, name), NUMBERS) for name in ["negative", "abs", "sign", "square"]},
     **{name: unary(getattr(nf, name), NUMBERS) for name in ["floor", "ceil"]},
     **{

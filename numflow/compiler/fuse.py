@@ -8,7 +8,7 @@ and nothing is computed twice. A node that two kernels with opposite predicates 
 from __future__ import annotations
 
 import collections
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from numflow.compiler.lower import Lowered, Write
@@ -151,10 +151,16 @@ def _copy(value: Tensor, destination: Tensor) -> Call[Tensor]:
     return Call(Kind.MAP, destination, operands=(value,), outputs=(destination,), sources=origin)
 
 
+def _addition(value: Tensor, destination: Tensor) -> Call[Tensor]:
+    formula = Formula((Step(scalars.ADD.name, value.dtype.name, (0, 1)),), (2,))
+    return replace(_copy(value, destination), formula=formula, operands=(destination, value))
+
+
 def _calls(kernel: _Kernel, in_place: list[Write], lowered: Lowered) -> list[Call[Tensor]]:
     core = kernel.core
     if core is not None and core.op.kind is Kind.JOIN:
-        return [_copy(*piece) for piece in lowered.graph.pieces[core]]
+        first, *others = lowered.graph.pieces[core]
+        return [_copy(*first), *((_addition if core.op.adds else _copy)(*p) for p in others)]
     results = [*kernel.stored, *(write.value for write in in_place)]
     formula, read = _formula(kernel, results)
     call = Call(

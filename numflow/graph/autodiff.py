@@ -8,7 +8,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.node import Node, ancestors, explain, operands
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources, views
+from numflow.ops import slicing, sources, views
 
 
 def gradients(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
@@ -27,14 +27,24 @@ def gradients(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
     path = _between(set(xs), y)
     with context.setting(context.SOURCE, y):
         totals = {y: sources.full_like(y, 1)}
+    slices: dict[Tensor, list[Tensor]] = {}  # Added one by one, n of them would cost n wholes.
+
+    def add(x: Tensor, dx: Tensor) -> None:
+        totals[x] = totals[x] + dx if x in totals else dx
+
     for node in reversed(path):
+        if node in slices:
+            with context.setting(context.SOURCE, node):
+                add(node, slicing.add_unslices(slices[node]))
         if node not in totals or node.op.grad is None:
             continue
         with context.setting(context.SOURCE, node):
             for i, x in enumerate(operands(node)):
                 if x in path and (dx := node.op.grad(totals[node], node, i)) is not None:
-                    dx = views.sum_to(dx, x)
-                    totals[x] = totals[x] + dx if x in totals else dx
+                    if node.op is slicing.SLICE:
+                        slices.setdefault(x, []).append(dx)
+                    else:
+                        add(x, views.sum_to(dx, x))
     return [totals.get(x) for x in xs]
 
 

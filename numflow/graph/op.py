@@ -45,6 +45,7 @@ class Op:
         expand: `(*inputs, **attrs)` gives the result in simpler ops, or `None` to stay as it is.
         view: `(strides, shape, *input_shapes, **attrs)` gives a view's offset and strides.
         pieces: `(y)` gives a join's copies in order, each as (value, view of `y`).
+        adds: Whether each piece after the first is added to its view, and not copied there.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Op:
     expand: Callable[..., Tensor | None] | None = None
     view: Callable[..., tuple[int | None, Shape]] | None = None
     pieces: Callable[[Tensor], list[tuple[Tensor, Tensor]]] | None = None
+    adds: bool = False
 
     def __post_init__(self) -> None:
         if REGISTRY.setdefault(self.name, self) is not self:

@@ -16,6 +16,7 @@ from numflow.graph.build import blaming
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, Operation, explain
 from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import running
 from numflow.ops.state import Variable
 
 Pairs = list[tuple[Tensor, Variable]]
@@ -99,7 +100,7 @@ class Optimizer(abc.ABC):
         with graph, context.setting(context.SCOPE, f"{self._join(graph)}/"):
             checked = [(_checked(gradient, variable), variable) for gradient, variable in pairs]
             effects = self._apply(checked, advance_step)
-        operation = nf.group(effects, name=name)
+        operation = nf.group(effects, running.updates_for(checked), name=name)
         self._applied.append((operation, checked))
         if self not in graph._optimizers:  # A wrapper has taken its place, but it works alone too.
             graph._optimizers.append(self)

@@ -248,7 +248,7 @@ def _flops(call: Call[View]) -> int:
     total = points * sum(s.dtype.startswith("float") and s.function != "copy" for s in steps)
     if call.inputs and call.inputs[0].dtype.kind == "f":
         if call.kind is Kind.MATMUL:
-            total += 2 * points * call.inputs[0].shape[-1]
+            total += 2 * points * call.inputs[1].shape[-2]
         elif call.kind in (Kind.REDUCE, Kind.SCATTER):
             total += math.prod(call.inputs[0].shape)
     return total

@@ -65,6 +65,10 @@ def _strided(view: View, *strides: int) -> View:
     return view._replace(strides=strides)
 
 
+def _reshaped(dense: View, shape: Sizes) -> View:
+    return dense._replace(shape=shape, strides=dense_strides(shape))
+
+
 def _copy(value: View, target: View) -> Job:
     return Job("map", target.shape, operands=(value,), outputs=(target,))
 
@@ -152,13 +156,18 @@ def blas_layout(view: View) -> tuple[int, int, bool] | None:
 
 def _matmul(job: Job, call: Call[View], places: Places) -> Iterator[Job]:
     *batch, _, columns = job.shape
-    a, b = (_in_batch(view, tuple(batch)) for view in call.inputs)
+    (a, matrix), unfolding = call.inputs, []
+    if "summed" in call.node.attrs:  # A tensordot's first factor is copied, to be dense matrices.
+        unfolding = [_copy(a, dense := places.temporary(a.dtype, a.shape))]
+        a = _reshaped(dense, (*job.shape[:-1], matrix.shape[0]))
+    a, b = (_in_batch(view, tuple(batch)) for view in (a, matrix))
     depth = a.shape[-1]
     is_large = job.points * depth > MAX_OWN_PRODUCTS or depth > MAX_OWN_DEPTH
     fits = max(math.prod(batch), depth, *job.shape) < 2**31 and job.points > 0
     if not (is_large and fits and a.dtype.kind == "f"):
         a = _strided(a, *a.strides[:-1], 0, a.strides[-1])
         b = _strided(b, *b.strides[:-2], 0, b.strides[-1], b.strides[-2])
+        yield from unfolding
         yield replace(job, method="dot", inputs=(a, b), terms=depth, split=_split(depth, columns))
         return
     # cuBLAS obeys no predicate. So it must not write a variable, though a temporary comes to no
@@ -168,9 +177,14 @@ def _matmul(job: Job, call: Call[View], places: Places) -> Iterator[Job]:
     other_words, out = places.products.pop(call.node, (words, None))
     if out is None or other_words == words:
         out = job.outputs[0] if is_direct else places.temporary(a.dtype, job.shape)
+        yield from unfolding
+        target = out
+        if unfolding:  # One tall product, and not a batch of low ones.
+            a, target = (_reshaped(x, (product(job.shape[:-1]), x.shape[-1])) for x in (a, out))
+            b = matrix
         factors = [x if blas_layout(x) else places.temporary(x.dtype, x.shape) for x in (a, b)]
         yield from (_copy(x, y) for x, y in zip((a, b), factors, strict=True) if x is not y)
-        yield Job("gemm", job.shape, tuple(factors), outputs=(out,), terms=depth)
+        yield Job("gemm", target.shape, tuple(factors), outputs=(target,), terms=depth)
         places.products[call.node] = words, out
     if job.formula != IDENTITY or not is_direct:
         yield replace(job, operands=(out, *job.operands))
