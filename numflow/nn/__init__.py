@@ -3,6 +3,8 @@
 from numflow.nn import initializers, metrics
 from numflow.nn.activations import elu, leaky_relu, silu, softplus
 from numflow.nn.attention import MultiHeadAttention, dot_product_attention
+from numflow.nn.batch_norm import BatchNorm
+from numflow.nn.convolution import Conv1D, Conv2D
 from numflow.nn.embedding import Embedding
 from numflow.nn.layer import Layer
 from numflow.nn.layer_norm import LayerNorm, RMSNorm
@@ -16,6 +18,15 @@ from numflow.nn.losses import (
     squared_error,
     weighted_mean,
 )
+from numflow.nn.pooling import (
+    AvgPool1D,
+    AvgPool2D,
+    Flatten,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    MaxPool1D,
+    MaxPool2D,
+)
 from numflow.nn.recurrent import GRU, LSTM
 from numflow.ops.elementwise import relu, sigmoid, tanh
 from numflow.ops.gelu import gelu
@@ -24,11 +35,21 @@ from numflow.ops.softmax import log_softmax, softmax
 __all__ = [
     "GRU",
     "LSTM",
+    "AvgPool1D",
+    "AvgPool2D",
+    "BatchNorm",
+    "Conv1D",
+    "Conv2D",
     "Dense",
     "Dropout",
     "Embedding",
+    "Flatten",
+    "GlobalAvgPool",
+    "GlobalMaxPool",
     "Layer",
     "LayerNorm",
+    "MaxPool1D",
+    "MaxPool2D",
     "MultiHeadAttention",
     "RMSNorm",
     "Sequential",
