@@ -41,7 +41,7 @@ def _symbol(variant: custom.Variant) -> str:
     symbol = _PREFIX + hashlib.sha256(variant.name.encode()).hexdigest()[:32]
     if symbol not in jit.NAMES:
         try:
-            with jit._old_numpy_names():
+            with jit.as_in_old_numpy():
                 function = callees.rebuilt(variant.function, as_device_function)
                 inputs = callees.argument_types(variant, types)
                 _, returned = cuda.compile_ptx(function, inputs, device=True, cc=(7, 5))

@@ -17,7 +17,7 @@ from numflow.graph.dtypes import DTYPES
 
 
 @contextlib.contextmanager
-def _as_in_old_numpy() -> Iterator[None]:
+def as_in_old_numpy() -> Iterator[None]:
     """numba-cuda 0.30 uses `np.row_stack`, which NumPy 2.5 has removed, and what it deprecates."""
     is_missing = not hasattr(np, "row_stack")
     vars(np).setdefault("row_stack", np.vstack)
@@ -29,7 +29,7 @@ def _as_in_old_numpy() -> Iterator[None]:
             del vars(np)["row_stack"]
 
 
-with _as_in_old_numpy():
+with as_in_old_numpy():
     from cuda.bindings import nvjitlink
     from numba import cuda
     from numba.cuda import libdevice, types
@@ -102,7 +102,7 @@ def compile_ptx(kernel: Kernel, name: str, capability: tuple[int, int]) -> tuple
         types.CPointer(getattr(types, kind[:-1])) if kind.endswith("*") else getattr(types, kind)
         for kind in kernel.types
     ]
-    with _as_in_old_numpy():
+    with as_in_old_numpy():
         ptx, _ = cuda.compile_ptx(
             function,
             types.void(*parameters),
