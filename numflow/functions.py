@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Hashable, Mapping
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -34,17 +35,33 @@ MAX_TRACES = 256
 _IS_TRACING: ContextVar[bool] = ContextVar("is_tracing", default=False)
 
 
+class _Home:
+    """The session of a function and of its gradients, which therefore share its layers."""
+
+    def __init__(self, device: str) -> None:
+        self.device, self.lock = device, threading.RLock()
+        self.session: Session | None = None
+
+    def __reduce__(self) -> Any:
+        return _Home, (self.device,)
+
+
+class _Methods(dict[Any, Any]):
+    """An object's own functions. A copy of the object starts without them."""
+
+    def __reduce__(self) -> Any:
+        return _Methods, ()
+
+
 class Function:
     """What `function` returns. All its traces share a graph and a session, and so its layers."""
 
-    def __init__(self, f: Callable[..., Any], device: str) -> None:
+    def __init__(self, f: Callable[..., Any], home: _Home) -> None:
         if not callable(f):
             raise InvalidArgumentError(f"Expected a function, not {f!r}.")
-        devices.check_name(device)
         functools.update_wrapper(self, f, updated=())
-        self._f, self._device, self._name = f, device, getattr(f, "__name__", type(f).__name__)
-        self._lock = threading.RLock()
-        self._session: Session | None = None
+        self._f, self._home, self._name = f, home, getattr(f, "__name__", type(f).__name__)
+        self._recipe: Any = Function, (f, home)
         self._traces: dict[Hashable, tuple[Session, list[Tensor], Any]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,17 +83,19 @@ class Function:
         """As a method, it is a function of its own for each instance."""
         if instance is None:
             return self
-        bound = vars(instance).setdefault("_numflow_functions", {})
+        if not hasattr(instance, "__dict__"):
+            raise InvalidArgumentError(f"The method {self._name} needs a class without __slots__.")
+        bound = vars(instance).setdefault("_numflow_functions", _Methods())
         if self not in bound or bound[self][0] is not instance:  # A copy brings the original's.
             method = functools.update_wrapper(functools.partial(self._f, instance), self._f)
-            bound[self] = instance, Function(method, self._device)
+            bound[self] = instance, Function(method, _Home(self._home.device))
         return bound[self][1]  # type: ignore[no-any-return]
 
     def __reduce__(self) -> Any:
         """It travels without its traces, and by name if it has taken the place of `f`."""
         module = sys.modules.get(self.__module__)
         is_global = getattr(module, self._name, None) is self
-        return self._name if is_global else (Function, (self._f, self._device))
+        return self._name if is_global else self._recipe
 
     def _call(
         self, args: Any, kwargs: Any, options: RunOptions | None, metadata: RunMetadata | None
@@ -87,7 +106,9 @@ class Function:
             if options is not None or metadata is not None:
                 raise InvalidArgumentError(self._blame("takes options only in a call on arrays"))
             with context.graph_of(leaves):
-                values = (sources.constant(x) if _is_array(x) else x for x in leaves)
+                values = [sources.constant(x) if _is_array(x) else x for x in leaves]
+                real = _real_for(x for x in values if isinstance(x, Tensor))
+                values = [sources.constant(x, real) if type(x) is float else x for x in values]
                 args, kwargs = _nest.refill(arguments, values)
                 return self._f(*args, **kwargs)
         session, inputs, outputs, arrays = self._prepare(arguments, leaves)
@@ -105,8 +126,7 @@ class Function:
     def _prepare(self, arguments: Any, leaves: list[Any]) -> tuple[Session, list[Tensor], Any, Any]:
         """The trace for these arguments, and its feeds."""
         found = {i: dtypes.to_array(x, self._blame) for i, x in enumerate(leaves) if _is_array(x)}
-        floats = {x.dtype for x in found.values() if x.dtype.kind == "f"}
-        real = dtypes.FLOAT64 if floats == {dtypes.FLOAT64} else dtypes.FLOAT32
+        real = _real_for(found.values())
         for i, x in enumerate(leaves):
             if type(x) is float:
                 found[i] = dtypes.convert(x, real, self._blame)
@@ -115,7 +135,7 @@ class Function:
             for i, x in enumerate(leaves)
         )
         key = _structure(arguments), *kinds
-        with self._lock:
+        with self._home.lock:
             if key not in self._traces:
                 self._traces[key] = self._trace(arguments, leaves, found)
             return *self._traces[key], [found[i] for i in sorted(found)]
@@ -124,10 +144,11 @@ class Function:
         self, arguments: Any, leaves: list[Any], arrays: Mapping[int, Any]
     ) -> tuple[Session, list[Tensor], Any]:
         # A graph only grows. One that holds no variable but the step can be replaced.
-        is_full = len(self._traces) >= MAX_TRACES
-        if self._session is None or (is_full and len(self._session.graph.variables) == 1):
-            self._session, self._traces = Session(Graph(), device=self._device), {}
-        graph = self._session.graph
+        home, is_full = self._home, len(self._traces) >= MAX_TRACES
+        if home.session is None or (is_full and len(home.session.graph.variables) == 1):
+            home.session, self._traces = Session(Graph(), device=home.device), {}
+        graph = home.session.graph
+        known = len(graph.variables)
 
         def result(value: Any) -> Node:
             if isinstance(value, Node) and value.graph is not graph:
@@ -138,14 +159,27 @@ class Function:
             inputs = {i: sources.placeholder(x.dtype, x.shape) for i, x in sorted(arrays.items())}
             args, kwargs = _nest.refill(arguments, (inputs.get(i, x) for i, x in enumerate(leaves)))
             outputs = _nest.map_leaves(result, self._f(*args, **kwargs))
-        return self._session, list(inputs.values()), outputs
+        if len(graph.variables) > known > 1:
+            warnings.warn(
+                f"The function {self._name} made new variables when it was traced again, so this "
+                "call has weights of its own. Make its layers outside it.",
+                stacklevel=5,
+            )
+        return home.session, list(inputs.values()), outputs
 
     def _blame(self, complaint: str) -> str:
         return blaming("An argument of the function", self._name)(complaint)
 
 
 def _is_array(value: Any) -> bool:
-    return hasattr(value, "__array__") and not isinstance(value, Node | type)
+    is_like_one = hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+    return is_like_one and not isinstance(value, Node | type | str)
+
+
+def _real_for(arrays: Iterable[Any]) -> dtypes.DType:
+    """The dtype of the Python floats that are passed along with `arrays`."""
+    floats = {x.dtype for x in arrays if x.dtype.kind == "f"}
+    return dtypes.FLOAT64 if floats == {dtypes.FLOAT64} else dtypes.FLOAT32
 
 
 def _static(value: Any, blame: Blame) -> tuple[type, Any]:
@@ -179,7 +213,8 @@ def function(f: Callable[..., Any], *, device: str = "cpu") -> Function:
     tensors; any other argument is passed as it is, and each value has its own trace. Called on
     tensors, or within another such function, it adds its ops to their graph.
     """
-    return Function(f, device)
+    devices.parse_name(device)  # A GPU is opened by the first call, which may be in a forked child.
+    return Function(f, _Home(device))
 
 
 def value_and_grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Function:
@@ -222,7 +257,9 @@ def value_and_grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) ->
             chosen, (sources.zeros_like(x) if d is None else d for x, d in pairs)
         )
 
-    return Function(both, wrapped._device)
+    result = Function(both, wrapped._home)
+    result._recipe = value_and_grad, (f, argnums)
+    return result
 
 
 def grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Function:
@@ -233,4 +270,6 @@ def grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Function:
     def gradient(*args: Any, **kwargs: Any) -> Any:
         return both._f(*args, **kwargs)[1]
 
-    return Function(gradient, both._device)
+    result = Function(gradient, both._home)
+    result._recipe = grad, (f, argnums)
+    return result

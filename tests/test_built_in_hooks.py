@@ -247,3 +247,10 @@ def test_tensors_pickle_as_their_names():
     with nf.MonitoredSession(other.graph, copies) as session:
         session.loop(other.train, 3)
     assert copies[3].values == [pytest.approx(copies[2].values["l"])]
+
+
+def test_the_profiler_writes_what_it_has_when_training_fails(graph, descent, tmp_path):
+    profiler = hooks.Profiler(tmp_path, StepHookTrigger(1), steps=20)
+    with pytest.raises(KeyError), nf.MonitoredSession(graph, [profiler]) as session:
+        {}[session.loop(descent, 3)]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["trace-1.json", "trace-1.pb"]

@@ -177,3 +177,33 @@ def _foreign():
 def test_a_mistake_is_named(call, message):
     with pytest.raises(InvalidArgumentError, match=message):
         call()
+
+
+def test_a_gradient_shares_its_functions_layers_and_new_ones_are_warned_of():
+    layer, x = nf.nn.Dense(1, use_bias=False), np.ones((1, 1), "float32")
+    f = nf.function(lambda x: nf.sum(layer(x)))
+    assert f(x) == nf.grad(f)(x).item()
+    careless = nf.function(lambda x: nf.sum(nf.nn.Dense(1)(x)))
+    careless(x)
+    with pytest.warns(UserWarning, match="weights of its own"):
+        nf.grad(careless)(x)
+
+
+def test_a_nested_call_treats_floats_as_an_outer_one_does():
+    slope, x = nf.grad(lambda r, x: nf.sum(nf.exp(r) * x)), np.ones(1)
+    assert nf.function(lambda x: slope(0.1, x))(x).tobytes() == slope(0.1, x).tobytes()
+
+
+class Doubler:
+    @nf.function
+    def twice(self, x):
+        return 2 * x
+
+
+def test_methods_and_gradients_pickle_after_use_and_a_gpu_waits_for_the_first_call():
+    doubler, slope = Doubler(), nf.grad(nf.square)
+    assert (doubler.twice(1.0), slope(3.0)) == (2, 6)
+    doubler, slope = pickle.loads(pickle.dumps((doubler, slope)))
+    assert (doubler.twice(2.0), slope(4.0)) == (4, 8)
+    with pytest.raises(nf.errors.UnavailableError):
+        (far := nf.function(nf.square, device="cuda:999")) and far(1.0)

@@ -15,17 +15,24 @@ if TYPE_CHECKING:
 _GPU_NAME = re.compile(r"cuda(?::([0-9]{1,4}))?(?:\+tf32)?")
 
 
-def find_gpu(name: Any) -> Gpu | None:
-    """`None` for the CPU. Refuses a device that does not exist or cannot be used."""
+def parse_name(name: Any) -> int | None:
+    """The number of the GPU, or `None` for the CPU."""
     if isinstance(name, str) and name == "cpu":
         return None
     if not isinstance(name, str) or not (match := _GPU_NAME.fullmatch(name)):
         raise InvalidArgumentError(
             f"There is no device {name!r}; use one like 'cpu', 'cuda', 'cuda:1' or 'cuda+tf32'."
         )
+    return int(match[1] or 0)
+
+
+def find_gpu(name: Any) -> Gpu | None:
+    """`None` for the CPU. Refuses a device that does not exist or cannot be used."""
+    if (number := parse_name(name)) is None:
+        return None
     from numflow.backends.cuda import driver  # Only a GPU's users pay for the import.
 
-    return driver.gpu(int(match[1] or 0))
+    return driver.gpu(number)
 
 
 def check_name(name: Any) -> None:

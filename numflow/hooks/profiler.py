@@ -90,6 +90,9 @@ class Profiler(Hook):
         if self._traced:
             self._write()
 
+    def on_error(self, session: Session, error: BaseException) -> None:
+        self.end(session)
+
     def _due(self, step: int) -> int | float | None:
         return step + 1 if self._traced else self.trigger.next_due(step, self._last_fired)
 
@@ -97,6 +100,7 @@ class Profiler(Hook):
         whole, stem = metadata.join(self._runs), self.directory / f"trace-{self._traced[0]}"
         self._clear()
         with explaining(f"write a trace to {self.directory}"):
+            self.directory.mkdir(parents=True, exist_ok=True)
             files.write(stem.with_suffix(".pb"), whole.SerializeToString())
             files.write(stem.with_suffix(".json"), json.dumps(chrome_trace(whole)).encode())
         self._last_fired = time.monotonic()
