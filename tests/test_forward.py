@@ -1,11 +1,11 @@
-"""Gradients for a column, which are found forwards, against the reverse walk."""
+"""Forward mode against the reverse walk."""
 
 import numpy as np
 import pytest
 from support import assert_close, calls_of, plan_for
 
 import numflow as nf
-from numflow.graph import forward
+from numflow.errors import InvalidArgumentError
 from numflow.graph.op import Kind
 
 MODELS = {
@@ -23,19 +23,22 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_both_ways_agree_to_the_second_order_and_for_the_weights(graph, rng, monkeypatch, name):
+def test_both_ways_agree_to_the_second_order_and_for_the_weights(graph, rng, name):
     x, w = nf.placeholder("float64", (None, 1)), nf.Variable(rng.standard_normal((3, 3)))
-    y, gradient, calls = MODELS[name](x, w), forward.gradient, []
-    monkeypatch.setattr(forward, "gradient", lambda *a: calls.append(a) or gradient(*a))
+    y = MODELS[name](x, w)
 
-    def derivatives(xs):
-        first = nf.gradients(y, xs)[0]
-        second = nf.gradients(first, xs)[0]
+    def derivatives(mode):
+        first = nf.gradients(y, [x], mode=mode)[0]
+        second = nf.gradients(first, [x], mode=mode)[0]
         return first, second, *nf.gradients(second * first, [w])
 
+    if name not in ("column", "joined", "views", "vector", "guarded"):
+        with pytest.raises(InvalidArgumentError, match="in forward mode"):
+            derivatives("forward")
+        return
     with nf.Session(graph) as session:
-        found = session.run([derivatives([x]), derivatives([x, w])], {x: [[0.5], [-1], [0], [2]]})
-    assert bool(calls) == (name in ("column", "joined", "views", "vector", "guarded"))
+        both = [derivatives("forward"), derivatives("reverse")]
+        found = session.run(both, {x: [[0.5], [-1], [0], [2]]})
     for actual, expected in zip(*found, strict=True):
         assert np.isfinite(actual).all()
         assert_close(actual, expected, ulps=4096)
@@ -44,6 +47,6 @@ def test_both_ways_agree_to_the_second_order_and_for_the_weights(graph, rng, mon
 def test_each_order_adds_one_product_to_a_layer_and_two_to_its_gradient(graph):
     x, dense = nf.random.uniform((8, 1)), nf.nn.Dense
     u = nf.nn.Sequential(dense(4), nf.tanh, dense(4), nf.tanh)(x)
-    [curvature] = nf.gradients(nf.gradients(u, [x])[0], [x])
+    [curvature] = nf.gradients(nf.gradients(u, [x], mode="forward")[0], [x], mode="forward")
     calls = calls_of(plan_for(nf.optimizers.SGD(1).minimize(nf.sum(curvature))))
     assert sum(call.kind is Kind.MATMUL and 1 not in call.node.shape for call in calls) == 9

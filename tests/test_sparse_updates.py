@@ -223,3 +223,21 @@ def test_another_write_to_the_table_is_refused():
     j = job(RULES["sgd"])
     with nf.Session(j.graph) as session, pytest.raises(InvalidArgumentError, match="written twice"):
         session.run([j.train, j.weights.assign_add(1)], {j.ids: IDS})
+
+
+def test_a_micro_batch_weighs_its_examples_and_not_its_lookups(graph):
+    ids, table = nf.placeholder("int64", (None, None)), nf.nn.Embedding(6, 2, sparse=True)
+    loss = nf.mean(nf.sum(nf.mean(table(ids), 1), 1))
+    train = nf.optimizers.Accumulate(nf.optimizers.SGD(1.0), 2).minimize(loss)
+    with nf.Session(graph) as session:
+        before = session.get(table.weights)
+        for batch in np.zeros((2, 1), int), np.ones((2, 9), int):
+            session.run(train, {ids: batch})
+        np.testing.assert_allclose((before - session.get(table.weights))[:2], 0.5, rtol=1e-5)
+
+
+def test_a_lookup_inside_a_scan_is_warned_of(graph):
+    table = nf.nn.Embedding(6, 2, sparse=True)
+    _, rows = nf.scan(lambda carry, i: (carry, table(i)), 0.0, nf.constant([1, 2]))
+    with pytest.warns(UserWarning, match="inside a scan"):
+        nf.optimizers.SGD(1.0).minimize(nf.sum(rows))

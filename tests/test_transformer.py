@@ -145,3 +145,10 @@ def test_more_layers_need_no_more_kernels():
         return {call.formula for call in calls_of(plan_for(train, feeds=[x]))}
 
     assert formulas(2) == formulas(5)
+
+
+def test_attention_takes_its_memory_by_name_and_only_booleans_as_a_key_mask(graph):
+    layer, x, memory = nf.nn.MultiHeadAttention(1), nf.ones((1, 2, 4)), nf.ones((1, 3, 5))
+    assert layer(x, memory=memory).shape == (1, 2, 4)
+    with pytest.raises(nf.errors.InvalidArgumentError, match="booleans"):
+        layer(x, memory, key_mask=nf.ones((1, 3)))

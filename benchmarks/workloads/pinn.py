@@ -29,8 +29,8 @@ class Pinn(Workload):
         for i, (w, b) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
             layer = nf.nn.Dense(len(b), weight_initializer=w, bias_initializer=b)
             u = layer(nf.tanh(u) if i else u)
-        [slope] = nf.gradients(u, [x])
-        [curvature] = nf.gradients(slope, [x])
+        [slope] = nf.gradients(u, [x], mode="forward")
+        [curvature] = nf.gradients(slope, [x], mode="forward")
         return nf.mean((curvature + u - source) ** 2)
 
     def pytorch(self, parameters, x, source, compiled):

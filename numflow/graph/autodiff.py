@@ -12,11 +12,17 @@ from numflow.graph.tensor import Tensor
 from numflow.ops import loops, scan, slicing, sources, views
 
 
-def gradients(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
+def gradients(
+    y: Tensor, xs: Tensor | Iterable[Tensor], *, mode: str = "reverse"
+) -> list[Tensor | None]:
     """The gradient of the sum of `y` for each of `xs`, or `None` where `y` does not depend on it.
 
-    The results are ordinary tensors, and can be differentiated again.
+    The results are ordinary tensors, and can be differentiated again. `mode="forward"` is for
+    columns, of the shape (rows, 1), where each row of `y` depends only on the same row of each.
+    Higher derivatives are then cheaper.
     """
+    if mode not in ("reverse", "forward"):
+        raise InvalidArgumentError(f"mode must be 'reverse' or 'forward', not {mode!r}.")
     xs = [xs] if isinstance(xs, Tensor) or not isinstance(xs, Iterable) else list(xs)
     for value in (y, *xs):
         if not isinstance(value, Tensor):
@@ -29,8 +35,8 @@ def gradients(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
     for x in xs:
         if x in path and x.scans - y.scans:
             raise InvalidArgumentError(explain(x, loops.ESCAPED))
-    if len(xs) == 1 and forward.suits(xs[0], path):
-        return [forward.gradient(y, xs[0], path)]
+    if mode == "forward":
+        return [forward.gradient(y, x, between({x}, path)) for x in xs]
     with context.setting(context.SOURCE, y):
         totals = {y: sources.full_like(y, 1)}
     walk_back(path, path, totals)

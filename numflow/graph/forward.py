@@ -10,19 +10,13 @@ import functools
 import operator
 from collections.abc import Mapping
 
+from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply
-from numflow.graph.node import operands
+from numflow.graph.node import explain, operands
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
+from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import reductions, slicing, sources, views
-
-
-def suits(x: Tensor, path: Mapping[Tensor, None]) -> bool:
-    """Whether `x` is a column, and `path` has products and keeps its rows apart."""
-    if x.shape[1:] != (1,) or not any(node.op.kind is Kind.MATMUL for node in path):
-        return False
-    return all(node is x or _keeps_rows_apart(node, path) for node in path)
 
 
 def _keeps_rows_apart(y: Tensor, path: Mapping[Tensor, None]) -> bool:
@@ -39,6 +33,11 @@ def _keeps_rows_apart(y: Tensor, path: Mapping[Tensor, None]) -> bool:
 
 def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None]) -> Tensor | None:
     """Moves all rows of `x` at once: each row of `y` then shows the slope for its own."""
+    if x.shape[1:] != (1,):
+        raise InvalidArgumentError(explain(x, f"is {type_of(x)}; forward mode needs (rows, 1)"))
+    for node in path:
+        if node is not x and not _keeps_rows_apart(node, path):
+            raise InvalidArgumentError(explain(node, "cannot be differentiated in forward mode"))
     slopes = x.graph._slopes.setdefault(x, {})
     for node in path:
         with context.setting(context.SOURCE, node):

@@ -92,6 +92,11 @@ class MultiHeadAttention(Layer):
         self._dropout = Dropout(dropout, dtype=dtype)
         self._initial = glorot_uniform if weight_initializer is None else weight_initializer
 
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if "memory" in options:  # `build` gets only what is given by position.
+            inputs = (*inputs, options.pop("memory"))
+        return super().__call__(*inputs, **options)
+
     def build(self, x: Any, memory: Any = None) -> None:
         width, other = width_of(x), width_of(x if memory is None else memory)
         if not width or width % self.heads:
@@ -135,6 +140,9 @@ class MultiHeadAttention(Layer):
             mask = sources.as_tensor(mask)
             masks.append(nf.expand_dims(mask, -3) if 2 < mask.ndim <= x.ndim else mask)
         if key_mask is not None:
+            if (key_mask := sources.as_tensor(key_mask)).dtype != bool:
+                complaint = f"needs booleans as its key_mask, not {type_of(key_mask)}"
+                raise InvalidArgumentError(blaming("The layer")(complaint))
             masks.append(nf.expand_dims(key_mask, (-3, -2)))
         shares = _shares(query, key, masks, self.causal)
         if self._dropout.rate:

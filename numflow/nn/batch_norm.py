@@ -58,7 +58,7 @@ class BatchNorm(Layer):
             for role, fill in (("mean", nf.zeros), ("variance", nf.ones))
         )
 
-    def call(self, x: Any, training: bool | Tensor | None) -> Tensor:
+    def call(self, x: Any, *, training: bool | Tensor | None) -> Tensor:
         if training is None:
             raise _refusal("must be called with training=True or training=False")
         x = nf.cast(x, self.dtype)
@@ -66,6 +66,8 @@ class BatchNorm(Layer):
             raise _refusal(f"was built for {self.mean.shape[0]} channels, not for {type_of(x)}")
         if not (isinstance(training, Tensor) or training):
             return self._normalized(x - self.mean, self.variance)
+        if x.scans:
+            raise _refusal("cannot train inside a scan, where no variable can be written")
         if isinstance(training, Tensor) and training.shape:
             raise _refusal(f"needs a scalar for training=, not {type_of(training)}")
         axes, count = range(x.ndim - 1), nf.cast(math.prod(nf.shape(x)[:-1]), self.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -84,6 +85,10 @@ class Optimizer(abc.ABC):
         ]
         if not pairs:
             raise InvalidArgumentError(explain(loss, "depends on none of the variables to train"))
+        for gradient, w in pairs:
+            if isinstance(w, Variable) and w._is_sparse and sparse.comes_from_a_scan(gradient):
+                message = f"{w.name!r} is looked up inside a scan, so its gradient is dense."
+                warnings.warn(f"{message} Look it up before the scan.", stacklevel=2)
         self.loss = loss
         return pairs
 

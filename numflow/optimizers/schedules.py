@@ -20,10 +20,10 @@ def _progress(step: Any, steps: int) -> Tensor:
     return nf.clip(nf.cast(step, "float64") / steps, 0, 1)
 
 
-def warmup(then: float | Schedule, steps: int) -> Schedule:
-    """Rises in `steps` equal steps to the first rate of `then`, whose own count starts there."""
+def warmup(rate: float | Schedule, steps: int) -> Schedule:
+    """Rises in `steps` equal steps to `rate`. If that is a schedule, its count starts there."""
     steps = integer("steps", steps)
-    rate = then if callable(then) else real("The learning rate", then)
+    rate = rate if callable(rate) else real("rate", rate)
 
     def schedule(step: Any) -> Tensor:
         share = _progress(step + 1, max(steps, 1))

@@ -12,7 +12,8 @@ import numpy as np
 import numflow as nf
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
-from numflow.graph.node import explain
+from numflow.graph.node import ancestors, explain
+from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import elementwise, indexing, scalars, sources
 from numflow.ops.state import Variable
@@ -39,6 +40,12 @@ def as_slices(gradient: Tensor, variable: Variable) -> Tensor | IndexedSlices:
         x[0] if len(x) == 1 else nf.concatenate(x) for x in (indices, values)
     )
     return slices(all_indices, all_values, variable)
+
+
+def comes_from_a_scan(gradient: Tensor | IndexedSlices) -> bool:
+    roots = [gradient] if isinstance(gradient, Tensor) else []
+    terms = ancestors(roots, lambda term: term.inputs if term.op is scalars.ADD else ())
+    return any(term.op.kind is Kind.LOOP for term in terms)
 
 
 def checked(gradient: IndexedSlices, variable: Variable) -> IndexedSlices:

@@ -53,7 +53,11 @@ class Wrapper(Optimizer):
         if self._weight is not None:
             return sources.scalar(self._weight, FLOAT64, graph)
         # The last of the forward pass, so that it has the right size whatever is fed.
-        for node in reversed(ancestors(gradients)):
+        nodes, forward = (
+            ancestors(gradients),
+            set(ancestors([] if self.loss is None else [self.loss])),
+        )
+        for node in reversed([node for node in nodes if node in forward] or nodes):
             if isinstance(node, Tensor) and node.source is None and node.shape[:1] == (None,):
                 return sources.size_of(node, 0).astype(FLOAT64)
         return sources.scalar(1, FLOAT64, graph)
