@@ -1,4 +1,5 @@
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ settings.register_profile("quick", max_examples=12, derandomize=True, **_COMMON)
 settings.register_profile("fuzz", max_examples=150, derandomize=False, print_blob=True, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 os.environ["NUMFLOW_PLUGINS"] = "0"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 
 
 @pytest.fixture
