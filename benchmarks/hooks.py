@@ -38,6 +38,15 @@ class LossFetcher(nf.hooks.Hook):
         self.losses.append(run_result.values)
 
 
+class Recorder(nf.hooks.TriggeredHook):
+    def __init__(self, name, trigger):
+        super().__init__(trigger)
+        self.fetches, self.values = name, {}
+
+    def on_trigger(self, step, elapsed, run_result, session):
+        self.values[step] = run_result.values
+
+
 def numflow(inputs, hooks, per_call=False):
     with nf.Graph() as graph:
         data = nf.data.Dataset((inputs.features, inputs.labels))
@@ -127,13 +136,18 @@ def idle_hooks(inputs, rounds):
         nf.hooks.TensorLogger({"scale": "adam/lr_scale", "bias": "dense_1/bias"}, every),
         nf.hooks.StopOnLossChange(every, relative=0),
     ]
-    sets = {"no hooks": [], "five hooks": five, "NanGuard": [nf.hooks.NanGuard()]}
+    names = "loss", "accuracy", "adam/lr_scale", "dense/bias", "dense_1/bias"
+    sets = {
+        "no hooks": [],
+        "five hooks that record": [Recorder(name, every) for name in names],
+        "five hooks, four of which log to a file": five,
+        "NanGuard": [nf.hooks.NanGuard()],
+    }
     times = race({name: numflow(inputs, hooks) for name, hooks in sets.items()}, 1000, 20 * rounds)
-    cost, guard = (ratio(times[name], times["no hooks"]) - 1 for name in ("five hooks", "NanGuard"))
-    target = f"target under {MAX_IDLE_COST:.0%}: {verdict(cost < MAX_IDLE_COST)}"
-    print(
-        f"Five hooks due every 1,000 steps cost {cost:.1%} ({target}). NanGuard costs {guard:.1%}."
-    )
+    for name in list(sets)[1:]:
+        cost = ratio(times[name], times["no hooks"]) - 1
+        target = f" (target under {MAX_IDLE_COST:.0%}: {verdict(cost < MAX_IDLE_COST)})"
+        print(f"The cost of {name}: {cost:.1%}{target if 'five' in name else ''}.")
 
 
 def every_step(inputs, rounds):

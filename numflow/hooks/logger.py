@@ -28,9 +28,13 @@ if _logger.level == logging.NOTSET:
 
 def log(line: str) -> None:
     """Logs at INFO under `numflow`; where logging is not set up, to standard error."""
-    if _logger.hasHandlers():
-        _logger.info("%s", line)
-    elif _logger.isEnabledFor(logging.INFO):
+    if not _logger.isEnabledFor(logging.INFO):
+        return
+    if _logger.hasHandlers():  # Not by `info`, which spends time searching the stack.
+        _logger.handle(
+            _logger.makeRecord(_logger.name, logging.INFO, __file__, 0, "%s", (line,), None)
+        )
+    else:
         print(line, file=sys.stderr, flush=True)
 
 
