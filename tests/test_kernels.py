@@ -1,12 +1,14 @@
 """Accuracy and edge cases of the CPU kernels, at sizes that the property tests do not reach."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 from support import assert_close, assert_identical, compute, run_python
 
 import numflow as nf
+from numflow.backends.cpu import skipping
 from numflow.ops import hashing
 
 FUNCTIONS = {
@@ -133,3 +135,26 @@ def test_kernels_for_other_vector_widths(vector_bytes):
             session.loop(job.train, 300)
             assert session.run(job.loss, {{job.x: job.features, job.y: job.labels}}) < 0.1
     """)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sizes", [(70, 150, 131), (300, 1100, 64), (65, 33, 700), (700, 1100, 90)])
+def test_skipping_zeros_changes_no_bit(sizes, dtype, rng):
+    m, k, n = sizes
+    a, b, bias = (rng.standard_normal(shape, dtype) for shape in ((m, k), (k, n), n))
+    few_a, few_b = (x * (rng.random(x.shape) < 0.08) for x in (a, b))
+    a[3, 5], a[-1, -1], b[7, 2], b[-1, -1], few_a[9, 9] = np.inf, np.nan, -np.inf, np.nan, np.nan
+    a[0], few_b[:, 0] = np.finfo(dtype).tiny, -abs(few_b[:, 0]) / 1e3  # They underflow to -0.
+
+    def products(a, a_t, b, b_t, bias):
+        return [z for x in (a, a_t.T) for y in (b, b_t.T) for z in (x @ (y * 1) + bias, x @ y)]
+
+    for x, y in (few_a, b), (a, few_b):
+        arrays = x, x.T.copy(), y, y.T.copy(), bias
+        with mock.patch.object(skipping, "MIN_PRODUCTS", math.inf):
+            dense = compute(products, *arrays)
+        for expected, found in zip(dense, compute(products, *arrays, threads=1), strict=True):
+            np.testing.assert_array_equal(found, expected)
+            assert np.array_equal(np.signbit(found[found == 0]), np.signbit(expected[found == 0]))
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(dense[1], x @ y, atol=1e-3)

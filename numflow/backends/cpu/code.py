@@ -14,7 +14,7 @@ from numflow.graph.dtypes import BOOL, INT32, INT64, UINT8, DType
 
 WORD = 8
 CACHE_LINE = 64
-_I32 = ir.IntType(32)
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
 _HINTS = ("unroll.disable", "disable_nonforced")
 
 
@@ -154,6 +154,26 @@ class Code:
         """Runs the kernel at an address."""
         signature = ir.FunctionType(ir.VoidType(), [llvm_type(INT64)])
         self.builder.call(self.pointer(kernel, signature), [table.ir])
+
+    def subroutine(self, emit: Callable[..., None], count: int) -> Callable[..., None]:
+        """A function of `count` words, whose body `emit(code, *words)` writes once.
+
+        It has the registers to itself, and can use no value of its caller's.
+        """
+        module, signature = self.builder.module, ir.FunctionType(ir.VoidType(), [_I64] * count)
+        function = ir.Function(module, signature, module.get_unique_name("subroutine"))
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        function.attributes.add("nounwind")
+        inner = Code(ir.IRBuilder(function.append_basic_block()), None, self.vector_bytes)
+        inner._loop_ids = self._loop_ids
+        emit(inner, *(Value(inner.builder, word, INT64) for word in function.args))
+        inner.builder.ret_void()
+
+        def call(*words: Value | int) -> None:
+            self.builder.call(function, [w.ir if isinstance(w, Value) else _I64(w) for w in words])
+
+        return call
 
     def exchange(self, address: Value, word: int) -> Value:
         pointer, new = self.pointer(address, llvm_type(INT64)), self.constant(word)

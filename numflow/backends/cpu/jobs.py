@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import array
 import math
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
-from numflow.backends.cpu import foreign, host, kernels, matmul
+from numflow.backends.cpu import foreign, host, kernels, matmul, skipping
 from numflow.backends.cpu.code import CACHE_LINE, WORD
 from numflow.backends.cpu.gather import GatherKernel, ScatterKernel
 from numflow.backends.cpu.maps import Access, MapKernel, access
@@ -60,6 +61,7 @@ class Job:
     own_axes: How many axes at the end mean something to the kernel, and are never merged.
     prepare: Given the job cut to two axes and the share's number, the kernel and its own words.
     cycles: A guess at the time for each point of the space.
+    turns: Whether the kernel takes the last two axes in the other order.
     """
 
     shape: Sizes
@@ -67,6 +69,7 @@ class Job:
     own_axes: int
     prepare: Callable[[Job, int], tuple[kernels.Kernel, Iterable[int]]]
     cycles: float
+    turns: bool = False
 
     @property
     def cost(self) -> float:
@@ -100,24 +103,23 @@ class Job:
         arrays = tuple(Strided(old.address, (*[0] * pad, *new)) for old, new in pairs)
         return replace(self, shape=(*[1] * pad, *shape), arrays=arrays)
 
-    def _with_long_rows(self) -> Job:
+    def _in_kernel_order(self) -> Job:
         """A map gets as its rows the longest axis of a block that stays in the cache."""
-        last = len(self.shape) - 1
-        near = [a for a in range(last - 1) if math.prod(self.shape[a:]) <= _CACHED_POINTS]
-        rows = max([last - 1, *near], key=self.shape.__getitem__)
-        if self.own_axes or rows == last - 1:
-            return self
-
-        def order(sizes: Sizes) -> Sizes:
-            return *sizes[:rows], *sizes[rows + 1 : last], sizes[rows], sizes[last]
-
+        *axes, rows, columns = range(len(self.shape))
+        if self.turns:
+            rows, columns = columns, rows
+        elif not self.own_axes:
+            near = [a for a in axes if math.prod(self.shape[a:]) <= _CACHED_POINTS]
+            rows = max([rows, *near], key=self.shape.__getitem__)
+            axes = [a for a in range(columns) if a != rows]
+        order = operator.itemgetter(*axes, rows, columns)
         arrays = tuple(Strided(address, order(strides)) for address, strides in self.arrays)
         return replace(self, shape=order(self.shape), arrays=arrays)
 
     def launch(self, context: Context, share: int) -> Launch | None:
         if 0 in self.shape:
             return None
-        job = self.merged()._with_long_rows()
+        job = self.merged()._in_kernel_order()
         planes = tuple(Strided(address, strides[-2:]) for address, strides in job.arrays)
         kernel, words = job.prepare(replace(job, shape=job.shape[-2:], arrays=planes), share)
         head = (*job.shape[-2:], *words)
@@ -189,7 +191,9 @@ def _matmul(call: Call[View], context: Context) -> Job:
     depth_offsets = _offsets(context, a, slice(-summed, None)).address if summed else 0
     epilogue = kernels.address(_map_kernel(call, Access(a.dtype.name, "dense")))
     head = [0, 0, context.fault_address, *context.check_numbers(call)]
-    is_column = call.node.shape[-1] == 1  # Then the epilogue's vectors run down the rows.
+    is_column = call.node.shape[-1] == 1  # Then the epilogue's vectors run down the rows,
+    turns = is_column and not summed  # and the product's too, as b.T @ a.T.
+    a_step, b_step = (x * item for x in (a.strides[-1], b.strides[-2])[:: -1 if turns else 1])
 
     def batched(view: View, *last: int) -> Strided:
         pairs = zip(view.shape[:-2], view.strides[:-2], strict=True)
@@ -198,17 +202,21 @@ def _matmul(call: Call[View], context: Context) -> Job:
 
     def prepare(job: Job, share: int) -> tuple[kernels.Kernel, Iterable[int]]:
         (rows, columns), planes = job.shape, job.arrays[len(factors) :]
-        if is_column:
+        if is_column and not turns:
             planes = tuple(Strided(address, (strides[0],) * 2) for address, strides in planes)
-        settings, size = matmul.choose_settings(
-            (rows, columns, depth),
-            (0, 0) if summed else (a.strides[-2] * item, a.strides[-1] * item),
-            (b.strides[-2] * item, job.arrays[len(factors) - 1].strides[1]),
-            item,
-            host.vector_bytes(),
-            can_flatten=all(down == across * columns for _, (down, across) in planes),
-        )
-        table = context.table([*head, 0, settings.buffer_stride, item, *_words(planes)])
+        sizes, width = (rows, columns, depth), host.vector_bytes()
+        a_strides = (0, 0) if summed else (job.arrays[0].strides[0], a_step)
+        strides = a_strides, (b_step, job.arrays[len(factors) - 1].strides[1])
+        can_flatten = all(down == across * columns for _, (down, across) in planes)
+        settings, size = matmul.choose_settings(sizes, *strides, item, width, can_flatten)
+        kernel: kernels.Kernel = matmul.MatmulKernel(a.dtype.name, bool(summed))
+        if found := skipping.with_skipping(settings, sizes, strides, a.dtype, width):
+            settings, size = (
+                found[0]._replace(dense_kernel=kernels.address(kernel)),
+                max(size, found[1]),
+            )
+            kernel = skipping.SkippingKernel(a.dtype.name)
+        table = context.table([*head, 0, 0, item, *_words(planes)])
         settings = settings._replace(
             scratch=context.scratch(share, size),
             epilogue=epilogue,
@@ -217,16 +225,19 @@ def _matmul(call: Call[View], context: Context) -> Job:
             matrix_count=len(planes),
             depth_offsets=depth_offsets,
         )
-        return matmul.MatmulKernel(a.dtype.name, bool(summed)), settings
+        return kernel, settings
 
     if summed:
         factors = [_strided(context, a, [0] * len(shape)), _offsets(context, a, slice(-summed))]
     else:
         factors = [batched(a, a.strides[-2], 0)]
     factors.append(batched(b, 0, 1 if is_column else b.strides[-1]))
-    arrays = (*factors, *(_strided(context, view, view.strides) for view in views))
+    arrays = (
+        *factors[:: -1 if turns else 1],
+        *(_strided(context, view, view.strides) for view in views),
+    )
     own_axes = 1 if summed and not is_column else 2  # With one B for all, the rows can merge.
-    return Job(shape, arrays, own_axes, prepare, depth * item / 56 + _map_cycles(call))
+    return Job(shape, arrays, own_axes, prepare, depth * item / 56 + _map_cycles(call), turns)
 
 
 def _reduce(call: Call[View], context: Context) -> Job:

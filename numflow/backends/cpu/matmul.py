@@ -13,11 +13,14 @@ here (tiles, packing, threads) can change a bit of the result.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from numflow._memory import round_up
+from numflow.backends.cpu.blocks import block_copier
 from numflow.backends.cpu.code import CACHE_LINE, WORD, Code
 from numflow.backends.cpu.values import Value, fma, greater, lesser, select
 
@@ -62,6 +65,11 @@ class Settings(NamedTuple):
     epilogue_matrices: Any = 0  # Where they are in its table. The product is the first.
     matrix_count: Any = 0  # Without the product.
     depth_offsets: Any = 0  # The address of their table, for an indirect A.
+    dense_kernel: Any = 0  # This and the rest are for the kernel that skips zeros.
+    a_lines: Any = 0  # How many lines it takes at once,
+    a_most: Any = 0  # and the count of samples that are not zero at which it stops to gain.
+    b_lines: Any = 0
+    b_most: Any = 0
 
 
 def _even_blocks(size: int, largest: int, unit: int) -> int:
@@ -84,14 +92,17 @@ def choose_settings(
     row_block = _even_blocks(rows, ROW_BLOCK, TILE_ROWS)
     panels = max(PACKED_B_BYTES // (depth_block * panel * itemsize), 1)
     column_block = _even_blocks(columns, min(panels, 16) * panel, panel)
-    is_flat = can_flatten and columns <= panel
+    lanes = vector_bytes // itemsize
+    is_flat = can_flatten and (
+        columns <= panel or (columns <= column_block and columns % lanes == 0)
+    )
     buffer_stride = (columns if is_flat else column_block) * itemsize
     buffer_rows = max(TILE_BUFFER_BYTES // buffer_stride, TILE_ROWS)
     a_is_large = depth_block * abs(a_strides[1]) > IN_PLACE_BYTES
     packs_a = a_strides[0] == itemsize and a_is_large and columns > panel
     b_is_large = depth_block * abs(b_strides[0]) > IN_PLACE_BYTES and rows > TILE_ROWS
     partial_stride = round_up(columns, panel) * itemsize + CACHE_LINE
-    padded, offsets = _padded(depth_block, vector_bytes // itemsize), [0]
+    padded, offsets = _padded(depth_block, lanes), [0]
     for size in (
         column_block * padded * itemsize,
         packs_a * (row_block + 2 * TILE_ROWS) * padded * itemsize,
@@ -129,13 +140,13 @@ class MatmulKernel(NamedTuple):
     is_indirect: bool = False
 
     def emit(self, code: Code) -> None:
-        _Product(code, np.dtype(self.dtype), self.is_indirect).emit()
+        _Dense(code, np.dtype(self.dtype), self.is_indirect).emit()
 
 
-class _Product:
-    """Loops, outermost first: blocks of rows, of depth and of columns; strips of rows; panels."""
+class Product:
+    """What the kernels for a product share: the table, and the call of the epilogue."""
 
-    def __init__(self, code: Code, dtype: np.dtype[Any], is_indirect: bool) -> None:
+    def __init__(self, code: Code, dtype: np.dtype[Any], is_indirect: bool = False) -> None:
         self.code, self.dtype, self.item = code, dtype, dtype.itemsize
         self.lanes = code.vector_bytes // dtype.itemsize
         self.panel = TILE_VECTORS * self.lanes
@@ -144,9 +155,33 @@ class _Product:
         self.is_indirect, self.factors = is_indirect, code.read_matrices(2 + is_indirect)
         self.a, self.b = self.factors[0], self.factors[-1]
         self.scratch = code.load(self.s.scratch)
+        self.copy = block_copier(code, dtype)
+
+    def epilogue(self, buffer: Value, stride: Value | int, *block: Value) -> None:
+        """Finishes the results in `buffer`, which are the block (top, rows, left, columns)."""
+        code, s, (top, rows, left, columns) = self.code, self.s, block
+        is_flat = (s.is_flat != 0) & (columns == self.columns) & (columns * self.item == stride)
+        code.store(s.epilogue_table, select(is_flat, 1, rows))
+        code.store(s.epilogue_table + WORD, select(is_flat, rows * columns, columns))
+        code.store(s.epilogue_matrices, buffer)
+        code.store(s.epilogue_matrices + WORD, stride)
+        own = code.table + WORD * (2 + len(Settings._fields) + 3 * len(self.factors))
+        with code.range(0, s.matrix_count * (3 * WORD), 3 * WORD) as offset:
+            address, down, across = (code.load(own + offset + WORD * i) for i in range(3))
+            corner = address + top * down + left * across
+            code.store(s.epilogue_matrices + 3 * WORD + offset, corner)
+        code.call(s.epilogue, s.epilogue_table)
+
+
+class _Dense(Product):
+    """Loops, outermost first: blocks of rows, of depth and of columns; strips of rows; panels."""
 
     def emit(self) -> None:
         code, s = self.code, self.s
+        self.strips = [
+            code.subroutine(functools.partial(self._strip, rows), 1)
+            for rows in range(TILE_ROWS, 0, -1)
+        ]
         with code.range(0, self.rows, s.row_block) as self.top:
             self.bottom = lesser(self.top + s.row_block, self.rows)
             with code.range(0, greater(s.depth, 1), s.depth_block) as self.front:
@@ -177,10 +212,8 @@ class _Product:
     def _strip_bytes(self) -> Value:
         return _padded(self.depth, self.lanes) * (TILE_ROWS * self.item)
 
-    def _packed_b_at(self, k: Value | int, column: Value) -> Value:
-        within = (column - self.left) & (self.panel - 1)
-        before = (column - self.left - within) * _padded(self.depth, self.lanes)
-        return self.scratch + (before + k * self.panel + within) * self.item
+    def _panel_bytes(self) -> Value:
+        return _padded(self.depth, self.lanes) * (self.panel * self.item)
 
     def _pack_a(self) -> None:
         """For a transposed A. Each store overlaps the next k, which then overwrites the excess."""
@@ -198,156 +231,166 @@ class _Product:
                 strip.add(self._strip_bytes())
 
     def _pack_b(self) -> None:
-        code, lanes = self.code, self.lanes
-        whole = self.right & -self.panel
+        """All of the block's panels, or else only a ragged last one."""
+        code, panel, size = self.code, self.panel, self.panel * self.item
+        whole, is_dense = self.right & -panel, self.b.column_stride == self.item
         self.packed_from = select(self.s.packs_b != 0, self.left, whole)
-        is_dense = self.b.column_stride == self.item
-        with code.either(is_dense) as (dense, other):
-            with dense:
-                self._pack_rows(whole)
-            with other, code.range(self.left, self.right, lanes) as column:
-                count = lesser(self.right - column, lanes)
-                with code.either(self.s.b_depth_stride == self.item) as (transposed, strided):
-                    with transposed:
-                        self._pack_transposed(column, count)
-                    with strided, code.range(self.depth) as k:
-                        source, stride = self._b_at(k, column), self.b.column_stride
-                        row = code.load_strided(source, stride, self.dtype, lanes, count)
-                        code.store(self._packed_b_at(k, column), row)
-
-    def _pack_rows(self, whole: Value) -> None:
-        code, panel = self.code, self.panel
-        with (
-            code.when(self.packed_from < whole),
-            code.range(self.depth) as k,
-            code.range(self.packed_from, whole, panel) as column,
-        ):
-            code.prefetch(self._b_at(k + _PACK_AHEAD, column))
-            row = code.load(self._b_at(k, column), self.dtype, panel)
-            code.store(self._packed_b_at(k, column), row)
-        with code.when(whole < self.right), code.range(self.depth) as k:
-            mask = code.first_lanes(self.right - whole, panel)
-            row = code.load(self._b_at(k, whole), self.dtype, panel, mask)
-            code.store(self._packed_b_at(k, whole), row)
-
-    def _pack_transposed(self, column: Value, count: Value) -> None:
-        """Square blocks, turned over in registers by interleaving their halves again and again."""
-        code, lanes, half = self.code, self.lanes, self.lanes // 2
-        with code.range(0, self.depth, lanes) as k:
-            mask = code.first_lanes(lesser(self.depth - k, lanes), lanes)
-            sources = [self._b_at(k, column + lesser(i, count - 1)) for i in range(lanes)]
-            block = [code.load(source, self.dtype, lanes, mask) for source in sources]
-            for _ in range(lanes.bit_length() - 1):
-                block = [
-                    block[i].shuffle([h + j // 2 + j % 2 * lanes for j in range(lanes)], second)
-                    for i, second in enumerate(block[half:])
-                    for h in (0, half)
-                ]
-            target = self._packed_b_at(k, column)
-            for i, row in enumerate(block):
-                code.store(target + i * self.panel * self.item, row)
+        target = code.cell(self.scratch)
+        # Row by row, which reads memory in order.
+        with code.when(is_dense & (self.packed_from < whole)), code.range(self.depth) as k:
+            target.set(self.scratch)
+            with code.range(self.left, whole, panel) as column:
+                code.prefetch(self._b_at(k + _PACK_AHEAD, column))
+                row = code.load(self._b_at(k, column), self.dtype, panel)
+                code.store(target.get() + k * size, row)
+                target.add(self._panel_bytes())
+        with code.range(select(is_dense, whole, self.left), self.right, panel) as column:
+            source = self._b_at(0, column), self.s.b_depth_stride, self.b.column_stride
+            self.copy(*source, self.depth, lesser(self.right - column, panel), target.get(), size)
+            target.add(self._panel_bytes())
 
     def _block(self) -> None:
-        code, s = self.code, self.s
-        row, flushed = code.cell(self.top), code.cell(self.top)
-        strip = code.cell(self.scratch + s.packed_a)
-        with code.repeat_while(lambda: row.get() < self.bottom):
-            height = self._height(row.get())
-            with code.range(self.left, self.right, self.panel) as column:
-                self._tile(row.get(), row.get() - flushed.get(), strip.get(), height, column)
-            row.add(height)
-            strip.add(self._strip_bytes())
-            is_full = row.get() - flushed.get() + TILE_ROWS > s.buffer_rows
-            with code.when(self.is_last & (is_full | (row.get() == self.bottom))):
-                self._epilogue(flushed.get(), row.get() - flushed.get())
-                flushed.set(row.get())
-
-    def _tile(self, row: Value, slot: Value, strip: Value, height: Value, column: Value) -> None:
         code, s, item = self.code, self.s, self.item
-        a_is_packed, b_is_packed = s.packs_a != 0, column >= self.packed_from
-        partial = self.scratch + s.partial + (row - self.top) * s.partial_stride + column * item
-        buffer = self.scratch + s.buffer + slot * s.buffer_stride + (column - self.left) * item
-        places = _Places(
-            row=row,
-            a=select(a_is_packed, strip, self._a_at(row, 0)),
+        row, flushed = code.cell(self.top), code.cell(self.top)
+        strip, table = code.cell(self.scratch + s.packed_a), code.reserve(WORD * _PLACES)
+        a_is_packed, buffer = s.packs_a != 0, self.scratch + s.buffer
+
+        def put(**words: Any) -> None:
+            for name, word in words.items():
+                code.store(table + WORD * _Places._fields.index(name), word)
+
+        put(
+            depth=self.depth,
             a_row=select(a_is_packed, item, self.a.row_stride),
             a_step=select(a_is_packed, TILE_ROWS * item, s.a_depth_stride),
-            b=select(b_is_packed, self._packed_b_at(0, column), self._b_at(0, column)),
-            b_step=select(b_is_packed, self.panel * item, s.b_depth_stride),
-            partial=partial,
-            out=select(self.is_last, buffer, partial),
+            b=self._b_at(0, self.left),
+            b_step=s.b_depth_stride,
+            in_place=(self.packed_from - self.left) * item,
+            width=(self.right - self.left) * item,
+            packed_b=self.scratch,
+            panel_bytes=self._panel_bytes(),
+            partial_row=s.partial_stride,
             out_row=select(self.is_last, s.buffer_stride, s.partial_stride),
         )
-        is_wide = self.right - column > self.lanes
-        for rows in range(TILE_ROWS, 0, -1):
-            with code.when(height == rows), code.either(is_wide) as (wide, narrow):
-                with wide:
-                    self._multiply(places, rows, TILE_VECTORS, unroll=2)
-                with narrow:
-                    self._multiply(places, rows, 1, unroll=1)
+        if self.is_indirect:
+            put(a=self.a.address, a_row=self.factors[1].row_stride)
+            put(a_step=s.depth_offsets + self.front * WORD)
+        with code.repeat_while(lambda: row.get() < self.bottom):
+            height, down = self._height(row.get()), row.get() - self.top
+            partial = self.scratch + s.partial + down * s.partial_stride + self.left * item
+            slot = buffer + (row.get() - flushed.get()) * s.buffer_stride
+            put(partial=select(self.front > 0, partial, 0), out=select(self.is_last, slot, partial))
+            if self.is_indirect:
+                put(row_offsets=self.factors[1].at(row.get()))
+            else:
+                put(a=select(a_is_packed, strip.get(), self._a_at(row.get(), 0)))
+            for rows, multiply in zip(range(TILE_ROWS, 0, -1), self.strips, strict=True):
+                with code.when(height == rows):
+                    multiply(table)
+            row.add(height)
+            strip.add(self._strip_bytes())
+            held = row.get() - flushed.get()
+            is_full = held + TILE_ROWS > s.buffer_rows
+            with code.when(self.is_last & (is_full | (row.get() == self.bottom))):
+                columns = self.left, self.right - self.left
+                self.epilogue(buffer, s.buffer_stride, flushed.get(), held, *columns)
+                flushed.set(row.get())
 
-    def _multiply(self, at: _Places, rows: int, vectors: int, unroll: int) -> None:
-        code, dtype, lanes, size = self.code, self.dtype, self.lanes, self.code.vector_bytes
+    def _strip(self, rows: int, code: Code, table: Value) -> None:
+        """`rows` rows of A times the block of B. A low strip takes several panels at once."""
+        at = _Places(*(code.load(table + WORD * i) for i in range(_PLACES)))
+        size, across, packed = (
+            TILE_VECTORS * code.vector_bytes,
+            code.cell(0),
+            code.cell(at.packed_b),
+        )
+
+        def tiles(vectors: int, more: Callable[[Value, Value], Value]) -> None:
+            panels = -(-vectors // TILE_VECTORS)
+            with code.repeat_while(lambda: more(across.get(), at.width - across.get())):
+                is_packed = across.get() >= at.in_place
+                b = select(is_packed, packed.get(), at.b + across.get())
+                steps = select(is_packed, size, at.b_step), select(is_packed, at.panel_bytes, size)
+                self._tile(code, at, across.get(), rows, vectors, b, *steps)
+                across.add(panels * size)
+                packed.add(select(is_packed, at.panel_bytes * panels, 0))
+
+        if wide := {1: 4, 2: 2, 3: 2}.get(rows, 0) * size:
+            limit = select(at.in_place > 0, at.in_place, at.width)
+            tiles(wide // code.vector_bytes, lambda done, left: done + wide <= limit)
+        tiles(TILE_VECTORS, lambda done, left: left > code.vector_bytes)
+        tiles(1, lambda done, left: left > 0)
+
+    def _tile(
+        self, code: Code, at: _Places, across: Value, rows: int, vectors: int, *panels: Value
+    ) -> None:
+        dtype, lanes, size, (first, b_step, b_panel) = (
+            self.dtype,
+            self.lanes,
+            code.vector_bytes,
+            panels,
+        )
         zero = code.constant(0, dtype, lanes)
         sums = {(i, j): code.cell(zero) for i in range(rows) for j in range(vectors)}
         below: list[Value | int]
         if self.is_indirect:  # Then `a` walks the offsets of k.
-            a, a_step = code.cell(self.s.depth_offsets + self.front * WORD), code.constant(WORD)
-            offsets = (code.load(self.factors[1].at(at.row + i)) for i in range(rows))
-            below = [code.opaque(self.a.address + offset) for offset in offsets]
+            a, a_step = code.cell(at.a_step), code.constant(WORD)
+            offsets = (code.load(at.row_offsets + at.a_row * i) for i in range(rows))
+            below = [code.opaque(at.a + offset) for offset in offsets]
         else:
             a, a_step = code.cell(at.a), at.a_step
             # Left to itself, LLVM reaches the rows by a chain of additions inside the loop.
             below = [0, *(code.opaque(at.a_row * i) for i in range(1, rows))]
-        b = code.cell(at.b)
+        b = code.cell(first)
+        beside = [b_panel * (j // TILE_VECTORS) + j % TILE_VECTORS * size for j in range(vectors)]
 
         def step() -> None:
             column = code.load(a.get()) if self.is_indirect else a.get()
-            right = [code.load(b.get() + j * size, dtype, lanes) for j in range(vectors)]
+            right = [code.load(b.get() + offset, dtype, lanes) for offset in beside]
             for i in range(rows):
                 left = code.load(column + below[i], dtype).splat(lanes)
                 for j in range(vectors):
                     sums[i, j].set(fma(left, right[j], sums[i, j].get()))
             a.set(code.opaque(a.get() + a_step))
-            b.set(code.opaque(b.get() + at.b_step))
+            b.set(code.opaque(b.get() + b_step))
 
-        with code.range(self.depth >> (unroll.bit_length() - 1)):
-            for _ in range(unroll):
+        if rows == TILE_ROWS:
+            with code.range(at.depth >> 1):
                 step()
-        if unroll > 1:
-            with code.range(self.depth & (unroll - 1)):
                 step()
-        with code.when(self.front > 0):
+        with code.range(at.depth & 1 if rows == TILE_ROWS else at.depth):
+            step()
+        with code.when(at.partial != 0):
             for (i, j), total in sums.items():
-                total.add(
-                    code.load(at.partial + self.s.partial_stride * i + j * size, dtype, lanes)
-                )
+                earlier = at.partial + at.partial_row * i + across + j * size
+                total.add(code.load(earlier, dtype, lanes))
         # In a flat buffer a row's excess lands on the next, so the rows must go in order.
+        # Adding 0 turns the -0 of an underflow into 0, whichever zeros were multiplied after it.
         for (i, j), total in sums.items():
-            code.store(at.out + at.out_row * i + j * size, total.get())
-
-    def _epilogue(self, row: Value, rows: Value) -> None:
-        code, s, columns = self.code, self.s, self.right - self.left
-        code.store(s.epilogue_table, select(s.is_flat != 0, 1, rows))
-        code.store(s.epilogue_table + WORD, select(s.is_flat != 0, rows * columns, columns))
-        code.store(s.epilogue_matrices, self.scratch + s.buffer)
-        own = code.table + WORD * (2 + len(Settings._fields) + 3 * len(self.factors))
-        with code.range(0, s.matrix_count * (3 * WORD), 3 * WORD) as offset:
-            address, down, across = (code.load(own + offset + WORD * i) for i in range(3))
-            corner = address + row * down + self.left * across
-            code.store(s.epilogue_matrices + 3 * WORD + offset, corner)
-        code.call(s.epilogue, s.epilogue_table)
+            code.store(at.out + at.out_row * i + across + j * size, total.get() + 0)
 
 
 class _Places(NamedTuple):
-    """The addresses of a tile's operands and result, and their strides."""
+    """The words that say where a strip's operands and results are. Widths are in bytes.
 
-    row: Value
+    For an indirect A, `a_row` is the stride of `row_offsets`, and `a_step` the offsets of k.
+    """
+
+    depth: Value
     a: Value
     a_row: Value
     a_step: Value
+    row_offsets: Value
     b: Value
     b_step: Value
-    partial: Value
+    in_place: Value  # The width of B that is not packed.
+    width: Value
+    packed_b: Value
+    panel_bytes: Value
+    partial: Value  # The sums of earlier blocks of depth, or 0.
+    partial_row: Value
     out: Value
     out_row: Value
+
+
+_PLACES = len(_Places._fields)

@@ -166,12 +166,17 @@ class Value:
         return Value(self.builder, self.builder.extract_element(self.ir, position), self.dtype)
 
     def packed(self) -> Value:
-        """Booleans as the bits of one uint32."""
+        """Up to 32 booleans as the bits of one uint32."""
         bits = self.builder.bitcast(self.ir, ir.IntType(self.lanes))
         return Value(self.builder, self.builder.zext(bits, llvm_type(UINT32)), UINT32)
 
     def any(self) -> Value:
-        return self.packed() != 0
+        bits = self.builder.bitcast(self.ir, ir.IntType(self.lanes))
+        return Value(self.builder, self.builder.icmp_unsigned("!=", bits, bits.type(0)), BOOL)
+
+    def trailing_zeros(self) -> Value:
+        """Of an integer that is not 0."""
+        return self.wrap(self.builder.cttz(self.ir, ir.IntType(1)(1)))
 
 
 def select(condition: Value, if_true: Any, if_false: Any) -> Value:
