@@ -9,7 +9,7 @@ import numpy as np
 
 from numflow.backends.cpu import foreign, functions
 from numflow.backends.cpu.code import WORD, Code, Matrix
-from numflow.backends.cpu.values import Value, align, select
+from numflow.backends.cpu.values import Value, align
 from numflow.compiler.plan import Formula, Space, View
 from numflow.graph.dtypes import INT64
 from numflow.ops import custom
@@ -63,26 +63,25 @@ class MapKernel(NamedTuple):
                 if way.walk == walk
             }
 
-        def vector(known: dict[int, Value], row: Value, column: Value, count: Value | None) -> None:
-            span = _Span(code, row, column, lanes, count)
+        def vector(known: dict[int, Value], span: _Span) -> None:
             values = [known[i] if i in known else span.load(*x) for i, x in enumerate(operands)]
             self._evaluate(span, values, fault, checks)
             for number, way, matrix in zip(
                 self.formula.results, self.outputs, targets, strict=True
             ):
-                span.store(way, matrix, values[number].splat(lanes))
+                span.store(way, matrix, values[number].splat(span.lanes))
 
         fixed = hoist("fixed", 0)
         if is_scalar:
-            vector(fixed, code.constant(0), code.constant(0), None)
+            vector(fixed, _Span(code, code.constant(0), code.constant(0), 1, None))
             return
         whole = columns & -lanes
         with code.range(rows) as row:
             known = fixed | hoist("row", row)
             with code.range(0, whole, lanes) as column:
-                vector(known, row, column, None)
+                vector(known, _Span(code, row, column, lanes, None))
             with code.when(whole < columns):
-                vector(known, row, whole, columns - whole)
+                vector(known, _Span(code, row, whole, lanes, columns - whole))
 
     def _evaluate(
         self, span: _Span, values: list[Value], fault: Value, checks: Sequence[Value]
@@ -127,20 +126,27 @@ class _Span:
         elif self.count is None or self.code.vector_bytes == _MASKING_VECTOR_BYTES:
             self.code.store(address, value, self.mask)
         else:
-            self._store_in_halves(address, value, self.count)
+            self._store_in_pieces(address, value, self.count)
 
-    def _store_in_halves(self, address: Value, value: Value, count: Value) -> None:
-        """One store for each bit of `count`. Some processors take ten times as long to mask."""
-        while (half := value.lanes // 2) >= 1:
-            low, high = (
-                value.shuffle(range(start, start + half)) if half > 1 else value.lane(start)
-                for start in (0, half)
-            )
-            has_half = (count & half) != 0
-            with self.code.when(has_half):
-                self.code.store(address, low)
-            address += (count & half) * value.dtype.itemsize
-            value = select(has_half, high, low)
+    def _store_in_pieces(self, address: Value, value: Value, count: Value) -> None:
+        """Two stores that may overlap. Some processors take ten times as long to mask one."""
+        code, item = self.code, value.dtype.itemsize
+        spilled = code.reserve(value.lanes * item)
+        code.store(spilled, value)
+
+        def by_pieces_of(lanes: int) -> None:
+            if lanes == 1:
+                code.store(address, value.lane(0))
+                return
+            with code.either(count >= lanes) as (fits, smaller):
+                with fits:
+                    last = (count - lanes) * item
+                    code.store(address, value.shuffle(range(lanes)))
+                    code.store(address + last, code.load(spilled + last, value.dtype, lanes))
+                with smaller:
+                    by_pieces_of(lanes // 2)
+
+        by_pieces_of(value.lanes // 2)
 
     def report(self, fault: Value, number: Value, ok: Value, *quoted: Value) -> None:
         """Record the first failed check of the run, with the values that its message quotes."""

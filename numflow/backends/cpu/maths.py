@@ -1,7 +1,7 @@
 """Vectorised transcendental functions, good to a few units in the last place.
 
-Each reduces its argument to a small range and sums a series there. Results below the smallest
-normal number may be zero.
+Most reduce their argument to a small range and sum a series there. Results below twice the
+smallest normal number may be zero.
 """
 
 from __future__ import annotations
@@ -20,6 +20,17 @@ _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
 # Up to here, whole quarter turns times 33 bits of pi/2 are exact in float64.
 _REDUCIBLE = 2.0**19
+# For `_saturating`: minimax fits of the relative error, by Lawson's method. They are good to 3 eps.
+_TANH = (
+    9.0,
+    (1.0, 0.1338398, 0.0034989964, 2.0661268e-05, 1.3419828e-08),
+    (1.0, 0.467173, 0.025890207, 0.00032910387, 7.8047316e-07),
+)
+_ERF = (
+    3.92,
+    (1.1283792, 0.18987973, 0.052679338, 0.0037428478, 0.0002843394, 2.0538832e-06),
+    (1.0, 0.50160944, 0.11389147, 0.014924024, 0.0011569338, 3.810228e-05),
+)
 
 
 def _by_width(x: Value, single: int, double: int) -> int:
@@ -72,11 +83,8 @@ def _exp_parts(x: Value, lowest: float) -> tuple[Value, Value]:
 
 
 def exp(x: Value) -> Value:
-    # Not from the smallest subnormal itself, which is 0 if another library has them flushed.
-    info = np.finfo(x.dtype)
-    n, p = _exp_parts(x, (info.minexp - info.nmant) * math.log(2) - 1)
-    half = n >> 1  # 2**n itself may be out of range.
-    return (p + 1) * _two_to(half, x.dtype) * _two_to(n - half, x.dtype)
+    n, p = _exp_parts(x, np.finfo(x.dtype).minexp * math.log(2))
+    return fma(p, 2, 2) * _two_to(n - 1, x.dtype)  # 2**n itself may be out of range.
 
 
 def expm1(x: Value) -> Value:
@@ -85,7 +93,15 @@ def expm1(x: Value) -> Value:
     return select(n == 0, p, fma(half, p, half - 0.5) * 2)
 
 
+def _saturating(x: Value, limit: float, above: Sequence[float], below: Sequence[float]) -> Value:
+    """`x` times a ratio of polynomials in x², for an odd function that rounds to 1 from `limit`."""
+    square = lesser(limit**2, x * x)
+    return greater(-1, lesser(1, x * _polynomial(square, above) / _polynomial(square, below)))
+
+
 def tanh(x: Value) -> Value:
+    if x.dtype == FLOAT32:
+        return _saturating(x, *_TANH)
     n, p = _exp_parts(lesser(20, abs(x)) * 2, 0)
     scale = _two_to(n, x.dtype)
     grown = fma(scale, p, scale - 1)  # exp(2|x|) - 1, without cancellation near 0.
@@ -142,10 +158,9 @@ def _fitted(x: Value, f: Callable[[float], float], low: float, high: float, degr
 
 
 def erf(x: Value) -> Value:
-    limit = _by_width(x, 4, 6)  # From here on it rounds to 1.
-    size = lesser(limit, abs(x))
-    near = _fitted(size * size, lambda z: math.erf(z**0.5) / z**0.5, 0, 1, _by_width(x, 6, 11))
-    tail = _fitted(
-        1 / size, lambda t: math.erfc(1 / t) * math.exp(t**-2), 1 / limit, 1, _by_width(x, 8, 22)
-    )
+    if x.dtype == FLOAT32:
+        return _saturating(x, *_ERF)
+    size = lesser(6, abs(x))  # From there on it rounds to 1.
+    near = _fitted(size * size, lambda z: math.erf(z**0.5) / z**0.5, 0, 1, 11)
+    tail = _fitted(1 / size, lambda t: math.erfc(1 / t) * math.exp(t**-2), 1 / 6, 1, 22)
     return select(size < 1, size * near, 1 - exp(-size * size) * tail).intrinsic("copysign", x)

@@ -25,7 +25,8 @@ from numflow.graph.dtypes import INT64, DType
 _VECTORS = 8  # Sums in flight, to cover the latency of two adders.
 _SLAB_BYTES = 16 * 1024  # Of the other factor at a time.
 _LINES_BYTES = 2 * 1024 * 1024
-_GROUP = 32  # Lines that are packed, or handed to the epilogue, at once.
+_GROUP = 32  # Lines that are packed at once,
+_TURNED_LINES = 256  # and columns of the result that are turned over at once.
 _SAMPLES = 32  # Vectors from each factor.
 MIN_PRODUCTS = 2**19  # In less, sampling is not worth its time.
 
@@ -61,14 +62,10 @@ def with_skipping(
     if max(words[1::2]) < _SAMPLES * lanes // 8 or padded * item * _GROUP > 4 * _LINES_BYTES:
         return None
     lines, row = round_up(max(words[::2]), _GROUP), _VECTORS * vector_bytes
-    size = _SLAB_BYTES + _turned_bytes(vector_bytes)
+    size = _SLAB_BYTES + _TURNED_LINES * CACHE_LINE
     size += lines * (2 * row + padded // chunk * (chunk * item + WORD))
     names = "a_lines", "a_most", "b_lines", "b_most"
     return settings._replace(**dict(zip(names, words, strict=True))), size
-
-
-def _turned_bytes(vector_bytes: int) -> int:
-    return _VECTORS * vector_bytes * _GROUP * 4
 
 
 class SkippingKernel(NamedTuple):
@@ -126,7 +123,7 @@ class _Skipping(Product):
         code, width = self.code, _VECTORS * self.lanes
         room = (block + (_GROUP - 1)) & -_GROUP
         self.slab, self.turned = self.scratch, self.scratch + _SLAB_BYTES
-        self.sums = self.turned + _turned_bytes(code.vector_bytes)
+        self.sums = self.turned + _TURNED_LINES * CACHE_LINE
         self.totals = self.sums + room * self.row_bytes
         self.packed = self.totals + room * self.row_bytes
         self.chunk_bytes = room * (self.chunk * self.item + WORD)
@@ -227,17 +224,19 @@ class _Skipping(Product):
             code.store(self.totals + at, new + old + 0)
 
     def _finish(self) -> None:
-        code, item, step = self.code, self.item, 4 * _GROUP
-        with code.range(0, self.count, step) as top:
-            height, source = lesser(self.count - top, step), self.totals + top * self.row_bytes
-            with code.either(self.turns) as (turned, straight):
-                with turned:
-                    stride = step * item
-                    self.copy(source, item, self.row_bytes, self.width, height, self.turned, stride)
-                    self.epilogue(
-                        self.turned, stride, self.start, self.width, self.first + top, height
-                    )
-                with straight:
-                    self.epilogue(
-                        source, self.row_bytes, self.first + top, height, self.start, self.width
-                    )
+        code, item, across = self.code, self.item, CACHE_LINE // self.item
+        with code.either(self.turns) as (turned, straight):
+            with (
+                turned,
+                code.range(0, self.count, _TURNED_LINES) as line,
+                code.range(0, self.width, across) as row,
+            ):
+                rows = lesser(self.width - row, across)
+                columns = lesser(self.count - line, _TURNED_LINES)
+                source = self.totals + line * self.row_bytes + row * item, item, self.row_bytes
+                stride = (columns + (self.lanes - 1) & -self.lanes) * item
+                self.copy(*source, rows, columns, self.turned, stride)
+                self.epilogue(self.turned, stride, self.start + row, rows, self.first + line, columns)
+            with straight:
+                block = self.first, self.count, self.start, self.width
+                self.epilogue(self.totals, self.row_bytes, *block)
