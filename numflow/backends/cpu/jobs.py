@@ -31,7 +31,7 @@ from numflow.graph.op import Kind
 # Rough costs in processor cycles, to decide what is worth sharing among threads.
 _COSTLY = dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos"), 12)
 _COSTLY |= {"divide": 4, "sqrt": 5, "erf": 30, "threefry": 40, "shuffle": 100, "power": 300}
-_CACHED_POINTS = 4096
+_CACHED_POINTS = 8192
 
 
 class Context(Protocol):
@@ -103,18 +103,37 @@ class Job:
         arrays = tuple(Strided(old.address, (*[0] * pad, *new)) for old, new in pairs)
         return replace(self, shape=(*[1] * pad, *shape), arrays=arrays)
 
+    def _reordered(self, *axes: int) -> Job:
+        order = operator.itemgetter(*axes)
+        arrays = tuple(Strided(address, order(strides)) for address, strides in self.arrays)
+        return replace(self, shape=order(self.shape), arrays=arrays)
+
+    def _tiled(self, axis: int, size: int) -> Job:
+        """With `axis` as two, of which the second has `size` places."""
+        arrays = tuple(
+            Strided(at, (*s[:axis], s[axis] * size, *s[axis:])) for at, s in self.arrays
+        )
+        shape = *self.shape[:axis], self.shape[axis] // size, size, *self.shape[axis + 1 :]
+        return replace(self, shape=shape, arrays=arrays)
+
     def _in_kernel_order(self) -> Job:
         """A map gets as its rows the longest axis of a block that stays in the cache."""
         *axes, rows, columns = range(len(self.shape))
         if self.turns:
-            rows, columns = columns, rows
-        elif not self.own_axes:
-            near = [a for a in axes if math.prod(self.shape[a:]) <= _CACHED_POINTS]
-            rows = max([rows, *near], key=self.shape.__getitem__)
-            axes = [a for a in range(columns) if a != rows]
-        order = operator.itemgetter(*axes, rows, columns)
-        arrays = tuple(Strided(address, order(strides)) for address, strides in self.arrays)
-        return replace(self, shape=order(self.shape), arrays=arrays)
+            return self._reordered(*axes, columns, rows)
+        if self.own_axes or not axes:
+            return self
+        for axis in reversed(axes):
+            most = _CACHED_POINTS // math.prod(self.shape[axis + 1 :])
+            fitting = range(1, min(most, self.shape[axis]) + 1)
+            size = max((n for n in fitting if self.shape[axis] % n == 0), default=0)
+            if size < self.shape[axis]:
+                if size > self.shape[rows]:
+                    others = (a for a in range(columns + 1) if a != axis + 1)
+                    return self._tiled(axis, size)._reordered(*others, axis + 1, columns + 1)
+                break
+            rows = max(rows, axis, key=self.shape.__getitem__)
+        return self._reordered(*(a for a in range(columns) if a != rows), rows, columns)
 
     def launch(self, context: Context, share: int) -> Launch | None:
         if 0 in self.shape:
