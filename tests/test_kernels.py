@@ -48,6 +48,9 @@ def test_transcendental_has_a_small_relative_error_over_the_whole_range(name, dt
         (1100, 70, 40),
         (130, 1030, 300),
         (9, 530, 10),
+        (1500, 9, 11),
+        (1, 70, 150),
+        (3, 70, 150),
         (50, 520, 1),
     ],
 )

@@ -110,9 +110,7 @@ class Job:
 
     def _tiled(self, axis: int, size: int) -> Job:
         """With `axis` as two, of which the second has `size` places."""
-        arrays = tuple(
-            Strided(at, (*s[:axis], s[axis] * size, *s[axis:])) for at, s in self.arrays
-        )
+        arrays = tuple(Strided(at, (*s[:axis], s[axis] * size, *s[axis:])) for at, s in self.arrays)
         shape = *self.shape[:axis], self.shape[axis] // size, size, *self.shape[axis + 1 :]
         return replace(self, shape=shape, arrays=arrays)
 
@@ -226,8 +224,14 @@ def _matmul(call: Call[View], context: Context) -> Job:
         sizes, width = (rows, columns, depth), host.vector_bytes()
         a_strides = (0, 0) if summed else (job.arrays[0].strides[0], a_step)
         strides = a_strides, (b_step, job.arrays[len(factors) - 1].strides[1])
-        can_flatten = all(down == across * columns for _, (down, across) in planes)
-        settings, size = matmul.choose_settings(sizes, *strides, item, width, can_flatten)
+        uneven = {
+            i: (down, across) == (0, item)
+            and view.dtype == a.dtype
+            and view.space is not Space.INDEX
+            for i, (view, (_, (down, across))) in enumerate(zip(views, planes, strict=True))
+            if down != across * columns
+        }
+        settings, size = matmul.choose_settings(sizes, *strides, item, width, uneven)
         kernel: kernels.Kernel = matmul.MatmulKernel(a.dtype.name, bool(summed))
         if found := skipping.with_skipping(settings, sizes, strides, a.dtype, width):
             settings, size = (
@@ -264,7 +268,10 @@ def _reduce(call: Call[View], context: Context) -> Job:
     first, after = axes[0], axes[-1] + 1
     count, inner = math.prod(x.shape[first:after]), math.prod(x.shape[after:])
     along_rows = all(size == 1 for size in call.node.shape[after:])
-    kernel = ReduceKernel(call.node.op.name, x.dtype.name, along_rows)
+    width = shapes.product(call.node.shape[after:])  # Each pass over a large array costs as much.
+    vectors = 2 if width is None or width * x.dtype.itemsize <= 2 * host.vector_bytes() else 8
+    vectors = vectors * 4 // max(x.dtype.itemsize, 4)
+    kernel = ReduceKernel(call.node.op.name, x.dtype.name, 0 if along_rows else vectors)
     arrays = tuple(_strided(context, view, (*view.strides[:first], 1)) for view in (x, out))
     prepared = kernel, [count, inner * x.dtype.itemsize]
     cycles = count / 4 + 20 * along_rows

@@ -15,6 +15,7 @@ from numflow.graph.dtypes import INT64
 from numflow.ops import custom
 
 _MASKING_VECTOR_BYTES = 64  # Processors with vectors this wide store under a mask at no cost.
+_ROWS_AHEAD = 16
 
 
 class Access(NamedTuple):
@@ -116,6 +117,8 @@ class _Span:
             return matrix.at(self.row, self.column) + steps * matrix.column_stride
         address = self._address(way, matrix)
         if way.walk == "dense":
+            if self.mask is not None:  # The processor does not prefetch for loads under a mask.
+                code.prefetch(address + matrix.row_stride * _ROWS_AHEAD)
             return code.load(address, dtype, self.lanes, self.mask)
         return code.load_strided(address, matrix.column_stride, dtype, self.lanes, self.count)
 

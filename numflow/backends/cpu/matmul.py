@@ -14,7 +14,7 @@ here (tiles, packing, threads) can change a bit of the result.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -55,8 +55,10 @@ class Settings(NamedTuple):
     buffer_rows: Any
     buffer_stride: Any
     is_flat: Any  # The buffer's rows touch, and the epilogue takes them as one long row.
-    packed_a: Any  # This and the next two: offsets in the scratch space, where packed B is first.
+    repeats: Any  # The number, from 1, of an epilogue's matrix whose one row is repeated for that.
+    packed_a: Any  # This and the next three: offsets in the scratch space, where packed B is first.
     buffer: Any
+    repeated: Any
     partial: Any
     partial_stride: Any
     scratch: Any = 0  # The address of the word that holds the scratch space's address.
@@ -83,19 +85,24 @@ def choose_settings(
     b_strides: tuple[int, int],
     itemsize: int,
     vector_bytes: int,
-    can_flatten: bool,
+    uneven: Mapping[int, bool],
 ) -> tuple[Settings, int]:
-    """Blocking for an (M, N, K) product, and the bytes of scratch space that it needs."""
+    """Blocking for an (M, N, K) product, and the bytes of scratch space that it needs.
+
+    `uneven` has the numbers of the epilogue's matrices whose rows do not follow each other in
+    memory, and whether each is one dense row of the product's dtype, as a bias is.
+    """
     rows, columns, depth = sizes
     panel = TILE_VECTORS * vector_bytes // itemsize
     depth_block = _even_blocks(depth, DEPTH_BLOCK, 1)
     row_block = _even_blocks(rows, ROW_BLOCK, TILE_ROWS)
     panels = max(PACKED_B_BYTES // (depth_block * panel * itemsize), 1)
-    column_block = _even_blocks(columns, min(panels, 16) * panel, panel)
+    column_block = _even_blocks(columns, min(panels, 64) * panel, panel)
     lanes = vector_bytes // itemsize
-    is_flat = can_flatten and (
-        columns <= panel or (columns <= column_block and columns % lanes == 0)
-    )
+    # Short rows are slow, so a bias is repeated to make them one long row.
+    is_long = columns < 4 * lanes and rows * columns * itemsize > 2 * TILE_BUFFER_BYTES
+    repeats = is_long and list(uneven.values()) == [True]
+    is_flat = repeats or (not uneven and columns <= column_block)
     buffer_stride = (columns if is_flat else column_block) * itemsize
     buffer_rows = max(TILE_BUFFER_BYTES // buffer_stride, TILE_ROWS)
     a_is_large = depth_block * abs(a_strides[1]) > IN_PLACE_BYTES
@@ -107,6 +114,7 @@ def choose_settings(
         column_block * padded * itemsize,
         packs_a * (row_block + 2 * TILE_ROWS) * padded * itemsize,
         buffer_rows * buffer_stride + panel * itemsize,
+        repeats * (buffer_rows * buffer_stride + panel * itemsize),
         (depth > depth_block) * row_block * partial_stride,
     ):
         offsets.append(offsets[-1] + round_up(size, CACHE_LINE))
@@ -122,12 +130,14 @@ def choose_settings(
         buffer_rows=buffer_rows,
         buffer_stride=buffer_stride,
         is_flat=is_flat,
+        repeats=min(uneven) + 1 if repeats else 0,
         packed_a=offsets[1],
         buffer=offsets[2],
-        partial=offsets[3],
+        repeated=offsets[3],
+        partial=offsets[4],
         partial_stride=partial_stride,
     )
-    return settings, offsets[4]
+    return settings, offsets[5]
 
 
 def _padded(depth: Length, lanes: int) -> Length:
@@ -154,6 +164,7 @@ class Product:
         self.s = Settings(*code.read(len(Settings._fields)))
         self.is_indirect, self.factors = is_indirect, code.read_matrices(2 + is_indirect)
         self.a, self.b = self.factors[0], self.factors[-1]
+        self.matrices = code.table + WORD * (2 + len(Settings._fields) + 3 * len(self.factors))
         self.scratch = code.load(self.s.scratch)
         self.copy = block_copier(code, dtype)
 
@@ -165,11 +176,12 @@ class Product:
         code.store(s.epilogue_table + WORD, select(is_flat, rows * columns, columns))
         code.store(s.epilogue_matrices, buffer)
         code.store(s.epilogue_matrices + WORD, stride)
-        own = code.table + WORD * (2 + len(Settings._fields) + 3 * len(self.factors))
         with code.range(0, s.matrix_count * (3 * WORD), 3 * WORD) as offset:
-            address, down, across = (code.load(own + offset + WORD * i) for i in range(3))
+            address, down, across = (code.load(self.matrices + offset + WORD * i) for i in range(3))
             corner = address + top * down + left * across
             code.store(s.epilogue_matrices + 3 * WORD + offset, corner)
+        with code.when(s.repeats != 0):
+            code.store(s.epilogue_matrices + s.repeats * (3 * WORD), self.scratch + s.repeated)
         code.call(s.epilogue, s.epilogue_table)
 
 
@@ -182,6 +194,9 @@ class _Dense(Product):
             code.subroutine(functools.partial(self._strip, rows), 1)
             for rows in range(TILE_ROWS, 0, -1)
         ]
+        with code.when(s.repeats != 0):
+            row = code.load(self.matrices + (s.repeats - 1) * (3 * WORD)), 0, self.item
+            self.copy(*row, s.buffer_rows, self.columns, self.scratch + s.repeated, s.buffer_stride)
         with code.range(0, self.rows, s.row_block) as self.top:
             self.bottom = lesser(self.top + s.row_block, self.rows)
             with code.range(0, greater(s.depth, 1), s.depth_block) as self.front:
@@ -234,16 +249,20 @@ class _Dense(Product):
         """All of the block's panels, or else only a ragged last one."""
         code, panel, size = self.code, self.panel, self.panel * self.item
         whole, is_dense = self.right & -panel, self.b.column_stride == self.item
-        self.packed_from = select(self.s.packs_b != 0, self.left, whole)
         target = code.cell(self.scratch)
         # Row by row, which reads memory in order.
-        with code.when(is_dense & (self.packed_from < whole)), code.range(self.depth) as k:
+        with (
+            code.when(is_dense & (self.s.packs_b != 0) & (self.left < whole)),
+            code.range(self.depth) as k,
+        ):
             target.set(self.scratch)
             with code.range(self.left, whole, panel) as column:
                 code.prefetch(self._b_at(k + _PACK_AHEAD, column))
                 row = code.load(self._b_at(k, column), self.dtype, panel)
                 code.store(target.get() + k * size, row)
                 target.add(self._panel_bytes())
+        self.ragged = self.scratch + (whole - self.left) // panel * self._panel_bytes()
+        target.set(select(is_dense, self.ragged, self.scratch))
         with code.range(select(is_dense, whole, self.left), self.right, panel) as column:
             source = self._b_at(0, column), self.s.b_depth_stride, self.b.column_stride
             self.copy(*source, self.depth, lesser(self.right - column, panel), target.get(), size)
@@ -253,7 +272,7 @@ class _Dense(Product):
         code, s, item = self.code, self.s, self.item
         row, flushed = code.cell(self.top), code.cell(self.top)
         strip, table = code.cell(self.scratch + s.packed_a), code.reserve(WORD * _PLACES)
-        a_is_packed, buffer = s.packs_a != 0, self.scratch + s.buffer
+        a_is_packed, b_is_packed, buffer = s.packs_a != 0, s.packs_b != 0, self.scratch + s.buffer
 
         def put(**words: Any) -> None:
             for name, word in words.items():
@@ -263,12 +282,12 @@ class _Dense(Product):
             depth=self.depth,
             a_row=select(a_is_packed, item, self.a.row_stride),
             a_step=select(a_is_packed, TILE_ROWS * item, s.a_depth_stride),
-            b=self._b_at(0, self.left),
-            b_step=s.b_depth_stride,
-            in_place=(self.packed_from - self.left) * item,
-            width=(self.right - self.left) * item,
-            packed_b=self.scratch,
-            panel_bytes=self._panel_bytes(),
+            b=select(b_is_packed, self.scratch, self._b_at(0, self.left)),
+            b_step=select(b_is_packed, self.panel * item, s.b_depth_stride),
+            b_panel=select(b_is_packed, self._panel_bytes(), self.panel * item),
+            whole=((self.right & -self.panel) - self.left) * item,
+            rest=(self.right & (self.panel - 1)) * item,
+            ragged=self.ragged,
             partial_row=s.partial_stride,
             out_row=select(self.is_last, s.buffer_stride, s.partial_stride),
         )
@@ -299,27 +318,20 @@ class _Dense(Product):
     def _strip(self, rows: int, code: Code, table: Value) -> None:
         """`rows` rows of A times the block of B. A low strip takes several panels at once."""
         at = _Places(*(code.load(table + WORD * i) for i in range(_PLACES)))
-        size, across, packed = (
-            TILE_VECTORS * code.vector_bytes,
-            code.cell(0),
-            code.cell(at.packed_b),
-        )
-
-        def tiles(vectors: int, more: Callable[[Value, Value], Value]) -> None:
-            panels = -(-vectors // TILE_VECTORS)
-            with code.repeat_while(lambda: more(across.get(), at.width - across.get())):
-                is_packed = across.get() >= at.in_place
-                b = select(is_packed, packed.get(), at.b + across.get())
-                steps = select(is_packed, size, at.b_step), select(is_packed, at.panel_bytes, size)
-                self._tile(code, at, across.get(), rows, vectors, b, *steps)
-                across.add(panels * size)
-                packed.add(select(is_packed, at.panel_bytes * panels, 0))
-
-        if wide := {1: 4, 2: 2, 3: 2}.get(rows, 0) * size:
-            limit = select(at.in_place > 0, at.in_place, at.width)
-            tiles(wide // code.vector_bytes, lambda done, left: done + wide <= limit)
-        tiles(TILE_VECTORS, lambda done, left: left > code.vector_bytes)
-        tiles(1, lambda done, left: left > 0)
+        size = TILE_VECTORS * code.vector_bytes
+        # In a flat buffer a row's excess lands on the next, so the ragged panel must come first.
+        ragged = at.ragged, code.constant(size), at.b_panel
+        with code.when(at.rest > code.vector_bytes):
+            self._tile(code, at, at.whole, rows, TILE_VECTORS, *ragged)
+        with code.when((at.rest > 0) & (at.rest <= code.vector_bytes)):
+            self._tile(code, at, at.whole, rows, 1, *ragged)
+        done, b = code.cell(0), code.cell(at.b)
+        for panels in {1: (4, 1), 2: (2, 1), 3: (2, 1)}.get(rows, (1,)):
+            with code.range(done.get(), at.whole - (panels - 1) * size, panels * size) as across:
+                steps = b.get(), at.b_step, at.b_panel
+                self._tile(code, at, across, rows, panels * TILE_VECTORS, *steps)
+                done.set(across + panels * size)
+                b.add(at.b_panel * panels)
 
     def _tile(
         self, code: Code, at: _Places, across: Value, rows: int, vectors: int, *panels: Value
@@ -354,17 +366,17 @@ class _Dense(Product):
             a.set(code.opaque(a.get() + a_step))
             b.set(code.opaque(b.get() + b_step))
 
-        if rows == TILE_ROWS:
+        if unrolls := rows == TILE_ROWS and vectors == TILE_VECTORS:
             with code.range(at.depth >> 1):
                 step()
                 step()
-        with code.range(at.depth & 1 if rows == TILE_ROWS else at.depth):
+        with code.range(at.depth & 1 if unrolls else at.depth):
             step()
         with code.when(at.partial != 0):
             for (i, j), total in sums.items():
                 earlier = at.partial + at.partial_row * i + across + j * size
                 total.add(code.load(earlier, dtype, lanes))
-        # In a flat buffer a row's excess lands on the next, so the rows must go in order.
+        # In a flat buffer the rows must go in order too.
         # Adding 0 turns the -0 of an underflow into 0, whichever zeros were multiplied after it.
         for (i, j), total in sums.items():
             code.store(at.out + at.out_row * i + across + j * size, total.get() + 0)
@@ -383,10 +395,10 @@ class _Places(NamedTuple):
     row_offsets: Value
     b: Value
     b_step: Value
-    in_place: Value  # The width of B that is not packed.
-    width: Value
-    packed_b: Value
-    panel_bytes: Value
+    b_panel: Value
+    whole: Value  # The width of the whole panels,
+    rest: Value  # and of the ragged one,
+    ragged: Value  # which is always packed.
     partial: Value  # The sums of earlier blocks of depth, or 0.
     partial_row: Value
     out: Value

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow.backends.cpu import functions
-from numflow.backends.cpu.code import Code
+from numflow.backends.cpu.code import CACHE_LINE, Code
 from numflow.backends.cpu.values import Value, lesser, select
 from numflow.graph.dtypes import DType
 
@@ -21,7 +21,7 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "min": functions.minimum,
 }
 _BLOCK = 16  # Terms added one after the other, as in each of NumPy's partial sums.
-_COLUMN_VECTORS = 2  # Side by side, so that whole cache lines are used.
+_ROWS_AHEAD = 16  # The processor does not prefetch for loads under a mask.
 
 
 def _identity(function: str, dtype: DType) -> Any:
@@ -37,12 +37,13 @@ def _identity(function: str, dtype: DType) -> Any:
 class ReduceKernel(NamedTuple):
     """Table: rows and columns of the result, the count and stride of the terms, input, output.
 
-    With `along_rows` the terms are neighbours in memory and the result has one column.
+    Each pass over the terms makes `vectors` of the result's columns. With none, the terms are
+    neighbours in memory and the result has one column.
     """
 
     function: str
     dtype: str
-    along_rows: bool
+    vectors: int
 
     def emit(self, code: Code) -> None:
         rows, columns, count, stride = code.read(4)
@@ -50,17 +51,20 @@ class ReduceKernel(NamedTuple):
         dtype = np.dtype(self.dtype)
         lanes = code.vector_bytes // 4
         with code.range(rows) as row:
-            if self.along_rows:
+            if not self.vectors:
                 code.store(out.at(row), self._row(code, x.at(row), count, lanes))
                 return
-            lanes *= _COLUMN_VECTORS
+            lanes *= self.vectors
             with code.range(0, columns, lanes) as column:
                 mask = code.first_lanes(lesser(columns - column, lanes), lanes)
                 first = x.at(row, column)
-                total = self._pairwise(
-                    code, count, lanes, lambda i: code.load(first + i * stride, dtype, lanes, mask)
-                )
-                code.store(out.at(row, column), total, mask)
+
+                def term(i: Value) -> Value:
+                    for line in range(0, lanes * dtype.itemsize, CACHE_LINE):
+                        code.prefetch(first + (i + _ROWS_AHEAD) * stride + line)
+                    return code.load(first + i * stride, dtype, lanes, mask)
+
+                code.store(out.at(row, column), self._pairwise(code, count, lanes, term), mask)
 
     def _row(self, code: Code, start: Value, count: Value, lanes: int) -> Value:
         dtype, combine = np.dtype(self.dtype), _COMBINE[self.function]

@@ -47,7 +47,8 @@ def with_skipping(
     (rows, columns, depth), item = sizes, dtype.itemsize
     lanes, chunk = vector_bytes // item, _chunk(vector_bytes)
     is_large = rows * columns * depth >= MIN_PRODUCTS and min(sizes) >= lanes
-    if dtype.kind != "f" or not is_large or not all(item in pair for pair in strides):
+    has_dense_axes = all(item in pair for pair in strides)
+    if dtype.kind != "f" or not is_large or not has_dense_axes or settings.repeats:
         return None
     padded = -(-depth // settings.depth_block) * round_up(settings.depth_block, chunk)
     most = max(_LINES_BYTES // (padded * item), _GROUP)
@@ -236,7 +237,9 @@ class _Skipping(Product):
                 source = self.totals + line * self.row_bytes + row * item, item, self.row_bytes
                 stride = (columns + (self.lanes - 1) & -self.lanes) * item
                 self.copy(*source, rows, columns, self.turned, stride)
-                self.epilogue(self.turned, stride, self.start + row, rows, self.first + line, columns)
+                self.epilogue(
+                    self.turned, stride, self.start + row, rows, self.first + line, columns
+                )
             with straight:
                 block = self.first, self.count, self.start, self.width
                 self.epilogue(self.totals, self.row_bytes, *block)
