@@ -19,6 +19,7 @@ Array = NDArray[Any]
 Blame = Callable[[str], str]  # Turns a complaint into the whole message.
 
 ALIGNMENT = 64
+_MARGIN = 128  # Two of the widest vectors.
 _ALWAYS_FITS = 32 * 2**20
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -47,11 +48,11 @@ def require(size: int, blame: Blame) -> None:
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], blame: Blame) -> Array:
-    """A zeroed array that starts on a cache line."""
+    """A zeroed array that starts on a cache line. Kernels may read a little past its end."""
     size = math.prod(shape) * dtype.itemsize
     require(size, blame)
     try:
-        raw = np.zeros(size + ALIGNMENT, np.uint8)
+        raw = np.zeros(size + ALIGNMENT + _MARGIN, np.uint8)
     except MemoryError:
         complaint = f"needs {size / 2**30:,.2f} GiB of memory, which the system refused"
         raise ResourceExhaustedError(blame(complaint)) from None

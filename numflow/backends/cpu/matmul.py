@@ -1,8 +1,8 @@
 """The matrix product: one kernel per dtype, for any sizes, strides and epilogue.
 
 The innermost loop keeps a tile of 6 rows by 2 vectors in registers. A is only ever broadcast, so it
-may have any strides. B is read in panels as wide as a tile, copied ("packed") if they are large,
-transposed or ragged. Finished tiles go to a small buffer, and while that is in the cache the
+may have any strides. B is read in panels as wide as a tile, copied ("packed") if they are large
+or transposed. Finished tiles go to a small buffer, and while that is in the cache the
 epilogue, an ordinary map kernel, takes them to their destination.
 
 For a tensordot, A is indirect: each of its rows and each k has an offset in a table.
@@ -52,6 +52,7 @@ class Settings(NamedTuple):
     column_block: Any
     packs_a: Any
     packs_b: Any
+    packs_ragged: Any
     buffer_rows: Any
     buffer_stride: Any
     is_flat: Any  # The buffer's rows touch, and the epilogue takes them as one long row.
@@ -86,11 +87,13 @@ def choose_settings(
     itemsize: int,
     vector_bytes: int,
     uneven: Mapping[int, bool],
+    b_has_margin: bool,
 ) -> tuple[Settings, int]:
     """Blocking for an (M, N, K) product, and the bytes of scratch space that it needs.
 
     `uneven` has the numbers of the epilogue's matrices whose rows do not follow each other in
-    memory, and whether each is one dense row of the product's dtype, as a bias is.
+    memory, and whether each is one dense row of the product's dtype, as a bias is. With
+    `b_has_margin`, a panel may be read past the end of B.
     """
     rows, columns, depth = sizes
     panel = TILE_VECTORS * vector_bytes // itemsize
@@ -108,6 +111,9 @@ def choose_settings(
     a_is_large = depth_block * abs(a_strides[1]) > IN_PLACE_BYTES
     packs_a = a_strides[0] == itemsize and a_is_large and columns > panel
     b_is_large = depth_block * abs(b_strides[0]) > IN_PLACE_BYTES and rows > TILE_ROWS
+    packs_b = b_strides[1] != itemsize or b_is_large
+    # Rows that straddle cache lines cost a little on each use.
+    packs_ragged = packs_b or not b_has_margin or rows > 8 * TILE_ROWS
     partial_stride = round_up(columns, panel) * itemsize + CACHE_LINE
     padded, offsets = _padded(depth_block, lanes), [0]
     for size in (
@@ -126,7 +132,8 @@ def choose_settings(
         row_block=row_block,
         column_block=column_block,
         packs_a=packs_a,
-        packs_b=b_strides[1] != itemsize or b_is_large,
+        packs_b=packs_b,
+        packs_ragged=packs_ragged,
         buffer_rows=buffer_rows,
         buffer_stride=buffer_stride,
         is_flat=is_flat,
@@ -246,7 +253,7 @@ class _Dense(Product):
                 strip.add(self._strip_bytes())
 
     def _pack_b(self) -> None:
-        """All of the block's panels, or else only a ragged last one."""
+        """All of the block's panels, or only a ragged last one, or none."""
         code, panel, size = self.code, self.panel, self.panel * self.item
         whole, is_dense = self.right & -panel, self.b.column_stride == self.item
         target = code.cell(self.scratch)
@@ -263,7 +270,8 @@ class _Dense(Product):
                 target.add(self._panel_bytes())
         self.ragged = self.scratch + (whole - self.left) // panel * self._panel_bytes()
         target.set(select(is_dense, self.ragged, self.scratch))
-        with code.range(select(is_dense, whole, self.left), self.right, panel) as column:
+        stop = select(self.s.packs_ragged != 0, self.right, whole)
+        with code.range(select(is_dense, whole, self.left), stop, panel) as column:
             source = self._b_at(0, column), self.s.b_depth_stride, self.b.column_stride
             self.copy(*source, self.depth, lesser(self.right - column, panel), target.get(), size)
             target.add(self._panel_bytes())
@@ -287,7 +295,10 @@ class _Dense(Product):
             b_panel=select(b_is_packed, self._panel_bytes(), self.panel * item),
             whole=((self.right & -self.panel) - self.left) * item,
             rest=(self.right & (self.panel - 1)) * item,
-            ragged=self.ragged,
+            ragged=select(
+                s.packs_ragged != 0, self.ragged, self._b_at(0, self.right & -self.panel)
+            ),
+            ragged_step=select(s.packs_ragged != 0, self.panel * item, s.b_depth_stride),
             partial_row=s.partial_stride,
             out_row=select(self.is_last, s.buffer_stride, s.partial_stride),
         )
@@ -320,7 +331,7 @@ class _Dense(Product):
         at = _Places(*(code.load(table + WORD * i) for i in range(_PLACES)))
         size = TILE_VECTORS * code.vector_bytes
         # In a flat buffer a row's excess lands on the next, so the ragged panel must come first.
-        ragged = at.ragged, code.constant(size), at.b_panel
+        ragged = at.ragged, at.ragged_step, at.b_panel
         with code.when(at.rest > code.vector_bytes):
             self._tile(code, at, at.whole, rows, TILE_VECTORS, *ragged)
         with code.when((at.rest > 0) & (at.rest <= code.vector_bytes)):
@@ -397,8 +408,9 @@ class _Places(NamedTuple):
     b_step: Value
     b_panel: Value
     whole: Value  # The width of the whole panels,
-    rest: Value  # and of the ragged one,
-    ragged: Value  # which is always packed.
+    rest: Value  # and of the ragged one.
+    ragged: Value
+    ragged_step: Value
     partial: Value  # The sums of earlier blocks of depth, or 0.
     partial_row: Value
     out: Value

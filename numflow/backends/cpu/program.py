@@ -12,8 +12,9 @@ import numpy as np
 from numflow._memory import Array
 from numflow.backends.base import Exit
 from numflow.backends.cpu import kernels
+from numflow.backends.cpu.calls import make_job
 from numflow.backends.cpu.code import WORD
-from numflow.backends.cpu.jobs import Job, Launch, make_job, padded_table
+from numflow.backends.cpu.jobs import Job, Launch, padded_table
 from numflow.backends.cpu.phases import Phase, make_phases
 from numflow.backends.cpu.runner import Control, Opcode, RunnerKernel
 from numflow.compiler.plan import Call, Order, Space, Stage, View
