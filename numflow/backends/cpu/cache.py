@@ -3,6 +3,7 @@
 An entry is a SHA-256 digest and the bytes that it covers, in a file named by its key. It is written
 under another name and then renamed, so writers cannot mix. An entry that is damaged, or that
 another user could have written, counts as missing. A cache that cannot be used only costs time.
+When it outgrows its limits, the entries that were last used longest ago are deleted.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import tempfile
 import warnings
@@ -17,7 +19,11 @@ from pathlib import Path
 
 import platformdirs
 
+MAX_ENTRIES = 20_000
+MAX_BYTES = 256 * 2**20
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_OWN_FILE = re.compile(r"[0-9a-f]{40}(\w+\.part)?")  # An entry, or a killed writer's draft of one.
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -63,15 +69,35 @@ def read(folder: Path, key: str) -> bytes | None:
     except OSError:
         return None
     digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return payload if digest == _digest(key, payload) else None
+    if digest != _digest(key, payload):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(folder / key)  # Many file systems do not record a read.
+    return payload
 
 
 def write(folder: Path, key: str, payload: bytes) -> None:
     with contextlib.suppress(OSError):
-        descriptor, draft = tempfile.mkstemp(".part", dir=folder)
+        descriptor, draft = tempfile.mkstemp(".part", key, folder)
         try:
             with open(descriptor, "wb") as file:
                 file.write(_digest(key, payload) + payload)
             os.replace(draft, folder / key)
         finally:
             Path(draft).unlink(missing_ok=True)
+        if key.endswith("00"):  # One write in 256, over all processes, pays for the listing.
+            _prune(folder)
+
+
+def _prune(folder: Path) -> None:
+    files = []
+    for name in filter(_OWN_FILE.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(OSError):  # Another process may be pruning too.
+            status = (folder / name).stat()
+            files.append((status.st_mtime, status.st_size, name))
+    total = 0
+    for count, (_, size, name) in enumerate(sorted(files, reverse=True), 1):
+        total += size
+        if count > MAX_ENTRIES or total > MAX_BYTES:
+            with contextlib.suppress(OSError):
+                (folder / name).unlink()

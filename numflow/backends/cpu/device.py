@@ -11,7 +11,7 @@ import numpy as np
 from numflow import _memory
 from numflow._memory import Array, Blame, round_up
 from numflow.backends.base import Device
-from numflow.backends.cpu import host
+from numflow.backends.cpu import host, kernels
 from numflow.backends.cpu.code import WORD
 from numflow.backends.cpu.program import Program
 from numflow.backends.cpu.team import Team
@@ -59,20 +59,25 @@ class CpuDevice(Device):
         for binding in (binding for turn in turns for binding in turn.bindings()):
             binding.require_memory(reusable=self.arena.size)
             self.arena = self._at_least(self.arena, binding.arena.size, binding.blame_largest)
-        if earlier and earlier.arena is self.arena:
-            earlier.load(in_turn(turns))
-            return earlier
+        root, arrays = in_turn(turns), self._feed_arrays(feeds)
+        kind = TimedProgram if timed else Program
+        with kernels.together(lambda: kind(self, root, arrays), self.threads):
+            if earlier and earlier.arena is self.arena:
+                earlier.load(root)
+                return earlier
+            return kind(self, root, arrays)
+
+    def _feed_arrays(self, feeds: Sequence[tuple[Sizes, DType, Blame]]) -> list[Array]:
         offsets = [0]
         for shape, dtype, _ in feeds:
             offsets.append(offsets[-1] + round_up(math.prod(shape) * dtype.itemsize))
         if feeds:
             blame = max(feeds, key=lambda feed: math.prod(feed[0]))[2]
             self._feeds = self._at_least(self._feeds, offsets[-1], blame)
-        arrays = [
+        return [
             np.ndarray(shape, dtype, self._feeds, offset)
             for (shape, dtype, _), offset in zip(feeds, offsets, strict=False)
         ]
-        return (TimedProgram if timed else Program)(self, in_turn(turns), arrays)
 
     def scratch(self, share: int, size: int) -> int:
         """The address of a word that points to at least `size` bytes for this share's own use."""

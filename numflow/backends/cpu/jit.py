@@ -1,32 +1,134 @@
-"""Compiling a kernel with Numba. Imported only when one is missing from the cache."""
+"""Compiling a kernel with Numba. Imported only when one is missing from the cache.
+
+A kernel's body is already typed, vector code. So it gets a target of its own, without what Numba's
+usual one holds for other programs: that takes longer to load than twenty kernels take to compile.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-import numba
+from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.core import (
+    ccallback,
+    codegen,
+    compiler,
+    compiler_machinery,
+    cpu,
+    typed_passes,
+    typing,
+    untyped_passes,
+)
+from numba.extending import lower_builtin, type_callable
 
 from numflow.backends.cpu.code import Code
 
+_PASSES = (
+    untyped_passes.TranslateByteCode,
+    untyped_passes.FixupArgs,
+    untyped_passes.IRProcessing,
+    typed_passes.NopythonTypeInference,
+    typed_passes.AnnotateTypes,
+    typed_passes.NativeLowering,
+    typed_passes.NoPythonBackend,
+)
+
+
+class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Optimises once, where Numba would three times, and keeps only the inlined body."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._final_module.data_layout
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if not function.is_declaration and not function.name.startswith("cfunc."):
+                function.linkage = "internal"
+        manager, builder = self.codegen._module_pass_manager()
+        manager.run(self._final_module, builder)
+
+
+class _Codegen(codegen.JITCPUCodegen):  # type: ignore[misc]
+    _library_class = _Library
+
+
+class _Typing(typing.Context):  # type: ignore[misc]
+    def load_additional_registries(self) -> None:
+        pass
+
+
+class _Context(cpu.CPUContext):  # type: ignore[misc]
+    emit: Callable[[Any, Any], None]  # Of the kernel that is being compiled.
+
+    def init(self) -> None:
+        self.is32bit, self._internal_codegen = False, _Codegen("numflow")
+
+    def load_additional_registries(self) -> None:
+        pass
+
+    def post_lowering(self, module: Any, library: Any) -> None:
+        """A kernel allocates nothing, so Numba's runtime is not linked in."""
+
+    def create_cfunc_wrapper(self, library: Any, function: Any, *_: Any) -> None:
+        """A kernel cannot raise, so this needs no symbol of Numba's, and loads without it."""
+        module, word = self.create_module("wrapper"), self.get_value_type(types.int64)
+        signature = self.call_conv.get_function_type(function.restype, function.argtypes)
+        body = ir.Function(module, signature, function.llvm_func_name)
+        entry = ir.Function(
+            module, ir.FunctionType(ir.VoidType(), [word]), function.llvm_cfunc_wrapper_name
+        )
+        builder = ir.IRBuilder(entry.append_basic_block())
+        self.call_conv.call_function(builder, body, function.restype, function.argtypes, entry.args)
+        builder.ret_void()
+        library.add_ir_module(module)
+
+
+class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler_machinery.PassManager("kernel")
+        for step in _PASSES:
+            passes.add_pass(step)
+        passes.finalize()
+        return [passes]
+
+
+_context = _Context(_Typing())
+
+
+class _CFunc(ccallback.CFunc):
+    _targetdescr = SimpleNamespace(
+        options=cpu.CPUTargetOptions,
+        typing_context=_context.typing_context,
+        target_context=_context,
+    )
+
+
+def _body(table: int) -> None:
+    """Stands for the code that the kernel emits."""
+
+
+type_callable(_body)(lambda context: lambda table: types.void)
+
+
+@lower_builtin(_body, types.int64)  # type: ignore[untyped-decorator]
+def _lower_body(context: _Context, builder: Any, signature: Any, arguments: Any) -> Any:
+    context.emit(builder, arguments[0])
+    return context.get_dummy_value()
+
 
 def compile_kernel(name: str, emit: Callable[[Code], None], vector_bytes: int) -> tuple[str, bytes]:
-    """The symbol and object code of a `cfunc` whose body `emit` writes."""
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        emit(Code(builder, arguments[0], vector_bytes))
-        return context.get_dummy_value()
-
-    body = intrinsic(lambda typing_context, table: (types.void(types.int64), lower))
+    """The symbol and object code of a `cfunc` whose body `emit` writes. Callers take turns."""
 
     def kernel(table: int) -> None:
-        body(table)
+        _body(table)
 
     kernel.__name__ = kernel.__qualname__ = name  # Symbols from different processes must differ.
-    # Inlined, the body is seen not to raise, so the wrapper needs no symbol of Numba's runtime and
-    # the code loads without it.
-    compiled = numba.cfunc(types.void(types.int64), error_model="numpy", forceinline=True)(kernel)
+    _context.emit = lambda builder, table: emit(Code(builder, table, vector_bytes))
+    options = {"forceinline": True, "_nrt": False}
+    compiled: Any = _CFunc(kernel, ((types.int64,), types.void), {}, options, _Compiler)
+    compiled.compile()
     # Numba's own cache gets the object code this way; there is no public accessor.
     return compiled.native_name, compiled._library._get_compiled_object()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import functools
 import hashlib
 import importlib.metadata
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -34,19 +36,61 @@ _addresses: dict[tuple[type, Kernel], int] = {}
 _folder = functools.cache(cache.find_folder)
 
 
+class _Linking(threading.local):
+    """The program that this thread is assembling, if any."""
+
+    rehearse: Callable[[], object] | None = None
+    threads = 1
+    missing: dict[str, Kernel] | None = None  # Only during a rehearsal.
+
+
+_linking = _Linking()
+
+
 def address(kernel: Kernel) -> int:
-    key = type(kernel), kernel
-    if key not in _addresses:
-        with foreign.COMPILING:
-            if key not in _addresses:
-                foreign.link(kernel)
-                _addresses[key] = _load(*_object_code(kernel))
-    return _addresses[key]
+    """During a rehearsal it may be 0, so only the program may keep it."""
+    if found := _addresses.get((type(kernel), kernel)) or _fetch(kernel):
+        return found
+    if _linking.missing is not None:
+        _linking.missing[_key(kernel)] = kernel
+        return 0
+    if _linking.rehearse:
+        _compile_all(_rehearsed(_linking.rehearse), _linking.threads)
+    return obtain(kernel)
 
 
 def function(kernel: Kernel) -> Function:
     """The kernel as a Python function, which runs without the GIL."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_int64)(address(kernel))
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64)(address(kernel) or obtain(kernel))
+
+
+@contextlib.contextmanager
+def together(rehearse: Callable[[], object], threads: int) -> Iterator[None]:
+    """At the first kernel that is missing, compiles all that `rehearse` asks for, side by side."""
+    try:
+        _linking.rehearse, _linking.threads = rehearse, threads
+        yield
+    finally:
+        _linking.rehearse = _linking.missing = None
+
+
+def _rehearsed(rehearse: Callable[[], object]) -> list[Kernel]:
+    _linking.rehearse, _linking.missing = None, (missing := dict[str, Kernel]())
+    rehearse()
+    _linking.missing = None
+    return list(missing.values())
+
+
+def _compile_all(kernels: Sequence[Kernel], threads: int) -> None:
+    from numflow.backends.cpu import assistants, progress
+
+    with (
+        assistants.compiling(kernels, _folder(), min(threads, host.cores()) - 1),
+        progress.counter(len(kernels)) as report,
+    ):
+        for done, kernel in enumerate(kernels):
+            report(done)
+            obtain(kernel)
 
 
 @functools.cache
@@ -65,22 +109,41 @@ def _fingerprint() -> str:
     return repr(facts)
 
 
-def _object_code(kernel: Kernel) -> tuple[str, bytes]:
-    key = hashlib.sha256(f"{_fingerprint()}{kernel!r}".encode()).hexdigest()[:40]
-    folder = _folder()
-    if folder and (entry := cache.read(folder, key)):
-        counts["loaded"] += 1
-        name, _, code = entry.partition(b"\0")
-        return name.decode(), code
+def _key(kernel: Kernel) -> str:
+    return hashlib.sha256(f"{_fingerprint()}{kernel!r}".encode()).hexdigest()[:40]
+
+
+def stored(kernel: Kernel) -> bytes | None:
+    """The kernel's entry in the cache: its symbol, a zero, and its object code."""
+    return cache.read(folder, _key(kernel)) if (folder := _folder()) else None
+
+
+def compile_and_store(kernel: Kernel) -> bytes:
     from numflow.backends.cpu import jit  # With a warm cache, Numba is never imported.
 
-    symbol, code = jit.compile_kernel(
-        f"{type(kernel).__name__}_{key}", kernel.emit, host.vector_bytes()
-    )
-    counts["compiled"] += 1
-    if folder:
-        cache.write(folder, key, symbol.encode() + b"\0" + code)
-    return symbol, code
+    foreign.link(kernel)
+    key = _key(kernel)
+    name = f"{type(kernel).__name__}_{key}"
+    symbol, code = jit.compile_kernel(name, kernel.emit, host.vector_bytes())
+    entry = symbol.encode() + b"\0" + code
+    if folder := _folder():
+        cache.write(folder, key, entry)
+    return entry
+
+
+def _fetch(kernel: Kernel) -> int | None:
+    with foreign.COMPILING:
+        if (type(kernel), kernel) not in _addresses and (entry := stored(kernel)):
+            _load(kernel, entry, "loaded")
+        return _addresses.get((type(kernel), kernel))
+
+
+def obtain(kernel: Kernel) -> int:
+    """The address, compiled now if need be."""
+    if found := _addresses.get((type(kernel), kernel)):
+        return found
+    with foreign.COMPILING:
+        return _fetch(kernel) or _load(kernel, compile_and_store(kernel), "compiled")
 
 
 @functools.cache
@@ -94,8 +157,11 @@ def _engine() -> Any:
     return engine
 
 
-def _load(symbol: str, code: bytes) -> int:
-    engine = _engine()
+def _load(kernel: Kernel, entry: bytes, how: str) -> int:
+    foreign.link(kernel)
+    engine, (symbol, _, code) = _engine(), entry.partition(b"\0")
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return int(engine.get_function_address(symbol))
+    counts[how] += 1
+    found = _addresses[type(kernel), kernel] = int(engine.get_function_address(symbol.decode()))
+    return found
