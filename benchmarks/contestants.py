@@ -1,19 +1,22 @@
-"""One contestant in a process of its own: `contestants.py INPUTS FAMILY THREADS [SETTING...]`.
+"""Contestants in a process of their own: `contestants.py FAMILY THREADS`.
 
-The file of inputs is named after its workload. With the setting "cuda" it trains on the GPU, in
-float32 without TF32.
+Each line of standard input is, in JSON, a file of inputs, a list of settings and a number of steps.
+It trains that many more steps, and answers with the seconds taken, the last step's loss and the
+process's peak memory. A library is imported only by its own contestant.
 
-For each number on standard input it trains that many steps, and answers with the seconds taken, the
-last step's loss and the process's peak memory. A library is imported only by its own contestant.
+With the setting "cuda" it trains on the GPU, in float32 without TF32.
 """
 
+import gc
+import json
 import os
 import re
 import sys
 import time
 from pathlib import Path
 
-from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, find_workloads, read_inputs
+import numpy as np
+from workloads import B1, B2, BATCHES, EPS, RATE, SHUFFLE_SEED, read_inputs, read_workload
 
 WARM_UP_STEPS = 3
 
@@ -70,7 +73,9 @@ def pytorch(workload, inputs, threads, settings):
             return loss
     else:  # The whole step, with its update, as one graph.
         moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in parameters]
-        count = torch.zeros(())
+        count = parameters[0].new_zeros(())
+
+        torch.compiler.reset()  # A process may train many shapes, and Dynamo compiles only eight.
 
         @torch.compile(fullgraph=True, dynamic=False, options={"cpp_wrapper": "cpp" in settings})
         def step(rows):
@@ -131,17 +136,24 @@ def captured(step, table):
     return train
 
 
-def jax(workload, inputs, threads, settings):
+def import_jax(inputs, settings):
     if "no-ynnpack" in settings:
         os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     os.environ["JAX_PLATFORMS"] = "cuda" if "cuda" in settings else "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The others need the GPU's memory too.
     import jax
-    import optax
 
     jax.config.update("jax_default_matmul_precision", "highest" if "cuda" in settings else None)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_enable_x64", inputs.parameters[0].dtype == np.float64)
+    return jax
+
+
+def jax(workload, inputs, threads, settings):
+    jax = import_jax(inputs, settings)
+    import optax
+
     *data, parameters = jax.device_put(tuple(inputs))
     adam = optax.adam(RATE, B1, B2, EPS)
     state, layout = jax.tree.flatten((parameters, adam.init(parameters), jax.numpy.int32(0)))
@@ -156,8 +168,7 @@ def jax(workload, inputs, threads, settings):
 
     def scan(steps, state, *data):
         unroll = 1 if "unrolled" not in settings else 8 if "cuda" in settings else 4
-        state, losses = jax.lax.scan(lambda s, _: step(s, *data), state, None, steps, unroll=unroll)
-        return state, losses[-1]
+        return jax.lax.scan(lambda s, _: step(s, *data), state, None, steps, unroll=unroll)
 
     one = jax.jit(step, donate_argnums=0)
     many = jax.jit(scan, static_argnums=0, donate_argnums=1)
@@ -165,10 +176,12 @@ def jax(workload, inputs, threads, settings):
     def train(steps):
         nonlocal state
         if "scan" in settings:
-            state, loss = many(steps, state, *data)
-        else:
-            for _ in range(steps):
-                state, loss = one(state, *data)
+            # Each length is compiled anew, so the checked steps are the start of a whole chunk.
+            length = workload.chunk if steps == workload.checked_steps else steps
+            state, losses = many(length, state, *data)
+            return np.asarray(losses)[steps - 1]
+        for _ in range(steps):
+            state, loss = one(state, *data)
         return float(loss)
 
     return train
@@ -178,17 +191,22 @@ def peak_kibibytes():
     return re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
 
 
-def main(path, family, threads, *settings):
-    # XLA has no reliable setting for its threads, so everyone is limited by affinity.
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-int(threads) :])
-    make = {"numflow": numflow, "PyTorch": pytorch, "JAX": jax}[family]
-    workload = find_workloads()[Path(path).stem]
-    train = make(workload, read_inputs(Path(path)), int(threads), settings)
+def serve(makers, family, threads):
+    current, trainers = None, {}
     for line in sys.stdin:
+        path, settings, steps = json.loads(line)
         start = time.perf_counter()
-        loss = float(train(int(line)))
+        if trainers and path != current:
+            trainers.clear()
+            gc.collect()
+        if (key := tuple(settings)) not in trainers:
+            current, file = path, Path(path)
+            trainers[key] = makers[family](
+                read_workload(file), read_inputs(file), int(threads), key
+            )
+        loss = float(trainers[key](steps))
         print(time.perf_counter() - start, loss, peak_kibibytes(), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve({"numflow": numflow, "PyTorch": pytorch, "JAX": jax}, *sys.argv[1:])

@@ -1,28 +1,18 @@
-"""Trains the models in workloads/ in numflow, PyTorch and JAX, side by side. Linux only.
+"""Trains the models in workloads/ in numflow, PyTorch and JAX, side by side. See racing.py."""
 
-Every setting of every library is a live process. They are timed in shuffled rounds, and a ratio is
-the median of the ratios within a round, because a machine's speed drifts between rounds.
-"""
-
-import argparse
 import contextlib
 import dataclasses
-import itertools
-import os
-import random
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
-from pathlib import Path
-from typing import NamedTuple
 
+import racing
+import results
+from racing import OURS, paired_ratio
 from rich.console import Console
 from rich.table import Table
 from workloads import COLD_START, PER_CALL, STEP, WARM_START, find_workloads, write_inputs
 
-OURS, OURS_PER_CALL = "numflow loop", "numflow per-call"
+OURS_PER_CALL = "numflow per-call"
 # Each entrant is reported at the best of its settings and thread counts.
 ENTRANTS = {
     OURS: [""],
@@ -41,160 +31,116 @@ GPU_ENTRANTS = {
     "JAX scan": ["cuda", "cuda unrolled"],
 }
 WORKLOADS = find_workloads()
-LOSS_TOLERANCE = 1e-4
-START_ROUNDS = 3
-SETTLE_SECONDS = 0.03  # Lets the last contestant's spinning threads go to sleep.
+MEMORY = "peak memory, against PyTorch"
+START_ROUNDS = 5
 
 
-class Setting(NamedTuple):
-    entrant: str
-    options: str
-    threads: int
+def start_up(settings, inputs, chunk, rounds):
+    """For each setting, its first step with an empty cache and then a warm one, in each round."""
+    cold, memory = {setting: [] for setting in settings}, {}
+
+    def measure(setting):
+        with tempfile.TemporaryDirectory() as cache:
+            then = chunk if setting.family == "numflow" else 1
+            runs = [racing.first_step(setting, inputs, cache, then) for _ in range(2)]
+        (empty, warm), memory[setting] = zip(*runs, strict=True)
+        cold[setting].append(empty)
+        return warm
+
+    return cold, racing.race(settings, measure, rounds), memory
 
 
-class Answer(NamedTuple):
-    seconds: float
-    loss: float
-    peak_kibibytes: float
-
-
-class Start(NamedTuple):
-    cold: float
-    warm: float
-    peak_kibibytes: float
-
-
-@contextlib.contextmanager
-def contestant(setting, inputs, cache):
-    """Yields a function that has the contestant train some steps."""
-    family, mode = setting.entrant.split()
-    script = Path(__file__).with_name("contestants.py")
-    command = [sys.executable, script, inputs, family, str(setting.threads), mode]
-    caches = "NUMFLOW_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"
-    environment = os.environ | {name: f"{cache}/{name}" for name in caches}
-    environment |= {"OMP_NUM_THREADS": str(setting.threads), "OPENBLAS_NUM_THREADS": "1"}
-    with (
-        tempfile.TemporaryFile("w+") as errors,
-        subprocess.Popen(
-            [*command, *setting.options.split()],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            text=True,
-            env=environment,
-        ) as process,
-    ):
-
-        def train(steps):
-            print(steps, file=process.stdin, flush=True)
-            if not (line := process.stdout.readline()):
-                errors.seek(0)
-                sys.exit(f"{setting} failed:\n{errors.read()}")
-            return Answer(*map(float, line.split()))
-
-        yield train
-
-
-def race(workload, settings, inputs, cache, rounds):
-    """For each setting, its checked loss and its microseconds per step in each round."""
-    with contextlib.ExitStack() as stack:
-        live = {s: stack.enter_context(contestant(s, inputs, cache)) for s in settings}
-        losses = {s: train(workload.checked_steps).loss for s, train in live.items()}
-        for setting, loss in losses.items():
-            if not abs(loss / losses[settings[0]] - 1) < LOSS_TOLERANCE:
-                sys.exit(f"{setting} has the loss {loss}, and numflow {losses[settings[0]]}.")
-        for train in live.values():
-            train(workload.chunk)
-        times = {setting: [] for setting in settings}
-        for _ in range(rounds):
-            for setting in random.sample(settings, len(settings)):
-                time.sleep(SETTLE_SECONDS)
-                times[setting].append(live[setting](workload.chunk).seconds / workload.chunk * 1e6)
-    return losses, times
-
-
-def start_up(setting, inputs):
-    """Seconds from process start to the first step: with an empty cache, then the best warm."""
-    seconds = []
-    with tempfile.TemporaryDirectory() as cache:
-        for _ in range(1 + START_ROUNDS):
-            start = time.perf_counter()
-            with contestant(setting, inputs, cache) as train:
-                answer = train(1)
-                seconds.append(time.perf_counter() - start)
-    return Start(seconds[0], min(seconds[1:]), answer.peak_kibibytes)
-
-
-def paired_ratio(theirs, ours):
-    return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
-
-
-def measure(name, entrants, folder, options, console):
-    """Prints a workload's table, and returns numflow's ratios to the fastest peer."""
-    inputs = folder / f"{name}.npz"
-    workload, counts = WORKLOADS[name], sorted({1, len(os.sched_getaffinity(0))})
+def measure(name, folder, cache, options):
+    """Each entrant's figures, and numflow's ratios to the fastest peer."""
+    inputs, workload = folder / f"{name}.npz", WORKLOADS[name]
+    settings = racing.settings_of(ENTRANTS, options.peers)
     if options.device == "cuda":
-        workload, counts = dataclasses.replace(workload, chunk=workload.gpu_chunk), counts[-1:]
+        workload = dataclasses.replace(workload, chunk=workload.gpu_chunk)
+        settings = racing.settings_of(GPU_ENTRANTS, options.peers, [len(racing.CORES)])
     write_inputs(workload, inputs)
-    settings = [Setting(e, *s) for e in entrants for s in itertools.product(entrants[e], counts)]
-    losses, times = race(workload, settings, inputs, folder, options.rounds)
-    best = {
-        entrant: min(own, key=lambda setting: statistics.median(times[setting]))
-        for entrant, own in itertools.groupby(settings, lambda setting: setting.entrant)
+    with contextlib.ExitStack() as stack:
+        live = {s: stack.enter_context(racing.Contestant(s, cache)) for s in settings}
+        losses, times, peaks = racing.race_steps(live, inputs, workload, options.rounds)
+    if not options.rounds:
+        return None
+    best = racing.best_settings(times)
+    ours, peers = best[OURS], [s for s in best.values() if s.family != "numflow"]
+    entrants = {
+        entrant: {
+            "setting": f"threads={s.threads} {s.options}".strip(),
+            "rounds": len(times[s]),
+            "microseconds": statistics.median(times[s]),
+            "over_numflow": paired_ratio(times[s], times[ours]),
+            "loss": losses[s],
+        }
+        for entrant, s in best.items()
     }
-    starts = {} if options.no_start else {e: start_up(s, inputs) for e, s in best.items()}
-
-    headings = "best setting", "µs a step", "over numflow", "loss", "cold s", "warm s", "peak MiB"
-    table = Table(name, *headings)
-    for entrant, setting in best.items():
-        start = starts.get(entrant)
-        table.add_row(
-            entrant,
-            f"threads={setting.threads} {setting.options}",
-            f"{statistics.median(times[setting]):,.1f}",
-            f"{paired_ratio(times[setting], times[best[OURS]]):.2f}x",
-            f"{losses[setting]:.6f}",
-            *([f"{start.cold:.2f}", f"{start.warm:.2f}"] if start else []),
-            *([f"{start.peak_kibibytes / 1024:.0f}"] if start else []),
-        )
-    console.print(table)
-
-    peers = [setting for setting in settings if not setting.entrant.startswith("numflow")]
-    stepwise = [setting for setting in peers if "scan" not in setting.entrant]
     ratios = {}
-    for what, ours, rivals in (STEP, OURS, peers), (PER_CALL, OURS_PER_CALL, stepwise):
-        if rivals:
-            ratios[what] = min(paired_ratio(times[r], times[best[ours]]) for r in rivals)
-    if others := [start for entrant, start in starts.items() if not entrant.startswith("numflow")]:
-        ratios[WARM_START] = min(s.warm for s in others) / starts[OURS].warm
-        ratios[COLD_START] = min(s.cold for s in others) / starts[OURS].cold
-    return ratios
+    if peers:
+        ratios[STEP] = min(paired_ratio(times[s], times[ours]) for s in peers)
+        stepwise = [s for s in times if s.family != "numflow" and racing.is_stepwise(s)]
+        ratios[PER_CALL] = min(paired_ratio(times[s], times[best[OURS_PER_CALL]]) for s in stepwise)
+
+    starters = peers if name in options.start else []
+    cold, warm, memory = start_up(
+        [ours, *starters], inputs, workload.chunk, START_ROUNDS if starters else 1
+    )
+    for s in cold:
+        entrants[s.entrant]["cold_seconds"] = statistics.median(cold[s])
+        entrants[s.entrant]["warm_seconds"] = statistics.median(warm[s])
+    for what, seconds in ((WARM_START, warm), (COLD_START, cold)) if starters else ():
+        ratios[what] = min(paired_ratio(seconds[s], seconds[ours]) for s in starters)
+
+    entrants[OURS]["peak_mib_compiling"], entrants[OURS]["peak_mib"] = memory[ours]
+    for s in peers:
+        entrants[s.entrant]["peak_mib"] = min(peaks[r] for r in peaks if r.entrant == s.entrant)
+    if theirs := [peaks[s] for s in peaks if s.family == "PyTorch"]:
+        ratios[MEMORY] = min(theirs) / max(memory[ours])
+    return {"entrants": entrants, "ratios": ratios}
+
+
+def table_of(name, entrants):
+    columns = {
+        "setting": ("best setting", "{}"),
+        "rounds": ("rounds", "{}"),
+        "microseconds": ("µs a step", "{:,.1f}"),
+        "over_numflow": ("over numflow", "{:.2f}x"),
+        "loss": ("loss", "{:.6f}"),
+        "cold_seconds": ("cold s", "{:.2f}"),
+        "warm_seconds": ("warm s", "{:.2f}"),
+        "peak_mib": ("peak MiB", "{:.0f}"),
+        "peak_mib_compiling": ("compiling", "{:.0f}"),
+    }
+    table = Table(name, *(heading for heading, _ in columns.values()))
+    for entrant, row in entrants.items():
+        cells = (form.format(row[key]) if key in row else "" for key, (_, form) in columns.items())
+        table.add_row(entrant, *cells)
+    return table
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--workloads", nargs="+", choices=WORKLOADS, help="default: all with targets"
-    )
-    parser.add_argument(
-        "--peers", nargs="*", choices=["PyTorch", "JAX"], default=["PyTorch", "JAX"]
-    )
+    parser = racing.parser(__doc__, rounds=21)
+    chosen = {"choices": WORKLOADS, "metavar": "WORKLOAD"}
+    parser.add_argument("--workloads", nargs="+", help="default: all with targets", **chosen)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--no-start", action="store_true", help="skip start-up time and memory")
+    starts = "also time the peers' start-up on these (default: mnist)"
+    parser.add_argument("--start", nargs="*", default=["mnist"], help=starts, **chosen)
+    parser.add_argument("--no-start", dest="start", action="store_const", const=[], help="on none")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
-    known = GPU_ENTRANTS if on_gpu else ENTRANTS
     targets = {name: w.gpu_targets if on_gpu else w.targets for name, w in WORKLOADS.items()}
-    entrants = {e: known[e] for e in known if e.split()[0] in ("numflow", *options.peers)}
-    console = Console(width=130)
-    summary = Table("workload", "measure", "fastest peer over numflow", "target")
-    with tempfile.TemporaryDirectory() as folder:
+    console = Console(width=150)
+    summary = Table("workload", "measure", "best peer over numflow", "first target", "goal")
+    with racing.folders(options) as (folder, cache):
         for name in options.workloads or filter(targets.get, targets):
-            for what, ratio in measure(name, entrants, Path(folder), options, console).items():
-                target = targets[name].get(what)
-                verdict = target and f"{target}x, {'met' if ratio >= target else 'MISSED'}"
-                summary.add_row(name, what, f"{ratio:.2f}x", verdict)
+            if not (result := measure(name, folder, cache, options)):
+                continue
+            console.print(table_of(name, result["entrants"]))
+            results.save(options.save, "training-cuda" if on_gpu else "training", name, result)
+            for what, ratio in result["ratios"].items():
+                wanted = (targets[name] | {MEMORY: (1, 1)}).get(what, ())
+                verdicts = (f"{x}x, {'met' if ratio >= x else 'MISSED'}" for x in wanted)
+                summary.add_row(name, what, f"{ratio:.2f}x", *verdicts)
     console.print(summary)
 
 

@@ -6,6 +6,7 @@ and JAX only inside the methods that need them, so that no contestant loads anot
 
 import abc
 import importlib
+import pickle
 import pkgutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,7 @@ BATCHES = 1024  # The peers cycle through this many batches, drawn beforehand.
 SHUFFLE_SEED = 0
 RATE, B1, B2, EPS = 1e-3, 0.9, 0.999, 1e-8
 
-# What is measured, as the fastest peer's time over numflow's.
+# What is measured, as the fastest peer's time over numflow's. Targets are (first, goal).
 STEP, PER_CALL = "step", "step, one Python call each"
 WARM_START, COLD_START = "first step, warm cache", "first step, empty cache"
 
@@ -30,9 +31,9 @@ class Workload(abc.ABC):
     batch: int
     chunk: int  # Steps timed at once.
     checked_steps: int  # Few enough that rounding has not yet led the contestants apart.
-    targets: dict[str, float]
+    targets: dict[str, tuple[float, float]] = field(default_factory=dict)
     gpu_chunk: int = 256
-    gpu_targets: dict[str, float] = field(default_factory=dict)
+    gpu_targets: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     @abc.abstractmethod
     def arrays(self, random):
@@ -78,6 +79,11 @@ def write_inputs(workload: Workload, path: Path) -> None:
     with nf.Session(graph) as session:
         batches = np.stack([session.run(rows) for _ in range(BATCHES)])
     np.savez(path, features, labels, batches, *parameters)
+    path.with_suffix(".pickle").write_bytes(pickle.dumps(workload))
+
+
+def read_workload(path: Path) -> Workload:
+    return pickle.loads(path.with_suffix(".pickle").read_bytes())
 
 
 def read_inputs(path: Path) -> Inputs:

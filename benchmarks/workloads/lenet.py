@@ -77,4 +77,4 @@ class Lenet(Workload):
         return optax.softmax_cross_entropy_with_integer_labels(h, labels).mean()
 
 
-WORKLOADS = {"lenet": Lenet(batch=128, chunk=10, checked_steps=5, targets={STEP: 1.5})}
+WORKLOADS = {"lenet": Lenet(batch=128, chunk=10, checked_steps=5, targets={STEP: (1.5, 4)})}

@@ -13,10 +13,12 @@ class Mlp(Workload):
     """The parameters are weights, as (in, out), and biases in turn."""
 
     widths: tuple[int, ...]
+    rows: int = ROWS
+    activation: str = "relu"  # Or "tanh".
 
     def arrays(self, random):
         width, classes = self.widths[0], self.widths[-1]
-        features = random.standard_normal((ROWS, width), np.float32)
+        features = random.standard_normal((self.rows, width), np.float32)
         labels = (features @ random.standard_normal((width, classes))).argmax(1).astype(np.int32)
         parameters = []
         for before, after in itertools.pairwise(self.widths):
@@ -28,24 +30,38 @@ class Mlp(Workload):
         import numflow as nf
 
         for i, (w, b) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
-            layer = nf.nn.Dense(len(b), weight_initializer=w, bias_initializer=b)
-            h = layer(nf.nn.relu(h) if i else h)
+            layer = nf.nn.Dense(len(b), weight_initializer=w, bias_initializer=b, dtype=w.dtype)
+            h = layer(self.numflow_activation(h) if i else h)
         return nf.mean(nf.nn.softmax_cross_entropy(h, labels))
 
     def pytorch(self, parameters, h, labels, compiled):
         import torch
 
         for i in range(0, len(parameters), 2):
-            h = torch.addmm(parameters[i + 1], h.relu_() if i else h, parameters[i])
+            h = torch.addmm(
+                parameters[i + 1], self.pytorch_activation(h) if i else h, parameters[i]
+            )
         return torch.nn.functional.cross_entropy(h, labels)
 
     def jax(self, parameters, h, labels):
-        import jax
         import optax
 
         for i in range(0, len(parameters), 2):
-            h = (jax.nn.relu(h) if i else h) @ parameters[i] + parameters[i + 1]
+            h = (self.jax_activation(h) if i else h) @ parameters[i] + parameters[i + 1]
         return optax.softmax_cross_entropy_with_integer_labels(h, labels).mean()
+
+    def numflow_activation(self, h):
+        import numflow as nf
+
+        return nf.nn.relu(h) if self.activation == "relu" else nf.tanh(h)
+
+    def pytorch_activation(self, h):
+        return h.relu_() if self.activation == "relu" else h.tanh_()
+
+    def jax_activation(self, h):
+        import jax
+
+        return getattr(jax.nn, self.activation)(h)
 
 
 WORKLOADS = {
@@ -54,25 +70,25 @@ WORKLOADS = {
         batch=32,
         chunk=1000,
         checked_steps=100,
-        targets={STEP: 1.8, PER_CALL: 3.0},
+        targets={STEP: (1.8, 3.5), PER_CALL: (3, 5)},
         gpu_chunk=2048,
-        gpu_targets={STEP: 1.5},
+        gpu_targets={STEP: (1.5, 3)},
     ),
     "mnist": Mlp(
         (784, 256, 128, 10),
         batch=128,
         chunk=40,
         checked_steps=10,
-        targets={STEP: 1.1, WARM_START: 1.5, COLD_START: 0.4},
+        targets={STEP: (1.1, 1.5), WARM_START: (1.5, 2.5), COLD_START: (0.4, 1)},
         gpu_chunk=512,
-        gpu_targets={STEP: 0.75},
+        gpu_targets={STEP: (0.75, 1.5)},
     ),
     "wide": Mlp(
         (1024, 1024, 1024, 10),
         batch=512,
         chunk=4,
         checked_steps=2,
-        targets={STEP: 1.0},
-        gpu_targets={STEP: 1.0},
+        targets={STEP: (1, 1.25)},
+        gpu_targets={STEP: (1, 1.15)},
     ),
 }

@@ -64,5 +64,5 @@ class Pinn(Workload):
 
 
 WORKLOADS = {
-    "pinn": Pinn((1, 32, 32, 1), batch=128, chunk=500, checked_steps=20, targets={STEP: 1.5})
+    "pinn": Pinn((1, 32, 32, 1), batch=128, chunk=500, checked_steps=20, targets={STEP: (1.5, 3)})
 }
