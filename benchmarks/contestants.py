@@ -42,7 +42,7 @@ def numflow(workload, inputs, threads, settings):
     return train
 
 
-def pytorch(workload, inputs, threads, settings):
+def pytorch(workload, inputs, threads, settings, rate=RATE):
     import torch
 
     torch.set_num_threads(threads)
@@ -63,7 +63,7 @@ def pytorch(workload, inputs, threads, settings):
     if "compiled" not in settings:
         trainable = [p.requires_grad_() for p in parameters]
         capturable = "graph" in settings and device == "cuda"
-        adam = torch.optim.Adam(trainable, RATE, (B1, B2), EPS, fused=True, capturable=capturable)
+        adam = torch.optim.Adam(trainable, rate, (B1, B2), EPS, fused=True, capturable=capturable)
 
         def step(rows):
             adam.zero_grad()
@@ -82,7 +82,7 @@ def pytorch(workload, inputs, threads, settings):
             gradients, loss = torch.func.grad_and_value(loss_of)(parameters, rows)
             count.add_(1)
             root = (1 - B2**count).sqrt()
-            size = RATE * root / (1 - B1**count)
+            size = rate * root / (1 - B1**count)
             for p, g, (m, v) in zip(parameters, gradients, moments, strict=True):
                 m.copy_(B1 * m + (1 - B1) * g)
                 v.copy_(B2 * v + (1 - B2) * g * g)
