@@ -2,69 +2,193 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import logging
 import math
 import time
-from typing import Any
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 from rich.progress import MofNCompleteColumn, Progress
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 
 import numflow as nf
+from numflow import _files
+from numflow._memory import Array
+from numflow.cli import network, progress, run_folder
+from numflow.cli.network import Recipe
+from numflow.cli.tables import examples as from_file
+from numflow.cli.tables.cells import Spelling
+from numflow.cli.tables.examples import Examples
+from numflow.cli.tables.table import count, fold, listing, quoted
+from numflow.runtime.checkpoint_file import explaining
 
-_LOSS_LINES = 10
+_SAVE_SECONDS = 2
+_SMALL = 10_000  # Rows. With fewer, a large batch leaves too few steps in an epoch.
+_DIVERGED = 100  # Times the baseline's loss.
 
 
-class _ProgressBar(nf.hooks.TriggeredHook):
-    def __init__(self, progress: Progress, steps: int) -> None:
-        super().__init__(nf.hooks.TimeHookTrigger(0.05))
-        self._progress = progress
-        self._task = progress.add_task("compiling", total=steps)
+class Result(NamedTuple):
+    """`kept` is the point of the curves that `weights` belong to."""
 
-    def on_trigger(self, step: int, elapsed: Any, run_result: Any, session: nf.Session) -> None:
-        self._progress.update(self._task, completed=step, description="training")
+    weights: dict[str, Array]
+    points: list[dict[str, float]]
+    kept: dict[str, float]
+    steps_per_epoch: int
 
 
-class _LossLines(nf.hooks.TriggeredHook):
-    def __init__(self, progress: Progress, loss: nf.Tensor, every: int) -> None:
-        super().__init__(nf.hooks.StepHookTrigger(every))
-        self._console, self.fetches = progress.console, loss
+def train(options: Namespace) -> None:
+    # What can be refused without the data is, since reading that may take a while.
+    nf.Session(nf.Graph(), device=options.device, threads=options.threads).close()
+    hooks = [nf.hooks.create(name, **settings) for name, settings in options.hook]
+    if options.out:
+        from numflow.cli import plot
 
-    def on_trigger(self, step: int, elapsed: Any, run_result: Any, session: nf.Session) -> None:
-        if not math.isfinite(run_result.values):
+        run_folder.stored_run(options.out)
+    examples = _read(options)
+    recipe, baseline = _recipe(options, examples), _baseline(examples)
+    with contextlib.ExitStack() as stack:
+        if options.out:
+            identity = dataclasses.asdict(recipe) | {"early_stopping": options.patience > 0}
+            target, data = examples.preprocessing.target.name, examples.fingerprint()
+            stack.enter_context(run_folder.claim(options.out, identity, target, data))
+        if not hooks:  # Ours would log, in their terms, what is printed here in the user's.
+            logger = logging.getLogger("numflow")
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        print(*examples.notes, *_plan(recipe, examples), sep="\n", flush=True)
+        try:
+            result = _fit(options, recipe, examples, hooks, baseline["val_loss"])
+        except nf.errors.NonFiniteError as error:
             raise nf.errors.NonFiniteError(
-                f"the loss is {run_result.values} at step {step}; try a lower --learning-rate."
-            )
-        self._console.print(f"step {step:>6}  loss {run_result.values:.4f}", highlight=False)
+                f"{str(error).splitlines()[0].rstrip('.')}: training has diverged; try a lower "
+                f"--learning-rate than {recipe.learning_rate:g}."
+            ) from None
+        print(*_verdict(examples, result.kept, baseline), sep="\n", flush=True)
+        if options.out:
+            model, curves = options.out / run_folder.MODEL, options.out / run_folder.CURVES
+            network.save(model, recipe, examples.preprocessing, result.weights)
+            png = plot.curves(result.points, result.steps_per_epoch, result.kept["step"], baseline)
+            with explaining(f"write {curves}"):
+                _files.write(curves, png)
+            print(f"Saved {model} and {curves}.")
 
 
-def train_digits(
-    epochs: int, batch_size: int, learning_rate: float, seed: int, threads: int | None, device: str
-) -> None:
-    images, labels = load_digits(return_X_y=True)
-    images = (images / 16).astype("float32")
-    train_images, test_images, train_labels, test_labels = train_test_split(
-        images, labels, test_size=0.2, stratify=labels, random_state=0
+def _read(options: Namespace) -> Examples:
+    if options.data is None:
+        from numflow.cli import digits
+
+        return digits.read(options.validation)
+    missing = Spelling.missing if options.missing is None else tuple(map(fold, options.missing))
+    choices = {"number": options.numeric, "text": options.categorical, "ignored": options.ignore}
+    return from_file.read(
+        options.data,
+        options.target,
+        task=options.task,
+        kinds={name: kind for kind, names in choices.items() for name in names},
+        spelling=Spelling(missing, options.date_format, options.match_case),
+        encoding=options.encoding,
+        decimal=options.decimal,
+        share=options.validation,
+        seed=options.seed,
     )
-    data = nf.data.Dataset((train_images, train_labels)).shuffle().repeat(epochs).batch(batch_size)
-    steps = epochs * data.steps_per_epoch
 
-    with nf.Graph(seed=seed) as graph:
-        x, y = data.next()
-        model = nf.nn.Sequential(nf.nn.Dense(128), nf.nn.relu, nf.nn.Dropout(0.2), nf.nn.Dense(10))
-        loss = nf.mean(nf.nn.softmax_cross_entropy(model(x, training=True), y), name="loss")
-        train = nf.optimizers.Adam(learning_rate).minimize(loss)
-        logits = model(x, training=False)
 
-    nf.Session(
-        nf.Graph(), device=device
-    ).close()  # A missing GPU is one line, with no bar before it.
-    print(f"Training a 64-128-10 network on {len(train_images)} handwritten digits.", flush=True)
-    progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn())
-    hooks = [_LossLines(progress, loss, -(-steps // _LOSS_LINES)), _ProgressBar(progress, steps)]
-    start = time.perf_counter()
-    with progress, nf.MonitoredSession(graph, hooks, device=device, threads=threads) as session:
-        session.loop(train)
-        right = session.run(logits, {x: test_images}).argmax(1) == test_labels
-    print(f"{steps} steps in {time.perf_counter() - start:.2f} s, with any compiling.")
-    print(f"Held-out accuracy: {right.mean():.2%} ({right.sum()} of {right.size})")
+def _recipe(options: Namespace, examples: Examples) -> Recipe:
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Recipe)}
+    batch_size = options.batch_size or (32 if len(examples.training["target"]) < _SMALL else 128)
+    return Recipe(**given | {"batch_size": batch_size})
+
+
+def _baseline(examples: Examples) -> dict[str, float]:
+    """The held-out metrics of a model that ignores its inputs."""
+    training, held_out = examples.training["target"], examples.held_out["target"]
+    if not examples.preprocessing.target.classes:
+        return {"val_loss": float(np.square(held_out, dtype=float).mean())}
+    shares = np.bincount(training) / len(training)
+    loss, accuracy = -np.log(shares[held_out]).mean(), (held_out == shares.argmax()).mean()
+    return {"val_loss": float(loss), "val_accuracy": float(accuracy)}
+
+
+def _plan(recipe: Recipe, examples: Examples) -> list[str]:
+    target = examples.preprocessing.target
+    task = f"Regression of {quoted(target.name)}; if it holds labels, pass --task classification."
+    if classes := target.classes:
+        task = f"Classification of {quoted(target.name)} into {len(classes):,} classes: "
+        task += f"{listing(classes)}."
+    layers = f" with hidden layers of {', '.join(map(str, recipe.hidden))}" * bool(recipe.hidden)
+    return [
+        task,
+        f"Training the {recipe.model} model{layers} on "
+        f"{count(len(examples.training['target']), 'row')} in batches of {recipe.batch_size}, "
+        f"and holding out {len(examples.held_out['target']):,}.",
+    ]
+
+
+def _fit(
+    options: Namespace, recipe: Recipe, examples: Examples, extra: list[Any], trivial: float
+) -> Result:
+    training = network.build(recipe, examples)
+    per_epoch = training.steps_per_epoch
+    steps, each_epoch = options.epochs * per_epoch, nf.hooks.StepHookTrigger(per_epoch)
+    display = Progress(*Progress.get_default_columns(), MofNCompleteColumn())
+    worst = _DIVERGED * max(trivial, 1) if options.data else math.inf
+    lines = 10 if len(examples.training["target"]) < _SMALL else options.epochs
+    curves = progress.Curves(display, options.epochs, per_epoch, lines, worst)
+    stopper = nf.hooks.EarlyStopping("val_loss", patience=options.patience or 1)
+    final = nf.hooks.FinalOps([training.weights, training.graph.global_step])
+    hooks = [
+        nf.hooks.NanGuard(),
+        nf.hooks.Evaluator({"train_loss": training.train_loss}, each_epoch, log=False),
+        nf.hooks.Evaluator(training.metrics, each_epoch, log=False),
+        curves,
+        progress.Bar(display, steps),
+        nf.hooks.StopAtStep(steps),
+        *extra,
+    ]
+    if options.patience:
+        hooks += nf.hooks.ReduceOnPlateau("val_loss", factor=0.5, patience=3), stopper
+    hooks.append(final)  # After the stopper, which puts back the best weights as it ends.
+    if options.out:
+        folder = Path(options.out, run_folder.CHECKPOINTS)
+        hooks.append(nf.hooks.CheckpointSaver(folder, nf.hooks.TimeHookTrigger(_SAVE_SECONDS), 2))
+    start, settings = time.perf_counter(), {"device": options.device, "threads": options.threads}
+    with display, nf.MonitoredSession(training.graph, hooks, **settings) as session:
+        if first := int(session.get(training.graph.global_step)):
+            display.console.print(f"Resuming at epoch {first / per_epoch:g}.", highlight=False)
+        done = session.loop(training.train)
+    weights, last = final.values
+    if not curves.points:
+        raise nf.errors.FailedPreconditionError("A hook stopped the run before its first step.")
+    print(f"{done} steps in {time.perf_counter() - start:.2f} s, with any compiling.")
+    kept = next((p for p in curves.points if p["step"] == stopper.best_step), curves.points[-1])
+    if options.patience:
+        is_early = last < steps and last - kept["step"] >= options.patience * per_epoch
+        if is_early:
+            print(f"Stopped early: no gain in {count(options.patience, 'epoch')} (--patience).")
+        print(f"Keeping the weights of epoch {kept['step'] / per_epoch:g}, the best.")
+    if not done and last >= steps:
+        print("This run was already finished; more --epochs would continue it.")
+    return Result(weights, curves.points, kept, per_epoch)
+
+
+def _verdict(examples: Examples, kept: dict[str, float], baseline: dict[str, float]) -> list[str]:
+    target, rows = examples.preprocessing.target, len(examples.held_out["target"])
+    if target.classes:
+        accuracy = kept["val_accuracy"]
+        commonest = quoted(target.classes[np.bincount(examples.training["target"]).argmax()])
+        lines = [
+            f"Held-out accuracy: {accuracy:.2%} ({round(accuracy * rows)} of {rows})",
+            f"Baseline accuracy: {baseline['val_accuracy']:.2%} (always {commonest})",
+        ]
+    else:
+        error, trivial = (math.sqrt(x["val_loss"]) * target.scale for x in (kept, baseline))
+        lines = [
+            f"Held-out RMSE: {error:.4g}",
+            f"Baseline RMSE: {trivial:.4g} (always {target.mean:.6g})",
+        ]
+    if kept["val_loss"] >= baseline["val_loss"]:
+        lines.append("That is no better; try more rows or columns, or another --learning-rate.")
+    return lines

@@ -1,0 +1,179 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import codecs
+import importlib.metadata
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+# The defaults that differ: for a file, and for `numflow train digits`.
+_DEFAULTS: dict[str, tuple[Any, Any]] = {
+    "hidden": ([256, 128], [128]),
+    "patience": (10, 0),
+}
+_MOST_LAYERS, _MOST_UNITS = 32, 16_384
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def _share(text: str) -> float:
+    if not re.fullmatch(r"0?\.\d*[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"expected a fraction such as 0.2, not {text!r}")
+    return float(text)
+
+
+def _widths(text: str) -> list[int]:
+    widths = [_positive(part.strip()) for part in text.split(",")]
+    if len(widths) > _MOST_LAYERS or max(widths) > _MOST_UNITS:
+        raise argparse.ArgumentTypeError(f"the limit is {_MOST_LAYERS} layers of {_MOST_UNITS:,}")
+    return widths
+
+
+def _decimal(text: str) -> str:
+    if (mark := {"point": ".", "comma": ","}.get(text.lower(), text)) not in (".", ","):
+        raise argparse.ArgumentTypeError(f"expected point or comma, not {text!r}")
+    return mark
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(f"expected a name such as cp1252, not {text!r}") from None
+    return codecs.lookup(text).name
+
+
+def _hook(text: str) -> tuple[str, dict[str, Any]]:
+    name, _, rest = text.partition(":")
+    settings = {}
+    for pair in re.split(r"[,:]\s*(?=\w+=)", rest) if rest else ():
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise argparse.ArgumentTypeError(f"expected name:key=value,key=value, not {text!r}")
+        try:
+            is_word = value.lower() in ("true", "false", "none")
+            settings[key.strip()] = ast.literal_eval(value.title() if is_word else value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            settings[key.strip()] = value
+    return name, settings
+
+
+def _add_device(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--device", default="cpu", help="cpu, cuda, or one like cuda:1 or cuda+tf32")
+    group.add_argument("--threads", type=_positive, help="the most to use (default: one per core)")
+
+
+def _add_reading(group: argparse._ActionsContainer) -> None:
+    add = group.add_argument
+    add("--encoding", type=_encoding, default="utf-8", help="of a text file (default: utf-8)")
+    add("--decimal", type=_decimal, metavar="point|comma", help="where numbers do not show it")
+    add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, for dates that are not ISO")
+
+
+def _add_train(train: argparse.ArgumentParser) -> None:
+    add = train.add_argument
+    add("data", metavar="DATA", help="a CSV, TSV, Parquet, NPZ or IDX file, or the word digits")
+    add("--target", metavar="COLUMN", help="what to predict; for IDX, the file of labels")
+    add("--out", type=Path, metavar="DIR", help="the folder for the model; a run there is resumed")
+
+    add = (group := train.add_argument_group("data")).add_argument
+    add("--task", choices=["classification", "regression"], help="(default: from the target)")
+    add("--validation", type=_share, default=0.2, metavar="SHARE", help="held out (default: 0.2)")
+    several: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
+    add("--ignore", **several, help="leave it out; this and the next three can be repeated")
+    add("--numeric", **several, help="use it as numbers")
+    add("--categorical", **several, help="use it as categories")
+    add("--missing", action="append", metavar="WORD", help="means no value, in place of NA, ? etc.")
+    add("--match-case", action="store_true", help="keep the labels or categories a and A apart")
+    _add_reading(group)
+
+    add = train.add_argument_group("model").add_argument
+    add("--model", choices=["mlp", "linear", "cnn"], default="mlp", help="(default: mlp)")
+    add("--hidden", type=_widths, metavar="N,N", help="units in each layer (default: 256,128)")
+    add("--dropout", type=float, default=0.2, help="after each hidden layer (default: 0.2)")
+
+    add = (group := train.add_argument_group("training")).add_argument
+    optimizers = ["adam", "adamw", "adagrad", "rmsprop", "sgd"]
+    add("--optimizer", type=str.lower, choices=optimizers, default="adam", help="(default: adam)")
+    add("--learning-rate", type=float, default=1e-3, help="the step size (default: 0.001)")
+    add("--batch-size", type=_positive, help="(default: 32, or 128 from 10,000 training rows)")
+    add("--accumulate", type=_positive, default=1, metavar="N", help="batches in an update")
+    add("--epochs", type=_positive, default=100, help="the most passes (default: 100)")
+    add("--patience", type=_whole, help="epochs with no gain that end it; 0: never (default: 10)")
+    add("--seed", type=int, default=0, help="for the split, weights, order and dropout")
+    hooks: dict[str, Any] = several | {"type": _hook, "metavar": "NAME[:KEY=VALUE,...]"}
+    add("--hook", **hooks, help="one that `numflow plugins` lists; can be repeated")
+    _add_device(group)
+
+
+def _settle_train(train: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    """`data` becomes a path, or `None` for the digits."""
+    is_digits = options.data.lower() == "digits" and options.target is None
+    if not is_digits and options.out is None:
+        train.error("a file needs --out DIR, and a table --target COLUMN; or try `train digits`")
+    options.data = None if is_digits else Path(options.data)
+    for name in "task", "ignore", "numeric", "categorical", "missing", "date_format", "decimal":
+        if is_digits and getattr(options, name):
+            train.error(f"--{name.replace('_', '-')} is for a file, not for digits")
+    if options.model == "linear":
+        if options.hidden:
+            train.error("--model linear has no --hidden layers")
+        options.hidden = []
+    for name, defaults in _DEFAULTS.items():
+        if getattr(options, name) is None:
+            setattr(options, name, defaults[is_digits])
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("numflow", description="Train models with numflow.")
+    version = importlib.metadata.version("numflow-engine")
+    parser.add_argument("--version", action="version", version=f"numflow {version}")
+    command = parser.add_subparsers(dest="command", required=True).add_parser
+
+    train = command(
+        "train",
+        help="train a model on a file, and measure it on held-out rows",
+        usage="numflow train DATA --target COLUMN --out DIR [options]",
+    )
+    _add_train(train)
+
+    predict = command("predict", help="write a trained model's predictions for a file, as CSV")
+    add = predict.add_argument
+    add("dir", type=Path, metavar="DIR", help="the folder of a run")
+    add("data", type=Path, metavar="DATA", help="a file with the columns that the model uses")
+    add("--out", type=Path, metavar="FILE", help="(default: standard output)")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
+    _add_reading(predict)
+    _add_device(predict)
+
+    add = command("export", help="write a trained model as ONNX").add_argument
+    add("dir", type=Path, metavar="DIR", help="the folder of a run, or a file from nf.save")
+    add("--out", type=Path, metavar="FILE", required=True, help="such as model.onnx")
+
+    command("plugins", help="list installed plugins, and the hooks that have names")
+
+    add = command("trace", help="show where a traced run's time and memory went").add_argument
+    add("file", type=Path, help="a serialised RunMetadata, or TensorFlow's")
+    add("--top", type=_positive, default=20, help="kernels to list (default: 20)")
+    add("--chrome", type=Path, metavar="OUT", help="write JSON for Perfetto")
+    add("--html", type=Path, metavar="OUT", help="write a page that works offline")
+
+    options = parser.parse_args(argv)
+    if options.command == "train":
+        _settle_train(train, options)
+    return options

@@ -1,0 +1,29 @@
+"""The data of `numflow train digits`."""
+
+from __future__ import annotations
+
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+from numflow.cli.tables.cells import Spelling
+from numflow.cli.tables.examples import Examples
+from numflow.cli.tables.preprocessing import Numbers, Preprocessing, Target
+from numflow.errors import InvalidArgumentError
+
+
+def read(share: float) -> Examples:
+    images, labels = load_digits(return_X_y=True)
+    try:
+        parts = train_test_split(
+            (images / 16).astype("float32"),
+            labels,
+            test_size=share,
+            stratify=labels,
+            random_state=0,
+        )
+    except ValueError as error:
+        raise InvalidArgumentError(f"Change --validation: {error}") from None
+    training, held_out = ({"numbers": parts[i], "target": parts[i + 2]} for i in (0, 1))
+    pixels = Numbers("images", False, [8, 8], [0.0], [16.0], [])
+    preprocessing = Preprocessing(Spelling(), [pixels], [], Target("digit", list("0123456789")))
+    return Examples(preprocessing, training, held_out, ["Read scikit-learn's handwritten digits."])

@@ -1,0 +1,103 @@
+"""Deciding how a column is used, from the training rows."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.cli.tables import cells
+from numflow.cli.tables.cells import Spelling
+from numflow.cli.tables.preprocessing import Categories, Numbers
+from numflow.cli.tables.table import CHUNK_CELLS, Column
+
+MAX_CATEGORIES = 10_000
+_ADVICE = ", or name the column in --categorical or --ignore"
+_ID_NAME = r"(?i:(^|[\W_])(id|index|key)$|^(id[\W_]|unnamed|__index))|[a-z](Id|ID)$"
+
+
+class Use(NamedTuple):
+    """`how` is for the user. A column that is left out has no `encoding`."""
+
+    how: str
+    encoding: Numbers | Categories | None = None
+    values: Array = np.empty(0)
+
+
+def use(
+    column: Column, spelling: Spelling, kind: str | None, order: Array, training: int, first_id: int
+) -> Use:
+    """Encodes the rows in `order`, of which the first `training` decide how.
+
+    `kind` is the user's choice, if any. Categories are numbered from `first_id`.
+    """
+    found = cells.kind_of(column, spelling)
+    if kind == "text" or (kind is None and found in ("text", "code")):
+        return _categories(column, spelling, kind is None, order, training, first_id)
+    values = (cells.dates if found == "date" else cells.numbers)(column, spelling, _ADVICE)
+    if kind is None and found == "number" and _is_identifier(column.name, values):
+        return Use("left out: identifier")
+    return _numbers(column.name, found == "date", values, order, training)
+
+
+def _is_identifier(name: str, values: Array) -> bool:
+    """Whole numbers that never repeat, and that count the rows or have a name like `id`."""
+    if (values != values.round()).any():
+        return False
+    if re.search(_ID_NAME, name):
+        return len(np.unique(values)) == len(values)
+    return len(values) > cells.FEW and bool((np.diff(values) == 1).all())
+
+
+def _numbers(name: str, is_date: bool, values: Array, order: Array, training: int) -> Use:
+    shape, flat = list(values.shape[1:]), values.reshape(len(values), -1)
+    # An image's pixels share one scale, or noise in those that hardly vary would be magnified.
+    axis = None if len(shape) > 1 or values.dtype == np.uint8 else 0
+    step = CHUNK_CELLS // flat.shape[1]
+    parts = np.split(order[:training], range(step, training, step))
+    lacking = sum(np.isnan(flat[part]).sum(0) for part in parts)
+    known = np.sum(training - lacking, axis, keepdims=True) if axis is None else training - lacking
+    if not known.any():
+        return Use("left out: empty")
+    mean = sum(np.nansum(flat[part], axis, float) for part in parts) / np.maximum(known, 1)
+    squares = sum(np.nansum(np.square(flat[part] - mean), axis) for part in parts)
+    scale = np.sqrt(squares / np.maximum(known, 1))
+    is_constant = scale <= 1e-14 * np.abs(mean)  # That much is the rounding of the mean.
+    gaps = np.flatnonzero(lacking).tolist()
+    if is_constant.all() and not gaps:
+        return Use("left out: constant")
+    scale[is_constant] = 1
+    standard = np.empty((len(order), flat.shape[1]), np.float32)
+    with np.errstate(over="ignore"):  # The network clips them.
+        for start in range(0, len(order), step):
+            standard[start : start + step] = (flat[order[start : start + step]] - mean) / scale
+    what = "date, as days" if is_date else "x".join(map(str, shape)) + " numbers" * bool(shape)
+    how = f"{what or 'number'}, standardised" + "; missing cells get the mean and a flag" * any(
+        np.ravel(lacking)
+    )
+    return Use(how, Numbers(name, is_date, shape, mean.tolist(), scale.tolist(), gaps), standard)
+
+
+def _categories(
+    column: Column, spelling: Spelling, may_drop: bool, order: Array, training: int, first_id: int
+) -> Use:
+    texts, codes = cells.texts(column)
+    keys = [spelling.key(text) for text in texts]
+    counts: Counter[str] = Counter()
+    for key, n in zip(keys, np.bincount(codes[order[:training]]).tolist(), strict=False):
+        if n:
+            counts[key] += n
+    if len(counts) == 1:
+        return Use("left out: empty" if "" in counts else "left out: constant")
+    kept = sorted(key for key, n in counts.most_common(MAX_CATEGORIES) if n > 1 or not may_drop)
+    if may_drop and 2 * sum(counts[key] for key in kept if key) < training - counts[""]:
+        return Use("left out: identifier or free text")
+    ids = {key: first_id + i for i, key in enumerate(kept)}
+    how = f"{len(ids) - ('' in ids):,} categories" + " and missing" * ("" in ids)
+    if rare := len(counts) - len(ids):
+        how += f"; {rare:,} too rare to learn"
+    values = np.array([ids.get(key, 0) for key in keys], np.int32)[codes[order]]
+    return Use(how, Categories(column.name, ids), values[:, None])

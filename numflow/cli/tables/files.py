@@ -1,0 +1,67 @@
+"""Opening a file of any format as a table."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from numflow.cli.tables import arrays, delimited, parquet
+from numflow.cli.tables.table import Chunk, Table
+from numflow.errors import DataLossError, InvalidArgumentError
+from numflow.runtime.checkpoint_file import explaining
+
+
+@contextlib.contextmanager
+def open_table(
+    path: Path, wanted: Sequence[str], encoding: str = "utf-8", decimal: str | None = None
+) -> Iterator[Table]:
+    """The first bytes tell the format. `wanted` are the columns that the caller will look for."""
+    with contextlib.ExitStack() as stack:
+        with _reading(path, encoding):
+            file: Any = stack.enter_context(path.open("rb"))
+            if file.peek().startswith(b"\x1f\x8b"):
+                file = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))
+            start = file.peek()
+            if start.startswith(b"PAR1\x15"):
+                table = parquet.read(path, file)
+            elif start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+                table = arrays.read_npz(path, stack.enter_context(zipfile.ZipFile(file)), wanted)
+            elif start[:3] in arrays.IDX_TYPES:
+                table = arrays.read_idx(path, file)
+            elif start.startswith((b"\x93NUMPY", b"\xd0\xcf\x11\xe0")):
+                raise InvalidArgumentError(f"{path} {arrays.UNKNOWN_FORMAT}")
+            else:
+                codec = "utf-8-sig" if encoding == "utf-8" else encoding
+                text = stack.enter_context(io.TextIOWrapper(file, codec, newline=""))
+                table = delimited.read(path, text, wanted, decimal)
+        table.chunks = _explained(table.chunks, path, encoding)
+        yield table
+
+
+def _explained(chunks: Iterator[Chunk], path: Path, encoding: str) -> Iterator[Chunk]:
+    with _reading(path, encoding):
+        yield from chunks
+
+
+@contextlib.contextmanager
+def _reading(path: Path, encoding: str) -> Iterator[None]:
+    with explaining(f"read {path}"):
+        try:
+            yield
+        except UnicodeError:
+            raise InvalidArgumentError(
+                f"{path} is not {encoding} text; save it as CSV in UTF-8, or name its encoding, "
+                "as in --encoding cp1252 or --encoding utf-16."
+            ) from None
+        except (EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
+            raise DataLossError(
+                f"{path} is damaged or cut short; fetch it again: {error}"
+            ) from None

@@ -1,0 +1,63 @@
+"""A table that can be read one whole column at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from numflow import _memory
+from numflow.cli.tables.table import Column, Table
+from numflow.errors import InvalidArgumentError
+from numflow.runtime.checkpoint_file import explaining
+
+_IN_MEMORY = 2**26
+
+
+@contextlib.contextmanager
+def by_column(table: Table) -> Iterator[Callable[[int], Column]]:
+    """Reads all rows. Text takes several times the space of its numbers, so it waits on disk."""
+    blocks: dict[int, list[_memory.Array]] = {}
+    numbers, values = [], 0
+    with (
+        explaining(f"keep a copy of {table.path} in {tempfile.gettempdir()}"),
+        tempfile.SpooledTemporaryFile(_IN_MEMORY) as file,
+    ):
+        with contextlib.ExitStack() as stack:
+            writer = None
+            for chunk in table.chunks:
+                numbers.append(np.delete(chunk.rows, chunk.empty))
+                plain = {}
+                for place, part in enumerate(chunk.columns):
+                    if isinstance(part, np.ndarray):
+                        blocks.setdefault(place, []).append(part)
+                    else:
+                        plain[str(place)] = part
+                    values += getattr(part, "size", len(part))
+                _memory.require(
+                    8 * values, f"Training on {table.path} {{}}; use fewer rows.".format
+                )
+                batch = pa.record_batch(plain)
+                if chunk.empty:
+                    batch = batch.filter(np.isin(chunk.rows, numbers[-1]))
+                writer = writer or stack.enter_context(
+                    pq.ParquetWriter(file, batch.schema, compression="none", use_dictionary=False)
+                )
+                if len(batch):
+                    writer.write_batch(batch)
+        if not sum(map(len, numbers)):
+            raise InvalidArgumentError(f"{table.path} has no rows of data; add some.")
+        rows, reader = np.concatenate(numbers), pq.ParquetFile(file)
+
+        def column(place: int) -> Column:
+            """An array can be taken only once."""
+            if place in blocks:
+                return Column(table, table.names[place], np.concatenate(blocks.pop(place)), rows)
+            cells = reader.read([str(place)], use_threads=False).column(0).combine_chunks()
+            return Column(table, table.names[place], cells, rows)
+
+        yield column

@@ -1,0 +1,112 @@
+"""What every format is read as: named columns, a chunk of rows at a time."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from numflow._memory import Array
+from numflow.errors import InvalidArgumentError, NotFoundError
+
+MAX_COLUMNS = 10_000
+CHUNK_CELLS = 2**20
+
+# An Arrow array of numbers or text, or a NumPy array with several numbers in each row.
+Cells: TypeAlias = Any
+
+
+class Chunk(NamedTuple):
+    """`rows` numbers them as a spreadsheet would, so a blank line leaves a gap."""
+
+    columns: list[Cells]
+    rows: Array
+    empty: Sequence[int] = ()  # The places of rows that have separators and nothing else.
+
+
+@dataclass
+class Table:
+    """`chunks` can be read once. `notes` tell the user how the file was taken."""
+
+    path: Path
+    names: list[str]
+    chunks: Iterator[Chunk]
+    first_row: int = 1
+    separator: str = ","
+    decimal: str | None = "."  # `None` if the first rows do not show it.
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if len(self.names) > MAX_COLUMNS:
+            raise InvalidArgumentError(
+                f"{self.path} has {len(self.names):,} columns, and the limit is {MAX_COLUMNS:,}; "
+                "save wider data as one array in an NPZ file."
+            )
+        self._places: dict[tuple[int, str], list[int]] = {}
+        for place, name in enumerate(self.names):
+            for key in enumerate(spellings(name)):
+                self._places.setdefault(key, []).append(place)
+
+    def find(self, name: str) -> int:
+        """The place of the one column that `name` means."""
+        for key in enumerate(spellings(name)):
+            if key[1] and (places := self._places.get(key)):
+                if len(places) > 1:
+                    raise InvalidArgumentError(
+                        f"Columns {places[0] + 1} and {places[1] + 1} of {self.path} are both "
+                        f"named {quoted(name)}; rename one."
+                    )
+                return places[0]
+        known = {fold(other): other for other in self.names}
+        if near := difflib.get_close_matches(fold(name), known, 1):
+            advice = f"did you mean {quoted(known[near[0]])}?"
+        else:
+            advice = f"its header names {listing(self.names)}."
+        raise NotFoundError(f"{self.path} has no column {quoted(name)}; {advice}")
+
+
+class Column(NamedTuple):
+    """Some or all of a column's cells, with what an error needs to point at one."""
+
+    table: Table
+    name: str
+    cells: Cells
+    rows: Array
+
+    def fault(self, place: int, value: Any, complaint: str) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"{self.table.path}, row {self.rows[place]}, column {quoted(self.name)}: "
+            f"{quoted(str(value))} {complaint}."
+        )
+
+
+def tidy(text: str) -> str:
+    """Without differences that cannot be seen: of spaces, and of Unicode's forms."""
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\0", "").split())
+
+
+def fold(text: str) -> str:
+    return tidy(text).casefold()
+
+
+def spellings(name: str) -> tuple[str, str, str]:
+    """What names are matched by, the strictest first."""
+    return name.strip(), fold(name), re.sub(r"[\s_.()\[\]-]", "", fold(name))
+
+
+def quoted(text: str) -> str:
+    """Short, on one line, and with no code that a terminal would act on."""
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def listing(names: Sequence[str], most: int = 10) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(quoted, names[:most])) + more
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"

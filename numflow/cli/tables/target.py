@@ -1,0 +1,99 @@
+"""The column to predict, and which rows are held out."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.cli.tables import cells
+from numflow.cli.tables.cells import FEW, Spelling
+from numflow.cli.tables.preprocessing import Target
+from numflow.cli.tables.table import Column, count, listing, quoted
+from numflow.errors import InvalidArgumentError
+
+MAX_CLASSES = 1_000
+
+
+def read(
+    column: Column, spelling: Spelling, task: str | None, notes: list[str]
+) -> tuple[Target, Array]:
+    """For each row, its value or the number of its class, or NaN."""
+    name = quoted(column.name)
+    if (kind := cells.kind_of(column, spelling)) == "array":
+        raise InvalidArgumentError(
+            f"The target {name} has several values in a row; give one label or number for each."
+        )
+    values = None
+    if task == "regression" or (task is None and kind == "number"):
+        values = cells.numbers(column, spelling, "" if task else ", or pass --task classification")
+    if values is None or (task is None and _are_labels(values[~np.isnan(values)])):
+        classes, labels = _labels(column, spelling, values, notes)
+        target, values = Target(column.name, classes), labels
+    else:
+        target = Target(column.name, [])
+    known = values[~np.isnan(values)]
+    if not len(known):
+        raise InvalidArgumentError(f"The target {name} is missing in every row; name another.")
+    if known.min() == known.max():
+        only = f"class, {quoted(target.classes[0])}" if target.classes else f"value, {known[0]:g}"
+        raise InvalidArgumentError(
+            f"The target {name} has only one {only}; add rows with another, or name another target."
+        )
+    if len(unknown := np.flatnonzero(np.isnan(values))):
+        first = quoted(str(column.cells[unknown[0]].as_py() or ""))
+        notes.append(
+            f"Left out {count(len(unknown), 'row')} whose {name} is missing, first row "
+            f"{column.rows[unknown[0]]} ({first}). --missing sets which words mean that."
+        )
+    return target, values
+
+
+def _are_labels(values: Array) -> bool:
+    different = len(np.unique(values))
+    is_whole = bool((values == values.round()).all())
+    return different == 2 or (is_whole and different <= min(FEW, len(values) // 2))
+
+
+def _labels(
+    column: Column, spelling: Spelling, values: Array | None, notes: list[str]
+) -> tuple[list[str], Array]:
+    """Each class goes by its commonest spelling. If they have `values`, those tell them apart."""
+    texts, codes = cells.texts(column)
+    _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
+    keys: list[str | float] = [spelling.key(text) for text in texts]
+    if values is not None:
+        keys = ["" if np.isnan(value) else value for value in values[firsts].tolist()]
+    spelled: dict[str | float, Counter[str]] = {}
+    for key, text, n in zip(keys, texts, counts.tolist(), strict=True):
+        if key != "":
+            spelled.setdefault(key, Counter())[text.strip()] += n
+        if len(spelled) > MAX_CLASSES:
+            raise InvalidArgumentError(
+                f"The target {quoted(column.name)} has over {MAX_CLASSES:,} classes, which is the "
+                "limit; name another, or pass --task regression if it holds amounts."
+            )
+    names = {key: spelled[key].most_common(1)[0][0] for key in sorted(spelled)}
+    for key in [key for key in names if len(spelled[key]) > 1][:5]:
+        notes.append(f"Took {listing([*spelled[key]])} as one class, {quoted(names[key])}.")
+    if lone := [name for key, name in names.items() if spelled[key].total() == 1]:
+        notes.append(f"Check the spelling of classes that have only one row: {listing(lone)}.")
+    ids = {key: i for i, key in enumerate(names)}
+    return list(names.values()), np.array([ids.get(key, np.nan) for key in keys], float)[codes]
+
+
+def split(target: Target, values: Array, share: float, seed: int) -> tuple[Array, Array]:
+    """Rows to train on and rows to hold out, shuffled. Each class has its `share` held out."""
+    rows = np.random.default_rng(seed % 2**64).permutation(np.flatnonzero(~np.isnan(values)))
+    groups = values[rows] if target.classes else np.zeros(len(rows))
+    is_held = np.zeros(len(rows), bool)
+    for group in range(len(target.classes) or 1):
+        members = np.flatnonzero(groups == group)
+        is_held[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
+    if not is_held.any():
+        raise InvalidArgumentError(
+            f"No class of {quoted(target.name)} has two rows, so none can be held out; add rows, "
+            "or name another target."
+        )
+    return rows[~is_held], rows[is_held]
