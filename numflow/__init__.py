@@ -81,6 +81,7 @@ from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 from numflow.runtime.containers import reset_containers
 from numflow.runtime.requests import cycle
 from numflow.runtime.session import Session
+from numflow.saved.model import SavedModel, load, save
 
 if _typing.TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
@@ -104,6 +105,7 @@ __all__ = [
     "Operation",
     "RunMetadata",
     "RunOptions",
+    "SavedModel",
     "Session",
     "SparseAccumulator",
     "SparseConditionalAccumulator",
@@ -157,6 +159,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "load",
     "log",
     "log1p",
     "logical_and",
@@ -185,6 +188,7 @@ __all__ = [
     "remainder",
     "reset_containers",
     "reshape",
+    "save",
     "scan",
     "scatter_add",
     "shape",

@@ -1,4 +1,7 @@
-"""The checkpoint format: safetensors, with a version, a checksum and some JSON in its metadata."""
+"""The checkpoint format: safetensors, with a version, a checksum and some JSON in its metadata.
+
+A saved model is such a file too, with other arrays and notes.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ import errno
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from numflow import _memory
+from numflow import _files, _memory
 from numflow._memory import Array
 from numflow.errors import (
     DataLossError,
@@ -27,13 +29,14 @@ from numflow.errors import (
 )
 
 VERSION = 1
-DRAFT_SUFFIX = ".part"
+DRAFT_SUFFIX = _files.DRAFT_SUFFIX
+MODEL = "model"  # In the notes of a saved model, the version of its format.
 _VERSION, _CHECKSUM, _NOTES = "numflow.version", "numflow.checksum", "numflow.notes"
 _PLAIN_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{k}{n}" for k in "IU" for n in (8, 16, 32, 64))}
 
 
 class Contents(NamedTuple):
-    """`notes` is `None` for a file that numflow did not write."""
+    """`notes` is `None` for a file that holds weights and nothing to resume from."""
 
     arrays: Mapping[str, Array]
     notes: dict[str, Any] | None
@@ -69,7 +72,6 @@ def _checksum(arrays: Mapping[str, Array], version: str, notes: str) -> str:
 
 
 def write(path: Path, arrays: dict[str, Array], notes: dict[str, Any]) -> None:
-    """The file is whole and on the disk before it takes the place of what was at `path`."""
     if "__metadata__" in arrays:
         raise InvalidArgumentError("Safetensors cannot hold a variable named '__metadata__'.")
     _memory.require(sum(array.nbytes for array in arrays.values()), "Saving {}.".format)
@@ -80,22 +82,8 @@ def write(path: Path, arrays: dict[str, Array], notes: dict[str, Any]) -> None:
     except (SafetensorError, UnicodeError) as error:
         raise InvalidArgumentError(f"Cannot save {path}: {error}.") from None
     with explaining(f"save {path}"):
-        path = path.resolve()
-        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{DRAFT_SUFFIX}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        _files.write(path, content)
 
 
 class _Lazy(Mapping[str, Array]):
@@ -121,21 +109,46 @@ class _Lazy(Mapping[str, Array]):
         return np.asarray(self._file.get_tensor(name))
 
 
-def read(path: Path) -> Contents:
-    """Raises `DataLossError` for a file that is damaged, or is not safetensors."""
+def _open(path: Path) -> Any:
     with explaining(f"read {path}"):
-        size = path.stat().st_size
+        path.stat()
         if not path.is_file():
             raise InvalidArgumentError(f"Cannot read {path}: it is not a regular file.")
         path.open("rb").close()  # Safetensors reports a file that may not be read as missing.
         try:
-            file: Any = safe_open(path, "numpy")
+            return safe_open(path, "numpy")
         except SafetensorError as error:
             raise DataLossError(f"{path} is damaged, or is not safetensors: {error}.") from None
+
+
+def _parsed(path: Path, notes: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(notes), dict):
+            return parsed
+    raise DataLossError(f"{path} is damaged: its notes are not a JSON object.")
+
+
+def is_model(path: Path) -> bool:
+    """Whether the file's header is that of a saved model."""
+    try:
+        return MODEL in _parsed(path, (_open(path).metadata() or {}).get(_NOTES, ""))
+    except (DataLossError, InvalidArgumentError):
+        return False
+
+
+def read(path: Path) -> Contents:
+    """To a session, a saved model is its weights."""
+    arrays, notes = read_whole(path)
+    return Contents(arrays, None if notes and MODEL in notes else notes)
+
+
+def read_whole(path: Path) -> Contents:
+    """Raises `DataLossError` for a file that is damaged, or is not safetensors."""
+    file = _open(path)
     metadata, arrays = file.metadata() or {}, _Lazy(path, file)
     if not {_VERSION, _CHECKSUM, _NOTES} & metadata.keys():
         return Contents(arrays, None)
-    _memory.require(size, lambda complaint: f"Reading {path} {complaint}.")
+    _memory.require(path.stat().st_size, lambda complaint: f"Reading {path} {complaint}.")
     version, notes, whole = metadata.get(_VERSION, ""), metadata.get(_NOTES, ""), dict(arrays)
     if metadata.get(_CHECKSUM) != _checksum(whole, version, notes):
         raise DataLossError(f"{path} is damaged: its checksum does not match.")
@@ -144,4 +157,4 @@ def read(path: Path) -> Contents:
             f"{path} has format version {version}, and this numflow reads up to {VERSION}. "
             "Upgrade numflow."
         )
-    return Contents(whole, json.loads(notes))
+    return Contents(whole, _parsed(path, notes))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from numflow._files import write as write
 from numflow.errors import DataLossError, InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -37,17 +37,3 @@ def read(path: Path) -> RunMetadata:
     ):
         raise DataLossError(f"{path} has no timings: it is not the RunMetadata of a traced run.")
     return metadata
-
-
-def write(path: Path, content: bytes) -> None:
-    """What was at `path` is replaced only once the new file is whole."""
-    if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_bytes(content)
-        return
-    path = path.resolve()
-    draft = path.with_name(f".{secrets.token_hex(4)}.part")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Models that run without the code that built them: numflow's own file, and ONNX."""

@@ -1,0 +1,156 @@
+"""`nf.save` and `nf.load`. What needs protobuf is imported when they are called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from numflow._memory import Array
+from numflow.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
+from numflow.graph.dtypes import DType
+from numflow.graph.node import explain
+from numflow.graph.shapes import Shape
+from numflow.graph.tensor import Tensor
+from numflow.ops.custom import CustomOp
+from numflow.runtime import checkpoint_file, requests
+from numflow.runtime.checkpoint_file import MODEL, as_path, explaining
+from numflow.runtime.checkpoints import listing
+from numflow.runtime.session import Session
+
+if TYPE_CHECKING:
+    from numflow.saved.reading import Decoded
+
+Ops = Iterable[Callable[..., Tensor]] | Mapping[str, Callable[..., Tensor]]
+
+
+class Spec(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+
+class SavedModel:
+    """What `nf.load` returns. Call it with an array for each input, by name, for a dict of outputs.
+
+    Attributes:
+        preprocessing: The JSON value that was saved with it. The model does not apply it.
+    """
+
+    def __init__(self, _decoded: Decoded, _session: Session) -> None:
+        self._decoded, self._session = _decoded, _session
+        self.preprocessing = _decoded.preprocessing
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        """The `(dtype, shape)` of each input. `None` is a size that each call decides."""
+        return {name: Spec(x.dtype, x.shape) for name, x in self._decoded.inputs.items()}
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        """The `(dtype, shape)` of each output."""
+        return {name: Spec(y.dtype, y.shape) for name, y in self._decoded.outputs.items()}
+
+    def __call__(self, /, *unnamed: Any, **arrays: Any) -> dict[str, Array]:
+        inputs = self._decoded.inputs
+        if unnamed or arrays.keys() != inputs.keys():
+            given = "an array without a name" if unnamed else listing([*arrays]) or "nothing"
+            wanted = ", ".join(map(repr, inputs)) or "no input"
+            raise InvalidArgumentError(f"The model takes {wanted}, by name, but got {given}.")
+        feeds = {x: arrays[name] for name, x in inputs.items()}
+        return dict(self._session.run(self._decoded.outputs, feeds))
+
+    def close(self) -> None:
+        """Frees the memory and threads that its runs use."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {dtype}{list(shape)}" for name, (dtype, shape) in specs.items())
+            for specs in (self.inputs, self.outputs)
+        )
+        return f"<SavedModel ({inputs}) -> ({outputs})>"
+
+
+def _tensors(session: Session, role: str, given: Any) -> dict[str, Tensor]:
+    if not isinstance(given, Mapping) or not all(isinstance(k, str) and k for k in given):
+        raise InvalidArgumentError(f"{role} must be a dict from names to tensors, not {given!r}.")
+    found: dict[str, Any] = {key: requests.find(session.graph, x) for key, x in given.items()}
+    for node in found.values():
+        if not isinstance(node, Tensor):
+            raise InvalidArgumentError(explain(node, f"has no value, and cannot be in {role}"))
+    return found
+
+
+def save(
+    path: str | os.PathLike[str],
+    session: Session,
+    inputs: Mapping[str, Tensor | str],
+    outputs: Mapping[str, Tensor | str],
+    *,
+    preprocessing: Any = None,
+) -> None:
+    """Writes a file from which `nf.load` computes `outputs`, with the session's present weights.
+
+    It replaces an earlier model at `path` once the new one is whole, and nothing else.
+
+    Args:
+        inputs: By name, the tensors that a call gives: placeholders, a dataset's, or any others.
+        outputs: By name, the tensors that a call returns.
+        preprocessing: Any JSON value, to be kept with the model. Arrays in it become lists.
+    """
+    from numflow.saved import reading, writing
+
+    file = as_path(path)
+    if not isinstance(session, Session):
+        raise InvalidArgumentError(f"A model is saved from a session, not from {session!r}.")
+    fed, fetched = _tensors(session, "inputs", inputs), _tensors(session, "outputs", outputs)
+    if not fetched:
+        raise InvalidArgumentError("A model needs at least one output.")
+    if len(set(fed.values())) < len(fed):
+        raise InvalidArgumentError("inputs holds one tensor under two names.")
+    arrays, notes, ops = writing.encode(session, fed, fetched, preprocessing)
+    try:  # Now is the time to hear that it is past a limit.
+        reading.decode("it", arrays, notes, ops)
+    except DataLossError as error:
+        raise InvalidArgumentError(f"Cannot save the model, for {error}") from None
+    with explaining(f"save {file}"):
+        is_taken = file.exists() and (not file.is_file() or file.stat().st_size > 0)
+    if is_taken and not checkpoint_file.is_model(file):
+        what = "a folder, and a model is one file" if file.is_dir() else "not a saved model"
+        raise FailedPreconditionError(f"Will not replace {file}: it is {what}. Use another path.")
+    checkpoint_file.write(file, arrays, notes)
+
+
+def read(path: str | os.PathLike[str], ops: Ops = ()) -> Decoded:
+    from numflow.saved import reading
+
+    given: list[Any] = list(ops.values() if isinstance(ops, Mapping) else ops)
+    if not all(isinstance(op, CustomOp) for op in given):
+        raise InvalidArgumentError(f"ops must be results of nf.custom_op, not {ops!r}.")
+    arrays, notes = checkpoint_file.read_whole(file := as_path(path))
+    if notes is None or MODEL not in notes:
+        raise InvalidArgumentError(
+            f"{file} holds weights but no model. Read it with session.restore, or write a model "
+            "with nf.save."
+        )
+    named = ops if isinstance(ops, Mapping) else {op._name: op for op in given}
+    return reading.decode(str(file), arrays, notes, named)
+
+
+def load(
+    path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None, ops: Ops = ()
+) -> SavedModel:
+    """The model that `nf.save` wrote. No code in the file is run, and no module that it names.
+
+    Args:
+        device, threads: As for a `Session`.
+        ops: The custom ops that it uses, in a list or by name. Those of plugins are found unasked.
+    """
+    decoded = read(path, ops)
+    return SavedModel(decoded, Session(decoded.graph, device=device, threads=threads))
