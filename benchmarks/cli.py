@@ -5,17 +5,18 @@ per epoch, and predicting takes no more memory for them. It writes 1.1 GB to a t
 """
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.csv
 
-SIZES, EPOCHS, PART = (100_000, 1_000_000), 2, 50_000
+SIZES, EPOCHS, PART = (100_000, 1_000_000), 3, 20_000
 
 
 def write_table(path, rows):
@@ -38,26 +39,30 @@ def write_table(path, rows):
 
 
 def numflow(*arguments):
-    """The output, the CPU seconds, and the peak resident memory in GB."""
+    """The CPU seconds at the end of each epoch and in all, and the peak resident memory in GB."""
     command = [sys.executable, "-m", "numflow", *map(str, arguments), "--threads", "1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read()
+        clock = psutil.Process(process.pid).cpu_times
+        epochs = [sum(clock()[:2]) for line in process.stdout if line.startswith("step ")]
         _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, output
-    return output, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+    assert status == 0
+    return epochs, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
 
 
 def main():
-    print("| Rows | CSV, GB | `train`, CPU s | s an epoch | Peak GB | `predict`, CPU s | Peak GB |")
+    print(
+        "| Rows | CSV, GB | `train`, CPU s | An epoch, s | Peak GB | `predict`, CPU s | Peak GB |"
+    )
     print("|---:|---:|---:|---:|---:|---:|---:|")
     figures = []
-    with tempfile.TemporaryDirectory() as folder:
+    # A child's peak counts its parent's, so another process makes the data.
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as writer:
         for i, rows in enumerate((PART, *SIZES)):  # The first only fills the kernel cache.
             data, run = Path(folder, "table.csv"), Path(folder, f"run{rows}")
-            write_table(data, rows)
+            writer.submit(write_table, data, rows).result()
             job = "train", data, "--target", "label", "--out", run, "--epochs", EPOCHS
-            output, seconds, peak = numflow(*job)
-            epoch = float(re.search(r"steps in ([\d.]+) s", output)[1]) / EPOCHS
+            ends, seconds, peak = numflow(*job)
+            epoch = (ends[-1] - ends[0]) / (EPOCHS - 1)
             _, later, flat = numflow("predict", run, data, "--out", Path(folder, "out.csv"))
             if i:
                 figures.append((epoch, peak, flat))

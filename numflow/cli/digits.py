@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
-
 from numflow.cli.tables.cells import Spelling
 from numflow.cli.tables.examples import Examples
 from numflow.cli.tables.preprocessing import Numbers, Preprocessing, Target
@@ -12,6 +9,9 @@ from numflow.errors import InvalidArgumentError
 
 
 def read(share: float) -> Examples:
+    from sklearn.datasets import load_digits  # It is slow to import, and files do not need it.
+    from sklearn.model_selection import train_test_split
+
     images, labels = load_digits(return_X_y=True)
     try:
         parts = train_test_split(

@@ -118,6 +118,7 @@ def _answers(outputs: dict[str, Array], target: Target) -> list[list[str]]:
 
 def _as_text(text: str) -> str:
     """An apostrophe keeps a spreadsheet from running it as a formula."""
+    text = re.sub(r"\r\n?", "\n", text)  # Python's writer would leave a lone CR unquoted.
     is_harmless = re.fullmatch(r"[+-]+|[+-]\d*[.,]?\d+([eE][+-]?\d+)?", text)
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not is_harmless
     return f"'{text}" if is_formula else text

@@ -43,7 +43,7 @@ class Curves(nf.hooks.Hook):
         self._train_loss = math.nan
         self.points: list[dict[str, float]] = []
 
-    def on_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+    def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
         if "train_loss" in metrics:
             self._train_loss = metrics["train_loss"]
             if not self._train_loss < self._worst:

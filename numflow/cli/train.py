@@ -8,7 +8,6 @@ import logging
 import math
 import time
 from argparse import Namespace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import numflow as nf
 from numflow import _files
 from numflow._memory import Array
-from numflow.cli import network, progress, run_folder
+from numflow.cli import digits, network, progress, run_folder
 from numflow.cli.network import Recipe
 from numflow.cli.tables import examples as from_file
 from numflow.cli.tables.cells import Spelling
@@ -26,7 +25,6 @@ from numflow.cli.tables.table import count, fold, listing, quoted
 from numflow.runtime.checkpoint_file import explaining
 
 _SAVE_SECONDS = 2
-_SMALL = 10_000  # Rows. With fewer, a large batch leaves too few steps in an epoch.
 _DIVERGED = 100  # Times the baseline's loss.
 
 
@@ -78,8 +76,6 @@ def train(options: Namespace) -> None:
 
 def _read(options: Namespace) -> Examples:
     if options.data is None:
-        from numflow.cli import digits
-
         return digits.read(options.validation)
     missing = Spelling.missing if options.missing is None else tuple(map(fold, options.missing))
     choices = {"number": options.numeric, "text": options.categorical, "ignored": options.ignore}
@@ -98,8 +94,13 @@ def _read(options: Namespace) -> Examples:
 
 def _recipe(options: Namespace, examples: Examples) -> Recipe:
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Recipe)}
-    batch_size = options.batch_size or (32 if len(examples.training["target"]) < _SMALL else 128)
-    return Recipe(**given | {"batch_size": batch_size})
+    given["batch_size"] = options.batch_size or (32 if _is_small(examples) else 128)
+    return Recipe(**given)
+
+
+def _is_small(examples: Examples) -> bool:
+    """A large batch would then leave too few steps, and a line for each epoch would fly past."""
+    return len(examples.training["target"]) < 10_000
 
 
 def _baseline(examples: Examples) -> dict[str, float]:
@@ -135,7 +136,7 @@ def _fit(
     steps, each_epoch = options.epochs * per_epoch, nf.hooks.StepHookTrigger(per_epoch)
     display = Progress(*Progress.get_default_columns(), MofNCompleteColumn())
     worst = _DIVERGED * max(trivial, 1) if options.data else math.inf
-    lines = 10 if len(examples.training["target"]) < _SMALL else options.epochs
+    lines = 10 if _is_small(examples) else options.epochs
     curves = progress.Curves(display, options.epochs, per_epoch, lines, worst)
     stopper = nf.hooks.EarlyStopping("val_loss", patience=options.patience or 1)
     final = nf.hooks.FinalOps([training.weights, training.graph.global_step])
@@ -152,7 +153,7 @@ def _fit(
         hooks += nf.hooks.ReduceOnPlateau("val_loss", factor=0.5, patience=3), stopper
     hooks.append(final)  # After the stopper, which puts back the best weights as it ends.
     if options.out:
-        folder = Path(options.out, run_folder.CHECKPOINTS)
+        folder = options.out / run_folder.CHECKPOINTS
         hooks.append(nf.hooks.CheckpointSaver(folder, nf.hooks.TimeHookTrigger(_SAVE_SECONDS), 2))
     start, settings = time.perf_counter(), {"device": options.device, "threads": options.threads}
     with display, nf.MonitoredSession(training.graph, hooks, **settings) as session:

@@ -146,7 +146,7 @@ def dates(column: Column, spelling: Spelling, advice: str = "") -> Array:
                 f"is not a date like 2024-01-31; give its form, as in --date-format {example}"
             )
             raise column.fault(int((codes == code).argmax()), text, complaint + advice)
-    return np.array(days)[codes]
+    return np.asarray(np.take(days, codes))
 
 
 def _moment(text: str, date_format: str | None) -> datetime | None:

@@ -58,8 +58,8 @@ def _numbers(name: str, is_date: bool, values: Array, order: Array, training: in
     axis = None if len(shape) > 1 or values.dtype == np.uint8 else 0
     step = CHUNK_CELLS // flat.shape[1]
     parts = np.split(order[:training], range(step, training, step))
-    lacking = sum(np.isnan(flat[part]).sum(0) for part in parts)
-    known = np.sum(training - lacking, axis, keepdims=True) if axis is None else training - lacking
+    lacking = np.sum([np.isnan(flat[part]).sum(0) for part in parts], 0)
+    known = np.sum([training - lacking], axis).reshape(-1)
     if not known.any():
         return Use("left out: empty")
     mean = sum(np.nansum(flat[part], axis, float) for part in parts) / np.maximum(known, 1)
@@ -74,10 +74,10 @@ def _numbers(name: str, is_date: bool, values: Array, order: Array, training: in
     with np.errstate(over="ignore"):  # The network clips them.
         for start in range(0, len(order), step):
             standard[start : start + step] = (flat[order[start : start + step]] - mean) / scale
-    what = "date, as days" if is_date else "x".join(map(str, shape)) + " numbers" * bool(shape)
-    how = f"{what or 'number'}, standardised" + "; missing cells get the mean and a flag" * any(
-        np.ravel(lacking)
-    )
+    what = f"{'x'.join(map(str, shape))} numbers" if shape else "number"
+    how = f"{'date, as days' if is_date else what}, standardised"
+    if gaps:
+        how += "; missing cells get the mean and a flag"
     return Use(how, Numbers(name, is_date, shape, mean.tolist(), scale.tolist(), gaps), standard)
 
 

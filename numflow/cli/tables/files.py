@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import gzip
 import io
 import zipfile
@@ -15,7 +16,7 @@ import pyarrow as pa
 
 from numflow.cli.tables import arrays, delimited, parquet
 from numflow.cli.tables.table import Chunk, Table
-from numflow.errors import DataLossError, InvalidArgumentError
+from numflow.errors import DataLossError, InvalidArgumentError, NotFoundError
 from numflow.runtime.checkpoint_file import explaining
 
 
@@ -26,6 +27,11 @@ def open_table(
     """The first bytes tell the format. `wanted` are the columns that the caller will look for."""
     with contextlib.ExitStack() as stack:
         with _reading(path, encoding):
+            if not path.exists():
+                others = [other.name for other in path.parent.glob("*")]
+                near = difflib.get_close_matches(path.name, others, 1)
+                advice = f"did you mean {path.with_name(near[0])}?" if near else "check the path."
+                raise NotFoundError(f"There is no file {path}; {advice}")
             file: Any = stack.enter_context(path.open("rb"))
             if file.peek().startswith(b"\x1f\x8b"):
                 file = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))

@@ -74,7 +74,8 @@ def _labels(
                 f"The target {quoted(column.name)} has over {MAX_CLASSES:,} classes, which is the "
                 "limit; name another, or pass --task regression if it holds amounts."
             )
-    names = {key: spelled[key].most_common(1)[0][0] for key in sorted(spelled)}
+    in_order = sorted(spelled, key=lambda key: (len(str(key)) * str(key).isdecimal(), key))
+    names = {key: spelled[key].most_common(1)[0][0] for key in in_order}
     for key in [key for key in names if len(spelled[key]) > 1][:5]:
         notes.append(f"Took {listing([*spelled[key]])} as one class, {quoted(names[key])}.")
     if lone := [name for key, name in names.items() if spelled[key].total() == 1]:
