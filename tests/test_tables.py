@@ -162,6 +162,8 @@ REFUSED = {
     "row 9, .*'inf' is too large": changed(TABLE, "weight", "inf", [9]),
     "row 9, .*'2024-02-31' is not a date": changed(TABLE, "day", "2024-02-31", [9]),
     "row 82 has 7 cells, and the header has 8": [*TABLE, TABLE[1][1:]],
+    "row 82 repeats the header": TABLE + TABLE,
+    "row 2, .*'unknown' is not": changed(TABLE, "weight", "unknown", range(2, 50)),
     "row 82 has 9 cells": [*TABLE, [*TABLE[1], ""]],
     "row 82, .* totals": [*TABLE, ["Total", "5000.5", "", "", "", "", "", "moss"]],
     "row 80: a quote is not closed": "".join(
@@ -249,7 +251,7 @@ def test_idx_labels_are_found_by_name_or_given(tmp_path, rng):
     ("labels", "flags", "classes"),
     [
         (["10", "2", "1.0"], [], ["1.0", "2", "10"]),
-        (["01", "02", "1"], [], ["01", "02", "1"]),
+        (["01", "02", "1"], [], ["1", "01", "02"]),
         (["0.50", "1.5"], [], ["0.50", "1.5"]),
         (["1.1", "1.10", "2.5"], ["--task", "classification"], ["1.1", "1.10", "2.5"]),
         (["1.1", "1.2", "2.5"], [], []),

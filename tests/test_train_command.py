@@ -134,12 +134,16 @@ def test_predict_says_in_one_line_what_is_missing(trained, tmp_path, capsys):
         assert cause in refusal(capsys, "predict", tmp_path, data)
 
 
-def test_a_run_in_parts_ends_as_an_unbroken_one(predict, tmp_path, capsys):
-    succeed(capsys, *command(tmp_path, "--epochs", "4"))
+def test_a_run_in_parts_ends_as_an_unbroken_one(predict, trained, tmp_path, capsys):
+    succeed(capsys, *command(tmp_path, "--epochs", "1"))
+    succeed(capsys, *command(tmp_path, "--hook", "stop_at_step:last_step=7"))
     output = succeed(capsys, *command(tmp_path, "--epochs", "12")).out
-    assert "Resuming at epoch 4" in output
-    assert "\n16 steps" in output
+    assert "Resuming at epoch 3.5" in output
+    assert "\n17 steps" in output
     assert predict(NEW, folder=tmp_path / "run").out == predict(NEW).out
+    assert (tmp_path / "run" / "curves.png").read_bytes() == (
+        trained[0] / "curves.png"
+    ).read_bytes()
     checkpoints = contents_of(tmp_path / "run" / "checkpoints")
     assert "\n0 steps" in succeed(capsys, *command(tmp_path, "--epochs", "12")).out
     assert contents_of(tmp_path / "run" / "checkpoints") == checkpoints

@@ -45,7 +45,8 @@ def _run(options: Namespace) -> None:
     elif options.command == "trace":
         show_trace(options.file, options.top, options.chrome, options.html)
     elif options.command == "export":
-        nf.export_onnx(run_folder.model_in(options.dir), options.out)
+        model = run_folder.model_in(options.dir)
+        nf.export_onnx(model, options.out)
         print(f"Saved {options.out}. Its metadata says how columns become its inputs.")
     elif options.command == "predict":
         from numflow.cli.predict import predict

@@ -50,6 +50,8 @@ class Curves(nf.hooks.Hook):
                 raise nf.errors.NonFiniteError(f"The loss is {self._train_loss:.3g} at step {step}")
         if "val_loss" not in metrics:
             return
+        if self.points and self.points[-1]["step"] % self._steps_per_epoch:
+            self.points.pop()  # Where a hook ended an earlier part. Early stopping forgets it too.
         before = self.points[-1]["step"] if self.points else 0
         self.points.append({"step": step, "train_loss": self._train_loss, **metrics})
         if step * self._lines // self._steps > before * self._lines // self._steps:

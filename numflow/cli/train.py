@@ -138,7 +138,6 @@ def _fit(
     worst = _DIVERGED * max(trivial, 1) if options.data else math.inf
     lines = 10 if _is_small(examples) else options.epochs
     curves = progress.Curves(display, options.epochs, per_epoch, lines, worst)
-    stopper = nf.hooks.EarlyStopping("val_loss", patience=options.patience or 1)
     final = nf.hooks.FinalOps([training.weights, training.graph.global_step])
     hooks = [
         nf.hooks.NanGuard(),
@@ -147,11 +146,11 @@ def _fit(
         curves,
         progress.Bar(display, steps),
         nf.hooks.StopAtStep(steps),
-        *extra,
     ]
     if options.patience:
-        hooks += nf.hooks.ReduceOnPlateau("val_loss", factor=0.5, patience=3), stopper
-    hooks.append(final)  # After the stopper, which puts back the best weights as it ends.
+        hooks.append(nf.hooks.ReduceOnPlateau("val_loss", factor=0.5, patience=3))
+        hooks.append(nf.hooks.EarlyStopping("val_loss", patience=options.patience))
+    hooks += *extra, final  # Last, because early stopping puts back the best weights as it ends.
     if options.out:
         folder = options.out / run_folder.CHECKPOINTS
         hooks.append(nf.hooks.CheckpointSaver(folder, nf.hooks.TimeHookTrigger(_SAVE_SECONDS), 2))
@@ -164,10 +163,10 @@ def _fit(
     if not curves.points:
         raise nf.errors.FailedPreconditionError("A hook stopped the run before its first step.")
     print(f"{done} steps in {time.perf_counter() - start:.2f} s, with any compiling.")
-    kept = next((p for p in curves.points if p["step"] == stopper.best_step), curves.points[-1])
+    kept = curves.points[-1]
     if options.patience:
-        is_early = last < steps and last - kept["step"] >= options.patience * per_epoch
-        if is_early:
+        kept = min(curves.points, key=lambda point: point["val_loss"])
+        if last < steps and last - kept["step"] >= options.patience * per_epoch:
             print(f"Stopped early: no gain in {count(options.patience, 'epoch')} (--patience).")
         print(f"Keeping the weights of epoch {kept['step'] / per_epoch:g}, the best.")
     if not done and last >= steps:

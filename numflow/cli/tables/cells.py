@@ -27,7 +27,10 @@ def _number(mark: str, group: str) -> str:
 
 _NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
 _ANY_NUMBER = "|".join(_NUMBER.values())
-_WITH_UNIT = r"^[-+(]?(\p{Sc}|[A-Z]{3} )? ?-?\d[\d.,' ]*(\p{Sc}|[%)-]| ?[\pL°/]{1,5})?$"
+_WITH_UNIT = (
+    r"^[-+(<>~≤≥]?(\p{Sc}|[A-Z]{3} )? ?-?\d+([., ']\d{2,3})?([., ']\d{3})*([.,]\d+)?"
+    r"( ?(\p{Sc}|[%)+-]|[a-zµ°][\w/]{0,4})| [A-Z][A-Za-z]{0,3})?$"
+)
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = (
     r"(?i)^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\.\d\d?\.\d{4}|"
@@ -67,16 +70,16 @@ def kind_of(column: Column, spelling: Spelling) -> str:
     text = _filled(column.cells, spelling).drop_null()
     if len(text) > _SAMPLE:
         text = text.take(np.random.default_rng(0).integers(len(text), size=_SAMPLE))
-    is_number = _matches(text, _ANY_NUMBER)
     if not len(text):
         return "text"
-    if _matches(text, _DATE).mean() > 0.5:
+    is_number = _matches(text, _ANY_NUMBER)
+    if is_number.mean() < 0.5 and _matches(text, _DATE).mean() > 0.5:
         return "date"
     if _matches(text, r"^0\d+$").any() and _matches(text, r"^\d+$").mean() > 0.5:
         return "code"
-    words = text.filter(~is_number)
-    if len(words.unique()) <= FEW:
-        return "number" if is_number.mean() >= 0.5 else "text"
+    words, amounts = (len(text.filter(chosen).unique()) for chosen in (~is_number, is_number))
+    if words <= FEW:
+        return "number" if is_number.mean() >= 0.5 or amounts > FEW else "text"
     # Many amounts like $5 or 5 kg are numbers too, and reading them will say what is wrong.
     return "number" if (is_number | _matches(text, _WITH_UNIT)).mean() > 0.9 else "text"
 
@@ -141,7 +144,7 @@ def dates(column: Column, spelling: Spelling, advice: str = "") -> Array:
         elif not text:
             days.append(np.nan)
         else:
-            example = spelling.date_format or "%d/%m/%Y"
+            example = "%m/%d/%Y" if spelling.date_format == "%d/%m/%Y" else "%d/%m/%Y"
             complaint = (
                 f"is not a date like 2024-01-31; give its form, as in --date-format {example}"
             )
@@ -177,7 +180,7 @@ def _filled(text: Cells, spelling: Spelling) -> Cells:
         text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
         text = pc.replace_substring(text, "\N{RIGHT SINGLE QUOTATION MARK}", "'")
     text = pc.ascii_trim_whitespace(text)
-    words = pc.utf8_normalize(pa.array(["", *spelling.missing, *_NO_NUMBER]), "NFKC")
+    words = pa.array(["", *spelling.missing, *_NO_NUMBER], pa.string())
     is_missing = pc.is_in(pc.utf8_lower(text), words)
     return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 

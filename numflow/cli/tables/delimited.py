@@ -20,7 +20,8 @@ from numflow.cli.tables.table import CHUNK_CELLS, MAX_COLUMNS, Chunk, Table, cou
 from numflow.errors import InvalidArgumentError
 
 MAX_LINE = 2**22
-_HEAD_LINES = 30
+_HEAD_LINES = 30  # In which the header is looked for.
+_HEAD_CELLS = 50_000  # From which the decimal mark is told.
 _SEPARATORS = ",;\t|"
 
 
@@ -33,9 +34,9 @@ def read(path: Path, file: IO[str], wanted: Sequence[str], decimal: str | None) 
     records = _records(path, itertools.chain(head, lines), separator)
     _, header = next(itertools.islice(records, above, None))
     names = [name.strip() for name in header]
-    first = list(itertools.islice(records, 1000 * 50 // len(names) if names else 0))
+    first = list(itertools.islice(records, _HEAD_CELLS // max(len(names), 1)))
     decimal = decimal or cells.decimal_mark(pa.array([x for _, row in first for x in row], "utf8"))
-    chunks = _chunks(path, itertools.chain(first, records), len(names))
+    chunks = _chunks(path, itertools.chain(first, records), header)
     table = Table(path, names, chunks, above + 2, separator, decimal)
     if above:
         table.notes.append(f"Skipped {count(above, 'row')} above the header.")
@@ -78,7 +79,10 @@ def _records(path: Path, lines: Iterable[str], separator: str) -> Iterator[tuple
         ) from None
 
 
-def _chunks(path: Path, records: Iterator[tuple[int, list[str]]], width: int) -> Iterator[Chunk]:
+def _chunks(
+    path: Path, records: Iterator[tuple[int, list[str]]], header: list[str]
+) -> Iterator[Chunk]:
+    width = len(header)
     while True:
         flat: list[str] = []
         rows: list[int] = []
@@ -94,9 +98,11 @@ def _chunks(path: Path, records: Iterator[tuple[int, list[str]]], width: int) ->
                     f"{path}, row {number} has {count(len(row), 'cell')}, and the header has "
                     f"{width}; correct or delete the row, and quote any cell with a separator."
                 )
+            elif row == header and width > 1:
+                raise InvalidArgumentError(f"{path}, row {number} repeats the header; delete it.")
             flat += row
             rows.append(number)
-            if (size := size + length + 8 * width) > 16 * CHUNK_CELLS:
+            if (size := size + width + length // 8) > 2 * CHUNK_CELLS:  # Long cells count for more.
                 break
         if not rows:
             return

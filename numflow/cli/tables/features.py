@@ -96,7 +96,8 @@ def _categories(
     if may_drop and 2 * sum(counts[key] for key in kept if key) < training - counts[""]:
         return Use("left out: identifier or free text")
     ids = {key: first_id + i for i, key in enumerate(kept)}
-    how = f"{len(ids) - ('' in ids):,} categories" + " and missing" * ("" in ids)
+    n = len(ids) - ("" in ids)
+    how = f"{n:,} {'category' if n == 1 else 'categories'}" + " and missing" * ("" in ids)
     if rare := len(counts) - len(ids):
         how += f"; {rare:,} too rare to learn"
     values = np.array([ids.get(key, 0) for key in keys], np.int32)[codes[order]]
