@@ -13,6 +13,7 @@ import pytest
 from tables import HEADER, changed, idx, plants, read, text_of, write
 
 from numflow.cli.tables import arrays, delimited, features, stored
+from numflow.cli.tables.files import open_table
 from numflow.errors import NumflowError
 
 TABLE = plants()
@@ -212,6 +213,13 @@ def test_typed_formats_read_as_csv_does(load):
     typed = columns | {"weight": np.array(weights, ">f4"), "day": np.array(days, "M8[D]")}
     assert_same(examples := load(npz(**typed, version=1, x_test=np.ones(3))), load(TABLE))
     assert "another number of rows: 'version', 'x_test'" in examples.notes[1]
+
+
+def test_one_column_does_not_stand_in_for_two(tmp_path):
+    with open_table(write(tmp_path / "t", "x_1,y\n1,2\n"), ["x_1"]) as table:
+        assert table.find_each(["Y", "x1"]) == {"Y": 1, "x1": 0}
+        with pytest.raises(NumflowError, match="one column for 'x1', 'x_1'"):
+            table.find_each(["x1", "x_1"])
 
 
 def test_the_size_of_chunks_changes_nothing(load, monkeypatch, rng):

@@ -38,11 +38,11 @@ def predict(options: Namespace) -> None:
             spelling = replace(preprocessing.spelling, date_format=options.date_format)
             preprocessing = replace(preprocessing, spelling=spelling)
         names = [x.name for x in preprocessing.numbers] + [x.name for x in preprocessing.categories]
-        names += options.keep
-        table = stack.enter_context(
-            open_table(options.data, names, options.encoding, options.decimal)
+        opened = open_table(options.data, names + options.keep, options.encoding, options.decimal)
+        table = stack.enter_context(opened)
+        reader = _Reader(
+            table, preprocessing, table.find_each(names) | table.find_each(options.keep)
         )
-        reader = _Reader(table, preprocessing, names)
         out = stack.enter_context(_output(options.out, [options.data, path]))
         writer, target = csv.writer(out, lineterminator="\n"), preprocessing.target
         header = [*options.keep, "prediction", *(f"probability_{x}" for x in target.classes)]
@@ -72,9 +72,8 @@ def predict(options: Namespace) -> None:
 class _Reader:
     """Turns chunks into the model's inputs, and counts the categories that it has not learnt."""
 
-    def __init__(self, table: Table, preprocessing: Preprocessing, names: list[str]) -> None:
-        self._table, self._preprocessing = table, preprocessing
-        self._places = {name: table.find(name) for name in names}
+    def __init__(self, table: Table, preprocessing: Preprocessing, places: dict[str, int]) -> None:
+        self._table, self._preprocessing, self._places = table, preprocessing, places
         self._unknown: Counter[str] = Counter()
         self._first_unknown: dict[str, str] = {}
 

@@ -63,7 +63,7 @@ def read(
             )
         place = None if is_idx else table.find(target_name or "")
         chosen = {table.find(name): kind for name, kind in kinds.items()}
-        places = [table.find(name) for name in table.names if name]  # Each name is used once.
+        places = table.find_each([name for name in table.names if name]).values()
         column_at = stack.enter_context(by_column(table))
         labels = _idx_labels(path, target_name) if place is None else column_at(place)
         if is_idx and task is None and "int" in str(getattr(labels.cells, "type", "")):
@@ -83,8 +83,8 @@ def read(
                 continue
             column = _checked(column_at(i), labels)
             uses[i] = features.use(column, spelling, chosen.get(i), order, len(training), first_id)
-            if isinstance(encoding_ := uses[i].encoding, Categories):
-                first_id += len(encoding_.ids)
+            if isinstance(learnt := uses[i].encoding, Categories):
+                first_id += len(learnt.ids)
         lines = _describe(table, uses, column_at)
     numbers = [use for use in uses.values() if isinstance(use.encoding, Numbers)]
     categories = [use for use in uses.values() if isinstance(use.encoding, Categories)]

@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from numflow import _memory
-from numflow.cli.tables.table import Column, Table
+from numflow.cli.tables.table import Column, Table, quoted
 from numflow.errors import InvalidArgumentError
 from numflow.runtime.checkpoint_file import explaining
 
 _IN_MEMORY = 2**26
+_MAX_BYTES = 2**31  # Arrow's, for one array of text.
 
 
 @contextlib.contextmanager
@@ -38,9 +39,7 @@ def by_column(table: Table) -> Iterator[Callable[[int], Column]]:
                     else:
                         plain[str(place)] = part
                     values += getattr(part, "size", len(part))
-                _memory.require(
-                    8 * values, f"Training on {table.path} {{}}; use fewer rows.".format
-                )
+                _memory.require(8 * values, "Training on so many rows {}; use fewer.".format)
                 batch = pa.record_batch(plain)
                 if chunk.empty:
                     batch = batch.filter(np.isin(chunk.rows, numbers[-1]))
@@ -55,9 +54,12 @@ def by_column(table: Table) -> Iterator[Callable[[int], Column]]:
 
         def column(place: int) -> Column:
             """An array can be taken only once."""
+            name = table.names[place]
             if place in blocks:
-                return Column(table, table.names[place], np.concatenate(blocks.pop(place)), rows)
-            cells = reader.read([str(place)], use_threads=False).column(0).combine_chunks()
-            return Column(table, table.names[place], cells, rows)
+                return Column(table, name, np.concatenate(blocks.pop(place)), rows)
+            cells = reader.read([str(place)], use_threads=False).column(0)
+            if cells.nbytes >= _MAX_BYTES:
+                raise InvalidArgumentError(f"The column {quoted(name)} is over 2 GiB; --ignore it.")
+            return Column(table, name, cells.combine_chunks(), rows)
 
         yield column

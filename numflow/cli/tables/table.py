@@ -68,6 +68,16 @@ class Table:
             advice = f"its header names {listing(self.names)}."
         raise NotFoundError(f"{self.path} has no column {quoted(name)}; {advice}")
 
+    def find_each(self, names: Sequence[str]) -> dict[str, int]:
+        """One column does not stand in for two whose names are alike."""
+        taken: dict[int, str] = {}
+        for name in names:
+            if (other := taken.setdefault(self.find(name), name)) != name:
+                raise NotFoundError(
+                    f"{self.path} has one column for {listing([other, name])}; give it both."
+                )
+        return {name: place for place, name in taken.items()}
+
 
 class Column(NamedTuple):
     """Some or all of a column's cells, with what an error needs to point at one."""
