@@ -81,6 +81,7 @@ from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 from numflow.runtime.containers import reset_containers
 from numflow.runtime.requests import cycle
 from numflow.runtime.session import Session
+from numflow.saved.export import export_onnx
 from numflow.saved.model import SavedModel, load, save
 
 if _typing.TYPE_CHECKING:
@@ -142,6 +143,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "export_onnx",
     "floor",
     "floor_divide",
     "function",

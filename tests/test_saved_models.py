@@ -1,43 +1,186 @@
-"""`nf.save` and `nf.load`."""
+"""`nf.save` and `nf.load`. slow/test_saved_layers.py runs each kind of layer."""
+
+import sys
+import types
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from models import saved
 from op_cases import CASES, Case
-from support import assert_identical, classifier, evaluate
+from support import ROOT, assert_identical, classifier, evaluate, examples, run_python
 
 import numflow as nf
+from numflow import discovery
+from numflow.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from numflow.graph.op import REGISTRY, Kind
+from numflow.proto.graph_pb2 import GraphDef
+from numflow.runtime import checkpoint_file
 from numflow.saved import reading, writing
+from numflow.saved.signatures import SIGNATURES
+
+GOLDENS = sorted(ROOT.glob("tests/goldens/model_*.safetensors"))
+# These belong to training, to datasets or to the compiler, or are stored as a placeholder.
+NOT_STORED = {"assign", "assign_add", "assign_rows", "extent", "is_last", "captured"}
+NOT_STORED |= {"gradient_rule", "incoming_gradient"}
 
 
-def encoded(graph, inputs, outputs):
-    with nf.Session(graph) as session:
-        return writing.encode(session, inputs, outputs, None)
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model"
 
 
 @pytest.mark.parametrize("name", sorted(CASES))
+@examples(0.5)
 @given(data=st.data())
 def test_every_op_comes_back_the_same(name, data):
     case = Case(data.draw)
     with nf.Graph() as graph:
         y = CASES[name](case)
     inputs = {str(i): x for i, x in enumerate(case.feeds)}
-    model = reading.decode("it", *encoded(graph, inputs, {"y": y}))
+    with nf.Session(graph) as session:
+        model = reading.decode("it", *writing.encode(session, inputs, {"y": y}, None))
     back = model.outputs["y"]
     assert (back.dtype, back.shape) == (y.dtype, y.shape)
     feeds = {model.inputs[key]: case.feeds[x] for key, x in inputs.items()}
     assert_identical(evaluate([back], feeds), evaluate([y], case.feeds))
 
 
-def test_a_trained_model_gives_the_same_bits(tmp_path):
+def test_every_op_has_a_signature_and_is_in_a_stored_model():
+    own = {name for name, op in REGISTRY.items() if op.kind is not Kind.HOST and "(" not in name}
+    assert SIGNATURES.keys() == own - NOT_STORED
+    graphs = (checkpoint_file.read(file).arrays[reading.GRAPH].tobytes() for file in GOLDENS)
+    assert {n.op for g in graphs for n in GraphDef.FromString(g).node} == SIGNATURES.keys()
+
+
+@pytest.mark.parametrize("file", GOLDENS, ids=lambda file: file.stem)
+def test_a_stored_model_gives_its_recorded_results(file):
+    with nf.load(file) as model:
+        x, recorded = model.preprocessing["x"], model.preprocessing["results"]
+        results = model(x=x)
+        assert list(results) == list(recorded)
+        for name, result in results.items():
+            np.testing.assert_allclose(result, recorded[name], 1e-5, 1e-5, err_msg=name)
+        assert (model(x=x)["random"] != results["random"]).all()
+        with pytest.raises(InvalidArgumentError, match=r"(?s)negative.*at golden_model.py:\d+$"):
+            model(x=np.negative(x))
+
+
+def test_a_trained_model_gives_the_same_bits_in_another_process(path):
     job = classifier()
-    logits = job.model(job.x, training=False)
+    logits, notes = job.model(job.x, training=False), {"mean": np.ones(2), "é": [None, 1.5]}
     with nf.Session(job.graph) as session:
         session.loop(job.train, steps=5)
-        nf.save(tmp_path / "m", session, {"x": job.x}, {"y": logits}, preprocessing={"a": [1]})
-        expected = session.run(logits, {job.x: job.features})
-    with nf.load(tmp_path / "m") as model:
-        assert_identical([model(x=job.features)["y"]], [expected])
-        assert model.preprocessing == {"a": [1]}
-        assert model.inputs == {"x": (np.float32, (None, 8))}
+        nf.save(path, session, {"self": job.x}, {"y": logits}, preprocessing=notes)
+        expected = session.run(logits, {job.x: np.ones((3, 8))})
+        trained = session.get(job.model.variables)
+    code = f"print(nf.load({str(path)!r})(self=[[1] * 8] * 3)['y'].tobytes().hex())"
+    assert run_python(f"import numflow as nf; {code}").out.strip() == expected.tobytes().hex()
+    with nf.load(path) as model:
+        assert model.preprocessing == {"mean": [1, 1], "é": [None, 1.5]}
+        assert model.inputs == {"self": (np.float32, (None, 8))}
+        assert model.outputs["y"].shape == (None, 3)
+        assert repr(model) == "<SavedModel (self: float32[None, 8]) -> (y: float32[None, 3])>"
+    assert not any("adam" in name for name in checkpoint_file.read(path).arrays)
+    with nf.Session(job.graph) as session:
+        session.restore(path)
+        assert_identical(session.get(job.model.variables), trained)
+
+
+def test_any_tensor_may_be_an_input_or_an_output(graph, path):
+    w = nf.Variable([1.0, 2.0])
+    hidden = nf.exp(nf.placeholder("float32", [None]), name="hidden")
+    inputs = {"h": "hidden", "w": w, "unused": nf.placeholder("bool", [])}
+    with nf.Session(graph) as session:
+        nf.save(path, session, inputs, {"h": hidden, "y": -hidden, "again": hidden, "w": w})
+    model = nf.load(path)
+    results = model(h=[3], w=[4, 5], unused=True)
+    assert [*map(list, results.values())] == [[3], [-3], [3], [4, 5]]
+    with pytest.raises(
+        InvalidArgumentError, match="takes 'h', 'w', 'unused', by name, but got 'H'"
+    ):
+        model(H=[3])
+    with pytest.raises(InvalidArgumentError, match="an array without a name"):
+        model([3])
+    with pytest.raises(InvalidArgumentError, match=r"'w' is float32\[2\], but .* \[1\]"):
+        model(h=[3], w=[4], unused=True)
+
+
+def test_what_cannot_be_saved_is_refused_with_its_line(graph, path):
+    x, w = nf.placeholder("float32", [None], "x"), nf.Variable(0.0, "w")
+    batch = nf.data.Dataset(np.ones(3)).batch(2).next()
+    stream = nf.data.Dataset.from_iterable(lambda: [[1.0]], ("float32", [1])).next()
+    inside = []
+    nf.scan(lambda c, v: (inside.append(c + v) or c, None), 0.0, x)
+    line = r".*\n.*test_saved_models.py"
+    with nf.Session(graph) as session:
+        for inputs, y, complaint in [
+            ({}, -x, "'x' is needed by the outputs; name it in inputs" + line),
+            ({"x": x}, -batch, "is a dataset's batch" + line),
+            ({}, -stream, "is a dataset's batch"),
+            ({"x": x}, nf.after(w.assign(1), x), "writes to 'w'" + line),
+            ({}, nf.ConditionalAccumulator("float32", [1]).take_grad(1), "needs its session"),
+            ({"x": x}, inside[0], "each step of a scan"),
+            ({"x": x}, nf.group(x), "has no value"),
+            ({"a": x, "b": x}, x, "two names"),
+            ([x], x, "must be a dict"),
+            ({}, nf.zeros((2**21, 2**20)), r"at most 2\*\*40 elements"),
+        ]:
+            with pytest.raises(InvalidArgumentError, match=complaint):
+                nf.save(path, session, inputs, {"y": y})
+        loop = []
+        loop.append(loop)
+        for value in {1, 2}, float("nan"), loop:
+            with pytest.raises(InvalidArgumentError, match="preprocessing must be a JSON value"):
+                nf.save(path, session, {}, {"y": w}, preprocessing=value)
+    assert not path.exists()
+
+
+def test_only_a_model_is_replaced(graph, path, tmp_path):
+    path.touch()
+    for number in 1, 2:
+        saved(path, nf.negative, preprocessing=number)
+    assert (nf.load(path).preprocessing, [*tmp_path.iterdir()]) == (2, [path])
+    (text := tmp_path / "notes.txt").write_text("mine")
+    with nf.Session(graph) as session:
+        session.save(checkpoint := tmp_path / "checkpoint")
+    before = checkpoint.read_bytes()
+    for other in text, checkpoint, tmp_path:
+        with pytest.raises(FailedPreconditionError, match="Will not replace"):
+            saved(other, nf.negative)
+    assert (text.read_text(), checkpoint.read_bytes()) == ("mine", before)
+    with pytest.raises(InvalidArgumentError, match="weights but no model"):
+        nf.load(checkpoint)
+    with pytest.raises(NotFoundError, match="absent"):
+        nf.load(tmp_path / "absent")
+
+
+def test_custom_ops_are_handed_over_or_come_from_a_plugin(path, monkeypatch):
+    def halving():
+        return nf.custom_op(lambda x: x / 2, name="this.halve")
+
+    saved(path, halving())
+    monkeypatch.delitem(sys.modules, "this", raising=False)
+    with pytest.raises(NotFoundError, match=r"custom op 'this\.halve'.*ops="):
+        nf.load(path)
+    assert "this" not in sys.modules
+    assert nf.load(path, ops=[halving()])(x=[3])["y"] == 1.5
+    nf.load(path, ops={"this.halve": nf.custom_op(lambda x: x / 2)})
+    with pytest.raises(InvalidArgumentError, match=r"results of nf\.custom_op"):
+        nf.load(path, ops=[abs])
+    with pytest.raises(InvalidArgumentError, match="two custom ops named"):
+        saved(path, lambda x: halving()(halving()(x)))
+
+    package, private = types.ModuleType("a_plugin"), types.ModuleType("a_plugin._ops")
+    private._halve = halving()
+    monkeypatch.setitem(sys.modules, private.__name__, private)
+    plugin = discovery.Plugin("a", "a-plugin", "1", package, None)
+    monkeypatch.setattr(discovery, "installed_plugins", lambda: [plugin])
+    assert nf.load(path).outputs == {"y": (np.float32, (None,))}
+
+
+def test_export_says_which_extra_it_needs(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(FailedPreconditionError, match=r"numflow-engine\[onnx\]"):
+        nf.export_onnx(path, path.with_suffix(".onnx"))

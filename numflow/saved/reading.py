@@ -163,7 +163,7 @@ class _Reader:
         if own.op == CUSTOM:
             y = self._custom(stored["name"])(*xs)
         else:
-            expect(own.op in SIGNATURES, "an op that this numflow lacks; is it from a newer one?")
+            expect(own.op in SIGNATURES, "an op that this numflow has; a newer one may")
             signature, op = SIGNATURES[own.op], REGISTRY[own.op]
             parsers = signature.attributes
             expect(stored.keys() == parsers.keys(), f"the attributes {sorted(parsers)}")

@@ -1,0 +1,41 @@
+"""`nf.export_onnx`."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from numflow import _files
+from numflow.errors import FailedPreconditionError
+from numflow.runtime.checkpoint_file import as_path, explaining, is_model
+from numflow.saved.model import SavedModel, read
+
+
+def export_onnx(model: SavedModel | str | os.PathLike[str], file: str | os.PathLike[str]) -> None:
+    """Writes a saved model, or the one at a path, as an ONNX file. It needs the `onnx` extra.
+
+    Sizes that are `None` stay open. The model's `preprocessing` goes in the metadata, as JSON.
+    """
+    try:
+        from onnx import helper
+    except ImportError as error:
+        raise FailedPreconditionError(
+            f"ONNX export needs the extra: pip install 'numflow-engine[onnx]' ({error})."
+        ) from None
+    from numflow.saved import onnx_graph, onnx_ops
+
+    target = as_path(file)
+    decoded = model._decoded if isinstance(model, SavedModel) else read(model)
+    result = helper.make_model(
+        onnx_graph.Builder(decoded, onnx_ops.RULES).graph(),
+        producer_name="numflow",
+        ir_version=onnx_ops.IR_VERSION,
+        opset_imports=[helper.make_opsetid("", onnx_ops.OPSET)],
+    )
+    if decoded.preprocessing is not None:
+        helper.set_model_props(result, {"preprocessing": json.dumps(decoded.preprocessing)})
+    with explaining(f"write {target}"):
+        if target.is_file() and is_model(target):
+            raise FailedPreconditionError(f"Will not replace the saved model {target} with ONNX.")
+        target.resolve().parent.mkdir(parents=True, exist_ok=True)
+        _files.write(target, result.SerializeToString())

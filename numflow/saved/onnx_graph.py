@@ -1,0 +1,191 @@
+"""Building an ONNX graph from tensors. `onnx_ops.py` says what each op becomes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from numflow.compiler.lower import Pruned, Request
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context
+from numflow.graph.dtypes import BOOL, INT64, DType
+from numflow.graph.graph import Names
+from numflow.graph.node import Node, ancestors, explain, operands
+from numflow.graph.op import Kind
+from numflow.graph.tensor import Tensor
+from numflow.ops import loops, sources
+from numflow.saved.reading import Decoded
+
+MAX_BYTES = 2**31 - 2**24  # Of the weights. A protobuf message holds 2 GiB.
+END = 2**63 - 1
+
+# `(builder, y, *the names of y's operands)` gives the name of `y`, or `y` in other ops, or `None`
+# to leave it to the op's own definition.
+Rule = Callable[..., str | Tensor | None]
+
+
+class _Emitted(NamedTuple):
+    node: onnx.NodeProto
+    reads: set[str]  # Also from within its body.
+
+
+def _info(name: str, dtype: DType, shape: Sequence[Any]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def _live(emitted: list[_Emitted], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that `outputs` need, and the names that those read from elsewhere."""
+    kept, wanted = [], set(outputs)
+    for node, reads in reversed(emitted):
+        if wanted.intersection(node.output):
+            kept.append(node)
+            wanted.difference_update(node.output)
+            wanted |= reads
+    return kept[::-1], wanted
+
+
+class Builder:
+    """A node goes to the outermost loop that has its inputs, so no loop repeats needless work."""
+
+    def __init__(self, model: Decoded, rules: Mapping[str, Rule]) -> None:
+        self._model, self._rules, self._claim = model, rules, Names().claim
+        self._names: dict[Node, str] = {x: self._claim(name) for name, x in model.inputs.items()}
+        self._scopes: list[list[_Emitted]] = [[]]  # The graph, and the bodies of the open loops.
+        self._depths: dict[str, int] = {}
+        self._arrays: dict[str, Any] = {}
+        request = Request(model.graph, (*model.outputs.values(),), feeds=(*model.inputs.values(),))
+        self._loops = [x for x in Pruned(request).nodes if x.op.kind is Kind.LOOP]
+
+    def graph(self) -> onnx.GraphProto:
+        inputs, outputs = self._model.inputs, self._model.outputs
+        for name in outputs:
+            if self._claim(name) != name:
+                raise InvalidArgumentError(f"In ONNX, {name!r} cannot name an input and an output.")
+        with self._model.graph:
+            for scan in self._loops:  # In order, or each would begin within the next.
+                if scan.op is loops.SCAN and not scan.scans:
+                    self.name(scan)
+            for name, y in outputs.items():
+                self._emit(helper.make_node("Identity", [self.name(y)], [name]))
+        nodes, read = _live(self._scopes[0], outputs)
+        arrays = {name: array for name, array in self._arrays.items() if name in read}
+        if sum(array.nbytes for array in arrays.values()) > MAX_BYTES:
+            raise InvalidArgumentError("The weights are over 2 GiB, the limit for an ONNX file.")
+        return helper.make_graph(
+            nodes,
+            "numflow",
+            [
+                _info(
+                    name,
+                    x.dtype,
+                    [f"{name}_{i}" if n is None else n for i, n in enumerate(x.shape)],
+                )
+                for name, x in inputs.items()
+            ],
+            [_info(name, y.dtype, y.shape) for name, y in outputs.items()],
+            [numpy_helper.from_array(array, name) for name, array in arrays.items()],
+        )
+
+    def name(self, tensor: Node) -> str:
+        """Converts `tensor` and all that it needs, once."""
+
+        def needs(x: Node) -> Sequence[Node]:
+            if x in self._names or x.op is loops.SCAN:
+                return ()
+            lenders = () if x.op.kind is Kind.LOOP else (z for z in x.inputs if None in z.shape)
+            return *operands(x), *lenders
+
+        for y in ancestors([tensor], needs):
+            if y not in self._names:
+                with context.setting(context.SOURCE, y):
+                    result = self._convert(y)
+                self._names[y] = result if isinstance(result, str) else self.name(result)
+        return self._names[tensor]
+
+    def _convert(self, y: Any) -> str | Tensor:
+        if y.op is loops.SCAN:
+            return self._loop(y)
+        if y.op is sources.CONSTANT:
+            return self.constant(y.attrs["value"], y.dtype, y.name)
+        if y.op is loops.CARRY:  # Outside its loop, it only lends its shape.
+            return y.inputs[0]  # type: ignore[no-any-return]
+        rule = self._rules.get(y.op.name)
+        result = rule(self, y, *(self._names[x] for x in operands(y))) if rule else None
+        is_custom = not rule and y.op.reference is None
+        if result is None and y.op.expand and not is_custom:
+            result = y.op.expand(*y.inputs, **y.attrs)
+        if result is None:
+            what = "draws random numbers (was it built with training=True?), which"
+            what = what if y.op.name in ("draw", "threefry") else "is an op that"
+            raise InvalidArgumentError(explain(y, f"{what} ONNX export does not cover"))
+        return result
+
+    def constant(self, value: Any, dtype: DType = INT64, name: str = "constant") -> str:
+        self._arrays[name := self._claim(name)] = np.asarray(value, dtype)
+        return name
+
+    def op(self, kind: str, *inputs: str, results: int = 1, **attrs: Any) -> str:
+        """The name of the last result."""
+        outputs = [self._claim(kind) for _ in range(results)]
+        self._emit(helper.make_node(kind, inputs, outputs, outputs[0], **attrs))
+        return outputs[-1]
+
+    def cast(self, name: str, source: DType, target: DType) -> str:
+        to = helper.np_dtype_to_tensor_dtype(target)
+        return name if source == target else self.op("Cast", name, to=to)
+
+    def size(self, x: Tensor, axis: int) -> str:
+        """As a vector of one element."""
+        if x.shape[axis] is not None:
+            return self.constant([x.shape[axis]])
+        return self.op("Shape", self.name(x), start=axis, end=axis + 1)
+
+    def cut(self, name: str, axis: int, start: int, stop: int, step: int) -> str:
+        return self.op("Slice", name, *(self.constant([n]) for n in (start, stop, axis, step)))
+
+    def flip(self, name: str, axis: int) -> str:
+        return self.cut(name, axis, -1, -END, -1)
+
+    def _emit(self, node: onnx.NodeProto, reads: Iterable[str] = (), depth: int = 0) -> None:
+        reads = {*node.input, *reads}
+        depth = max(depth, *(self._depths.get(name, 0) for name in reads))
+        self._depths |= dict.fromkeys(node.output, depth)
+        self._scopes[depth].append(_Emitted(node, reads))
+
+    def _loop(self, scan: Tensor) -> str:
+        parts, depth = loops.parts(scan), len(self._scopes)
+        results = [x for x in self._loops if x.op is not loops.SCAN and x.inputs[0] is scan]
+        stacks = [x for x in results if x.op is loops.STACKED]
+        starts = [self.op("Squeeze", self.size(parts.steps, 0)), self.constant(True, BOOL)]
+        starts += map(self.name, parts.firsts)
+        types = [(INT64, ()), (BOOL, ()), *((x.dtype, x.shape) for x in parts.carries)]
+        inputs = [self._claim("carry") for _ in types]
+        self._depths |= dict.fromkeys(inputs, depth)
+        self._names = {x: s for x, s in self._names.items() if scan.attrs["scan"] not in x.scans}
+        self._names |= zip(parts.carries, inputs[2:], strict=True)
+        self._scopes.append([])
+        given = [*parts.nexts, *(x.inputs[1] for x in stacks), *parts.checks]
+        outputs = [self._claim("next") for _ in range(1 + len(given))]
+        for name, output in zip([inputs[1], *map(self.name, given)], outputs, strict=True):
+            self._emit(helper.make_node("Identity", [name], [output]), depth=depth)
+        nodes, reads = _live(self._scopes.pop(), outputs)
+        self._names = {x: s for x, s in self._names.items() if self._depths.get(s, 0) < depth}
+        body = helper.make_graph(
+            nodes,
+            self._claim("body"),
+            [_info(name, *own) for name, own in zip(inputs, types, strict=True)],
+            [_info(outputs[0], BOOL, ())]
+            + [_info(name, x.dtype, x.shape) for name, x in zip(outputs[1:], given, strict=True)],
+        )
+        ends = [self._claim("Loop") for _ in given]
+        self._emit(helper.make_node("Loop", starts, ends, ends[0], body=body), reads - {*inputs})
+        named = dict(zip((*parts.carries, *stacks), ends, strict=False))
+        for x in results:
+            name = named[x.inputs[1] if x.op is loops.FINAL else x]
+            is_backwards = scan.attrs["reverse"] and x.op is loops.STACKED
+            self._names[x] = self.flip(name, 0) if is_backwards else name
+        return ends[0]

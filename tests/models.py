@@ -1,0 +1,69 @@
+"""Small models that use each kind of layer, and what saving and export tests do with them."""
+
+import numpy as np
+
+import numflow as nf
+from numflow import nn
+
+
+def _gradient(y, x):
+    return nf.gradients(nf.sum(nf.sin(y)), [x])[0]
+
+
+def cnn(x):
+    layers = [nn.Conv2D(4, 3, padding="same"), nn.MaxPool2D(2), nn.BatchNorm(), nn.relu]
+    layers += [nn.Conv2D(4, 2, groups=2), nn.Conv2D(4, 1, groups=4), nn.AvgPool2D(2)]
+    y = nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.5), nn.Dense(3))(x, training=False)
+    return {"y": nn.softmax(y), "dx": _gradient(y, x)}
+
+
+def attention(ids):
+    x = nn.LayerNorm()(nn.Embedding(7, 4)(ids))
+    return {"y": nn.gelu(nn.MultiHeadAttention(2)(x, key_mask=ids > 0))}
+
+
+def recurrent(x):
+    y = nn.LSTM(3)(nn.GRU(3, return_sequences=True)(x))
+    return {"y": y, "dx": _gradient(y, x)}
+
+
+def nested_scans(x):
+    def outer(total, row):
+        inner, kept = nf.scan(lambda c, v: (nf.tanh(c + v * total), c), total, row, reverse=True)
+        return nf.after(nf.check(inner < 5, "too {large}"), inner), kept
+
+    last, rows = nf.scan(outer, 0.5, x)
+    return {"y": last, "rows": rows, "dx": _gradient(last + nf.sum(rows), x)}
+
+
+def custom_gradient(x):
+    y = nf.custom_gradient(lambda x: (nf.floor(x), lambda dy: 3 * dy))(x)
+    return {"y": y, "dx": _gradient(y, x)}
+
+
+# For each: the input's static shape, and the shape of an example.
+MODELS = {
+    cnn: ((None, 6, 6, 2), (3, 6, 6, 2)),
+    attention: ((None, None), (3, 5)),
+    recurrent: ((None, None, 2), (3, 4, 2)),
+    nested_scans: ((None, None), (3, 4)),
+    custom_gradient: ((None, 2), (3, 2)),
+}
+
+
+def example(model):
+    random, shape = np.random.default_rng(0), MODELS[model][1]
+    if model is attention:  # The first row is fully masked.
+        return random.integers(0, 7, shape) * [[0], [1], [1]]
+    return random.standard_normal(shape, np.float32)
+
+
+def saved(path, function, dtype="float32", shape=(None,), value=None, **options):
+    """Saves `function` of the input `x`, and returns what its session makes of `value`."""
+    with nf.Graph(seed=0) as graph:
+        x = nf.placeholder(dtype, shape)
+        outputs = function(x)
+        outputs = outputs if isinstance(outputs, dict) else {"y": outputs}
+    with nf.Session(graph) as session:
+        nf.save(path, session, {"x": x}, outputs, **options)
+        return None if value is None else session.run(outputs, {x: value})
