@@ -204,7 +204,7 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
             if stalled > patience:
                 break
         else:
-            message = f"Training was still improving after max_iter={self.max_iter} epochs."
+            message = f"Training reached max_iter={self.max_iter} epochs before it converged."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
         self._require_finite(*(weights := best_weights or read()))
         self.loss_curve_, self.loss_, self.n_iter_ = losses, losses[-1], len(losses)

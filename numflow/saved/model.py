@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numflow._memory import Array
 from numflow.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from numflow.graph.dtypes import DType
 from numflow.graph.node import explain
-from numflow.graph.shapes import Shape
+from numflow.graph.shapes import Shape, as_tuple
 from numflow.graph.tensor import Tensor
 from numflow.ops.custom import CustomOp
 from numflow.runtime import checkpoint_file, requests
@@ -21,7 +21,7 @@ from numflow.runtime.session import Session
 if TYPE_CHECKING:
     from numflow.saved.reading import Decoded
 
-Ops = Iterable[Callable[..., Tensor]] | Mapping[str, Callable[..., Tensor]]
+Ops = Sequence[Callable[..., Tensor]] | Mapping[str, Callable[..., Tensor]]
 
 
 class Spec(NamedTuple):
@@ -130,7 +130,7 @@ def save(
 def read(path: str | os.PathLike[str], ops: Ops = ()) -> Decoded:
     from numflow.saved import reading
 
-    given: list[Any] = list(ops.values() if isinstance(ops, Mapping) else ops)
+    given: list[Any] = list(ops.values() if isinstance(ops, Mapping) else as_tuple(ops))
     if not all(isinstance(op, CustomOp) for op in given):
         raise InvalidArgumentError(f"ops must be results of nf.custom_op, not {ops!r}.")
     arrays, notes = checkpoint_file.read_whole(file := as_path(path))
