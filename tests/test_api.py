@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import numflow
+import numflow.estimators
 import numflow.testing
 
 SNAPSHOT = Path(__file__).with_name("api.txt")
@@ -32,6 +33,8 @@ def describe(path, value):
         yield path + ("" if value in (numflow.Tensor, numflow.Operation) else signature_of(value))
         for name, member in inspect.getmembers(value):
             is_method = inspect.isfunction(member)
+            if (getattr(member, "__module__", None) or "").startswith("sklearn"):
+                continue  # These change with its version.
             if not name.startswith("_") and (is_method or isinstance(member, property)):
                 yield f"{path}.{name}{signature_of(member) if is_method else ''}"
     else:
@@ -39,7 +42,8 @@ def describe(path, value):
 
 
 def everything():
-    return [*describe("nf", numflow), *describe("nf.testing", numflow.testing)]
+    extras = {"nf.testing": numflow.testing, "nf.estimators": numflow.estimators}
+    return [line for root in {"nf": numflow, **extras}.items() for line in describe(*root)]
 
 
 def test_the_public_api_is_as_recorded():

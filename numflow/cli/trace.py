@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from numflow import _files
 from numflow.cli import trace_page
 from numflow.cli.trace_text import HEADINGS, NUMERIC, cells, summary
 from numflow.errors import InvalidArgumentError
@@ -39,7 +40,7 @@ def _write(target: Path, text: str, source: Path) -> None:
     with explaining(f"write {target}"):
         if target.exists() and target.samefile(source):
             raise InvalidArgumentError(f"{target} is the trace itself; name another file.")
-        files.write(target, text.encode())
+        _files.write(target, text.encode())
 
 
 def _short(text: str) -> str:

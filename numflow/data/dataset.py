@@ -91,6 +91,7 @@ class Dataset:
 
     @property
     def steps_per_epoch(self) -> int:
+        """The number of batches in one pass over the rows."""
         whole, rest = divmod(len(self._rows), self._batch or 1)
         return whole + (rest > 0 and not self._drops_remainder)
 

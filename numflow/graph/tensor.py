@@ -48,16 +48,20 @@ class Tensor(Node):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def T(self) -> Tensor:
+        """With its axes reversed."""
         return numflow.transpose(self)
 
     def astype(self, dtype: Any) -> Tensor:
+        """`nf.cast` of it."""
         return numflow.cast(self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
+        """`nf.reshape` of it, to a shape or to the sizes given one by one."""
         return numflow.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     __add__, __radd__ = _both_ways("add")

@@ -59,9 +59,11 @@ class _Watcher(Hook):
             )
 
     def state_dict(self) -> dict[str, Any]:
+        """For a checkpoint: the best value so far, and how long it has stood."""
         return {"best": self.best, "best_step": self.best_step, "waited": self._waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes on from what `state_dict` gave."""
         self.best, self.best_step, self._waited = state["best"], state["best_step"], state["waited"]
 
     def _forget(self) -> None:

@@ -9,6 +9,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
+from numflow import _files
 from numflow._arguments import integer
 from numflow.errors import InvalidArgumentError
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
@@ -18,7 +19,7 @@ from numflow.runtime import options
 from numflow.runtime.checkpoint_file import as_path, explaining
 from numflow.runtime.session import Session
 from numflow.timeline import chrome_trace
-from numflow.tracing import files, metadata
+from numflow.tracing import metadata
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata
@@ -101,8 +102,8 @@ class Profiler(Hook):
         self._clear()
         with explaining(f"write a trace to {self.directory}"):
             self.directory.mkdir(parents=True, exist_ok=True)
-            files.write(stem.with_suffix(".pb"), whole.SerializeToString())
-            files.write(stem.with_suffix(".json"), json.dumps(chrome_trace(whole)).encode())
+            _files.write(stem.with_suffix(".pb"), whole.SerializeToString())
+            _files.write(stem.with_suffix(".json"), json.dumps(chrome_trace(whole)).encode())
         self._last_fired = time.monotonic()
 
     def _clear(self) -> None:

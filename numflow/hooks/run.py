@@ -84,6 +84,7 @@ class SessionRunContext:
 
     @property
     def stop_requested(self) -> bool:
+        """Whether anyone has asked the session to stop."""
         return self.session._engine.stop_requests > 0
 
     def request_stop(self) -> None:

@@ -142,9 +142,11 @@ class StopOnLossChange(Stopper, TriggeredHook):
             self._stop()
 
     def state_dict(self) -> dict[str, Any]:
+        """For a checkpoint: what it has seen of the loss."""
         return {"previous": self._previous, "level": self._level}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes on from what `state_dict` gave."""
         self._previous, self._level = state["previous"], state["level"]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -69,6 +69,7 @@ class Layer:
 
     @property
     def trainable_variables(self) -> list[Variable]:
+        """Those of `variables` that optimizers update."""
         return [variable for variable in self.variables if variable.trainable]
 
     @property

@@ -29,7 +29,6 @@ from numflow.errors import (
 )
 
 VERSION = 1
-DRAFT_SUFFIX = _files.DRAFT_SUFFIX
 MODEL = "model"  # In the notes of a saved model, the version of its format.
 _VERSION, _CHECKSUM, _NOTES = "numflow.version", "numflow.checksum", "numflow.notes"
 _PLAIN_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{k}{n}" for k in "IU" for n in (8, 16, 32, 64))}

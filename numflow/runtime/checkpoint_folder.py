@@ -8,9 +8,10 @@ import re
 import warnings
 from pathlib import Path
 
+from numflow._files import DRAFT_SUFFIX
 from numflow.errors import DataLossError, FailedPreconditionError
 from numflow.runtime import checkpoint_file
-from numflow.runtime.checkpoint_file import DRAFT_SUFFIX, Contents, explaining
+from numflow.runtime.checkpoint_file import Contents, explaining
 
 _NAME = r"checkpoint-(-?[0-9]+)\.safetensors"
 

@@ -53,6 +53,7 @@ class Session:
 
     @property
     def graph(self) -> Graph:
+        """The graph that it runs."""
         return self._engine.graph
 
     def run(

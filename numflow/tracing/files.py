@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from numflow._files import write as write
 from numflow.errors import DataLossError, InvalidArgumentError
 
 if TYPE_CHECKING:

@@ -145,12 +145,15 @@ class _Declaration:
         return self._build(STEP, result=(INT64, ()))
 
     def num_accumulated(self, *, after: Any = (), name: str | None = None) -> Tensor:
+        """How many gradients the next take would get."""
         return self._build(COUNT, result=(INT64, ()), after=after, name=name)
 
     def num_dropped(self, *, after: Any = (), name: str | None = None) -> Tensor:
+        """How many gradients have been dropped as stale, in all."""
         return self._build(DROPPED, result=(INT64, ()), after=after, name=name)
 
     def set_global_step(self, step: Any, *, after: Any = (), name: str | None = None) -> Operation:
+        """An operation that sets the step. Gradients that are held stay."""
         return state.group(
             self._build(SET_STEP, [self._integer("step", step)], after=after), name=name
         )
@@ -163,6 +166,7 @@ class _Declaration:
         return self._build(WAIT, inputs, (INT64, ()), after=after, name=name, timeout=seconds)
 
     def close(self, *, after: Any = (), name: str | None = None) -> Operation:
+        """An operation that cancels waits, and refuses later waits and gradients."""
         return state.group(self._build(CLOSE, after=after), name=name)
 
     def _open(self, engine: Engine) -> _Link:
