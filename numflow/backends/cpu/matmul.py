@@ -28,6 +28,7 @@ Length = TypeVar("Length", int, Value)
 
 TILE_ROWS = 6
 TILE_VECTORS = 2
+_NARROW_ROWS = 9  # For a product that is one vector wide: 6 sums would leave the adders idle.
 _STRIP_LANES = 8  # A vector that covers the rows of a tile.
 _PACK_AHEAD = 8
 
@@ -47,6 +48,7 @@ class Settings(NamedTuple):
     depth: Any
     a_depth_stride: Any
     b_depth_stride: Any
+    tile_rows: Any
     depth_block: Any
     row_block: Any
     column_block: Any
@@ -102,12 +104,13 @@ def choose_settings(
     panels = max(PACKED_B_BYTES // (depth_block * panel * itemsize), 1)
     column_block = _even_blocks(columns, min(panels, 64) * panel, panel)
     lanes = vector_bytes // itemsize
+    tile_rows = _NARROW_ROWS if columns <= lanes else TILE_ROWS
     # Short rows are slow, so a bias is repeated to make them one long row.
     is_long = columns < 4 * lanes and rows * columns * itemsize > 2 * TILE_BUFFER_BYTES
     repeats = is_long and list(uneven.values()) == [True]
     is_flat = repeats or (not uneven and columns <= column_block)
     buffer_stride = (columns if is_flat else column_block) * itemsize
-    buffer_rows = max(TILE_BUFFER_BYTES // buffer_stride, TILE_ROWS)
+    buffer_rows = max(TILE_BUFFER_BYTES // buffer_stride, tile_rows)
     a_is_large = depth_block * abs(a_strides[1]) > IN_PLACE_BYTES
     packs_a = a_strides[0] == itemsize and a_is_large and columns > panel
     b_is_large = depth_block * abs(b_strides[0]) > IN_PLACE_BYTES and rows > TILE_ROWS
@@ -128,6 +131,7 @@ def choose_settings(
         depth=depth,
         a_depth_stride=a_strides[1],
         b_depth_stride=b_strides[0],
+        tile_rows=tile_rows,
         depth_block=depth_block,
         row_block=row_block,
         column_block=column_block,
@@ -197,10 +201,10 @@ class _Dense(Product):
 
     def emit(self) -> None:
         code, s = self.code, self.s
-        self.strips = [
-            code.subroutine(functools.partial(self._strip, rows), 1)
-            for rows in range(TILE_ROWS, 0, -1)
-        ]
+        self.strips = {
+            rows: code.subroutine(functools.partial(self._strip, rows), 1)
+            for rows in (_NARROW_ROWS, *range(TILE_ROWS, 0, -1))
+        }
         with code.when(s.repeats != 0):
             row = code.load(self.matrices + (s.repeats - 1) * (3 * WORD)), 0, self.item
             self.copy(*row, s.buffer_rows, self.columns, self.scratch + s.repeated, s.buffer_stride)
@@ -221,7 +225,8 @@ class _Dense(Product):
         """The last two strips share their rows, because a low tile cannot keep the adders busy."""
         left = self.bottom - row
         halved = select(left > TILE_ROWS, (left + 1) >> 1, left)
-        return select(left >= 2 * TILE_ROWS, TILE_ROWS, halved)
+        low = select(left >= 2 * TILE_ROWS, TILE_ROWS, halved)
+        return select((self.s.tile_rows > TILE_ROWS) & (left >= _NARROW_ROWS), _NARROW_ROWS, low)
 
     def _a_at(self, row: Value, k: Value | int) -> Value:
         stride: Value = self.s.a_depth_stride
@@ -314,13 +319,13 @@ class _Dense(Product):
                 put(row_offsets=self.factors[1].at(row.get()))
             else:
                 put(a=select(a_is_packed, strip.get(), self._a_at(row.get(), 0)))
-            for rows, multiply in zip(range(TILE_ROWS, 0, -1), self.strips, strict=True):
+            for rows, multiply in self.strips.items():
                 with code.when(height == rows):
                     multiply(table)
             row.add(height)
             strip.add(self._strip_bytes())
             held = row.get() - flushed.get()
-            is_full = held + TILE_ROWS > s.buffer_rows
+            is_full = held + s.tile_rows > s.buffer_rows
             with code.when(self.is_last & (is_full | (row.get() == self.bottom))):
                 columns = self.left, self.right - self.left
                 self.epilogue(buffer, s.buffer_stride, flushed.get(), held, *columns)
@@ -332,6 +337,9 @@ class _Dense(Product):
         size = TILE_VECTORS * code.vector_bytes
         # In a flat buffer a row's excess lands on the next, so the ragged panel must come first.
         ragged = at.ragged, at.ragged_step, at.b_panel
+        if rows == _NARROW_ROWS:
+            self._tile(code, at, at.whole, rows, 1, *ragged)
+            return
         with code.when(at.rest > code.vector_bytes):
             self._tile(code, at, at.whole, rows, TILE_VECTORS, *ragged)
         with code.when((at.rest > 0) & (at.rest <= code.vector_bytes)):
@@ -377,7 +385,7 @@ class _Dense(Product):
             a.set(code.opaque(a.get() + a_step))
             b.set(code.opaque(b.get() + b_step))
 
-        if unrolls := rows == TILE_ROWS and vectors == TILE_VECTORS:
+        if unrolls := (rows, vectors) == (TILE_ROWS, TILE_VECTORS):
             with code.range(at.depth >> 1):
                 step()
                 step()
