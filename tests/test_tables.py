@@ -103,6 +103,12 @@ SAME = {
     "category case": changed(TABLE, "town", lambda x: f" {x.upper()} ", [2, 3, 4]),
     "label case": changed(TABLE, "kind", lambda x: f"{x.upper()} ", [2, 3, 4]),
     "decomposed": TEXT.replace("ü", "u\u0308", 2),
+    "compact times": changed(TABLE, "day", lambda x: f"{x.replace('-', '')}T000000"),
+    "index after concat": [
+        [str(i % 50) if i else "Unnamed: 0", *row] for i, row in enumerate(TABLE)
+    ],
+    "id with a repeat": changed(TABLE, "id", "100", [3]),
+    "zip as a number": changed(TABLE, "zip", int),
     "gzip": gzip.compress(TEXT.encode()),
     **{
         f"missing {x}": TEXT.replace("NA", x) for x in ("", "n/a", "NULL", "#N/A", "?", "-", "None")
@@ -122,6 +128,12 @@ def test_a_variant_reads_as_the_clean_file_does(load, name):
         (TEXT.encode("utf-16"), TABLE, "--encoding", ["--encoding", "utf-16"]),
         (TEXT.replace("NA", "#REF!"), TABLE, "row 5, .*'#REF!'", ["--missing", "#ref!"]),
         (changed(TABLE, "day", day_first), TABLE, "--date-format", ["--date-format", "%d/%m/%Y"]),
+        (
+            changed(TABLE, "day", lambda x: f"{day_first(x).replace('/', '.')} 00:00"),
+            TABLE,
+            "--date-format '%d.%m.%Y %H:%M'",
+            ["--date-format", "%d.%m.%Y %H:%M"],
+        ),
         (changed(NO_FRACTIONS, "weight", grouped(",")), NO_FRACTIONS, "--decimal", ["--decimal=."]),
         (
             text_of(changed(NO_FRACTIONS, "weight", grouped(".")), delimiter=";"),
@@ -130,7 +142,7 @@ def test_a_variant_reads_as_the_clean_file_does(load, name):
             ["--decimal", "comma"],
         ),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_ambiguous_names_the_flag_that_settles_it(load, content, clean, cause, flags):
     with pytest.raises(NumflowError, match=cause):
@@ -199,6 +211,11 @@ def test_a_bad_file_is_refused_with_the_cause(load, cause):
     with pytest.raises(NumflowError, match=cause) as raised:
         load(REFUSED[cause])
     assert "\n" not in str(raised.value)
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(load):
+    with pytest.raises(NumflowError, match="no column 'moss'; its header names 'id'"):
+        load(TABLE, target="moss")
 
 
 def test_typed_formats_read_as_csv_does(load):

@@ -14,7 +14,7 @@ from support import ROOT, accuracy_in, run_python
 from tables import HEADER, changed, plants, read, refusal, rows_of, succeed, text_of, write
 
 import numflow as nf
-from numflow.cli import arguments, network, run_folder
+from numflow.cli import arguments, network, run_folder, train
 from numflow.cli.main import main
 from numflow.cli.tables import delimited
 
@@ -100,6 +100,13 @@ def test_an_unseen_category_and_an_extreme_number_are_handled(predict):
     assert np.isfinite(np.array([row[1:] for row in rows_of(output.out)[1:]], float)).all()
 
 
+def test_the_advice_about_a_stray_word_can_be_followed(predict):
+    new = changed(NEW, "weight", "unweighed", [2])
+    assert (
+        predict(new, "--missing", "Unweighed").out == predict(changed(NEW, "weight", "", [2])).out
+    )
+
+
 def test_kept_columns_and_their_names_stay_text(predict):
     cells = ["=1+1", "+SUM(A1)", "-2+3", "@x", "\t=1", "-1.5", "+", "007", 'a,"b"\nc', "a\r=b"]
     table = [[*row, cell] for row, cell in zip(NEW, ["=name", *cells], strict=False)]
@@ -119,12 +126,19 @@ def test_a_file_of_predictions_is_whole_or_untouched(predict, trained, tmp_path,
     assert contents_of(tmp_path) == before
 
 
+def test_predictions_to_a_descriptor_follow_what_it_holds(predict, tmp_path):
+    with write(tmp_path / "log", "earlier\n").open("a") as log:
+        predict(NEW, "--out", f"/dev/fd/{log.fileno()}")
+    assert (tmp_path / "log").read_text() == "earlier\n" + predict(NEW).out
+
+
 def test_predict_says_in_one_line_what_is_missing(trained, tmp_path, capsys):
     data = write(tmp_path / "new.csv", text_of(NEW).replace("weight", "wieght"))
     assert "did you mean 'wieght'?" in refusal(capsys, "predict", trained[0], data)
     assert "did you mean" in refusal(capsys, "predict", trained[0], tmp_path / "nwe.csv")
     assert "no rows" in refusal(capsys, "predict", trained[0], write(data, [HEADER]))
     assert "is not a run" in refusal(capsys, "predict", tmp_path, data)
+    assert "folder first" in refusal(capsys, "predict", data, trained[0])
     assert "is not a run" in refusal(capsys, "export", tmp_path, "--out", tmp_path / "x.onnx")
     for preprocessing, cause in (None, "nf.load"), ({"version": 2}, "upgrade"):
         with nf.Graph() as graph:
@@ -158,6 +172,26 @@ def test_early_stopping_saves_the_best_weights(predict, tmp_path, capsys, rng):
     assert f"\n{(best + 4) * 2} steps" in output
     succeed(capsys, *command(tmp_path, "--epochs", best, out="short", table=noise))
     assert predict(NEW, folder=tmp_path / "run").out == predict(NEW, folder=tmp_path / "short").out
+
+
+@pytest.mark.parametrize("patience", [0, 20])
+def test_with_a_hook_that_stops_early_the_score_is_the_saved_models(tmp_path, capsys, patience):
+    hook = "--hook", "early_stopping:monitor=val_loss,mode=max,patience=8", "--patience", patience
+    output = succeed(capsys, *command(tmp_path, *hook)).out
+    examples = read(tmp_path / "plants.csv")
+    held_out, columns = examples.held_out, examples.preprocessing.numbers
+    numbers = held_out["numbers"] * [x.scale[0] for x in columns] + [x.mean[0] for x in columns]
+    with nf.load(tmp_path / "run" / "model") as model:
+        chances = model(numbers=numbers, categories=held_out["categories"])["probabilities"]
+    assert f"({(chances.argmax(1) == held_out['target']).sum()} of " in output
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 8), (8, 8, 3)])
+def test_images_may_have_their_channels_first_or_last(tmp_path, rng, shape):
+    np.savez(tmp_path / "a.npz", x=rng.random((10, *shape)), kind=np.arange(10) % 2)
+    recipe = network.Recipe("cnn", [], 0, "adam", 0.02, 8, 1, 0)
+    first, *_ = network.build(recipe, read(tmp_path / "a.npz")).weights.values()
+    assert first.shape == (3, 3, 3, 16)
 
 
 def test_another_run_or_other_files_are_refused(trained, tmp_path, capsys):
@@ -195,6 +229,13 @@ def test_a_regression_predicts_in_the_targets_units(predict, tmp_path, capsys):
     header, *rows = rows_of(predict(NEW, folder=tmp_path / "run").out)
     assert header == ["prediction"]
     assert np.allclose([float(x) - 1e9 for [x] in rows], [float(r[1]) for r in NEW[1:]], atol=20)
+
+
+def test_the_default_rate_suits_the_model_and_the_optimizer(tmp_path):
+    examples = read(write(tmp_path / "t.csv", TABLE))
+    for flag, rate in {"--seed=0": 1e-3, "--model=linear": 1e-2, "--optimizer=sgd": 1e-2}.items():
+        options = arguments.parse(["train", "digits", flag])
+        assert train._recipe(options, examples).learning_rate == rate
 
 
 def test_hooks_are_made_from_their_names(tmp_path, capsys, caplog):

@@ -110,7 +110,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     add = (group := train.add_argument_group("training")).add_argument
     optimizers = ["adam", "adamw", "adagrad", "rmsprop", "sgd"]
     add("--optimizer", type=str.lower, choices=optimizers, default="adam", help="(default: adam)")
-    add("--learning-rate", type=float, default=1e-3, help="the step size (default: 0.001)")
+    add("--learning-rate", type=float, help="(default: 0.001; 0.01 for linear, adagrad and sgd)")
     add("--batch-size", type=_positive, help="(default: 32, or 128 from 10,000 training rows)")
     add("--accumulate", type=_positive, default=1, metavar="N", help="batches in an update")
     add("--epochs", type=_positive, default=100, help="the most passes (default: 100)")
@@ -158,6 +158,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("data", type=Path, metavar="DATA", help="a file with the columns that the model uses")
     add("--out", type=Path, metavar="FILE", help="(default: standard output)")
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
+    add("--missing", action="append", default=[], metavar="WORD", help="also means no value")
     _add_reading(predict)
     _add_device(predict)
 

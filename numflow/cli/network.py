@@ -23,6 +23,7 @@ _OPTIMIZERS: dict[str, Callable[[float], Any]] = {
     "sgd": lambda rate: nf.optimizers.SGD(rate, momentum=0.9),
 }
 _FILTERS = 16, 32
+_MOST_CHANNELS = 4
 _EMBEDDING_WIDTH = 16
 _SPARSE_FROM = 500  # Categories. With more, updating all of them would be most of a step.
 _FARTHEST = 1e4  # In standard deviations. Further out, a value could overflow the network.
@@ -75,6 +76,8 @@ class _Network:
                 )
             self._gaps, image = [], (-1, *[*numbers[0].shape, 1][:3])
             layers.append(lambda x: nf.reshape(x, image))
+            if image[1] <= _MOST_CHANNELS < image[3]:  # Channels come first, as in PyTorch.
+                layers.append(lambda x: nf.transpose(x, (0, 2, 3, 1)))
             for filters in _FILTERS:
                 layers += nf.nn.Conv2D(filters, 3, stride=2, padding="same"), nf.nn.relu
             layers.append(nf.nn.Flatten())

@@ -6,7 +6,6 @@ import contextlib
 import csv
 import io
 import re
-import secrets
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -18,25 +17,31 @@ from typing import IO
 import numpy as np
 
 import numflow as nf
+from numflow import _files
 from numflow._memory import Array
 from numflow.cli import run_folder
 from numflow.cli.tables import cells
 from numflow.cli.tables.files import open_table
 from numflow.cli.tables.preprocessing import Preprocessing, Target
-from numflow.cli.tables.table import CHUNK_CELLS, Chunk, Column, Table, count, quoted
+from numflow.cli.tables.table import CHUNK_CELLS, Chunk, Column, Table, count, fold, quoted
 from numflow.runtime.checkpoint_file import explaining
 
 _MOST_ROWS = 4096  # In one run of the model, whose layers may be far wider than the file.
 
 
 def predict(options: Namespace) -> None:
+    if options.data.is_dir() and options.dir.is_file():
+        raise nf.errors.InvalidArgumentError(f"Give the run's folder first, then {options.dir}.")
     path = run_folder.model_in(options.dir)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(nf.load(path, device=options.device, threads=options.threads))
         preprocessing = Preprocessing.from_json(model.preprocessing, path)
-        if options.date_format:
-            spelling = replace(preprocessing.spelling, date_format=options.date_format)
-            preprocessing = replace(preprocessing, spelling=spelling)
+        spelling = replace(
+            preprocessing.spelling,
+            missing=(*preprocessing.spelling.missing, *map(fold, options.missing)),
+            date_format=options.date_format or preprocessing.spelling.date_format,
+        )
+        preprocessing = replace(preprocessing, spelling=spelling)
         names = [x.name for x in preprocessing.numbers] + [x.name for x in preprocessing.categories]
         opened = open_table(options.data, names + options.keep, options.encoding, options.decimal)
         table = stack.enter_context(opened)
@@ -135,13 +140,6 @@ def _output(path: Path | None, inputs: list[Path]) -> Iterator[IO[str]]:
     with explaining(f"write {path}"):
         if path.exists() and any(map(path.samefile, inputs)):
             raise nf.errors.InvalidArgumentError(f"{path} is an input; give --out another file.")
-        is_device = path.exists() and not path.is_file()
-        draft = path if is_device else path.resolve().with_name(f".{secrets.token_hex(4)}.part")
-        try:
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                yield file
-            if not is_device:
-                draft.replace(path.resolve())
-        finally:
-            if not is_device:
-                draft.unlink(missing_ok=True)
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with _files.writing(path, "t", encoding="utf-8", newline="") as file:
+            yield file

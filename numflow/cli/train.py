@@ -95,6 +95,9 @@ def _read(options: Namespace) -> Examples:
 def _recipe(options: Namespace, examples: Examples) -> Recipe:
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Recipe)}
     given["batch_size"] = options.batch_size or (32 if _is_small(examples) else 128)
+    if options.learning_rate is None:
+        is_slow = options.model == "linear" or options.optimizer in ("adagrad", "sgd")
+        given["learning_rate"] = 1e-2 if is_slow else 1e-3
     return Recipe(**given)
 
 
@@ -151,6 +154,9 @@ def _fit(
         hooks.append(nf.hooks.ReduceOnPlateau("val_loss", factor=0.5, patience=3))
         hooks.append(nf.hooks.EarlyStopping("val_loss", patience=options.patience))
     hooks += *extra, final  # Last, because early stopping puts back the best weights as it ends.
+    keepers = [x for x in hooks if isinstance(x, nf.hooks.EarlyStopping) and x.restore_best]
+    for hook in keepers[1:]:  # One alone chooses the weights, so that the score is theirs.
+        hook.restore_best = False
     if options.out:
         folder = options.out / run_folder.CHECKPOINTS
         hooks.append(nf.hooks.CheckpointSaver(folder, nf.hooks.TimeHookTrigger(_SAVE_SECONDS), 2))
@@ -168,9 +174,14 @@ def _fit(
         kept = min(curves.points, key=lambda point: point["val_loss"])
         if last < steps and last - kept["step"] >= options.patience * per_epoch:
             print(f"Stopped early: no gain in {count(options.patience, 'epoch')} (--patience).")
+    elif keepers:
+        kept = next((x for x in curves.points if x["step"] == keepers[0].best_step), kept)
+    if keepers:
         print(f"Keeping the weights of epoch {kept['step'] / per_epoch:g}, the best.")
     if not done and last >= steps:
         print("This run was already finished; more --epochs would continue it.")
+    elif keepers and kept["step"] >= steps:
+        print("It was still improving; more --epochs would continue it.")
     return Result(weights, curves.points, kept, per_epoch)
 
 

@@ -35,7 +35,15 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = (
     r"(?i)^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\.\d\d?\.\d{4}|"
     rf"\d\d\.\d\d\.\d\d|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})($|[ T,]+\d)"
+    r"|^(19|20)\d{6}T\d{4}"
 )
+# To suggest, never to assume: 01/02/2024 may be in January or in February.
+_DATE_FORMATS = [
+    f"{date.replace('/', mark)}{time}"
+    for date in ("%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d", "%d/%m/%y", "%m/%d/%y", "%d/%b/%Y", "%d/%b/%y")
+    for mark in "/.- "
+    for time in ("", " %H:%M", " %H:%M:%S")
+]
 
 
 @dataclass(frozen=True)
@@ -144,10 +152,9 @@ def dates(column: Column, spelling: Spelling, advice: str = "") -> Array:
         elif not text:
             days.append(np.nan)
         else:
-            example = "%m/%d/%Y" if spelling.date_format == "%d/%m/%Y" else "%d/%m/%Y"
-            complaint = (
-                f"is not a date like 2024-01-31; give its form, as in --date-format {example}"
-            )
+            fitting = (form for form in _DATE_FORMATS if _moment(text, form))
+            flag = f"--date-format {next(fitting, _DATE_FORMATS[0])!r}"
+            complaint = f"is not a date like 2024-01-31; give its form, as in {flag}"
             raise column.fault(int((codes == code).argmax()), text, complaint + advice)
     return np.asarray(np.take(days, codes))
 

@@ -61,7 +61,10 @@ def _find_header(head: list[str], wanted: Sequence[str]) -> tuple[str, int]:
             for i, row in enumerate(csv.reader(head, delimiter=separator, skipinitialspace=True)):
                 names = [spellings(name)[-1] for name in row[:MAX_COLUMNS] if name.strip()]
                 is_filled = 2 * len(names) >= min(len(row), MAX_COLUMNS)  # A title is not.
-                found = len(keys.intersection(names))
+                # A row of data may have a cell that is a wanted name, too.
+                follows = scores.get((separator, i - 1), (0, 0))[1] == len(row)
+                is_data = follows and any(map(str.isdecimal, names))
+                found = 0 if is_data else len(keys.intersection(names))
                 scores[separator, i] = found, len(row) if is_filled else 0
     return max(scores, key=scores.__getitem__)
 

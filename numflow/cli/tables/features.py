@@ -16,7 +16,9 @@ from numflow.cli.tables.table import CHUNK_CELLS, Column
 
 MAX_CATEGORIES = 10_000
 _ADVICE = ", or name the column in --categorical or --ignore"
-_ID_NAME = r"(?i:(^|[\W_])(id|index|key)$|^(id[\W_]|unnamed|__index))|[a-z](Id|ID)$"
+_ID_NAME = r"(?i:(^|[\W_])(id|index|key)$|^id[\W_])|[a-z](Id|ID)$"
+_CODE_NAME = r"(?i:(^|[\W_])(id|zip|(zip|post|postal)?code)$|^id[\W_])|[a-z](Id|ID|Code)$"
+_PANDAS_INDEX = r"Unnamed: 0(\.\d+)*|__index_level_\d+__"
 
 
 class Use(NamedTuple):
@@ -38,17 +40,20 @@ def use(
     if kind == "text" or (kind is None and found in ("text", "code")):
         return _categories(column, spelling, kind is None, order, training, first_id)
     values = (cells.dates if found == "date" else cells.numbers)(column, spelling, _ADVICE)
-    if kind is None and found == "number" and _is_identifier(column.name, values):
-        return Use("left out: identifier")
+    if kind is None and found == "number" and not (values > np.floor(values)).any():
+        if _is_identifier(column.name, values):
+            return Use("left out: identifier")
+        if re.search(_CODE_NAME, column.name):  # Shop 12 is not between shops 11 and 13.
+            return _categories(column, spelling, True, order, training, first_id)
     return _numbers(column.name, found == "date", values, order, training)
 
 
 def _is_identifier(name: str, values: Array) -> bool:
-    """Whole numbers that never repeat, and that count the rows or have a name like `id`."""
-    if (values != values.round()).any():
-        return False
+    """Whether whole numbers count the rows, or never repeat and have a name like `id`."""
+    if re.fullmatch(_PANDAS_INDEX, name):  # It repeats after a `concat`, and gives away the parts.
+        return True
     if re.search(_ID_NAME, name):
-        return len(np.unique(values)) == len(values)
+        return len(np.unique(values)) == len(values) and not np.isnan(values).any()
     return len(values) > cells.FEW and bool((np.diff(values) == 1).all())
 
 
