@@ -174,9 +174,9 @@ def test_early_stopping_saves_the_best_weights(predict, tmp_path, capsys, rng):
     assert predict(NEW, folder=tmp_path / "run").out == predict(NEW, folder=tmp_path / "short").out
 
 
-@pytest.mark.parametrize("patience", [0, 20])
+@pytest.mark.parametrize("patience", [0, 2])
 def test_with_a_hook_that_stops_early_the_score_is_the_saved_models(tmp_path, capsys, patience):
-    hook = "--hook", "early_stopping:monitor=val_loss,mode=max,patience=8", "--patience", patience
+    hook = "--hook", "early_stopping:monitor=val_loss,mode=max,patience=99", "--patience", patience
     output = succeed(capsys, *command(tmp_path, *hook)).out
     examples = read(tmp_path / "plants.csv")
     held_out, columns = examples.held_out, examples.preprocessing.numbers
