@@ -85,7 +85,9 @@ SAME = {
     "decimal commas": text_of(changed(TABLE, "Size (cm)", comma), delimiter=";"),
     "quoted decimal commas": changed(TABLE, "Size (cm)", comma),
     "thousands": changed(TABLE, "weight", grouped(",")),
-    "thousands with points": changed(changed(TABLE, "weight", grouped(".")), "Size (cm)", comma),
+    "thousands with points": text_of(
+        changed(changed(TABLE, "weight", grouped(".")), "Size (cm)", comma), delimiter=";"
+    ),
     "thousands with spaces": changed(TABLE, "weight", grouped("\N{NARROW NO-BREAK SPACE}")),
     "bom": "\ufeff" + TEXT,
     "crlf": text_of(TABLE, lineterminator="\r\n"),
@@ -303,3 +305,16 @@ def test_a_column_keeps_its_commonest_categories(load, monkeypatch):
         "  'town': 2 categories; 1 too rare to learn",
         "  'note': left out: identifier or free text",
     ]
+
+
+def test_a_list_in_a_cell_does_not_turn_fractions_into_thousands(load):
+    rows = "".join(f'{"ab"[i % 2]},"1,{i % 3}",5.{100 + i}\n' for i in range(40))
+    with pytest.raises(NumflowError, match=r"row 2: '5\.100' may be a fraction"):
+        load("kind,tags,size\n" + rows)
+    assert load("kind,tags,size\n" + rows, "--decimal", "point", "--ignore", "tags")
+
+
+@pytest.mark.parametrize("content", [b'[\n {"kind": 1}]', b'{"kind": 1}\n', b"ARROW1\0\0\xff"])
+def test_another_format_is_not_taken_for_a_bad_csv_file(load, content):
+    with pytest.raises(NumflowError, match=arrays.UNKNOWN_FORMAT[:20]):
+        load(content)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -35,7 +36,7 @@ def read(path: Path, file: IO[str], wanted: Sequence[str], decimal: str | None) 
     _, header = next(itertools.islice(records, above, None))
     names = [name.strip() for name in header]
     first = list(itertools.islice(records, _HEAD_CELLS // max(len(names), 1)))
-    decimal = decimal or cells.decimal_mark(pa.array([x for _, row in first for x in row], "utf8"))
+    decimal = decimal or _decimal_mark(path, first, separator)
     chunks = _chunks(path, itertools.chain(first, records), header)
     table = Table(path, names, chunks, above + 2, separator, decimal)
     if above:
@@ -43,6 +44,17 @@ def read(path: Path, file: IO[str], wanted: Sequence[str], decimal: str | None) 
     if decimal == ",":
         table.notes.append("Read numbers with a decimal comma.")
     return table
+
+
+def _decimal_mark(path: Path, rows: list[tuple[int, list[str]]], separator: str) -> str | None:
+    mark = cells.decimal_mark(pa.array([x for _, row in rows for x in row], "utf8"))
+    for number, row in rows if mark == separator else ():  # Its "1,2" may be a list.
+        for cell in filter(re.compile(r" *[+-]?\d{1,3}\.\d{3} *").fullmatch, row):
+            raise InvalidArgumentError(
+                f"{path}, row {number}: {cell!r} may be a fraction or, as other cells have commas, "
+                "thousands; pass --decimal point or --decimal comma."
+            )
+    return mark
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[str]:

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import gzip
 import io
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,11 @@ from numflow.cli.tables import arrays, delimited, parquet
 from numflow.cli.tables.table import Chunk, Table
 from numflow.errors import DataLossError, InvalidArgumentError, NotFoundError
 from numflow.runtime.checkpoint_file import explaining
+
+# NPY, XLS, Feather, bzip2, xz, Zstandard and JSON.
+_OTHER_FORMATS = re.compile(
+    rb'\x93NUMPY|\xd0\xcf\x11\xe0|ARROW1|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\[?\s*\{\s*"[^"]*"\s*:'
+)
 
 
 @contextlib.contextmanager
@@ -42,7 +48,7 @@ def open_table(
                 table = arrays.read_npz(path, stack.enter_context(zipfile.ZipFile(file)), wanted)
             elif start[:3] in arrays.IDX_TYPES:
                 table = arrays.read_idx(path, file)
-            elif start.startswith((b"\x93NUMPY", b"\xd0\xcf\x11\xe0")):
+            elif _OTHER_FORMATS.match(start):
                 raise InvalidArgumentError(f"{path} {arrays.UNKNOWN_FORMAT}")
             else:
                 codec = "utf-8-sig" if encoding == "utf-8" else encoding
