@@ -17,12 +17,13 @@ _LINE = "numflow: compiling kernels, {} of {} done"
 def counter(total: int) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with the number done.
 
-    On a terminal the line counts up and is then wiped. A log or a notebook gets it once.
+    On a terminal the line counts up and is then wiped. A log or a notebook gets it once, and so
+    does a progress bar that has put its own stream in the terminal's place.
     """
     due, width = time.monotonic() + PATIENCE_SECONDS, 0
     is_wanted, is_terminal = os.environ.get("NUMFLOW_PROGRESS") != "0", False
     with _harmless():
-        is_terminal = sys.stderr.isatty()
+        is_terminal = sys.stderr.isatty() and sys.stderr is sys.__stderr__
 
     def report(done: int) -> None:
         nonlocal width
