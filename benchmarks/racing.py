@@ -48,7 +48,7 @@ class Answer(NamedTuple):
 
 
 class Contestant:
-    """A process for `setting`, and any others of its library, thread count and XLA flags.
+    """A process that can train any workload with `setting`.
 
     XLA has no reliable setting for its threads, so everyone is limited by affinity. What a peer
     compiles depends on that limit, so each thread count has its own caches.
@@ -99,6 +99,19 @@ def settings_of(entrants, peers, counts=None):
         for options in choices
         for threads in counts or sorted({1, len(CORES)})
     ]
+
+
+@contextlib.contextmanager
+def started(settings, cache):
+    """A contestant for each setting. Importing is slow, so those that can share a process do."""
+    processes, live = {}, {}
+    with contextlib.ExitStack() as stack:
+        for s in settings:
+            apart = s.options if "compiled" in s.entrant else "no-ynnpack" in s.options
+            if (key := (s.family, s.threads, apart)) not in processes:
+                processes[key] = stack.enter_context(Contestant(s, cache))
+            live[s] = processes[key]
+        yield live
 
 
 def all_at_once(live, inputs, steps):
@@ -153,16 +166,15 @@ def race(settings, measure, rounds):
 
 
 def race_steps(live, inputs, workload, rounds):
-    """The checked losses, the microseconds per step, and each process's peak memory."""
+    """The checked losses, and the microseconds per step."""
     losses = checked_losses(live, inputs, workload.checked_steps)
-    answers = all_at_once(live, inputs, workload.chunk)
+    if rounds:
+        all_at_once(live, inputs, workload.chunk)
 
     def measure(setting):
-        answers[setting] = live[setting].train(setting, inputs, workload.chunk)
-        return answers[setting].seconds / workload.chunk * 1e6
+        return live[setting].train(setting, inputs, workload.chunk).seconds / workload.chunk * 1e6
 
-    times = race(list(live), measure, rounds)
-    return losses, times, {s: answer.peak_kibibytes / 1024 for s, answer in answers.items()}
+    return losses, race(list(live), measure, rounds)
 
 
 def _ratios(theirs, ours):

@@ -1,6 +1,5 @@
 """numflow against the fastest of PyTorch and JAX on thirty random shapes. See racing.py."""
 
-import contextlib
 import statistics
 import time
 
@@ -27,7 +26,7 @@ def alone(name, inputs, threads, rounds):
 
 
 def against_peers(name, live, inputs, rounds):
-    _, times, _ = racing.race_steps(live, inputs, WORKLOADS[name], rounds)
+    _, times = racing.race_steps(live, inputs, WORKLOADS[name], rounds)
     if not rounds:
         return None
     ours, *peers = racing.best_settings(times).values()
@@ -57,12 +56,8 @@ def main():
         parser.error("name a peer, or use --alone")
     left_out = OURS_PER_CALL, *([] if options.compiled else ["PyTorch compiled"])
     entrants = {entrant: ENTRANTS[entrant] for entrant in ENTRANTS if entrant not in left_out}
-    ratios, processes, live = {}, {}, {}
-    with racing.folders(options) as (folder, cache), contextlib.ExitStack() as stack:
-        for s in [] if options.alone else racing.settings_of(entrants, options.peers):
-            if (key := (s.family, s.threads, "no-ynnpack" in s.options)) not in processes:
-                processes[key] = stack.enter_context(racing.Contestant(s, cache))
-            live[s] = processes[key]
+    ratios, settings = {}, [] if options.alone else racing.settings_of(entrants, options.peers)
+    with racing.folders(options) as (folder, cache), racing.started(settings, cache) as live:
         for name in names:
             write_inputs(WORKLOADS[name], inputs := folder / f"{name}.npz")
             if options.alone:

@@ -50,17 +50,21 @@ def start_up(settings, inputs, chunk, rounds):
     return cold, racing.race(settings, measure, rounds), memory
 
 
-def measure(name, folder, cache, options):
-    """Each entrant's figures, and numflow's ratios to the fastest peer."""
-    inputs, workload = folder / f"{name}.npz", WORKLOADS[name]
-    settings = racing.settings_of(ENTRANTS, options.peers)
-    if options.device == "cuda":
-        workload = dataclasses.replace(workload, chunk=workload.gpu_chunk)
-        settings = racing.settings_of(GPU_ENTRANTS, options.peers, [len(racing.CORES)])
-    write_inputs(workload, inputs)
+def peak_memory(settings, inputs, cache, workload):
+    """In MiB, each in a new process, with a warm cache."""
     with contextlib.ExitStack() as stack:
         live = {s: stack.enter_context(racing.Contestant(s, cache)) for s in settings}
-        losses, times, peaks = racing.race_steps(live, inputs, workload, options.rounds)
+        answers = racing.all_at_once(live, inputs, workload.chunk)
+    return {s: answer.peak_kibibytes / 1024 for s, answer in answers.items()}
+
+
+def measure(name, live, folder, cache, options):
+    """Each entrant's figures, and numflow's ratios to the best peer."""
+    inputs, workload = folder / f"{name}.npz", WORKLOADS[name]
+    if options.device == "cuda":
+        workload = dataclasses.replace(workload, chunk=workload.gpu_chunk)
+    write_inputs(workload, inputs)
+    losses, times = racing.race_steps(live, inputs, workload, options.rounds)
     if not options.rounds:
         return None
     best = racing.best_settings(times)
@@ -92,8 +96,8 @@ def measure(name, folder, cache, options):
         ratios[what] = min(paired_ratio(seconds[s], seconds[ours]) for s in starters)
 
     entrants[OURS]["peak_mib_compiling"], entrants[OURS]["peak_mib"] = memory[ours]
-    for s in peers:
-        entrants[s.entrant]["peak_mib"] = min(peaks[r] for r in peaks if r.entrant == s.entrant)
+    for s, peak in (peaks := peak_memory(peers, inputs, cache, workload)).items():
+        entrants[s.entrant]["peak_mib"] = peak
     if theirs := [peaks[s] for s in peaks if s.family == "PyTorch"]:
         ratios[MEMORY] = min(theirs) / max(memory[ours])
     return {"entrants": entrants, "ratios": ratios}
@@ -131,9 +135,11 @@ def main():
     targets = {name: w.gpu_targets if on_gpu else w.targets for name, w in WORKLOADS.items()}
     console = Console(width=150)
     summary = Table("workload", "measure", "best peer over numflow", "first target", "goal")
-    with racing.folders(options) as (folder, cache):
+    entrants, counts = (GPU_ENTRANTS, [len(racing.CORES)]) if on_gpu else (ENTRANTS, None)
+    settings = racing.settings_of(entrants, options.peers, counts)
+    with racing.folders(options) as (folder, cache), racing.started(settings, cache) as live:
         for name in options.workloads or filter(targets.get, targets):
-            if not (result := measure(name, folder, cache, options)):
+            if not (result := measure(name, live, folder, cache, options)):
                 continue
             console.print(table_of(name, result["entrants"]))
             results.save(options.save, "training-cuda" if on_gpu else "training", name, result)

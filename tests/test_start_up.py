@@ -13,7 +13,8 @@ import pytest
 from support import classifier
 
 import numflow as nf
-from numflow.backends.cpu import assistants, cache, host, kernels, progress
+from numflow.backends.cpu import assistants, cache, device, host, kernels, progress
+from numflow.backends.cpu.runner import NestKernel
 
 
 @pytest.fixture
@@ -81,8 +82,6 @@ def test_an_assistant_that_cannot_start_is_not_missed(started, monkeypatch, tmp_
 
 
 def test_an_assistant_stops_when_its_parent_is_gone(started, monkeypatch, tmp_path):
-    from numflow.backends.cpu.runner import NestKernel
-
     with monkeypatch.context() as patch:
         patch.setattr(os, "getpid", os.getppid)
         process = assistants._start([NestKernel()], tmp_path)
@@ -109,7 +108,8 @@ LINES = [f"numflow: compiling kernels, {done} of 3 done" for done in range(3)]
 def test_the_progress_line(monkeypatch, stream, setting, patience, expected):
     monkeypatch.setenv("NUMFLOW_PROGRESS", setting)
     monkeypatch.setattr(progress, "PATIENCE_SECONDS", patience)
-    with contextlib.redirect_stderr(stream()) as errors, progress.counter(3) as report:
+    monkeypatch.setattr(sys, "__stderr__", errors := stream())
+    with contextlib.redirect_stderr(errors), progress.counter(3) as report:
         for done in range(3):
             report(done)
     assert errors.getvalue() == expected
@@ -184,9 +184,13 @@ def test_the_quota_is_the_least_of_all_control_groups(tmp_path, groups, files, q
     assert host._quota(tmp_path) == quota
 
 
-@pytest.mark.parametrize(("quota", "threads"), [(0.2, 1), (2.5, 3), (np.inf, 6)])
-def test_the_default_thread_count_follows_affinity_and_quota(monkeypatch, quota, threads):
+@pytest.mark.parametrize(
+    ("quota", "asked", "threads"),
+    [(0.2, None, 1), (2.5, None, 3), (np.inf, None, 6), (np.inf, 4, 4), (2, 8, 2)],
+)
+def test_the_thread_count_stays_within_affinity_and_quota(monkeypatch, quota, asked, threads):
+    monkeypatch.setattr(device, "THREADS_PER_CORE", 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
     monkeypatch.setattr(host, "_quota", lambda _: quota)
-    with nf.Session(nf.Graph()) as session:
+    with nf.Session(nf.Graph(), threads=asked) as session:
         assert session._engine.device.threads == threads

@@ -20,6 +20,8 @@ from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn, in_turn
 from numflow.graph.dtypes import UINT8, DType
 
+THREADS_PER_CORE = 1  # More would only cut the work smaller. The tests do that on purpose.
+
 
 class CpuDevice(Device):
     """Runs take turns, so all of a session's programs share one arena and one space for feeds.
@@ -29,7 +31,8 @@ class CpuDevice(Device):
     """
 
     def __init__(self, threads: int | None) -> None:
-        self.threads = threads or host.cores()
+        cores = host.cores()
+        self.threads = min(threads or cores, cores * THREADS_PER_CORE)
         self.state: dict[str, Array] = {}
         self.team = Team(self.threads)
         self.arena = self._feeds = np.zeros(0, UINT8)

@@ -50,6 +50,11 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
         manager, builder = self.codegen._module_pass_manager()
         manager.run(self._final_module, builder)
 
+    def _finalize_final_module(self) -> None:
+        """Numba would load the code too, with a callback from LLVM that swallows Ctrl-C."""
+        self.object_code = self.codegen._tm.emit_object(self._final_module)
+        self._finalized = True
+
 
 class _Codegen(codegen.JITCPUCodegen):  # type: ignore[misc]
     _library_class = _Library
@@ -130,5 +135,4 @@ def compile_kernel(name: str, emit: Callable[[Code], None], vector_bytes: int) -
     options = {"forceinline": True, "_nrt": False}
     compiled: Any = _CFunc(kernel, ((types.int64,), types.void), {}, options, _Compiler)
     compiled.compile()
-    # Numba's own cache gets the object code this way; there is no public accessor.
-    return compiled.native_name, compiled._library._get_compiled_object()
+    return compiled.native_name, compiled._library.object_code

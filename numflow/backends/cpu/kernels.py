@@ -121,7 +121,6 @@ def stored(kernel: Kernel) -> bytes | None:
 def compile_and_store(kernel: Kernel) -> bytes:
     from numflow.backends.cpu import jit  # With a warm cache, Numba is never imported.
 
-    foreign.link(kernel)
     key = _key(kernel)
     name = f"{type(kernel).__name__}_{key}"
     symbol, code = jit.compile_kernel(name, kernel.emit, host.vector_bytes())
