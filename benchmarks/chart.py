@@ -29,6 +29,8 @@ def draw(workloads, path):
     axes = figure.subplots()
     for place, (family, colour) in enumerate(COLOURS.items(), -1):
         own = {i: rows[name][family] for i, name in enumerate(names) if family in rows[name]}
+        if not own:
+            continue
         places = [i + place * BAR for i in own]
         bars = axes.barh(places, list(own.values()), BAR, color=colour, label=family)
         axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
@@ -38,7 +40,7 @@ def draw(workloads, path):
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title("Training steps a second, each library at its best", loc="left")
     axes.set_xlabel(f"Relative to the fastest peer, on {'; '.join(sorted(machines))}")
-    axes.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside right upper")
     with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})  # The same results give the same file.
 

@@ -74,7 +74,7 @@ def measure(scene, inputs, workload, cache, rounds):
 
 def main():
     workloads = find_workloads()
-    parser = racing.parser(__doc__, rounds=5, peers=False)
+    parser = racing.parser(__doc__, rounds=9, peers=False)
     chosen = {"choices": workloads, "metavar": "WORKLOAD"}
     parser.add_argument("--workloads", nargs="+", default=["mnist", "lenet"], **chosen)
     options = parser.parse_args()
