@@ -11,7 +11,7 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", max_examples=12, derandomize=True, **_COMMON)
 settings.register_profile("fuzz", max_examples=150, derandomize=False, print_blob=True, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
-os.environ["NUMFLOW_PLUGINS"] = "0"
+os.environ["NUMFLOW_PLUGINS"] = os.environ["NUMFLOW_PROGRESS"] = "0"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 
 

@@ -12,11 +12,13 @@ import numpy as np
 from hypothesis import settings
 
 import numflow as nf
+from numflow.backends.cpu import device as cpu_device
 from numflow.compiler.lower import Request
 from numflow.compiler.pipeline import compile_plan
 from numflow.graph.node import ancestors
 
 ROOT = Path(__file__).parent.parent
+cpu_device.THREADS_PER_CORE = 64  # So that a small machine tests every way to share the work.
 
 
 def examples(factor):

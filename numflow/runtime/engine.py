@@ -20,7 +20,7 @@ from numflow.graph.graph import Graph
 from numflow.graph.node import Node, ancestors, explain
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources, state
+from numflow.ops import sources, state, views
 from numflow.runtime import host
 from numflow.runtime.executable import Executable
 from numflow.runtime.recorder import Recorder, recording
@@ -285,6 +285,9 @@ class Engine:
         blame = functools.partial(explain, variable)
         self.device.add_state(variable.name, shape, variable.dtype, blame)
         value: Any = self._seed if variable is self.graph._seed_slot else variable._initial
+        is_fill = isinstance(value, Tensor) and value.op is views.BROADCAST_TO
+        if is_fill and (fill := value.inputs[0]).op is sources.CONSTANT and not fill.shape:
+            value = fill.attrs["value"]  # Such as an optimizer's zeros, which need no plan.
         if isinstance(value, Tensor):
             plan = compile_plan(Request(self.graph, (value,), dry=True))
             [value] = Executable(self.device, [(plan, 1)], (), ()).run(())

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -18,11 +19,13 @@ from llvmlite import ir
 from numflow.backends.base import Exit
 from numflow.backends.cpu import host
 from numflow.backends.cpu.code import WORD, Cell, Code
-from numflow.backends.cpu.values import UINT32, Value, call_external, llvm_type
+from numflow.backends.cpu.values import UINT32, Value, call_external, llvm_type, select
 from numflow.graph.dtypes import INT32, INT64
 
 _LINGER_NANOSECONDS = 1_000_000  # How long an idle helper watches its mailbox before it sleeps.
 _SPINS_BEFORE_YIELDING = 500
+_REVIEW_NANOSECONDS = 20_000_000  # How often a helper asks whether it has had a core to itself.
+_RESTS = 10_000, 900_000  # The shortest and the longest, in microseconds.
 _FLUSH_SUBNORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR. Arm has no slow case to avoid.
 
 
@@ -58,11 +61,12 @@ class Mailbox:
     """Positions in a helper's mailbox, which has cache lines to itself."""
 
     SHARE, BUSY, ASLEEP, PIPE = range(4)
+    WATCHED, RAN, REST = range(8, 11)  # The helper's own: see `_resting_when_crowded`.
     WORDS = 16
 
 
-def now(code: Code) -> Value:
-    space, clock = code.reserve(2 * WORD), code.constant(time.CLOCK_MONOTONIC, INT32)
+def now(code: Code, which: int = time.CLOCK_MONOTONIC) -> Value:
+    space, clock = code.reserve(2 * WORD), code.constant(which, INT32)
     pointer = code.pointer(space, llvm_type(INT64))
     call_external(code.builder, "clock_gettime", llvm_type(INT32), clock.ir, pointer)
     return code.load(space) * 10**9 + code.load(space + WORD)
@@ -125,6 +129,35 @@ def _fork(code: Code, mailboxes: Value, shares: Value, count: Value) -> None:
             _relax(code, spins)
 
 
+@contextlib.contextmanager
+def _resting_when_crowded(code: Code) -> Iterator[Callable[[Value], None]]:
+    """Gives a helper a function to call with the time, between shares.
+
+    A helper that loses its core in the middle of a share holds up the caller. So one that ran for
+    under two thirds of its time awake takes a rest, twice as long each time, and leaves its shares.
+    """
+    watched, ran, rest = (
+        code.table + position * WORD for position in (Mailbox.WATCHED, Mailbox.RAN, Mailbox.REST)
+    )
+    used = functools.partial(now, code, time.CLOCK_THREAD_CPUTIME_ID)
+    since, before = code.cell(now(code) - code.load(watched)), code.cell(used() - code.load(ran))
+
+    def review(at: Value) -> None:
+        with code.when(at - since.get() > _REVIEW_NANOSECONDS, likely=False):
+            is_crowded = (used() - before.get()) * 3 < (at - since.get()) * 2
+            longer = code.load(rest) * 2 + _RESTS[0]
+            longer = select(longer < _RESTS[1], longer, longer.like(_RESTS[1]))
+            code.store(rest, select(is_crowded, longer, code.load(rest) >> 1))
+            with code.when(is_crowded):
+                call_external(code.builder, "usleep", llvm_type(INT32), longer.astype(INT32).ir)
+            since.set(now(code))
+            before.set(used())
+
+    yield review
+    code.store(watched, now(code) - since.get())
+    code.store(ran, used() - before.get())
+
+
 class HelperKernel(NamedTuple):
     """Its table is a mailbox. It returns when it has been idle for a while."""
 
@@ -134,17 +167,23 @@ class HelperKernel(NamedTuple):
         post = code.table + Mailbox.SHARE * WORD
         spins, deadline = code.cell(0), code.cell(now(code) + self.linger)
         awake = code.cell(1)
-        with _flushing_subnormals(code), code.repeat_while(lambda: awake.get() != 0):
+        with (
+            _flushing_subnormals(code),
+            _resting_when_crowded(code) as review,
+            code.repeat_while(lambda: awake.get() != 0),
+        ):
             with code.when(code.load_acquire(post) != 0):
                 share = code.exchange(post, 0)
                 with code.when(share != 0):
                     _run_share(code, share)
                     code.store_release(code.table + Mailbox.BUSY * WORD, code.constant(0))
                 spins.set(0)
-                deadline.set(now(code) + self.linger)
+                review(at := now(code))
+                deadline.set(at + self.linger)
             _relax(code, spins)
             with code.when(spins.get() > _SPINS_BEFORE_YIELDING):
-                awake.set((now(code) < deadline.get()).astype(INT64))
+                review(at := now(code))
+                awake.set((at < deadline.get()).astype(INT64))
         code.store_release(code.table + Mailbox.ASLEEP * WORD, code.constant(1))
 
 

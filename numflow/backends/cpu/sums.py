@@ -33,7 +33,7 @@ _teams: weakref.WeakValueDictionary[int, Team] = weakref.WeakValueDictionary()
 
 def _native(kernel: kernels.Kernel) -> Any:
     """It drops the GIL, and takes its table as bytes, which ctypes passes faster than an int."""
-    return _Function(kernels.address(kernel))
+    return _Function(kernels.obtain(kernel))
 
 
 class _Sum:
@@ -60,7 +60,7 @@ def _forked(kernel: kernels.Kernel, table: bytes, shares: int, team: Team) -> An
     own = memoryview(table).cast("q")[2:].tolist()
     first, each = 4 + shares, 5 + len(own)
     words = (ctypes.c_int64 * (first + shares * each))()
-    base, function = ctypes.addressof(words), kernels.address(kernel)
+    base, function = ctypes.addressof(words), kernels.obtain(kernel)
     words[:4] = [team.claim_address, team.mailboxes.ctypes.data, base + 4 * WORD, shares]
     for share, at in enumerate(range(first, len(words), each)):
         words[4 + share] = base + at * WORD
