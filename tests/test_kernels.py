@@ -5,7 +5,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, compute, run_python
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_close, assert_identical, compute, examples, run_python
 
 import numflow as nf
 from numflow.backends.cpu import skipping
@@ -63,6 +65,27 @@ def test_blocked_matmul_in_every_layout(sizes, dtype, rng):
         return [x @ y + bias for x in (a, a_t.T) for y in (b, b_t.T, b_spread[:, ::2])]
 
     for result in compute(products, *arrays):
+        np.testing.assert_array_equal(result, a @ b + bias, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@settings(max_examples=examples(2))
+@given(
+    st.tuples(*[st.integers(1, 20) | st.integers(20, 200) | st.integers(500, 1200)] * 3),
+    st.tuples(*[st.sampled_from([0.05, 0.4, 1])] * 2),
+    st.integers(1, 3),
+)
+def test_products_of_any_size_and_density_are_exact(dtype, sizes, densities, threads):
+    (m, k, n), rng = sizes, np.random.default_rng(0)
+    a, b, bias = (
+        (rng.integers(-4, 5, shape) * (rng.random(shape) < density)).astype(dtype)
+        for shape, density in zip(((m, k), (k, n), n), (*densities, 1), strict=True)
+    )
+
+    def products(a, a_t, b_t, bias):
+        return [x @ y + bias for x in (a, a_t.T) for y in (nf.constant(b), b_t.T)]
+
+    for result in compute(products, a, a.T.copy(), b.T.copy(), bias, threads=threads):
         np.testing.assert_array_equal(result, a @ b + bias, strict=True)
 
 
@@ -133,6 +156,7 @@ def test_kernels_for_other_vector_widths(vector_bytes):
         rng = np.random.default_rng(0)
         for sizes in (130, 1030, 300), (9, 530, 10):
             test_kernels.test_blocked_matmul_in_every_layout(sizes, "float32", rng)
+        test_kernels.test_skipping_zeros_changes_no_bit((300, 600, 260), "float32", rng)
         job = support.classifier(dropout=0)
         with nf.Session(job.graph) as session:
             session.loop(job.train, 300)
@@ -141,7 +165,7 @@ def test_kernels_for_other_vector_widths(vector_bytes):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("sizes", [(70, 150, 131), (300, 1100, 64), (65, 33, 700), (700, 1100, 90)])
+@pytest.mark.parametrize("sizes", [(70, 150, 131), (65, 33, 700), (600, 1100, 90)])
 def test_skipping_zeros_changes_no_bit(sizes, dtype, rng):
     m, k, n = sizes
     a, b, bias = (rng.standard_normal(shape, dtype) for shape in ((m, k), (k, n), n))
