@@ -53,7 +53,7 @@ class SyncReplicas(Wrapper):
         if self._applied:
             complaint = "can be applied only once; make another for another loss"
             raise InvalidArgumentError(blaming("SyncReplicas", path)(complaint))
-        means = [(_placeholder_like(g, w), w) for g, w in pairs]
+        means = [(placeholder_like(g, w), w) for g, w in pairs]
         effects = self._optimizer._apply(means, advance_step)
         own = dict.fromkeys(x for mean, _ in means for x in tensors_of(mean))
         fed = (x for x in ancestors(effects) if isinstance(x, Tensor) and x.op is PLACEHOLDER)
@@ -78,7 +78,7 @@ class SyncReplicas(Wrapper):
         return [host.build(replicas.SYNC, graph, path, inputs, **attrs)]  # type: ignore[arg-type]
 
 
-def _placeholder_like(gradient: Gradient, w: Tensor) -> Gradient:
+def placeholder_like(gradient: Gradient, w: Tensor) -> Gradient:
     if isinstance(gradient, Tensor):
         return nf.placeholder(w.dtype, w.shape)
     indices, rows = nf.placeholder("int64", [None]), nf.placeholder(w.dtype, (None, *w.shape[1:]))

@@ -36,11 +36,19 @@ from numflow.runtime.executable import EndOfData
 
 _OUT_OF_DATA, _FAILED, _STOPPED = "ran out of data", "failed", "stopped"
 _RATE = "/lr_scale"  # Setting it makes no gradient stale.
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # Far from the small steps between seeds that people choose.
+SEED_STRIDE = 0x9E3779B97F4A7C15  # Far from the small steps between seeds that people choose.
 
 
 class PeersOutOfData(OutOfRangeError):
     """Training is over, because too many of the other workers have run out of data."""
+
+
+class Tally(host.Resource):
+    """What `ReplicaLogger` reads."""
+
+    def counts(self) -> tuple[int, int, int]:
+        """The gradients accepted and dropped in all, and this session's dropped ones."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +151,7 @@ class Group:
             self.next_round(self.shortage())
 
 
-class Worker(host.Resource):
+class Worker(Tally):
     """A session's part in a group. Callers hold the session's lock."""
 
     def __init__(self, replica: Replica, engine: Engine) -> None:
@@ -187,6 +195,9 @@ class Worker(host.Resource):
         self._engine.shared_updates += self._updates - self._counted
         self._counted = self._updates
         return is_fresh
+
+    def counts(self) -> tuple[int, int, int]:
+        return self.group.accepted, self.group.dropped, self.dropped
 
     def note_write(self, values: Mapping[Tensor, Any]) -> None:
         """What one session sets holds for all, unless it would undo updates it has not seen."""
@@ -309,7 +320,7 @@ class Worker(host.Resource):
         seeds.pop(self, None)
         seed = int(self._engine.device.read(slot.name))
         while seed in seeds.values():
-            seed = (seed + _SEED_STRIDE) & INT64_MAX
+            seed = (seed + SEED_STRIDE) & INT64_MAX
         seeds[self] = seed
         self._engine.store({slot: seed})
 

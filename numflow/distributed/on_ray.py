@@ -1,0 +1,118 @@
+"""Ray as a `Cluster`. It does the transport, the placement and the restarts."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import re
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from numflow.distributed.cluster import Ref
+from numflow.distributed.job import Job
+from numflow.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+
+_FOR_EVER = -1
+_COLOURS = re.compile(r"\x1b\[[0-9]*m")
+
+
+class Ray:
+    """`cpus` and `gpus` are what a worker reserves. A server reserves nothing."""
+
+    def __init__(self, cpus: float, gpus: float) -> None:
+        self._cpus, self._gpus = cpus, gpus
+
+    def spawn(self, kind: type, index: int, device: str | None) -> Any:
+        options: dict[str, Any] = {
+            "num_cpus": self._cpus if device else 0,
+            "num_gpus": self._gpus if device not in (None, "cpu") else 0,
+            "max_restarts": _FOR_EVER,
+            "scheduling_strategy": "DEFAULT" if device else "SPREAD",
+        }
+        return ray.remote(**options)(kind).remote(index)
+
+    def call(
+        self, actor: Any, method: str, *arguments: Any, results: int = 1, retries: bool = True
+    ) -> Any:
+        options = {"num_returns": results, "max_task_retries": _FOR_EVER if retries else 0}
+        return getattr(actor, method).options(**options).remote(*arguments)
+
+    def put(self, value: Any) -> Ref:
+        try:
+            return ray.put(value)
+        except TypeError as error:
+            message = f"build and worker_hooks must pickle, with all that they refer to. {error}"
+            raise InvalidArgumentError(message) from error
+
+    def wait(self, refs: Sequence[Ref], count: int, seconds: float | None) -> list[Ref]:
+        ready, _ = ray.wait(list(refs), num_returns=count, timeout=seconds, fetch_local=False)
+        return list(ready)
+
+    def get(self, ref: Ref) -> Any:
+        try:
+            return ray.get(ref)
+        except RayError as caught:
+            error: Any = caught
+        while isinstance(error, RayTaskError):  # They nest if it was an argument that failed.
+            error.cause.add_note(_COLOURS.sub("", str(error)))  # It is the remote traceback.
+            error = error.cause
+        if isinstance(error, _LOSSES):
+            raise UnavailableError(str(error))
+        raise error
+
+    def end(self, actor: Any) -> None:
+        ray.kill(actor)
+
+
+_LOSSES = (
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.ObjectLostError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.RayActorError,
+    ray.exceptions.WorkerCrashedError,
+)
+
+
+@contextlib.contextmanager
+def connected(address: str | None, job: Job) -> Iterator[Ray]:
+    """A connection that the caller made stays open, and only a cluster that starts here ends."""
+    if ray.is_initialized():
+        if address not in (None, "auto", current := ray.get_runtime_context().gcs_address):
+            raise InvalidArgumentError(
+                f"This process is connected to Ray at {current}, and so cannot use {address!r}."
+            )
+        yield Ray(job.threads, 1)
+        return
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Ray sets its own for good.
+            handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+            stack.callback(signal.signal, signal.SIGTERM, handler)
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        if address in (None, "local"):
+            yield _start(job)
+            return
+        try:
+            ray.init(address, logging_level=logging.WARNING)
+        except ConnectionError as error:
+            raise UnavailableError(f"Cannot connect to Ray at {address!r}: {error}") from error
+        yield Ray(job.threads, 1)
+
+
+def _start(job: Job) -> Ray:
+    """All workers fit on the one machine: they share its cores and its GPUs."""
+    if (mode := os.environ.get("RAY_AUTH_MODE", "token")).lower() != "token":
+        raise FailedPreconditionError(
+            f"RAY_AUTH_MODE is {mode!r}, which would let anyone who can reach this machine run "
+            "code on it. Unset it, or start Ray yourself."
+        )
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray.init("local", num_cpus=0, include_dashboard=False, logging_level=logging.WARNING)
+    gpus = ray.cluster_resources().get("GPU", 0)
+    return Ray(0, gpus and 1 / math.ceil(job.workers / gpus))

@@ -1,0 +1,292 @@
+"""The chief's side of training: it alone decides which workers count, so all servers agree.
+
+A round sends each idle worker an order. As reports come, the first `needed` workers' gradients go
+to the servers by reference. Once every server has them all, each is told to update.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.distributed.cluster import Cluster, Ref
+from numflow.distributed.job import Job, Parts, Position
+from numflow.distributed.server import Server
+from numflow.distributed.worker import Order, Report, Worker
+from numflow.errors import CancelledError, DeadlineExceededError, UnavailableError
+from numflow.graph.tensor import Tensor
+from numflow.hooks.logger import log
+from numflow.runtime.engine import Engine
+from numflow.runtime.replicas import Tally
+
+_LAST_WORDS_SECONDS = 5.0  # How long a failed job waits for its workers' `on_error`.
+_SHOWN_WORKERS = 5
+
+
+class Progress(Tally):
+    """The part of the chief's checkpoints that is about the workers."""
+
+    _opens_with_session = False
+
+    def __init__(self) -> None:
+        self.positions: list[Position] = []
+        self.accepted = self.dropped = 0
+
+    def _open(self, engine: Engine) -> Progress:
+        return Progress()
+
+    def counts(self) -> tuple[int, int, int]:
+        return self.accepted, self.dropped, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": 1, **vars(self)}
+
+    def load_state_dict(self, state: Mapping[str, Any], /) -> None:
+        self.positions = state["positions"]
+        self.accepted, self.dropped = state["accepted"], state["dropped"]
+
+
+@dataclass
+class _Seat:
+    """What the chief knows of a worker. It has at most one call under way.
+
+    Attributes:
+        refs: The results of that call, which is an order of the round `round`, or else its start.
+        version, constants: Those of the variables that it was last sent.
+        has_left: Its data has ended, or one of its hooks has stopped it.
+        is_lost: It could not be started.
+    """
+
+    index: int
+    actor: Any
+    position: Position = field(default_factory=dict)
+    refs: list[Ref] = field(default_factory=list)
+    round: int | None = None
+    version: int = -1
+    constants: Ref = None
+    has_left: bool = False
+    is_lost: bool = False
+    trouble: str = ""
+
+
+class Rounds:
+    """Between `push` and `pull` the servers have the variables of record, and else `engine` has."""
+
+    def __init__(self, cluster: Cluster, job: Job, parts: Parts) -> None:
+        self._cluster, self._job, self._parts = cluster, job, parts
+        self._servers: list[Any] = []
+        self._seats: list[_Seat] = []
+        self._synced: dict[Tensor, Array] = {}  # What the others had at the last push or pull.
+        self._number = self._loaded = self._version = self._previous = 0
+        self._news: list[Ref] = []  # What turns the previous version into this one.
+        self._whole: list[Ref] = []
+        self._values: dict[Tensor, Array] = {}  # The session's, at the last push.
+        self._constants: Ref = None
+        self.step = self._accepted = self._dropped = 0
+
+    def push(self, engine: Engine, progress: Progress) -> None:
+        """Hands over what the chief's hooks, or a checkpoint, have changed."""
+        cluster, parts = self._cluster, self._parts
+        if not self._servers:
+            self._spawn(bool(engine.guards))
+        synced, self._synced = self._synced, {}  # In case no pull follows.
+
+        def changed(variables: Iterable[Tensor]) -> bool:
+            values = {x: engine.device.read(x.name) for x in variables}
+            self._values |= values
+            return any(x not in synced or _differ(synced[x], values[x]) for x in values)
+
+        if changed(parts.constants):
+            self._constants = cluster.put({x.name: self._values[x] for x in parts.constants})
+        positions, own = progress.positions, parts.position(engine)
+        if len(positions) != len(self._seats) or positions[0]["counters"] != own["counters"]:
+            positions = [own] * len(self._seats)  # A new job, another team, or a rewind.
+        has_moved = positions != [seat.position for seat in self._seats]
+        if changed(x for shard in parts.shards for x in shard.state) or has_moved:
+            self._load(positions)
+        self.step, self._accepted, self._dropped = engine.step, progress.accepted, progress.dropped
+
+    def pull(self, progress: Progress) -> tuple[dict[Tensor, Array], Position]:
+        """The variables for the chief's session to store, and the position for it to take."""
+        graph, values = self._parts.graph, dict[Tensor, Array]()
+        for part in self._answers(self._tell("read", True)):
+            values |= {graph[name]: value for name, value in part.items()}
+        self._synced, self._values = self._values | values, {}
+        progress.positions = [seat.position for seat in self._seats]
+        progress.accepted, progress.dropped = self._accepted, self._dropped
+        return values | {graph.global_step: np.array(self.step)}, progress.positions[0]
+
+    def advance(self, feeds: dict[str, Array]) -> bool:
+        """Makes one update, unless too few workers have data left or want to go on."""
+        deadline = time.monotonic() + (self._job.timeout or math.inf)
+        while True:
+            reports, receipts = self._collect(feeds, deadline)
+            if len(reports) < self._job.needed:
+                return False
+            try:
+                answers = self._answers(receipts)
+                break
+            except UnavailableError:
+                self._answers(self._tell("check"))  # If they pass, gradients were lost on the way.
+        scale, limit = 1.0, self._parts.rule.clip_norm
+        if limit is not None:
+            squares = [x for answer in answers[-len(self._servers) :] for x in answer]
+            scale = limit / max(math.sqrt(math.fsum(squares)), limit)
+        self._news = self._tell("update", self._number, reports[min(reports)].rate, scale)
+        self._whole = [] if any(shard.rows for shard in self._parts.shards) else self._news
+        self._previous, self._version = self._version, self._number
+        self.step, self._accepted = self.step + 1, self._accepted + len(reports)
+        for index, report in reports.items():
+            self._seats[index].position = report.position
+        return True
+
+    def close(self, error: BaseException | None) -> None:
+        """Ends all actors. It waits for a worker only if that has hooks to tell."""
+        cluster, actors = self._cluster, [seat.actor for seat in self._seats] + self._servers
+        told = error and CancelledError(f"Training has failed with {error!r}.")
+        try:
+            refs = [cluster.call(actor, "close", told, retries=False) for actor in actors]
+            if self._job.worker_hooks and self._seats:
+                refs, seconds = refs[: len(self._seats)], self._job.timeout
+                ready = cluster.wait(refs, len(refs), _LAST_WORDS_SECONDS if error else seconds)
+                for seat, ref in zip(self._seats, refs, strict=True):
+                    if ref in ready and not error:
+                        with contextlib.suppress(UnavailableError):
+                            self._get(ref, f"worker {seat.index}")
+        finally:
+            self._seats, self._servers = [], []
+            for actor in actors:
+                cluster.end(actor)
+
+    def _spawn(self, is_guarded: bool) -> None:
+        cluster, self._sent_job = self._cluster, self._cluster.put(self._job)
+        self._greeting = self._sent_job, self._parts.signature(), is_guarded
+        for index in range(len(self._parts.shards)):
+            self._servers.append(cluster.spawn(Server, index, None))
+        for index in range(self._job.workers):
+            self._seats.append(_Seat(index, cluster.spawn(Worker, index, self._job.device)))
+            self._start(self._seats[-1])
+
+    def _start(self, seat: _Seat) -> None:
+        seat.refs = [self._cluster.call(seat.actor, "start", *self._greeting)]
+        seat.round, seat.version, seat.constants = None, -1, None
+
+    def _load(self, positions: Sequence[Position]) -> None:
+        self._number += 1
+        self._loaded = self._version = self._previous = self._number
+        self._news, self._whole = [], []
+        for seat, position in zip(self._seats, positions, strict=True):
+            seat.position, seat.has_left = position, False
+        loads = []
+        for server, shard in zip(self._servers, self._parts.shards, strict=True):
+            values = {x.name: self._values[x] for x in shard.state}
+            loads.append(self._cluster.call(server, "load", self._sent_job, self._version, values))
+        self._answers(loads)
+
+    def _collect(
+        self, feeds: dict[str, Array], deadline: float
+    ) -> tuple[dict[int, Report], list[Ref]]:
+        """A new round's reports, and the servers' receipts for their gradients."""
+        self._number += 1
+        job, reports, receipts = self._job, dict[int, Report](), list[Ref]()
+        held: dict[int, list[Ref]] = {}
+        while len(reports) < job.needed <= sum(not seat.has_left for seat in self._seats):
+            able = [seat for seat in self._seats if not (seat.has_left or seat.is_lost)]
+            if len(able) < job.needed:
+                raise CancelledError(f"Too few workers are left {self._counts(reports)}")
+            for seat in able:
+                if not seat.refs and seat.index not in reports:
+                    self._order(seat, feeds)
+            busy = {seat.refs[0]: seat for seat in self._seats if seat.refs}
+            left = deadline - time.monotonic()
+            ready = left > 0 and self._cluster.wait([*busy], 1, left if job.timeout else None)
+            if not ready:
+                raise DeadlineExceededError(
+                    f"Too few workers answered in {job.timeout:g} s {self._counts(reports)}"
+                )
+            seat = busy[ready[0]]
+            gradients = seat.refs[1:]
+            if report := self._hear(seat):
+                reports[seat.index], held[seat.index] = report, gradients
+            # With no backups they are added in the workers' order, so that results repeat exactly.
+            for index in sorted(held):
+                if job.needed < job.workers or index == len(reports) - len(held):
+                    for server, part in zip(self._servers, held.pop(index), strict=True):
+                        message = self._version, self._number, index, reports[index].weight, part
+                        receipts.append(self._cluster.call(server, "add", *message))
+        return reports, receipts
+
+    def _order(self, seat: _Seat, feeds: dict[str, Array]) -> None:
+        news = [] if seat.constants is self._constants else [self._constants]
+        if seat.version != self._version:
+            if seat.version != self._previous and not self._whole:
+                self._whole = self._tell("read", False)
+            news += self._news if seat.version == self._previous else self._whole
+        order, results = Order(self.step, seat.position, feeds), 1 + len(self._servers)
+        seat.refs = self._cluster.call(
+            seat.actor, "compute", order, *news, results=results, retries=False
+        )
+        seat.round, seat.version, seat.constants = self._number, self._version, self._constants
+
+    def _hear(self, seat: _Seat) -> Report | None:
+        """The worker's report, if it counts in this round."""
+        ref, seat.refs = seat.refs[0], []
+        try:
+            report: Report | None = self._get(ref, f"worker {seat.index}")
+        except UnavailableError as error:
+            seat.is_lost, seat.trouble = seat.round is None, str(error)
+            if not seat.is_lost:
+                self._start(seat)
+            self._answers(self._tell("check"))  # It may only have passed on a server's loss.
+            fate = "could not start" if seat.is_lost else "was lost, and will rejoin"
+            log(f"step {self.step}: worker {seat.index} {fate}: {seat.trouble.splitlines()[0]}")
+            return None
+        if seat.round is None or seat.round < self._loaded:
+            self._dropped += report is not None
+        elif report is None:
+            seat.has_left = True
+        elif seat.round == self._number:
+            return report
+        else:
+            seat.position, self._dropped = report.position, self._dropped + 1
+        return None
+
+    def _tell(self, method: str, *arguments: Any) -> list[Ref]:
+        return [self._cluster.call(x, method, self._version, *arguments) for x in self._servers]
+
+    def _answers(self, refs: list[Ref]) -> list[Any]:
+        """Of the servers."""
+        if len(self._cluster.wait(refs, len(refs), self._job.timeout)) < len(refs):
+            raise DeadlineExceededError(
+                f"A parameter server gave no answer in {self._job.timeout:g} s."
+            )
+        return [self._get(ref, "a parameter server") for ref in refs]
+
+    def _get(self, ref: Ref, who: str) -> Any:
+        try:
+            return self._cluster.get(ref)
+        except Exception as error:
+            error.add_note(f"  in {who}")
+            raise
+
+    def _counts(self, reports: Mapping[int, Report]) -> str:
+        lines = [
+            f"\n  Worker {seat.index} {'has not started' if seat.round is None else 'is busy'}."
+            + (seat.trouble and f" Its last failure: {seat.trouble}")
+            for seat in self._seats
+            if seat.refs or seat.is_lost
+        ]
+        counts = f"Gradients: {len(reports)} arrived, {self._job.needed} needed."
+        return f"at step {self.step}. {counts}{''.join(lines[:_SHOWN_WORKERS])}"
+
+
+def _differ(a: Array, b: Array) -> bool:
+    """In any bit, so that a NaN equals itself."""
+    return bool((a.view(f"u{a.itemsize}") != b.view(f"u{b.itemsize}")).any())

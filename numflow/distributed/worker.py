@@ -1,0 +1,117 @@
+"""A worker: a session that turns each order into gradients, and keeps nothing of value."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numflow as nf
+from numflow._arguments import INT64_MAX
+from numflow._memory import Array
+from numflow.compiler.lower import Request
+from numflow.distributed.job import Job, Parts, Position
+from numflow.distributed.server import News
+from numflow.errors import InvalidArgumentError, UnavailableError
+from numflow.hooks.saver import CheckpointSaver
+from numflow.ops import state
+from numflow.optimizers.optimizer import tensors_of
+from numflow.runtime.executable import EndOfData
+from numflow.runtime.replicas import SEED_STRIDE
+
+
+class Order(NamedTuple):
+    step: int
+    position: Position
+    feeds: dict[str, Array]
+
+
+class Report(NamedTuple):
+    """What the chief needs to know of some gradients. They go straight to the servers."""
+
+    weight: float
+    rate: float
+    position: Position
+
+
+class Worker:
+    def __init__(self, index: int) -> None:
+        self._index, self._is_open = index, False
+
+    def start(self, job: Job, signature: list[str], is_guarded: bool) -> None:
+        if self._is_open:
+            return
+        self._parts = parts = Parts(job, index := self._index)
+        for own, chiefs in zip(parts.signature(), signature, strict=False):
+            if own != chiefs:
+                raise InvalidArgumentError(
+                    f"build must give all workers one model, but worker {index} has {own} where "
+                    f"the chief has {chiefs}."
+                )
+        self._row_writers: dict[str, Request] = {}
+        with parts.graph as graph:
+            for shard in parts.shards:
+                for w, at in shard.rows.items():
+                    indices, rows = shard.update.feeds[at : at + 2]
+                    write = state.write_rows(w, indices, rows)
+                    self._row_writers[w.name] = Request(graph, (), (write,), (indices, rows))
+        self._gradients = {
+            w.name: tensors_of(gradient)
+            for shard in parts.shards
+            for w, gradient in shard.given.items()
+            if gradient is not None
+        }
+        hooks = job.worker_hooks(index) if job.worker_hooks else ()
+        if isinstance(hooks, list | tuple) and any(isinstance(x, CheckpointSaver) for x in hooks):
+            raise InvalidArgumentError(
+                "A worker does not have the optimizer's state. Put CheckpointSaver in hooks, not "
+                "in worker_hooks."
+            )
+        self._session = nf.MonitoredSession(
+            graph, hooks, plugins=False, device=job.device, threads=job.threads
+        )
+        if is_guarded:
+            nf.hooks.NanGuard().after_session_creation(self._session)
+        self._is_open = True
+
+    def compute(self, order: Order, *news: News) -> tuple[Any, ...]:
+        """A report, and the gradients for each server. All are `None` if it has no more to give."""
+        if not self._is_open:
+            raise UnavailableError("It has been restarted.")
+        parts, session, engine = self._parts, self._session, self._session._engine
+        with engine.lock:
+            has_gone_back = order.step < engine.step
+            for name, value in (item for part in news for item in part.items()):
+                self._take(name, value)
+            parts.go_to(engine, order.position)
+            engine.store({parts.graph.global_step: order.step})
+            if has_gone_back:  # As after any recovery.
+                session._roster.open(session._bare)
+            session._training.ended.clear()
+        nothing = (None,) * (1 + len(parts.shards))
+        if session.should_stop:
+            return nothing
+        before = {x: engine.device.read(x.name) for x in parts.changed}
+        try:
+            weight, rate, given = session.run(
+                (parts.weight, parts.rate, self._gradients), order.feeds, targets=parts.compute
+            )
+        except (EndOfData, StopIteration):
+            if session.should_stop:  # Else it was some other data than that of training.
+                return nothing
+            raise
+        given |= {x.name: [engine.device.read(x.name) - old] for x, old in before.items()}
+        engine.store(before)
+        gradients = ([x for w in shard.given for x in given[w.name]] for shard in parts.shards)
+        return Report(float(weight), float(rate), parts.position(engine)), *gradients
+
+    def close(self, error: BaseException | None) -> None:
+        if self._is_open:
+            self._session._finish(error)
+
+    def _take(self, name: str, value: Any) -> None:
+        engine = self._session._engine
+        if isinstance(value, tuple):
+            engine.run(self._row_writers[name], value)
+        elif name == engine.graph._seed_slot.name and self._index:
+            engine.device.write(name, (int(value) + self._index * SEED_STRIDE) & INT64_MAX)
+        else:
+            engine.device.write(name, value)
