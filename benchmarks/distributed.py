@@ -72,7 +72,7 @@ def pytorch_worker(rank, batch, store, pipe):
 
 @contextlib.contextmanager
 def pytorch(batch):
-    """Gives a function that runs steps, and returns the time of one and the last layer's weights."""
+    """Gives a function that runs steps, and returns one's time and the last layer's weights."""
     context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe() for _ in range(WORKERS)]
 
@@ -181,7 +181,7 @@ def project(compute, add, update, size, call):
             math.comb(workers, late) * chance**late * (1 - chance) ** (workers - late)
             for late in range(backups + 1)
         )
-        # A server sends the variables to all and then takes in gradients. The chief's calls overlap.
+        # A server sends the variables to all, then takes gradients. The chief's calls overlap.
         out, back = max(workers * wire, workers * call), needed * max(wire, add / 2, 2 * call)
         return out + compute * (on_time + SLOWDOWN * (1 - on_time)) + back + update / 2
 

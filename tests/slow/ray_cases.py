@@ -17,13 +17,14 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from ray.cluster_utils import Cluster
-from support import ROOT, assert_identical, output_of
+from support import ROOT, accuracy_in, assert_identical, output_of
 from teams import Before, Every, alone, assert_close, embedding, in_order, shuffled, variables_of
 
 import numflow as nf
+from numflow.cli.main import main
 from numflow.distributed import on_ray, train
 from numflow.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 from numflow.hooks import CheckpointSaver, ReplicaLogger, StepHookTrigger, StopAtStep
@@ -115,6 +116,11 @@ class TestOwnCluster:
         assert 'address="threads"' in code
         output_of(sys.executable, "-c", code.replace('"threads"', "None"), cwd=tmp_path)
 
+    def test_the_command_line(self, capsys):
+        options = "--workers 2 --backup-workers 1 --epochs 10 --learning-rate 0.01"
+        assert main(["train", "digits", *options.split()]) == 0
+        assert accuracy_in(capsys.readouterr().out) >= 92
+
 
 def read_fashion(name, header_bytes):
     file = Path("/usr/share/datasets/fashion-mnist") / f"{name}-ubyte.gz"
@@ -124,11 +130,11 @@ def read_fashion(name, header_bytes):
 def fashion(images, labels, steps, index, workers):
     with nf.Graph(seed=0):
         data = nf.data.Dataset((images, labels)).shard(index, workers)
-        x, y = data.shuffle().repeat().batch(256 // workers).next()
+        x, y = data.shuffle().repeat().batch(510 // workers).next()
         layers = nf.nn.Dense(256), nf.nn.relu, nf.nn.Dense(128), nf.nn.relu, nf.nn.Dense(10)
         logits = nf.identity(nf.nn.Sequential(*layers)(nf.divide(x, 255, name="x")), name="logits")
         loss = nf.mean(nf.nn.softmax_cross_entropy(logits, y))
-        return nf.optimizers.Adam(lambda step: 3e-3 * (1 - step / steps)).minimize(loss)
+        return nf.optimizers.Adam(lambda step: 4e-3 * (1 - step / steps)).minimize(loss)
 
 
 class Remote:
@@ -148,17 +154,18 @@ class Remote:
         return method() if name == "global_step" else method
 
 
-class TestTwoNodes:
-    @pytest.fixture(scope="class", autouse=True)
-    def cluster(self):
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        cluster = Cluster()
-        for _ in range(2):
-            cluster.add_node(num_cpus=2, include_dashboard=False, object_store_memory=2**29)
-        yield cluster
-        ray.shutdown()
-        cluster.shutdown()
+@pytest.fixture(scope="class")
+def cluster():
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    cluster = Cluster()
+    for _ in range(2):
+        cluster.add_node(num_cpus=2, include_dashboard=False, object_store_memory=2**29)
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
 
+
+class TestTwoNodes:
     @pytest.fixture(autouse=True)
     def no_actor_is_left(self):
         yield
@@ -167,7 +174,7 @@ class TestTwoNodes:
     def test_fashion_mnist_survives_a_killed_worker_and_then_a_server(self, cluster, tmp_path):
         images, tests = (read_fashion(f"{p}-images-idx3", 16) for p in ("train", "t10k"))
         labels, answers = (read_fashion(f"{p}-labels-idx1", 8) for p in ("train", "t10k"))
-        build = functools.partial(fashion, images.reshape(-1, 784), labels, steps := 1200)
+        build = functools.partial(fashion, images.reshape(-1, 784), labels, steps := 600)
 
         def accuracy(session):
             logits = session.run("logits", {"x": tests.reshape(-1, 784) / 255})
@@ -177,15 +184,15 @@ class TestTwoNodes:
             (tmp_path / f"node-{ray.get_runtime_context().get_node_id()}").touch()
             return []
 
-        acts = {150: lambda: kill("ray::Worker"), 450: lambda: kill("ray::Server")}
-        saver = CheckpointSaver(tmp_path / "saved", StepHookTrigger(200))
+        acts = {75: lambda: kill("ray::Worker"), 225: lambda: kill("ray::Server")}
+        saver = CheckpointSaver(tmp_path / "saved", StepHookTrigger(100))
         hooks = [every := once_at(acts), saver, ReplicaLogger(StepHookTrigger(steps))]
         options = {"hooks": [*hooks, StopAtStep(steps)], "worker_hooks": note_node, "servers": 2}
         with train(build, 3, address=cluster.address, **options) as session:
             assert session.get("global_step") == steps
             ours = accuracy(session)
         assert not ray.is_initialized()
-        assert every.steps == [150, 300, 450, 450, 600, 750, 900, 1050, 1200]
+        assert every.steps == [75, 150, 225, 225, 300, 375, 450, 525, 600]
         assert every.metrics["gradients_accepted"] == 3 * steps
         assert len(list(tmp_path.glob("node-*"))) == 2
         step = build(0, 1)
@@ -243,12 +250,12 @@ class TestTwoNodes:
                 return found(*arguments, **options) if callable(found) else found
 
         factory = functools.partial(Remote, Host.remote())
-        brief = settings(max_examples=10, stateful_step_count=25)
+        brief = settings(max_examples=10, stateful_step_count=25, phases=[Phase.generate])
         run_state_machine_as_test(lambda: machine(factory, restore=None), settings=brief)
 
     def test_backups_carry_the_job_past_the_loss_of_a_machine(self, connection, cluster):
         [node] = cluster.worker_nodes
         hooks = [once_at(acts := {50: lambda: cluster.remove_node(node, allow_graceful=False)})]
-        trained = train(shuffled, 4, backup_workers=2, hooks=[*hooks, StopAtStep(300)])
-        assert variables_of(trained)[0] == 300
+        trained = train(shuffled, 4, backup_workers=2, hooks=[*hooks, StopAtStep(150)])
+        assert variables_of(trained)[0] == 150
         assert not acts

@@ -23,5 +23,6 @@ def test_in_a_namespace(group):
     with tempfile.TemporaryDirectory() as home:  # For Ray's token, logs and sockets.
         own = {"HOME": home, "RAY_TMPDIR": home, "XDG_CACHE_HOME": platformdirs.user_cache_dir()}
         env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | own
+        env["RAY_worker_niceness"] = "0"  # At Ray's own 15, a busy machine starves them.
         env["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *sys.path])
         assert subprocess.run(command, cwd=ROOT, env=env, timeout=1800).returncode == 0
