@@ -7,9 +7,10 @@ import threading
 import time
 from concurrent.futures import Future
 
+import gpus
 import numpy as np
 import pytest
-from support import assert_identical
+from support import accuracy_in, assert_identical
 from teams import (
     FEATURES,
     LABELS,
@@ -26,6 +27,7 @@ from teams import (
 )
 
 import numflow as nf
+from numflow.cli.main import main
 from numflow.distributed import cluster, rounds
 from numflow.errors import (
     CancelledError,
@@ -38,6 +40,7 @@ from numflow.hooks import CheckpointSaver, ReplicaLogger, StepHookTrigger, StopA
 from numflow.optimizers import SGD, Accumulate, Adam, SyncReplicas
 
 train = functools.partial(nf.distributed.train, address="threads")
+device = gpus.fixture("simulator")
 
 
 @pytest.fixture(autouse=True)
@@ -129,6 +132,16 @@ def test_batch_statistics_are_the_weighted_mean_of_the_workers():
         [(at, mean)] = [x for x in enumerate(session.graph.variables) if "mean" in x[1].name]
         assert np.abs(session.get(mean)).max() > 0.01
         assert_close([session.get(mean)], [alone(build)[at]])
+
+
+def test_a_worker_on_cuda_takes_rows_and_whole_variables(device):
+    def build(index, workers):
+        with nf.Graph():
+            ids = nf.data.Dataset(np.array([2, 0, 2, 1, 0, 2])).batch(2).next()
+            table = nf.nn.Embedding(3, 2, sparse=True, weight_initializer=FEATURES[:3, :2])
+            return SGD(0.1).minimize(nf.sum(nf.square(table(ids) - nf.Variable(1.0))))
+
+    assert_close(variables_of(train(build, 1, device="cuda")), alone(build))
 
 
 def test_the_chiefs_hooks_see_what_they_would_in_one_session():
@@ -376,3 +389,18 @@ def test_sigterm_saves_the_step_that_was_reached(tmp_path, unbroken):
 def test_bad_arguments_are_named(options, complaint):
     with pytest.raises(InvalidArgumentError, match=complaint):
         train(**{"build": shuffled, "workers": 2} | options)
+
+
+def test_the_command_line_trains_on_workers_and_resumes(capsys, tmp_path):
+    def run(*more):
+        options = "train digits --workers 2 --address threads --learning-rate 0.01 --out"
+        return main([*options.split(), str(tmp_path), *more]), *capsys.readouterr()
+
+    assert "46 steps" in run("--epochs", "2")[1]
+    status, output, _ = run("--epochs", "6", "--backup-workers", "1")
+    assert (status, "Resuming at epoch 2." in output, "92 steps" in output) == (0, True, True)
+    assert accuracy_in(output) >= 90
+    assert "number of workers is 2 and not 3" in run("--workers", "3")[2]
+    for wrong in "--backup-workers=2", "--accumulate=2":
+        with pytest.raises(SystemExit, match="2"):
+            run(wrong)

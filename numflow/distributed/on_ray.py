@@ -102,6 +102,8 @@ def connected(address: str | None, job: Job) -> Iterator[Ray]:
             ray.init(address, logging_level=logging.WARNING)
         except ConnectionError as error:
             raise UnavailableError(f"Cannot connect to Ray at {address!r}: {error}") from error
+        except ValueError as error:
+            raise InvalidArgumentError(f"{address!r} is no address of Ray: {error}") from error
         yield Ray(job.threads, 1)
 
 

@@ -59,6 +59,7 @@ class _Seat:
 
     Attributes:
         refs: The results of that call, which is an order of the round `round`, or else its start.
+        counted: The last round in which its gradients were used.
         version, constants: Those of the variables that it was last sent.
         has_left: Its data has ended, or one of its hooks has stopped it.
         is_lost: It could not be started.
@@ -69,6 +70,7 @@ class _Seat:
     position: Position = field(default_factory=dict)
     refs: list[Ref] = field(default_factory=list)
     round: int | None = None
+    counted: int = 0
     version: int = -1
     constants: Ref = None
     has_left: bool = False
@@ -137,14 +139,15 @@ class Rounds:
                 self._answers(self._tell("check"))  # If they pass, gradients were lost on the way.
         scale, limit = 1.0, self._parts.rule.clip_norm
         if limit is not None:
-            squares = [x for answer in answers[-len(self._servers) :] for x in answer]
+            count = len(self._servers)  # A retry may have changed which gradients came last.
+            squares = [x for i in range(count) for x in max(answers[i::count], key=len)]
             scale = limit / max(math.sqrt(math.fsum(squares)), limit)
         self._news = self._tell("update", self._number, reports[min(reports)].rate, scale)
         self._whole = [] if any(shard.rows for shard in self._parts.shards) else self._news
         self._previous, self._version = self._version, self._number
         self.step, self._accepted = self.step + 1, self._accepted + len(reports)
         for index, report in reports.items():
-            self._seats[index].position = report.position
+            self._seats[index].position, self._seats[index].counted = report.position, self._number
         return True
 
     def close(self, error: BaseException | None) -> None:
@@ -197,24 +200,26 @@ class Rounds:
         self._number += 1
         job, reports, receipts = self._job, dict[int, Report](), list[Ref]()
         held: dict[int, list[Ref]] = {}
-        while len(reports) < job.needed <= sum(not seat.has_left for seat in self._seats):
-            able = [seat for seat in self._seats if not (seat.has_left or seat.is_lost)]
+        # Of equally fast workers the last to be asked is late, so that must not always be the same.
+        seats = sorted(self._seats, key=lambda seat: seat.counted)
+        while late := self._next_to_answer(seats, 0):
+            self._hear(late)
+        while len(reports) < job.needed <= sum(not seat.has_left for seat in seats):
+            able = [seat for seat in seats if not (seat.has_left or seat.is_lost)]
             if len(able) < job.needed:
                 raise CancelledError(f"Too few workers are left {self._counts(reports)}")
             for seat in able:
                 if not seat.refs and seat.index not in reports:
                     self._order(seat, feeds)
-            busy = {seat.refs[0]: seat for seat in self._seats if seat.refs}
             left = deadline - time.monotonic()
-            ready = left > 0 and self._cluster.wait([*busy], 1, left if job.timeout else None)
-            if not ready:
+            first = left > 0 and self._next_to_answer(seats, left if job.timeout else None)
+            if not first:
                 raise DeadlineExceededError(
                     f"Too few workers answered in {job.timeout:g} s {self._counts(reports)}"
                 )
-            seat = busy[ready[0]]
-            gradients = seat.refs[1:]
-            if report := self._hear(seat):
-                reports[seat.index], held[seat.index] = report, gradients
+            gradients = first.refs[1:]
+            if report := self._hear(first):
+                reports[first.index], held[first.index] = report, gradients
             # With no backups they are added in the workers' order, so that results repeat exactly.
             for index in sorted(held):
                 if job.needed < job.workers or index == len(reports) - len(held):
@@ -222,6 +227,11 @@ class Rounds:
                         message = self._version, self._number, index, reports[index].weight, part
                         receipts.append(self._cluster.call(server, "add", *message))
         return reports, receipts
+
+    def _next_to_answer(self, seats: list[_Seat], seconds: float | None) -> _Seat | None:
+        busy = {seat.refs[0]: seat for seat in seats if seat.refs}
+        ready = busy and self._cluster.wait([*busy], 1, seconds)
+        return busy[ready[0]] if ready else None
 
     def _order(self, seat: _Seat, feeds: dict[str, Array]) -> None:
         news = [] if seat.constants is self._constants else [self._constants]
