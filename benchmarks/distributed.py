@@ -127,12 +127,12 @@ def race(model, peer, rounds, delay):
 
     class Turns(nf.hooks.TriggeredHook):
         def on_trigger(self, step, elapsed, run_result, session):
-            now = np.array([time.perf_counter(), time.process_time()])
+            now = np.array([time.perf_counter(), time.thread_time()])
             theirs, _ = peer(SLOW_TURN if delay else TURN, delay)
             if elapsed:  # The first turn warms both up.
                 ours, chief = (now - self.start) / TURN
                 times.append((ours, theirs, chief))
-            self.start = np.array([time.perf_counter(), time.process_time()])
+            self.start = np.array([time.perf_counter(), time.thread_time()])
 
     times, trigger = [], nf.hooks.StepHookTrigger(TURN)
     hooks = [Turns(trigger), nf.hooks.StopAtStep((rounds + 1) * TURN)]

@@ -8,9 +8,11 @@ import math
 import os
 import re
 import signal
+import socket
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -99,8 +101,10 @@ def connected(address: str | None, job: Job) -> Iterator[Ray]:
             yield _start(job)
             return
         try:
+            if (url := urlsplit(f"//{address}")).port:  # Ray would keep trying for 13 minutes.
+                socket.create_connection((url.hostname, url.port), job.timeout).close()
             ray.init(address, logging_level=logging.WARNING)
-        except ConnectionError as error:
+        except OSError as error:
             raise UnavailableError(f"Cannot connect to Ray at {address!r}: {error}") from error
         except ValueError as error:
             raise InvalidArgumentError(f"{address!r} is no address of Ray: {error}") from error

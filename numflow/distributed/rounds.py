@@ -288,7 +288,7 @@ class Rounds:
 
     def _counts(self, reports: Mapping[int, Report]) -> str:
         lines = [
-            f"\n  Worker {seat.index} {'has not started' if seat.round is None else 'is busy'}."
+            f" Worker {seat.index} {'has not started' if seat.round is None else 'is busy'}."
             + (seat.trouble and f" Its last failure: {seat.trouble}")
             for seat in self._seats
             if seat.refs or seat.is_lost

@@ -26,7 +26,12 @@ from teams import Before, Every, alone, assert_close, embedding, in_order, shuff
 import numflow as nf
 from numflow.cli.main import main
 from numflow.distributed import on_ray, train
-from numflow.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
+from numflow.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
 from numflow.hooks import CheckpointSaver, ReplicaLogger, StepHookTrigger, StopAtStep
 from numflow.testing import AccumulatorMachine, SparseAccumulatorMachine
 
@@ -50,7 +55,7 @@ def processes(title=""):
 
 
 def until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120  # Ray's agents outlive a killed chief for a while.
     while not condition():
         assert time.monotonic() < deadline, [process.cmdline() for process in processes()]
         time.sleep(0.1)
@@ -102,6 +107,21 @@ class TestOwnCluster:
         monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
         with pytest.raises(FailedPreconditionError, match="RAY_AUTH_MODE"):
             train(in_order, 1)
+
+    def test_a_wrong_address_is_an_error_at_once(self):
+        with socket.socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            with pytest.raises(UnavailableError, match="refused"):
+                train(in_order, 1, address=f"127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(InvalidArgumentError, match="no address"):
+            train(in_order, 1, address="127.0.0.1:port")
+
+    def test_it_ends_with_a_chief_that_is_killed(self):
+        code = (
+            "import os, numflow, teams; kill = teams.Every(3, lambda *_: os.kill(os.getpid(), 9));"
+            "numflow.distributed.train(teams.shuffled, 1, hooks=[kill])"
+        )
+        assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
 
     def test_ctrl_c_ends_it(self):
         interrupt = threading.Timer(
