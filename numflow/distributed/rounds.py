@@ -256,7 +256,7 @@ class Rounds:
                 self._start(seat)
             self._answers(self._tell("check"))  # It may only have passed on a server's loss.
             fate = "could not start" if seat.is_lost else "was lost, and will rejoin"
-            log(f"step {self.step}: worker {seat.index} {fate}: {seat.trouble.splitlines()[0]}")
+            log(f"step {self.step}: worker {seat.index} {fate}: {error}".splitlines()[0])
             return None
         if seat.round is None or seat.round < self._loaded:
             self._dropped += report is not None
