@@ -13,6 +13,7 @@ import pytest
 from tables import HEADER, changed, idx, plants, read, text_of, write
 
 from numflow.cli.tables import arrays, delimited, features, stored
+from numflow.cli.tables.files import open_table
 from numflow.errors import NumflowError
 
 TABLE = plants()
@@ -162,6 +163,8 @@ REFUSED = {
     "row 9, .*'inf' is too large": changed(TABLE, "weight", "inf", [9]),
     "row 9, .*'2024-02-31' is not a date": changed(TABLE, "day", "2024-02-31", [9]),
     "row 82 has 7 cells, and the header has 8": [*TABLE, TABLE[1][1:]],
+    "row 82 repeats the header": TABLE + TABLE,
+    "row 2, .*'unknown' is not": changed(TABLE, "weight", "unknown", range(2, 50)),
     "row 82 has 9 cells": [*TABLE, [*TABLE[1], ""]],
     "row 82, .* totals": [*TABLE, ["Total", "5000.5", "", "", "", "", "", "moss"]],
     "row 80: a quote is not closed": "".join(
@@ -212,6 +215,13 @@ def test_typed_formats_read_as_csv_does(load):
     assert "another number of rows: 'version', 'x_test'" in examples.notes[1]
 
 
+def test_one_column_does_not_stand_in_for_two(tmp_path):
+    with open_table(write(tmp_path / "t", "x_1,y\n1,2\n"), ["x_1"]) as table:
+        assert table.find_each(["Y", "x1"]) == {"Y": 1, "x1": 0}
+        with pytest.raises(NumflowError, match="one column for 'x1', 'x_1'"):
+            table.find_each(["x1", "x_1"])
+
+
 def test_the_size_of_chunks_changes_nothing(load, monkeypatch, rng):
     x = rng.normal(5, [1, 100, 0], (80, 3))
     files = SAME["empty rows"], npz(x=x, kind=x[:, 0] > 5), npz(x=x.T.copy().T, kind=x[:, 0] > 5)
@@ -249,7 +259,7 @@ def test_idx_labels_are_found_by_name_or_given(tmp_path, rng):
     ("labels", "flags", "classes"),
     [
         (["10", "2", "1.0"], [], ["1.0", "2", "10"]),
-        (["01", "02", "1"], [], ["01", "02", "1"]),
+        (["01", "02", "1"], [], ["1", "01", "02"]),
         (["0.50", "1.5"], [], ["0.50", "1.5"]),
         (["1.1", "1.10", "2.5"], ["--task", "classification"], ["1.1", "1.10", "2.5"]),
         (["1.1", "1.2", "2.5"], [], []),
