@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from numflow import data, errors, hooks, nn, optimizers, random, timeline
+from numflow import data, distributed, errors, hooks, nn, optimizers, random, timeline
 from numflow.functions import function, grad, value_and_grad
 from numflow.graph.autodiff import gradients
 from numflow.graph.graph import Graph
@@ -135,6 +135,7 @@ __all__ = [
     "custom_op",
     "cycle",
     "data",
+    "distributed",
     "divide",
     "einsum",
     "equal",

@@ -120,6 +120,11 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     add("--hook", **hooks, help="one that `numflow plugins` lists; can be repeated")
     _add_device(group)
 
+    add = train.add_argument_group("many machines").add_argument
+    add("--workers", type=_positive, metavar="N", help="train on Ray, each on a batch of its own")
+    add("--backup-workers", type=_whole, default=0, metavar="B", help="of them, not waited for")
+    add("--address", help="of a Ray cluster, or the word threads (default: start Ray here)")
+
 
 def _settle_train(train: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     """`data` becomes a path, or `None` for the digits."""
@@ -130,6 +135,12 @@ def _settle_train(train: argparse.ArgumentParser, options: argparse.Namespace) -
     for name in "task", "ignore", "numeric", "categorical", "missing", "date_format", "decimal":
         if is_digits and getattr(options, name):
             train.error(f"--{name.replace('_', '-')} is for a file, not for digits")
+    if not options.workers and (options.backup_workers or options.address):
+        train.error("--backup-workers and --address need --workers N")
+    if options.workers and options.backup_workers >= options.workers:
+        train.error("--backup-workers counts among --workers, and must be fewer")
+    if options.workers and options.accumulate > 1:
+        train.error("--accumulate does not go with --workers; raise --batch-size")
     if options.model == "linear":
         if options.hidden:
             train.error("--model linear has no --hidden layers")

@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import numflow as nf
 from numflow import _files
 from numflow._memory import Array
-from numflow.cli import digits, network, progress, run_folder
+from numflow.cli import digits, network, progress, run_folder, workers
 from numflow.cli.network import Recipe
 from numflow.cli.tables import examples as from_file
 from numflow.cli.tables.cells import Spelling
@@ -39,7 +39,8 @@ class Result(NamedTuple):
 
 def train(options: Namespace) -> None:
     # What can be refused without the data is, since reading that may take a while.
-    nf.Session(nf.Graph(), device=options.device, threads=options.threads).close()
+    if not options.address:  # Else the device is another machine's.
+        nf.Session(nf.Graph(), device=options.device, threads=options.threads).close()
     hooks = [nf.hooks.create(name, **settings) for name, settings in options.hook]
     if options.out:
         from numflow.cli import plot
@@ -50,6 +51,7 @@ def train(options: Namespace) -> None:
     with contextlib.ExitStack() as stack:
         if options.out:
             identity = dataclasses.asdict(recipe) | {"early_stopping": options.patience > 0}
+            identity["number_of_workers"] = options.workers or 1  # It sets an epoch's steps.
             target, data = examples.preprocessing.target.name, examples.fingerprint()
             stack.enter_context(run_folder.claim(options.out, identity, target, data))
         if not hooks:  # Ours would log, in their terms, what is printed here in the user's.
@@ -131,7 +133,7 @@ def _plan(recipe: Recipe, examples: Examples) -> list[str]:
 def _fit(
     options: Namespace, recipe: Recipe, examples: Examples, extra: list[Any], trivial: float
 ) -> Result:
-    training = network.build(recipe, examples)
+    training = network.build(recipe, examples, 0, options.workers or 1)
     per_epoch = training.steps_per_epoch
     steps, each_epoch = options.epochs * per_epoch, nf.hooks.StepHookTrigger(per_epoch)
     display = Progress(*Progress.get_default_columns(), MofNCompleteColumn())
@@ -155,10 +157,14 @@ def _fit(
         folder = options.out / run_folder.CHECKPOINTS
         hooks.append(nf.hooks.CheckpointSaver(folder, nf.hooks.TimeHookTrigger(_SAVE_SECONDS), 2))
     start, settings = time.perf_counter(), {"device": options.device, "threads": options.threads}
-    with display, nf.MonitoredSession(training.graph, hooks, **settings) as session:
-        if first := int(session.get(training.graph.global_step)):
-            display.console.print(f"Resuming at epoch {first / per_epoch:g}.", highlight=False)
-        done = session.loop(training.train)
+    if options.workers:
+        with display:
+            done = workers.fit(options, recipe, examples, training, hooks, display.console)
+    else:
+        with display, nf.MonitoredSession(training.graph, hooks, **settings) as session:
+            if first := int(session.get(training.graph.global_step)):
+                display.console.print(f"Resuming at epoch {first / per_epoch:g}.", highlight=False)
+            done = session.loop(training.train)
     weights, last = final.values
     if not curves.points:
         raise nf.errors.FailedPreconditionError("A hook stopped the run before its first step.")

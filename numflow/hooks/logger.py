@@ -16,7 +16,7 @@ from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
 from numflow.runtime import requests
-from numflow.runtime.replicas import Replica, Worker
+from numflow.runtime.replicas import Replica, Tally
 from numflow.runtime.session import Session
 
 _EDGE = 3  # How many entries are shown at each end of a long axis.
@@ -143,17 +143,14 @@ class ReplicaLogger(TriggeredHook):
         super().__init__(trigger, trigger_at_end)
 
     def begin(self, graph: Graph) -> None:
-        if not any(isinstance(declared, Replica) for declared in graph._resources.values()):
+        if not any(isinstance(x, Replica | Tally) for x in graph._resources.values()):
             raise FailedPreconditionError("ReplicaLogger needs a graph that uses SyncReplicas.")
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
-        workers = [x for x in session._engine.resources.values() if isinstance(x, Worker)]
-        counts = {
-            "gradients_accepted": sum(worker.group.accepted for worker in workers),
-            "gradients_dropped": sum(worker.group.dropped for worker in workers),
-            "own_gradients_dropped": sum(worker.dropped for worker in workers),
-        }
+        tallies = [x.counts() for x in session._engine.resources.values() if isinstance(x, Tally)]
+        names = "gradients_accepted", "gradients_dropped", "own_gradients_dropped"
+        counts = {name: sum(tally[i] for tally in tallies) for i, name in enumerate(names)}
         log(f"step {step}: {one_line(counts)}")
         session.report(counts)
