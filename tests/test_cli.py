@@ -6,6 +6,7 @@ import sys
 import pytest
 from support import accuracy_in
 
+from numflow.cli import arguments
 from numflow.cli.main import main
 
 
@@ -41,3 +42,9 @@ def test_a_missing_extra_is_named(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
     assert main(["train", "digits"]) == 1
     assert "[cli]" in capsys.readouterr().err
+
+
+def test_abbreviations_of_the_first_flags_still_work():
+    options = arguments.parse(["train", "digits", "--e=2", "--ba", "3", "--t", "1", "--de", "cuda"])
+    found = options.epochs, options.batch_size, options.threads, options.device
+    assert found == (2, 3, 1, "cuda")

@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_close, assert_identical, compute, examples, run_python
 
@@ -69,7 +69,7 @@ def test_blocked_matmul_in_every_layout(sizes, dtype, rng):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@settings(max_examples=examples(2))
+@examples(2)
 @given(
     st.tuples(*[st.integers(1, 20) | st.integers(20, 200) | st.integers(500, 1200)] * 3),
     st.tuples(*[st.sampled_from([0.05, 0.4, 1])] * 2),

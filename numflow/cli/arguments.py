@@ -7,6 +7,7 @@ import ast
 import codecs
 import importlib.metadata
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _DEFAULTS: dict[str, tuple[Any, Any]] = {
     "hidden": ([256, 128], [128]),
     "patience": (10, 0),
 }
+_FIRST_FLAGS = "--batch-size", "--device", "--epochs", "--help", "--threads"
 _MOST_LAYERS, _MOST_UNITS = 32, 16_384
 
 
@@ -120,6 +122,11 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     add("--hook", **hooks, help="one that `numflow plugins` lists; can be repeated")
     _add_device(group)
 
+    add = train.add_argument_group("many machines").add_argument
+    add("--workers", type=_positive, metavar="N", help="train on Ray, each on a batch of its own")
+    add("--backup-workers", type=_whole, default=0, metavar="B", help="of them, not waited for")
+    add("--address", help="of a Ray cluster, or the word threads (default: start Ray here)")
+
 
 def _settle_train(train: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     """`data` becomes a path, or `None` for the digits."""
@@ -130,6 +137,12 @@ def _settle_train(train: argparse.ArgumentParser, options: argparse.Namespace) -
     for name in "task", "ignore", "numeric", "categorical", "missing", "date_format", "decimal":
         if is_digits and getattr(options, name):
             train.error(f"--{name.replace('_', '-')} is for a file, not for digits")
+    if not options.workers and (options.backup_workers or options.address):
+        train.error("--backup-workers and --address need --workers N")
+    if options.workers and options.backup_workers >= options.workers:
+        train.error("--backup-workers counts among --workers, and must be fewer")
+    if options.workers and options.accumulate > 1:
+        train.error("--accumulate does not go with --workers; raise --batch-size")
     if options.model == "linear":
         if options.hidden:
             train.error("--model linear has no --hidden layers")
@@ -137,6 +150,19 @@ def _settle_train(train: argparse.ArgumentParser, options: argparse.Namespace) -
     for name, defaults in _DEFAULTS.items():
         if getattr(options, name) is None:
             setattr(options, name, defaults[is_digits])
+
+
+def _spelled_out(words: Sequence[str]) -> list[str]:
+    """The first flags of `train` keep their abbreviations, which later flags made ambiguous."""
+    if not words or words[0] != "train":
+        return list(words)
+
+    def whole(word: str) -> str:
+        start, equals, value = word.partition("=")
+        fitting = (flag for flag in _FIRST_FLAGS if len(start) > 2 and flag.startswith(start))
+        return next(fitting, start) + equals + value
+
+    return list(map(whole, words))
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -174,7 +200,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--chrome", type=Path, metavar="OUT", help="write JSON for Perfetto")
     add("--html", type=Path, metavar="OUT", help="write a page that works offline")
 
-    options = parser.parse_args(argv)
+    options = parser.parse_args(_spelled_out(sys.argv[1:] if argv is None else argv))
     if options.command == "train":
         _settle_train(train, options)
     return options
