@@ -87,6 +87,6 @@ class DividingByNumRequired:
 )
 def test_a_fault_fails_the_machine(machine, kind, fault, symptom):
     faulty = type("Faulty", (fault, kind), {})
-    unshrunk = settings(max_examples=100, phases=[Phase.generate], report_multiple_bugs=False)
+    unshrunk = settings(max_examples=600, phases=[Phase.generate], report_multiple_bugs=False)
     with pytest.raises(AssertionError, match=symptom):
         run_state_machine_as_test(lambda: machine(faulty, restore=None), settings=unshrunk)

@@ -168,6 +168,7 @@ def test_closing_stopping_and_ctrl_c_end_only_their_own_waits(graph, pool):
 
     def interrupt():
         until_waiting(b, total)
+        time.sleep(0.1)  # Python misses a signal that comes just as a thread begins to block.
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
