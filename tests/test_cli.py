@@ -30,10 +30,12 @@ def test_a_failure_is_one_line(capsys, option, cause):
     assert cause in line
 
 
-@pytest.mark.parametrize("arguments", [[], ["train", "cats"], ["train", "digits", "--epochs", "0"]])
+@pytest.mark.parametrize(
+    "arguments", ["", "train cats", "train digits --epochs 0", "train digits --accumulate 10001"]
+)
 def test_bad_arguments_give_the_usage(capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
-        main(arguments)
+        main(arguments.split())
     assert "usage: numflow" in capsys.readouterr().err
 
 

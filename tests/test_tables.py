@@ -59,6 +59,14 @@ def test_it_says_how_each_column_is_used(load):
     ]
 
 
+def test_years_are_not_an_identifier_though_they_count_the_rows(load):
+    counted = [["Year", "line", "kind"], *([1900 + i, i, i % 2] for i in range(80))]
+    assert load(counted).notes[1:] == [
+        "  'Year': number, standardised",
+        "  'line': left out: identifier",
+    ]
+
+
 def test_flags_overrule_what_was_inferred(load):
     flags = "--numeric", "id", "--numeric", "ZIP", "--ignore", "day", "--categorical", "size_cm"
     chosen = load(TABLE, *flags).preprocessing
@@ -187,6 +195,7 @@ REFUSED = {
     "Columns 2 and 3 .* both named": TEXT.replace("Size (cm)", "weight"),
     "no column 'kind'; did you mean 'kinds'": TEXT.replace("kind", "kinds"),
     "no column 'kind'; its header names '100'": TABLE[1:],
+    "spaces do not separate columns": "x kind\n1 a\n2 b\n",
     "only one class, 'moss'": changed(TABLE, "kind", "moss"),
     "missing in every row": changed(TABLE, "kind", ""),
     "no rows": TABLE[:1],

@@ -18,7 +18,7 @@ _DEFAULTS: dict[str, tuple[Any, Any]] = {
     "patience": (10, 0),
 }
 _FIRST_FLAGS = "--batch-size", "--device", "--epochs", "--help", "--threads"
-_MOST_LAYERS, _MOST_UNITS = 32, 16_384
+_MOST_LAYERS, _MOST_UNITS, _MOST_ACCUMULATED = 32, 16_384, 10_000
 
 
 def _whole(text: str) -> int:
@@ -31,6 +31,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
     return int(text)
+
+
+def _window(text: str) -> int:
+    if (batches := _positive(text)) > _MOST_ACCUMULATED:
+        raise argparse.ArgumentTypeError(f"the limit is {_MOST_ACCUMULATED:,} batches")
+    return batches
 
 
 def _share(text: str) -> float:
@@ -114,7 +120,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     add("--optimizer", type=str.lower, choices=optimizers, default="adam", help="(default: adam)")
     add("--learning-rate", type=float, help="(default: 0.001; 0.01 for linear, adagrad and sgd)")
     add("--batch-size", type=_positive, help="(default: 32, or 128 from 10,000 training rows)")
-    add("--accumulate", type=_positive, default=1, metavar="N", help="batches in an update")
+    add("--accumulate", type=_window, default=1, metavar="N", help="batches in an update")
     add("--epochs", type=_positive, default=100, help="the most passes (default: 100)")
     add("--patience", type=_whole, help="epochs with no gain that end it; 0: never (default: 10)")
     add("--seed", type=int, default=0, help="for the split, weights, order and dropout")

@@ -18,6 +18,7 @@ MAX_CATEGORIES = 10_000
 _ADVICE = ", or name the column in --categorical or --ignore"
 _ID_NAME = r"(?i:(^|[\W_])(id|index|key)$|^id[\W_])|[a-z](Id|ID)$"
 _CODE_NAME = r"(?i:(^|[\W_])(id|zip|(zip|post|postal)?code)$|^id[\W_])|[a-z](Id|ID|Code)$"
+_TIME_NAME = r"(?i:(^|[\W_])(age|year|month|week|day|hour|time)s?$)"
 _PANDAS_INDEX = r"Unnamed: 0(\.\d+)*|__index_level_\d+__"
 
 
@@ -54,6 +55,8 @@ def _is_identifier(name: str, values: Array) -> bool:
         return True
     if re.search(_ID_NAME, name):
         return len(np.unique(values)) == len(values) and not np.isnan(values).any()
+    if re.search(_TIME_NAME, name):  # A table may have one row for each year.
+        return False
     return len(values) > cells.FEW and bool((np.diff(values) == 1).all())
 
 

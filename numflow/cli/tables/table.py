@@ -62,7 +62,9 @@ class Table:
                     )
                 return places[0]
         known = {fold(other): other for other in self.names}
-        if near := difflib.get_close_matches(fold(name), known, 1):
+        if len(known) == 1 and fold(name) in next(iter(known)).split():
+            advice = "spaces do not separate columns, so save it with commas or tabs."
+        elif near := difflib.get_close_matches(fold(name), known, 1):
             advice = f"did you mean {quoted(known[near[0]])}?"
         else:
             advice = f"its header names {listing(self.names)}."
