@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -86,6 +87,18 @@ def test_an_assistant_stops_when_its_parent_is_gone(started, monkeypatch, tmp_pa
         patch.setattr(os, "getpid", os.getppid)
         process = assistants._start([NestKernel()], tmp_path)
     assert (process.wait(150), list(tmp_path.iterdir())) == (0, [])
+
+
+def test_each_helper_starts_once_when_only_its_own_kernel_is_missing(started, monkeypatch):
+    monkeypatch.setattr(host, "cores", lambda: 4)
+    with nf.Graph() as graph:
+        x = nf.placeholder("float32", [600, 600])
+        y = nf.exp(x)
+    for threads in 1, 4:
+        before = set(threading.enumerate())
+        with nf.Session(graph, threads=threads) as session:
+            session.run(y, {x: np.zeros(x.shape)})
+            assert len(set(threading.enumerate()) - before) == threads - 1
 
 
 class Terminal(io.StringIO):

@@ -29,8 +29,10 @@ class Team:
         self.close = weakref.finalize(self, _dismiss, self._pipes, self._closing)
 
     def muster(self, helpers: int) -> None:
+        if helpers <= len(self._pipes):
+            return
+        serve = kernels.function(HelperKernel())  # It may start a rehearsal, which musters too.
         for mailbox in self.mailboxes[len(self._pipes) : helpers]:
-            serve = kernels.function(HelperKernel())
             read, write = os.pipe()
             arguments = serve, mailbox, read, self._closing
             threading.Thread(target=_help, args=arguments, name="numflow", daemon=True).start()
