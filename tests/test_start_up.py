@@ -143,15 +143,17 @@ def test_a_long_wait_is_explained_unless_standard_error_is_gone(started, monkeyp
 def test_the_cache_drops_what_was_used_longest_ago_and_no_other_file(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(cache, *limit)
     keys = [digit * 40 for digit in "123450"]
-    for name in "notes.txt", f"{keys[0]}abc.part":
-        (tmp_path / name).touch()
+    others = {"notes.txt", "a" * 40, f"{'a' * 40}_1.part"}  # Other tools name files by SHA-1 too.
+    for name in *others, f"{keys[0]}.numflow-abc.part":
+        (tmp_path / name).write_bytes(bytes(1000))
         os.utime(tmp_path / name, (0, 0))
     for age, key in enumerate(keys[:-1], 1):
         cache.write(tmp_path, key, bytes(1000))
-        os.utime(tmp_path / key, (age, age))
+        os.utime(tmp_path / f"{key}.numflow", (age, age))
     assert cache.read(tmp_path, keys[0])
     cache.write(tmp_path, keys[-1], bytes(1000))
-    assert set(os.listdir(tmp_path)) == {"notes.txt", keys[0], keys[-2], keys[-1]}
+    kept = {f"{key}.numflow" for key in (keys[0], keys[-2], keys[-1])}
+    assert set(os.listdir(tmp_path)) == others | kept
 
 
 def test_a_sweep_compiles_nothing_after_its_first_trial_in_flat_memory():

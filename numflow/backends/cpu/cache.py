@@ -23,7 +23,8 @@ MAX_ENTRIES = 20_000
 MAX_BYTES = 256 * 2**20
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_OWN_FILE = re.compile(r"[0-9a-f]{40}(\w+\.part)?")  # An entry, or a killed writer's draft of one.
+_SUFFIX = ".numflow"  # The folder may be shared with tools that also name files by a hash.
+_OWN_FILE = re.compile(r"[0-9a-f]{40}\.numflow(-\w+\.part)?")  # Or a killed writer's draft.
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -63,8 +64,9 @@ def _digest(key: str, payload: bytes) -> bytes:
 
 
 def read(folder: Path, key: str) -> bytes | None:
+    path = folder / f"{key}{_SUFFIX}"
     try:
-        with (folder / key).open("rb") as file:
+        with path.open("rb") as file:
             content = file.read() if _is_private(os.fstat(file.fileno())) else b""
     except OSError:
         return None
@@ -72,17 +74,18 @@ def read(folder: Path, key: str) -> bytes | None:
     if digest != _digest(key, payload):
         return None
     with contextlib.suppress(OSError):
-        os.utime(folder / key)  # Many file systems do not record a read.
+        os.utime(path)  # Many file systems do not record a read.
     return payload
 
 
 def write(folder: Path, key: str, payload: bytes) -> None:
+    name = f"{key}{_SUFFIX}"
     with contextlib.suppress(OSError):
-        descriptor, draft = tempfile.mkstemp(".part", key, folder)
+        descriptor, draft = tempfile.mkstemp(".part", f"{name}-", folder)
         try:
             with open(descriptor, "wb") as file:
                 file.write(_digest(key, payload) + payload)
-            os.replace(draft, folder / key)
+            os.replace(draft, folder / name)
         finally:
             Path(draft).unlink(missing_ok=True)
         if key.endswith("00"):  # One write in 256, over all processes, pays for the listing.
