@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -88,6 +89,18 @@ def test_an_assistant_stops_when_its_parent_is_gone(started, monkeypatch, tmp_pa
     assert (process.wait(150), list(tmp_path.iterdir())) == (0, [])
 
 
+def test_each_helper_starts_once_when_only_its_own_kernel_is_missing(started, monkeypatch):
+    monkeypatch.setattr(host, "cores", lambda: 4)
+    with nf.Graph() as graph:
+        x = nf.placeholder("float32", [600, 600])
+        y = nf.exp(x)
+    for threads in 1, 4:
+        before = set(threading.enumerate())
+        with nf.Session(graph, threads=threads) as session:
+            session.run(y, {x: np.zeros(x.shape)})
+            assert len(set(threading.enumerate()) - before) == threads - 1
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True
@@ -130,15 +143,17 @@ def test_a_long_wait_is_explained_unless_standard_error_is_gone(started, monkeyp
 def test_the_cache_drops_what_was_used_longest_ago_and_no_other_file(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(cache, *limit)
     keys = [digit * 40 for digit in "123450"]
-    for name in "notes.txt", f"{keys[0]}abc.part":
-        (tmp_path / name).touch()
+    others = {"notes.txt", "a" * 40, f"{'a' * 40}_1.part"}  # Other tools name files by SHA-1 too.
+    for name in *others, f"{keys[0]}.numflow-abc.part":
+        (tmp_path / name).write_bytes(bytes(1000))
         os.utime(tmp_path / name, (0, 0))
     for age, key in enumerate(keys[:-1], 1):
         cache.write(tmp_path, key, bytes(1000))
-        os.utime(tmp_path / key, (age, age))
+        os.utime(tmp_path / f"{key}.numflow", (age, age))
     assert cache.read(tmp_path, keys[0])
     cache.write(tmp_path, keys[-1], bytes(1000))
-    assert set(os.listdir(tmp_path)) == {"notes.txt", keys[0], keys[-2], keys[-1]}
+    kept = {f"{key}.numflow" for key in (keys[0], keys[-2], keys[-1])}
+    assert set(os.listdir(tmp_path)) == others | kept
 
 
 def test_a_sweep_compiles_nothing_after_its_first_trial_in_flat_memory():
