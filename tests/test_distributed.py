@@ -368,6 +368,65 @@ def test_sigterm_saves_the_step_that_was_reached(tmp_path, unbroken):
     assert_identical(variables_of(train(shuffled, 3, hooks=hooks)), unbroken)
 
 
+@pytest.mark.parametrize("is_due", [False, True])
+def test_sigterm_saves_while_a_step_waits_for_a_worker(tmp_path, monkeypatch, unbroken, is_due):
+    monkeypatch.setattr(rounds, "_LAST_WORDS_SECONDS", 0)
+    may_go_on = threading.Event()
+
+    def stall(step):
+        if step == 6:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            may_go_on.wait(20)
+
+    hooks = [CheckpointSaver(tmp_path, StepHookTrigger(7 if is_due else 100)), StopAtStep(20)]
+    with pytest.raises(SystemExit):
+        train(shuffled, 3, hooks=hooks, worker_hooks=lambda i: [Before(stall)] * (i == 0))
+    may_go_on.set()
+    assert [file.name for file in tmp_path.iterdir()] == ["checkpoint-00000006.safetensors"]
+    assert_identical(variables_of(train(shuffled, 3, hooks=hooks)), unbroken)
+
+
+@pytest.mark.parametrize("is_for_good", [False, True])
+def test_the_data_may_end_while_a_backup_stands_in(network, is_for_good):
+    may_start = threading.Event()
+
+    def carry(call, who, method, arguments):
+        if (who, method) == ("Worker 2", "start"):
+            may_start.wait(0 if is_for_good else 60)
+            raise UnavailableError("Its machine has gone.")
+        return call(*arguments)
+
+    def uneven(index, workers):
+        return classifier(ROWS.shard(index, workers).batch(11))  # 4, 3 and 3 batches.
+
+    assert variables_of(train(uneven, 3))[0] == 3  # After this, nothing is left to compile.
+    network(carry)
+    try:
+        assert variables_of(train(uneven, 3, backup_workers=1, timeout=3))[0] == 3
+    finally:
+        may_start.set()
+
+
+def test_the_end_waits_for_the_hooks_of_only_those_workers_that_have_started(monkeypatch):
+    monkeypatch.setattr(rounds, "_LAST_WORDS_SECONDS", 0)
+    may_start, events = threading.Event(), []
+
+    class Slow(nf.hooks.Hook):
+        def end(self):
+            time.sleep(0.2)
+            events.append("ended")
+
+    def hooks(index):
+        if index:
+            may_start.wait(20)
+            events.append("started")
+        return [Slow()]
+
+    train(shuffled, 2, backup_workers=1, hooks=[StopAtStep(2)], worker_hooks=hooks).close()
+    assert events == ["ended"]
+    may_start.set()
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
@@ -382,11 +441,13 @@ def test_sigterm_saves_the_step_that_was_reached(tmp_path, unbroken):
         ({"backup_workers": 2}, "backup_workers must be at most 1"),
         ({"worker_hooks": [StopAtStep(1)]}, "worker_hooks must be a function"),
         ({"worker_hooks": lambda i: [CheckpointSaver("x", StepHookTrigger(1))]}, "Put Checkpoint"),
+        ({"worker_hooks": lambda i: iter([CheckpointSaver("x", StepHookTrigger(1))])}, "Put Check"),
         ({"timeout": 0}, "timeout must be above 0"),
         ({"device": "tpu"}, "no device 'tpu'"),
     ],
 )
-def test_bad_arguments_are_named(options, complaint):
+def test_bad_arguments_are_named(options, complaint, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(InvalidArgumentError, match=complaint):
         train(**{"build": shuffled, "workers": 2} | options)
 

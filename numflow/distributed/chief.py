@@ -16,6 +16,7 @@ from numflow._memory import Array
 from numflow.compiler.lower import Request
 from numflow.distributed.job import Parts
 from numflow.distributed.rounds import Progress, Rounds
+from numflow.errors import CancelledError
 from numflow.graph.tensor import Tensor
 from numflow.hooks import sigterm
 from numflow.hooks.bare import BareSession, Training
@@ -60,13 +61,20 @@ class _RemoteLoop(Loop):
     ) -> None:
         rounds, end = self._rounds, time.monotonic() + min(seconds, _STRETCH_SECONDS)
         rounds.push(self.engine, self._progress)
-        while (goes_on := rounds.advance({})) and rounds.step < max_step:
-            if self.is_over or sigterm.has_arrived or time.monotonic() >= end:
-                break
-        if rounds.step != self.engine.step:
-            self.engine.store(self._pull())
+        try:
+            while (goes_on := rounds.advance({})) and rounds.step < max_step:
+                if self.is_over or sigterm.has_arrived or time.monotonic() >= end:
+                    break
+        except CancelledError:
+            self._catch_up()  # After SIGTERM, a saver is next.
+            raise
+        self._catch_up()
         if not goes_on:
             raise _Over
+
+    def _catch_up(self) -> None:
+        if self._rounds.step != self.engine.step:
+            self.engine.store(self._pull())
 
     def _pull(self) -> dict[Tensor, Array]:
         values, position = self._rounds.pull(self._progress)

@@ -22,11 +22,13 @@ from numflow.distributed.server import Server
 from numflow.distributed.worker import Order, Report, Worker
 from numflow.errors import CancelledError, DeadlineExceededError, UnavailableError
 from numflow.graph.tensor import Tensor
+from numflow.hooks import sigterm
 from numflow.hooks.logger import log
 from numflow.runtime.engine import Engine
 from numflow.runtime.replicas import Tally
 
-_LAST_WORDS_SECONDS = 5.0  # How long a failed job waits for its workers' `on_error`.
+_LAST_WORDS_SECONDS = 5.0  # The wait for workers' `on_error`, and for those that are starting.
+_SIGTERM_SECONDS = 1.0  # How long a step may go without an answer once SIGTERM has come.
 _SHOWN_WORKERS = 5
 
 
@@ -157,16 +159,24 @@ class Rounds:
         try:
             refs = [cluster.call(actor, "close", told, retries=False) for actor in actors]
             if self._job.worker_hooks and self._seats:
-                refs, seconds = refs[: len(self._seats)], self._job.timeout
-                ready = cluster.wait(refs, len(refs), _LAST_WORDS_SECONDS if error else seconds)
-                for seat, ref in zip(self._seats, refs, strict=True):
-                    if ref in ready and not error:
-                        with contextlib.suppress(UnavailableError):
-                            self._get(ref, f"worker {seat.index}")
+                cluster.wait(refs[: len(self._seats)], len(self._seats), _LAST_WORDS_SECONDS)
+                if not error:
+                    self._hear_ends(refs)
         finally:
             self._seats, self._servers = [], []
             for actor in actors:
                 cluster.end(actor)
+
+    def _hear_ends(self, refs: list[Ref]) -> None:
+        """A worker that has not started may have no machine, and has no hooks yet."""
+        started = {
+            refs[seat.index]: seat
+            for seat in self._seats
+            if seat.round is not None or not seat.refs or self._cluster.wait(seat.refs, 1, 0)
+        }
+        for ref in self._cluster.wait([*started], len(started), self._job.timeout):
+            with contextlib.suppress(UnavailableError):
+                self._get(ref, f"worker {started[ref].index}")
 
     def _spawn(self, is_guarded: bool) -> None:
         cluster, self._sent_job = self._cluster, self._cluster.put(self._job)
@@ -206,14 +216,18 @@ class Rounds:
             self._hear(late)
         while len(reports) < job.needed <= sum(not seat.has_left for seat in seats):
             able = [seat for seat in seats if not (seat.has_left or seat.is_lost)]
+            ended = sum(seat.has_left for seat in seats)
+            if len(able) < job.needed <= len(able) + ended:
+                break  # The workers that there are have come to the end of their data.
             if len(able) < job.needed:
                 raise CancelledError(f"Too few workers are left {self._counts(reports)}")
             for seat in able:
                 if not seat.refs and seat.index not in reports:
                     self._order(seat, feeds)
-            left = deadline - time.monotonic()
-            first = left > 0 and self._next_to_answer(seats, left if job.timeout else None)
-            if not first:
+            if not (first := self._next_by(deadline, seats)):
+                if len(reports) + ended >= job.needed:
+                    log(f"Too few workers with data left answered {self._counts(reports)}")
+                    break
                 raise DeadlineExceededError(
                     f"Too few workers answered in {job.timeout:g} s {self._counts(reports)}"
                 )
@@ -228,7 +242,16 @@ class Rounds:
                         receipts.append(self._cluster.call(server, "add", *message))
         return reports, receipts
 
-    def _next_to_answer(self, seats: list[_Seat], seconds: float | None) -> _Seat | None:
+    def _next_by(self, deadline: float, seats: list[_Seat]) -> _Seat | None:
+        while (left := deadline - time.monotonic()) > 0:
+            is_last_chance = sigterm.has_arrived
+            if seat := self._next_to_answer(seats, min(left, _SIGTERM_SECONDS)):
+                return seat
+            if is_last_chance:  # Whatever is ending this process may have ended the workers too.
+                raise CancelledError("SIGTERM came.")
+        return None
+
+    def _next_to_answer(self, seats: list[_Seat], seconds: float) -> _Seat | None:
         busy = {seat.refs[0]: seat for seat in seats if seat.refs}
         ready = busy and self._cluster.wait([*busy], 1, seconds)
         return busy[ready[0]] if ready else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numflow as nf
@@ -60,7 +61,8 @@ class Worker:
             if gradient is not None
         }
         hooks = job.worker_hooks(index) if job.worker_hooks else ()
-        if isinstance(hooks, list | tuple) and any(isinstance(x, CheckpointSaver) for x in hooks):
+        hooks = list(hooks) if isinstance(hooks, Iterator) else hooks
+        if isinstance(hooks, Collection) and any(isinstance(x, CheckpointSaver) for x in hooks):
             raise InvalidArgumentError(
                 "A worker does not have the optimizer's state. Put CheckpointSaver in hooks, not "
                 "in worker_hooks."
