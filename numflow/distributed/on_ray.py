@@ -7,10 +7,12 @@ import logging
 import math
 import os
 import re
+import shutil
 import signal
 import socket
 import threading
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,7 +23,10 @@ from numflow.distributed.cluster import Ref
 from numflow.distributed.job import Job
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
+_OLDEST = 2, 61  # From which clusters ask for a token by default.
 _FOR_EVER = -1
+# A gRPC server answers the first with a frame whose fourth byte is the second.
+_HTTP2_PREFACE, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 _COLOURS = re.compile(r"\x1b\[[0-9]*m")
 
 
@@ -85,40 +90,86 @@ _LOSSES = (
 @contextlib.contextmanager
 def connected(address: str | None, job: Job) -> Iterator[Ray]:
     """A connection that the caller made stays open, and only a cluster that starts here ends."""
+    if tuple(map(int, re.findall(r"\d+", ray.__version__)[:2])) < _OLDEST:
+        raise FailedPreconditionError(
+            f"Ray {ray.__version__} is too old, and starts clusters that are open to anyone. "
+            f"numflow needs {_OLDEST[0]}.{_OLDEST[1]} or later: install its extra 'ray'."
+        )
     if ray.is_initialized():
         if address not in (None, "auto", current := ray.get_runtime_context().gcs_address):
             raise InvalidArgumentError(
-                f"This process is connected to Ray at {current}, and so cannot use {address!r}."
+                f"This process is connected to Ray at {current}, and so cannot use {address!r}. "
+                "Leave the address out to train there."
             )
         yield Ray(job.threads, 1)
-        return
+    elif address in (None, "local"):
+        with _leaving_no_trace():
+            folder = _start()
+            gpus = ray.cluster_resources().get("GPU", 0)
+            # All workers fit on the one machine: they share its cores and its GPUs.
+            yield Ray(0, gpus and 1 / math.ceil(job.workers / gpus))
+        _remove(folder)  # After an error it stays, for its logs.
+    else:
+        with _leaving_no_trace():
+            _join(address, job.timeout)
+            yield Ray(job.threads, 1)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Disconnects, and puts back what `ray.init` sets for good."""
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # Ray sets its own for good.
+        if threading.current_thread() is threading.main_thread():
             handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
             stack.callback(signal.signal, signal.SIGTERM, handler)
+        for name in "PYTHONBREAKPOINT", "RAY_USAGE_STATS_ENABLED":
+            if name in os.environ:
+                stack.callback(os.environ.update, {name: os.environ[name]})
+            else:
+                stack.callback(os.environ.pop, name, None)
         stack.callback(ray.shutdown, wait_for_processes=True)
-        if address in (None, "local"):
-            yield _start(job)
-            return
-        try:
-            if (url := urlsplit(f"//{address}")).port:  # Ray would keep trying for 13 minutes.
-                socket.create_connection((url.hostname, url.port), job.timeout).close()
-            ray.init(address, logging_level=logging.WARNING)
-        except OSError as error:
-            raise UnavailableError(f"Cannot connect to Ray at {address!r}: {error}") from error
-        except ValueError as error:
-            raise InvalidArgumentError(f"{address!r} is no address of Ray: {error}") from error
-        yield Ray(job.threads, 1)
+        yield
 
 
-def _start(job: Job) -> Ray:
-    """All workers fit on the one machine: they share its cores and its GPUs."""
+def _start() -> Path:
+    """Returns the folder of the new cluster's logs and sockets."""
     if (mode := os.environ.get("RAY_AUTH_MODE", "token")).lower() != "token":
         raise FailedPreconditionError(
             f"RAY_AUTH_MODE is {mode!r}, which would let anyone who can reach this machine run "
-            "code on it. Unset it, or start Ray yourself."
+            "code on it. Unset it and start Python again, or start Ray yourself."
         )
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    ray.init("local", num_cpus=0, include_dashboard=False, logging_level=logging.WARNING)
-    gpus = ray.cluster_resources().get("GPU", 0)
-    return Ray(0, gpus and 1 / math.ceil(job.workers / gpus))
+    context = ray.init("local", num_cpus=0, include_dashboard=False, logging_level=logging.WARNING)
+    return Path(context.address_info["session_dir"])
+
+
+def _remove(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        if (link := folder.with_name("session_latest")).samefile(folder):
+            link.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _join(address: str, timeout: float | None) -> None:
+    try:
+        if (url := urlsplit(f"//{address}")).port:
+            _knock(url.hostname, url.port, timeout)
+        ray.init(address, logging_level=logging.WARNING)
+    except OSError as error:
+        raise UnavailableError(f"Cannot connect to Ray at {address!r}: {error}") from error
+    except ValueError as error:
+        raise InvalidArgumentError(f"{address!r} is no address of Ray: {error}") from error
+
+
+def _knock(host: str | None, port: int, timeout: float | None) -> None:
+    """At a wrong address Ray would keep trying for 13 minutes, deaf to signals for much of that."""
+    with socket.create_connection((host, port), timeout) as connection:
+        if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+            return
+        connection.sendall(_HTTP2_PREFACE)
+        with connection.makefile("rb") as answer:
+            if answer.read(4)[3:] != _HTTP2_SETTINGS:
+                raise ConnectionError(
+                    "something else answers there. Give the head's --port, not its dashboard's; "
+                    "if the cluster has TLS, set RAY_USE_TLS."
+                )

@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import http.server
 import os
 import re
 import signal
@@ -89,7 +90,7 @@ class TestOwnCluster:
             return done.stdout + done.stderr
 
         def look():
-            assert "connected" in connect()
+            assert "connected\n" in connect()
             for env in {"RAY_AUTH_MODE": "disabled"}, {"RAY_AUTH_TOKEN": "0" * 64}:
                 output = connect(HOME=str(tmp_path), **env)
                 assert "AuthenticationError" in output
@@ -103,7 +104,25 @@ class TestOwnCluster:
         assert_close(variables_of(trained), alone(in_order))
         assert not acts
 
+    def test_it_leaves_the_environment_and_the_temporary_folder_as_they_were(self, monkeypatch):
+        def state():
+            files = Path(os.environ["RAY_TMPDIR"]).glob("ray/session_2*")
+            return dict(os.environ), set(files)
+
+        monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+        monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+        before, during = state(), []
+        train(shuffled, 1, hooks=[Every(1, lambda *_: during.extend(state())), StopAtStep(1)])
+        assert during[0]["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert during[1] > before[1]
+        assert state() == before
+        assert not os.path.lexists(Path(os.environ["RAY_TMPDIR"], "ray", "session_latest"))
+
     def test_it_does_not_start_without_authentication(self, monkeypatch):
+        with monkeypatch.context() as patch:
+            patch.setattr(ray, "__version__", "2.9.3")
+            with pytest.raises(FailedPreconditionError, match=r"2\.9\.3 is too old"):
+                train(in_order, 1)
         monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
         with pytest.raises(FailedPreconditionError, match="RAY_AUTH_MODE"):
             train(in_order, 1)
@@ -113,6 +132,13 @@ class TestOwnCluster:
             deaf.bind(("127.0.0.1", 0))
             with pytest.raises(UnavailableError, match="refused"):
                 train(in_order, 1, address=f"127.0.0.1:{deaf.getsockname()[1]}")
+            deaf.listen()
+            with pytest.raises(UnavailableError, match="timed out"):
+                train(in_order, 1, address=f"127.0.0.1:{deaf.getsockname()[1]}", timeout=0.5)
+        with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as web:
+            threading.Thread(target=web.handle_request, daemon=True).start()
+            with pytest.raises(UnavailableError, match="something else answers"):
+                train(in_order, 1, address=f"127.0.0.1:{web.server_port}")
         with pytest.raises(InvalidArgumentError, match="no address"):
             train(in_order, 1, address="127.0.0.1:port")
 
