@@ -437,6 +437,7 @@ def test_the_end_waits_for_the_hooks_of_only_those_workers_that_have_started(mon
             {"build": lambda i, n: [shuffled, embedding][i](i, n)},
             "one model, but worker 1 has embedding/.* sparse",
         ),
+        ({"build": functools.cache(shuffled)}, "a graph that it has given before"),
         ({"workers": 0}, "workers must be at least 1"),
         ({"backup_workers": 2}, "backup_workers must be at most 1"),
         ({"worker_hooks": [StopAtStep(1)]}, "worker_hooks must be a function"),
@@ -452,6 +453,10 @@ def test_bad_arguments_are_named(options, complaint, monkeypatch, tmp_path):
         train(**{"build": shuffled, "workers": 2} | options)
 
 
+def test_a_huge_timeout_is_none():
+    assert variables_of(train(in_order, 1, timeout=1e30))[0] == 12
+
+
 def test_the_command_line_trains_on_workers_and_resumes(capsys, tmp_path):
     def run(*more):
         options = "train digits --workers 2 --address threads --learning-rate 0.01 --out"
@@ -462,6 +467,8 @@ def test_the_command_line_trains_on_workers_and_resumes(capsys, tmp_path):
     assert (status, "Resuming at epoch 2." in output, "92 steps" in output) == (0, True, True)
     assert accuracy_in(output) >= 90
     assert "number of workers is 2 and not 3" in run("--workers", "3")[2]
+    assert main(["train", "digits", "--workers=2000", "--address=threads"])
+    assert "--workers is 2,000, but only" in capsys.readouterr().err
     for wrong in "--backup-workers=2", "--accumulate=2":
         with pytest.raises(SystemExit, match="2"):
             run(wrong)

@@ -37,6 +37,10 @@ def fit(
     console: Console,
 ) -> int:
     """Returns how many steps it did. `training` is worker 0's graph, which `hooks` refer to."""
+    if options.workers > (rows := len(examples.training["target"])):
+        raise nf.errors.InvalidArgumentError(
+            f"--workers is {options.workers:,}, but only {rows:,} can each have a training row."
+        )
     chiefs = [training.train]
 
     def build(index: int, workers: int) -> nf.Operation:

@@ -23,6 +23,7 @@ from numflow.runtime import host
 from numflow.runtime.engine import Engine
 
 Position = dict[str, Any]  # Where a worker is in its data and its random numbers, as JSON.
+_CLAIM = "numflow.distributed"  # Marks a graph as taken. As a resource, it survives pickling.
 
 
 class Job(NamedTuple):
@@ -150,6 +151,11 @@ class _Retired(host.Resource):
 def _optimizer_of(train: Any, job: Job) -> tuple[SyncReplicas, Pairs]:
     """The optimizer that made `train`, wrapped if it was not, and the gradients that it got."""
     optimizers = train.graph.optimizers if isinstance(train, Node) else []
+    if optimizers and train.graph._resources.setdefault(_CLAIM, own := _Retired()) is not own:
+        raise InvalidArgumentError(
+            "build gave a graph that it has given before. Each call must make a new one, which "
+            "reads that worker's shard of the data."
+        )
     found = [(o, pairs) for o in optimizers for op, pairs in o._applied if op is train]
     if not found:
         raise InvalidArgumentError(

@@ -14,6 +14,7 @@ from numflow.graph.node import Operation
 from numflow.runtime.session import MAX_THREADS, Session
 
 MAX_WORKERS = 4096
+_FOR_EVER_SECONDS = 1e6  # Much longer timeouts overflow the clocks of locks and sockets.
 
 
 def train(
@@ -68,7 +69,7 @@ def train(
         integer("servers", servers, 1, MAX_WORKERS),
         device,
         integer("threads", threads, 1, MAX_THREADS),
-        timeout,
+        timeout if timeout and timeout < _FOR_EVER_SECONDS else None,
     )
     if address != "threads" and not importlib.util.find_spec("ray"):
         raise FailedPreconditionError(
