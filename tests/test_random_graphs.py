@@ -106,6 +106,11 @@ class Drawing:
         return ops, expected
 
 
+def in_small_parts():
+    """However small the work is, it is shared among the threads and cut into slices of rows."""
+    return mock.patch.multiple(phases, MIN_SHARE_CYCLES=1, SLICE_BYTES=1)
+
+
 @examples(10)
 @given(data=st.data(), threads=st.sampled_from([1, 2, 3]))
 def test_random_graph_matches_numpy(data, threads):
@@ -113,8 +118,7 @@ def test_random_graph_matches_numpy(data, threads):
         drawing = Drawing(data.draw)
         writes, expected = drawing.writes()
     fetched = [drawing.pool[-1], drawing.pick(), drawing.pick()]
-    # However small the work is, it is shared among the threads.
-    with mock.patch.object(phases, "MIN_SHARE_CYCLES", 1), nf.Session(graph, threads=threads) as s:
+    with in_small_parts(), nf.Session(graph, threads=threads) as s:
         results = run_poisoned(s, [x for x, _ in fetched], drawing.case.feeds, writes)
         for result, (_, value) in zip(results, fetched, strict=True):
             np.testing.assert_array_equal(result, value, strict=True)
@@ -132,6 +136,31 @@ def test_inexact_results_do_not_depend_on_fetches_or_threads(data):
         wanted = [total, *(g for g in nf.gradients(total, drawing.variables) if g is not None)]
     with nf.Session(graph, threads=1) as session:
         alone = session.run(wanted, drawing.case.feeds)
-    with mock.patch.object(phases, "MIN_SHARE_CYCLES", 1), nf.Session(graph, threads=3) as session:
+    with in_small_parts(), nf.Session(graph, threads=3) as session:
         crowded, _ = session.run([wanted, [x for x, _ in drawing.pool]], drawing.case.feeds)
     assert_identical(*([np.nan_to_num(x, nan=7) for x in run] for run in (alone, crowded)))
+
+
+def test_slices_of_rows_change_no_bit_and_no_traced_size():
+    random = np.random.default_rng(0)
+    images = random.standard_normal((13, 6, 6, 2), "float32")
+    with nf.Graph(seed=0) as graph:
+        x = nf.placeholder("float32", (None, 6, 6, 2))
+        model = nf.nn.Sequential(nf.nn.Conv2D(3, 3), nf.nn.relu, nf.nn.MaxPool2D(2))
+        slopes = nf.gradients(nf.sum(nf.square(model(x))), model.variables)
+
+    def traced():
+        metadata, options = nf.RunMetadata(), nf.RunOptions(trace_level=nf.RunOptions.FULL_TRACE)
+        with nf.Session(graph, threads=1) as session:
+            results = session.run(slopes, {x: images}, options=options, run_metadata=metadata)
+        return results, metadata
+
+    whole, before = traced()
+    with in_small_parts():
+        sliced, after = traced()
+    assert_identical(whole, sliced)
+    bars = [len(m.step_stats.dev_stats[0].node_stats) for m in (before, after)]
+    assert bars[1] >= bars[0] + 2 * (len(images) - 1)
+    assert before.cost_graph.cost == after.cost_graph.cost
+    for old, new in zip(before.cost_graph.node, after.cost_graph.node, strict=True):
+        assert new.temporary_memory_size <= old.temporary_memory_size

@@ -20,7 +20,7 @@ class Timing(NamedTuple):
 
     Attributes:
         calls: What it computes: one call, unless the back end packs several.
-        spans: In order, one for each launch and each share of the work.
+        spans: In order, one for each launch and each part of the work.
         scratch: The bytes that it needs for itself.
     """
 

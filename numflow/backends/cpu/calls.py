@@ -121,7 +121,8 @@ def _matmul(call: Call[View], context: Context) -> Job:
     factors = factors[::-1] if turns else factors
     arrays = (*factors, *(_strided(context, view, view.strides) for view in views))
     own_axes = 1 if summed and not is_column else 2  # With one B for all, the rows can merge.
-    return Job(shape, arrays, own_axes, prepare, depth * item / 56 + _map_cycles(call), turns)
+    cycles = depth * item / 56 + _map_cycles(call)
+    return Job(shape, arrays, own_axes, prepare, cycles, turns, depth * shape[-1] * item)
 
 
 def _reduce(call: Call[View], context: Context) -> Job:

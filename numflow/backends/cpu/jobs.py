@@ -52,6 +52,7 @@ class Job:
     prepare: Given the job cut to two axes and the share's number, the kernel and its own words.
     cycles: A guess at the time for each point of the space.
     turns: Whether the kernel takes the last two axes in the other order.
+    common_bytes: How much it reads for any rows, however few.
     """
 
     shape: Sizes
@@ -60,6 +61,7 @@ class Job:
     prepare: Callable[[Job, int], tuple[kernels.Kernel, Iterable[int]]]
     cycles: float
     turns: bool = False
+    common_bytes: int = 0
 
     @property
     def cost(self) -> float:

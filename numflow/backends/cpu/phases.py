@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from numflow.backends.cpu import host, matmul
 from numflow.backends.cpu.jobs import Job
@@ -13,6 +13,10 @@ Phase = list[list[Job]]  # For each share, its jobs in order.
 
 # Below this, meeting and fetching data from another core's cache cost more than a share saves.
 MIN_SHARE_CYCLES = 20_000
+# A slice of rows should fit in the second-level cache, and far outweigh what each slice rereads.
+SLICE_BYTES = 512 * 1024
+_MOST_COMMON_BYTES = 64 * 1024
+_MOST_SLICES = 32  # Each has tables to assemble.
 
 
 def _shares(jobs: Sequence[Job], threads: int) -> int:
@@ -45,6 +49,17 @@ def _alone(job: Job, threads: int) -> Phase:
     return [[part] for part in _split(job, _shares([job], threads))]
 
 
+def _sliced(jobs: list[Job]) -> Iterator[Job]:
+    """Row-local jobs in slices of rows, so that each finds the results of the last in the cache."""
+    for is_light, group in itertools.groupby(jobs, lambda j: j.common_bytes <= _MOST_COMMON_BYTES):
+        run, count = list(group), 1
+        if is_light and len(run) > 1:
+            rows = min(job.shape[0] for job in run)
+            row_bytes = max(sum(abs(x.strides[0]) for x in job.arrays) for job in run)
+            count = max(min(rows * row_bytes // SLICE_BYTES, rows, _MOST_SLICES), 1)
+        yield from (job.part(0, i, count) for i in range(count) for job in run)
+
+
 def _by_rows(jobs: list[Job], threads: int) -> list[Phase]:
     phases: list[Phase] = []
     for apart, group in itertools.groupby(
@@ -55,7 +70,8 @@ def _by_rows(jobs: list[Job], threads: int) -> list[Phase]:
         if apart or min(job.shape[0] for job in run) < shares:
             phases += [_alone(job, threads) for job in run]
         else:
-            phases.append([[job.part(0, i, shares) for job in run] for i in range(shares)])
+            parts = ([job.part(0, i, shares) for job in run] for i in range(shares))
+            phases.append([list(_sliced(jobs)) for jobs in parts])
     return phases
 
 

@@ -56,7 +56,8 @@ class TimedProgram(Program):
     def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
         self._logs: dict[int, Array] = {}
         self._calls_by_job: dict[object, Call[View]] = {}  # By `prepare`, which a job's parts keep.
-        self._parts: list[tuple[Call[View], int]] = []  # By number: the call, and scratch bytes.
+        self._parts: list[Call[View]] = []  # By number.
+        self._scratch: dict[Call[View], dict[int, int]] = collections.defaultdict(dict)  # By share.
         self._scratch_bytes = 0
         super().__init__(device, root, feeds)
 
@@ -79,11 +80,9 @@ class TimedProgram(Program):
                 spans[number].append(Span(start, end, 0 if thread == caller else share))
         found: dict[Call[View], Timing] = {}
         for number, own in spans.items():
-            call, scratch = self._parts[number]
-            rest = found.get(call, Timing((call,), []))
-            found[call] = Timing(
-                (call,), sorted(rest.spans + own), len(own), rest.scratch + scratch
-            )
+            call = self._parts[number]
+            rest, scratch = found.get(call, Timing((call,), [])), sum(self._scratch[call].values())
+            found[call] = Timing((call,), sorted(rest.spans + own), len(own), scratch)
         return sorted(found.values(), key=lambda timing: timing.spans[0])
 
     def scratch(self, share: int, size: int) -> int:
@@ -102,5 +101,6 @@ class TimedProgram(Program):
         if share not in self._logs:
             self._logs[share] = np.zeros((MAX_SPANS + 1, _ENTRY_WORDS), np.uint64)
         table = self.table([*launch, len(self._parts), self._logs[share].ctypes.data])
-        self._parts.append((self._calls_by_job[job.prepare], self._scratch_bytes))
+        self._parts.append(call := self._calls_by_job[job.prepare])
+        self._scratch[call][share] = max(self._scratch[call].get(share, 0), self._scratch_bytes)
         return Launch(kernels.address(TimerKernel(MAX_SPANS)), table)
