@@ -154,7 +154,7 @@ def test_kernels_for_other_vector_widths(vector_bytes):
         from numflow.backends.cpu import host
         host.vector_bytes = lambda: {vector_bytes}
         rng = np.random.default_rng(0)
-        for sizes in (130, 1030, 300), (9, 530, 10):
+        for sizes in (130, 1030, 420), (9, 530, 10):
             test_kernels.test_blocked_matmul_in_every_layout(sizes, "float32", rng)
         test_kernels.test_skipping_zeros_changes_no_bit((300, 600, 260), "float32", rng)
         job = support.classifier(dropout=0)

@@ -1,9 +1,9 @@
 """The matrix product: one kernel per dtype, for any sizes, strides and epilogue.
 
-The innermost loop keeps a tile of 6 rows by 2 vectors in registers. A is only ever broadcast, so it
-may have any strides. B is read in panels as wide as a tile, copied ("packed") if they are large
-or transposed. Finished tiles go to a small buffer, and while that is in the cache the
-epilogue, an ordinary map kernel, takes them to their destination.
+The innermost loop keeps a tile of 6 rows by 2 vectors in registers, or two such with AVX-512. A is
+only ever broadcast, so it may have any strides. B is read in panels as wide as a tile, copied
+("packed") if they are large or transposed. Finished tiles go to a small buffer, and while that is
+in the cache the epilogue, an ordinary map kernel, takes them to their destination.
 
 For a tensordot, A is indirect: each of its rows and each k has an offset in a table.
 
@@ -34,7 +34,8 @@ _PACK_AHEAD = 8
 
 DEPTH_BLOCK = 512
 ROW_BLOCK = 1056
-PACKED_B_BYTES = 128 * 1024  # Stays in the second-level cache while the rows of A pass by.
+# By the bytes of a vector: how much packed B stays in the second-level cache while A passes by.
+PACKED_B_BYTES = {16: 128 * 1024, 32: 128 * 1024, 64: 512 * 1024}
 TILE_BUFFER_BYTES = 8 * 1024
 IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing.
 
@@ -101,7 +102,7 @@ def choose_settings(
     panel = TILE_VECTORS * vector_bytes // itemsize
     depth_block = _even_blocks(depth, DEPTH_BLOCK, 1)
     row_block = _even_blocks(rows, ROW_BLOCK, TILE_ROWS)
-    panels = max(PACKED_B_BYTES // (depth_block * panel * itemsize), 1)
+    panels = max(PACKED_B_BYTES[vector_bytes] // (depth_block * panel * itemsize), 1)
     column_block = _even_blocks(columns, min(panels, 64) * panel, panel)
     lanes = vector_bytes // itemsize
     tile_rows = _NARROW_ROWS if columns <= lanes else TILE_ROWS
@@ -332,7 +333,7 @@ class _Dense(Product):
                 flushed.set(row.get())
 
     def _strip(self, rows: int, code: Code, table: Value) -> None:
-        """`rows` rows of A times the block of B. A low strip takes several panels at once."""
+        """`rows` rows of A times the block of B. Spare registers take more panels at once."""
         at = _Places(*(code.load(table + WORD * i) for i in range(_PLACES)))
         size = TILE_VECTORS * code.vector_bytes
         # In a flat buffer a row's excess lands on the next, so the ragged panel must come first.
@@ -345,7 +346,8 @@ class _Dense(Product):
         with code.when((at.rest > 0) & (at.rest <= code.vector_bytes)):
             self._tile(code, at, at.whole, rows, 1, *ragged)
         done, b = code.cell(0), code.cell(at.b)
-        for panels in {1: (4, 1), 2: (2, 1), 3: (2, 1)}.get(rows, (1,)):
+        most = 4 if rows == 1 else 2 if rows <= 3 or code.vector_bytes == 64 else 1
+        for panels in sorted({most, 1}, reverse=True):
             with code.range(done.get(), at.whole - (panels - 1) * size, panels * size) as across:
                 steps = b.get(), at.b_step, at.b_panel
                 self._tile(code, at, across, rows, panels * TILE_VECTORS, *steps)

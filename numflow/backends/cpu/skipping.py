@@ -28,6 +28,8 @@ _LINES_BYTES = 2 * 1024 * 1024
 _GROUP = 32  # Lines that are packed at once,
 _TURNED_LINES = 256  # and columns of the result that are turned over at once.
 _SAMPLES = 32  # Vectors from each factor.
+# By the bytes of a vector: a multiply-add's time over the dense kernel's. That for 16 is a guess.
+_SLOWER = {16: 2.2, 32: 1.1, 64: 1.5}
 MIN_PRODUCTS = 2**19  # In less, sampling is not worth its time.
 
 
@@ -57,8 +59,7 @@ def with_skipping(
         block = -(-lines // -(-lines // most))
         # In dense multiply-adds: packing each factor, the sums' trips to memory, turning them over.
         overhead = 0.08 + 12 / block + 14 / width + (2 + 8 * turns) / depth
-        # It has been measured only with 32-byte vectors, so elsewhere half the speed is assumed.
-        each = round_up(width, _VECTORS * lanes) / width * (1.1 if vector_bytes == 32 else 2.2)
+        each = round_up(width, _VECTORS * lanes) / width * _SLOWER[vector_bytes]
         words += [block, int((0.95 - overhead) / each * _SAMPLES * lanes)]
     if max(words[1::2]) < _SAMPLES * lanes // 8 or padded * item * _GROUP > 4 * _LINES_BYTES:
         return None
