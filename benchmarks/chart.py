@@ -21,26 +21,31 @@ def speeds(entrants):
     return {family: fastest / time for family, time in times.items()}
 
 
-def draw(workloads, path):
+def draw_machine(axes, workloads, names):
     rows = {name: speeds(result["entrants"]) for name, result in workloads.items()}
-    names = sorted(rows, key=lambda name: -rows[name]["numflow"])
-    machines = {"{cores} cores of {processor}".format(**r["machine"]) for r in workloads.values()}
-    figure = Figure((7.5, 1.2 + 0.6 * len(names)), layout="constrained")
-    axes = figure.subplots()
     for place, (family, colour) in enumerate(COLOURS.items(), -1):
-        own = {i: rows[name][family] for i, name in enumerate(names) if family in rows[name]}
-        if not own:
-            continue
+        own = {names.index(name): row[family] for name, row in rows.items() if family in row}
         places = [i + place * BAR for i in own]
         bars = axes.barh(places, list(own.values()), BAR, color=colour, label=family)
         axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
     axes.set_yticks(range(len(names)), names)
-    axes.invert_yaxis()
-    axes.margins(x=0.1, y=0.02)
+    axes.margins(x=0.15, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title("Training steps a second, each library at its best", loc="left")
-    axes.set_xlabel(f"Relative to the fastest peer, on {'; '.join(sorted(machines))}")
-    figure.legend(frameon=False, loc="outside right upper")
+    machine = next(iter(workloads.values()))["machine"]
+    title = "{cores} cores of {target}, {vector_bits}-bit vectors".format(**machine)
+    axes.set_title(title, loc="left", fontsize=10)
+
+
+def draw(machines, path):
+    names = sorted({name for workloads in machines for name in workloads})
+    figure = Figure((1 + 4 * len(machines), 1.2 + 0.6 * len(names)), layout="constrained")
+    [panels] = figure.subplots(1, len(machines), sharex=True, sharey=True, squeeze=False)
+    for axes, workloads in zip(panels, machines, strict=True):
+        draw_machine(axes, workloads, names)
+    axes.invert_yaxis()
+    figure.suptitle("Training steps a second, each library at its best, over the fastest peer's")
+    legend = axes.get_legend_handles_labels()
+    figure.legend(*legend, frameon=False, loc="outside lower center", ncols=len(COLOURS))
     with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})  # The same results give the same file.
 
@@ -51,7 +56,10 @@ def main():
     default = Path(__file__).parent.parent / "docs" / "performance.svg"
     parser.add_argument("--out", type=Path, default=default)
     options = parser.parse_args()
-    draw(results.load(options.results, "training"), options.out)
+    saved = sorted(options.results.glob("*/training.json"), reverse=True)
+    if not saved:
+        parser.error(f"{options.results} has no results; run training.py --save")
+    draw([results.load(path.parent, "training") for path in saved], options.out)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Saved results: a JSON file for each benchmark, with an entry for each workload."""
+"""Saved results: a folder for each kind of processor, and in it a JSON file for each benchmark."""
 
 import contextlib
 import datetime
@@ -38,10 +38,12 @@ def save(folder, benchmark, workload, result):
     """Replaces one workload's entry. Does nothing without a folder."""
     if folder is None:
         return
+    circumstances = _circumstances()
+    folder /= circumstances["machine"]["target"]
     folder.mkdir(parents=True, exist_ok=True)
     path, draft = folder / f"{benchmark}.json", folder / f"{benchmark}.part"
     entries = load(folder, benchmark) if path.exists() else {}
     rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.6g}"))
-    entries[workload] = rounded | _circumstances()
+    entries[workload] = rounded | circumstances
     draft.write_text(json.dumps({"version": VERSION, "workloads": entries}, indent=1) + "\n")
     draft.replace(path)
