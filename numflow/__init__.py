@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from numflow import data, distributed, errors, hooks, nn, optimizers, random, timeline
+from numflow import data, distributed, errors, files, hooks, nn, optimizers, random, timeline
 from numflow.functions import function, grad, value_and_grad
 from numflow.graph.autodiff import gradients
 from numflow.graph.graph import Graph
@@ -79,6 +79,7 @@ from numflow.runtime.accumulators.graph_ops import (
 )
 from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 from numflow.runtime.containers import reset_containers
+from numflow.runtime.job import Job
 from numflow.runtime.requests import cycle
 from numflow.runtime.session import Session
 from numflow.saved.export import export_onnx
@@ -102,6 +103,7 @@ __all__ = [
     "ConditionalAccumulator",
     "Graph",
     "IndexedSlices",
+    "Job",
     "MonitoredSession",
     "Operation",
     "RunMetadata",
@@ -145,6 +147,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "export_onnx",
+    "files",
     "floor",
     "floor_divide",
     "function",

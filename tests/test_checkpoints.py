@@ -200,7 +200,7 @@ def test_what_cannot_be_read_or_written_gets_a_clear_error(graph, path, monkeypa
             with pytest.raises(FailedPreconditionError, match="Cannot save"):
                 session.save(target)
         with monkeypatch.context() as patch:
-            patch.setattr(checkpoint_file, "VERSION", 2)
+            patch.setattr(checkpoint_file, "VERSION", 3)
             session.save(path)
-        with pytest.raises(FailedPreconditionError, match=r"version 2.*Upgrade"):
+        with pytest.raises(FailedPreconditionError, match=r"version 3.*Upgrade"):
             session.restore(path)

@@ -6,7 +6,6 @@ A saved model is such a file too, with other arrays and notes.
 from __future__ import annotations
 
 import contextlib
-import errno
 import hashlib
 import json
 import os
@@ -19,16 +18,16 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from numflow import _files, _memory
+from numflow._files import explaining as explaining
 from numflow._memory import Array
 from numflow.errors import (
     DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
-    NotFoundError,
-    ResourceExhaustedError,
 )
 
-VERSION = 1
+VERSION = 2  # Of checkpoints.
+_MODEL_CONTAINER_VERSION = 1  # A saved model keeps its own version in its notes.
 MODEL = "model"  # In the notes of a saved model, the version of its format.
 _VERSION, _CHECKSUM, _NOTES = "numflow.version", "numflow.checksum", "numflow.notes"
 _PLAIN_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{k}{n}" for k in "IU" for n in (8, 16, 32, 64))}
@@ -39,26 +38,13 @@ class Contents(NamedTuple):
 
     arrays: Mapping[str, Array]
     notes: dict[str, Any] | None
+    version: int = VERSION
 
 
 def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InvalidArgumentError(f"Expected a path, not {path!r}.")
     return Path(path).expanduser()
-
-
-@contextlib.contextmanager
-def explaining(action: str) -> Iterator[None]:
-    """Reports the system's refusal as the failure to do `action`."""
-    try:
-        yield
-    except OSError as error:
-        message = f"Cannot {action}: {error.strerror or error}."
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise ResourceExhaustedError(message) from error
-        if isinstance(error, FileNotFoundError):
-            raise NotFoundError(message) from error
-        raise FailedPreconditionError(message) from error
 
 
 def _checksum(arrays: Mapping[str, Array], version: str, notes: str) -> str:
@@ -74,7 +60,8 @@ def write(path: Path, arrays: dict[str, Array], notes: dict[str, Any]) -> None:
     if "__metadata__" in arrays:
         raise InvalidArgumentError("Safetensors cannot hold a variable named '__metadata__'.")
     _memory.require(sum(array.nbytes for array in arrays.values()), "Saving {}.".format)
-    metadata = {_VERSION: str(VERSION), _NOTES: json.dumps(notes)}
+    version = _MODEL_CONTAINER_VERSION if MODEL in notes else VERSION
+    metadata = {_VERSION: str(version), _NOTES: json.dumps(notes)}
     metadata[_CHECKSUM] = _checksum(arrays, metadata[_VERSION], metadata[_NOTES])
     try:
         content = safetensors.numpy.save(arrays, metadata)
@@ -137,11 +124,16 @@ def is_model(path: Path) -> bool:
 
 def read(path: Path) -> Contents:
     """To a session, a saved model is its weights."""
-    arrays, notes = read_whole(path)
-    return Contents(arrays, None if notes and MODEL in notes else notes)
+    contents = _read(path)
+    return contents._replace(notes=None) if MODEL in (contents.notes or ()) else contents
 
 
-def read_whole(path: Path) -> Contents:
+def read_whole(path: Path) -> tuple[Mapping[str, Array], dict[str, Any] | None]:
+    """The arrays and the notes, whether of a checkpoint or of a saved model."""
+    return _read(path)[:2]
+
+
+def _read(path: Path) -> Contents:
     """Raises `DataLossError` for a file that is damaged, or is not safetensors."""
     file = _open(path)
     metadata, arrays = file.metadata() or {}, _Lazy(path, file)
@@ -151,9 +143,9 @@ def read_whole(path: Path) -> Contents:
     version, notes, whole = metadata.get(_VERSION, ""), metadata.get(_NOTES, ""), dict(arrays)
     if metadata.get(_CHECKSUM) != _checksum(whole, version, notes):
         raise DataLossError(f"{path} is damaged: its checksum does not match.")
-    if version != str(VERSION):
+    if version not in map(str, range(1, VERSION + 1)):
         raise FailedPreconditionError(
             f"{path} has format version {version}, and this numflow reads up to {VERSION}. "
             "Upgrade numflow."
         )
-    return Contents(whole, _parsed(path, notes))
+    return Contents(whole, _parsed(path, notes), int(version))

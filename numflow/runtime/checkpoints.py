@@ -21,7 +21,7 @@ from numflow.graph.graph import Graph
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops.state import DRAW, Slot, Variable
-from numflow.runtime import checkpoint_file, requests
+from numflow.runtime import checkpoint_file, checkpoint_migration, requests
 from numflow.runtime.checkpoint_file import Contents
 from numflow.runtime.checkpoint_folder import Folder
 from numflow.runtime.engine import Engine
@@ -130,7 +130,11 @@ def restore(
     strict: bool = True,
 ) -> Restored:
     """Everything is checked before anything is changed."""
-    graph, (arrays, notes) = engine.graph, contents
+    graph, (arrays, notes, version) = engine.graph, contents
+    if notes is not None:
+        arrays = dict(arrays)
+        stored = checkpoint_migration.Stored(arrays, notes, path, graph)
+        checkpoint_migration.upgrade(stored, version)
     if variables is not None:
         wanted = [requests.find_variable(graph, item) for item in _nest.leaves(variables)]
     else:

@@ -14,12 +14,13 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
-from numflow.runtime import checkpoint_file, checkpoints, requests
+from numflow.runtime import checkpoint_file, checkpoints, job, requests
 from numflow.runtime import options as run_options
 from numflow.runtime.checkpoint_file import as_path
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.host import Stopped
+from numflow.runtime.job import Job
 from numflow.runtime.loop import Loop
 
 if TYPE_CHECKING:
@@ -50,11 +51,19 @@ class Session:
     ) -> None:
         threads, seed = check_settings(graph, device, threads, seed)
         self._engine = Engine(graph, device, threads, seed)
+        self._engine.parts[job.PART] = job.Identity(graph._seed if seed is None else seed)
 
     @property
     def graph(self) -> Graph:
         """The graph that it runs."""
         return self._engine.graph
+
+    @property
+    def job(self) -> Job:
+        """The job that it is running. Resuming from a checkpoint makes it the checkpoint's job."""
+        with self._engine.lock:
+            self._engine.catch_up()
+            return job.describe(self._engine)
 
     def run(
         self,
