@@ -51,12 +51,13 @@ class Contestant:
     """A process that can train any workload with `setting`.
 
     XLA has no reliable setting for its threads, so everyone is limited by affinity. What a peer
-    compiles depends on that limit, so each thread count has its own caches.
+    compiles depends on that limit, so each of its thread counts has its own cache.
     """
 
     def __init__(self, setting, cache, script="contestants.py", cores=None):
-        names = "NUMFLOW_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"
+        names = "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"
         environment = os.environ | {name: f"{cache}/{name}-{setting.threads}" for name in names}
+        environment["NUMFLOW_CACHE_DIR"] = f"{cache}/numflow"
         environment |= {"OMP_NUM_THREADS": str(setting.threads), "OPENBLAS_NUM_THREADS": "1"}
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(

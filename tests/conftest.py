@@ -3,13 +3,15 @@ import signal
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import numflow as nf
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=12, derandomize=True, **_COMMON)
 settings.register_profile("fuzz", max_examples=150, derandomize=False, print_blob=True, **_COMMON)
+# For benchmarks/hardware.py. Shrinking a failure would compile kernels for minutes.
+settings.register_profile("hardware", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 os.environ["NUMFLOW_PLUGINS"] = os.environ["NUMFLOW_PROGRESS"] = "0"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
