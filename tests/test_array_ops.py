@@ -149,7 +149,7 @@ def test_top_k_orders_ties_infinities_and_nan():
 
 
 def test_one_hot():
-    indices = np.array([[0, 2], [3, -1]], "int32")
+    indices = np.array([[0, 2], [-3, -1]], "int32")
     expected = np.array([[[1, 0, 0], [0, 0, 1]], [[0, 0, 0], [0, 0, 0]]], "float32")
     assert_close(compute(lambda i: nf.one_hot(i, 3), indices), expected)
     first = compute(lambda i: nf.one_hot(i, 3, axis=0, dtype="bool"), indices)

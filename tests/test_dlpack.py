@@ -27,6 +27,50 @@ class Foreign:
         return self._array.__dlpack__(**options)
 
 
+class Lazy(Foreign):
+    """As PyTorch's tensor: DLPack drops its negative bit, and `__array__` refuses one."""
+
+    def __init__(self, array, is_negated=False, gpu=None):
+        super().__init__(array, gpu is not None)
+        self._is_negated, self._gpu = is_negated, gpu
+
+    def __dlpack__(self, **options):
+        if self._gpu:
+            raise BufferError("Can't export tensors on a different CUDA device index")
+        return super().__dlpack__(**options)
+
+    def __array__(self, dtype=None, copy=None):
+        if self._is_on_gpu or self._is_negated:
+            raise TypeError("Use Tensor.cpu() and Tensor.resolve_neg() first")
+        return self._array
+
+    def resolve_neg(self):
+        return Lazy(-self._array, gpu=self._gpu) if self._is_negated else self
+
+    def cpu(self):
+        return Lazy(self._array, self._is_negated)
+
+
+class Old(Foreign):
+    """A GPU array from before DLPack could copy between devices."""
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream=None):
+        raise BufferError("Unsupported device in DLTensor")
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+
+class OldCupy(Old):
+    __cuda_array_interface__ = None
+
+    def get(self):
+        return self._array
+
+
 def library(name):
     if not importlib.util.find_spec(name.partition(".")[0]):
         pytest.skip(f"needs {name}")
@@ -41,6 +85,10 @@ def from_torch(array):
 MAKERS = {
     "DLPack alone": Foreign,
     "DLPack on a GPU": lambda array: Foreign(array, is_on_gpu=True),
+    "a negative bit": lambda array: Lazy(-array, is_negated=True),
+    "a negative bit on a GPU": lambda array: Lazy(-array, is_negated=True, gpu=0),
+    "on a GPU that is not current": lambda array: Lazy(array, gpu=1),
+    "an old CuPy": OldCupy,
     "PyTorch": from_torch,
     "JAX": lambda array: library("jax.numpy").asarray(array),
     "CuPy": lambda array: library("cupy").asarray(array),
@@ -61,8 +109,31 @@ def test_an_array_can_be_a_feed_a_variable_and_data(graph, maker, device):
         np.testing.assert_array_equal(np.from_dlpack(session.get(w)), array + 1)
 
 
-def test_dlpack_keeps_float64(graph):
+def test_dlpack_keeps_float64_and_a_constant_may_be_of_another_kind(graph):
     assert nf.constant(Foreign(np.ones(2))).dtype == "float64"
+    assert nf.Session(graph).run(nf.constant(Foreign(np.ones(2)), "int32")).tolist() == [1, 1]
+
+
+def test_a_function_sees_the_negative_bit():
+    assert nf.function(lambda x: x + 0)(Lazy(np.full(1, 2, "float32"), is_negated=True)) == -2
+
+
+def test_a_gpus_array_needs_no_device_argument_which_numpy_2_0_lacks(graph, monkeypatch):
+    monkeypatch.setattr(np, "from_dlpack", lambda x, real=np.from_dlpack: real(x))
+    assert nf.constant(Foreign(np.ones(2), is_on_gpu=True)).shape == (2,)
+
+
+def test_a_gpus_array_that_cannot_be_copied_gives_every_reason(graph):
+    with pytest.raises(nf.errors.InvalidArgumentError, match=r"DLPack: .*dl_device.*Implicit"):
+        nf.constant(Old(np.ones(2)))
+
+
+def test_a_mask_is_not_lost_inside_a_list(graph):
+    row = np.ma.array([1.0, 2.0], mask=[False, True])
+    for value in row, [row, row], ([[0.0, 1.0], row],):
+        with pytest.raises(nf.errors.InvalidArgumentError, match="has masked entries"):
+            nf.constant(value)
+    assert nf.constant([row[:1], row[:1]]).shape == (2, 1)
 
 
 def test_an_array_that_cannot_be_exported_is_a_named_error(graph):

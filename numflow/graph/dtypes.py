@@ -7,6 +7,7 @@ import numpy as np
 from numflow import _memory
 from numflow._memory import Array, Blame
 from numflow.errors import InvalidArgumentError
+from numflow.graph import foreign_arrays
 
 DType = np.dtype[Any]
 
@@ -16,7 +17,6 @@ FLOAT32, FLOAT64, INT32, INT64, UINT8, BOOL = DTYPES = tuple[DType, ...](
 _NAMES = "float32, float64, int32, int64, uint8 and bool"
 _WIDER = {"float16": FLOAT32, "int8": INT32, "int16": INT32, "uint16": INT32, "uint32": INT64}
 _WIDER |= {"uint64": INT64} | {dtype.name: dtype for dtype in DTYPES}
-_DLPACK_CPU = 1
 _KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
@@ -36,28 +36,15 @@ def floating(dtype: DType) -> DType:
     return np.result_type(dtype, FLOAT32)
 
 
-def _through_dlpack(value: Any) -> Any:
-    """Another library's array as NumPy's. One in the host's memory is shared; a GPU's is copied."""
-    if isinstance(value, np.ndarray) or not hasattr(type(value), "__dlpack_device__"):
-        return value
-    try:
-        is_on_host = value.__dlpack_device__()[0] == _DLPACK_CPU
-        return np.from_dlpack(value) if is_on_host else np.from_dlpack(value, device="cpu")
-    except (TypeError, ValueError, BufferError, RuntimeError):
-        if hasattr(value, "__array__"):  # JAX converts a sharded array, which DLPack cannot hold.
-            return value
-        raise
-
-
 def numeric(value: Any, blame: Blame) -> Array:
     """`value` as an array of real numbers, without a copy where it is one already."""
     try:
-        array = np.asarray(_through_dlpack(value))
-    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        array = foreign_arrays.as_numpy(value)
+    except foreign_arrays.REFUSALS as error:
         raise InvalidArgumentError(blame(f"is not an array of numbers ({error})")) from None
     if array.dtype.kind not in _KIND_RANK:
         raise InvalidArgumentError(blame(f"holds {array.dtype} values; numflow has {_NAMES}"))
-    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+    if foreign_arrays.has_masked_entries(value, array.ndim):
         raise InvalidArgumentError(blame("has masked entries; fill them first"))
     return array
 
@@ -92,10 +79,16 @@ def convert(value: Any, dtype: DType, blame: Blame) -> Array:
         return array
     if array.size and not casts_within_kind(array.dtype, dtype):
         raise InvalidArgumentError(blame(f"must be {dtype}, but the value is {array.dtype}"))
+    return cast(array, dtype, blame)
+
+
+def cast(array: Array, dtype: DType, blame: Blame) -> Array:
+    """A dense copy of `array` as `dtype`, of any kind, refusing numbers that are out of range."""
     _memory.require(array.size * dtype.itemsize, blame)
     if array.size and dtype.kind in "iu":
-        for extreme in int(array.min()), int(array.max()):
-            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+        for extreme in array.min().item(), array.max().item():
+            # Python compares floats with integers exactly. A fraction is truncated, so it fits.
+            if not np.iinfo(dtype).min - 1 < extreme < np.iinfo(dtype).max + 1:
                 raise InvalidArgumentError(blame(f"holds {extreme}, which does not fit {dtype}"))
     try:
         with np.errstate(over="raise", under="ignore"):

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
 from numflow.graph.build import apply, blaming, checking
 from numflow.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
@@ -61,8 +62,12 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
         if isinstance(item, Tensor):  # A list of Python floats must not pass through float32.
             with graph:
                 return cast(value if isinstance(value, list | tuple) else item, dtype)
-        value = float(value) if dtype.kind == "f" else value
-        return sources.hold(dtypes.convert(value, dtype, blaming(f"A scalar in {what}")), graph)
+        blame = blaming(f"A scalar in {what}")
+        try:
+            value = float(value) if dtype.kind == "f" else value
+        except OverflowError:
+            raise InvalidArgumentError(blame(f"is too large for {dtype}")) from None
+        return sources.hold(dtypes.convert(value, dtype, blame), graph)
 
     return list(map(convert, values, items))
 
@@ -216,8 +221,10 @@ def stop_gradient(x: Any, *, name: str | None = None) -> Tensor:
     return apply(STOP_GRADIENT, [x], x.dtype, name)
 
 
-def require(ok: Tensor, message: str, value: Any = 0, limit: Any = 0) -> Tensor:
+def require(
+    ok: Tensor, message: str, value: Any = 0, limit: Any = 0, *, name: str | None = None
+) -> Tensor:
     """`ok`, failing the run where it is false. `message` may hold `{value}` and `{limit}`."""
     with ok.graph:
         inputs = [ok, cast(value, INT64), cast(limit, INT64)]
-    return apply(scalars.REQUIRE, inputs, BOOL, message=message)
+    return apply(scalars.REQUIRE, inputs, BOOL, name, message=message)

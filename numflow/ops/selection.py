@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numflow._arguments import optional_name
 from numflow._memory import Array
 from numflow.graph import context, shapes
 from numflow.graph.build import apply, checking
@@ -21,13 +22,21 @@ MAX_K = 1024  # Each of the k largest is a few calls of the plan.
 def one_hot(
     indices: Any, depth: Any, *, axis: int = -1, dtype: Any = "float32", name: str | None = None
 ) -> Tensor:
-    """A new axis of size `depth`, with 1 at each index. One out of range gives only zeros."""
+    """A new axis of size `depth`, with 1 at each index.
+
+    A negative index gives only zeros, as for an ignored label. One too large fails the run.
+    """
     indices = sources.as_tensor(indices, depth.graph if isinstance(depth, Tensor) else None)
     with checking("one_hot", name, indices):
         if indices.dtype.kind not in "iu":
             raise Mismatch("indices must be integers")
         axis = shapes.one_axis(axis, indices.ndim + 1)
         classes = sources.iota([depth] + [1] * (indices.ndim - axis), indices.graph)
+    size = sources.size_of(classes, 0)
+    message = "got the index {value}, which is out of range for a depth of {limit}"
+    check = f"{optional_name(name) or 'one_hot'}/check"
+    ok = elementwise.require(indices < size, message, indices, size, name=check)
+    indices = elementwise.where(ok, indices, 0)
     return elementwise.cast(views.expand_dims(indices, axis) == classes, dtype, name=name)
 
 

@@ -83,15 +83,16 @@ def placeholder(dtype: Any, shape: Sequence[int | None], name: str | None = None
 
 
 def constant(value: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
-    """A copy of `value`. Python floats become float32; arrays keep their dtype."""
+    """A copy of `value`. Python floats become float32; arrays keep their dtype.
+
+    A number that is out of the range of `dtype` is refused.
+    """
     blame = blaming("constant", name)
     if dtype is None:
-        array = dtypes.to_array(value, blame)
-    elif dtypes.casts_within_kind(dtypes.numeric(value, blame).dtype, dtypes.as_dtype(dtype)):
-        array = dtypes.convert(value, dtypes.as_dtype(dtype), blame)
+        array = snapshot(dtypes.to_array(value, blame), blame)
     else:
-        array = np.asarray(value).astype(dtype)
-    return hold(snapshot(array, blame), context.graph_of(), name)
+        array = dtypes.cast(dtypes.numeric(value, blame), dtypes.as_dtype(dtype), blame)
+    return hold(array, context.graph_of(), name)
 
 
 def snapshot(array: Array, blame: Blame) -> Array:
