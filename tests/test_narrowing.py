@@ -81,3 +81,22 @@ def test_one_hot_refuses_an_index_beyond_its_depth_and_gives_zeros_for_a_negativ
     assert compute(lambda i: nf.one_hot(i, 3), [2, -1]).tolist() == [[0, 0, 1], [0, 0, 0]]
     with pytest.raises(InvalidArgumentError, match="index 3, which is out of range for a depth"):
         compute(lambda i: nf.one_hot(i, 3), [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (nf.nn.sigmoid_cross_entropy, -1),
+        (nf.nn.kl_divergence, 2),
+        (lambda *a, **k: nf.nn.metrics.binary_accuracy(*a, **k)[0], 2),
+        (lambda *a, **k: nf.nn.metrics.recall(*a, **k)[1], np.nan),
+        (lambda *a, **k: nf.nn.metrics.AUC(*a, **k).update, 2),
+    ],
+)
+def test_a_target_outside_0_to_1_fails_the_run_unless_its_weight_is_0(graph, function, bad):
+    targets, weights = nf.placeholder("float32", (2, 1)), nf.placeholder("float32", (2,))
+    result = function(np.zeros((2, 1), "float32"), targets, weights=weights)
+    with nf.Session(graph) as session:
+        session.run(result, {targets: [[1.0000001], [bad]], weights: [1, 0]})
+        with pytest.raises(InvalidArgumentError, match="target that is not from 0 to 1"):
+            session.run(result, {targets: [[1], [bad]], weights: [1, 1]})
