@@ -104,7 +104,7 @@ def test_training_data_advances_only_in_training_runs(graph):
     assert x.shape == (None,)
     train = total.assign_add(nf.sum(x))
     with nf.Session(graph) as session:
-        assert session.run(x).tolist() == session.run(x).tolist() == [0, 1]
+        assert [session.run(x).tolist() for _ in range(2)] == [[0, 1], [2, 3]]
         assert session.run(x, targets=train).tolist() == [0, 1]
         assert session.run(train, {x: [10, 10, 10]}) == 31
         assert session.run(x, targets=train).tolist() == session.run(x).tolist() == [2, 3]

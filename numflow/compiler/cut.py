@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from numflow.compiler.counters import Side
 from numflow.compiler.lower import Pruned, Request
 from numflow.graph.node import Node, ancestors
 from numflow.graph.op import Kind
@@ -71,11 +72,12 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
             targets += (write for writes in run.writes.values() for write in writes)
         if number == 0:
             fetches += carried
-            targets += sorted(run.advancing, key=lambda draw: draw.index)
+            targets += sorted(run.advancing | run.side.draws, key=lambda draw: draw.index)
         given = {*run.fed, *hosts, *(early if number else ())}
         feeds, unread = _frontier(run, [*fetches, *targets], given)
         carried += (x for x in feeds if number and x in early)
         draws = frozenset(() if number else run.advancing)
+        side = Side(frozenset(() if number else run.side.draws), is_last and run.side.resets)
         native = Request(
             request.graph,
             tuple(dict.fromkeys(fetches)),
@@ -83,9 +85,11 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
             feeds,
             request.dry or not is_last,
             draws,
+            side,
+            request.by_hook,
         )
         calls = () if is_last else batches[number]
-        parts.append(Part(native if fetches or targets else None, unread, calls))
+        parts.append(Part(native if fetches or targets or side.resets else None, unread, calls))
     return parts[::-1]
 
 

@@ -7,6 +7,7 @@ import operator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from numflow.compiler import counters
 from numflow.compiler.plan import Extent
 from numflow.compiler.primitives import PrimitiveGraph, copy
 from numflow.errors import InvalidArgumentError
@@ -21,9 +22,14 @@ from numflow.ops import elementwise, indexing, sources, state
 
 
 class Request(NamedTuple):
-    """A kind of run. With `dry`, it writes no variable and advances no counter.
+    """A kind of run.
 
-    With `draws` it is a part of a run that was cut, and advances exactly those, dry or not.
+    Attributes:
+        dry: It writes no variable and advances no counter.
+        draws: If given, it is a part of a run that was cut, and advances exactly these, dry or not.
+        side: What such a part does to the side counters.
+        by_hook: It is a hook's own run.
+        own: If hooks have added to it, how many of the fetches and targets are the caller's.
     """
 
     graph: Graph
@@ -32,6 +38,9 @@ class Request(NamedTuple):
     feeds: tuple[Tensor, ...] = ()
     dry: bool = False
     draws: frozenset[Node] | None = None
+    side: counters.Side | None = None
+    by_hook: bool = False
+    own: tuple[int, int] | None = None
 
 
 class Write(NamedTuple):
@@ -58,7 +67,9 @@ class Pruned:
         running: Those needed for a value or an effect.
         writes: The ops that write each variable.
         sends: The host ops that train, as by giving a gradient to an accumulator.
-        advancing: The draws that are new in this run. The others repeat the last one.
+        trains: Whether it sends, or writes anything but the totals of metrics.
+        advancing: The draws whose own counters it advances.
+        side: What it does to the side counters. Any other draw repeats the last one.
     """
 
     def __init__(self, request: Request) -> None:
@@ -76,9 +87,15 @@ class Pruned:
         self.running = [node for node in ancestors(roots, self._runs) if node not in self.fed]
         self.writes = {} if request.dry else self._find_writes()
         self.sends = [] if request.dry else [x for x in self.running if x.attrs.get("trains")]
-        self.advancing = set(request.draws or ())
+        self._training = [*self.sends]
+        self._training += (
+            x for v, xs in self.writes.items() if not state.only_measures(v) for x in xs
+        )
+        self.trains = bool(self._training)
+        self.advancing, self.side = set(request.draws or ()), request.side or counters.Side()
         if request.draws is None and not request.dry:
             self.advancing = self._find_advancing()
+            self.side = self._find_side()
 
     @property
     def advance(self) -> int | None:
@@ -123,13 +140,28 @@ class Pruned:
         return writes
 
     def _find_advancing(self) -> set[Node]:
-        written = [node for nodes in self.writes.values() for node in nodes] + self.sends
-        trained_now, trained = set(ancestors(written, self.needs)), self.request.graph._trained
+        trained = self.request.graph._trained
+        trained_now = set(ancestors(self._training, self.needs))
         return {
             node
             for node in self.nodes
             if node.op is state.DRAW and (node in trained_now or node not in trained)
         }
+
+    def _find_side(self) -> counters.Side:
+        """What hooks add to a run neither moves a side counter nor resets one."""
+        request, own = self.request, set(self.running)
+        if request.own:
+            roots = (*request.fetches[: request.own[0]], *request.targets[: request.own[1]])
+            own.intersection_update(ancestors(roots, self._runs))
+        idle = set(request.graph._trained_draws) - self.advancing
+        if not own.isdisjoint(self._training):
+            steps = self.writes.get(request.graph.global_step, [])
+            always_steps = any(len(write.inputs) == 2 for write in steps)
+            return counters.Side(resets=bool(idle) and not always_steps and not request.by_hook)
+        # A hook that only reads sees the last training draw. Its loops and metrics must move on.
+        is_hooks_read = request.by_hook and request.fetches and not self.writes
+        return counters.Side(frozenset(() if is_hooks_read else idle & own))
 
 
 def _is_tick(write: Node) -> bool:
@@ -145,7 +177,7 @@ class _Lowering:
         self.pruned, self.graph = pruned, PrimitiveGraph()
         self.result = Lowered(self.graph)
         self.values: dict[Node, Tensor] = {}
-        self.slots: dict[Node, Tensor] = {}
+        self.slots: dict[str, Tensor] = {}
         for node in pruned.nodes:
             if isinstance(node, Tensor):
                 with context.setting(context.SOURCE, node):
@@ -160,6 +192,10 @@ class _Lowering:
                     self._write_rows(writes[0])
                 else:
                     self._write(variable, writes)
+        if pruned.side.resets:
+            with context.setting(context.SOURCE, pruned.request.graph.global_step):
+                resets = self._word(counters.RESETS)
+                self.result.writes.append(Write(resets, resets + 1, None))
         for node in (*pruned.request.targets, *(x for n in pruned.running for x in n.controls)):
             if node.op.kind is not Kind.EFFECT:
                 self.result.targets.append(self.values[node])
@@ -167,10 +203,15 @@ class _Lowering:
             with context.setting(context.SOURCE, fetch):
                 self.result.fetches.append(self.graph.temporary(self.values[fetch]))
 
-    def _slot(self, variable: Tensor) -> Tensor:
-        if variable not in self.slots:
-            self.slots[variable] = self.graph.source(state.VARIABLE, variable, slot=variable.name)
-        return self.slots[variable]
+    def _slot(self, variable: Tensor, name: str | None = None) -> Tensor:
+        name = name or variable.name
+        if name not in self.slots:
+            self.slots[name] = self.graph.source(state.VARIABLE, variable, slot=name)
+        return self.slots[name]
+
+    def _word(self, name: str) -> Tensor:
+        """The int64 scalar of that name in the session's state."""
+        return self._slot(self.pruned.request.graph.global_step, name)
 
     def _value(self, node: Tensor) -> Tensor:
         op = node.op
@@ -196,12 +237,16 @@ class _Lowering:
         return apply(op, inputs, node.dtype, graph=self.graph, **node.attrs)
 
     def _draw(self, node: Tensor) -> Tensor:
-        counter = self._slot(node.inputs[0])
-        if node not in self.pruned.advancing:
+        request, counter = self.pruned.request, self._slot(node.inputs[0])
+        if node in self.pruned.side.draws:
+            number, changes = counters.side_draw(node, request.by_hook, self._word)
+        elif node in self.pruned.advancing:
+            number, changes = counter, {counter: counter + 1}
+        else:
             return elementwise.maximum(counter - 1, 0)
-        if not self.pruned.request.dry or self.pruned.request.draws:
-            self.result.writes.append(Write(counter, counter + 1, None))
-        return counter
+        if not request.dry or request.draws is not None:
+            self.result.writes += (Write(slot, value, None) for slot, value in changes.items())
+        return number
 
     def _extent(self, node: Tensor) -> Tensor:
         count = node.inputs[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numflow.compiler.counters import Side
 from numflow.compiler.fuse import fuse
 from numflow.compiler.lower import Pruned, Request, lower
 from numflow.compiler.plan import Plan
@@ -19,8 +20,10 @@ def _compile(pruned: Pruned) -> Plan:
     graph, prelude = lowered.graph, None
     if lowered.extents:
         counts = tuple(extent.size for extent in lowered.extents)
-        sizing = Pruned(Request(pruned.request.graph, counts, dry=True))
-        sizing.advancing = pruned.advancing  # It writes nothing, but sees the same draws.
+        request = pruned.request
+        sizing = Pruned(Request(request.graph, counts, dry=True, by_hook=request.by_hook))
+        # It writes nothing, but sees the same draws.
+        sizing.advancing, sizing.side = pruned.advancing, Side(pruned.side.draws)
         prelude = _compile(sizing)
     scans = Scans(lowered)
     return Plan(

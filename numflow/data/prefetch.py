@@ -1,7 +1,8 @@
 """A session's reader of a stream: the batch of any number, from a thread that runs ahead.
 
 The position is the dataset's counter, as for arrays. Going back, after a rewind or a restore,
-starts the iterable again and skips to the batch.
+starts the iterable again and skips to the batch. Runs that do not train may read ahead of training;
+the reader then holds every batch in between, so that training gets them all.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from typing import Any, NamedTuple
 
 from numflow._arguments import integer
 from numflow._memory import Array
-from numflow.errors import DeadlineExceededError
+from numflow.errors import DeadlineExceededError, FailedPreconditionError
+from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
 from numflow.runtime import host
 from numflow.runtime.accumulators.waits import Wait
@@ -26,6 +28,8 @@ from numflow.runtime.engine import Engine
 # A look at whether a batch is the last asks for the next, and a failed run goes back by one.
 _KEPT_BEHIND = 2
 CLOSE_SECONDS = 10  # How long closing waits for the user's code to give a batch.
+MAX_HELD_BYTES = 256 * 2**20  # Of the batches that runs which do not train have read ahead.
+BATCH_OVERHEAD_BYTES = 1024  # Python's objects for one batch.
 
 
 class Epoch(NamedTuple):
@@ -36,6 +40,7 @@ class Epoch(NamedTuple):
 class Batch(NamedTuple):
     epoch: Epoch
     arrays: list[Array]
+    bytes_before: int  # The memory of the earlier batches that its producer has made.
 
 
 # From an epoch on: each batch's epoch, and a function that makes its arrays.
@@ -61,10 +66,11 @@ class _Producer(threading.Thread):
                 self._before.join()
                 self._before = None
             with contextlib.closing(self._source(self._epoch)) as batches:
-                number = self._epoch.start
+                number, size = self._epoch.start, 0
                 while self._may_make(number) and (found := next(batches, None)):
                     if number >= self.floor:
-                        self.batches[number] = Batch(found[0], found[1]())
+                        batch = self.batches[number] = Batch(found[0], found[1](), size)
+                        size += BATCH_OVERHEAD_BYTES + sum(x.nbytes for x in batch.arrays)
                         self._wake_readers()
                     number += 1
         except BaseException as error:
@@ -78,9 +84,13 @@ class _Producer(threading.Thread):
         return number >= self.floor and not (self.is_stopped or is_spent)
 
     def move(self, floor: int, ceiling: int) -> None:
-        self.floor, self.ceiling = max(floor, self.floor), max(ceiling, self.ceiling)
-        for number in [n for n in list(self.batches) if n < self.floor]:
-            del self.batches[number]
+        old, self.floor, self.ceiling = (
+            self.floor,
+            max(floor, self.floor),
+            max(ceiling, self.ceiling),
+        )
+        for number in range(old, self.floor):
+            self.batches.pop(number, None)
         if not self.is_done and self._bell.empty():
             self._bell.put(None)
 
@@ -102,9 +112,10 @@ class _Producer(threading.Thread):
 class Reader(host.Resource):
     """Its callers hold the engine's lock."""
 
-    def __init__(self, engine: Engine, counter: Tensor, source: Source, prefetch: int) -> None:
+    def __init__(self, engine: Engine, draw: Node, source: Source, prefetch: int) -> None:
         self._lock: Any = engine.lock
-        self._counter, self._source, self._prefetch = counter, source, prefetch
+        self._draw, self._source, self._prefetch = draw, source, prefetch
+        self._counter = draw.inputs[0]
         self._producer: _Producer | None = None
         self._stop: Callable[[], Any] = lambda: None
         self._epoch = Epoch(0, 0)  # A recent one, so that a resume need not read all before it.
@@ -114,7 +125,7 @@ class Reader(host.Resource):
         """`None` after the last. After an error from the iterable, the next call starts it anew."""
         producer = self._await(run, number)
         if number not in producer.batches and producer.error:
-            producer.has_reported = True
+            producer.has_reported |= self._draw in run.advanced  # Else training must see it too.
             raise producer.error
         return producer.batches.get(number)
 
@@ -144,13 +155,20 @@ class Reader(host.Resource):
             self._producer.join(CLOSE_SECONDS)
         finally:
             self._lock._acquire_restore(depth)
-        if self._producer.is_alive():
-            message = "A dataset's iterable is blocked; its thread will end when it next yields."
-            warnings.warn(message, stacklevel=2)
+        if self._producer.is_alive():  # Python cannot interrupt a thread.
+            warnings.warn(
+                f"Closing waited {CLOSE_SECONDS} s for the dataset {self._draw.attrs['path']!r}, "
+                "whose iterable is blocked. It will be closed when it next yields.",
+                stacklevel=2,
+            )
 
     def _await(self, run: host.HostRun, number: int) -> _Producer:
         """A producer that has the batch, or that ended before it."""
-        self._awaited.append(number)
+        wanted, consumes = [number], self._draw in run.advanced
+        if not consumes:
+            wanted.append(max(int(run.engine.device.read(self._counter.name)) - 1, 0))
+            self._require_room(wanted[1], number)
+        self._awaited += wanted
         try:
             while True:
                 producer = self._producer_for(number)
@@ -159,10 +177,27 @@ class Reader(host.Resource):
                     break
                 _wait(run, producer, number)
         finally:
-            self._awaited.remove(number)
-        if held := list(producer.batches):
-            self._epoch = producer.batches[held[0]].epoch
+            for each in wanted:
+                self._awaited.remove(each)
+        if consumes and (oldest := producer.batches.get(producer.floor)):
+            self._epoch = oldest.epoch
         return producer
+
+    def _require_room(self, trained: int, number: int) -> None:
+        """Refuses batch `number` if it cannot be held for training, whose last is `trained`."""
+        batches = self._producer.batches if self._producer else {}
+        first, last = batches.get(trained), batches.get(number - 1)
+        if number > trained and not self._prefetch:
+            cause = "prefetch=0 forbids reading ahead of training"
+        elif first and last and last.bytes_before - first.bytes_before > MAX_HELD_BYTES:
+            cause = f"{number - trained:,} batches are already held, the most that fit the buffer"
+        else:
+            return
+        raise FailedPreconditionError(
+            f"A run that does not train needs the next batch of {self._draw.attrs['path']!r}, "
+            f"which would have to be held for training, but {cause}. Evaluate on a second "
+            f"Dataset.from_iterable, or feed the batch.\n  built at {self._draw.origin}"
+        )
 
     def _producer_for(self, number: int) -> _Producer:
         old = self._producer

@@ -31,7 +31,8 @@ from numflow.runtime.executable import end_of_data
 def _read(run: host.HostRun, node: Tensor, number: Any) -> Array:
     reader: Reader = run.resource(node)
     if (batch := reader.batch(run, int(number))) is None:
-        raise end_of_data(node.inputs[0])
+        draw = node.inputs[0]
+        raise end_of_data(draw, is_side=draw not in run.advanced)
     return batch.arrays[int(node.attrs["column"])]
 
 
@@ -56,14 +57,14 @@ class _Declaration(NamedTuple):
     """What a session needs to open a reader."""
 
     stream: Stream
-    counter: Tensor
+    draw: Tensor
 
     @property
     def _opens_with_session(self) -> bool:
         return False
 
     def _open(self, engine: Engine) -> Reader:
-        return Reader(engine, self.counter, self.stream._from, self.stream._prefetch)
+        return Reader(engine, self.draw, self.stream._from, self.stream._prefetch)
 
 
 class Stream(Dataset):
@@ -102,7 +103,7 @@ class Stream(Dataset):
     def _join(self, graph: Graph) -> tuple[Tensor, Any]:
         path = graph._paths.claim(self._name)
         draw, numbers = state.draw(graph, path), itertools.count()
-        graph._resources[path] = _Declaration(self, draw.inputs[0])
+        graph._resources[path] = _Declaration(self, draw)
 
         def read(column: _Column) -> Tensor:
             result = column.dtype, column.shape

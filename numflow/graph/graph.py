@@ -51,7 +51,8 @@ class Graph:
         self._paths = Names()  # Of layers, optimizers, datasets and random ops.
         self._ambiguous: set[str] = set()
         self._state: list[Variable] = []  # The variables, the seed and the counters.
-        self._trained: set[Node] = set()  # All that some write depends on.
+        self._trained: set[Node] = set()  # All that a write depends on, other than a metric's.
+        self._trained_draws: list[Node] = []  # The draws among those, in the order found.
         self._unfeedable: set[Node] = set()  # What computes the row numbers that datasets trust.
         self._revision = 0  # Changes whenever open sessions have to catch up.
         self._slopes: dict[Tensor, dict[Tensor, Tensor]] = {}  # Forward derivatives, for reuse.

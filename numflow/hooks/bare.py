@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numflow._memory import Array
+from numflow.compiler.lower import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
+from numflow.runtime import options as run_options
 from numflow.runtime import requests
 from numflow.runtime.engine import Engine
 from numflow.runtime.session import Session
+
+if TYPE_CHECKING:
+    from numflow.proto import RunMetadata, RunOptions
 
 
 @dataclass
@@ -39,6 +44,26 @@ class BareSession(Session):
     def __init__(self, engine: Engine, training: Training) -> None:
         self._engine, self._training = engine, training
 
+    def run(
+        self,
+        fetches: Any = None,
+        feeds: Mapping[Any, Any] | None = None,
+        *,
+        targets: Any = (),
+        options: RunOptions | None = None,
+        run_metadata: RunMetadata | None = None,
+    ) -> Any:
+        """As `Session.run`, but a run that only reads always sees the last training draw."""
+        engine = self._engine
+        if options is not None or run_metadata is not None:
+            run_options.check(options, run_metadata)
+        request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
+        request = request._replace(by_hook=self._belongs_to_hooks)
+        with engine.lock:
+            engine.catch_up(nodes or request.targets)
+            results = engine.run(request, list(values.values()), options, run_metadata)
+        return requests.shape_results(fetches, nodes, results)
+
     def report(self, metrics: Mapping[str, Any]) -> None:
         """Passes `metrics` to the `on_metrics` of each hook."""
         if not isinstance(metrics, Mapping):
@@ -58,7 +83,7 @@ class BareSession(Session):
             now = {counter: self.get(counter) for counter in training.rewound}
             try:
                 engine.store(training.rewound)
-                results = engine.run(request._replace(dry=True), list(feeds.values()))
+                results = read_apart(engine, request.fetches, feeds)
             finally:
                 engine.store(now)
         return requests.shape_results(fetches, nodes, results)
@@ -70,6 +95,21 @@ class BareSession(Session):
     def _resumed(self) -> None:
         self._training.ended.clear()
         self._training.last_feeds, self._training.rewound = None, {}
+
+
+def read_apart(
+    engine: Engine, fetches: tuple[Tensor, ...], feeds: dict[Tensor, Array]
+) -> list[Any]:
+    """The values of `fetches`, from a run that writes nothing and repeats the last draws.
+
+    If `feeds` has only a part of a batch that the fetches need, all of it comes from the dataset.
+    """
+    while fetches:
+        request = Request(engine.graph, fetches, (), tuple(feeds), dry=True)
+        if not (partial := {x for batch in engine.survey(request).mixed for x in batch.fed}):
+            return engine.run(request, list(feeds.values()))
+        feeds = {x: array for x, array in feeds.items() if x not in partial}
+    return []
 
 
 def is_closing(session: Session) -> bool:

@@ -57,7 +57,7 @@ class Evaluator(TriggeredHook):
         for variable in run.writes:
             raise InvalidArgumentError(explain(variable, "would be written by an Evaluator"))
         draws = {node for node in run.nodes if node.op is state.DRAW}
-        self._counters = [draw.inputs[0] for draw in draws]
+        self._counters = [draw.inputs[0] for draw in draws - graph._trained]
         readers = [(data, *reader) for data, reader in graph._readers.items() if reader[0] in draws]
         if len(readers) > 1:
             raise InvalidArgumentError(f"An Evaluator reads one dataset, not {len(readers)}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from numflow.compiler.lower import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor
+from numflow.hooks.bare import read_apart
 from numflow.hooks.registered import Registered
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.runtime import options, requests
@@ -18,8 +20,8 @@ if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
 
 _NONE = ()
-# A hook, its fetches as given and as nodes, their place in the results, and if it wants metadata.
-_Asked = tuple[Registered, Any, tuple[Node, ...], int, bool]
+# A hook, its fetches as given and as nodes, the request before it, and if it wants metadata.
+_Asked = tuple[Registered, Any, tuple[Node, ...], Request, bool]
 
 
 class MergedRun:
@@ -44,11 +46,18 @@ class MergedRun:
         if self._feeders:
             self._feed(feeds, "the caller")
             self.request = self.request._replace(feeds=tuple(self.feeds))
+        self._apart: list[Any] | None = None  # For each fetch: its value, if the run lacks it.
+        if self.feeds and self.request.own and request.graph._readers:
+            self._keep_batches_whole(request)
 
     def hand_out(self, results: list[Any]) -> None:
         """Calls each hook's `after_session_run` with its own part of `results`."""
-        for hook, fetches, nodes, start, wants_metadata in self._asked:
-            values = requests.shape_results(fetches, nodes, results[start:]) if nodes else fetches
+        if self._apart is not None:
+            joined = iter(results)
+            results = [next(joined) if x is None else x for x in self._apart]
+        for hook, fetches, nodes, before, wants_metadata in self._asked:
+            own = results[len(before.fetches) :]
+            values = requests.shape_results(fetches, nodes, own) if nodes else fetches
             result = SessionRunResult(
                 values, self.metadata if wants_metadata else None, self.options
             )
@@ -57,7 +66,7 @@ class MergedRun:
     def _ask(self, hook: Registered) -> _Asked:
         args = hook.call("before_session_run", self._context)
         if args is None:
-            return hook, None, (), 0, False
+            return hook, None, (), self.request, False
         if not isinstance(args, SessionRunArgs):
             raise InvalidArgumentError(
                 f"before_session_run of the hook {hook.name} gave {args!r}, not SessionRunArgs."
@@ -66,9 +75,10 @@ class MergedRun:
         try:
             # A hook that asks for one node again gets the same request, which the engine knows.
             if before is not earlier or args.fetches is not fetched or args.targets is not _NONE:
-                graph, fetches, targets, fed, _, _ = before
+                graph, fetches, targets, fed = before[:4]
+                own = before.own or (len(fetches), len(targets))
                 nodes, tensors, others = requests.find_parts(graph, args.fetches, args.targets)
-                request = Request(graph, fetches + tensors, targets + others, fed)
+                request = Request(graph, fetches + tensors, targets + others, fed, own=own)
                 if isinstance(args.fetches, Node) and args.targets is _NONE:
                     hook.last_asked = before, args.fetches, request, nodes
             self.request = request
@@ -76,10 +86,36 @@ class MergedRun:
                 self._feed(requests.values_for(before.graph, args.feeds), f"the hook {hook.name}")
             has_options = args.options is not None or args.want_metadata
             wants_metadata = has_options and self._add_options(args)
-            return hook, args.fetches, nodes, len(before.fetches), wants_metadata
+            return hook, args.fetches, nodes, before, wants_metadata
         except Exception as error:
             error.add_note(f"  asked for by the hook {hook.name}")
             raise
+
+    def _keep_batches_whole(self, callers: Request) -> None:
+        """Takes out of the run each hook that would make it read a batch only partly from feeds.
+
+        Such a hook's fetches are computed now, from the dataset's batch. Its targets are skipped.
+        """
+        engine, whole = self._context.session._engine, self.request
+        engine.catch_up()
+        if not engine.survey(whole).mixed:
+            return
+        self.request = callers._replace(feeds=whole.feeds, own=whole.own)
+        if engine.survey(self.request).mixed:
+            return  # The run will be refused.
+        apart: list[Any] = [None] * len(callers.fetches)
+        for before, after in itertools.pairwise([*(asked[3] for asked in self._asked), whole]):
+            fetches = after.fetches[len(before.fetches) :]
+            joined = self.request._replace(
+                fetches=self.request.fetches + fetches,
+                targets=self.request.targets + after.targets[len(before.targets) :],
+            )
+            if engine.survey(joined).mixed:
+                apart += read_apart(engine, fetches, self.feeds)
+            else:
+                self.request = joined
+                apart += [None] * len(fetches)
+        self._apart = apart
 
     def _add_options(self, args: SessionRunArgs) -> bool:
         """Returns whether they ask for metadata."""

@@ -15,7 +15,7 @@ from numflow.graph.node import Node, Operation, ancestors, operands, predecessor
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import elementwise, sources, views
+from numflow.ops import elementwise, narrowing, sources, views
 
 VARIABLE = Op("variable", Kind.SOURCE, lambda: ())
 # Inputs: the variable, the value, and optionally a boolean scalar without which nothing is written.
@@ -93,6 +93,21 @@ class Slot(Variable):
     __slots__ = ()
 
 
+class Totals(Variable):
+    """A metric's running totals. Writing them is not training, unless training reads them."""
+
+    __slots__ = ("_writes",)
+
+    def __init__(self, initial: Any, name: str) -> None:
+        super().__init__(initial, name, trainable=False)
+        self._writes: list[Node] = []
+
+
+def only_measures(variable: Node) -> bool:
+    """Whether `variable` holds a metric's totals that training does not read."""
+    return isinstance(variable, Totals) and variable not in variable.graph._trained
+
+
 def write(
     op: Op, variable: Variable, value: Any, name: str | None = None, when: Tensor | None = None
 ) -> Tensor:
@@ -108,10 +123,14 @@ def write(
             raise Mismatch(f"the variable is {type_of(variable)}; cast first")
         if value.ndim and not (value.ndim == variable.ndim and _agrees(value, variable)):
             raise Mismatch(f"the variable is {type_of(variable)}")
-    value = views.broadcast_to(value.astype(variable.dtype), variable.shape)
+    value = narrowing.narrowed(value, variable.dtype, f"{variable.name}/{op.name}")
+    value = views.broadcast_to(value, variable.shape)
     inputs = [variable, value, *([] if when is None else [views.reshape(when.astype(BOOL), ())])]
     node = apply(op, inputs, variable.dtype, name)
-    note_training(graph, node)
+    if isinstance(variable, Totals):
+        variable._writes.append(node)
+    if not only_measures(variable):
+        note_training(graph, node)
     return node
 
 
@@ -132,10 +151,22 @@ def _agrees(value: Tensor, variable: Variable) -> bool:
 def note_training(graph: Graph, node: Node) -> None:
     """Record what a write depends on. It changes how those datasets and random ops advance."""
     known = graph._trained
-    found = ancestors([node], lambda n: [x for x in predecessors(n) if x not in known])
+
+    def edges(n: Node) -> list[Node]:
+        earlier = n._writes if isinstance(n, Totals) else predecessors(n)
+        return [x for x in earlier if x not in known]
+
+    found = ancestors([node], edges)
     known.update(found)
-    if any(n.op is DRAW for n in found):
+    graph._trained_draws += (n for n in found if n.op is DRAW)
+    if any(n.op is DRAW or isinstance(n, Totals) for n in found):
         graph._revision += 1
+
+
+def measured_draws(graph: Graph) -> set[Node]:
+    """The draws that the updates of metrics depend on."""
+    writes = [write for v in graph._state if isinstance(v, Totals) for write in v._writes]
+    return {node for node in ancestors(writes) if node.op is DRAW}
 
 
 def tick(counter: Variable, when: Tensor | None = None) -> Tensor:

@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from numflow._memory import Array
 from numflow.backends import devices
+from numflow.compiler import counters
+from numflow.compiler.batches import MixedBatch, mixed_batches
 from numflow.compiler.cut import Part, cut
 from numflow.compiler.lower import Pruned, Request
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Plan
 from numflow.errors import CancelledError, FailedPreconditionError
+from numflow.graph.dtypes import INT64
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, ancestors, explain
 from numflow.graph.op import Kind
@@ -45,10 +48,12 @@ class Stateful(Protocol):
 class Survey(NamedTuple):
     """What a run does, found without compiling it."""
 
-    trains: bool
+    trains: bool  # Updating a metric is not training.
     advance: int | None  # The most that it adds to the global step, if that is known.
     conditions: tuple[Tensor, ...]  # The predicates of its writes to the step.
     draws: frozenset[Node]
+    advancing: frozenset[Node] = frozenset()  # The draws whose own counters it advances.
+    mixed: tuple[MixedBatch, ...] = ()  # The batches that it reads only partly from feeds.
 
 
 def _survey(request: Request) -> Survey:
@@ -56,9 +61,13 @@ def _survey(request: Request) -> Survey:
     draws = frozenset(node for node in pruned.nodes if node.op is state.DRAW)
     steps = pruned.writes.get(request.graph.global_step, [])
     conditions = tuple(x for write in steps for x in write.inputs[2:])
-    trains = bool(pruned.writes or pruned.sends)
     return Survey(
-        trains, pruned.advance, conditions if len(conditions) == len(steps) else (), draws
+        pruned.trains,
+        pruned.advance,
+        conditions if len(conditions) == len(steps) else (),
+        draws,
+        frozenset(pruned.advancing),
+        tuple(mixed_batches(pruned)),
     )
 
 
@@ -100,6 +109,8 @@ class Engine:
         self._executables: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
         self._latest: tuple[Node | Request, Executable] | None = None
         self._revision, self._initialised, self._generation = -1, 0, 0
+        self._trained_draws = len(graph._trained_draws)
+        self._side_counters: set[str] = set()  # Those that the device has, by name.
         self.catch_up()
 
     @property
@@ -116,6 +127,10 @@ class Engine:
             for variable in self.graph._state[self._initialised :]:
                 self._initialise(variable)
                 self._initialised += 1
+            # Runs made before any training was built on a counter have not used up its draws.
+            draws = self.graph._trained_draws[self._trained_draws :]
+            self.store({draw.inputs[0]: 0 for draw in draws})
+            self._trained_draws += len(draws)
             for path, declared in self.graph._resources.items():
                 if declared._opens_with_session:
                     self.resource(path)
@@ -138,15 +153,22 @@ class Engine:
     def write(self, values: Mapping[Tensor, Any]) -> None:
         """Sets variables on the user's behalf."""
         self.store(values)
+        for draw in self.graph._trained_draws if self._side_counters else ():
+            if draw.inputs[0] in values:  # As in a rewind or a restore.
+                offsets = {counters.offset_name(draw, by_hook) for by_hook in (False, True)}
+                for name in offsets & self._side_counters:
+                    self.device.write(name, 0)
         for resource in self.resources.values():
             resource.note_write(values)
 
     def store(self, values: Mapping[Tensor, Any]) -> None:
         """Stores all of `values`, even if Ctrl-C comes in the middle."""
+        self.store_by_name({variable.name: value for variable, value in values.items()})
 
+    def store_by_name(self, values: Mapping[str, Any]) -> None:
         def store() -> None:
-            for variable, value in values.items():
-                self.device.write(variable.name, value)
+            for name, value in values.items():
+                self.device.write(name, value)
 
         try:
             store()
@@ -195,11 +217,11 @@ class Engine:
                 self._latest = request, executable
             return executable.run(arrays)
         timeout = options.timeout_in_ms / 1000 or None if options else None
-        run = host.HostRun(self, timeout, recorder)
+        run = host.HostRun(self, request, timeout, recorder)
         try:
             self._host_runs[run] = stops_ignored
             self._cancel_stopped()
-            return run.execute(request, parts, arrays)
+            return run.execute(parts, arrays)
         finally:
             del self._host_runs[run]
 
@@ -208,7 +230,7 @@ class Engine:
 
     def parts_of(self, request: Request) -> list[Part]:
         """Its host ops and the native runs between them; none if it is one native run."""
-        return _recall(self._cuts, request, lambda: cut(self._guarded(request), host.waits))
+        return _recall(self._cuts, request, lambda: cut(self._checked(request), host.waits))
 
     def run_alone(self, node: Node) -> Any:
         """`run` of one node with no feeds. Repeats, as in a Python loop, skip the caches."""
@@ -263,7 +285,19 @@ class Engine:
         self._latest = None
 
     def _plan(self, request: Request) -> Plan:
-        return _recall(self._plans, request, lambda: compile_plan(self._guarded(request)))
+        plan = _recall(self._plans, request, lambda: compile_plan(self._checked(request)))
+        for name in sorted(counters.names_in(plan) - self._side_counters):
+            self.device.add_state(name, (), INT64, "A counter {}.".format)
+            self.device.write(name, 0)
+            self._side_counters.add(name)
+        return plan
+
+    def _checked(self, request: Request) -> Request:
+        """`request` with the guards' checks, unless it is refused for feeding a part of a batch."""
+        if request.feeds and self.graph._readers and request.draws is None:
+            for batch in self.survey(request).mixed:
+                raise batch.error()
+        return self._guarded(request)
 
     def _guarded(self, request: Request) -> Request:
         """With the guards' checks. They may not bring in another feed, draw or host op."""

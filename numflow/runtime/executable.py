@@ -10,32 +10,69 @@ from numflow._arguments import INT64_MAX
 from numflow._memory import Array
 from numflow.backends.base import TIME_SLICE_SECONDS, Device, Exit
 from numflow.backends.timings import Timed, Timing
+from numflow.compiler import counters
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn
 from numflow.compiler.plan import Plan, View
 from numflow.errors import InvalidArgumentError, NonFiniteError, NumflowError, OutOfRangeError
-from numflow.graph.node import Node, explain
+from numflow.graph.node import Node, ancestors, explain
 from numflow.graph.tensor import Tensor
+from numflow.ops import state
 
 _FAULT = int(Exit.FAULT)  # Looking up an enum's member takes as long as a small kernel.
 
 
 class EndOfData(OutOfRangeError):
-    """`dataset` is the draw of the dataset that has ended."""
+    """A run needed a batch after a dataset's last.
+
+    Attributes:
+        dataset: The draw of that dataset.
+        is_side: It was a side counter that reached the end. Training may still have batches.
+    """
 
     dataset: Node | None = None
+    is_side = False
     is_callers = False  # Known to be data that the caller asked for, and not a hook's.
+
+    @property
+    def is_training_data(self) -> bool:
+        """Whether training has used up its data.
+
+        Where optimizers, accumulators or the step depend on some dataset, one that only other
+        writes read, such as a total kept by hand, is not training data.
+        """
+        if self.dataset is None or self.is_side:
+            return False
+        graph = self.dataset.graph
+        updates = [op for optimizer in graph._optimizers for op, _ in optimizer._applied]
+        updates += (
+            node
+            for node in graph._trained
+            if node.attrs.get("trains") or (_is_write(node) and node.inputs[0] is graph.global_step)
+        )
+        used = {draw for draw, _ in graph._readers.values()}.intersection(ancestors(updates))
+        return self.dataset in graph._trained and (self.dataset in used or not used)
 
     def __reduce__(self) -> Any:
         return OutOfRangeError, self.args  # A node does not pickle.
 
 
-def end_of_data(draw: Node) -> EndOfData:
+def _is_write(node: Node) -> bool:
+    return node.op in (state.ASSIGN, state.ASSIGN_ADD)
+
+
+def end_of_data(draw: Node, is_side: bool) -> EndOfData:
+    advice = "; to read it again, use repeat() or session.rewind()"
+    if is_side:
+        advice = (
+            " for runs that do not train, which go on from training's last batch. Fetch all that "
+            "you need of a batch in one run, feed the batch, or read a second Dataset of the same "
+            "data; session.rewind() takes training back to the start too"
+        )
     error = EndOfData(
-        f"The dataset {draw.attrs['path']!r} has no batch left; to read it again, use repeat() or "
-        f"session.rewind().\n  built at {draw.origin}"
+        f"The dataset {draw.attrs['path']!r} has no batch left{advice}.\n  built at {draw.origin}"
     )
-    error.dataset = draw
+    error.dataset, error.is_side = draw, is_side
     return error
 
 
@@ -117,7 +154,9 @@ class Executable:
         assert turn.prelude is not None
         sizes = tuple(map(int, self._program.results(turn.prelude.fetches)))
         if 0 in sizes:
-            raise end_of_data(turn.plan.extents[sizes.index(0)].dataset)
+            draw = turn.plan.extents[sizes.index(0)].dataset
+            offsets = {counters.offset_name(draw, by_hook) for by_hook in (False, True)}
+            raise end_of_data(draw, not offsets.isdisjoint(counters.names_in(turn.plan)))
         turn.bind(sizes)
         try:
             self._program = self._device.link(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from numflow._memory import Array
+from numflow.compiler import counters
 from numflow.compiler.cut import Part
 from numflow.compiler.lower import Request
 from numflow.errors import (
@@ -97,10 +98,19 @@ def build(
 
 
 class HostRun:
-    """One run that has host ops. Its thread holds the engine's lock, but for its waits."""
+    """One run that has host ops. Its thread holds the engine's lock, but for its waits.
 
-    def __init__(self, engine: Engine, timeout: float | None, recorder: Recorder | None) -> None:
+    Attributes:
+        advanced: The draws whose own counters it has advanced.
+    """
+
+    advanced: frozenset[Node] = frozenset()
+
+    def __init__(
+        self, engine: Engine, request: Request, timeout: float | None, recorder: Recorder | None
+    ) -> None:
         self.engine, self.canceller, self._recorder = engine, Canceller(), recorder
+        self._request = request
         self._timeout, self._start = timeout, time.monotonic()
 
     def resource(self, node: Node) -> Any:
@@ -124,17 +134,22 @@ class HostRun:
             self._recorder.note_wait(start)
         self.engine.catch_up()
 
-    def execute(self, request: Request, parts: list[Part], arrays: Sequence[Array]) -> list[Any]:
+    def execute(self, parts: list[Part], arrays: Sequence[Array]) -> list[Any]:
+        request = self._request
         values: dict[Node, Any] = dict(zip(request.feeds, arrays, strict=True))
-        drawn: dict[Tensor, Array] = {}
+        drawn: dict[str, Array] = {}  # The counters that it has advanced, and their values then.
         try:
             for native, unread, calls in parts:
                 if native:
                     feeds = [self._feed(x, values[x], x in unread) for x in native.feeds]
                     results = (self._recorder or self.engine).run_natively(native, feeds)
                     values.update(zip(native.fetches, results, strict=True))
-                    for counter in (draw.inputs[0] for draw in native.draws or ()):
-                        drawn[counter] = self.engine.device.read(counter.name)
+                    self.advanced = native.draws or self.advanced
+                    names = [draw.inputs[0].name for draw in native.draws or ()]
+                    for draw in native.side.draws if native.side else ():
+                        names.append(counters.offset_name(draw, native.by_hook))
+                    for name in names:
+                        drawn[name] = self.engine.device.read(name)
                 for node in calls:
                     start = time.monotonic_ns() if self._recorder else 0
                     values[node] = self._call(node, values, request.dry)
@@ -177,12 +192,12 @@ class HostRun:
             raise InvalidArgumentError(explain(x, complaint))
         return np.asarray(value)
 
-    def _undo(self, drawn: dict[Tensor, Array], calls: list[Tensor], error: BaseException) -> None:
+    def _undo(self, drawn: dict[str, Array], calls: list[Tensor], error: BaseException) -> None:
         """Draws count from the first part, so that a run made during a wait gets other ones."""
         engine = self.engine
         if engine.is_closed:
             return
-        engine.store({x: n - 1 for x, n in drawn.items() if engine.device.read(x.name) == n})
+        engine.store_by_name({x: n - 1 for x, n in drawn.items() if engine.device.read(x) == n})
         for node in calls:
             if node.attrs.get("trains") and node.attrs["resource"] in engine.resources:
                 self.resource(node).note_failure(error)

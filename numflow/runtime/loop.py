@@ -14,6 +14,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
 from numflow.runtime.engine import Engine, Turns
+from numflow.runtime.executable import EndOfData
 
 # Python's locks are not fair: without a pause, a loop would take its lock again before a waiting
 # thread had woken.
@@ -21,9 +22,12 @@ _GIVE_WAY_SECONDS = 2e-4
 
 
 class Loop:
-    """Attributes:
-    done: Updates, if the loop can advance the global step, or else runs.
-    advance: The most that one of its runs adds to the step; `None` if that is not known.
+    """A loop's place in its cycle of runs, and its count of what it has done.
+
+    Attributes:
+        done: Updates, if the loop can advance the global step, or else runs.
+        advance: The most that one of its runs adds to the step; `None` if that is not known.
+        draws: Those of its own data, whose end is the loop's end.
     """
 
     def __init__(
@@ -34,6 +38,8 @@ class Loop:
         steps: int | None,
         in_hook: bool,
     ) -> None:
+        if in_hook:
+            turns = tuple((request._replace(by_hook=True), repeat) for request, repeat in turns)
         self.engine, self.turns, self.feeds = engine, turns, feeds
         self.has_limit = steps is not None
         self.limit = INT64_MAX if steps is None else integer("steps", steps)
@@ -48,7 +54,10 @@ class Loop:
         self._is_replica = any(node.attrs.get("sets_step") for node in calls)
         advances = [survey.advance for survey in surveys]
         self.advance = None if None in advances else max(filter(None, advances), default=0)
-        self.draws = frozenset().union(*(survey.draws for survey in surveys))
+        # A loop that trains on a dataset must not end quietly because its test data did.
+        datasets = {draw for draw, _ in engine.graph._readers.values()} & engine.graph._trained
+        self._trained = frozenset().union(*(survey.advancing & datasets for survey in surveys))
+        self.draws = self._trained or frozenset().union(*(survey.draws for survey in surveys))
         if self.advance != 0 and (step := engine.graph.global_step) in feeds:
             raise InvalidArgumentError(explain(step, "cannot be fed to a loop that counts by it"))
         # A stop ends the loops that it finds running, and training for good. A hook's last
@@ -62,6 +71,10 @@ class Loop:
     @property
     def is_over(self) -> bool:
         return self.done >= self.limit or self.engine.stop_requests > self._stops_ignored
+
+    def ends_with(self, error: EndOfData) -> bool:
+        """Whether `error` is the end of the loop's own data."""
+        return error.dataset in self.draws and not (error.is_side and self._trained)
 
     def count(self, runs: int, updates: int) -> None:
         self.done += runs if self.advance == 0 else updates
