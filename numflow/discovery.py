@@ -18,6 +18,14 @@ class Plugin(NamedTuple):
     value: object
     error: str | None
 
+    @property
+    def failure(self) -> str:
+        """A clause that names the plugin, its package and `error`."""
+        return (
+            f"the plugin {self.name!r} of the package {self.package} {self.version} failed to "
+            f"load: {self.error}"
+        )
+
     def instance(self) -> object:
         """A class gets a new instance each time, so that sessions share no state."""
         return self.value() if isinstance(self.value, type) else self.value

@@ -83,6 +83,19 @@ def test_a_named_hook_is_used_only_when_named(installed):
     assert "Plugins are turned off" in result.out
 
 
+def test_a_hook_whose_plugin_failed_to_import_names_the_package_and_the_error(installed):
+    script = """
+        import numflow as nf
+        try:
+            nf.hooks.create("greet")
+        except nf.errors.NotFoundError as error:
+            print(error)
+    """
+    out = installed(script, broken="absent").out
+    assert "package loud 1.5" in out
+    assert "No module named 'absent'" in out
+
+
 def test_a_plugin_that_is_due_on_every_step_gets_one_warning(installed):
     script = """
         import warnings, numflow as nf

@@ -19,19 +19,32 @@ from numflow.hooks.triggers import StepHookTrigger
 
 Factory = Callable[..., Any]
 
-# Their options are plain values, which can be typed on a command line.
+
+def _checkpoint(directory: str, every: int = 1000, keep: int | None = 5) -> CheckpointSaver:
+    return CheckpointSaver(directory, StepHookTrigger(every), keep)
+
+
+def _loss(every: int = 100) -> LossLogger:
+    return LossLogger(StepHookTrigger(every))
+
+
+def _profiler(directory: str, every: int = 1000, steps: int = 1) -> Profiler:
+    return Profiler(directory, StepHookTrigger(every), steps=steps)
+
+
+def _step_rate(every: int = 100) -> StepRateLogger:
+    return StepRateLogger(StepHookTrigger(every))
+
+
+# Their options are plain values, which the command line converts by the annotations.
 BUILT_IN: dict[str, Factory] = {
-    "checkpoint": lambda directory, every=1000, keep=5: CheckpointSaver(
-        directory, StepHookTrigger(every), keep
-    ),
+    "checkpoint": _checkpoint,
     "early_stopping": EarlyStopping,
-    "loss": lambda every=100: LossLogger(StepHookTrigger(every)),
+    "loss": _loss,
     "nan_guard": NanGuard,
-    "profiler": lambda directory, every=1000, steps=1: Profiler(
-        directory, StepHookTrigger(every), steps=steps
-    ),
+    "profiler": _profiler,
     "reduce_on_plateau": ReduceOnPlateau,
-    "step_rate": lambda every=100: StepRateLogger(StepHookTrigger(every)),
+    "step_rate": _step_rate,
     "stop_after_seconds": StopAfterSeconds,
     "stop_at_step": StopAtStep,
 }
@@ -43,6 +56,16 @@ def create(name: str, /, **options: Any) -> Any:
 
 
 def make(name: str, options: dict[str, Any], with_plugins: bool) -> Any:
+    found = factory(name, with_plugins)
+    try:
+        inspect.signature(found).bind(**options)
+    except TypeError as error:
+        raise InvalidArgumentError(f"The hook {name}{options_of(found)}: {error}.") from None
+    return found(**options)
+
+
+def factory(name: str, with_plugins: bool = True) -> Factory:
+    """The function or class that makes the hook `name`."""
     offers = {"numflow": BUILT_IN}
     for plugin in discovery.installed_plugins() if with_plugins else ():
         offers[f"{plugin.name} ({plugin.package})"] = offered_by(
@@ -51,17 +74,19 @@ def make(name: str, options: dict[str, Any], with_plugins: bool) -> Any:
     owners = [owner for owner, factories in offers.items() if name in factories]
     if not owners:
         names = ", ".join(sorted({name for factories in offers.values() for name in factories}))
-        advice = "`numflow plugins` lists what is installed"
-        advice = advice if with_plugins and discovery.is_on() else "Plugins are turned off"
+        if not (with_plugins and discovery.is_on()):
+            advice = "Plugins are turned off"
+        elif broken := [plugin.failure for plugin in discovery.all_plugins() if plugin.error]:
+            raise NotFoundError(
+                f"The hook {name!r} is not available, and {'; '.join(broken)}. Repair or "
+                f"reinstall the package that offers it. The available hooks are {names}."
+            )
+        else:
+            advice = "`numflow plugins` lists what is installed"
         raise NotFoundError(f"No hook is named {name!r}; there are {names}. {advice}.")
     if len(owners) > 1:
         raise InvalidArgumentError(f"The hook {name!r} is offered by both {' and '.join(owners)}.")
-    factory = offers[owners[0]][name]
-    try:
-        inspect.signature(factory).bind(**options)
-    except TypeError as error:
-        raise InvalidArgumentError(f"The hook {name}{options_of(factory)}: {error}.") from None
-    return factory(**options)
+    return offers[owners[0]][name]
 
 
 def offered_by(plugin: Registered) -> dict[str, Factory]:

@@ -12,6 +12,7 @@ from typing import Any
 import pluggy
 
 from numflow.errors import InvalidArgumentError
+from numflow.hooks import interrupts
 from numflow.hooks.spec import PROJECT, Hook, hookimpl
 from numflow.hooks.triggered import TriggeredHook
 
@@ -127,6 +128,10 @@ class Registered:
             return caller and caller(*arguments)
         except Exception as error:
             error.add_note(f"  in {spec} of the hook {self.name}")
+            raise
+        except KeyboardInterrupt as error:
+            if spec != "next_due" and not getattr(self.hook, "_is_repeatable", False):
+                interrupts.mark(error, f"{spec} of the hook {self.name}")
             raise
 
     def note_due_after(self, step: int) -> None:
