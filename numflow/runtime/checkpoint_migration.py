@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from numflow._memory import Array
 from numflow.graph.graph import Graph
+from numflow.ops import state
 from numflow.runtime import job
 
 
@@ -31,9 +32,22 @@ def _name_the_job(stored: Stored) -> None:
     stored.notes["parts"][job.PART] = {"id": name, "predates_ids": True, "given_seed": seed}
 
 
+def _untrain_metrics_counters(stored: Stored) -> None:
+    """Version 1 lists a counter that only metrics depend on among those of training.
+
+    Such a counter keeps its position if the graph is the one that was saved. In another graph, the
+    same name may have been the training data's.
+    """
+    graph = stored.graph
+    if all(name in graph or name.startswith("numflow/") for name in stored.arrays):
+        measured = {x.inputs[0].name for x in state.measured_draws(graph) - graph._trained}
+        stored.notes["trained_counters"] = sorted({*stored.notes["trained_counters"]} - measured)
+
+
 STEPS: dict[int, list[Callable[[Stored], None]]] = {
     1: [
         _name_the_job,
+        _untrain_metrics_counters,
     ],
 }
 

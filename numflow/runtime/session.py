@@ -117,7 +117,7 @@ class Session:
                     self._continue(loop)
                 loop.give_way()
         except EndOfData as error:
-            if error.dataset not in loop.draws:
+            if not loop.ends_with(error):
                 raise
             self._data_ended(error, loop.advance)
         except Stopped:
