@@ -186,7 +186,7 @@ class Flow:
             if x not in self._values:
                 self._values[x] = self._ready(x, "feed", shape)
             return [self._values[x]]
-        if view.space is Space.STATE:
+        if view.space is Space.STATE and view.place in self._graph:  # Not a side counter.
             if view.place not in self._given:
                 variable = self._graph._nodes[view.place]
                 assert isinstance(variable, Tensor)
