@@ -162,6 +162,31 @@ def test_an_error_reaches_the_run_that_needs_its_batch_and_can_be_retried():
         assert_identical([session.run(it.x)], [ROWS[8:]])
 
 
+@pytest.mark.parametrize("once", [batches, lambda: iter([ROWS] * 3)])
+def test_an_iterator_that_cannot_start_again_is_refused_after_a_rewind(once):
+    iterator = once()
+    it = job(stream(lambda: iterator))
+    with nf.Session(it.graph) as session:
+        assert session.loop(it.train) == 3
+        session.rewind(it.data)
+        with pytest.raises(InvalidArgumentError, match="same iterator again"):
+            session.loop(it.train)
+
+
+def test_a_resume_is_refused_if_the_iterable_ends_before_its_position(tmp_path):
+    rows = [ROWS] * 3
+    it = job(stream(lambda: rows))
+    with nf.Session(it.graph) as session:
+        session.loop(it.train)
+        session.save(tmp_path / "end")
+        session.restore(tmp_path / "end")
+        assert session.loop(it.train) == 0
+        rows.pop()
+        session.restore(tmp_path / "end")
+        with pytest.raises(InvalidArgumentError, match="2 batches, but 3 were read"):
+            session.loop(it.train)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

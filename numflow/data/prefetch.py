@@ -43,21 +43,22 @@ class Batch(NamedTuple):
     bytes_before: int  # The memory of the earlier batches that its producer has made.
 
 
-# From an epoch on: each batch's epoch, and a function that makes its arrays.
-Source = Callable[[Epoch], Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]]
+# Given an epoch to start from, and the number of the first batch that is wanted, it yields each
+# batch's epoch and a function that makes its arrays.
+Source = Callable[[Epoch, int], Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]]
 
 
 class _Producer(threading.Thread):
     """Keeps the batches from `floor` to `ceiling`. It shares no lock with its readers."""
 
-    def __init__(self, source: Source, epoch: Epoch, floor: int, before: _Producer | None) -> None:
+    def __init__(self, source: Source, epoch: Epoch, first: int, before: _Producer | None) -> None:
         super().__init__(name="numflow-prefetch", daemon=True)
         self.batches: dict[int, Batch] = {}
-        self.floor, self.ceiling = floor, floor
+        self.floor = self.ceiling = max(first - _KEPT_BEHIND, epoch.start)
         self.waits: set[Wait] = set()
         self.error: BaseException | None = None
         self.is_done = self.is_stopped = self.has_reported = False
-        self._source, self._epoch, self._before = source, epoch, before
+        self._source, self._epoch, self._first, self._before = source, epoch, first, before
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def run(self) -> None:
@@ -65,7 +66,7 @@ class _Producer(threading.Thread):
             if self._before:  # The user's iterables may share a file or a connection.
                 self._before.join()
                 self._before = None
-            with contextlib.closing(self._source(self._epoch)) as batches:
+            with contextlib.closing(self._source(self._epoch, self._first)) as batches:
                 number, size = self._epoch.start, 0
                 while self._may_make(number) and (found := next(batches, None)):
                     if number >= self.floor:
@@ -206,7 +207,7 @@ class Reader(host.Resource):
         self._stop()
         first = min(self._awaited)
         epoch = self._epoch if self._epoch.start <= first else Epoch(0, 0)
-        producer = _Producer(self._source, epoch, max(first - _KEPT_BEHIND, epoch.start), old)
+        producer = _Producer(self._source, epoch, first, old)
         self._stop = weakref.finalize(self, producer.stop)  # Also for a session never closed.
         producer.start()
         self._producer = producer

@@ -64,7 +64,8 @@ class _Declaration(NamedTuple):
         return False
 
     def _open(self, engine: Engine) -> Reader:
-        return Reader(engine, self.draw, self.stream._from, self.stream._prefetch)
+        source = functools.partial(self.stream._from, [None])
+        return Reader(engine, self.draw, source, self.stream._prefetch)
 
 
 class Stream(Dataset):
@@ -130,9 +131,19 @@ class Stream(Dataset):
             return tuple(self._parsed(item, depth + 1) for item in spec)
         self._refuse(f"needs a spec of (dtype, shape) pairs, in tuples or dicts, not {spec!r}")
 
-    def _from(self, epoch: Epoch) -> Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]:
+    def _from(
+        self, latest: list[Any], epoch: Epoch, position: int
+    ) -> Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]:
+        """A `prefetch.Source`, once given `latest`, which holds the session's last iterator."""
         while self._epochs is None or epoch.number < self._epochs:
             count, iterator = 0, self._iterator()
+            # Another library's loader may be its own iterator, and start again when asked to.
+            if iterator is latest[0] and type(iterator).__module__ in ("builtins", "itertools"):
+                self._refuse(
+                    "must start again, but its function returned the same iterator again. Make a "
+                    "new one in each call, as in from_iterable(lambda: batches(), spec)"
+                )
+            latest[0] = iterator
             try:
                 for batch in itertools.islice(iterator, self._rows.start, None, self._rows.step):
                     yield epoch, functools.partial(self._arrays_of, self._spec, batch, count)
@@ -142,6 +153,11 @@ class Stream(Dataset):
                     iterator.close()
             if not count and self._epochs != 1:
                 self._refuse(f"repeats, but its iterable has no batch in epoch {epoch.number}")
+            if self._epochs == 1 and count < position:
+                self._refuse(
+                    f"now has {count} batches, but {position} were read before. Make its function "
+                    "give the same batches in each call, or start again with session.rewind()"
+                )
             epoch = Epoch(epoch.number + 1, epoch.start + count)
 
     def _iterator(self) -> Iterator[Any]:
