@@ -6,6 +6,7 @@ import itertools
 import signal
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -100,14 +101,32 @@ def test_float16_is_summed_in_float32():
     assert (mean, mean.dtype) == (40000, np.float16)
 
 
-def test_only_the_first_drop_under_the_default_step_warns(acc):
-    acc.set_global_step(1)
+def test_a_gradient_with_no_step_counts_for_the_current_one(acc):
+    rows = nf.SparseAccumulator("float32")
+    for value in 1, 2, 3:
+        assert (acc.apply_grad(value), rows.apply_grad([4], [value])) == (True, True)
+        assert (acc.take_grad(1, 0), rows.take_grad(1, 0).values) == (value, value)
     assert not acc.apply_grad(1, local_step=0)
-    with pytest.warns(UserWarning, match="local_step is 0 by default") as caught:
-        assert not acc.apply_grad(1)
-    assert caught[0].filename == __file__
-    assert not acc.apply_grad(1)
-    assert acc.num_dropped() == 3
+    assert not rows.apply_grad([4], [1], local_step=0)
+
+
+def test_a_sparse_apply_allocates_for_its_own_rows_and_not_for_those_held():
+    def typical_bytes(first):
+        peaks = []
+        for start in range(first, first + 900, 100):
+            tracemalloc.start()
+            rows.apply_grad(np.arange(start, start + 100), np.ones(100, "float32"))
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+        return np.median(peaks)
+
+    rows = nf.SparseAccumulator("float32", [10**9])
+    few = typical_bytes(0)
+    rows.apply_grad(np.arange(200_000), np.full(200_000, 3, "float32"))
+    assert typical_bytes(199_900) < 3 * few
+    indices, values, _ = rows.take_grad(1)
+    np.testing.assert_array_equal(indices, np.arange(200_800))
+    np.testing.assert_array_equal(values, np.repeat([2, 3, 2, 1], [900, 199_000, 100, 800]))
 
 
 def test_any_layout_of_a_gradient_will_do(acc, rng):

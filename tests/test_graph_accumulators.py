@@ -262,3 +262,14 @@ def test_a_saver_keeps_held_gradients(graph, tmp_path):
     with nf.Session(graph) as session:
         session.restore(tmp_path)
         assert session.run(rows.take_grad(2, timeout=0).values).tolist() == [2]
+
+
+def test_a_gradient_with_no_step_counts_for_the_current_one(graph):
+    dense, sparse = nf.ConditionalAccumulator("float32"), nf.SparseConditionalAccumulator("float32")
+    applies = [dense.apply_grad(2.0), sparse.apply_grad([1], [3.0])]
+    takes = [dense.take_grad(1, 0), sparse.take_grad(1, 0).values]
+    with nf.Session(graph) as session:
+        for _ in range(3):
+            assert session.run(applies) == [True, True]
+            assert session.run(takes) == [2, 3]
+        assert not session.run(dense.apply_grad(2.0, local_step=0))

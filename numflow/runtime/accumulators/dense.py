@@ -21,7 +21,7 @@ from numflow.runtime.accumulators.rounds import (
     dense_array,
     entry,
 )
-from numflow.runtime.accumulators.steps import DEFAULT_STEP, BaseAccumulator
+from numflow.runtime.accumulators.steps import BaseAccumulator
 
 _blame = "The gradient {}.".format
 
@@ -91,10 +91,11 @@ class Accumulator(BaseAccumulator[Array]):
 
     _round_type = DenseRound
 
-    def apply_grad(self, grad: Any, local_step: int = DEFAULT_STEP, weight: float = 1.0) -> bool:
+    def apply_grad(self, grad: Any, local_step: int | None = None, weight: float = 1.0) -> bool:
         """Adds `weight * grad` if `local_step` is at least `global_step`, and says whether it did.
 
-        A gradient that is refused with an error changes nothing.
+        With no `local_step`, it counts for the current step. A gradient that is refused with an
+        error changes nothing.
         """
         dtype = self._sum_dtype
         if not (type(grad) is np.ndarray and grad.dtype is dtype and grad.flags.c_contiguous):

@@ -20,7 +20,7 @@ from numflow.runtime import containers, host
 from numflow.runtime.accumulators.dense import Accumulator
 from numflow.runtime.accumulators.rounds import FLOAT16, Settings, check_settings
 from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
-from numflow.runtime.accumulators.steps import DEFAULT_STEP, INT64_MIN, BaseAccumulator
+from numflow.runtime.accumulators.steps import INT64_MIN, BaseAccumulator
 from numflow.runtime.engine import Engine
 from numflow.runtime.host import HostRun
 
@@ -68,7 +68,7 @@ def _of(run: HostRun, node: Node) -> Any:
 
 
 def _apply_grad(run: HostRun, node: Node, weight: Any, step: Any, *gradient: Any) -> Any:
-    local_step = DEFAULT_STEP if node.attrs["has_default_step"] else int(step)
+    local_step = None if node.attrs["has_default_step"] else int(step)
     return np.bool_(
         _of(run, node).apply_grad(*gradient, local_step=local_step, weight=float(weight))
     )
@@ -203,9 +203,9 @@ class _Declaration:
         weight = weight if isinstance(weight, Node) else real("weight", weight)
         first = [
             self._tensor("weight", weight, FLOAT64, 0),
-            self._integer("local_step", local_step),
+            self._integer("local_step", 0 if local_step is None else local_step),
         ]
-        rest |= {"has_default_step": local_step is DEFAULT_STEP, "trains": True}
+        rest |= {"has_default_step": local_step is None, "trains": True}
         return self._build(APPLY, [*first, *gradient], (BOOL, ()), **rest)
 
     def _take(self, num_required: Any, timeout: Any, shape: Shape, **rest: Any) -> Tensor:
@@ -244,7 +244,7 @@ class ConditionalAccumulator(_Declaration):
     def apply_grad(
         self,
         grad: Any,
-        local_step: Any = DEFAULT_STEP,
+        local_step: Any = None,
         weight: Any = 1.0,
         *,
         after: Any = (),
@@ -278,7 +278,7 @@ class SparseConditionalAccumulator(_Declaration):
         indices: Any,
         values: Any,
         dense_shape: Any = None,
-        local_step: Any = DEFAULT_STEP,
+        local_step: Any = None,
         weight: Any = 1.0,
         *,
         after: Any = (),

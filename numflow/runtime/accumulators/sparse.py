@@ -14,6 +14,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes
 from numflow.graph.dtypes import FLOAT64, INT64
 from numflow.graph.shapes import fits, show
+from numflow.runtime.accumulators.directory import EMPTY, Directory
 from numflow.runtime.accumulators.rounds import (
     Round,
     Settings,
@@ -23,7 +24,7 @@ from numflow.runtime.accumulators.rounds import (
     dense_array,
     entry,
 )
-from numflow.runtime.accumulators.steps import DEFAULT_STEP, BaseAccumulator
+from numflow.runtime.accumulators.steps import BaseAccumulator
 
 _blame = "The gradient {}.".format
 
@@ -39,17 +40,6 @@ class IndexedSlices(NamedTuple):
     dense_shape: Any
 
 
-class _Directory(NamedTuple):
-    """The indices held, in order; each one's row of the sum; the weight that has named each."""
-
-    indices: Array
-    rows: Array
-    weights: Array
-
-
-_EMPTY = _Directory(np.zeros(0, INT64), np.zeros(0, INT64), np.zeros(0, FLOAT64))
-
-
 class SparseRound(Round):
     """`shape` is a row's. It saves the sorted `indices`, and their `sum` and `row_weights`."""
 
@@ -58,12 +48,13 @@ class SparseRound(Round):
     def __init__(self, settings: Settings, sums: Sums) -> None:
         super().__init__(settings, sums)
         self._sum = sums.sparse(settings.sum_dtype)
-        self._directory = _EMPTY
+        self._directory = EMPTY
+        self._weights = np.zeros(0, FLOAT64)  # For each row of the sum, of those that named it.
         self.divides_by_total = False
 
     @property
-    def _held(self) -> _Directory:
-        return self._directory if self.weight else _EMPTY
+    def _held(self) -> Directory:
+        return self._directory if self.weight else EMPTY
 
     def check(self, shape: Sizes) -> None:
         declared = self.settings.shape
@@ -83,31 +74,35 @@ class SparseRound(Round):
     ) -> None:
         """Adds `scale * values`, and `each` to the weight of every row that is named."""
         held, shape, commit = self._held, values.shape[1:], None
+        rows, row_weights = np.zeros(0, INT64), np.zeros(0, FLOAT64)
         if weight and len(indices):
             order = np.argsort(indices, kind="stable")
             ordered = indices[order]
             bounds = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
-            before = len(held.rows)
-            held, places = _joined(held, ordered[bounds[:-1]])
-            held.weights[places] += each
-            matrix, rows = values.reshape(len(values), math.prod(shape)), held.rows[places]
+            before = held.size
+            held, rows = held.including(ordered[bounds[:-1]])
+            if held.size > len(self._weights):
+                self._weights = np.concatenate([self._weights[:before], np.zeros(held.size)])
+            row_weights = np.where(rows < before, self._weights[rows], 0.0) + each
+            matrix = values.reshape(len(values), math.prod(shape))
             commit = self._sum.add(matrix, order, bounds, rows, before, scale)
-        count, weight = self.count + count, self.weight + weight
-        self._directory, self.shape, self.count, self.weight = held, shape, count, weight
+        new = row_weights, held, shape, self.count + count, self.weight + weight
+        self._weights[rows], self._directory, self.shape, self.count, self.weight = new
         if commit:
             commit()
 
     def result(self) -> IndexedSlices:
-        held, (_, declared, reduction) = self._held, self.settings
-        divisors = self.weight if self.divides_by_total else held.weights
-        values = self.narrowed(self._divided(divisors if reduction == "MEAN" else 1.0))
+        (indices, rows), (_, declared, reduction) = self._held.in_order(), self.settings
+        divisors = self.weight if self.divides_by_total else self._weights[rows]
+        values = self.narrowed(self._divided(rows, divisors if reduction == "MEAN" else 1.0))
         length = declared[0] if declared and declared[0] is not None else -1
         dense_shape = np.array([length, *values.shape[1:]], INT64)
-        return IndexedSlices(held.indices.copy(), values, dense_shape)
+        return IndexedSlices(indices, values, dense_shape)
 
     def save(self) -> State:
-        indices, _, weights = self._held
-        return {"indices": indices.copy(), "sum": self._divided(1.0), "row_weights": weights.copy()}
+        indices, rows = self._held.in_order()
+        total = self._divided(rows, 1.0)
+        return {"indices": indices, "sum": total, "row_weights": self._weights[rows]}
 
     def check_saved(self, state: Mapping[str, Any], count: int, weight: float) -> Sizes:
         indices = entry(state, "indices", INT64, (None if weight else 0,))
@@ -127,27 +122,12 @@ class SparseRound(Round):
         total = entry(state, "sum", self.settings.sum_dtype)
         self._add(state["indices"], total, count, weight, 1.0, state["row_weights"])
 
-    def _divided(self, divisors: Any) -> Array:
-        rows, dtype = self._held.rows, self.settings.sum_dtype
+    def _divided(self, rows: Array, divisors: Any) -> Array:
+        dtype = self.settings.sum_dtype
         shape = len(rows), *(self.shape if self.count and self.shape else ())
         if not len(rows):
             return np.zeros(shape, dtype)
         return self._sum.divided(rows, np.full(len(rows), divisors, dtype)).reshape(shape)
-
-
-def _joined(held: _Directory, named: Array) -> tuple[_Directory, Array]:
-    """A copy of `held` that has the sorted indices `named` too, and where they are in it."""
-    places = np.searchsorted(held.indices, named)
-    is_new = np.searchsorted(held.indices, named, "right") == places
-    places += np.cumsum(is_new) - is_new
-    new, size = places[is_new], len(held.rows) + np.count_nonzero(is_new)
-    is_old = np.ones(size, bool)
-    is_old[new] = False
-    joined = _Directory(np.empty(size, INT64), np.empty(size, INT64), np.empty(size, FLOAT64))
-    added = named[is_new], np.arange(len(held.rows), size), 0.0
-    for column, old_part, new_part in zip(joined, held, added, strict=True):
-        column[is_old], column[new] = old_part, new_part
-    return joined, places
 
 
 def _out_of_range(indices: Array, length: int | None) -> str | None:
@@ -182,7 +162,7 @@ class SparseAccumulator(BaseAccumulator[IndexedSlices]):
         indices: Any,
         values: Any,
         dense_shape: Any = None,
-        local_step: int = DEFAULT_STEP,
+        local_step: int | None = None,
         weight: float = 1.0,
     ) -> bool:
         """As `Accumulator.apply_grad`. `values` has a row for each of `indices`.

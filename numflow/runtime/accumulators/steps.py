@@ -7,7 +7,6 @@ statement with no call after its first store, and `_serve` can be run again from
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -39,13 +38,6 @@ INT64_MIN = -INT64_MAX - 1
 _CLOSED = "The accumulator is closed."
 
 
-class _DefaultStep(int):
-    """A 0 that the caller did not write."""
-
-
-DEFAULT_STEP = _DefaultStep(0)
-
-
 class BaseAccumulator(Generic[R]):
     """All but `apply_grad`. Any thread may call any method."""
 
@@ -65,7 +57,7 @@ class BaseAccumulator(Generic[R]):
         self._step = self._dropped = 0
         self._era = 0  # Changes when the whole state is replaced.
         self._waits: list[Wait] = []  # In order of arrival. Each thread removes its own.
-        self._is_closed = self._is_busy = self._has_warned = False
+        self._is_closed = self._is_busy = False
 
     @property
     def global_step(self) -> int:
@@ -120,10 +112,9 @@ class BaseAccumulator(Generic[R]):
         BaseAccumulator.__init__(self, **{k: v for k, v in saved.items() if k != "state"})
         self._load(saved["state"])
 
-    def _apply(self, gradient: Any, shape: Sizes, local_step: int, weight: float) -> bool:
+    def _apply(self, gradient: Any, shape: Sizes, step: int | None, weight: float) -> bool:
         """`shape` is what all gradients of a round must share."""
-        step = local_step
-        if step is not DEFAULT_STEP and not (type(step) is int and INT64_MIN <= step <= INT64_MAX):
+        if step is not None and not (type(step) is int and INT64_MIN <= step <= INT64_MAX):
             step = integer("local_step", step, INT64_MIN)
         if not (type(weight) is float and self._least_weight <= weight <= self._most_weight):
             weight = real("weight", weight)
@@ -138,8 +129,8 @@ class BaseAccumulator(Generic[R]):
                 raise InvalidArgumentError(
                     f"The weight {weight:g} makes the total too large for {self._sum_dtype}."
                 )
-            if step < self._step:
-                self._drop(local_step)
+            if step is not None and step < self._step:
+                self._dropped += 1
                 return False
             try:
                 self._is_busy = True
@@ -152,16 +143,6 @@ class BaseAccumulator(Generic[R]):
                 self._serve()
                 raise
             return True
-
-    def _drop(self, local_step: int) -> None:
-        self._dropped += 1
-        if local_step is DEFAULT_STEP and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"A gradient was dropped as stale: local_step is 0 by default, and the accumulator "
-                f"is at step {self._step}. Pass the step at which the gradient was computed.",
-                stacklevel=4,
-            )
 
     def _take(self, num_required: int, timeout: float | None, canceller: Canceller | None) -> R:
         """`take_grad`, with a wait that `canceller` can end."""

@@ -34,9 +34,9 @@ class WholeMeans:
         arrays = iter(gradients)
         for total in self._sums:
             if isinstance(total, SparseAccumulator):
-                total.apply_grad(next(arrays), next(arrays), None, total.global_step, weight)
+                total.apply_grad(next(arrays), next(arrays), weight=weight)
             else:
-                total.apply_grad(next(arrays), total.global_step, weight)
+                total.apply_grad(next(arrays), weight=weight)
 
     def take(self) -> list[Array]:
         means = []
