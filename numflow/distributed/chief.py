@@ -100,4 +100,6 @@ def lead(parts: Parts, rounds: Rounds, hooks: Iterable[Any], plugins: bool) -> S
         with engine.lock:
             session._roster.close(session._bare, None)
     engine.stop_requests = 0
-    return BareSession(engine, Training(lambda metrics: None))
+    result = BareSession(engine, Training(lambda metrics: None))
+    result._belongs_to_hooks = False
+    return result

@@ -15,6 +15,7 @@ from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
 from numflow.nn.activations import softplus
 from numflow.ops import softmax
+from numflow.ops.elementwise import require
 from numflow.ops.scalars import chain
 from numflow.ops.sources import as_tensor, named
 
@@ -48,6 +49,15 @@ def weights_for(values: Tensor, weights: Any) -> Tensor:
     return nf.broadcast_to(aligned, nf.shape(values))
 
 
+def probabilities(what: str, targets: Tensor, weights: Any, allows_nan: bool = False) -> Tensor:
+    """`targets`, in a run that fails if one is not from 0 to 1, unless its weight is 0."""
+    distance, limit = abs(targets - 0.5), 0.5001  # Mixing two labels can round to just above 1.
+    ok = ~(distance > limit) if allows_nan else distance <= limit
+    ok = ok if weights is None else ok | (weights_for(targets, weights) == 0)
+    message = "got a target that is not from 0 to 1; recode it, or ignore it with a weight of 0"
+    return nf.where(require(ok, message, name=f"{what}/check"), targets, 0)
+
+
 def _weighted(values: Tensor, weights: Any, name: str | None) -> Tensor:
     return named(values if weights is None else chain(values, weights_for(values, weights)), name)
 
@@ -60,7 +70,10 @@ def _per_example(values: Tensor, weights: Any, name: str | None) -> Tensor:
 
 
 def weighted_mean(values: Any, weights: Any, *, name: str | None = None) -> Tensor:
-    """`sum(values * weights) / sum(weights)`, or 0 if all the weights are 0."""
+    """`sum(values * weights) / sum(weights)`, or 0 if all the weights are 0.
+
+    Whatever averages it over batches or workers counts each by its `sum(weights)`.
+    """
     with context.graph_of([values, weights]):
         x = as_tensor(values)
     x = x.astype(dtypes.floating(x.dtype))
@@ -113,6 +126,7 @@ def sigmoid_cross_entropy(
     `positive_weight` multiplies the term of the positive class: a number, or one for each column.
     """
     x, y = paired("sigmoid_cross_entropy", name, logits, targets)
+    y = probabilities("sigmoid_cross_entropy", y, weights, allows_nan=True)  # NaN shows in a loss.
     with x.graph:
         positive = y * nf.cast(positive_weight, x.dtype)
     return _per_example(chain(positive, softplus(-x)) + chain(1 - y, softplus(x)), weights, name)
@@ -126,6 +140,7 @@ def kl_divergence(
     For the probabilities `targets`, it is their cross-entropy less their own entropy.
     """
     x, p = paired("kl_divergence", name, logits, targets)
+    p = probabilities("kl_divergence", p, weights, allows_nan=True)
     return _weighted(nf.sum(chain(p, nf.log(p) - softmax.log_softmax(x)), -1), weights, name)
 
 

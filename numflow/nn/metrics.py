@@ -16,10 +16,10 @@ from numflow.graph import context
 from numflow.graph.build import checking
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
-from numflow.nn.losses import counted, paired, weights_for
-from numflow.ops import elementwise, indexing, softmax, sources
+from numflow.nn.losses import counted, paired, probabilities, weights_for
+from numflow.ops import elementwise, indexing, means, softmax, sources
 from numflow.ops.scalars import chain
-from numflow.ops.state import Variable
+from numflow.ops.state import Totals, Variable
 
 __all__ = ["AUC", "ConfusionMatrix", "Mean", "accuracy", "binary_accuracy", "precision", "recall"]
 
@@ -51,16 +51,18 @@ def accuracy(
     return _weighted(rank < integer("k", k, 1), weights, counts)
 
 
-def _decided(what: str, scores: Any, targets: Any, threshold: float) -> tuple[Tensor, Tensor]:
+def _decided(
+    what: str, scores: Any, targets: Any, threshold: float, weights: Any
+) -> tuple[Tensor, Tensor]:
     x, y = paired(what, None, scores, targets)
-    return x > threshold, y > 0.5
+    return x > threshold, probabilities(what, y, weights) > 0.5
 
 
 def binary_accuracy(
     logits: Any, targets: Any, *, threshold: float = 0.0, weights: Any = None
 ) -> Weighted:
     """Whether `logits > threshold` is the target. For probabilities, give `threshold=0.5`."""
-    said, truth = _decided("binary_accuracy", logits, targets, threshold)
+    said, truth = _decided("binary_accuracy", logits, targets, threshold, weights)
     return _weighted(said == truth, weights)
 
 
@@ -68,13 +70,13 @@ def precision(
     logits: Any, targets: Any, *, threshold: float = 0.0, weights: Any = None
 ) -> Weighted:
     """Of the examples with `logits > threshold`, whether the target is 1."""
-    said, truth = _decided("precision", logits, targets, threshold)
+    said, truth = _decided("precision", logits, targets, threshold, weights)
     return _weighted(truth, weights, said)
 
 
 def recall(logits: Any, targets: Any, *, threshold: float = 0.0, weights: Any = None) -> Weighted:
     """Of the examples whose target is 1, whether `logits > threshold`."""
-    said, truth = _decided("recall", logits, targets, threshold)
+    said, truth = _decided("recall", logits, targets, threshold, weights)
     return _weighted(said, weights, truth)
 
 
@@ -92,7 +94,7 @@ class _Streaming:
         graph = amounts.graph
         with graph, context.setting(context.SCOPE, ""):
             path = graph._paths.claim(name)
-            totals = Variable(np.zeros(amounts.shape), f"{path}/totals", trainable=False)
+            totals = Totals(np.zeros(amounts.shape), f"{path}/totals")
         graph._bookkeeping.add(totals)
         self.update, self.reset = nf.group(totals.assign_add(amounts)), nf.group(totals.assign(0))
         return totals
@@ -104,14 +106,20 @@ def _histogram(bins: Tensor, weights: Tensor, size: int) -> Tensor:
 
 
 class Mean(_Streaming):
-    """The weighted mean of all elements of `values`; NaN until something has a weight."""
+    """The weighted mean of all elements of `values`; NaN until something has a weight.
+
+    With no `weights`, a scalar that is itself a mean counts by the weight that it was taken over.
+    """
 
     def __init__(self, values: Any, weights: Any = None, *, name: str | None = None) -> None:
+        is_scalar = weights is None and isinstance(values, Tensor) and not values.shape
+        sums = []
         with context.graph_of([values, weights]):
-            x, w = _weighted(nf.cast(values, "float64"), weights)
-        sums = nf.concatenate([nf.sum(chain(x, w)), nf.sum(w)], axis=None)
-        totals = self._keep(sums, optional_name(name) or "mean")
-        self.value = totals[0] / totals[1]
+            for term, weight in means.terms(values) if is_scalar else [(values, weights)]:
+                x, w = _weighted(nf.cast(term, "float64"), weight)
+                sums += [nf.sum(chain(x, w)), nf.sum(w)]
+        totals = self._keep(nf.concatenate(sums, axis=None), optional_name(name) or "mean")
+        self.value = nf.sum(totals[::2] / totals[1::2])
 
 
 class ConfusionMatrix(_Streaming):
@@ -149,6 +157,7 @@ class AUC(_Streaming):
         name: str | None = None,
     ) -> None:
         x, y = paired("AUC", name, logits, targets)
+        y = probabilities("AUC", y, weights)
         bins = integer("bins", bins, 1)
         places = nf.minimum((elementwise.sigmoid(x) * bins).astype("int64"), bins - 1)
         amounts = _histogram(places + bins * (y > 0.5), _weighted(x, weights)[1], 2 * bins)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,17 +33,20 @@ class _Window(NamedTuple):
     means: dict[Variable, Variable]
     rows: dict[Variable, HeldRows]  # For the variables whose gradients are sparse.
     flush: Operation
+    clear: Operation
 
 
 class Accumulate(Wrapper):
     """Gives `optimizer` the weighted mean of the gradients of `every` runs, as one update.
 
     The global step, schedules and the optimizer's clipping follow the updates. If the loss is a
-    mean over `weight` things, the update is that of the joined batch.
+    mean over `weight` things, the update is that of the joined batch. With an `every` of 0 or 1,
+    each run is an update.
 
     Args:
-        weight: A scalar tensor, such as a count of tokens. By default it is the batch size: the
-            run-time size of the first axis of what the loss reduces, or 1 if there is none.
+        weight: A scalar tensor. By default it is what the loss is a mean over: the total weight of
+            a `weighted_mean`, or the run-time count of an `nf.mean`. For another loss it is the
+            batch size, or 1 if there is none.
         drop_remainder: The last batch of a dataset ends a window, however short. This discards
             such a window, which is otherwise applied.
     """
@@ -57,7 +60,7 @@ class Accumulate(Wrapper):
         drop_remainder: bool = False,
     ) -> None:
         super().__init__(optimizer, weight, None)
-        self._every = integer("every", every, 1)
+        self._every = integer("every", every) or 1
         self._drops_remainder = drop_remainder
         self._windows: dict[frozenset[tuple[Variable, bool]], _Window] = {}
         self._flush: Operation | None = None
@@ -70,6 +73,10 @@ class Accumulate(Wrapper):
                 "Accumulate has nothing to flush before its minimize or apply_gradients is called."
             )
         return self._flush
+
+    def _end_of_data(self, nodes: Container[Node]) -> list[Operation]:
+        used = [window for window in self._windows.values() if window.count_ in nodes]
+        return [window.clear if self._drops_remainder else window.flush for window in used]
 
     def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
         graph = context.graph_of([pairs[0][1], self._weight])
@@ -124,8 +131,8 @@ class Accumulate(Wrapper):
             held += [(kept.mean(weight), w) for w, kept in rows.items()]
             update = self._optimizer._apply(held, advance_step, count > 0)
             totals = count, weight, *(kept.count for kept in rows.values())
-            flush = nf.group(update, [total.assign(0) for total in totals])
-            self._windows[key] = _Window(count, weight, means, rows, flush)
+            clear = nf.group([total.assign(0) for total in totals])
+            self._windows[key] = _Window(count, weight, means, rows, nf.group(update, clear), clear)
             self._flush = nf.group([window.flush for window in self._windows.values()])
         return self._windows[key]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import blaming
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, Operation, explain
+from numflow.graph.node import Node, Operation, ancestors, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import running
 from numflow.ops.state import Variable
@@ -39,6 +39,7 @@ class Optimizer(abc.ABC):
         self._home: tuple[Graph, str] | None = None
         self._state: dict[str, Variable] = {}
         self._applied: list[tuple[Operation, Pairs]] = []  # One for each `apply_gradients`.
+        self._losses: dict[Operation, Tensor] = {}  # For those of them whose loss is known.
 
     @property
     def lr_scale(self) -> Variable:
@@ -87,8 +88,10 @@ class Optimizer(abc.ABC):
             raise InvalidArgumentError(explain(loss, "depends on none of the variables to train"))
         for gradient, w in pairs:
             if isinstance(w, Variable) and w._is_sparse and sparse.comes_from_a_scan(gradient):
-                message = f"{w.name!r} is looked up inside a scan, so its gradient is dense."
-                warnings.warn(f"{message} Look it up before the scan.", stacklevel=2)
+                message = f"{w.name!r} is looked up inside a scan, so its gradient is dense"
+                warnings.warn(
+                    f"{message}, which is slow. Look it up before the scan.", stacklevel=2
+                )
         self.loss = loss
         return pairs
 
@@ -118,6 +121,8 @@ class Optimizer(abc.ABC):
             effects = self._apply(checked, advance_step)
         operation = nf.group(effects, running.updates_for(checked), name=name)
         self._applied.append((operation, checked))
+        if (loss := loss_of(x for g, _ in checked for x in tensors_of(g))) is not None:
+            self._losses[operation] = loss
         if self not in graph._optimizers:  # A wrapper has taken its place, but it works alone too.
             graph._optimizers.append(self)
         return operation
@@ -125,6 +130,10 @@ class Optimizer(abc.ABC):
     @abc.abstractmethod
     def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
         """The effects of one run, given gradients that fit their variables."""
+
+    def _end_of_data(self, nodes: Container[Node]) -> list[Operation]:
+        """What is left to do when the run of `nodes` finds, without notice, that its data ended."""
+        return []
 
     def _join(self, graph: Graph) -> str:
         """The optimizer's path in `graph`, which is the only one that it can serve."""
@@ -151,6 +160,14 @@ class Optimizer(abc.ABC):
 
 def tensors_of(gradient: Gradient) -> tuple[Tensor, ...]:
     return gradient[:2] if isinstance(gradient, IndexedSlices) else (gradient,)
+
+
+def loss_of(gradients: Iterable[Tensor]) -> Tensor | None:
+    """The scalar that `gradients` were derived from, or the latest if there are several."""
+    # The nodes of a gradient name those of the forward pass as their sources.
+    forward = [node.source for node in ancestors(gradients) if node.source is not None]
+    last = max(forward, key=lambda node: node.index, default=None)
+    return last if isinstance(last, Tensor) and set(last.shape) <= {1} else None
 
 
 def _checked(value: Any, variable: Variable) -> Gradient:

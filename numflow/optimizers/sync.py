@@ -24,7 +24,7 @@ class SyncReplicas(Wrapper):
     all of its gradients dropped, and catches up.
 
     Args:
-        weight: As for `Accumulate`: by default the batch size.
+        weight: As for `Accumulate`: by default what the loss is a mean over.
         timeout: The longest wait for an update, in seconds, or `None`.
         container, shared_name: Open sessions that agree on these train together.
     """

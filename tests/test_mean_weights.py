@@ -1,0 +1,97 @@
+"""A mean carries its weight to whatever averages it again."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import numflow as nf
+from numflow.errors import InvalidArgumentError
+from numflow.nn import weighted_mean
+from numflow.optimizers import SGD, Accumulate, SyncReplicas
+
+# Two batches of one row: 1 token of value 1, then 10 of value 0. The rest is padding.
+VALUES = np.float32([[1] + [7] * 9, [0] * 10])
+MASK = np.float32([[1] + [0] * 9, [1] * 10])
+
+
+def tokens(index=0, workers=1):
+    """A variable at 1, the tokens' values times it, and their mask."""
+    values, mask = nf.data.Dataset((VALUES, MASK)).shard(index, workers).batch(1).next()
+    w = nf.Variable(1.0, "w")
+    return w, w * values, mask
+
+
+def moved(graph, train):
+    with nf.Session(graph) as session:
+        assert session.loop(train) == 1
+        return 1 - session.get("w")
+
+
+@pytest.mark.parametrize(
+    ("loss", "gradient"),
+    [
+        (lambda w, x, mask: weighted_mean(x, mask), 1 / 11),
+        (lambda w, x, mask: nf.identity(3 * weighted_mean(x, mask) + w * w), 3 / 11 + 2),
+        (lambda w, x, mask: nf.sum(x * mask) / nf.maximum(nf.sum(mask), 1), 1 / 11),
+        (lambda w, x, mask: w * nf.mean(x * mask) / nf.mean(mask), 2 / 11),
+        (lambda w, x, mask: weighted_mean(x, mask > 0) + weighted_mean(x, mask > 0), 2 / 11),
+    ],
+    ids=["plain", "scaled and regularised", "by hand", "of means", "twice"],
+)
+def test_accumulate_weighs_a_batch_by_its_total_weight(graph, loss, gradient):
+    train = Accumulate(SGD(1), 2).minimize(loss(*tokens()))
+    assert moved(graph, train) == pytest.approx(gradient, rel=1e-5)
+
+
+def test_gradients_that_are_applied_by_hand_have_their_own_losss_weight(graph):
+    (w, x, mask), optimizer = tokens(), Accumulate(SGD(1), 2)
+    [gradient] = nf.gradients(weighted_mean(x, mask), [w])
+    optimizer.compute_gradients(nf.mean(x))
+    train = optimizer.apply_gradients([(gradient, w)])
+    assert moved(graph, train) == pytest.approx(1 / 11, rel=1e-5)
+
+
+def test_a_mean_over_sequences_of_any_length_counts_its_elements(graph):
+    x, w = nf.placeholder("float32", [None, None]), nf.Variable(0.0)
+    loss = nf.mean(w * x)
+    train, mean = Accumulate(SGD(1), 2).minimize(loss), nf.nn.metrics.Mean(nf.mean(x))
+    with nf.Session(graph) as session:
+        for batch in np.ones((1, 1)), np.zeros((2, 5)):
+            session.run([train, mean.update], {x: batch})
+        assert session.run([-w, mean.value]) == pytest.approx([1 / 11] * 2)
+
+
+def test_a_loss_of_means_with_unlike_weights_needs_a_weight(graph):
+    _, x, mask = tokens()
+    loss = weighted_mean(x, mask) + nf.mean(x)
+    with pytest.raises(InvalidArgumentError, match=r"(?s)different weights.*weight="):
+        Accumulate(SGD(1), 2).minimize(loss)
+    train = Accumulate(SGD(1), 2, weight=1).minimize(loss)
+    assert moved(graph, train) == pytest.approx(0.5 + 3.2, rel=1e-5)
+
+
+def test_a_streaming_mean_weighs_each_term_of_a_sum_by_itself(graph):
+    w, x, mask = tokens()
+    loss = weighted_mean(x, mask)
+    means = [nf.nn.metrics.Mean(y) for y in (loss, 2 * (loss - nf.mean(x)) + w)]
+    with nf.Session(graph) as session:
+        session.loop([mean.update for mean in means])
+        values = session.run([mean.value for mean in means])
+    assert values == pytest.approx([1 / 11, 2 * (1 / 11 - 3.2) + 1])
+
+
+def worker(index, workers, optimizer=None):
+    with nf.Graph(seed=0):
+        _, x, mask = tokens(index, workers)
+        return (optimizer or SGD(1)).minimize(weighted_mean(x, mask))
+
+
+def test_workers_count_by_their_total_weights():
+    with nf.distributed.train(worker, 2, address="threads") as session:
+        assert session.get("w") == pytest.approx(10 / 11)
+    trains = [worker(i, 2, SyncReplicas(SGD(1), 2, 2)) for i in range(2)]
+    with nf.Session(trains[0].graph) as a, nf.Session(trains[1].graph) as b:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(nf.Session.run, (a, b), trains))
+        assert a.get("w") == pytest.approx(10 / 11)
