@@ -330,3 +330,29 @@ def test_hooks_fetches_that_need_the_rest_of_a_fed_batch_get_a_batch_of_their_ow
         assert np.isnan(session.run(mean.value, {x: [7]}))
     assert both.fetched[:3] == [[12, 0], [12, 0], [12, 7]]
     assert (fed.fetched[:3], logged) == ([7] * 3, [{"sum": 12}])
+
+
+def test_a_feed_fn_refuses_to_repeat_its_batch_or_to_fill_in_a_part_of_one(graph):
+    x, y = (nf.placeholder("int64", [None], name) for name in "xy")
+    total, mean, batches = nf.Variable(0), nf.nn.metrics.Mean(x), iter(BATCHES)
+    train, error = total.assign_add(nf.sum(x + y)), nf.sum(x - y)
+    feeder = nf.hooks.FeedFn(lambda: dict.fromkeys("xy", next(batches)))
+    with nf.MonitoredSession(graph, [feeder]) as session:
+        for batch in BATCHES:
+            session.run(train)
+            assert (read(session, x), read(session, error)) == ([batch], [0])
+            for repeated in lambda: session.run(x), lambda: session.loop(mean.update):
+                with pytest.raises(FailedPreconditionError, match="same batch"):
+                    repeated()
+        with pytest.raises(InvalidArgumentError, match="Feed 'y' too"):
+            session.run(error, {x: [9]})
+        assert [session.run([total, nf.sum(x)], {x: [9]}) for _ in range(2)] == [[20, 9]] * 2
+
+
+def test_the_end_of_a_feed_fn_that_training_does_not_read_is_an_error():
+    it, batches = summing(arrays().repeat()), iter(BATCHES)
+    with it.graph:
+        held_out = nf.placeholder("int64", [None])
+    feeder = nf.hooks.FeedFn(lambda: {held_out: next(batches)})
+    with pytest.raises(OutOfRangeError), nf.MonitoredSession(it.graph, [feeder]) as session:
+        session.loop(it.train, 9)

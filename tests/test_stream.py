@@ -187,6 +187,23 @@ def test_a_resume_is_refused_if_the_iterable_ends_before_its_position(tmp_path):
             session.loop(it.train)
 
 
+@pytest.mark.parametrize(("before", "after"), [([2], [4]), ([4], [2]), ([2, 3], [3, 2])])
+def test_a_resume_with_another_batch_size_is_refused_unless_sizes_vary(tmp_path, before, after):
+    sizes = before
+    it = job(stream(lambda: [ROWS[:size] for size in sizes * 9] + [ROWS[:1]]).repeat())
+    with nf.Session(it.graph) as session:
+        session.loop(it.train, 25)
+        session.save(tmp_path / "some")
+    sizes = after
+    with nf.Session(it.graph) as session:
+        session.restore(tmp_path / "some")
+        if len(sizes) == 1:
+            with pytest.raises(InvalidArgumentError, match=f"{after[0]} rows.*had {before[0]}"):
+                session.run(it.train)
+            session.rewind(it.data)
+        assert len(session.run(it.x, targets=it.train)) == after[0]
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

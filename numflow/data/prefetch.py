@@ -43,22 +43,39 @@ class Batch(NamedTuple):
     bytes_before: int  # The memory of the earlier batches that its producer has made.
 
 
-# Given an epoch to start from, and the number of the first batch that is wanted, it yields each
-# batch's epoch and a function that makes its arrays.
-Source = Callable[[Epoch, int], Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]]
+class Start(NamedTuple):
+    """Where a producer begins.
+
+    Attributes:
+        epoch: The first that it reads.
+        first: The number of the first batch that is wanted.
+        rows: The size that the earlier batches had, if it is known and did not vary.
+    """
+
+    epoch: Epoch
+    first: int
+    rows: int | None
+
+
+def rows_in(arrays: list[Array]) -> int:
+    return len(arrays[0]) if arrays[0].ndim else 1
+
+
+# It yields each batch's epoch, and a function that makes its arrays.
+Source = Callable[[Start], Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]]
 
 
 class _Producer(threading.Thread):
     """Keeps the batches from `floor` to `ceiling`. It shares no lock with its readers."""
 
-    def __init__(self, source: Source, epoch: Epoch, first: int, before: _Producer | None) -> None:
+    def __init__(self, source: Source, start: Start, before: _Producer | None) -> None:
         super().__init__(name="numflow-prefetch", daemon=True)
         self.batches: dict[int, Batch] = {}
-        self.floor = self.ceiling = max(first - _KEPT_BEHIND, epoch.start)
+        self.floor = self.ceiling = max(start.first - _KEPT_BEHIND, start.epoch.start)
         self.waits: set[Wait] = set()
         self.error: BaseException | None = None
         self.is_done = self.is_stopped = self.has_reported = False
-        self._source, self._epoch, self._first, self._before = source, epoch, first, before
+        self._source, self._start, self._before = source, start, before
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def run(self) -> None:
@@ -66,8 +83,8 @@ class _Producer(threading.Thread):
             if self._before:  # The user's iterables may share a file or a connection.
                 self._before.join()
                 self._before = None
-            with contextlib.closing(self._source(self._epoch, self._first)) as batches:
-                number, size = self._epoch.start, 0
+            with contextlib.closing(self._source(self._start)) as batches:
+                number, size = self._start.epoch.start, 0
                 while self._may_make(number) and (found := next(batches, None)):
                     if number >= self.floor:
                         batch = self.batches[number] = Batch(found[0], found[1](), size)
@@ -120,6 +137,7 @@ class Reader(host.Resource):
         self._producer: _Producer | None = None
         self._stop: Callable[[], Any] = lambda: None
         self._epoch = Epoch(0, 0)  # A recent one, so that a resume need not read all before it.
+        self._sizes: set[int] = set()  # Up to two of the batch sizes so far, but for epochs' last.
         self._awaited: list[int] = []
 
     def batch(self, run: host.HostRun, number: int) -> Batch | None:
@@ -128,7 +146,13 @@ class Reader(host.Resource):
         if number not in producer.batches and producer.error:
             producer.has_reported |= self._draw in run.advanced  # Else training must see it too.
             raise producer.error
-        return producer.batches.get(number)
+        if (batch := producer.batches.get(number)) and self._draw in run.advanced:
+            if number == 0:
+                self._sizes.clear()
+            full = batch if number == batch.epoch.start else producer.batches.get(number - 1)
+            if full and len(self._sizes) < 2:
+                self._sizes.add(rows_in(full.arrays))
+        return batch
 
     def is_last(self, run: host.HostRun, number: int, of_epoch: bool) -> bool:
         """An error in making the next batch is for the run that needs that batch."""
@@ -137,11 +161,12 @@ class Reader(host.Resource):
             return producer.error is None
         return of_epoch and batch is not None and following.epoch != batch.epoch
 
-    def state_dict(self) -> dict[str, int]:
-        return self._epoch._asdict()
+    def state_dict(self) -> dict[str, Any]:
+        return self._epoch._asdict() | {"sizes": sorted(self._sizes)}
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
         self._epoch = Epoch(*(integer(f"An epoch's {key}", state[key]) for key in Epoch._fields))
+        self._sizes = {integer("A batch size", size) for size in state.get("sizes", ())}
 
     def note_write(self, values: Mapping[Tensor, Any]) -> None:
         if self._counter in values:
@@ -207,7 +232,8 @@ class Reader(host.Resource):
         self._stop()
         first = min(self._awaited)
         epoch = self._epoch if self._epoch.start <= first else Epoch(0, 0)
-        producer = _Producer(self._source, epoch, first, old)
+        rows = min(self._sizes) if len(self._sizes) == 1 else None
+        producer = _Producer(self._source, Start(epoch, first, rows), old)
         self._stop = weakref.finalize(self, producer.stop)  # Also for a session never closed.
         producer.start()
         self._producer = producer

@@ -14,7 +14,7 @@ from numflow import _nest
 from numflow._arguments import INT64_MAX, integer, optional_name
 from numflow._memory import Array
 from numflow.data.dataset import Dataset
-from numflow.data.prefetch import Epoch, Reader
+from numflow.data.prefetch import Epoch, Reader, Start, rows_in
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.dtypes import DType
@@ -132,9 +132,11 @@ class Stream(Dataset):
         self._refuse(f"needs a spec of (dtype, shape) pairs, in tuples or dicts, not {spec!r}")
 
     def _from(
-        self, latest: list[Any], epoch: Epoch, position: int
+        self, latest: list[Any], start: Start
     ) -> Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]:
         """A `prefetch.Source`, once given `latest`, which holds the session's last iterator."""
+        epoch = start.epoch
+        old_rows = start.rows if start.first > epoch.start else None
         while self._epochs is None or epoch.number < self._epochs:
             count, iterator = 0, self._iterator()
             # Another library's loader may be its own iterator, and start again when asked to.
@@ -146,6 +148,9 @@ class Stream(Dataset):
             latest[0] = iterator
             try:
                 for batch in itertools.islice(iterator, self._rows.start, None, self._rows.step):
+                    if old_rows is not None:
+                        self._check_rows(batch, old_rows)
+                        old_rows = None
                     yield epoch, functools.partial(self._arrays_of, self._spec, batch, count)
                     count += 1
             finally:
@@ -153,12 +158,20 @@ class Stream(Dataset):
                     iterator.close()
             if not count and self._epochs != 1:
                 self._refuse(f"repeats, but its iterable has no batch in epoch {epoch.number}")
-            if self._epochs == 1 and count < position:
+            if self._epochs == 1 and count < start.first:
                 self._refuse(
-                    f"now has {count} batches, but {position} were read before. Make its function "
-                    "give the same batches in each call, or start again with session.rewind()"
+                    f"now has {count} batches, but {start.first} were read before. Make its "
+                    "function give the same batches each time, or start over with session.rewind()"
                 )
             epoch = Epoch(epoch.number + 1, epoch.start + count)
+
+    def _check_rows(self, batch: Any, before: int) -> None:
+        """Skipping as many batches of another size would miss or repeat rows."""
+        if (rows := rows_in(self._arrays_of(self._spec, batch, 0))) != before:
+            self._refuse(
+                f"now has batches of {rows} rows, but had {before} when its position was counted. "
+                "Use the old size, or start its data again with session.rewind()"
+            )
 
     def _iterator(self) -> Iterator[Any]:
         iterable = self._make_iterable()

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from numflow._memory import Array
-from numflow.errors import InvalidArgumentError
+from numflow.compiler.lower import Request
+from numflow.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 from numflow.graph.graph import Graph
+from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
 from numflow.hooks import lookup
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
@@ -19,8 +21,9 @@ from numflow.runtime.session import Session
 class FeedFn(Hook):
     """Feeds each run the dict that `feed_fn()` returns. `StopIteration` is the end of the data.
 
-    As with a dataset, feeds that training depends on are used up only by training runs. Other runs
-    see the last ones, unless the caller feeds its own.
+    Feeds that training depends on are used up only by training runs. Other runs see the last ones,
+    unless the caller feeds its own. Such a run is refused if it has already been made on this
+    batch, or if the caller feeds only a part of the batch. Scalars do not count as a batch.
     """
 
     def __init__(self, feed_fn: Callable[[], Mapping[Any, Any]]) -> None:
@@ -31,26 +34,66 @@ class FeedFn(Hook):
     def begin(self, graph: Graph) -> None:
         self._feeds: dict[Tensor, Array] = {}
         self._is_used_up = True
+        self._readers: set[Request] = set()  # The runs on this batch since training's last.
+        self._reader: Request | None = None  # The current run, if it is one of those.
 
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
-        graph = run_context.session.graph
-        is_new_due = run_context._survey.trains or graph._trained.isdisjoint(self._feeds)
-        if self._is_used_up and is_new_due:
-            self._feeds = requests.values_for(graph, self.feed_fn())
+        graph, self._reader = run_context.session.graph, None
+        if self._is_used_up and self._uses_up(run_context):
+            self._feeds = requests.values_for(graph, self._next(run_context))
             self._is_used_up = False
-        if run_context._survey.trains or graph._trained.isdisjoint(self._feeds):
+        if self._uses_up(run_context):
             return SessionRunArgs(feeds=self._feeds)
-        own = {requests.find(graph, x) for x in run_context.args.feeds or ()}
+        own = dict.fromkeys(requests.find(graph, x) for x in run_context.args.feeds or ())
+        self._check_reader(run_context, own)
         return SessionRunArgs(feeds={x: a for x, a in self._feeds.items() if x not in own})
 
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        if run_context._survey.trains or run_context.session.graph._trained.isdisjoint(self._feeds):
+        if self._uses_up(run_context):
             self._is_used_up = True
+            self._readers.clear()
+        elif self._reader:
+            self._readers.add(self._reader)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"feed_fn": self.feed_fn}
+
+    def _uses_up(self, run_context: SessionRunContext) -> bool:
+        trained = run_context.session.graph._trained
+        return run_context._survey.trains or trained.isdisjoint(self._feeds)
+
+    def _next(self, run_context: SessionRunContext) -> Mapping[Any, Any]:
+        try:
+            return self.feed_fn()
+        except StopIteration:
+            is_held_out = self._feeds and run_context.session.graph._trained.isdisjoint(self._feeds)
+            if is_held_out and run_context._survey.trains:
+                complaint = "has no value left from its FeedFn, and training does not depend on it"
+                raise OutOfRangeError(explain(next(iter(self._feeds)), complaint)) from None
+            raise
+
+    def _check_reader(self, run_context: SessionRunContext, own: dict[Any, None]) -> None:
+        """Checks a run that does not train. Calling `feed_fn` early could change training."""
+        session, args = run_context.session, run_context.args
+        request, _, _ = requests.prepare(session.graph, args.fetches, None, args.targets)
+        request = request._replace(feeds=tuple(dict.fromkeys([*own, *self._feeds])))
+        needed = session._engine.survey(request).fed
+        batch = [x for x in self._feeds if x.ndim and x in needed]
+        if not (unfed := ", ".join(repr(x.name) for x in batch if x not in own)):
+            return
+        if not own.keys().isdisjoint(batch):
+            raise InvalidArgumentError(
+                "This run is fed only a part of a batch, and the rows from FeedFn are other ones. "
+                f"Feed {unfed} too."
+            )
+        if request in self._readers:
+            raise FailedPreconditionError(
+                "This run does not train, so FeedFn would give it the same batch as last time. "
+                f"Feed {unfed} yourself."
+            )
+        self._reader = request
 
 
 class FinalOps(Hook):

@@ -53,6 +53,7 @@ class Survey(NamedTuple):
     conditions: tuple[Tensor, ...]  # The predicates of its writes to the step.
     draws: frozenset[Node]
     advancing: frozenset[Node] = frozenset()  # The draws whose own counters it advances.
+    fed: frozenset[Node] = frozenset()  # The feeds that it needs.
     mixed: tuple[MixedBatch, ...] = ()  # The batches that it reads only partly from feeds.
 
 
@@ -67,6 +68,7 @@ def _survey(request: Request) -> Survey:
         conditions if len(conditions) == len(steps) else (),
         draws,
         frozenset(pruned.advancing),
+        frozenset(pruned.fed.keys() & pruned.nodes),
         tuple(mixed_batches(pruned)),
     )
 
