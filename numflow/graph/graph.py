@@ -12,6 +12,7 @@ import numflow
 from numflow._arguments import optional_name, optional_seed
 from numflow.errors import InvalidArgumentError, NotFoundError
 from numflow.graph import context
+from numflow.graph.freezing import Freezing
 from numflow.graph.node import Node
 from numflow.graph.origin import caller
 from numflow.graph.tensor import Tensor
@@ -57,6 +58,9 @@ class Graph:
         self._revision = 0  # Changes whenever open sessions have to catch up.
         self._slopes: dict[Tensor, dict[Tensor, Tensor]] = {}  # Forward derivatives, for reuse.
         self._optimizers: list[Any] = []
+        self._freezing = Freezing(self)
+        # For each call of a layer in training mode: its nodes' indices, its path, and `training`.
+        self._training_calls: list[tuple[range, str, Any]] = []
         self._readers: dict[Any, tuple[Tensor, Any]] = {}  # For a dataset: its counter and batch.
         # For a predicate that is false until a count of runs fills a window, or the data ends.
         self._windows: dict[Tensor, tuple[Tensor, int]] = {}

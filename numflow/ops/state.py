@@ -60,7 +60,7 @@ class Variable(Tensor):
     it was when the run began. Optimizers update the float variables that are `trainable`.
     """
 
-    __slots__ = ("_initial", "_is_sparse", "trainable")
+    __slots__ = ("_initial", "_is_sparse", "_trainable")
 
     def __init__(self, initial: Any, name: str | None = None, trainable: bool = True) -> None:
         graph, blame = context.graph_of([initial]), blaming("variable", optional_name(name))
@@ -71,12 +71,25 @@ class Variable(Tensor):
         elif fed := [x for x in ancestors([initial], operands) if x.op is sources.PLACEHOLDER]:
             raise InvalidArgumentError(blame(f"cannot start from the placeholder {fed[0].name!r}"))
         super().__init__(VARIABLE, (), {}, initial.dtype, initial.shape)
-        self._initial, self.trainable = initial, trainable
+        self._initial, self._trainable = initial, bool(trainable)
         self._is_sparse = False  # Whether optimizers take its gradient row by row.
         scope = context.SCOPE.get()
         graph._add(self, name and scope + name, default_name=scope + "variable")
         graph._state.append(self)
         graph._revision += 1
+
+    @property
+    def trainable(self) -> bool:
+        """Whether optimizers update it. After changing it, call `minimize` again."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self.graph._freezing.note_switch(self, bool(value))
+        self._trainable = bool(value)
+
+    def _is_frozen(self) -> bool:
+        return not self._trainable
 
     def assign(self, value: Any, *, name: str | None = None) -> Tensor:
         """An op that stores `value`, and yields it."""

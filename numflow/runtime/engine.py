@@ -182,6 +182,9 @@ class Engine:
         return _recall(self._surveys, request, lambda: _survey(request))
 
     def executable(self, turns: Turns, arrays: Sequence[Array], timed: bool = False) -> Executable:
+        if self.graph._freezing.ignored:
+            for request, _ in turns:
+                self.graph._freezing.check(request)
         key = turns, tuple([array.shape for array in arrays]) if arrays else (), timed
         if (executable := self._executables.get(key)) is not None:
             self._executables.move_to_end(key)
@@ -209,6 +212,8 @@ class Engine:
         if metadata is not None:
             with recording(self, options, metadata) as recorder:
                 return self.run(request, arrays, options, None, stops_ignored, recorder)
+        if self.graph._freezing.ignored:
+            self.graph._freezing.check(request)
         if self._latest is not None and self._latest[0] is request and not recorder:
             return self._latest[1].run(arrays)
         if not (self.graph._resources and (parts := self.parts_of(request))):
@@ -236,7 +241,7 @@ class Engine:
 
     def run_alone(self, node: Node) -> Any:
         """`run` of one node with no feeds. Repeats, as in a Python loop, skip the caches."""
-        if self._latest is None or self._latest[0] is not node:
+        if self._latest is None or self._latest[0] is not node or self.graph._freezing.ignored:
             fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
             request = Request(self.graph, fetches, targets)
             if self.graph._resources and self.parts_of(request):
@@ -299,6 +304,7 @@ class Engine:
         if request.feeds and self.graph._readers and request.draws is None:
             for batch in self.survey(request).mixed:
                 raise batch.error()
+        self.graph._freezing.note_run(request)
         return self._guarded(request)
 
     def _guarded(self, request: Request) -> Request:
