@@ -9,6 +9,7 @@ import numpy as np
 
 from numflow import _nest
 from numflow._arguments import INT64_MAX
+from numflow.compiler.batches import mixed_batches
 from numflow.compiler.lower import Pruned, Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
@@ -18,7 +19,7 @@ from numflow.hooks import logger, lookup
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
-from numflow.ops import sources, state
+from numflow.ops import means, sources, state
 from numflow.runtime import requests
 from numflow.runtime.session import Session
 
@@ -27,8 +28,9 @@ class Evaluator(TriggeredHook):
     """Averages `metrics` over one epoch of the dataset that they come from, and reports them.
 
     `metrics` is a dict from names to tensors. All elements of a tensor count alike, and a scalar
-    counts as the mean of its batch. A pair `(values, weights)` gives a weighted mean. Metrics that
-    read no dataset, such as those of `feeds`, take one run. No data position or counter moves.
+    counts as the mean of its batch, or by its total weight if it is a weighted mean. A pair
+    `(values, weights)` gives a weighted mean. Metrics that read no dataset, such as those of
+    `feeds`, take one run. No data position or counter moves.
 
     Attributes:
         values: The latest results.
@@ -51,11 +53,14 @@ class Evaluator(TriggeredHook):
 
     def begin(self, graph: Graph) -> None:
         self.values, self._feeds = {}, requests.values_for(graph, self.feeds)
-        self._parts = {name: _parts(graph, name, item) for name, item in self.metrics.items()}
+        # For each metric, the terms that add up to it. Each is its values, and perhaps weights.
+        self._parts = {name: [_parts(graph, name, item)] for name, item in self.metrics.items()}
         tensors = tuple(_nest.leaves(self._parts))
         run = Pruned(Request(graph, tensors, (), tuple(self._feeds)))
         for variable in run.writes:
             raise InvalidArgumentError(explain(variable, "would be written by an Evaluator"))
+        for mixed in mixed_batches(run):
+            raise mixed.error()
         draws = {node for node in run.nodes if node.op is state.DRAW}
         self._counters = [draw.inputs[0] for draw in draws - graph._trained]
         readers = [(data, *reader) for data, reader in graph._readers.items() if reader[0] in draws]
@@ -74,12 +79,13 @@ class Evaluator(TriggeredHook):
                 raise InvalidArgumentError(f"The Evaluator's {dataset!r} has no batch.")
             first, self._start = _nest.leaves(batch)[0], {draw.inputs[0]: 0}
             self._rows = sources.size_of(first, 0) if first.shape[:1] == (None,) else None
+            self._parts = {name: _terms(*parts) for name, [parts] in self._parts.items()}
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
-        totals = np.zeros((len(self._parts), 2))
-        fetches = [self._rows, self._is_last, *self._parts.values()]
+        terms = [term for metric in self._parts.values() for term in metric]
+        totals, fetches = np.zeros((len(terms), 2)), [self._rows, self._is_last, *terms]
         positions = dict(zip(self._counters, session.get(self._counters), strict=True))
         try:
             session.set(self._start)
@@ -90,10 +96,12 @@ class Evaluator(TriggeredHook):
                         total += _sums(1 if rows is None else rows, *parts)
                     if is_last:
                         break
-                means = [float(total / weight) for total, weight in totals]
+                averages = iter([float(total / weight) for total, weight in totals])
         finally:
             session.set(positions)
-        self.values = dict(zip(self._parts, means, strict=True))
+        self.values = {
+            name: sum(next(averages) for _ in metric) for name, metric in self._parts.items()
+        }
         if self.log:
             logger.log(f"step {step}: {logger.one_line(self.values)}")
         session.report(self.values)
@@ -112,6 +120,15 @@ def _parts(graph: Graph, name: str, metric: Any) -> list[Tensor]:
     if len(parts) not in (1, 2):
         raise InvalidArgumentError(f"The metric {name!r} must be a tensor, or (values, weights).")
     return [lookup.tensor(graph, part) for part in parts]
+
+
+def _terms(values: Tensor, weights: Tensor | None = None) -> list[list[Tensor]]:
+    """Splits a scalar into terms that each have the weight by which they are averaged."""
+    if weights is not None:
+        return [[values, weights]]
+    if any(size != 1 for size in values.shape) or values.dtype.kind != "f":
+        return [[values]]
+    return [[value] if weight is None else [value, weight] for value, weight in means.terms(values)]
 
 
 def _sums(rows: int, values: Any, weights: Any = None) -> tuple[Any, Any]:

@@ -87,6 +87,8 @@ class Variable(Tensor):
     def trainable(self, value: bool) -> None:
         self.graph._freezing.note_switch(self, bool(value))
         self._trainable = bool(value)
+        if self in self.graph._freezing.ignored:  # Sessions must check even a repeated run again.
+            self.graph._revision += 1
 
     def _is_frozen(self) -> bool:
         return not self._trainable

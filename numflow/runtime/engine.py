@@ -212,8 +212,6 @@ class Engine:
         if metadata is not None:
             with recording(self, options, metadata) as recorder:
                 return self.run(request, arrays, options, None, stops_ignored, recorder)
-        if self.graph._freezing.ignored:
-            self.graph._freezing.check(request)
         if self._latest is not None and self._latest[0] is request and not recorder:
             return self._latest[1].run(arrays)
         if not (self.graph._resources and (parts := self.parts_of(request))):
@@ -223,6 +221,8 @@ class Engine:
             if not arrays:
                 self._latest = request, executable
             return executable.run(arrays)
+        if self.graph._freezing.ignored:
+            self.graph._freezing.check(request)
         timeout = options.timeout_in_ms / 1000 or None if options else None
         run = host.HostRun(self, request, timeout, recorder)
         try:
@@ -241,7 +241,7 @@ class Engine:
 
     def run_alone(self, node: Node) -> Any:
         """`run` of one node with no feeds. Repeats, as in a Python loop, skip the caches."""
-        if self._latest is None or self._latest[0] is not node or self.graph._freezing.ignored:
+        if self._latest is None or self._latest[0] is not node:
             fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
             request = Request(self.graph, fetches, targets)
             if self.graph._resources and self.parts_of(request):
