@@ -19,6 +19,7 @@ from numflow.graph.graph import Graph
 from numflow.graph.node import ancestors
 from numflow.graph.tensor import Tensor
 from numflow.ops import elementwise, hashing, indexing, sources, state, views
+from numflow.runtime.training_data import slot_name
 
 
 class Dataset:
@@ -28,7 +29,7 @@ class Dataset:
     shuffled, then batched, and that is repeated. Dense arrays of a supported dtype, memory-mapped
     ones too, are read where they are and not copied.
 
-    The only state is the number of batches drawn: a batch's rows are computed from that.
+    A batch's rows are computed from the number of batches drawn.
     """
 
     _is_stream = False
@@ -145,15 +146,28 @@ class Dataset:
             raise InvalidArgumentError(self._blame(complaint))
 
     def _rows_of(self, draw: Tensor, graph: Graph, path: str) -> Tensor:
-        """The row numbers of the batch numbered `draw`."""
-        rows, steps = len(self._rows), self.steps_per_epoch
-        batch = min(self._batch or 1, rows)
-        start = draw % max(steps, 1) * batch
+        """The row numbers of the batch numbered `draw`.
+
+        After a resume at another batch size, the batches of one epoch are shifted so that they go
+        on from the same row. The shuffle's key is state too, so that a dataset keeps its orders if
+        adding another changes its name.
+        """
+
+        def slot(role: str, initial: int = 0) -> Tensor:
+            with graph, context.setting(context.SCOPE, ""):
+                return state.Slot(np.int64(initial), slot_name(path, role), trainable=False)
+
+        rows, steps = len(self._rows), max(self.steps_per_epoch, 1)
+        batch, epoch = min(self._batch or 1, rows), draw // steps
+        shift = elementwise.where(epoch == slot("shifted_epoch"), slot("shift"), 0)
+        start = elementwise.maximum((draw - epoch * steps) * batch + shift, 0)
         count = elementwise.where(draw < self._batches, elementwise.minimum(rows - start, batch), 0)
         positions = start + apply(sources.EXTENT, [count], INT64)
         if self._shuffles and rows:
-            key = hashing.stream_key(graph, path) if self._seed is None else self._seed
-            positions = hashing.shuffle(positions, hashing.mix(key, draw // max(steps, 1)), rows)
+            key: Any = self._seed
+            if key is None:
+                key = hashing.mix(graph._seed_slot, slot("key", hashing.path_key(path)))
+            positions = hashing.shuffle(positions, hashing.mix(key, epoch), rows)
         return positions * self._rows.step + self._rows.start
 
 

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from numflow._arguments import integer
-from numflow.errors import CancelledError
-from numflow.hooks import sigterm
+from numflow.errors import CancelledError, DataLossError
+from numflow.hooks import interrupts, sigterm
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
-from numflow.runtime import checkpoint_file, checkpoints
+from numflow.runtime import checkpoints, divergence
 from numflow.runtime.checkpoint_file import as_path
 from numflow.runtime.checkpoint_folder import Folder
+from numflow.runtime.job import identity_of
 from numflow.runtime.session import Session
 
 
 class CheckpointSaver(TriggeredHook):
     """Saves to `directory` on `trigger` and at the end, and keeps the newest `keep` (`None`: all).
 
-    When the session opens, it restores the newest sound checkpoint there. It saves after the other
-    hooks have seen a step, wherever it is listed. On SIGTERM it saves, and exits with status 143.
+    When the session opens, it restores the newest sound checkpoint there, and refuses one of
+    another model, data or seed. It saves after the other hooks have seen a step, wherever it is
+    listed, and on Ctrl-C. On SIGTERM it saves, and exits with status 143. It raises
+    `NonFiniteError` in place of saving weights that have diverged.
     """
+
+    _is_repeatable = True
+    # The file that the session's state follows from, and the session's count of jumps at the time.
+    _tip: tuple[Path | None, int] = None, 0
 
     def __init__(
         self, directory: str | os.PathLike[str], trigger: HookTrigger, keep: int | None = 5
@@ -44,32 +52,46 @@ class CheckpointSaver(TriggeredHook):
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
-        self._save_if_changed(session)
+        self._save(session, even_unchanged=True)
 
     def end(self, session: Session) -> None:
-        self._save_if_changed(session)
+        self._save(session)
         self._exit_if_terminated()
 
     def on_error(self, session: Session, error: BaseException) -> None:
-        if isinstance(error, SystemExit) and sigterm.has_arrived and self._session is not None:
-            self._save_if_changed(session)  # Another saver was the first to see it.
+        if self._session is not session or self._saved is None:  # It never got to restoring.
+            return
+        if isinstance(error, SystemExit) and sigterm.has_arrived:
+            self._save(session)  # Another saver was the first to see it.
+        elif isinstance(error, KeyboardInterrupt):
+            if (cut_off := interrupts.cut_off(error)) is None:
+                self._save(session)
+            outcome = f"not saved: Ctrl-C cut off {cut_off}" if cut_off else "saved after Ctrl-C"
+            log(f"step {session._engine.step}: {outcome} ({self.directory})")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None, "_folder": Folder(self.directory)}
 
     def _exit_if_terminated(self) -> None:
         if sigterm.has_arrived and self._session is not None:
-            self._save_if_changed(self._session)
+            self._save(self._session)
             log(f"step {self._session._engine.step}: saved to {self.directory} after SIGTERM")
             sigterm.leave(self)
 
-    def _save_if_changed(self, session: Session) -> None:
-        # The step does not tell: accumulation leaves it alone, as does setting the weights.
-        contents, step = checkpoints.gather(session._engine), session._engine.step
-        if (fingerprint := checkpoints.fingerprint(*contents)) != self._saved:
-            checkpoint_file.write(self._folder.file_for(step), *contents)
-            self._saved = fingerprint
-            self._folder.prune(step, self.keep)
+    def _save(self, session: Session, even_unchanged: bool = False) -> None:
+        # The step does not tell of a change: accumulation leaves it alone, as does setting weights.
+        engine, folder = session._engine, self._folder
+        arrays, notes = checkpoints.gather(engine)
+        fingerprint = checkpoints.fingerprint(engine.graph, arrays, notes)
+        if fingerprint == self._saved and not even_unchanged:
+            return
+        divergence.require_finite(engine, engine.graph._state, f"save to {folder.path}", arrays)
+        identity, (tip, jumps) = identity_of(engine), self._tip
+        tip = tip if jumps == identity.jumps else None
+        self._tip = folder.add(engine.step, identity.id, arrays, notes, tip), identity.jumps
+        self._saved = fingerprint
+        if self.keep is not None:
+            folder.prune(identity.id, identity.predates_ids, self.keep)
 
     def _claim(self, session: Session) -> int:
         """Takes the folder, and returns the step of its newest file."""
@@ -77,10 +99,12 @@ class CheckpointSaver(TriggeredHook):
             folder = Folder(self.directory)
             folder.claim()
             self._folder, self._session, self._saved = folder, session, None
+            self._tip = None, 0
             sigterm.watch(
                 self, lambda: session._engine.cancel_waits(CancelledError("SIGTERM came."))
             )
-        return max((step for step, _ in self._folder.files()), default=-1)
+        self._folder.forget()
+        return max((entry.step for entry in self._folder.entries()), default=-1)
 
     def _release(self, session: Session) -> None:
         if self._session is session:
@@ -93,16 +117,18 @@ def restore_newest(savers: Sequence[CheckpointSaver], session: Session) -> None:
     """Comes before any hook's `after_session_creation`."""
     if not savers:
         return
-    furthest = max(savers, key=lambda saver: saver._claim(session))
+    engine, furthest = session._engine, max(savers, key=lambda saver: saver._claim(session))
     if newest := furthest._folder.newest():
-        session._engine.catch_up()
-        _, unused = checkpoints.restore(session._engine, *newest)
+        engine.catch_up()
+        checkpoints.restore(engine, *newest, same_job=True)
         session._resumed()
-        log(f"step {session._engine.step}: restored {newest[0]}")
-        if unused:
-            message = f"The graph has no place for {checkpoints.listing(unused)} of {newest[0]}."
-            warnings.warn(message, stacklevel=2)
+        log(f"step {engine.step}: restored {newest[0]}")
+        furthest._tip = newest[0], identity_of(engine).jumps
+    for saver in savers:
+        with contextlib.suppress(DataLossError):  # The job goes on from the furthest alone.
+            if saver is not furthest and (own := saver._folder.newest()):
+                checkpoints.require_same_job(engine, *own)
     if newest or furthest._saved is None:  # Not so in a recovery that had nothing to go back to.
-        fingerprint = checkpoints.fingerprint(*checkpoints.gather(session._engine))
+        fingerprint = checkpoints.fingerprint(engine.graph, *checkpoints.gather(engine))
         for saver in savers:
             saver._saved = fingerprint

@@ -92,10 +92,15 @@ def mix(key: Any, counter: Any) -> Tensor:
     return apply(THREEFRY, elementwise.promote("threefry", key, counter), INT64)
 
 
-def stream_key(graph: Graph, path: str) -> Tensor:
-    """The key of the random op or dataset at `path`, under the session's seed."""
+def path_key(path: str) -> int:
+    """An int64 hash of the name of a random op or dataset."""
     digest = hashlib.sha256(path.encode(errors="surrogatepass")).digest()
-    return mix(graph._seed_slot, int.from_bytes(digest[:8], "little", signed=True))
+    return int.from_bytes(digest[:8], "little", signed=True)
+
+
+def stream_key(graph: Graph, path: str) -> Tensor:
+    """The key of the random op at `path`, under the session's seed."""
+    return mix(graph._seed_slot, path_key(path))
 
 
 def unit_interval(bits: Tensor, dtype: DType) -> Tensor:

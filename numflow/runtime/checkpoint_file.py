@@ -6,15 +6,15 @@ A saved model is such a file too, with other arrays and notes.
 from __future__ import annotations
 
 import contextlib
+import enum
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from numflow import _files, _memory
@@ -24,21 +24,44 @@ from numflow.errors import (
     DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
+    NotFoundError,
 )
 
 VERSION = 2  # Of checkpoints.
 _MODEL_CONTAINER_VERSION = 1  # A saved model keeps its own version in its notes.
 MODEL = "model"  # In the notes of a saved model, the version of its format.
+SAVER = "saver"  # In the notes of a file that a CheckpointSaver wrote, the id of its job.
 _VERSION, _CHECKSUM, _NOTES = "numflow.version", "numflow.checksum", "numflow.notes"
+_OWN_KEYS = {_VERSION, _CHECKSUM, _NOTES}
+_METADATA, _MAX_HEADER_BYTES = "__metadata__", 100_000_000  # Safetensors sets these.
 _PLAIN_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{k}{n}" for k in "IU" for n in (8, 16, 32, 64))}
 
 
+class Kind(enum.Enum):
+    """What a path holds. The values are for messages."""
+
+    CHECKPOINT = "a checkpoint"
+    MODEL = "a saved model"
+    WEIGHTS = "another tool's weights"
+    UNKNOWN = "damaged, or not safetensors"
+    NO_FILE = "missing, or not a regular file"
+
+
+class Header(NamedTuple):
+    kind: Kind
+    notes: dict[str, Any]
+    version: str | None = None
+
+
 class Contents(NamedTuple):
-    """`notes` is `None` for a file that holds weights and nothing to resume from."""
+    """`notes` is `None` for a file that holds weights and nothing to resume from.
+
+    `version` is that of numflow's format, and `None` for another tool's file.
+    """
 
     arrays: Mapping[str, Array]
     notes: dict[str, Any] | None
-    version: int = VERSION
+    version: int | None = None
 
 
 def as_path(path: Any) -> Path:
@@ -56,20 +79,55 @@ def _checksum(arrays: Mapping[str, Array], version: str, notes: str) -> str:
     return digest.hexdigest()
 
 
-def write(path: Path, arrays: dict[str, Array], notes: dict[str, Any]) -> None:
-    if "__metadata__" in arrays:
-        raise InvalidArgumentError("Safetensors cannot hold a variable named '__metadata__'.")
-    _memory.require(sum(array.nbytes for array in arrays.values()), "Saving {}.".format)
+def write(
+    path: Path,
+    arrays: dict[str, Array],
+    notes: dict[str, Any],
+    *,
+    inputs: Iterable[_files.AnyPath] = (),
+    like: Path | None = None,
+) -> None:
+    """Streams the arrays to the file, since safetensors' own writer copies them all twice.
+
+    `inputs` and `like` are as for `_files.writing`.
+    """
+    if _METADATA in arrays:
+        raise InvalidArgumentError(f"Safetensors cannot hold a variable named {_METADATA!r}.")
     version = _MODEL_CONTAINER_VERSION if MODEL in notes else VERSION
     metadata = {_VERSION: str(version), _NOTES: json.dumps(notes)}
     metadata[_CHECKSUM] = _checksum(arrays, metadata[_VERSION], metadata[_NOTES])
-    try:
-        content = safetensors.numpy.save(arrays, metadata)
-    except (SafetensorError, UnicodeError) as error:
-        raise InvalidArgumentError(f"Cannot save {path}: {error}.") from None
+    # With the widest dtypes first, every array is aligned.
+    in_order = dict(sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])))
+    start = _encoded_header(path, in_order, metadata)
     with explaining(f"save {path}"):
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        _files.write(path, content)
+        with _files.writing(path, "b", inputs=inputs, like=like) as file:
+            file.write(start)
+            for array in in_order.values():
+                file.write(array.reshape(-1).view(np.uint8).data)
+
+
+def _encoded_header(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> bytes:
+    """Safetensors' header: its length in 8 bytes, then JSON padded to a multiple of 8."""
+    table: dict[str, Any] = {_METADATA: metadata}
+    end = 0
+    for name, array in arrays.items():
+        kind = array.dtype.kind.upper()
+        if (dtype := "BOOL" if kind == "B" else f"{kind}{8 * array.itemsize}") not in _PLAIN_DTYPES:
+            raise InvalidArgumentError(f"Cannot save {path}: {name!r} is {array.dtype}.")
+        offsets = end, (end := end + array.nbytes)
+        table[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
+    try:
+        text = json.dumps(table, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeError as error:
+        raise InvalidArgumentError(f"Cannot save {path}: {error}.") from None
+    text = text.ljust(_memory.round_up(len(text), 8))
+    if len(text) > _MAX_HEADER_BYTES:
+        raise InvalidArgumentError(
+            f"Cannot save {path}: its names and notes take {len(text):,} bytes, and safetensors "
+            f"reads at most {_MAX_HEADER_BYTES:,}. Keep hooks' large state in arrays."
+        )
+    return len(text).to_bytes(8, "little") + text
 
 
 class _Lazy(Mapping[str, Array]):
@@ -114,12 +172,26 @@ def _parsed(path: Path, notes: str) -> dict[str, Any]:
     raise DataLossError(f"{path} is damaged: its notes are not a JSON object.")
 
 
+def header(path: Path) -> Header:
+    """What the file says that it is, without reading its arrays or checking its checksum."""
+    try:
+        metadata = _open(path).metadata() or {}
+    except DataLossError:
+        return Header(Kind.UNKNOWN, {})
+    except (InvalidArgumentError, NotFoundError):
+        return Header(Kind.NO_FILE, {})
+    if not _OWN_KEYS & metadata.keys():
+        return Header(Kind.WEIGHTS, {})
+    try:
+        notes = _parsed(path, metadata.get(_NOTES, ""))
+    except DataLossError:
+        notes = {}
+    return Header(Kind.MODEL if MODEL in notes else Kind.CHECKPOINT, notes, metadata.get(_VERSION))
+
+
 def is_model(path: Path) -> bool:
     """Whether the file's header is that of a saved model."""
-    try:
-        return MODEL in _parsed(path, (_open(path).metadata() or {}).get(_NOTES, ""))
-    except (DataLossError, InvalidArgumentError):
-        return False
+    return header(path).kind is Kind.MODEL
 
 
 def read(path: Path) -> Contents:
@@ -137,7 +209,7 @@ def _read(path: Path) -> Contents:
     """Raises `DataLossError` for a file that is damaged, or is not safetensors."""
     file = _open(path)
     metadata, arrays = file.metadata() or {}, _Lazy(path, file)
-    if not {_VERSION, _CHECKSUM, _NOTES} & metadata.keys():
+    if not _OWN_KEYS & metadata.keys():
         return Contents(arrays, None)
     _memory.require(path.stat().st_size, lambda complaint: f"Reading {path} {complaint}.")
     version, notes, whole = metadata.get(_VERSION, ""), metadata.get(_NOTES, ""), dict(arrays)

@@ -2,50 +2,80 @@
 
 from __future__ import annotations
 
-import fcntl
+import bisect
+import contextlib
+import itertools
 import os
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from numflow._files import DRAFT_SUFFIX
+from numflow import _files
+from numflow._files import DRAFT_SUFFIX, explaining
+from numflow._memory import Array
 from numflow.errors import DataLossError, FailedPreconditionError
 from numflow.runtime import checkpoint_file
-from numflow.runtime.checkpoint_file import Contents, explaining
+from numflow.runtime.checkpoint_file import SAVER, Contents, Kind
 
 _NAME = r"checkpoint-(-?[0-9]+)\.safetensors"
+_NO_ID = ""  # The owner of a saver's file of format version 1.
+
+
+class Entry(NamedTuple):
+    """A checkpoint in the folder. `owner` is the id of the job whose saver wrote it, if one did."""
+
+    step: int
+    path: Path
+    owner: str | None
 
 
 class Folder:
+    """Its writer lists it once, and then keeps track of its own changes."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._lock: int | None = None
+        self._lock: contextlib.ExitStack | None = None
+        self._entries: list[Entry] | None = None
 
-    def file_for(self, step: int) -> Path:
-        return self.path / f"checkpoint-{step:08}.safetensors"
+    def file_for(self, step: int, digits: int = 8) -> Path:
+        return self.path / f"checkpoint-{step:0{digits}}.safetensors"
 
-    def files(self) -> list[tuple[int, Path]]:
-        """The checkpoints with their steps, the newest first."""
-        with explaining(f"list {self.path}"):
-            matches = [(re.fullmatch(_NAME, file.name), file) for file in self.path.iterdir()]
-        return sorted(((int(match[1]), file) for match, file in matches if match), reverse=True)
+    def entries(self) -> list[Entry]:
+        """The checkpoints, sound or damaged, oldest first. Other tools' files are left out."""
+        if self._entries is None:
+            with explaining(f"list {self.path}"):
+                matches = [(re.fullmatch(_NAME, file.name), file) for file in self.path.iterdir()]
+            found = (self._entry(int(match[1]), file) for match, file in matches if match)
+            self._entries = sorted(filter(None, found), key=_age)
+        return self._entries
+
+    def _entry(self, step: int, file: Path) -> Entry | None:
+        has_savers_name = file == self.file_for(step)
+        try:
+            kind, notes, version = checkpoint_file.header(file)
+        except FailedPreconditionError:  # It may not be read, which matters only if it is needed.
+            return Entry(step, file, None)
+        if kind is Kind.CHECKPOINT:
+            is_old_savers = version == "1" and has_savers_name
+            return Entry(step, file, _NO_ID if is_old_savers else notes.get(SAVER))
+        return Entry(step, file, None) if kind is Kind.UNKNOWN and has_savers_name else None
 
     def newest(self) -> tuple[Path, Contents] | None:
         """The newest sound checkpoint, or `None` if the folder has none of any kind."""
         damaged: dict[Path, str] = {}
-        for _, file in self.files():
+        for _, file, _ in reversed(self.entries()):
             try:
                 contents = checkpoint_file.read(file)
-                if contents.notes is None:
-                    raise DataLossError(f"{file} is damaged: it has no numflow metadata.")
             except DataLossError as error:
                 damaged[file] = str(error)
                 continue
             for other, complaint in damaged.items():
                 warnings.warn(f"{complaint} Using {file.name} in its place.", stacklevel=2)
                 if self._lock is not None:  # Or it would count as one of those to keep.
-                    with explaining(f"rename {other}"):
-                        other.replace(f"{other}.damaged")
+                    self._entries = None
+                    _set_aside(other, "damaged")
             return file, contents
         if damaged:
             raise DataLossError(
@@ -56,35 +86,92 @@ class Folder:
 
     def claim(self) -> None:
         """Becomes the one writer. The system lets go of the lock if the process dies."""
-        with explaining(f"keep checkpoints in {self.path}"):
+        busy = (
+            f"Another CheckpointSaver is writing to {self.path}. Close its session, or choose "
+            "another folder."
+        )
+        with explaining(f"keep checkpoints in {self.path}"), contextlib.ExitStack() as stack:
             self.path.mkdir(parents=True, exist_ok=True)
             if not os.access(self.path, os.W_OK):
                 raise PermissionError("it is not writable")
-            lock = os.open(self.path, os.O_RDONLY)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(lock)
-                raise FailedPreconditionError(
-                    f"Another CheckpointSaver is writing to {self.path}. Close its session, or "
-                    "choose another folder."
-                ) from None
-            self._lock = lock
+            stack.enter_context(_files.locking(self.path, busy))
             for file in self.path.iterdir():
                 if re.fullmatch(rf"\.{_NAME}\.\w+{re.escape(DRAFT_SUFFIX)}", file.name):
                     file.unlink()
+            self._lock = stack.pop_all()
 
-    def prune(self, step: int, keep: int | None) -> None:
-        """Keeps the newest `keep` up to `step`. Later ones are of a course that was given up."""
-        files = self.files()
-        with explaining(f"tidy {self.path}"):
-            for file in (file for number, file in files if number > step):
-                file.replace(f"{file}.abandoned")
-            for file in [file for number, file in files if number <= step][keep or len(files) :]:
-                file.unlink(missing_ok=True)
+    def forget(self) -> None:
+        """Makes the next use list the folder again."""
+        self._entries = None
+
+    def add(
+        self,
+        step: int,
+        owner: str,
+        arrays: dict[str, Array],
+        notes: dict[str, Any],
+        tip: Path | None,
+    ) -> Path:
+        """Writes the newest checkpoint, and sets aside those of a course that was given up.
+
+        Those are the ones of this step or later, except `tip`: the session's state comes from that
+        file, so it may be replaced.
+        """
+        with self._changing() as entries:
+            at = bisect.bisect_left(entries, step, key=lambda entry: entry.step)
+            later = [x for x in entries[at:] if x.path.exists()]
+            own = [x.path for x in later if x.step == step and x.owner is not None]
+            names = (self.file_for(step, digits) for digits in itertools.count(8))
+            file = next(x for x in names if x in own or not os.path.lexists(x))
+            like = entries[-1].path if entries else None
+            with contextlib.ExitStack() as undo:
+                if file in own and file != tip:
+                    undo.callback(_put_back, like := _set_aside(file, "abandoned"), file)
+                checkpoint_file.write(file, arrays, notes | {SAVER: owner}, like=like)
+                undo.pop_all()
+            for other in later:
+                # One that was saved by hand at this step stays: the saver's own takes precedence.
+                if other.path != file and (other.step > step or other.owner is not None):
+                    _set_aside(other.path, "abandoned")
+            entries[at:] = [Entry(step, file, owner)]
+            return file
+
+    def prune(self, owner: str, predates_ids: bool, keep: int) -> None:
+        """Removes all but the newest `keep` of the checkpoints that this job's saver wrote."""
+        owners = {owner, _NO_ID} if predates_ids else {owner}
+        with self._changing() as entries, explaining(f"tidy {self.path}"):
+            if len(entries) <= keep:
+                return
+            own = [x for x in entries if x.owner in owners]
+            for old in own[:-keep]:
+                if self._entry(old.step, old.path) == old:  # Nobody has replaced it since.
+                    old.path.unlink(missing_ok=True)
+                entries.remove(old)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[list[Entry]]:
+        """A change that fails or is interrupted leaves the list to be made again."""
+        entries, self._entries = self.entries(), None
+        yield entries
+        self._entries = entries
 
     def release(self) -> None:
         if self._lock is not None:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)  # A forked child may have it open too.
-            os.close(self._lock)
+            self._lock.close()
             self._lock = None
+
+
+def _age(entry: Entry) -> tuple[int, bool, Path]:
+    return entry.step, entry.owner is not None, entry.path
+
+
+def _set_aside(file: Path, suffix: str) -> Path:
+    """Renames `file` to `<name>.<suffix>`, or to `<name>.2.<suffix>` and so on if that is taken."""
+    names = (f"{file}.{n}.{suffix}" if n > 1 else f"{file}.{suffix}" for n in itertools.count(1))
+    with explaining(f"rename {file}"):
+        return file.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def _put_back(aside: Path, file: Path) -> None:
+    if not file.exists():
+        aside.rename(file)

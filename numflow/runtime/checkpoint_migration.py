@@ -10,10 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from numflow._memory import Array
 from numflow.graph.graph import Graph
-from numflow.ops import state
-from numflow.runtime import job
+from numflow.ops import hashing, state
+from numflow.runtime import job, training_data
 
 
 class Stored(NamedTuple):
@@ -28,7 +30,7 @@ class Stored(NamedTuple):
 def _name_the_job(stored: Stored) -> None:
     """Derives an id that is the same for all of a job's checkpoints in one folder."""
     seed = int(stored.arrays["numflow/seed"])
-    name = job.digest([str(stored.path.resolve().parent), seed])
+    name = training_data.digest([str(stored.path.resolve().parent), seed])
     stored.notes["parts"][job.PART] = {"id": name, "predates_ids": True, "given_seed": seed}
 
 
@@ -44,10 +46,43 @@ def _untrain_metrics_counters(stored: Stored) -> None:
         stored.notes["trained_counters"] = sorted({*stored.notes["trained_counters"]} - measured)
 
 
+def _list_the_weights(stored: Stored) -> None:
+    """Tells the model's variables from those of optimizers and metrics by their names."""
+    names = [x for x in stored.arrays if not x.startswith("numflow/") and x != "global_step"]
+    markers = "/lr_scale", "/count", "/totals"  # Of a rule, of `Accumulate`, and of a metric.
+    scalars = {x for x in names if stored.arrays[x].dtype.itemsize == 8 and x.endswith(markers)}
+    paths = tuple(
+        f"{path}/"
+        for path, _, role in (name.rpartition("/") for name in scalars)
+        if role != "count" or f"{path}/weight" in stored.arrays
+    )
+    stored.notes["weights"] = [name for name in names if not name.startswith(paths)]
+
+
+def _describe_the_data(stored: Stored) -> None:
+    """Version 1 does not say what its data was, so it is taken to be the graph's."""
+    arrays, graph, name = stored.arrays, stored.graph, training_data.slot_name
+    trained, found = set(stored.notes["trained_counters"]), training_data.describe(graph, {})
+    now = {draw.inputs[0].name for draw in graph._trained_draws}
+    # Training data has a new name if another dataset has been added ahead of it.
+    new = [x.path for x in found if x.path and x.trains and name(x.path) not in trained]
+    old = [counter.removeprefix(name("")) for counter in sorted(trained - now)]
+    renamed = dict(zip(new, old, strict=True)) if len(new) == len(old) else {}
+    stored.notes["data"] = data = [x._asdict() for x in found if x.path is None]
+    for source in found:
+        if source.path and name(path := renamed.get(source.path, source.path)) in arrays:
+            if (name(path) in trained) == (name(source.path) in now):
+                data.append(source._replace(path=path)._asdict())
+                slots = {"key": hashing.path_key(path), "shift": 0, "shifted_epoch": 0}
+                arrays |= {name(path, role): np.array(x, np.int64) for role, x in slots.items()}
+
+
 STEPS: dict[int, list[Callable[[Stored], None]]] = {
     1: [
         _name_the_job,
         _untrain_metrics_counters,
+        _list_the_weights,
+        _describe_the_data,
     ],
 }
 

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import json
 import math
+import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,22 +16,33 @@ import numpy as np
 
 from numflow import _memory, _nest
 from numflow._memory import Array
-from numflow.errors import InvalidArgumentError, NotFoundError
+from numflow.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from numflow.graph import dtypes, shapes
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, explain
+from numflow.graph.node import Node, ancestors, explain
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops.state import DRAW, Slot, Variable
-from numflow.runtime import checkpoint_file, checkpoint_migration, requests
-from numflow.runtime.checkpoint_file import Contents
+from numflow.ops.state import Slot, Variable, only_measures
+from numflow.runtime import (
+    checkpoint_file,
+    checkpoint_migration,
+    divergence,
+    job,
+    requests,
+    resuming,
+    training_data,
+)
+from numflow.runtime.checkpoint_file import SAVER, Contents, Kind
 from numflow.runtime.checkpoint_folder import Folder
+from numflow.runtime.checkpoint_migration import Stored
 from numflow.runtime.engine import Engine
+from numflow.runtime.job import weights as weights
 
 Rename = Mapping[str, Any] | Callable[[str], Any] | None
 
 _OWN, _COUNTERS = "numflow/", "numflow/counters/"
 _ARRAY = "numflow/array"  # In JSON, {_ARRAY: name} stands for the array of that name.
 _SHOWN_NAMES = 5
+_PARTLY = " To take a part of it on purpose, pass `variables`, `rename` or strict=False."
 
 
 class Restored(NamedTuple):
@@ -38,15 +50,6 @@ class Restored(NamedTuple):
 
     missing: list[str]
     unused: list[str]
-
-
-def weights(graph: Graph) -> list[Variable]:
-    """The model's own variables: not the step, and not an optimizer's."""
-    return [variable for variable in graph.variables if variable not in graph._bookkeeping]
-
-
-def trained_counters(graph: Graph) -> set[str]:
-    return {node.inputs[0].name for node in graph._trained if node.op is DRAW}
 
 
 def listing(names: list[str]) -> str:
@@ -62,7 +65,9 @@ def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
     _memory.require(size, "Saving {}.".format)
     arrays = {variable.name: engine.device.read(variable.name) for variable in state}
     notes = {
-        "trained_counters": sorted(trained_counters(engine.graph)),
+        "weights": [variable.name for variable in weights(engine.graph)],
+        "data": [source._asdict() for source in job.identity_of(engine).sources()],
+        "trained_counters": sorted(resuming.trained_counters(engine.graph)),
         "cycle": engine.cycle,
         "parts": {
             name: _to_json(part.state_dict(), name, arrays)
@@ -72,13 +77,30 @@ def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
     return arrays, notes
 
 
-def fingerprint(arrays: dict[str, Array], notes: dict[str, Any]) -> int:
-    """Of all but the counters that an evaluation advances."""
-    total = zlib.crc32(json.dumps(notes).encode())
+def fingerprint(graph: Graph, arrays: dict[str, Array], notes: dict[str, Any]) -> int:
+    """Hashes the training state, leaving out what evaluation alone changes."""
+    idle = {v.name for v in graph._state if only_measures(v)}
+    draws = (draw for draw, _ in graph._readers.values() if draw not in graph._trained)
+    streams = {f"resources/{draw.attrs['path']}" for draw in draws}
+    parts = {name: part for name, part in notes["parts"].items() if name not in streams}
+    total = zlib.crc32(json.dumps([notes["cycle"], parts]).encode())
     for name, array in arrays.items():
-        if not name.startswith(_COUNTERS) or name in notes["trained_counters"]:
+        is_idle_counter = name.startswith(_COUNTERS) and name not in notes["trained_counters"]
+        if not is_idle_counter and name not in idle:
             total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
     return total
+
+
+def save(engine: Engine, path: Path) -> None:
+    """Writes a checkpoint, unless that would replace something which it cannot stand in for."""
+    arrays, notes = gather(engine)
+    divergence.require_finite(engine, engine.graph._state, f"save {path}", arrays)
+    kind, stored, _ = checkpoint_file.header(path) if os.access(path, os.R_OK) else (None, {}, None)
+    own = job.identity_of(engine).id
+    if kind in (Kind.MODEL, Kind.WEIGHTS) or stored.get(SAVER, own) != own:
+        what = kind.value if kind and kind is not Kind.CHECKPOINT else "another job's checkpoint"
+        raise FailedPreconditionError(f"Will not replace {path}: it is {what}. Use another path.")
+    checkpoint_file.write(path, arrays, notes, inputs=training_data.mapped_files(engine.graph))
 
 
 def _to_json(value: Any, owner: str, arrays: dict[str, Array], depth: int = 0) -> Any:
@@ -128,52 +150,66 @@ def restore(
     variables: Iterable[Any] | None = None,
     rename: Rename = None,
     strict: bool = True,
+    same_job: bool = False,
 ) -> Restored:
-    """Everything is checked before anything is changed."""
+    """Everything is checked before anything is changed.
+
+    With `same_job`, as for a saver, a checkpoint of another model, data or seed is refused.
+    """
     graph, (arrays, notes, version) = engine.graph, contents
-    if notes is not None:
+    if notes is not None and version is not None:
         arrays = dict(arrays)
-        stored = checkpoint_migration.Stored(arrays, notes, path, graph)
-        checkpoint_migration.upgrade(stored, version)
+        checkpoint_migration.upgrade(Stored(arrays, notes, path, graph), version)
+    optional: set[Variable] = set()
     if variables is not None:
         wanted = [requests.find_variable(graph, item) for item in _nest.leaves(variables)]
+    elif notes is None:
+        wanted = weights(graph)
     else:
-        wanted = weights(graph) if notes is None else _resumable(graph, arrays, notes)
+        arrays, notes, slots = resuming.adapt(engine, path, arrays, notes, same_job)
+        wanted = [v for v in graph._state if not isinstance(v, Slot) or v.name in slots]
+        # The totals of a metric, or the variables of a hook, that has been added since.
+        optional = graph._bookkeeping.difference(ancestors(training_data.updates(graph)))
     sources = _sources(arrays, rename)
-    missing = [variable.name for variable in wanted if variable.name not in sources]
+    missing = [variable for variable in wanted if variable.name not in sources]
     taken = {sources[variable.name] for variable in wanted if variable.name in sources}
     unused = [x for x in arrays if x not in taken and not (notes and x.startswith(_OWN))]
-    if strict and missing:
-        near = difflib.get_close_matches(missing[0], unused, 1, cutoff=0)
+    way_on = resuming.way_on(path, "strict=False") if same_job else ""
+    if strict and (needed := [variable.name for variable in missing if variable not in optional]):
+        near = difflib.get_close_matches(needed[0], unused, 1, cutoff=0)
         hint = f" Of its {len(unused)} unused names, the nearest is {near[0]!r}." if near else ""
-        raise NotFoundError(f"{path} has no value for {listing(missing)}.{hint}")
+        raise NotFoundError(f"{path} has no value for {listing(needed)}.{hint}{way_on}")
+    if strict and variables is None and version is not None:
+        left = set(sources.values()).intersection(notes["weights"] if notes else arrays)
+        if extra := [x for x in unused if x in left and not x.startswith(_OWN)]:
+            raise FailedPreconditionError(
+                f"{path} is of another model: the graph has no place for {listing(extra)}. Layers "
+                f"are matched by name, so the others may not be the ones meant.{way_on or _PARTLY}"
+            )
     values: dict[Tensor, Array] = {
         variable: _fitted(variable, arrays[source], f"{source!r} in {path}")
         for variable in wanted
         if (source := sources.get(variable.name)) is not None
     }
+    divergence.note_given(engine, values)
     if notes is None or variables is not None:
         engine.write(values)
     else:
         _resume(engine, values, _from_json(notes["parts"], arrays))
         engine.cycle = engine.cycle_to_resume = notes["cycle"] and tuple(notes["cycle"])
-    return Restored(missing, unused)
+    job.identity_of(engine).jumps += 1
+    return Restored([variable.name for variable in missing], unused)
 
 
-def _resumable(graph: Graph, arrays: Mapping[str, Array], notes: dict[str, Any]) -> list[Variable]:
-    """All state, but for counters that have no counterpart.
-
-    Datasets are named by number, so the test data of a script that only predicts has the name that
-    the training data had. It must not get its position.
-    """
-    now, then = trained_counters(graph), set(notes["trained_counters"])
-    return [
-        v
-        for v in graph._state
-        if not (isinstance(v, Slot) and v.name.startswith(_COUNTERS))
-        or v.name in now
-        or (v.name in arrays and v.name not in then)
-    ]
+def require_same_job(engine: Engine, path: Path, contents: Contents) -> None:
+    """Refuses the checkpoint of a second saver's folder if another model, data or seed made it."""
+    arrays, notes, graph = dict(contents.arrays), contents.notes or {}, engine.graph
+    checkpoint_migration.upgrade(Stored(arrays, notes, path, graph), contents.version or 1)
+    resuming.adapt(engine, path, arrays, notes, same_job=True)
+    stored = {name: arrays[name].shape for name in notes["weights"]}
+    if stored != {variable.name: variable.shape for variable in weights(graph)}:
+        way_on = resuming.way_on(path, "strict=False")
+        raise FailedPreconditionError(f"{path} is of another model.{way_on}")
 
 
 def _sources(names: Iterable[str], rename: Rename) -> dict[str, str]:

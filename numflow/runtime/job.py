@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
+from numflow._arguments import INT64_MAX
+from numflow.errors import DataLossError
+from numflow.graph.graph import Graph
 from numflow.graph.tensor import type_of
+from numflow.ops.state import Variable
+from numflow.runtime import training_data
 from numflow.runtime.engine import Engine
+from numflow.runtime.replicas import SEED_STRIDE
+from numflow.runtime.training_data import Source, digest
 
 PART = "job"  # The name of the identity among a checkpoint's parts.
 _ID_DIGITS = 16
+_MAX_REPLICAS = 1024
 
 
 @dataclass(frozen=True)
@@ -37,32 +44,54 @@ class Job:
     predates_ids: bool = False
 
 
-def digest(value: Any) -> str:
-    """A short hash of a JSON value."""
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:_ID_DIGITS]
-
-
 class Identity:
-    """The part of a session's state that says which job it is running."""
+    """The part of a session's state that says which job it is running.
 
-    def __init__(self, given_seed: int | None) -> None:
+    Attributes:
+        jumps: How often a restore or a new global step has moved the session to another course.
+    """
+
+    def __init__(self, graph: Graph, given_seed: int | None) -> None:
         self.id, self.predates_ids = secrets.token_hex(_ID_DIGITS // 2), False
-        self.given_seed = given_seed
+        self.given_seed, self.jumps = given_seed, 0
+        self._graph = graph
+        self._checksums: training_data.Checksums = {}
+        self._described: tuple[int, list[Source], str, str] = -1, [], "", ""
 
     def state_dict(self) -> dict[str, Any]:
         return {"id": self.id, "predates_ids": self.predates_ids, "given_seed": self.given_seed}
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
+        if not re.fullmatch(f"[0-9a-f]{{{_ID_DIGITS}}}", str(state["id"])):  # It names files.
+            raise DataLossError(f"The checkpoint is damaged: {state['id']!r:.80} is no job id.")
         self.id, self.predates_ids = state["id"], state["predates_ids"]
+
+    def sources(self) -> list[Source]:
+        """The graph's data. Each array is read once in a session."""
+        return self._describe()[0]
+
+    def job(self, seed: int) -> Job:
+        return Job(self.id, *self._describe()[1:], seed, self.predates_ids)
+
+    def accepts_seed(self, seed: int, given_then: int | None) -> bool:
+        """Whether the seed given now, if any, is that of a checkpoint that ran with `seed`."""
+        if (given := self.given_seed) is None or given == given_then:
+            return True
+        return any((given + n * SEED_STRIDE) & INT64_MAX == seed for n in range(_MAX_REPLICAS))
+
+    def _describe(self) -> tuple[list[Source], str, str]:
+        graph = self._graph
+        if self._described[0] != (size := len(graph._nodes)):
+            found = training_data.describe(graph, self._checksums)
+            model = digest(sorted((v.name, type_of(v)) for v in weights(graph)))
+            self._described = size, found, model, digest([x.sample for x in found if x.trains])
+        return self._described[1:]
 
 
 def identity_of(engine: Engine) -> Identity:
     return cast(Identity, engine.parts[PART])
 
 
-def describe(engine: Engine) -> Job:
-    graph, identity = engine.graph, identity_of(engine)
-    model = sorted((v.name, type_of(v)) for v in graph.variables if v not in graph._bookkeeping)
-    data = [repr(x) for x, (draw, _) in graph._readers.items() if draw in graph._trained]
-    seed = int(engine.device.read(graph._seed_slot.name))
-    return Job(identity.id, digest(model), digest(data), seed, identity.predates_ids)
+def weights(graph: Graph) -> list[Variable]:
+    """The model's own variables: not the step, and not an optimizer's, a metric's or a hook's."""
+    return [variable for variable in graph.variables if variable not in graph._bookkeeping]

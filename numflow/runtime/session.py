@@ -14,7 +14,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
-from numflow.runtime import checkpoint_file, checkpoints, job, requests
+from numflow.runtime import checkpoints, divergence, job, requests, training_data
 from numflow.runtime import options as run_options
 from numflow.runtime.checkpoint_file import as_path
 from numflow.runtime.engine import Engine
@@ -51,7 +51,7 @@ class Session:
     ) -> None:
         threads, seed = check_settings(graph, device, threads, seed)
         self._engine = Engine(graph, device, threads, seed)
-        self._engine.parts[job.PART] = job.Identity(graph._seed if seed is None else seed)
+        self._engine.parts[job.PART] = job.Identity(graph, graph._seed if seed is None else seed)
 
     @property
     def graph(self) -> Graph:
@@ -61,9 +61,11 @@ class Session:
     @property
     def job(self) -> Job:
         """The job that it is running. Resuming from a checkpoint makes it the checkpoint's job."""
-        with self._engine.lock:
-            self._engine.catch_up()
-            return job.describe(self._engine)
+        engine = self._engine
+        with engine.lock:
+            engine.catch_up()
+            seed = int(engine.device.read(engine.graph._seed_slot.name))
+            return job.identity_of(engine).job(seed)
 
     def run(
         self,
@@ -142,6 +144,9 @@ class Session:
         variables = [requests.find_variable(engine.graph, x) for x in arrays]
         with engine.lock:
             engine.catch_up(variables)
+            divergence.note_given(engine, arrays)
+            if (step := arrays.get(engine.graph.global_step)) is not None and step != engine.step:
+                job.identity_of(engine).jumps += 1
             engine.write(arrays)
 
     def rewind(self, dataset: Any) -> None:
@@ -155,15 +160,17 @@ class Session:
         with engine.lock:
             engine.catch_up((draw,))
             self._rewinding(draw)
-            engine.write({draw.inputs[0]: 0})
+            engine.write(dict.fromkeys(training_data.position_slots(draw), 0))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint: all variables, data positions, random counters and hooks' state.
 
-        What was at `path` is replaced only once the new file is whole.
+        What was at `path` is replaced only once the new file is whole. A saved model, another
+        tool's weights and another job's saver's file are never replaced. If training has made a
+        variable NaN or infinite, it raises `NonFiniteError`.
         """
         with self._engine.lock:
-            checkpoint_file.write(as_path(path), *checkpoints.gather(self._engine))
+            checkpoints.save(self._engine, as_path(path))
 
     def restore(
         self,
@@ -178,11 +185,15 @@ class Session:
         Returns `(missing, unused)`: the names of the variables that got no value, and of the
         file's arrays that nothing took. If it fails, nothing has changed.
 
+        A checkpoint that was trained on other data gives its variables to a new job, which keeps
+        its own seed, data positions and hooks' state.
+
         Args:
             variables: Restores only these. By default a checkpoint restores all that `save` wrote,
                 and other files the model's variables, without the step or optimizers' state.
             rename: A dict or function from a name in the file to a variable, its name, or `None`.
-            strict: Makes it an error for a variable to get no value.
+            strict: Makes it an error for a variable to get no value. Without `variables`, it is
+                also an error for numflow's own file to hold model weights that nothing takes.
         """
         file, contents = checkpoints.find(as_path(path))
         with self._engine.lock:
