@@ -62,7 +62,7 @@ def test_a_file_of_format_version_1_opens_whole():
     job, hook = classifier(), Keeper()
     with nf.MonitoredSession(job.graph, [hook]) as session:
         assert session.restore(ROOT / "tests/goldens/checkpoint_v1.safetensors") == ([], [])
-        assert session.get(["global_step", "adam/step", "numflow/counters/dataset"]) == [10] * 3
+        assert session.get(["global_step", "numflow/counters/dataset"]) == [10, 10]
         assert session.run(job.loss) == pytest.approx(0.82366, rel=1e-4)
     np.testing.assert_equal(hook.state, {"seen": [1, None, "x"], "array": np.arange(3.0)})
 
@@ -133,7 +133,7 @@ def test_some_variables_alone(path):
     job = classifier()
     with nf.Session(job.graph) as session:
         session.restore(path, variables=job.model.variables)
-        assert session.get(["global_step", "adam/step"]) == [0, 0]
+        assert session.get("global_step") == 0
         bias = safetensors.numpy.load_file(path)["sequential/dense/bias"]
         assert_identical([session.get("sequential/dense/bias")], [bias])
 

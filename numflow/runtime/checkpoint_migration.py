@@ -70,11 +70,12 @@ def _describe_the_data(stored: Stored) -> None:
     renamed = dict(zip(new, old, strict=True)) if len(new) == len(old) else {}
     stored.notes["data"] = data = [x._asdict() for x in found if x.path is None]
     for source in found:
-        if source.path and name(path := renamed.get(source.path, source.path)) in arrays:
-            if (name(path) in trained) == (name(source.path) in now):
-                data.append(source._replace(path=path)._asdict())
-                slots = {"key": hashing.path_key(path), "shift": 0, "shifted_epoch": 0}
-                arrays |= {name(path, role): np.array(x, np.int64) for role, x in slots.items()}
+        if source.path is None or name(path := renamed.get(source.path, source.path)) not in arrays:
+            continue
+        if (name(path) in trained) == (name(source.path) in now):
+            data.append(source._replace(path=path)._asdict())
+            slots = {"key": hashing.path_key(path), "shift": 0, "shifted_epoch": 0}
+            arrays |= {name(path, role): np.array(x, np.int64) for role, x in slots.items()}
 
 
 STEPS: dict[int, list[Callable[[Stored], None]]] = {

@@ -27,6 +27,7 @@ from numflow.runtime import (
     checkpoint_migration,
     divergence,
     job,
+    packed,
     requests,
     resuming,
     training_data,
@@ -64,6 +65,7 @@ def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
     size = sum(math.prod(map(int, filter(None, v.shape))) * v.dtype.itemsize for v in state)
     _memory.require(size, "Saving {}.".format)
     arrays = {variable.name: engine.device.read(variable.name) for variable in state}
+    packed.unpack(engine.graph, arrays)
     notes = {
         "weights": [variable.name for variable in weights(engine.graph)],
         "data": [source._asdict() for source in job.identity_of(engine).sources()],
@@ -170,7 +172,7 @@ def restore(
         wanted = [v for v in graph._state if not isinstance(v, Slot) or v.name in slots]
         # The totals of a metric, or the variables of a hook, that has been added since.
         optional = graph._bookkeeping.difference(ancestors(training_data.updates(graph)))
-    sources = _sources(arrays, rename)
+    arrays, sources = packed.pack(engine, arrays, _sources(arrays, rename))
     missing = [variable for variable in wanted if variable.name not in sources]
     taken = {sources[variable.name] for variable in wanted if variable.name in sources}
     unused = [x for x in arrays if x not in taken and not (notes and x.startswith(_OWN))]
