@@ -21,6 +21,7 @@ CPU_WORKLOADS = "mnist", "gpt", "wide", "lenet", "tiny", "pinn"
 FIRST_TESTS = "tests/slow/test_cuda_against_cpu.py"
 # The first tests take the place of this one, which would spend minutes on compiling.
 REPLACED_TEST = "test_op_matches_its_reference_on_cuda"
+FIRST_ROUND_SECONDS = 60  # A workload that has no result by then is taken to hang.
 CLOSING_SECONDS = 2  # Kept back for ending processes and writing the report.
 
 
@@ -82,8 +83,8 @@ def time_each(kind, names, processes, report, deadline):
             continue
         share = (deadline - start) / (len(names) - done)
         process = processes.start_timing(kind, name, 0.8 * share)
-        # A slow start may borrow from the next workload, but a hang must not take all.
-        status = process.wait_until(min(deadline, start + 2 * share))
+        # A slow first round may borrow from the later workloads, or none might finish one.
+        status = process.wait_until(min(deadline, start + max(2 * share, FIRST_ROUND_SECONDS)))
         result = process.last_result()
         if status != 0 and not (status is None and result):  # Finished rounds stand.
             result |= {"status": "timed out" if status is None else "crashed"}

@@ -1,3 +1,4 @@
+import collections
 import os
 import signal
 
@@ -26,3 +27,11 @@ def graph():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says how many tests were skipped for each reason."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(x.longrepr[2].removeprefix("Skipped: ") for x in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"Skipped {count}: {reason}")

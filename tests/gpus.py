@@ -22,9 +22,13 @@ HAS_DRIVER = _has_driver()
 HAS_EXTRA = bool(importlib.util.find_spec("numba_cuda"))
 # `tox -e cuda` must not pass by standing in for the GPU or by skipping.
 assert (HAS_DRIVER and HAS_EXTRA) or not os.environ.get("NUMFLOW_TEST_GPU"), "There is no GPU."
+CAN_RUN = HAS_EXTRA and bool(HAS_DRIVER or shutil.which("cc"))
+# Nor must CI pass by skipping the CUDA tests.
+assert CAN_RUN or not os.environ.get("NUMFLOW_TEST_CUDA"), "The CUDA tests need a C compiler."
 IS_THOROUGH = HAS_DRIVER or bool(os.environ.get("NUMFLOW_TEST_THOROUGH"))
 
-needs_extra = pytest.mark.skipif(not HAS_EXTRA, reason="needs the cuda extra")
+_NO_EXTRA = "the CUDA tests need the cuda extra; `tox -e all-gpu` installs it and runs them"
+needs_extra = pytest.mark.skipif(not HAS_EXTRA, reason=_NO_EXTRA)
 
 
 @functools.cache
@@ -39,7 +43,7 @@ def _stand_in():
 def using(engine):
     """Yields the stand-in, or `None` for the real GPU."""
     if not HAS_EXTRA:
-        pytest.skip("needs the cuda extra")
+        pytest.skip(_NO_EXTRA)
     if engine == "gpu":
         yield None
     elif HAS_DRIVER or not shutil.which("cc"):

@@ -1,54 +1,43 @@
-"""The public API is a promise: a line of api.txt may gain optional arguments, and may never go.
+"""The documented API is a promise: api.txt holds the signatures that docs/api.md shows.
 
-After adding to the API, run this file as a script to write the list again.
+After changing the API, run this file as a script to write the list again. A signature may go or
+change only if CHANGELOG.md names it.
 """
 
-import inspect
 import re
+import runpy
+import sys
 from pathlib import Path
 
-import numflow
-import numflow.estimators
-import numflow.testing
-
+ROOT = Path(__file__).parent.parent
 SNAPSHOT = Path(__file__).with_name("api.txt")
+_MODULE_LEVEL = 2  # Of a heading in the reference.
 
 
-def signature_of(function):
-    signature = inspect.signature(function)
-    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    text = str(signature.replace(parameters=plain, return_annotation=signature.empty))
-    return re.sub(r" at 0x\w+", "", text)
+def documented():
+    entries = runpy.run_path(ROOT / "docs" / "make_api.py")["entries"]
+    return [heading for level, heading, _ in entries() if level > _MODULE_LEVEL]
 
 
-def describe(path, value):
-    if inspect.ismodule(value):
-        for name in value.__all__:
-            yield from describe(f"{path}.{name}", getattr(value, name))
-    elif inspect.isclass(value) and issubclass(value, Exception):
-        yield f"{path}: {', '.join(base.__name__ for base in value.__bases__)}"
-    elif hasattr(value, "DESCRIPTOR"):  # Its fields are TensorFlow's, and its methods protobuf's.
-        yield path
-    elif inspect.isclass(value):
-        yield path + ("" if value in (numflow.Tensor, numflow.Operation) else signature_of(value))
-        for name, member in inspect.getmembers(value):
-            is_method = inspect.isfunction(member)
-            if (getattr(member, "__module__", None) or "").startswith("sklearn"):
-                continue  # These change with its version.
-            if not name.startswith("_") and (is_method or isinstance(member, property)):
-                yield f"{path}.{name}{signature_of(member) if is_method else ''}"
-    else:
-        yield path + (signature_of(value) if inspect.isfunction(value) else "")
+def unannounced(old, new, changelog):
+    """The signatures of `old` that `new` lacks, and whose names the changelog has in no code."""
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", changelog))))
+    gone = [line for line in old if line not in new]
+    return [line for line in gone if line.partition("(")[0].rpartition(".")[2] not in named]
 
 
-def everything():
-    extras = {"nf.testing": numflow.testing, "nf.estimators": numflow.estimators}
-    return [line for root in {"nf": numflow, **extras}.items() for line in describe(*root)]
+def test_the_documented_api_is_as_recorded():
+    assert documented() == SNAPSHOT.read_text().splitlines()
 
 
-def test_the_public_api_is_as_recorded():
-    assert everything() == SNAPSHOT.read_text().splitlines()
+def test_a_signature_changes_only_with_the_changelog():
+    old, new = ["nf.a(x)", "B.c(x)", "nf.d"], ["nf.a(x)", "B.c(y)", "nf.e"]
+    assert unannounced(old, new, "c and d") == ["B.c(x)", "nf.d"]
+    assert unannounced(old, new, "`b.c(y=)` replaces `nf.d`") == []
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in everything()))
+    lines, changelog = documented(), (ROOT / "CHANGELOG.md").read_text()
+    if missing := unannounced(SNAPSHOT.read_text().splitlines(), lines, changelog):
+        sys.exit("\n  ".join(["Say in CHANGELOG.md what became of:", *missing]))
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in lines))

@@ -83,6 +83,7 @@ class Processes(contextlib.ExitStack):
             "NUMFLOW_TEST_GPU": "1" if gpu == "real" else "",
             "HYPOTHESIS_PROFILE": "hardware",
             "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONDONTWRITEBYTECODE": "",  # Or each child would compile the checkout again.
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # An image may have many, and slow ones.
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Many processes share the GPU's memory.
         }

@@ -24,7 +24,7 @@ def run(selection, processes, report, deadline):
     folder = Path(tempfile.mkdtemp(dir=processes.scratch))
     arguments = ["-m", "pytest", "-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
     arguments += ["-p", "hardware_checks.pytest_worker", f"--claims={folder}", *selection]
-    arguments += ["--continue-on-collection-errors"]
+    arguments += ["-p", "hypothesispytest", "-p", "numflow.testing.fixtures"]
     workers = [processes.start(*arguments) for _ in range(min(len(CORES), MAX_WORKERS))]
     reported = set()
     while workers:

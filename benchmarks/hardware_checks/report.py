@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import importlib.metadata
 import json
+import os
 import platform
 import subprocess
 import time
@@ -23,7 +24,8 @@ def describe_machine(cores, is_rehearsal):
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
         gpu = "; ".join(subprocess.check_output(query, text=True, timeout=10).splitlines())
     machine = {"date": str(datetime.date.today()), "processor": next(names, platform.machine())}
-    machine |= {"cores": cores, "gpu": gpu, "python": platform.python_version()}
+    machine |= {"cores": cores, "load at the start": round(os.getloadavg()[0], 1), "gpu": gpu}
+    machine["python"] = platform.python_version()
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             machine[package] = importlib.metadata.version(package)
