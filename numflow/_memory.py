@@ -6,13 +6,15 @@ waiting for a `MemoryError` is not enough.
 
 import contextlib
 import math
-from collections.abc import Callable
+import resource
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from numflow import _control_groups
 from numflow.errors import ResourceExhaustedError
 
 Array = NDArray[Any]
@@ -21,7 +23,17 @@ Blame = Callable[[str], str]  # Turns a complaint into the whole message.
 ALIGNMENT = 64
 _MARGIN = 128  # Two of the widest vectors.
 _ALWAYS_FITS = 32 * 2**20
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_ROOT = Path("/")
+# By the version of a control group: its files of limit and usage, and the entries of its
+# `memory.stat` that count as used, but that the kernel reclaims before it kills a process.
+_GROUP_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+    2: ("memory.max", "memory.current"),
+}
+_RECLAIMABLE = {
+    1: ("total_active_file", "total_inactive_file"),
+    2: ("active_file", "inactive_file", "slab_reclaimable"),
+}
 
 
 def round_up(size: int, unit: int = ALIGNMENT) -> int:
@@ -29,14 +41,27 @@ def round_up(size: int, unit: int = ALIGNMENT) -> int:
 
 
 def available() -> int:
-    """Bytes that this process can still use."""
+    """Bytes that this process can still use, by the machine, its control groups and its ulimits."""
     import psutil  # Slow to import, and small jobs never ask.
 
-    free = int(psutil.virtual_memory().available)
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # No such file, or it says "max".
-            free = min(free, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
-    return max(free, 0)
+    free = [int(psutil.virtual_memory().available), *_free_in_groups()]
+    for kind, field in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free.append(limit - getattr(psutil.Process().memory_info(), field, 0))
+    return max(min(free), 0)
+
+
+def _free_in_groups() -> Iterator[int]:
+    """For each control group with a limit, what all of its processes together have left."""
+    for version, folder in _control_groups.folders("memory", _ROOT):
+        try:
+            limit, used = (int((folder / name).read_text()) for name in _GROUP_FILES[version])
+        except (OSError, ValueError):  # No such file, or it says "max".
+            continue
+        with contextlib.suppress(OSError, ValueError):
+            stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            used -= sum(int(stat.get(entry, 0)) for entry in _RECLAIMABLE[version])
+        yield limit - max(used, 0)
 
 
 def require(size: int, blame: Blame) -> None:
