@@ -1,14 +1,21 @@
 """The disk cache of kernels."""
 
 import ast
+import enum
+import importlib.util
 import os
+import py_compile
+import runpy
 import shutil
+import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import finish, start_python
 
 import numflow
+from numflow.backends import base, cpu, fingerprint
 from numflow.backends.cpu import cache
 
 SCRIPT = """
@@ -60,6 +67,90 @@ def test_another_cpu_numba_or_source_gets_kernels_of_its_own(filled, tmp_path):
     with (copy / "backends" / "cpu" / "functions.py").open("a") as callee:
         callee.write("# edited\n")
     assert use(filled, prelude) == COLD
+
+
+def test_an_upgrade_under_a_running_process_leaves_no_old_code_in_the_cache(tmp_path):
+    copy = shutil.copytree(Path(numflow.__file__).parent, tmp_path / "copy" / "numflow")
+    edited = str(copy / "backends" / "cpu" / "functions.py")
+    script = f"""
+        import pathlib, sys
+        sys.path.insert(0, {str(copy.parent)!r})
+        import numflow as nf
+        file = pathlib.Path({edited!r})
+        file.write_text(file.read_text().replace("lambda x: x * x,", "lambda x: x * x * x,"))
+        print(nf.function(nf.square)(2.0))
+    """
+    answers = [finish(start_python(script, NUMFLOW_CACHE_DIR=tmp_path / "c")).out for _ in "ab"]
+    assert list(map(float, answers)) == [4, 8]
+
+
+def test_numbas_configuration_file_does_not_change_the_code(filled, tmp_path):
+    pytest.importorskip("yaml")
+    (tmp_path / ".numba_config.yaml").write_text("cpu_name: generic\nopt: '0'\ndebuginfo: 1\n")
+    assert use(tmp_path / "other", f"import os, numflow; os.chdir({str(tmp_path)!r})") == COLD
+    for entry in filled.iterdir():
+        assert (tmp_path / "other" / entry.name).read_bytes() == entry.read_bytes()
+
+
+def test_a_zipped_numflow_shares_the_cache_and_needs_no_platformdirs(filled, tmp_path):
+    package = Path(numflow.__file__).parent
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for file in package.rglob("*.py"):
+            archive.write(file, file.relative_to(package.parent))
+    prelude = f"import sys; sys.path.insert(0, {archive.filename!r})"
+    assert use(filled, f"{prelude}; sys.modules['platformdirs'] = None") == WARM
+
+
+@pytest.fixture
+def generator(tmp_path, monkeypatch):
+    """The file of a module that is not imported."""
+    (file := tmp_path / "generator.py").write_text("def emit(x): return x + 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    return file
+
+
+def test_a_fingerprint_lapses_when_a_module_that_is_imported_later_changes(generator):
+    taken = fingerprint.Fingerprint(["generator"])
+    assert taken.is_current()
+    generator.write_text("def emit(x): return x + 10")
+    assert not taken.is_current()
+    assert not fingerprint.Fingerprint(["generator", "no_such_module"]).is_current()
+
+
+def test_stale_bytecode_does_not_get_the_fingerprint_of_the_newer_source(generator):
+    os.utime(generator, (1000.1, 1000.1))
+    bytecode = py_compile.compile(
+        generator, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP
+    )
+    os.utime(bytecode, (1000.2, 1000.2))
+    generator.write_text("def emit(x): return x + 2")
+    os.utime(generator, (1000.3, 1000.3))
+    stale = fingerprint.Fingerprint(["generator"])
+    os.unlink(bytecode)
+    assert stale.digest != fingerprint.Fingerprint(["generator"]).digest
+
+
+def test_modules_without_files_are_told_apart_by_their_bytecode(monkeypatch):
+    def digest(source):
+        code = compile(source, "frozen", "exec")
+        loader = SimpleNamespace(get_code=lambda name: code)
+        spec = importlib.util.spec_from_loader("frozen", loader)
+        monkeypatch.setattr(importlib.util, "find_spec", lambda name: spec)
+        taken = fingerprint.Fingerprint(["frozen"])
+        assert taken.is_current()
+        return taken.digest
+
+    assert digest("f = lambda: 1") == digest("f = lambda: 1") != digest("f = lambda: 2")
+
+
+def test_the_numbers_of_the_runners_exits_are_in_the_key(monkeypatch):
+    def digest():
+        found = runpy.run_path(cpu.__file__, {"__path__": cpu.__path__}, cpu.__name__)
+        return found["FINGERPRINT"].digest
+
+    before = digest()
+    monkeypatch.setattr(base, "Exit", enum.IntEnum("Exit", list(base.Exit.__members__)))
+    assert before == cpu.FINGERPRINT.digest != digest()
 
 
 def test_a_home_that_cannot_be_written_falls_back_and_then_does_without(tmp_path):

@@ -17,8 +17,6 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import platformdirs
-
 MAX_ENTRIES = 20_000
 MAX_BYTES = 256 * 2**20
 
@@ -49,6 +47,8 @@ def find_folder() -> Path | None:
             "that you own and can write, and that nobody else can write.",
             stacklevel=2,
         )
+    import platformdirs
+
     with contextlib.suppress(OSError, RuntimeError):  # No home folder; no temporary folder.
         if _prepare(usual := platformdirs.user_cache_path("numflow")):
             return usual

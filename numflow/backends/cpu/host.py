@@ -11,7 +11,10 @@ from pathlib import Path
 
 from llvmlite import binding
 
+from numflow import _control_groups
+
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_QUOTA_FILES = {1: ["cpu.cfs_quota_us", "cpu.cfs_period_us"], 2: ["cpu.max"]}
 
 
 @functools.cache
@@ -23,6 +26,8 @@ def target() -> tuple[str, str]:
         features = ""
         with contextlib.suppress(RuntimeError):  # LLVM cannot tell on some systems.
             features = binding.get_host_cpu_features().flatten()
+        if os.environ.get("NUMBA_ENABLE_AVX") == "0":
+            features = features.replace("+avx", "-avx")
     return name or binding.get_host_cpu_name(), features
 
 
@@ -41,23 +46,10 @@ def cores() -> int:
 @functools.cache
 def _quota(root: Path) -> float:
     """The least quota, in cores, of this process's control groups and those above them."""
-    try:
-        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
-    except OSError:
-        return math.inf
     least = math.inf
-    for line in lines:
-        controllers, _, group = line.partition(":")[2].partition(":/")
-        if not controllers:  # Version 2.
-            names = ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        for level in Path(group), *Path(group).parents:  # A container may see only the top.
-            folder = root / "sys/fs/cgroup" / controllers / level
-            with contextlib.suppress(OSError, ValueError):  # No such file, or it says "max".
-                words = " ".join((folder / name).read_text() for name in names).split()
-                quota, period = map(int, words)
-                least = min(least, quota / period) if quota > 0 else least
+    for version, folder in _control_groups.folders("cpu", root):
+        with contextlib.suppress(OSError, ValueError):  # No such file, or it says "max".
+            words = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version]).split()
+            quota, period = map(int, words)
+            least = min(least, quota / period) if quota > 0 else least
     return least

@@ -24,8 +24,10 @@ from numba.core import (
 )
 from numba.extending import lower_builtin, type_callable
 
+from numflow.backends.cpu import host
 from numflow.backends.cpu.code import Code
 
+_OPTIMIZATION_LEVEL = 3
 _PASSES = (
     untyped_passes.TranslateByteCode,
     untyped_passes.FixupArgs,
@@ -47,7 +49,9 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
         for function in self._final_module.functions:
             if not function.is_declaration and not function.name.startswith("cfunc."):
                 function.linkage = "internal"
-        manager, builder = self.codegen._module_pass_manager()
+        manager, builder = self.codegen._module_pass_manager(
+            opt=_OPTIMIZATION_LEVEL, loop_vectorize=True, slp_vectorize=False
+        )
         manager.run(self._final_module, builder)
 
     def _finalize_final_module(self) -> None:
@@ -57,7 +61,19 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
 
 
 class _Codegen(codegen.JITCPUCodegen):  # type: ignore[misc]
+    """Compiles for the processor that the cache key names, whatever Numba's configuration says.
+
+    Numba takes settings from `.numba_config.yaml` in the working folder, and from `numba.config`.
+    """
+
     _library_class = _Library
+
+    def _customize_tm_features(self) -> str:
+        return host.target()[1]
+
+    def _customize_tm_options(self, options: dict[str, Any]) -> None:
+        super()._customize_tm_options(options)
+        options.update(cpu=host.target()[0], opt=_OPTIMIZATION_LEVEL)
 
 
 class _Typing(typing.Context):  # type: ignore[misc]
@@ -132,7 +148,7 @@ def compile_kernel(name: str, emit: Callable[[Code], None], vector_bytes: int) -
 
     kernel.__name__ = kernel.__qualname__ = name  # Symbols from different processes must differ.
     _context.emit = lambda builder, table: emit(Code(builder, table, vector_bytes))
-    options = {"forceinline": True, "_nrt": False}
+    options = {"forceinline": True, "_nrt": False, "debug": False}
     compiled: Any = _CFunc(kernel, ((types.int64,), types.void), {}, options, _Compiler)
     compiled.compile()
     return compiled.native_name, compiled._library.object_code

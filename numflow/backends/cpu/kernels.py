@@ -7,8 +7,6 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import importlib.metadata
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,9 +15,9 @@ from typing import Any, Protocol
 import llvmlite
 from llvmlite import binding
 
-from numflow.backends.cpu import cache, foreign, host
+from numflow.backends.cpu import FINGERPRINT, cache, foreign, host
 from numflow.backends.cpu.code import Code
-from numflow.ops import hashing
+from numflow.backends.fingerprint import installed_version
 
 
 class Kernel(Protocol):
@@ -41,6 +39,7 @@ class _Linking(threading.local):
 
     rehearse: Callable[[], object] | None = None
     threads = 1
+    folder: Callable[[], Path | None] | None = None  # For reading; it is looked up once.
     missing: dict[str, Kernel] | None = None  # Only during a rehearsal.
 
 
@@ -69,9 +68,10 @@ def together(rehearse: Callable[[], object], threads: int) -> Iterator[None]:
     """At the first kernel that is missing, compiles all that `rehearse` asks for, side by side."""
     try:
         _linking.rehearse, _linking.threads = rehearse, threads
+        _linking.folder = functools.cache(_usable_folder)
         yield
     finally:
-        _linking.rehearse = _linking.missing = None
+        _linking.rehearse = _linking.missing = _linking.folder = None
 
 
 def _rehearsed(rehearse: Callable[[], object]) -> list[Kernel]:
@@ -85,7 +85,7 @@ def _compile_all(kernels: Sequence[Kernel], threads: int) -> None:
     from numflow.backends.cpu import assistants, progress
 
     with (
-        assistants.compiling(kernels, _folder(), min(threads, host.cores()) - 1),
+        assistants.compiling(kernels, _usable_folder(), min(threads, host.cores()) - 1),
         progress.counter(len(kernels)) as report,
     ):
         for done, kernel in enumerate(kernels):
@@ -93,18 +93,20 @@ def _compile_all(kernels: Sequence[Kernel], threads: int) -> None:
             obtain(kernel)
 
 
+def _usable_folder() -> Path | None:
+    return _folder() if FINGERPRINT.is_current() else None
+
+
 @functools.cache
 def _fingerprint() -> str:
     """Everything besides a kernel's description that its code depends on."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(hashing.__file__)]
     facts = (
-        [hashlib.sha256(file.read_bytes()).hexdigest() for file in files],
-        importlib.metadata.version("numba"),
+        FINGERPRINT.digest,
+        installed_version("numba"),
         llvmlite.__version__,
         binding.get_process_triple(),
         host.target(),
         host.vector_bytes(),
-        [os.environ.get(f"NUMBA_{setting}") for setting in ("OPT", "ENABLE_AVX", "DEBUGINFO")],
     )
     return repr(facts)
 
@@ -115,7 +117,8 @@ def _key(kernel: Kernel) -> str:
 
 def stored(kernel: Kernel) -> bytes | None:
     """The kernel's entry in the cache: its symbol, a zero, and its object code."""
-    return cache.read(folder, _key(kernel)) if (folder := _folder()) else None
+    folder = (_linking.folder or _usable_folder)()
+    return cache.read(folder, _key(kernel)) if folder else None
 
 
 def compile_and_store(kernel: Kernel) -> bytes:
@@ -125,7 +128,7 @@ def compile_and_store(kernel: Kernel) -> bytes:
     name = f"{type(kernel).__name__}_{key}"
     symbol, code = jit.compile_kernel(name, kernel.emit, host.vector_bytes())
     entry = symbol.encode() + b"\0" + code
-    if folder := _folder():
+    if folder := _usable_folder():
         cache.write(folder, key, entry)
     return entry
 
