@@ -145,11 +145,30 @@ def test_an_exception_ends_the_native_loop_and_changes_nothing(graph, capfd):
     x = nf.Variable(np.arange(20, 3, -1, "float32"))
     train = nf.group(x.assign(x - 1), nf.Variable(x).assign(checked_root(x)))
     with nf.Session(graph) as session:
-        with pytest.raises(InvalidArgumentError, match=r"(?s)checked_root.*raised.*test_custom.py"):
+        with pytest.raises(InvalidArgumentError, match=r"(?s)root.*ValueError: negative.*test_c"):
             session.loop(train, 100)
         assert session.get(x)[-1] == -1
         assert np.isnan(session.run(checked_root(x * np.nan))).all()
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_run_fails_with_the_exception_that_the_function_raised():
+    @nf.custom_op(shape=lambda x: x)
+    def refusing(x, out):
+        if x[0] < 0:
+            raise np.linalg.LinAlgError("Not positive definite.", x[0])
+
+    with pytest.raises(InvalidArgumentError, match=r"refusing.*LinAlgError.*positive") as caught:
+        compute(lambda x: refusing(-refusing(x) - x), np.float32([3, 1]))
+    assert type(caught.value.__cause__) is np.linalg.LinAlgError
+    assert caught.value.__cause__.args == ("Not positive definite.", -3)
+
+
+def test_the_exception_reaches_the_caller_from_a_helper_thread():
+    x = np.ones(400_000, "float32")
+    x[-1] = -1
+    with pytest.raises(InvalidArgumentError, match="ValueError: negative"):
+        compute(checked_root, x, threads=2)
 
 
 def test_only_the_lanes_that_hold_data_can_fail():
@@ -160,7 +179,7 @@ def test_only_the_lanes_that_hold_data_can_fail():
         return (2**31 - 1) // n
 
     assert compute(largest_over, np.int32([1, 2, 3])).tolist() == [2**31 - 1, 2**30 - 1, 715827882]
-    with pytest.raises(InvalidArgumentError, match="raised an exception"):
+    with pytest.raises(InvalidArgumentError, match="raised ZeroDivisionError"):
         compute(largest_over, np.int32([1, 0, 3]))
 
 
@@ -177,7 +196,7 @@ def test_a_function_is_never_called_on_a_vectors_spare_lanes():
 
 def test_an_array_op_starts_from_zeros_and_cannot_write_out_of_bounds():
     assert_identical([compute(lambda x: count(x[::2]), [3, 9, 3, 9, 0])], [np.int32([1, 0, 0, 2])])
-    with pytest.raises(InvalidArgumentError, match=r"count.*out of range"):
+    with pytest.raises(InvalidArgumentError, match=r"count.*IndexError: index is out of bounds"):
         compute(count, [1, 4])
 
 

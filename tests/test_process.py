@@ -1,10 +1,15 @@
-"""Signals, forks, threads and imports, each in a process of its own."""
+"""Signals, forks, threads and imports, most in a process of their own."""
 
+import os
 import signal
+import threading
 import time
 
+import numpy as np
 import pytest
 from support import finish, run_python, start_python
+
+import numflow as nf
 
 LARGE_JOB = "support.classifier(rows=700, batch=256, widths=(200, 96, 3))"
 
@@ -33,6 +38,32 @@ def test_ctrl_c_ends_a_loop_between_steps_and_the_session_goes_on(threads):
     sent = time.monotonic()
     process.send_signal(signal.SIGINT)
     assert float(finish(process).out) - sent < 1
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_ends_a_long_scan_and_changes_nothing(graph, threads):
+    steps = nf.placeholder("uint8", (None, 0))
+    v = nf.Variable(np.ones(2 if threads == 1 else 200_000, "float32"))
+    last, _ = nf.scan(lambda x, _: (x + 1, None), v, steps)
+    train = nf.group(v.assign(last), graph.global_step.assign_add(1))
+    with nf.Session(graph, threads=threads) as session:
+        session.run(train, {steps: np.zeros((3, 0), "uint8")})
+        endless = np.zeros((10**9 if threads == 1 else 10**6, 0), "uint8")
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            session.run(train, {steps: endless})
+        assert (session.get(v)[0], session.get("global_step")) == (4, 1)
+        assert session.loop(train, 2, {steps: np.zeros((3, 0), "uint8")}) == 2
+        assert session.get(v)[0] == 10
+
+
+def test_runs_that_pause_for_signals_go_on_where_they_were(graph):
+    v = nf.Variable(np.int64(0))
+    last, _ = nf.scan(lambda x, _: (x + 1, None), v, length=30_000_000)
+    train = nf.group(v.assign(last), graph.global_step.assign_add(1))
+    with nf.Session(graph) as session:
+        assert session.loop(train, 2) == 2
+        assert session.get([v, graph.global_step]) == [60_000_000, 2]
 
 
 def test_sessions_work_in_a_forked_child():

@@ -199,11 +199,17 @@ def test_compiling_is_not_a_kernels_time_and_an_untraced_run_has_no_timer(tmp_pa
     assert float(run_python(code, NUMFLOW_CACHE_DIR=tmp_path).out) < 0.1
 
 
-def test_a_full_log_warns_and_keeps_the_first_kernels(monkeypatch):
-    monkeypatch.setattr(timed, "MAX_SPANS", 5)
-    job = classifier()
-    with nf.Session(job.graph, threads=1) as session, pytest.warns(UserWarning, match="first 5 of"):
-        assert len(bars(traced(session, job.train))) == 5
+def test_launches_beyond_a_full_log_still_count(graph, monkeypatch):
+    start = nf.placeholder("float32", (8, 8))
+    last, _ = nf.scan(lambda x, _: (x @ start, None), start, length=50)
+    totals = []
+    for capacity in timed.MAX_SPANS, 5:
+        monkeypatch.setattr(timed, "MAX_SPANS", capacity)
+        with nf.Session(graph, threads=1) as session:
+            metadata = traced(session, last, {start: np.eye(8)})
+        totals.append({cost.dimension: cost.cost for cost in metadata.cost_graph.cost})
+    assert totals[0] == totals[1]
+    assert 5 < len(bars(metadata)) < 15
 
 
 def test_a_failed_run_leaves_no_metadata_and_a_run_of_nothing_has_no_bars(graph):

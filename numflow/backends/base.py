@@ -26,6 +26,7 @@ class Exit(enum.IntEnum):
     TIME = 2
     FAULT = 3
     UNBOUND = 4  # A choice found no stage for the batch sizes.
+    PAUSED = 5  # In the middle of a long run, so that Python can handle signals.
 
 
 class Program(Protocol):
@@ -43,7 +44,10 @@ class Program(Protocol):
         """
 
     def fault(self) -> tuple[Tensor, int, int]:
-        """The check that failed, and the two values for its message."""
+        """The check that failed, and the two values for its message.
+
+        If a custom op's function raised an exception, this raises `custom.failure` of it instead.
+        """
 
     def results(self, views: tuple[View, ...]) -> list[Any]:
         """Copies of dense views of the arena. Scalars are NumPy scalars."""

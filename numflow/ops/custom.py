@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple, overload
-
-import numpy as np
 
 from numflow._arguments import optional_name
 from numflow.errors import InvalidArgumentError
@@ -21,7 +19,7 @@ from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import apply, blaming
 from numflow.graph.dtypes import BOOL, DType
 from numflow.graph.graph import Names
-from numflow.graph.node import explain
+from numflow.graph.node import Node, explain
 from numflow.graph.op import Kind, Op
 from numflow.graph.origin import Origin, caller
 from numflow.graph.shapes import Mismatch, Shape
@@ -29,7 +27,7 @@ from numflow.graph.tensor import Tensor
 from numflow.ops import elementwise, scalars, sources
 from numflow.ops.custom_gradient import checked_gradients
 
-_RAISED = "failed: its function raised an exception, or used an index that is out of range"
+_RAISED = "failed: its function raised an exception"
 _TRIAL_SIZES = 720, 5040  # For a shape rule that cannot compute with `None`.
 
 
@@ -49,19 +47,20 @@ class Variant(NamedTuple):
     ranks: tuple[int, ...] | None
     origin: Origin
 
-    @property
-    def suspect(self) -> Any:
-        """What a scalar function yields if it raises. It may yield that without raising too."""
-        if self.result.kind == "f":
-            return math.nan
-        return True if self.result == BOOL else np.iinfo(self.result).max
-
 
 # By the name of the op. A scalar function has a second op, named with `RETURNS` at the end, of its
-# result and inputs: whether it raised nothing. That calls it again only if the result is suspect.
+# result and inputs: whether it raised nothing. A back end may have to call it again to tell.
 VARIANTS: dict[str, Variant] = {}
 RETURNS = " returns"
 _names, _lock = Names(), threading.Lock()
+
+
+def failure(node: Node, cause: BaseException) -> InvalidArgumentError:
+    """The error of a run in which the function of the custom op `node` raised `cause`."""
+    said = type(cause).__name__ + (f": {cause}" if str(cause) else "")
+    error = InvalidArgumentError(explain(node, f"failed: its function raised {said.rstrip('.')}"))
+    error.__cause__ = cause
+    return error
 
 
 class CustomOp:
@@ -114,6 +113,13 @@ class CustomOp:
 
     def __repr__(self) -> str:
         return f"<custom op {self._name}>"
+
+    def __reduce__(self) -> Any:
+        """It pickles by name if it has taken the place of its function, as a decorator does."""
+        name = self._function.__name__
+        if getattr(sys.modules.get(self._function.__module__), name, None) is self:
+            return name
+        return CustomOp, (self._function, self._shape, self._dtype, self._gradient, self._name)
 
     def _ops_for(
         self, xs: Sequence[Tensor], dtype: DType, ranks: tuple[int, ...] | None

@@ -11,7 +11,7 @@ import numpy as np
 
 from numflow.backends.cpu import foreign, host, kernels, matmul, skipping
 from numflow.backends.cpu.code import WORD
-from numflow.backends.cpu.gather import GatherKernel, ScatterKernel
+from numflow.backends.cpu.gather import GatherKernel, ScatterKernel, scatter_scratch
 from numflow.backends.cpu.jobs import Context, Job, Strided, plane_words
 from numflow.backends.cpu.maps import Access, MapKernel, access
 from numflow.backends.cpu.reduce import ReduceKernel
@@ -159,15 +159,20 @@ def _scatter(call: Call[View], context: Context) -> Job:
     arrays = tuple(_strided(context, view, (*view.strides[:axis], 1)) for view in (updates, out))
     words = [_strided(context, indices, ()).address, count, out.shape[axis]]
     puts = call.node.op.name == "put"
-    prepared = ScatterKernel(out.dtype.name, puts), [*words, inner * out.dtype.itemsize]
+    kernel = ScatterKernel(out.dtype.name, puts)
+
+    def prepare(job: Job, share: int) -> tuple[kernels.Kernel, Iterable[int]]:
+        size = scatter_scratch(kernel, count, out.shape[axis], job.shape[1])
+        return kernel, [*words, inner * out.dtype.itemsize, size and context.scratch(share, size)]
+
     cycles = (count + (0 if puts else out.shape[axis])) / 2
-    return Job((*out.shape[:axis], inner), arrays, 1, lambda job, share: prepared, cycles)
+    return Job((*out.shape[:axis], inner), arrays, 1, prepare, cycles)
 
 
 def _custom(call: Call[View], context: Context) -> Job:
     """The user's function takes whole arrays, so the job is a single point."""
     [number] = context.check_numbers(replace(call, checks=(call.node,)))
-    words = [foreign.address(call.node), context.fault_address, number]
+    words = [*foreign.addresses(call.node), context.fault_address, number]
     for view in *call.inputs, *call.outputs:
         words += _strided(context, view, ()).address, *view.shape
     return Job((1,), (), 0, lambda job, share: (foreign.ArrayKernel(), words), 0)

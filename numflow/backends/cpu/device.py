@@ -85,7 +85,7 @@ class CpuDevice(Device):
     def scratch(self, share: int, size: int) -> int:
         """The address of a word that points to at least `size` bytes for this share's own use."""
         if size > self._scratch[share].size:
-            larger = _memory.allocate((size,), UINT8, "A matmul {}.".format)
+            larger = _memory.allocate((size,), UINT8, "A kernel's scratch space {}.".format)
             # One statement with no call after the first store, so that Ctrl-C cannot part them.
             self._scratch_addresses[share], self._scratch[share] = larger.ctypes.data, larger
         return self._scratch_addresses.ctypes.data + share * WORD

@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from numflow.backends import callees
-from numflow.backends.cpu.foreign import SLOT_BYTES
+from numflow.backends.cpu.foreign import SLOT_BYTES, suspect
 from numflow.graph import dtypes
 from numflow.ops.custom import Variant
 
@@ -53,12 +53,12 @@ def _array(address: str, shape: str, dtype: np.dtype[Any]) -> str:
     return f"carray(pointer({address}), {shape}, np.{dtype.name.replace('bool', 'bool_')})"
 
 
-def compile_variant(variant: Variant) -> Any:
-    """A `cfunc` that `foreign.py` can call."""
+def compile_variant(variant: Variant) -> tuple[Any, Any]:
+    """The compiled function, for Python to call, and a `cfunc` around it for kernels."""
     jit = numba.njit(error_model="numpy", boundscheck=True)
     inputs, word = callees.argument_types(variant, types), types.int64
     scope = {"np": np, "carray": numba.carray, "pointer": intrinsic(_pointer), "__name__": __name__}
-    scope |= {"result": variant.result.type, "suspect": variant.suspect}
+    scope |= {"result": variant.result.type, "suspect": suspect(variant.result)}
     names = [f"x{i}" for i in range(len(variant.inputs))]
     if variant.ranks is None:
         text, signature = _scalar_entry(variant, names), types.void(word, word)
@@ -71,7 +71,7 @@ def compile_variant(variant: Variant) -> Any:
         function.disable_compile()
         callees.check_result(variant, function.overloads[inputs].signature.return_type)
         scope["attempt"] = numba.njit([inputs])(scope["attempt"])
-        return numba.cfunc(signature)(scope["entry"])
+        return function, numba.cfunc(signature)(scope["entry"])
     except Exception as error:  # Not all that Numba raises is a NumbaError.
         raise callees.refusal(variant, "the CPU", error) from None
 

@@ -94,7 +94,7 @@ class MapKernel(NamedTuple):
                 span.report(fault, next(numbers), *arguments)
                 values.append(arguments[0])
             elif function in custom.VARIANTS:
-                values.append(foreign.evaluate(span.code, function, arguments, span.count))
+                values.append(foreign.evaluate(span.code, function, arguments, span.count, fault))
             else:
                 values.append(functions.evaluate(span.code, function, np.dtype(dtype), arguments))
 

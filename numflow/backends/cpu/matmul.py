@@ -7,8 +7,9 @@ in the cache the epilogue, an ordinary map kernel, takes them to their destinati
 
 For a tensordot, A is indirect: each of its rows and each k has an offset in a table.
 
-Each element is summed in the order of k, in blocks whose length follows from K alone. Nothing else
-here (tiles, packing, threads) can change a bit of the result.
+Each element is summed in the order of k, in blocks whose length follows from K alone. In a very
+deep product the sums of groups of blocks are added in float64. Nothing else here (tiles, packing,
+threads) can change a bit of the result.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from numflow._memory import round_up
 from numflow.backends.cpu.blocks import block_copier
 from numflow.backends.cpu.code import CACHE_LINE, WORD, Code
 from numflow.backends.cpu.values import Value, fma, greater, lesser, select
+from numflow.graph.dtypes import FLOAT64
 
 Length = TypeVar("Length", int, Value)
 
@@ -33,6 +35,7 @@ _STRIP_LANES = 8  # A vector that covers the rows of a tile.
 _PACK_AHEAD = 8
 
 DEPTH_BLOCK = 512
+DEPTH_GROUP = 128  # Blocks that are added in the product's own dtype.
 ROW_BLOCK = 1056
 # By the bytes of a vector: how much packed B stays in the second-level cache while A passes by.
 PACKED_B_BYTES = {16: 128 * 1024, 32: 128 * 1024, 64: 512 * 1024}
@@ -60,10 +63,11 @@ class Settings(NamedTuple):
     buffer_stride: Any
     is_flat: Any  # The buffer's rows touch, and the epilogue takes them as one long row.
     repeats: Any  # The number, from 1, of an epilogue's matrix whose one row is repeated for that.
-    packed_a: Any  # This and the next three: offsets in the scratch space, where packed B is first.
+    packed_a: Any  # This and the next four: offsets in the scratch space, where packed B is first.
     buffer: Any
     repeated: Any
     partial: Any
+    totals: Any  # Of the groups of blocks so far, or 0 if there is only one group.
     partial_stride: Any
     scratch: Any = 0  # The address of the word that holds the scratch space's address.
     epilogue: Any = 0
@@ -119,6 +123,7 @@ def choose_settings(
     # Rows that straddle cache lines cost a little on each use.
     packs_ragged = packs_b or not b_has_margin or rows > 8 * TILE_ROWS
     partial_stride = round_up(columns, panel) * itemsize + CACHE_LINE
+    is_deep = depth > DEPTH_GROUP * depth_block
     padded, offsets = _padded(depth_block, lanes), [0]
     for size in (
         column_block * padded * itemsize,
@@ -126,6 +131,7 @@ def choose_settings(
         buffer_rows * buffer_stride + panel * itemsize,
         repeats * (buffer_rows * buffer_stride + panel * itemsize),
         (depth > depth_block) * row_block * partial_stride,
+        is_deep * row_block * partial_stride * FLOAT64.itemsize // itemsize,
     ):
         offsets.append(offsets[-1] + round_up(size, CACHE_LINE))
     settings = Settings(
@@ -147,9 +153,10 @@ def choose_settings(
         buffer=offsets[2],
         repeated=offsets[3],
         partial=offsets[4],
+        totals=offsets[5] if is_deep else 0,
         partial_stride=partial_stride,
     )
-    return settings, offsets[5]
+    return settings, offsets[6]
 
 
 def _padded(depth: Length, lanes: int) -> Length:
@@ -214,6 +221,9 @@ class _Dense(Product):
             with code.range(0, greater(s.depth, 1), s.depth_block) as self.front:
                 self.depth = lesser(s.depth - self.front, s.depth_block)
                 self.is_last = self.front + self.depth == s.depth
+                if self.dtype.kind == "f":
+                    with code.when(s.totals != 0, likely=False):
+                        self._close_group()
                 if not self.is_indirect:
                     with code.when(s.packs_a != 0):
                         self._pack_a()
@@ -221,6 +231,21 @@ class _Dense(Product):
                     self.right = lesser(self.left + s.column_block, self.columns)
                     self._pack_b()
                     self._block()
+
+    def _close_group(self) -> None:
+        """After a group of blocks, moves the partial sums to the totals; before the last, back."""
+        code, s, dtype, lanes = self.code, self.s, self.dtype, self.lanes
+        group = s.depth_block * DEPTH_GROUP
+        with (
+            code.when((self.front > 0) & (self.is_last | (self.front % group == 0))),
+            code.range(0, (self.bottom - self.top) * s.partial_stride, code.vector_bytes) as offset,
+        ):
+            partial = self.scratch + s.partial + offset
+            total = self.scratch + s.totals + offset * (FLOAT64.itemsize // self.item)
+            both = select(self.front > group, code.load(total, FLOAT64, lanes), 0)
+            both += code.load(partial, dtype, lanes).astype(FLOAT64)
+            code.store(total, both)
+            code.store(partial, select(self.is_last, both, 0).astype(dtype))
 
     def _height(self, row: Value) -> Value:
         """The last two strips share their rows, because a low tile cannot keep the adders busy."""

@@ -11,22 +11,25 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.backends.base import Exit
-from numflow.backends.cpu import kernels
+from numflow.backends.cpu import foreign, kernels
 from numflow.backends.cpu.calls import make_job
 from numflow.backends.cpu.code import WORD
 from numflow.backends.cpu.jobs import Job, Launch, padded_table
 from numflow.backends.cpu.phases import Phase, make_phases
-from numflow.backends.cpu.runner import Control, Opcode, RunnerKernel
+from numflow.backends.cpu.runner import POLL_CYCLES, Control, Opcode, RunnerKernel
 from numflow.compiler.plan import Call, Order, Space, Stage, View
 from numflow.graph.tensor import Tensor
+from numflow.ops import custom
 
 if TYPE_CHECKING:
     from numflow.backends.cpu.device import CpuDevice
 
 Instruction = tuple[int, int, int, int]
 
-_set_limits, _LIMITS_AT = struct.Struct("5q").pack_into, Control.NANOSECONDS * WORD
+_set_limits, _LIMITS_AT = struct.Struct("6q").pack_into, Control.NANOSECONDS * WORD
 _get_results, _RESULTS_AT = struct.Struct("4q").unpack_from, Control.EXIT * WORD
+_PAUSED = int(Exit.PAUSED)
+_CALL_CYCLES = 50  # For an instruction that is too small to have a `POLL` of its own.
 
 
 class Program:
@@ -61,13 +64,19 @@ class Program:
     def launch(
         self, skip: int, runs: int, updates: int, step: int, seconds: float
     ) -> tuple[int, int, int, int]:
-        _set_limits(self._control, _LIMITS_AT, int(seconds * 1e9), skip, runs, updates, step)
+        _set_limits(self._control, _LIMITS_AT, int(seconds * 1e9), skip, runs, updates, step, 0)
         self._run(self._control_address)
-        return _get_results(self._control, _RESULTS_AT)
+        while (results := _get_results(self._control, _RESULTS_AT))[0] == _PAUSED:
+            self._control[Control.NANOSECONDS] = 0  # Python runs its signal handlers in this loop.
+            self._run(self._control_address)
+        return results
 
     def fault(self) -> tuple[Tensor, int, int]:
         number, value, limit = self._control[Control.FAULT : Control.FAULT + 3]
-        return self._checks[number - 1], value, limit
+        check = self._checks[number - 1]
+        if error := foreign.take_exception(self.fault_address, check):
+            raise custom.failure(check, error)
+        return check, value, limit
 
     def results(self, views: tuple[View, ...]) -> list[Any]:
         if views is not self._results[0]:
@@ -111,7 +120,8 @@ class Program:
             code = [(Opcode.BEGIN, 0, 0, len(code)), *code]
         if stage.repeat != 1:
             counter = self.table([0])
-            again = (Opcode.REPEAT, counter, 0, -len(code) - 1)
+            cycles = 0 if stage.over is None else len(code) * _CALL_CYCLES  # A scan's steps poll.
+            again = (Opcode.REPEAT, counter, cycles, -len(code) - 1)
             code = [(Opcode.SET, counter, stage.repeat, 0), *code, again] if stage.repeat else []
         code += then
         for word, value in stage.when:
@@ -138,7 +148,14 @@ class Program:
     def _calls(self, order: Order, calls: tuple[Call[View], ...]) -> list[Instruction]:
         if calls not in self._assembled:
             phases = make_phases(order, list(map(self._job, calls)), self._device.threads)
-            self._assembled[calls] = [line for phase in phases for line in self._phase(phase)]
+            is_foreign = any(map(foreign.is_in, calls))  # Its cost is not known.
+            code: list[Instruction] = []
+            for phase in phases:
+                code += self._phase(phase)
+                cycles = int(sum(job.cost for job in phase[0])) + is_foreign * POLL_CYCLES // 4
+                if order is not Order.COMMIT and cycles >= POLL_CYCLES // 4:
+                    code.append((Opcode.POLL, cycles, 0, 0))
+            self._assembled[calls] = code
         return self._assembled[calls]
 
     def _job(self, call: Call[View]) -> Job:

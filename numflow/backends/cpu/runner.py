@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from numflow.backends.base import Exit
+from numflow.backends.base import TIME_SLICE_SECONDS, Exit
 from numflow.backends.cpu import host
 from numflow.backends.cpu.code import WORD, Cell, Code
 from numflow.backends.cpu.values import UINT32, Value, call_external, llvm_type, select
@@ -26,6 +26,7 @@ _LINGER_NANOSECONDS = 1_000_000  # How long an idle helper watches its mailbox b
 _SPINS_BEFORE_YIELDING = 500
 _REVIEW_NANOSECONDS = 20_000_000  # How often a helper asks whether it has had a core to itself.
 _RESTS = 10_000, 900_000  # The shortest and the longest, in microseconds.
+POLL_CYCLES = 50_000  # The estimated work between two looks at the clock within a run.
 _FLUSH_SUBNORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR. Arm has no slow case to avoid.
 
 
@@ -36,12 +37,13 @@ class Opcode(enum.IntEnum):
     FORK = 1  # b shares, listed at a. A share is a count, then (kernel, table) pairs.
     UNLESS = 2  # Jump by c unless the word at a is b.
     SET = 3  # Store b at a.
-    REPEAT = 4  # Count down the word at a, and jump by c while it is positive.
+    REPEAT = 4  # Count down the word at a, and jump by c while it is positive. Polls with b.
     JUMP = 5  # By c.
     GATE = 6  # Leave if a check has failed.
     BEGIN = 7  # A run. Jump by c, past its end, if it is to be skipped.
     END = 8
     LEAVE = 9  # With exit a.
+    POLL = 10  # Count a cycles of work, and pause if the run has overstayed.
 
 
 INSTRUCTION_WORDS = 4
@@ -52,9 +54,10 @@ class Control:
 
     INSTRUCTIONS, GLOBAL_STEP, MAILBOXES = range(3)
     NANOSECONDS, SKIP, MAX_RUNS, MAX_UPDATES, MAX_STEP = range(3, 8)  # Set for each entry.
-    EXIT, RUNS, UPDATES, CHOICE = range(8, 12)  # Results.
+    EXIT, RUNS, UPDATES, CHOICE = range(8, 12)  # Results. An entry that finds `PAUSED` resumes.
     FAULT = 12  # The number of the failed check, from 1, then two values for its message.
-    WORDS = 15
+    PAUSED_AT, FIRST_STEP = 15, 16  # Of a paused run: its next instruction, and its global step.
+    WORDS = 17
 
 
 class Mailbox:
@@ -188,7 +191,11 @@ class HelperKernel(NamedTuple):
 
 
 class RunnerKernel(NamedTuple):
-    """Its table is laid out as `Control` says. It leaves only between runs, or before a commit."""
+    """Its table is laid out as `Control` says. It leaves only between runs, or before a commit.
+
+    A run that is still computing a whole time slice after the deadline pauses. It has written no
+    state by then, so the caller may either resume it or give it up.
+    """
 
     def emit(self, code: Code) -> None:
         first, global_step, mailboxes, nanoseconds, *limits = code.read(8)
@@ -196,7 +203,31 @@ class RunnerKernel(NamedTuple):
         size, fault = INSTRUCTION_WORDS * WORD, code.table + Control.FAULT * WORD
         at, exit_, runs, updates, step = map(code.cell, (first, Exit.RUNNING, 0, 0, 0))
         deadline = now(code) + nanoseconds
-        code.store(fault, 0)
+        grace, until_poll = int(TIME_SLICE_SECONDS * 1e9), code.cell(POLL_CYCLES)
+        saved = {
+            Control.EXIT: exit_,
+            Control.RUNS: runs,
+            Control.UPDATES: updates,
+            Control.SKIP: skip,
+            Control.PAUSED_AT: at,
+            Control.FIRST_STEP: step,
+        }
+
+        def poll(cycles: Value) -> None:
+            until_poll.add(-cycles)
+            with code.when(until_poll.get() < 0, likely=False):
+                until_poll.set(POLL_CYCLES)
+                with code.when(now(code) - deadline >= grace):
+                    exit_.set(Exit.PAUSED)
+
+        was_paused = code.load(code.table + Control.EXIT * WORD) == Exit.PAUSED
+        with code.either(was_paused) as (resume, start):
+            with resume:
+                for position, cell in saved.items():
+                    cell.set(code.load(code.table + position * WORD))
+                exit_.set(Exit.RUNNING)
+            with start:
+                code.store(fault, 0)
         with _flushing_subnormals(code), code.repeat_while(lambda: exit_.get() == Exit.RUNNING):
             opcode, a, b, c = (code.load(at.get() + WORD * i) for i in range(INSTRUCTION_WORDS))
             at.add(size)
@@ -212,6 +243,9 @@ class RunnerKernel(NamedTuple):
                 code.store(a, code.load(a) - 1)
                 with code.when(code.load(a) > 0):
                     at.add(c * size)
+                poll(b)
+            with code.when(opcode == Opcode.POLL):
+                poll(a)
             with code.when(opcode == Opcode.JUMP):
                 at.add(c * size)
             with code.when(opcode == Opcode.GATE), code.when(code.load(fault) != 0):
@@ -232,8 +266,8 @@ class RunnerKernel(NamedTuple):
                         exit_.set(Exit.TIME)
             with code.when(opcode == Opcode.LEAVE):
                 exit_.set(a)
-        for position, result in enumerate((exit_, runs, updates), Control.EXIT):
-            code.store(code.table + position * WORD, result.get())
+        for position, cell in saved.items():
+            code.store(code.table + position * WORD, cell.get())
 
 
 class ForkKernel(NamedTuple):

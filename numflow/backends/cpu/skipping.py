@@ -52,6 +52,8 @@ def with_skipping(
     has_dense_axes = all(item in pair for pair in strides)
     if dtype.kind != "f" or not is_large or not has_dense_axes or settings.repeats:
         return None
+    if settings.totals:  # Only the dense kernel sums in groups of blocks.
+        return None
     padded = -(-depth // settings.depth_block) * round_up(settings.depth_block, chunk)
     most = max(_LINES_BYTES // (padded * item), _GROUP)
     words = []

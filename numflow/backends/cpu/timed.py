@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import collections
 import threading
-import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from numflow._memory import Array
 from numflow.backends.cpu import kernels
 from numflow.backends.cpu.code import WORD, Code
-from numflow.backends.cpu.jobs import Job, Launch
+from numflow.backends.cpu.jobs import Job, Launch, padded_table
 from numflow.backends.cpu.program import Program
 from numflow.backends.cpu.runner import now
 from numflow.backends.cpu.values import call_external, llvm_type
@@ -31,7 +30,8 @@ _ENTRY_WORDS = 4
 class TimerKernel(NamedTuple):
     """Runs a kernel, and logs (number, thread, start, end). A log's first row holds its length.
 
-    Table: the kernel, its table, its number, the log. Each share has a log, so none needs a lock.
+    Table: the kernel, its table, its number, the log, and then the count and the nanoseconds of its
+    launches that found the log full. Each share has a log, so none needs a lock.
     """
 
     capacity: int
@@ -48,15 +48,23 @@ class TimerKernel(NamedTuple):
             code.builder.store(thread, code.pointer(entry + WORD, llvm_type(INT64)))
             for position, value in (0, number), (2, start), (3, end):
                 code.store(entry + position * WORD, value)
+        with code.when(length > self.capacity):
+            for position, amount in (4, 1), (5, end - start):
+                word = code.table + position * WORD
+                code.store(word, code.load(word) + amount)
 
 
 class TimedProgram(Program):
-    """The same kernels, tables and shares, with a timer around each."""
+    """The same kernels, tables and shares, with a timer around each.
+
+    The launches of a kernel that do not fit in the log become one span, as long as all of them.
+    """
 
     def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
         self._logs: dict[int, Array] = {}
         self._calls_by_job: dict[object, Call[View]] = {}  # By `prepare`, which a job's parts keep.
         self._parts: list[Call[View]] = []  # By number.
+        self._timers: list[tuple[int, Any]] = []  # By number: the share, and the timer's table.
         self._scratch: dict[Call[View], dict[int, int]] = collections.defaultdict(dict)  # By share.
         self._scratch_bytes = 0
         super().__init__(device, root, feeds)
@@ -66,23 +74,29 @@ class TimedProgram(Program):
     ) -> tuple[int, int, int, int]:
         for log in self._logs.values():
             log[0, 0] = 0
+        for _, table in self._timers:
+            table[4] = table[5] = 0
         return super().launch(skip, runs, updates, step, seconds)
 
     def timings(self) -> list[Timing]:
         caller = threading.get_ident()
         spans: dict[int, list[Span]] = collections.defaultdict(list)
         for share, log in self._logs.items():
-            if (length := int(log[0, 0])) > MAX_SPANS:
-                message = f"The trace has the first {MAX_SPANS:,} of {length:,} kernel launches."
-                warnings.warn(message, stacklevel=1)
-            for number, thread, start, end in log[1 : length + 1].tolist():
+            for number, thread, start, end in log[1 : int(log[0, 0]) + 1].tolist():
                 # The caller takes back the shares that no helper has started.
                 spans[number].append(Span(start, end, 0 if thread == caller else share))
+        launches = {number: len(own) for number, own in spans.items()}
+        ends = {share: int(log[-1, 3]) for share, log in self._logs.items()}
+        for number, (share, table) in enumerate(self._timers):
+            if table[4]:
+                spans[number].append(Span(ends[share], ends[share] + table[5], share))
+                ends[share] += table[5]
+                launches[number] = launches.get(number, 0) + table[4]
         found: dict[Call[View], Timing] = {}
         for number, own in spans.items():
             call = self._parts[number]
             rest, scratch = found.get(call, Timing((call,), [])), sum(self._scratch[call].values())
-            found[call] = Timing((call,), sorted(rest.spans + own), len(own), scratch)
+            found[call] = Timing((call,), sorted(rest.spans + own), launches[number], scratch)
         return sorted(found.values(), key=lambda timing: timing.spans[0])
 
     def scratch(self, share: int, size: int) -> int:
@@ -100,7 +114,8 @@ class TimedProgram(Program):
             return None
         if share not in self._logs:
             self._logs[share] = np.zeros((MAX_SPANS + 1, _ENTRY_WORDS), np.uint64)
-        table = self.table([*launch, len(self._parts), self._logs[share].ctypes.data])
+        table = padded_table([*launch, len(self._parts), self._logs[share].ctypes.data, 0, 0])
+        self._timers.append((share, table))
         self._parts.append(call := self._calls_by_job[job.prepare])
         self._scratch[call][share] = max(self._scratch[call].get(share, 0), self._scratch_bytes)
-        return Launch(kernels.address(TimerKernel(MAX_SPANS)), table)
+        return Launch(kernels.address(TimerKernel(MAX_SPANS)), table.buffer_info()[0])

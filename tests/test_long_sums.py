@@ -1,0 +1,46 @@
+"""Sums of very many float32 terms, in every op that adds."""
+
+import numpy as np
+import pytest
+from support import assert_identical, compute
+
+import numflow as nf
+
+MILLION = 1_000_000
+
+
+def test_the_gradient_of_many_takes_of_one_row():
+    def gradient(table, ids):
+        return nf.gradients(nf.mean(nf.take(table, ids, 0)), [table])[0]
+
+    found = compute(gradient, np.ones((3, 1), "float32"), np.ones(MILLION, "int64"))
+    np.testing.assert_allclose(found, [[0], [1], [0]], rtol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_scatter_is_accurate_and_the_same_on_any_number_of_threads(axis, rng):
+    ids = np.minimum(rng.geometric(0.4, 30_000), 39)  # Some rows get thousands, and some get one.
+    shape = (2,) * axis + (40, 37)
+    updates = np.broadcast_to(rng.random(37, "float32"), (*shape[:axis], len(ids), 37))
+    arrays = np.zeros(shape, "float32"), ids, updates
+    alone, shared = (
+        compute(lambda *xs: nf.scatter_add(*xs, axis), *arrays, threads=n) for n in (1, 3)
+    )
+    exact = np.bincount(ids, minlength=40)[:, None] * updates[..., :1, :].astype("float64")
+    np.testing.assert_allclose(alone, exact, rtol=1e-5)
+    assert_identical([alone], [shared])
+
+
+def test_a_product_with_a_very_long_inner_axis():
+    def product(a, b):
+        return nf.broadcast_to(a, (2, 20 * MILLION)) @ nf.broadcast_to(b, (20 * MILLION, 3))
+
+    found = compute(product, np.float32([[0.1], [0.7]]), np.float32([1, 2, 3]))
+    np.testing.assert_allclose(found, np.outer([0.1, 0.7], [2e7, 4e7, 6e7]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("depth", [65_536, 65_537, 66_100, 131_073])
+def test_products_are_exact_where_a_group_of_blocks_ends(depth, rng):
+    a, b = (rng.integers(-3, 4, shape).astype("float32") for shape in ((13, depth), (depth, 19)))
+    for threads in 1, 3:
+        np.testing.assert_array_equal(compute(nf.matmul, a, b, threads=threads), a @ b)
