@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,6 +21,35 @@ SCOPE: ContextVar[str] = ContextVar("scope", default="")  # A layer's path and a
 SOURCE: ContextVar[Node | None] = ContextVar("source", default=None)
 
 
+class Trace:
+    """What layers report while `nf.function` traces a function.
+
+    Attributes:
+        new_layers: Those that were created during the trace.
+        lasting: The variables made by older layers, which later traces will find again.
+        undo: Functions that make the layers built during the trace unbuilt again.
+    """
+
+    def __init__(self) -> None:
+        self.new_layers: list[object] = []
+        self.lasting: set[Node] = set()
+        self.undo: list[Callable[[], None]] = []
+
+
+TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+class MixedGraphs(InvalidArgumentError):
+    """Tensors or layers of two graphs were used together. `graphs` are those two."""
+
+    def __init__(self, message: str, *graphs: Graph) -> None:
+        super().__init__(message)
+        self.graphs = graphs
+
+    def __reduce__(self) -> Any:
+        return InvalidArgumentError, self.args  # A graph does not pickle.
+
+
 @contextlib.contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
@@ -36,7 +65,8 @@ def graph_of(values: Iterable[Any] = ()) -> Graph:
     for node in nodes[1:]:
         if node.graph is not nodes[0].graph:
             complaint = f"belongs to another graph than {nodes[0].name!r}"
-            raise InvalidArgumentError(f"{explain(node, complaint)}\n  used at {caller()}")
+            message = f"{explain(node, complaint)}\n  used at {caller()}"
+            raise MixedGraphs(message, nodes[0].graph, node.graph)
     if nodes:
         return nodes[0].graph
     if not GRAPHS.get():

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from numflow.errors import FailedPreconditionError
-from numflow.graph.node import Node, ancestors
+from numflow.graph.node import Node, ancestors, predecessors, written_by_user
 from numflow.graph.op import Kind
 from numflow.graph.origin import Origin, caller
 
@@ -91,7 +91,8 @@ class Freezing:
             for op, pairs in optimizer._applied:
                 if op in self._updates:
                     continue
-                nodes = set(ancestors([op]))
+                # A gradient need not read its loss, but it names the loss as its source.
+                nodes = set(ancestors([op], lambda x: (*predecessors(x), written_by_user(x))))
                 effects = (x for x in nodes if x.op.kind is Kind.EFFECT and x.inputs)
                 written = {w for _, w in pairs} | {x.inputs[0] for x in effects}
                 # A running average takes part through the results that its samples come with.
