@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
+import os
+import secrets
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from numflow import _nest
+from numflow import _fingerprint, _nest
 from numflow._arguments import integer
 from numflow._memory import Blame
 from numflow.backends import devices
@@ -32,18 +32,45 @@ if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
 
 MAX_TRACES = 256
-_IS_TRACING: ContextVar[bool] = ContextVar("is_tracing", default=False)
+
+
+class _TraceGraph(Graph):
+    """A graph of traces. Once it holds weights, it keeps the workspace that has their values."""
+
+    workspace: _Workspace | None = None
+
+
+class _Workspace:
+    """The session that runs some traces. Functions that use the same layers share one."""
+
+    def __init__(self, device: str) -> None:
+        self.device, self.graph, self.lock = device, _TraceGraph(), threading.RLock()
+        self.session, self.traces = Session(self.graph, device=device), 0
+        self._process = os.getpid()
+
+    def reseed_after_fork(self) -> None:
+        """A forked child keeps its parent's weights, and gets random numbers of its own."""
+        if self._process != os.getpid():
+            self.session.set({self.graph._seed_slot: secrets.randbits(63)})
+            self._process = os.getpid()
 
 
 class _Home:
-    """The session of a function and of its gradients, which therefore share its layers."""
+    """What a function and its gradients share."""
 
     def __init__(self, device: str) -> None:
         self.device, self.lock = device, threading.RLock()
-        self.session: Session | None = None
+        self.workspace: _Workspace | None = None
+        self.makes_variables = False  # Whether a trace has made some that the next cannot find.
 
     def __reduce__(self) -> Any:
         return _Home, (self.device,)
+
+
+class _Trace(NamedTuple):
+    workspace: _Workspace
+    inputs: list[Tensor]
+    outputs: Any
 
 
 class _Methods(dict[Any, Any]):
@@ -62,7 +89,9 @@ class Function:
         functools.update_wrapper(self, f, updated=())
         self._f, self._home, self._name = f, home, getattr(f, "__name__", type(f).__name__)
         self._recipe: Any = Function, (f, home)
-        self._traces: dict[Hashable, tuple[Session, list[Tensor], Any]] = {}
+        self._traces: dict[Hashable, _Trace] = {}
+        self._surroundings: Hashable = None  # What `f` could read when the traces were made.
+        self._attribute_names: set[str] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(args, kwargs, None, None)
@@ -102,17 +131,23 @@ class Function:
     ) -> Any:
         arguments = args, kwargs
         leaves = _nest.leaves(arguments)
-        if _IS_TRACING.get() or any(isinstance(leaf, Node) for leaf in leaves):
+        if context.TRACE.get() or any(isinstance(leaf, Node) for leaf in leaves):
+            found: _Trace | Graph = context.graph_of(leaves)
+        else:
+            arrays = self._arrays(leaves)
+            found = self._trace_for(arguments, leaves, arrays)
+        if isinstance(found, Graph):
             if options is not None or metadata is not None:
                 raise InvalidArgumentError(self._blame("takes options only in a call on arrays"))
-            with context.graph_of(leaves):
+            with found:
                 values = [sources.constant(x) if _is_array(x) else x for x in leaves]
                 real = _real_for(x for x in values if isinstance(x, Tensor))
                 values = [sources.constant(x, real) if type(x) is float else x for x in values]
                 args, kwargs = _nest.refill(arguments, values)
                 return self._f(*args, **kwargs)
-        session, inputs, outputs, arrays = self._prepare(arguments, leaves)
-        feeds = dict(zip(inputs, arrays, strict=True))
+        workspace, inputs, outputs = found
+        workspace.reseed_after_fork()
+        session, feeds = workspace.session, dict(zip(inputs, arrays.values(), strict=True))
         if metadata is None or options is None or not run_options.asks_for_metadata(options):
             return session.run(outputs, feeds, options=options, run_metadata=metadata)
         everything = run_options.merge([options])
@@ -123,49 +158,105 @@ class Function:
             metadata.ClearField("partition_graphs")
         return results
 
-    def _prepare(self, arguments: Any, leaves: list[Any]) -> tuple[Session, list[Tensor], Any, Any]:
-        """The trace for these arguments, and its feeds."""
+    def _arrays(self, leaves: list[Any]) -> dict[int, Any]:
+        """The arguments that become tensors, by their positions among `leaves`, in order."""
         found = {i: dtypes.to_array(x, self._blame) for i, x in enumerate(leaves) if _is_array(x)}
         real = _real_for(found.values())
         for i, x in enumerate(leaves):
             if type(x) is float:
                 found[i] = dtypes.convert(x, real, self._blame)
-        kinds = (
-            (found[i].dtype, found[i].shape) if i in found else _static(x, self._blame)
-            for i, x in enumerate(leaves)
-        )
-        key = _structure(arguments), *kinds
+        return dict(sorted(found.items()))
+
+    def _trace_for(
+        self, arguments: Any, leaves: list[Any], arrays: Mapping[int, Any]
+    ) -> _Trace | Graph:
+        """The trace for these arguments, or the user's graph if `f` uses its tensors or layers."""
+
+        def key() -> Hashable:
+            kinds = (
+                (arrays[i].dtype, arrays[i].shape) if i in arrays else _static(x, self._blame)
+                for i, x in enumerate(leaves)
+            )
+            return _structure(arguments), *kinds
+
+        def surroundings() -> Hashable:
+            return _fingerprint.of_surroundings(self._f, self._attribute_names)
+
         with self._home.lock:
-            if key not in self._traces:
-                self._traces[key] = self._trace(arguments, leaves, found)
-            return *self._traces[key], [found[i] for i in sorted(found)]
+            if self._surroundings != surroundings():
+                self._traces = {}
+            if trace := self._traces.get(key()):
+                return trace
+            found = self._trace_or_move(arguments, leaves, arrays)
+            if isinstance(found, _Trace):
+                # Both are taken again: what tracing itself changes, as in building a layer, does
+                # not make the trace stale.
+                self._surroundings, self._traces[key()] = surroundings(), found
+            return found
+
+    def _trace_or_move(
+        self, arguments: Any, leaves: list[Any], arrays: Mapping[int, Any]
+    ) -> _Trace | Graph:
+        """Traces in the function's own graph, unless `f` turns out to belong in another."""
+        home = self._home
+        own = home.workspace
+        # A graph only grows. One that holds no weights can be replaced.
+        if own is None or (own.traces >= MAX_TRACES and not own.graph.workspace):
+            own, self._traces = _Workspace(home.device), {}
+        home.workspace, record = own, context.Trace()
+        try:
+            return self._trace(own, record, arguments, leaves, arrays)
+        except context.MixedGraphs as error:
+            others = [graph for graph in error.graphs if graph is not own.graph]
+            if len(others) > 1 or own.graph.workspace:
+                raise
+            shared = getattr(other := others[0], "workspace", None)
+            if isinstance(other, _TraceGraph) and (not shared or shared.device != home.device):
+                raise
+        for undo in reversed(record.undo):
+            undo()
+        home.workspace = shared
+        return self._trace(shared, context.Trace(), arguments, leaves, arrays) if shared else other
 
     def _trace(
-        self, arguments: Any, leaves: list[Any], arrays: Mapping[int, Any]
-    ) -> tuple[Session, list[Tensor], Any]:
-        # A graph only grows. One that holds no variable but the step can be replaced.
-        home, is_full = self._home, len(self._traces) >= MAX_TRACES
-        if home.session is None or (is_full and len(home.session.graph.variables) == 1):
-            home.session, self._traces = Session(Graph(), device=home.device), {}
-        graph = home.session.graph
-        known = len(graph.variables)
+        self,
+        workspace: _Workspace,
+        record: context.Trace,
+        arguments: Any,
+        leaves: list[Any],
+        arrays: Mapping[int, Any],
+    ) -> _Trace:
+        graph = workspace.graph
 
         def result(value: Any) -> Node:
             if isinstance(value, Node) and value.graph is not graph:
                 raise InvalidArgumentError(explain(value, f"was made outside {self._name}"))
             return value if isinstance(value, Node) else sources.constant(value)
 
-        with graph, context.setting(_IS_TRACING, True), context.setting(context.SCOPE, ""):
-            inputs = {i: sources.placeholder(x.dtype, x.shape) for i, x in sorted(arrays.items())}
+        with (
+            workspace.lock,
+            graph,
+            context.setting(context.TRACE, record),
+            context.setting(context.SCOPE, ""),
+        ):
+            known = len(graph.variables)
+            workspace.traces += 1
+            inputs = {i: sources.placeholder(x.dtype, x.shape) for i, x in arrays.items()}
             args, kwargs = _nest.refill(arguments, (inputs.get(i, x) for i, x in enumerate(leaves)))
             outputs = _nest.map_leaves(result, self._f(*args, **kwargs))
-        if len(graph.variables) > known > 1:
-            warnings.warn(
-                f"The function {self._name} made new variables when it was traced again, so this "
-                "call has weights of its own. Make its layers outside it.",
-                stacklevel=5,
-            )
-        return home.session, list(inputs.values()), outputs
+            made = graph.variables[known:]
+        if len(graph.variables) > 1:
+            graph.workspace = workspace
+        if new := [variable for variable in made if variable not in record.lasting]:
+            if self._home.makes_variables:
+                complaint = (
+                    f"is made by the function {self._name} each time that it is traced, so this "
+                    "call would have other weights than the earlier ones; create the layer outside "
+                    "the function, or the variable in the build() of such a layer"
+                )
+                raise InvalidArgumentError(explain(new[0], complaint))
+            self._home.makes_variables = True
+        return _Trace(workspace, list(inputs.values()), outputs)
 
     def _blame(self, complaint: str) -> str:
         return blaming("An argument of the function", self._name)(complaint)
@@ -182,13 +273,14 @@ def _real_for(arrays: Iterable[Any]) -> dtypes.DType:
     return dtypes.FLOAT64 if floats == {dtypes.FLOAT64} else dtypes.FLOAT32
 
 
-def _static(value: Any, blame: Blame) -> tuple[type, Any]:
+def _static(value: Any, blame: Blame) -> Hashable:
+    """The part of a trace's key for an argument that is passed as it is."""
     try:
         hash(value)
     except TypeError:
         complaint = f"is a {type(value).__name__}, which is neither an array nor hashable"
         raise InvalidArgumentError(blame(complaint)) from None
-    return type(value), value
+    return type(value), value, _fingerprint.of_argument(value)
 
 
 def _structure(nest: Any) -> Hashable:
@@ -210,8 +302,9 @@ def function(f: Callable[..., Any], *, device: str = "cpu") -> Function:
     """`f`, which builds ops, as a function of arrays. It is traced once per dtype and shape.
 
     Arguments and results may be nested in lists, tuples and dicts. Arrays and Python floats become
-    tensors; any other argument is passed as it is, and each value has its own trace. Called on
-    tensors, or within another such function, it adds its ops to their graph.
+    tensors; any other argument is passed as it is, and each value has its own trace. If an object
+    that `f` gets or refers to has changed, `f` is traced again. If it gets or refers to a graph's
+    tensors, or is called within another such function, it adds its ops to that graph.
     """
     devices.parse_name(device)  # A GPU is opened by the first call, which may be in a forked child.
     return Function(f, _Home(device))

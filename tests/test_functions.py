@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import functools
+import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -179,14 +181,16 @@ def test_a_mistake_is_named(call, message):
         call()
 
 
-def test_a_gradient_shares_its_functions_layers_and_new_ones_are_warned_of():
+def test_a_gradient_shares_its_functions_layers_and_new_ones_are_refused():
     layer, x = nf.nn.Dense(1, use_bias=False), np.ones((1, 1), "float32")
     f = nf.function(lambda x: nf.sum(layer(x)))
     assert f(x) == nf.grad(f)(x).item()
     careless = nf.function(lambda x: nf.sum(nf.nn.Dense(1)(x)))
     careless(x)
-    with pytest.warns(UserWarning, match="weights of its own"):
+    with pytest.raises(InvalidArgumentError, match="create the layer outside"):
         nf.grad(careless)(x)
+    either = nf.function(lambda x, head: head(x))
+    assert [either(x, nf.nn.Dense(1, weight_initializer=n)).item() for n in (2, 3)] == [2, 3]
 
 
 def test_a_nested_call_treats_floats_as_an_outer_one_does():
@@ -207,3 +211,104 @@ def test_methods_and_gradients_pickle_after_use_and_a_gpu_waits_for_the_first_ca
     assert (doubler.twice(2.0), slope(4.0)) == (4, 8)
     with pytest.raises(nf.errors.UnavailableError):
         (far := nf.function(nf.square, device="cuda:999")) and far(1.0)
+
+
+class Settings:
+    def __init__(self):
+        self.scale, self.shifts, self.weights = 2.0, {"by": [0.0]}, np.ones(3, "float32")
+        self.calls = 0
+
+    @nf.function
+    def apply(self, x):
+        return _affine(x, self)
+
+
+def _affine(x, settings):
+    return x * settings.scale * settings.weights + settings.shifts["by"][0]
+
+
+@pytest.mark.parametrize("route", ["argument", "self", "closure", "partial", "gradient"])
+def test_an_object_that_has_changed_is_traced_again(route):
+    settings, given = Settings(), nf.function(_affine)
+    both = nf.value_and_grad(lambda x: nf.sum(_affine(x, settings)))
+    call = {
+        "argument": lambda x: given(x, settings),
+        "self": settings.apply,
+        "closure": nf.function(lambda x: _affine(x, settings)),
+        "partial": nf.function(functools.partial(_affine, settings=settings)),
+        "gradient": lambda x: both(x)[0],
+    }[route]
+    assert np.sum(call(X)) == 12
+    settings.scale = 3.0
+    assert np.sum(call(X)) == 18
+    settings.shifts["by"][0] = 1.0
+    assert np.sum(call(X)) == 21
+    settings.weights[0] = 0
+    assert np.sum(call(X)) == 18
+
+
+def test_slots_globals_and_large_arrays_that_have_changed_are_traced_again(monkeypatch):
+    class Slotted:
+        __slots__ = ("scale",)
+
+    f, slotted = nf.function(lambda x, s: x * s.scale), Slotted()
+    for slotted.scale in 2, 3:
+        assert f(1.0, slotted) == slotted.scale
+    large = np.ones(10**5, "float32")
+    g = nf.function(lambda x: x * float(X[0] + large[0]))
+    assert g(1.0) == 2
+    monkeypatch.setitem(globals(), "X", X + 1)
+    assert g(1.0) == 3
+    large *= 2
+    assert g(1.0) == 4
+
+
+def test_what_a_function_does_not_read_or_changes_itself_causes_no_trace():
+    settings, traces = Settings(), []
+    f = nf.function(lambda x, s: traces.append(1) or x * s.scale)
+    for x in X, 1.0, X, 1.0:
+        f(x, settings)
+    assert len(traces) == 2
+    for settings.calls in range(3):
+        settings.apply(X)
+    assert settings.apply._home.workspace.traces == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_children_draw_apart_and_keep_the_weights():
+    layer, fork = nf.nn.Dense(1), multiprocessing.get_context("fork")
+    f = nf.function(lambda x: (nf.random.normal(()), layer(x)))
+    _, before = f(X[None])
+    queue = fork.SimpleQueue()
+    children = [fork.Process(target=lambda: queue.put(f(X[None]))) for _ in range(2)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+        assert child.exitcode == 0
+    draws, outputs = zip(queue.get(), queue.get(), f(X[None]), strict=True)
+    assert len(set(draws)) == 3
+    assert all(y == before for y in outputs)
+
+
+def test_a_function_that_closes_over_a_graph_gives_tensors_of_it():
+    with nf.Graph() as graph:
+        w, old, new = nf.Variable(3.0), *(nf.nn.Dense(1, weight_initializer=n) for n in (2, 5))
+        old(X[None])
+    slope = nf.grad(lambda t: t * t * w)(2.0)
+    value, dx = nf.value_and_grad(lambda x: nf.sum(new(x) + old(x)))(X[None])
+    assert [v.graph for v in new.variables] == [graph, graph]
+    with nf.Session(graph) as session:
+        np.testing.assert_equal(session.run([slope, value, dx]), [12, 42, [[7, 7, 7]]])
+        session.set({w: 1})
+        assert session.run(slope) == 4
+
+
+def test_functions_that_close_over_one_layer_share_its_weights():
+    layer = nf.nn.Dense(1, use_bias=False)
+
+    def total(x):
+        return nf.sum(layer(x))
+
+    x = np.ones((1, 1), "float32")
+    assert nf.function(total)(x) == nf.grad(total)(x).item() == nf.value_and_grad(total)(x)[0] != 0
