@@ -1,6 +1,7 @@
 """Runs that do not train: their own counters, and metrics, which are not training."""
 
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import gpus
@@ -356,3 +357,22 @@ def test_the_end_of_a_feed_fn_that_training_does_not_read_is_an_error():
     feeder = nf.hooks.FeedFn(lambda: {held_out: next(batches)})
     with pytest.raises(OutOfRangeError), nf.MonitoredSession(it.graph, [feeder]) as session:
         session.loop(it.train, 9)
+
+
+def measured_job():
+    with nf.Graph(seed=0) as graph:
+        x = nf.data.Dataset(np.arange(5)).shuffle().repeat().batch(2).next()
+        streamed, held_out = stream().repeat().next(), arrays().repeat().next()
+        total, mean = nf.Variable(0, "total"), nf.nn.metrics.Mean(held_out)
+        train = nf.group(total.assign(3 * total + nf.sum(x) + nf.sum(streamed)), mean.update)
+    return SimpleNamespace(**locals())
+
+
+def test_a_version_1_checkpoint_resumes_training_and_the_data_of_its_metric():
+    """The first release saved the file after 4 runs, and gave these values after 4 more."""
+    it = measured_job()
+    with nf.Session(it.graph) as session:
+        session.restore(Path(__file__).parent / "goldens" / "measured_v1.safetensors")
+        session.loop([it.x, it.streamed], 5)
+        session.loop(it.train, 4)
+        assert session.run([it.total, it.mean.value]) == [14916, 26 / 14]
