@@ -250,15 +250,22 @@ def test_windows_of_different_lengths_advance_the_step_once_a_run(graph):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Accumulate(SGD(1), 0), "every must be at least 1"),
+        (lambda: Accumulate(SGD(1), -1), "every must be at least 0"),
         (lambda: Accumulate(SGD(1), 2.0), "every must be an integer"),
         (lambda: Accumulate(SGD, 2), "needs an update rule"),
         (lambda: Accumulate(Accumulate(SGD(1), 2), 2), "needs an update rule"),
         (lambda: Accumulate(SGD(1), 2, weight=nf.ones([3])), "must be a scalar"),
         (lambda: Accumulate(SGD(1), 2, weight=-1), "weight must be at least 0"),
-        (lambda: Adam(1, clip_norm=0), "clip_norm must be above 0"),
+        (lambda: Adam(1, clip_norm=-1), "clip_norm must be at least 0"),
     ],
 )
 def test_bad_settings_are_refused(graph, make, message):
     with pytest.raises(InvalidArgumentError, match=message):
         make()
+
+
+def test_settings_of_zero_turn_clipping_and_accumulation_off(graph):
+    w, g, train = scalar_job(Accumulate(SGD(1, clip_norm=0), 0))
+    with nf.Session(graph) as session:
+        session.run(train, {g: 5})
+        assert session.get([w, graph.global_step]) == [-5, 1]

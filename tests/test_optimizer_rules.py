@@ -71,6 +71,9 @@ def test_adamw_decays_only_the_chosen_variables(graph):
     [
         (warmup(4, 4), [1, 2, 3, 4, 4, 4]),
         (warmup(4, 0), [4] * 6),
+        (warmup(cosine_decay(4, 0), 0), [4] * 6),
+        (linear_decay(4, 0), [4] * 6),
+        (step_decay(4, 0), [4] * 6),
         (warmup(linear_decay(4, 2, final=1), 2), [2, 4, 4, 2.5, 1, 1]),
         (cosine_decay(5, 3, final=1), [5, 4, 2, 1, 1, 1]),
         (step_decay(8, 2, factor=0.5), [8, 8, 4, 4, 2, 2]),
@@ -92,8 +95,8 @@ def test_a_schedule_runs_in_the_loop(graph, schedule, rates):
         lambda: RMSProp(0.1, decay=1),
         lambda: Adagrad(0.1, initial_sum=-1),
         lambda: warmup(0.1, -1),
-        lambda: cosine_decay(0.1, 0),
-        lambda: step_decay(0.1, 0),
+        lambda: cosine_decay(0.1, -1),
+        lambda: step_decay(0.1, -1),
         lambda: initializers.normal(-1),
     ],
 )

@@ -49,13 +49,15 @@ class Shard:
         rows: For a variable with sparse gradients, the position of their indices among the feeds.
     """
 
-    def __init__(self, rule: Rule, given: dict[Variable, Gradient | None]) -> None:
+    def __init__(
+        self, rule: Rule, given: dict[Variable, Gradient | None], ticks: list[Node]
+    ) -> None:
         self.given, graph = given, next(iter(given)).graph
         self.rows: dict[Variable, int] = {}
         rate, scale = nf.placeholder("float64", []), nf.placeholder("float64", [])
         clipping = None if rule.clip_norm is None else scale
         feeds: list[Tensor] = []
-        effects: list[Node] = [state.tick(counter) for counter in rule._counters()]
+        effects = list(ticks)
         for w, gradient in given.items():
             mean = placeholder_like(w if gradient is None else gradient, w)
             if gradient is None:
@@ -101,11 +103,15 @@ class Parts:
                     complaint = "is written by the loss; workers can average only untrained floats"
                     raise InvalidArgumentError(explain(x, complaint))
             given |= dict.fromkeys(self.changed)
+            ticks = rule._count_update([w for _, w in pairs], None)  # Each server counts for all.
             self.shards = [
-                Shard(rule, {w: given[w] for w in part}) for part in _by_size(given, job.servers)
+                Shard(rule, {w: given[w] for w in part}, ticks)
+                for part in _by_size(given, job.servers)
             ]
         owner = sync if sync._applied else rule
         owner._applied.append((self.compute, pairs))  # So that NanGuard finds the gradients.
+        if train in owner._losses:
+            owner._losses[self.compute] = owner._losses[train]
         self.nodes = set(run.nodes)
         held = {graph.global_step, *given}
         self.constants = [v for v in graph.variables if v in self.nodes and v not in held]
@@ -165,9 +171,7 @@ def _optimizer_of(train: Any, job: Job) -> tuple[SyncReplicas, Pairs]:
     if Pruned(Request(train.graph, (), (train,))).advance == 0:
         raise InvalidArgumentError(explain(train, "must advance the global step, to count rounds"))
     if isinstance(optimizer, Rule):
-        sync = SyncReplicas(optimizer, job.needed, job.workers)
-        sync.loss = optimizer.loss
-        return sync, pairs
+        return SyncReplicas(optimizer, job.needed, job.workers), pairs
     if not isinstance(optimizer, SyncReplicas):
         complaint = f"comes from {type(optimizer).__name__}, but workers need a rule such as Adam"
         raise InvalidArgumentError(explain(train, complaint))

@@ -87,7 +87,7 @@ class _Means:
             self.weights[None] = functools.reduce(operator.mul, counts[-1])
 
     def split(self) -> dict[Tensor | None, Tensor]:
-        """Each group's share of `x`. What is not linear in the means counts for the group `None`."""
+        """Each group's share of `x`. What is not linear in the means goes to the group `None`."""
         shares = {leaf: {group: leaf} for leaf, group in self._groups.items()}
         for node in self._nodes:
             given = [shares[x] for x in _scalar_operands(node) if x in shares]

@@ -9,17 +9,21 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 import numflow as nf
 from numflow._arguments import real
+from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import state
+from numflow.ops import scalars, state
 from numflow.ops.state import Variable
 from numflow.optimizers import sparse
 from numflow.optimizers.optimizer import Optimizer, Pairs
+from numflow.runtime.packed import Packed
 
 LearningRate = float | Tensor | Callable[[Tensor], Any]
 Reader = Callable[[Variable], Tensor]
@@ -29,7 +33,8 @@ Updates = Iterator[tuple[Variable, Tensor]]
 class Rule(Optimizer):
     """`learning_rate` is a number, a scalar tensor, or a function from the global step to either.
 
-    With `clip_norm`, gradients whose joint L2 norm is larger are first scaled down to it.
+    With `clip_norm`, gradients whose joint L2 norm is larger are first scaled down to it. 0, like
+    `None`, turns that off.
     """
 
     def __init__(
@@ -39,9 +44,7 @@ class Rule(Optimizer):
         if not isinstance(learning_rate, Tensor) and not callable(learning_rate):
             learning_rate = real("The learning rate", learning_rate)
         self.learning_rate = learning_rate
-        self.clip_norm = None if clip_norm is None else real("clip_norm", clip_norm)
-        if self.clip_norm == 0:
-            raise InvalidArgumentError("clip_norm must be above 0; None turns clipping off.")
+        self.clip_norm = None if clip_norm is None else real("clip_norm", clip_norm) or None
 
     @abc.abstractmethod
     def _update(self, g: Tensor, w: Variable, old: Reader, rate: Tensor) -> Updates:
@@ -50,8 +53,8 @@ class Rule(Optimizer):
         `old` gives the part of a variable that `g` is for: all of it, or some rows.
         """
 
-    def _counters(self) -> list[Variable]:
-        """The rule's own counts of its updates."""
+    def _count_update(self, variables: list[Variable], when: Tensor | None) -> list[Node]:
+        """The ops that count one update of `variables`. It is called before their `_update`."""
         return []
 
     def _apply(self, pairs: Pairs, advance_step: bool, when: Tensor | None = None) -> list[Node]:
@@ -60,13 +63,15 @@ class Rule(Optimizer):
         with context.setting(context.SCOPE, f"{self._join(graph)}/"):
             gradients = [g if isinstance(g, Tensor) else sparse.summed(g, w) for g, w in pairs]
             scale, rate = self._clipping(gradients), self._rate(graph)
+            ticks = self._count_update([w for _, w in pairs], when)
             writes = [
                 write
                 for gradient, (_, w) in zip(gradients, pairs, strict=True)
                 for write in self._writes(gradient, w, scale, rate, when)
             ]
-            counters = [*self._counters(), *([graph.global_step] if advance_step else [])]
-            return [*writes, *(state.tick(counter, when) for counter in counters)]
+            if advance_step:
+                ticks.append(state.tick(graph.global_step, when))
+            return [*writes, *ticks]
 
     def _rate(self, graph: Graph) -> Tensor:
         given = self.learning_rate
@@ -131,7 +136,7 @@ class SGD(Rule):
 class Adam(Rule):
     """m' = b1 m + (1 - b1) g;  v' = b2 v + (1 - b2) g²;  w' = w - rate m'/c1 / (sqrt(v'/c2) + eps).
 
-    c1 = 1 - b1^t and c2 = 1 - b2^t, where t counts this optimizer's own updates from 1.
+    c1 = 1 - b1^t and c2 = 1 - b2^t, where t counts this optimizer's updates of w, from 1.
     """
 
     def __init__(
@@ -147,15 +152,33 @@ class Adam(Rule):
         super().__init__(learning_rate, clip_norm, name)
         self.b1, self.b2 = real("b1", b1, below=1), real("b2", b2, below=1)
         self.eps = real("eps", eps)
+        self._counts: dict[Variable, tuple[Packed, int]] = {}  # A vector, and a position in it.
 
-    def _counters(self) -> list[Variable]:
-        return [self._variable("step", lambda: 0)]
+    def _count_update(self, variables: list[Variable], when: Tensor | None) -> list[Node]:
+        # Variables that are first updated together share a vector, and so the kernels that count
+        # and that compute the corrections.
+        if new := [w for w in variables if w not in self._counts]:
+            path = self._join(graph := new[0].graph)
+            role = f"steps_{len(self._counts)}" if self._counts else "steps"
+            with graph, context.setting(context.SCOPE, f"{path}/"):
+                vector = Packed([f"{path}/{w.name}/step" for w in new], role)
+            graph._bookkeeping.add(vector)
+            self._counts |= {w: (vector, i) for i, w in enumerate(new)}
+        amounts: dict[Variable, Array] = {}
+        for vector, i in map(self._counts.__getitem__, variables):
+            amounts.setdefault(vector, np.zeros(len(vector.names), "int64"))[i] = 1
+        return [state.write(state.ASSIGN_ADD, v, x, when=when) for v, x in amounts.items()]
 
     def _update(self, g: Tensor, w: Variable, old: Reader, rate: Tensor) -> Updates:
-        t = self._counters()[0] + 1
-        c1, c2 = (-nf.expm1(t.astype("float64") * _log(b)) for b in (self.b1, self.b2))
+        counts, i = self._counts[w]
+        t = counts.astype("float64") + 1
+        c1, c2 = (-nf.expm1(t * _log(b)) for b in (self.b1, self.b2))
+        # Multiplied out for the whole vector, the rate needs no kernel of its own.
+        first, *others = rate.inputs if rate.op is scalars.MULTIPLY else (rate,)
+        rates = functools.reduce(operator.mul, others, nf.broadcast_to(first, counts.shape))
         # The corrections are folded into two scalars, which leaves one division per element.
-        size, eps = (x.astype(w.dtype) for x in (rate * nf.sqrt(c2) / c1, self.eps * nf.sqrt(c2)))
+        folded = rates * nf.sqrt(c2) / c1, self.eps * nf.sqrt(c2)
+        size, eps = (x.astype(w.dtype)[i] for x in folded)
         m, v = self._zeros_for(w, "m"), self._zeros_for(w, "v")
         yield m, (new_m := self.b1 * old(m) + (1 - self.b1) * g)
         yield v, (new_v := self.b2 * old(v) + (1 - self.b2) * nf.square(g))
