@@ -9,11 +9,12 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from kills import check_survives, steps_in
 from support import assert_identical, classifier, run_python, start_python, state_of
 
 import numflow as nf
-from numflow.errors import DataLossError, FailedPreconditionError, UnavailableError
+from numflow.errors import DataLossError, FailedPreconditionError, NonFiniteError, UnavailableError
 from numflow.hooks import CheckpointSaver, StepHookTrigger, StopAtStep, monitored
 from numflow.testing import check_hook
 
@@ -270,3 +271,105 @@ def test_it_passes_check_hook(tmp_path):
     folders = (tmp_path / str(number) for number in range(999))
     check_hook(lambda: CheckpointSaver(next(folders), StepHookTrigger(3)), examples=4)
     assert any(np.any(steps_in(folder)) for folder in tmp_path.iterdir())
+
+
+def counting(graph):
+    """A variable, and a step that adds 1 to it."""
+    w = nf.Variable(0.0, "w")
+    return w, nf.group(w.assign_add(1), graph.global_step.assign_add(1))
+
+
+def value_in(file, name="w"):
+    return safetensors.numpy.load_file(file)[name]
+
+
+def test_a_step_that_is_trained_again_is_set_aside_each_time(tmp_path, graph):
+    w, step = counting(graph)
+    for start in None, 100, 200:
+        with nf.MonitoredSession(graph, [CheckpointSaver(tmp_path, StepHookTrigger(2))]) as session:
+            if start:
+                session.restore(tmp_path / "checkpoint-00000002.safetensors")
+                session.set({w: start})
+            session.loop(step, 2 if start else 4)
+    found = {file.name.split("safetensors")[1]: value_in(file) for file in tmp_path.glob("*04.*")}
+    assert found == {".abandoned": 4, ".2.abandoned": 102, "": 202}
+
+
+def test_files_that_it_did_not_write_are_never_removed_or_renamed(tmp_path, graph):
+    _, step = counting(graph)
+    for name in "1", "00000002", "00000003", "900":
+        safetensors.numpy.save_file({"a": np.ones(1)}, tmp_path / f"checkpoint-{name}.safetensors")
+    (tmp_path / "checkpoint-7.safetensors").write_text("mine")
+    before = stamps(tmp_path)
+    for steps in 3, 6:
+        with nf.MonitoredSession(graph, [CheckpointSaver(tmp_path, StepHookTrigger(1), 1)]) as s:
+            s.loop(step, steps)
+            s.save(tmp_path / f"checkpoint-{s.get('global_step') - 2:08}.safetensors")
+    assert stamps(tmp_path).items() > before.items()
+    own = sorted(stamps(tmp_path).keys() - before.keys())
+    assert [value_in(tmp_path / name) for name in own] == [3, 9, 9]
+
+
+def test_a_save_does_not_list_the_folder(tmp_path, graph, monkeypatch):
+    _, step = counting(graph)
+    with nf.MonitoredSession(graph, [CheckpointSaver(tmp_path, StepHookTrigger(1), None)]) as s:
+        with monkeypatch.context() as patch:
+            for name in "listdir", "scandir":
+                patch.setattr(os, name, lambda *path: pytest.fail("It listed the folder."))
+            s.loop(step, 5)
+        assert steps_in(tmp_path) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("cut_off", [False, True])
+def test_ctrl_c_saves_unless_a_hook_was_cut_off(tmp_path, graph, cut_off):
+    class Interrupted(nf.hooks.Hook):
+        def after_session_run(self, run_context):
+            if cut_off and run_context.step == 12:
+                raise KeyboardInterrupt
+
+    _, step = counting(graph)
+    hooks = [CheckpointSaver(tmp_path, StepHookTrigger(10)), Interrupted()]
+    with pytest.raises(KeyboardInterrupt), nf.MonitoredSession(graph, hooks) as session:  # noqa: PT012
+        session.loop(step, 13)
+        signal.raise_signal(signal.SIGINT)
+    assert steps_in(tmp_path) == ([10] if cut_off else [10, 13])
+
+
+def test_a_diverged_job_saves_nothing_and_keeps_its_earlier_files(tmp_path):
+    job = classifier()
+    saver = CheckpointSaver(tmp_path, StepHookTrigger(10), keep=2)
+    refusal = pytest.raises(NonFiniteError, match="'sequential/dense/weights' holds NaN at step 30")
+    with refusal, nf.MonitoredSession(job.graph, [saver]) as session:  # noqa: PT012
+        session.loop(job.train, 25)
+        job.features[:] = np.nan
+        session.loop(job.train, 4)
+        session.set({w: session.get(w) for w in job.model.variables})
+        with pytest.raises(NonFiniteError):
+            session.save(tmp_path / "checkpoint-00000020.safetensors")
+        session.loop(job.train, 30)
+    assert steps_in(tmp_path) == [10, 20]
+    newest = safetensors.numpy.load_file(tmp_path / "checkpoint-00000020.safetensors")
+    assert all(np.isfinite(array).all() for array in newest.values())
+
+
+def test_infinities_are_saved_if_they_are_deliberate(tmp_path, graph):
+    w = nf.Variable(1e30, "w")
+    mask, lowest = nf.Variable([0, -np.inf], "mask"), nf.Variable(nf.zeros([2]) + np.inf, "lowest")
+    given, pruned = nf.Variable(0.0, "given"), nf.Variable(0.0, "pruned")
+    record = nf.Variable(0.0, "record", trainable=False)
+    writes = [
+        lowest.assign(nf.minimum(lowest, -mask)),
+        pruned.assign(nf.where(w > 0, -np.inf, pruned)),
+        record.assign(given - given),
+    ]
+    for is_resumed in False, True:
+        with nf.Session(graph) as session:
+            session.restore(tmp_path / "file") if is_resumed else session.set({given: np.inf})
+            session.run(writes)
+            session.save(tmp_path / "file")
+    with nf.Session(graph) as session:
+        session.set({w: session.run(w.assign(w * w))})
+        with pytest.raises(NonFiniteError, match="'w' holds inf"):
+            session.save(tmp_path / "file")
+    found = [value_in(tmp_path / "file", x.name) for x in (mask, lowest, given, pruned, record)]
+    np.testing.assert_equal(found, [[0, -np.inf], [0, np.inf], np.inf, -np.inf, np.nan])

@@ -172,7 +172,9 @@ def restore(
         wanted = [v for v in graph._state if not isinstance(v, Slot) or v.name in slots]
         # The totals of a metric, or the variables of a hook, that has been added since.
         optional = graph._bookkeeping.difference(ancestors(training_data.updates(graph)))
-    arrays, sources = packed.pack(engine, arrays, _sources(arrays, rename))
+    sources = _sources(arrays, rename)
+    if notes is not None:  # Of another tool's file, only the arrays that are taken are read.
+        arrays, sources = packed.pack(engine, arrays, sources)
     missing = [variable for variable in wanted if variable.name not in sources]
     taken = {sources[variable.name] for variable in wanted if variable.name in sources}
     unused = [x for x in arrays if x not in taken and not (notes and x.startswith(_OWN))]
@@ -236,6 +238,8 @@ def _fitted(variable: Variable, array: Array, source: str) -> Array:
 
 
 def _resume(engine: Engine, values: dict[Tensor, Array], states: dict[str, Any]) -> None:
+    for part in engine.parts.values():  # Hooks' states are matched by what each hook watches.
+        states = part.match(states) if hasattr(part, "match") else states
     with contextlib.ExitStack() as undo:
         for name, part in engine.stateful().items():
             if name in states:
