@@ -27,6 +27,8 @@ _Asked = tuple[Registered, Any, tuple[Node, ...], Request, bool]
 class MergedRun:
     """Asks each of `hooks` what it adds to the caller's `request`, whose fetches stay first."""
 
+    _apart: list[Any] | None = None  # For each fetch: its value, if the run does not compute it.
+
     def __init__(
         self,
         hooks: Sequence[Registered],
@@ -46,8 +48,8 @@ class MergedRun:
         if self._feeders:
             self._feed(feeds, "the caller")
             self.request = self.request._replace(feeds=tuple(self.feeds))
-        self._apart: list[Any] | None = None  # For each fetch: its value, if the run lacks it.
-        if self.feeds and self.request.own and request.graph._readers:
+        may_mix = self.feeds and self.request.own and request.graph._readers
+        if may_mix and context.session._engine.survey(self.request).mixed:
             self._keep_batches_whole(request)
 
     def hand_out(self, results: list[Any]) -> None:
@@ -56,8 +58,8 @@ class MergedRun:
             joined = iter(results)
             results = [next(joined) if x is None else x for x in self._apart]
         for hook, fetches, nodes, before, wants_metadata in self._asked:
-            own = results[len(before.fetches) :]
-            values = requests.shape_results(fetches, nodes, own) if nodes else fetches
+            start = len(before.fetches)
+            values = requests.shape_results(fetches, nodes, results[start:]) if nodes else fetches
             result = SessionRunResult(
                 values, self.metadata if wants_metadata else None, self.options
             )
@@ -98,8 +100,6 @@ class MergedRun:
         """
         engine, whole = self._context.session._engine, self.request
         engine.catch_up()
-        if not engine.survey(whole).mixed:
-            return
         self.request = callers._replace(feeds=whole.feeds, own=whole.own)
         if engine.survey(self.request).mixed:
             return  # The run will be refused.
