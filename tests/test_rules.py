@@ -249,12 +249,12 @@ def test_other_threads_get_their_turn_during_a_loop_and_can_stop_it():
         done = []
         looping = threading.Thread(target=lambda: done.append(session.loop(job.train)))
         looping.start()
-        seen = set()
+        seen, updates = set(), job.graph["adam/steps"][0]
         while len(seen) < 4:
-            seen.add(tuple(session.run([job.graph.global_step, "adam/step"])))
+            seen.add(tuple(session.run([job.graph.global_step, updates])))
         session.request_stop()
         looping.join()
-        assert all(step == updates for step, updates in seen)
+        assert all(step == count for step, count in seen)
         assert done == [session.get("global_step")]
         assert (session.loop(job.train, 5), session.loop(job.loss, 5)) == (0, 5)
 
