@@ -168,7 +168,7 @@ def test_another_batch_size_goes_on_from_the_same_row(tmp_path, sizes):
     with opened(tmp_path / "a", last) as session:
         while True:
             seen.append(session.run(last.x, targets=last.train).tolist())
-    assert sum(seen, []) == sum(batches(tmp_path / "b", job(20), 3), [])
+    assert np.hstack(seen).tolist() == np.hstack(batches(tmp_path / "b", job(20), 3)).tolist()
     assert len(seen[len(sizes) - 1]) == sizes[-1]
 
 

@@ -339,7 +339,7 @@ def test_a_diverged_job_saves_nothing_and_keeps_its_earlier_files(tmp_path):
     job = classifier()
     saver = CheckpointSaver(tmp_path, StepHookTrigger(10), keep=2)
     refusal = pytest.raises(NonFiniteError, match="'sequential/dense/weights' holds NaN at step 30")
-    with refusal, nf.MonitoredSession(job.graph, [saver]) as session:  # noqa: PT012
+    with refusal, nf.MonitoredSession(job.graph, [saver]) as session:
         session.loop(job.train, 25)
         job.features[:] = np.nan
         session.loop(job.train, 4)

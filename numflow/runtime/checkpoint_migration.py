@@ -78,12 +78,33 @@ def _describe_the_data(stored: Stored) -> None:
             arrays |= {name(path, role): np.array(x, np.int64) for role, x in slots.items()}
 
 
+def _count_updates_by_variable(stored: Stored) -> None:
+    """Version 1 has one count for each Adam. Every variable that it has moments for gets that."""
+    arrays = stored.arrays
+    for path in [name.removesuffix("step") for name in arrays if name.endswith("/step")]:
+        moments = (name.removesuffix("/m") for name in arrays if name.endswith("/m"))
+        own = [x for x in moments if x.startswith(path) and x.removeprefix(path) in arrays]
+        if own := [x for x in own if f"{x}/v" in arrays]:
+            arrays |= dict.fromkeys((f"{x}/step" for x in own), arrays.pop(f"{path}step"))
+
+
+def _total_means_by_term(stored: Stored) -> None:
+    """Version 1 has one sum and weight for a `Mean` of several terms. The first gets the sum."""
+    for totals in stored.graph.variables:
+        old = stored.arrays.get(totals.name)
+        if isinstance(totals, state.Totals) and old is not None and old.shape == (2,):
+            more = np.tile([0.0, old[1]], (totals.shape[0] or 2) // 2 - 1)
+            stored.arrays[totals.name] = np.concatenate([old, more])
+
+
 STEPS: dict[int, list[Callable[[Stored], None]]] = {
     1: [
         _name_the_job,
         _untrain_metrics_counters,
         _list_the_weights,
         _describe_the_data,
+        _count_updates_by_variable,
+        _total_means_by_term,
     ],
 }
 

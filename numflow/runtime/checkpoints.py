@@ -224,7 +224,10 @@ def _sources(names: Iterable[str], rename: Rename) -> dict[str, str]:
     for name in names:
         new = rename(name) if callable(rename) else (rename or {}).get(name, name)
         new = new.name if isinstance(new, Node) else new
-        if new is not None and sources.setdefault(new, name) != name:
+        if new is not None and name.startswith(_OWN):
+            # A layer's counters hold its name, so a renamed one may meet one that is left over.
+            sources[new] = name if new != name else sources.get(new, name)
+        elif new is not None and sources.setdefault(new, name) != name:
             raise InvalidArgumentError(f"Both {sources[new]!r} and {name!r} would go to {new!r}.")
     return sources
 

@@ -72,7 +72,7 @@ def require_finite(
 def _allowed(engine: Engine, variable: Variable) -> set[str]:
     """The non-finite values that `variable` may hold."""
     graph = variable.graph
-    users = [node for node in graph._trained if variable in node.inputs]
+    users = [node for node in graph._trained if any(x is variable for x in node.inputs)]
     writes = [node for node in users if node.op in _WRITES and node.inputs[0] is variable]
     if not variable.trainable and len(writes) in (0, len(users)):
         return {_NAN, *_INFINITIES}  # Training does not write it, or only records a value in it.

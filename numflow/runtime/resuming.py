@@ -40,7 +40,8 @@ def adapt(
     then, now = [Source(**x) for x in notes["data"]], identity.sources()
     parts, seed = notes["parts"], graph._seed_slot.name
     # A team of another size cuts the same data into other shards.
-    pairs = training_data.pair_up(then, now, any_shard=_RESOURCES + _WORKERS in parts)
+    has_workers = _RESOURCES + _WORKERS in parts or _WORKERS in graph._resources
+    pairs = training_data.pair_up(then, now, any_shard=has_workers)
     difference = _other_data(graph, then, now, pairs)
     stored_seed, given_then = int(arrays[seed]), parts[job.PART]["given_seed"]
     if same_job and not difference and not identity.accepts_seed(stored_seed, given_then):
