@@ -306,7 +306,7 @@ def test_feeding_a_part_of_a_batch_is_refused(graph, is_stream):
     error = nf.sum(doubled - 2 * y)
     with nf.Session(graph) as session:
         for fed, unfed in (x, y), (y, x), (doubled, y):
-            with pytest.raises(InvalidArgumentError, match=f"Feed '{unfed.name}' too"):
+            with pytest.raises(InvalidArgumentError, match=f"Feed '{unfed.name}' .* too"):
                 session.run(error, {fed: [3, 2, 1, 0]})
         assert session.run(error, {x: [7], y: [7]}) == 0
         assert session.run([doubled, y], {doubled: [1], y: [2]}) == [1, 2]

@@ -16,14 +16,15 @@ class MixedBatch(NamedTuple):
 
     dataset: str
     fed: list[Tensor]
-    unfed: list[Tensor]
+    unfed: dict[Tensor, int]  # With each one's position in the batch.
 
     def error(self) -> InvalidArgumentError:
-        fed, unfed = (", ".join(repr(x.name) for x in xs) for xs in (self.fed, self.unfed))
+        fed = ", ".join(repr(x.name) for x in self.fed)
+        unfed = ", ".join(f"{x.name!r} (the batch's tensor {i})" for x, i in self.unfed.items())
         return InvalidArgumentError(
             f"This run is fed {fed} in place of a batch of the dataset {self.dataset!r}, but also "
             f"reads the dataset's own batch, whose rows are other ones. Feed {unfed} too.\n"
-            f"  built at {self.unfed[0].origin}"
+            f"  built at {next(iter(self.unfed)).origin}"
         )
 
 
@@ -34,13 +35,13 @@ def mixed_batches(run: Pruned) -> list[MixedBatch]:
     found, needed = [], set(run.nodes)
     for draw, batch in run.request.graph._readers.values():
         columns = _nest.leaves(batch)
-        unfed = [x for x in columns if x in needed and x not in run.fed]
+        unfed = {x: i for i, x in enumerate(columns) if x in needed and x not in run.fed}
         if unfed and (fed := [x for x in run.fed if x in needed and _has_rows(x, columns, unfed)]):
             found.append(MixedBatch(draw.attrs["path"], fed, unfed))
     return found
 
 
-def _has_rows(x: Tensor, columns: list[Tensor], unfed: list[Tensor]) -> bool:
+def _has_rows(x: Tensor, columns: list[Tensor], unfed: dict[Tensor, int]) -> bool:
     """Whether `x` stands for a batch's rows, as `images / 255` does, and not for a statistic."""
     sources = set(ancestors([x], operands)).intersection(columns)
     if x in sources or None in x.shape:

@@ -161,7 +161,7 @@ class Stream(Dataset):
             if self._epochs == 1 and count < start.first:
                 self._refuse(
                     f"now has {count} batches, but {start.first} were read before. Make its "
-                    "function give the same batches each time, or start over with session.rewind()"
+                    "function give the same batches, or start over with session.rewind(dataset)"
                 )
             epoch = Epoch(epoch.number + 1, epoch.start + count)
 
@@ -170,7 +170,7 @@ class Stream(Dataset):
         if (rows := rows_in(self._arrays_of(self._spec, batch, 0))) != before:
             self._refuse(
                 f"now has batches of {rows} rows, but had {before} when its position was counted. "
-                "Use the old size, or start its data again with session.rewind()"
+                "Use the old size, or start its data again with session.rewind(dataset)"
             )
 
     def _iterator(self) -> Iterator[Any]:

@@ -20,7 +20,7 @@ from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
 from numflow.ops import means, sources, state
-from numflow.runtime import requests
+from numflow.runtime import requests, training_data
 from numflow.runtime.session import Session
 
 
@@ -77,7 +77,9 @@ class Evaluator(TriggeredHook):
             self._is_last = dataset._is_last(draw, of_epoch=True) if dataset._is_stream else None
             if not self._batches:
                 raise InvalidArgumentError(f"The Evaluator's {dataset!r} has no batch.")
-            first, self._start = _nest.leaves(batch)[0], {draw.inputs[0]: 0}
+            self._start = dict.fromkeys(training_data.position_slots(draw), 0)
+            self._counters += self._start.keys() - self._counters
+            first = _nest.leaves(batch)[0]
             self._rows = sources.size_of(first, 0) if first.shape[:1] == (None,) else None
             self._parts = {name: _terms(*parts) for name, [parts] in self._parts.items()}
 

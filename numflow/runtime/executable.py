@@ -62,12 +62,12 @@ def _is_write(node: Node) -> bool:
 
 
 def end_of_data(draw: Node, is_side: bool) -> EndOfData:
-    advice = "; to read it again, use repeat() or session.rewind()"
+    advice = "; to read it again, use repeat() or session.rewind(dataset)"
     if is_side:
         advice = (
             " for runs that do not train, which go on from training's last batch. Fetch all that "
             "you need of a batch in one run, feed the batch, or read a second Dataset of the same "
-            "data; session.rewind() takes training back to the start too"
+            "data; session.rewind(dataset) takes training back to the start too"
         )
     error = EndOfData(
         f"The dataset {draw.attrs['path']!r} has no batch left{advice}.\n  built at {draw.origin}"
