@@ -103,21 +103,25 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
         weights = [*itertools.chain(*zip(self.coefs_, self.intercepts_, strict=True))]
         return np.asarray(_forward(X, weights, _ACTIVATIONS[self._fitted_activation][1]))
 
-    def _initial_weights(self, inputs: int, outputs: int, random: Any) -> list[Array]:
-        """Glorot's uniform ones, for the biases too."""
+    def _initial_weights(self, inputs: int, outputs: int, rows: int, random: Any) -> list[Array]:
+        """Glorot's uniform weights and biases, if a fit with batches of `rows` has the memory."""
         if self.activation not in list(_ACTIVATIONS):
             known = ", ".join(map(repr, _ACTIVATIONS))
             raise InvalidArgumentError(f"activation must be {known}, not {self.activation!r}.")
         hidden = [integer("hidden_layer_sizes", n, 1) for n in as_tuple(self.hidden_layer_sizes)]
         layers = list(itertools.pairwise([inputs, *hidden, outputs]))
+        count = sum(map(math.prod, layers))
+        copies = 4 + (2 if self.solver == "adam" else 1) + bool(self.early_stopping)
         require(
-            12 * sum(map(math.prod, layers)), "A model with these hidden_layer_sizes {}.".format
+            4 * (copies * count + rows * (inputs + 2 * sum(hidden) + outputs)),
+            f"Fitting {count:,} weights {{}}; lower hidden_layer_sizes or batch_size.".format,
         )
         weights = []
         for shape in layers:
             bound = math.sqrt((2 if self.activation == "logistic" else 6) / sum(shape))
-            weights += [random.uniform(-bound, bound, size) for size in (shape, shape[1])]
-        return [array.astype(np.float32) for array in weights]
+            sizes = shape, shape[1]
+            weights += [random.uniform(-bound, bound, size).astype(np.float32) for size in sizes]
+        return weights
 
     def _optimizer(self) -> Any:
         rate = real("learning_rate_init", self.learning_rate_init)
@@ -148,7 +152,10 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
 
     def _train(self, X: Array, y: Array, width: int) -> Self:
         random = check_random_state(self.random_state)
-        initial, held = self._initial_weights(X.shape[1], width, random), None
+        is_auto = isinstance(self.batch_size, str) and self.batch_size == "auto"
+        batch = _AUTO_BATCH if is_auto else integer("batch_size", self.batch_size, 1)
+        batch = min(batch, len(X))
+        initial, held = self._initial_weights(X.shape[1], width, batch, random), None
         if self.early_stopping:
             share = real("validation_fraction", self.validation_fraction, below=1)
             if share * len(y) <= 1:
@@ -158,8 +165,6 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
                 X, y, test_size=share, random_state=random, stratify=strata
             )
             held = X_held, y_held
-        is_auto = isinstance(self.batch_size, str) and self.batch_size == "auto"
-        batch = _AUTO_BATCH if is_auto else integer("batch_size", self.batch_size, 1)
         data = nf.data.Dataset((X, y)).repeat().batch(batch)
         with nf.Graph(seed=int(random.randint(2**31))) as graph:
             variables = [nf.Variable(array) for array in initial]
@@ -192,8 +197,7 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
             weights = read() if held else []
             self._require_finite(loss, *weights)
             if held:
-                outputs = _forward(held[0], weights, _ACTIVATIONS[self.activation][1])
-                scores.append(self._score(outputs, held[1]))
+                scores.append(self._held_out_score(weights, *held))
             if self.verbose:
                 note = f", validation score = {scores[-1]:.6f}" if held else ""
                 print(f"Iteration {done + 1}, loss = {loss:.8f}{note}")
@@ -212,6 +216,13 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
         self.best_validation_score_ = best if held else None
         self.validation_scores_ = scores or None
         return weights
+
+    def _held_out_score(self, weights: list[Array], X: Array, y: Array) -> float:
+        """Weights that are still finite may already overflow the outputs, or the score."""
+        with np.errstate(all="ignore"):
+            self._require_finite(outputs := _forward(X, weights, _ACTIVATIONS[self.activation][1]))
+            self._require_finite(score := self._score(outputs, y))
+        return score
 
     @staticmethod
     def _require_finite(*values: Any) -> None:
@@ -288,4 +299,4 @@ class MLPRegressor(RegressorMixin, _Perceptron):  # type: ignore[misc]
         return nf.sum(nf.square(outputs - targets), 1) / 2
 
     def _score(self, outputs: Array, targets: Array) -> float:
-        return float(r2_score(targets, outputs))
+        return float(r2_score(targets.astype(float), outputs.astype(float)))

@@ -10,8 +10,9 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from numflow.errors import InvalidArgumentError, NonFiniteError
-from numflow.estimators import MLPClassifier
+from numflow import _memory
+from numflow.errors import InvalidArgumentError, NonFiniteError, ResourceExhaustedError
+from numflow.estimators import MLPClassifier, MLPRegressor
 
 X = np.random.default_rng(0).standard_normal((120, 4))
 LABELS = np.array(["a", "b", "c"])[X[:, :3].argmax(1)]
@@ -72,3 +73,20 @@ def test_a_fit_that_fails_says_why_and_leaves_no_model():
         model.set_params(learning_rate_init=1e30).fit(X, LABELS)
     with pytest.raises(NotFittedError):
         model.predict(X)
+
+
+def test_divergence_is_named_when_it_first_shows_in_the_held_out_rows():
+    model = MLPRegressor(solver="sgd", learning_rate_init=10, early_stopping=True, random_state=0)
+    with pytest.raises(NonFiniteError, match="lower learning_rate_init"):
+        model.fit(X * 1e8, X[:, 0] * 1e8)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"hidden_layer_sizes": (3000, 3000)}, {"hidden_layer_sizes": 9000, "batch_size": 6000}],
+)
+def test_a_fit_that_cannot_fit_in_memory_is_refused_at_once(monkeypatch, settings):
+    monkeypatch.setattr(_memory, "available", lambda: 2**27)
+    monkeypatch.delattr("numflow.Graph")
+    with pytest.raises(ResourceExhaustedError, match=f"GiB.*{[*settings][-1]}"):
+        MLPClassifier(**settings).fit(np.tile(X, (50, 1)), np.tile(LABELS, 50))
