@@ -4,6 +4,8 @@ import csv
 import io
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from numflow.cli import arguments, train
 from numflow.cli.main import main
@@ -70,3 +72,30 @@ def idx(array):
     code = {"uint8": 8, "float32": 13}[array.dtype.name]
     header = bytes([0, 0, code, array.ndim]) + np.array(array.shape, ">u4").tobytes()
     return header + array.astype(array.dtype.newbyteorder(">")).tobytes()
+
+
+def assert_same(actual, expected):
+    assert actual.preprocessing.target.classes == expected.preprocessing.target.classes
+    for a, b in (actual.training, expected.training), (actual.held_out, expected.held_out):
+        assert a.keys() == b.keys()
+        for name in a:
+            np.testing.assert_array_equal(a[name], b[name])
+
+
+def npz(**named):
+    np.savez(file := io.BytesIO(), **named)
+    return file.getvalue()
+
+
+def parquet(**named):
+    pq.write_table(pa.table(named), file := io.BytesIO(), row_group_size=30)
+    return file.getvalue()
+
+
+def clinic():
+    """A table that each version of the run format reads differently. `goldens` has runs on it."""
+    random, table = np.random.default_rng(0), [["patient_id", "email", "grade", "dose", "visits"]]
+    for i in range(80):
+        who, grade = i % 10, ["a", "A", "EU", "NA"][i % 4]
+        table.append([who, f"p{who}@example.org", grade, int(random.integers(99)), who % 5 * 3])
+    return [*table, ["", "", "", *(sum(row[i] for row in table[1:]) for i in (3, 4))]]

@@ -272,7 +272,7 @@ def test_the_advised_date_format_fits_the_whole_column(load, form):
     [
         ("day", lambda x: f"0{x[-1]}/03/2024".replace("00", "01"), None, "'%d/%m/%Y' or .*'%m/%d"),
         ("day", "2024-02-31", [9], "2024-01-31; correct it"),
-        ("weight", lambda x: f"${x}", None, "number; remove the unit"),
+        ("Size (cm)", lambda x: f"${x}", None, "number; remove the unit"),
     ],
 )
 def test_no_advice_would_misread_a_column(load, name, change, rows, advice):

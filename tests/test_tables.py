@@ -8,9 +8,8 @@ from datetime import date
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from tables import HEADER, changed, idx, plants, read, text_of, write
+from tables import HEADER, assert_same, changed, idx, npz, parquet, plants, read, text_of, write
 
 from numflow.cli.tables import arrays, delimited, features, stored
 from numflow.cli.tables.files import open_table
@@ -32,14 +31,6 @@ def grouped(mark):
 
 def day_first(day):
     return "/".join(day.split("-")[::-1])
-
-
-def assert_same(actual, expected):
-    assert actual.preprocessing.target.classes == expected.preprocessing.target.classes
-    for a, b in (actual.training, expected.training), (actual.held_out, expected.held_out):
-        assert a.keys() == b.keys()
-        for name in a:
-            np.testing.assert_array_equal(a[name], b[name])
 
 
 @pytest.fixture
@@ -160,16 +151,6 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(load, content, clean, 
     assert_same(load(content, *flags), load(clean))
 
 
-def npz(**named):
-    np.savez(file := io.BytesIO(), **named)
-    return file.getvalue()
-
-
-def parquet(**named):
-    pq.write_table(pa.table(named), file := io.BytesIO(), row_group_size=30)
-    return file.getvalue()
-
-
 def workbook():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("xl/workbook.xml", "")
@@ -188,7 +169,7 @@ REFUSED = {
     "row 82 repeats the header": TABLE + TABLE,
     "row 2, .*'unknown' is not": changed(TABLE, "weight", "unknown", range(2, 50)),
     "row 82 has 9 cells": [*TABLE, [*TABLE[1], ""]],
-    "row 82, .* totals": [*TABLE, ["Total", "5000.5", "", "", "", "", "", "moss"]],
+    "row 82, .* totals": [*TABLE, ["Total", "9000.5", "", "", "", "", "", "moss"]],
     "row 80: a quote is not closed": "".join(
         [*LINES[:79], '1,1,1,a,1,,g,"moss\n', "1,1,1,a,1,,g,moss\n"]
     ),
@@ -294,8 +275,8 @@ def test_idx_labels_are_found_by_name_or_given(tmp_path, rng):
         (["1", "2", "3"], ["--task", "regression"], []),
         (["None", "mild", "NA"], [], ["mild", "None"]),
         (["EU", "NA"], ["--missing", ""], ["EU", "NA"]),
-        (["a", "A", "b"], [], ["a", "b"]),
-        (["a", "A", "b"], ["--match-case"], ["A", "a", "b"]),
+        (["oak", "Oak", "elm"], [], ["elm", "oak"]),
+        (["oak", "Oak", "elm"], ["--match-case"], ["Oak", "elm", "oak"]),
     ],
 )
 def test_labels_keep_their_spelling(load, labels, flags, classes):

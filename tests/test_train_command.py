@@ -1,6 +1,9 @@
 """`numflow train` on a file, and `numflow predict`."""
 
 import contextlib
+import errno
+import fcntl
+import gzip
 import io
 import json
 import pickle
@@ -9,11 +12,25 @@ import shlex
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from support import ROOT, accuracy_in, run_python
-from tables import HEADER, changed, plants, read, refusal, rows_of, succeed, text_of, write
+from tables import (
+    HEADER,
+    changed,
+    clinic,
+    parquet,
+    plants,
+    read,
+    refusal,
+    rows_of,
+    succeed,
+    text_of,
+    write,
+)
 
 import numflow as nf
+from numflow import _memory
 from numflow.cli import arguments, network, run_folder, train
 from numflow.cli.main import main
 from numflow.cli.tables import delimited
@@ -23,9 +40,9 @@ SMALL = "--hidden", "16", "--learning-rate", "0.02", "--threads", "1"
 GOLDEN = ROOT / "tests" / "goldens" / "run_v1"
 
 
-def command(folder, *flags, out="run", table=TABLE):
+def command(folder, *flags, out="run", table=TABLE, target="kind"):
     data = write(folder / "plants.csv", table)
-    return "train", data, "--target", "kind", "--out", folder / out, *SMALL, *flags
+    return "train", data, "--target", target, "--out", folder / out, *SMALL, *flags
 
 
 def contents_of(folder):
@@ -108,10 +125,22 @@ def test_the_advice_about_a_stray_word_can_be_followed(predict):
 
 
 def test_kept_columns_and_their_names_stay_text(predict):
-    cells = ["=1+1", "+SUM(A1)", "-2+3", "@x", "\t=1", "-1.5", "+", "007", 'a,"b"\nc', "a\r=b"]
+    cells = [
+        "=1+1",
+        "+SUM(A1)",
+        "-2+3",
+        "@x",
+        "\t=1",
+        "-1.5",
+        "+",
+        "007",
+        'a,"b"\nc',
+        "a\r=b",
+        " x ",
+    ]
     table = [[*row, cell] for row, cell in zip(NEW, ["=name", *cells], strict=False)]
     output = predict(text_of(table, lineterminator="\r\n"), "--keep", "=name")
-    expected = [f"'{cell}" for cell in ["=name", *cells[:5]]] + [*cells[5:9], "a\n=b"]
+    expected = [f"'{cell}" for cell in ["=name", *cells[:5]]] + cells[5:]
     assert [row[0] for row in rows_of(output.out)] == expected
 
 
@@ -140,7 +169,7 @@ def test_predict_says_in_one_line_what_is_missing(trained, tmp_path, capsys):
     assert "is not a run" in refusal(capsys, "predict", tmp_path, data)
     assert "folder first" in refusal(capsys, "predict", data, trained[0])
     assert "is not a run" in refusal(capsys, "export", tmp_path, "--out", tmp_path / "x.onnx")
-    for preprocessing, cause in (None, "nf.load"), ({"version": 2}, "upgrade"):
+    for preprocessing, cause in (None, "nf.load"), ({"version": 3}, "upgrade"):
         with nf.Graph() as graph:
             x = nf.placeholder("float32", [None])
         with nf.Session(graph) as session:
@@ -198,17 +227,17 @@ def test_another_run_or_other_files_are_refused(trained, tmp_path, capsys):
     before = contents_of(shutil.copytree(trained[0], tmp_path / "run"))
     for flags, table, cause in [
         (["--hidden", "8"], TABLE, "hidden is [16] and not [8]"),
-        (["--target", "town"], TABLE, "target is 'kind' and not 'town'"),
         (["--ignore", "zip"], TABLE, "other data"),
         ([], changed(TABLE, "weight", "5", [2]), "other data"),
     ]:
         assert cause in refusal(capsys, *command(tmp_path, *flags, table=table))
+    assert "target is 'kind' and not 'town'" in refusal(capsys, *command(tmp_path, target="town"))
     assert contents_of(tmp_path / "run") == before
     assert "not a run" in refusal(capsys, *command(tmp_path, out="."))
     assert "Not a directory" in refusal(capsys, *command(tmp_path, out="plants.csv"))
     with run_folder.claim(tmp_path / "busy", {}, "kind", ""):
         assert "Another process" in refusal(capsys, *command(tmp_path, out="busy"))
-    (tmp_path / "run" / "run.json").write_text(json.dumps({"numflow_run": 2}))
+    (tmp_path / "run" / "run.json").write_text(json.dumps({"numflow_run": 3}))
     assert "upgrade" in refusal(capsys, *command(tmp_path))
 
 
@@ -222,7 +251,7 @@ def test_after_a_run_diverges_the_advice_can_be_followed(tmp_path, capsys):
 
 def test_a_regression_predicts_in_the_targets_units(predict, tmp_path, capsys):
     table = changed(TABLE, "Size (cm)", lambda x: float(x) + 1e9)
-    output = succeed(capsys, *command(tmp_path, "--target", "size (CM)", table=table)).out
+    output = succeed(capsys, *command(tmp_path, target="size (CM)", table=table)).out
     error, baseline = map(float, re.findall(r"RMSE: (\S+)", output))
     assert "Regression of 'Size (cm)'" in output
     assert error < 9 < 25 < baseline
@@ -279,3 +308,149 @@ def test_the_manual_has_every_flag_and_its_commands_parse(capsys):
     pages = manual + (ROOT / "docs" / "tutorial.md").read_text()
     lines = re.findall(r"^numflow ([^|>\n]*)", pages.replace("\\\n", ""), re.MULTILINE)
     assert {arguments.parse(shlex.split(line)).command for line in lines} >= {"train", "predict"}
+
+
+def test_a_stored_run_keeps_the_reading_that_it_began_with(predict, tmp_path, capsys):
+    run = shutil.copytree(GOLDEN.with_name("run_v1_clinic"), tmp_path / "run")
+    waits = (np.arange(81) % 7 * 1000).astype("m8[ms]")
+    table = parquet(wait=waits, **{x[0]: [*map(str, x[1:])] for x in zip(*clinic(), strict=True)})
+    now, then = rows_of(predict(table, folder=run).out), (run / "predicted.csv").read_text()
+    assert [row[0] for row in now] == [row[0] for row in rows_of(then)]
+    assert np.allclose(np.array(now[1:], float), np.array(rows_of(then)[1:], float), atol=1e-5)
+    words = command(tmp_path, "--missing", "x", table=table, target="visits")
+    for epochs in 2, 3:
+        output = succeed(capsys, *words, "--epochs", epochs).out
+        assert f"Resuming at epoch {epochs - 1}" in output
+        assert "earlier numflow" in output
+
+
+def test_a_new_run_has_version_2(trained):
+    assert json.loads((trained[0] / "run.json").read_text())["numflow_run"] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("weight", lambda x: x if x == "NA" else int(x) * 100),
+        ("Size (cm)", lambda x: float(x) / 100),
+        ("weight", ""),
+        ("town", ""),
+        ("town", lambda x: x[:2]),
+    ],
+)
+def test_a_file_that_is_mostly_unlike_training_is_refused(
+    predict, trained, tmp_path, capsys, name, change
+):
+    table = changed(plants(40), name, change)
+    assert main(["predict", str(trained[0]), str(write(tmp_path / "odd.csv", table))]) == 1
+    output = capsys.readouterr()
+    assert not output.out
+    assert repr(name) in output.err
+    output = predict(table, *re.findall(r"--allow[\w-]+", output.err))
+    assert len(rows_of(output.out)) == 41
+    assert repr(name) in output.err
+
+
+def test_a_few_odd_rows_are_counted_and_later_dates_are_ordinary(predict):
+    assert predict(plants(40, seed=2)).err == ""
+    table = changed(changed(plants(40), "Size (cm)", "9000", [3, 4]), "Size (cm)", "", [9])
+    notes = predict(changed(table, "day", lambda x: x.replace("2024", "2025"))).err
+    assert "2 rows whose 'Size (cm)' is far" in notes
+    assert "1 row without 'Size (cm)'" in notes
+    assert "40 rows whose 'day' is far" in notes
+
+
+def test_predictions_have_the_format_that_the_name_says(predict, trained, tmp_path, capsys):
+    table = changed(NEW, "id", lambda x: f"4321000000000000{x}")
+    header, *rows = rows_of(text := predict(table, "--keep", "id").out)
+    for name in "o.parquet", "o.TSV", "o.csv.gz":
+        predict(table, "--keep", "id", "--out", tmp_path / name)
+    stored = pq.read_table(tmp_path / "o.parquet").to_pydict()
+    assert list(stored) == header
+    assert stored["id"] == [row[0] for row in rows] == [row[0] for row in table[1:]]
+    assert stored["prediction"] == [row[-1] for row in NEW[1:]]
+    assert np.allclose(stored[header[2]], [float(row[2]) for row in rows], atol=1e-5)
+    assert (tmp_path / "o.TSV").read_text() == text.replace(",", "\t")
+    assert gzip.decompress((tmp_path / "o.csv.gz").read_bytes()).decode() == text
+    words = "predict", trained[0], tmp_path / "new.csv", "--out", tmp_path / "o.xlsx"
+    assert ".parquet" in refusal(capsys, *words)
+    assert ".onnx" in refusal(capsys, "export", trained[0], "--out", tmp_path / "m.tflite")
+
+
+def test_no_output_replaces_a_file_of_a_run(trained, tmp_path, capsys):
+    run, data = shutil.copytree(trained[0], tmp_path / "run"), write(tmp_path / "new.csv", NEW)
+    (tmp_path / "link").symlink_to(run / "run.json")
+    before = contents_of(run)
+    for out in *before, tmp_path / "link":
+        for words in ["predict", run, data], ["predict", run / "model", data], ["export", run]:
+            assert "Will not replace" in refusal(capsys, *words, "--out", out)
+    assert contents_of(run) == before
+    write(run / "p.csv", "").chmod(0o600)
+    succeed(capsys, "predict", run, data, "--out", run / "p.csv")
+    assert (run / "p.csv").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_model_of_x_train_predicts_x_test(predict, tmp_path, capsys):
+    def part(table, name):
+        return {f"{x[0]}_{name}": np.array(x[1:]) for x in zip(*table, strict=True)}
+
+    np.savez(both := tmp_path / "both.npz", **part(TABLE, "train"), **part(NEW, "test"))
+    np.savez(test := tmp_path / "test.npz", **part(NEW, "test"))
+    run = tmp_path / "run"
+    words = "--ignore", "id", "--epochs", 12, *SMALL
+    succeed(capsys, "train", both, "--target", "kind_train", "--out", run, *words)
+    rows = rows_of(succeed(capsys, "predict", run, both, "--keep", "kind_test").out)[1:]
+    assert [row[0] for row in rows] == [row[1] for row in rows]
+    for data, flags, length in (both, [], 12), (test, [], 12), (both, ["--part", "train"], 80):
+        assert len(rows_of(succeed(capsys, "predict", run, data, *flags).out)) == 1 + length
+
+
+def test_a_hooks_setting_is_text_if_its_factory_takes_text(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    succeed(capsys, *command(tmp_path, "--epochs", 1, "--hook", "checkpoint:directory=1_0,every=2"))
+    assert any((tmp_path / "1_0").glob("checkpoint*"))
+
+    def factory(a: "str | None", b: int, c="", d=0.5, e: "list[str]" = (), f: "str | None" = ""):
+        return a, b, c, d, e, f
+
+    monkeypatch.setitem(nf.hooks.named.BUILT_IN, "x", factory)
+    options = arguments.parse(
+        ["train", "digits", "--hook", "x:a=1e3,b=2,c=true,d=1,e=['a'],f=none"]
+    )
+    assert train._hooks(options) == [("1e3", 2, "true", 1, ["a"], None)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows"),
+    [
+        (["--hidden", ",".join(["16384"] * 32)], 80),
+        (["--hidden", "4096", "--batch-size", "9000"], 9000),
+    ],
+)
+def test_a_model_that_cannot_fit_is_refused_before_it_is_built(
+    tmp_path, capsys, monkeypatch, flags, rows
+):
+    monkeypatch.setattr(_memory, "available", lambda: 2**27)
+    monkeypatch.setattr(network, "build", None)
+    table = [["x", "kind"], *([i / 2, "ab"[i % 2]] for i in range(rows))]
+    line = refusal(capsys, *command(tmp_path, *flags, table=table))
+    assert re.search(rf"needs [\d,.]+ GiB.*{flags[-2]}", line)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_cannot_be_locked_is_used(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with run_folder.claim(tmp_path, {}, "kind", ""):
+        assert (tmp_path / "run.json").exists()
+
+
+def test_the_checkpoints_of_a_diverged_run_are_set_aside(tmp_path):
+    with contextlib.suppress(nf.errors.NonFiniteError), run_folder.claim(tmp_path, {}, "kind", "a"):
+        (tmp_path / "checkpoints").mkdir()
+        write(tmp_path / "checkpoints" / "good", "weights")
+        raise nf.errors.NonFiniteError
+    with run_folder.claim(tmp_path, {}, "kind", "b"):
+        assert [x.parent.name for x in tmp_path.glob("*/good")] == ["checkpoints.1.abandoned"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import ast
 import codecs
 import importlib.metadata
 import re
@@ -12,12 +11,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from numflow.cli import hook_flag
+
 # The defaults that differ: for a file, and for `numflow train digits`.
 _DEFAULTS: dict[str, tuple[Any, Any]] = {
     "hidden": ([256, 128], [128]),
     "patience": (10, 0),
 }
 _FIRST_FLAGS = "--batch-size", "--device", "--epochs", "--help", "--threads"
+_FOR_FILES = (
+    "task",
+    "group",
+    "ignore",
+    "numeric",
+    "categorical",
+    "missing",
+    "date_format",
+    "decimal",
+)
 _MOST_LAYERS, _MOST_UNITS, _MOST_ACCUMULATED = 32, 16_384, 10_000
 
 
@@ -66,19 +77,13 @@ def _encoding(text: str) -> str:
     return codecs.lookup(text).name
 
 
-def _hook(text: str) -> tuple[str, dict[str, Any]]:
-    name, _, rest = text.partition(":")
-    settings = {}
-    for pair in re.split(r"[,:]\s*(?=\w+=)", rest) if rest else ():
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise argparse.ArgumentTypeError(f"expected name:key=value,key=value, not {text!r}")
-        try:
-            is_word = value.lower() in ("true", "false", "none")
-            settings[key.strip()] = ast.literal_eval(value.title() if is_word else value)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            settings[key.strip()] = value
-    return name, settings
+class _Once(argparse.Action):
+    """A flag for which a second value would look like an addition, yet replace the first."""
+
+    def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
+        if (first := getattr(options, self.dest)) not in (None, value):
+            raise argparse.ArgumentError(self, f"give it only once, not {first!r} and {value!r}")
+        setattr(options, self.dest, value)
 
 
 def _add_device(group: argparse._ActionsContainer) -> None:
@@ -90,24 +95,25 @@ def _add_reading(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
     add("--encoding", type=_encoding, default="utf-8", help="of a text file (default: utf-8)")
     add("--decimal", type=_decimal, metavar="point|comma", help="where numbers do not show it")
-    add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, for dates that are not ISO")
+    add("--date-format", action=_Once, metavar="FORMAT", help="such as %%d/%%m/%%Y, if not ISO")
 
 
 def _add_train(train: argparse.ArgumentParser) -> None:
     add = train.add_argument
     add("data", metavar="DATA", help="a CSV, TSV, Parquet, NPZ or IDX file, or the word digits")
-    add("--target", metavar="COLUMN", help="what to predict; for IDX, the file of labels")
+    add("--target", action=_Once, metavar="COLUMN", help="what to predict; for IDX, its labels")
     add("--out", type=Path, metavar="DIR", help="the folder for the model; a run there is resumed")
 
     add = (group := train.add_argument_group("data")).add_argument
     add("--task", choices=["classification", "regression"], help="(default: from the target)")
     add("--validation", type=_share, default=0.2, metavar="SHARE", help="held out (default: 0.2)")
+    add("--group", action=_Once, metavar="COLUMN", help="hold out rows that share it together")
     several: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
     add("--ignore", **several, help="leave it out; this and the next three can be repeated")
     add("--numeric", **several, help="use it as numbers")
     add("--categorical", **several, help="use it as categories")
-    add("--missing", action="append", metavar="WORD", help="means no value, in place of NA, ? etc.")
-    add("--match-case", action="store_true", help="keep the labels or categories a and A apart")
+    add("--missing", action="append", metavar="WORD", help="also means no value; '' drops NA etc.")
+    add("--match-case", action="store_true", help="keep the labels or categories yes and Yes apart")
     _add_reading(group)
 
     add = train.add_argument_group("model").add_argument
@@ -124,7 +130,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     add("--epochs", type=_positive, default=100, help="the most passes (default: 100)")
     add("--patience", type=_whole, help="epochs with no gain that end it; 0: never (default: 10)")
     add("--seed", type=int, default=0, help="for the split, weights, order and dropout")
-    hooks: dict[str, Any] = several | {"type": _hook, "metavar": "NAME[:KEY=VALUE,...]"}
+    hooks: dict[str, Any] = several | {"type": hook_flag.parse, "metavar": "NAME[:KEY=VALUE,...]"}
     add("--hook", **hooks, help="one that `numflow plugins` lists; can be repeated")
     _add_device(group)
 
@@ -140,7 +146,7 @@ def _settle_train(train: argparse.ArgumentParser, options: argparse.Namespace) -
     if not is_digits and options.out is None:
         train.error("a file needs --out DIR, and a table --target COLUMN; or try `train digits`")
     options.data = None if is_digits else Path(options.data)
-    for name in "task", "ignore", "numeric", "categorical", "missing", "date_format", "decimal":
+    for name in _FOR_FILES:
         if is_digits and getattr(options, name):
             train.error(f"--{name.replace('_', '-')} is for a file, not for digits")
     if not options.workers and (options.backup_workers or options.address):
@@ -184,13 +190,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     _add_train(train)
 
-    predict = command("predict", help="write a trained model's predictions for a file, as CSV")
+    predict = command("predict", help="write a trained model's predictions for a file")
     add = predict.add_argument
     add("dir", type=Path, metavar="DIR", help="the folder of a run")
     add("data", type=Path, metavar="DATA", help="a file with the columns that the model uses")
-    add("--out", type=Path, metavar="FILE", help="(default: standard output)")
+    add("--out", type=Path, metavar="FILE", help="CSV, TSV or Parquet (default: standard output)")
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy it to the output")
     add("--missing", action="append", default=[], metavar="WORD", help="also means no value")
+    add("--part", choices=["train", "val", "test"], help="of arrays like x_test (default: test)")
+    add("--allow-drift", action="store_true", help="even if most rows are unlike training's")
     _add_reading(predict)
     _add_device(predict)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from numflow.cli.tables.cells import Spelling
 from numflow.cli.tables.examples import Examples
-from numflow.cli.tables.preprocessing import Numbers, Preprocessing, Target
+from numflow.cli.tables.preprocessing import Numbers, Preprocessing, Target, Usual
 from numflow.errors import InvalidArgumentError
 
 
-def read(share: float) -> Examples:
+def read(share: float, version: int) -> Examples:
     from sklearn.datasets import load_digits  # It is slow to import, and files do not need it.
     from sklearn.model_selection import train_test_split
 
@@ -25,5 +25,7 @@ def read(share: float) -> Examples:
         raise InvalidArgumentError(f"Change --validation: {error}") from None
     training, held_out = ({"numbers": parts[i], "target": parts[i + 2]} for i in (0, 1))
     pixels = Numbers("images", False, [8, 8], [0.0], [16.0], [])
-    preprocessing = Preprocessing(Spelling(), [pixels], [], Target("digit", list("0123456789")))
+    usual = {"images": Usual(1.0, [5.0], [9.0])} if version > 1 else {}
+    target = Target("digit", list("0123456789"))
+    preprocessing = Preprocessing(Spelling(), [pixels], [], target, usual, version)
     return Examples(preprocessing, training, held_out, ["Read scikit-learn's handwritten digits."])

@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 import numflow as nf
-from numflow.cli import arguments, run_folder
+from numflow.cli import arguments, outputs, run_folder
 from numflow.cli.plugins import list_plugins
 from numflow.cli.trace import show_trace
 
@@ -46,6 +46,7 @@ def _run(options: Namespace) -> None:
         show_trace(options.file, options.top, options.chrome, options.html)
     elif options.command == "export":
         model = run_folder.model_in(options.dir)
+        outputs.check(options.out, "--out", [".onnx", ".pb"], {model: "the model"})
         nf.export_onnx(model, options.out)
         print(f"Saved {options.out}. Its metadata says how columns become its inputs.")
     elif options.command == "predict":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ _MOST_CHANNELS = 4
 _EMBEDDING_WIDTH = 16
 _SPARSE_FROM = 500  # Categories. With more, updating all of them would be most of a step.
 _FARTHEST = 1e4  # In standard deviations. Further out, a value could overflow the network.
+EVALUATION_BATCH = 512  # At least.
 _SAMPLE = 4096  # The training rows that the curve is measured on.
 
 
@@ -104,6 +106,16 @@ class _Network:
         return outputs
 
 
+def widths(recipe: Recipe, preprocessing: Preprocessing) -> list[int]:
+    """Roughly how many numbers enter the first dense layer, and how many leave each."""
+    inputs = sum(column.size for column in preprocessing.numbers)
+    if recipe.model == "cnn" and preprocessing.numbers:  # Each convolution halves both sides.
+        pixels = math.prod(sorted(preprocessing.numbers[0].shape)[-2:])
+        inputs = pixels * _FILTERS[-1] // 4 ** len(_FILTERS)
+    inputs += len(preprocessing.categories) * _EMBEDDING_WIDTH
+    return [inputs, *recipe.hidden, len(preprocessing.target.classes) or 1]
+
+
 def build(
     recipe: Recipe,
     examples: Examples,
@@ -121,7 +133,7 @@ def build(
         return outputs, nf.nn.squared_error(outputs[:, 0], batch["target"])
 
     def once(arrays: dict[str, Array], name: str) -> Any:
-        return nf.data.Dataset(arrays, name=name).batch(max(batch_size, 512)).next()
+        return nf.data.Dataset(arrays, name=name).batch(max(batch_size, EVALUATION_BATCH)).next()
 
     with nf.Graph(seed=recipe.seed) as graph:
         network = _Network(recipe, examples.preprocessing)

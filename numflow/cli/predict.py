@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import csv
-import io
-import re
 import sys
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import IO
 
 import numpy as np
 
 import numflow as nf
-from numflow import _files
 from numflow._memory import Array
-from numflow.cli import run_folder
-from numflow.cli.tables import cells
+from numflow.cli import outputs, prediction_files, run_folder
+from numflow.cli.tables import cells, drift, splits
 from numflow.cli.tables.files import open_table
-from numflow.cli.tables.preprocessing import Preprocessing, Target
-from numflow.cli.tables.table import CHUNK_CELLS, Chunk, Column, Table, count, fold, quoted
-from numflow.runtime.checkpoint_file import explaining
+from numflow.cli.tables.preprocessing import Categories, Numbers, Preprocessing
+from numflow.cli.tables.table import CHUNK_CELLS, Cells, Chunk, Column, Table, count, fold
 
 _MOST_ROWS = 4096  # In one run of the model, whose layers may be far wider than the file.
 
@@ -33,113 +24,88 @@ def predict(options: Namespace) -> None:
     if options.data.is_dir() and options.dir.is_file():
         raise nf.errors.InvalidArgumentError(f"Give the run's folder first, then {options.dir}.")
     path = run_folder.model_in(options.dir)
+    if options.out:
+        read = {options.data: "the data", path: "the model"}
+        outputs.check(options.out, "--out", prediction_files.ENDINGS, read)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(nf.load(path, device=options.device, threads=options.threads))
-        preprocessing = Preprocessing.from_json(model.preprocessing, path)
-        spelling = replace(
-            preprocessing.spelling,
-            missing=(*preprocessing.spelling.missing, *map(fold, options.missing)),
-            date_format=options.date_format or preprocessing.spelling.date_format,
-        )
-        preprocessing = replace(preprocessing, spelling=spelling)
+        preprocessing = _with_flags(Preprocessing.from_json(model.preprocessing, path), options)
         names = [x.name for x in preprocessing.numbers] + [x.name for x in preprocessing.categories]
-        opened = open_table(options.data, names + options.keep, options.encoding, options.decimal)
-        table = stack.enter_context(opened)
-        reader = _Reader(
-            table, preprocessing, table.find_each(names) | table.find_each(options.keep)
-        )
-        out = stack.enter_context(_output(options.out, [options.data, path]))
-        writer, target = csv.writer(out, lineterminator="\n"), preprocessing.target
-        header = [*options.keep, "prediction", *(f"probability_{x}" for x in target.classes)]
-        step, next_row, empty = min(CHUNK_CELLS // len(header), _MOST_ROWS), table.first_row, 0
+        version, target = preprocessing.version, preprocessing.target
+        how = options.encoding, options.decimal, _parts(options, names, version), version
+        table = stack.enter_context(open_table(options.data, names + options.keep, *how))
+        places = table.find_each(names) | table.find_each(options.keep)
+        reader = _Reader(table, preprocessing, places)
+        writer = stack.enter_context(prediction_files.writing(options.out, options.keep, target))
+        step = min(CHUNK_CELLS // (len(options.keep) + len(target.classes) + 1), _MOST_ROWS)
+        last_row, empty = table.first_row - 1, 0
         for chunk in table.chunks:
-            inputs = reader.inputs(chunk)
-            kept = [reader.texts(chunk, name) for name in options.keep]
-            if next_row == table.first_row:  # Not sooner: a file that is refused gives no output.
-                writer.writerow(map(_as_text, header))
-            rows, is_empty = chunk.rows.tolist(), set(chunk.empty)
-            for start in range(0, len(rows), step):
-                outputs = model(**{name: x[start : start + step] for name, x in inputs.items()})
-                for i, answer in enumerate(_answers(outputs, target), start):
-                    out.write("\n" * (blank := rows[i] - next_row))
-                    row = [column[i] for column in kept] + answer
-                    writer.writerow([""] * len(row) if i in is_empty else row)
-                    next_row, empty = rows[i] + 1, empty + blank + (i in is_empty)
-        if next_row == table.first_row:
+            is_empty = np.isin(np.arange(len(chunk.rows)), chunk.empty)
+            gaps = np.diff(chunk.rows, prepend=last_row) - 1
+            inputs = reader.inputs(chunk, ~is_empty)
+            kept = [reader.kept(chunk, name) for name in options.keep]
+            for part in (slice(start, start + step) for start in range(0, len(gaps), step)):
+                answers = model(**{name: x[part] for name, x in inputs.items()})
+                writer.add(
+                    prediction_files.Batch(
+                        [x[part] for x in kept], answers, gaps[part], is_empty[part]
+                    )
+                )
+            last_row, empty = chunk.rows[-1], empty + int(gaps.sum() + is_empty.sum())
+        if last_row < table.first_row:
             raise nf.errors.InvalidArgumentError(f"{table.path} has no rows of data; add some.")
-    notes = table.notes + reader.notes()
+        for watch in () if options.allow_drift else reader.watches:
+            if complaint := watch.complaint():
+                raise nf.errors.InvalidArgumentError(
+                    f"In {table.path}, {complaint}, or pass --allow-drift to predict all the same."
+                )
+    notes = table.notes + [note for watch in reader.watches for note in watch.notes()]
     if empty:
         notes.append(f"Left {count(empty, 'row')} empty, as in {table.path}.")
     for note in notes:
         print(note, file=sys.stderr)
 
 
+def _with_flags(preprocessing: Preprocessing, options: Namespace) -> Preprocessing:
+    stored, given = preprocessing.spelling, tuple(map(fold, options.missing))
+    date_format = options.date_format or stored.date_format
+    spelling = replace(stored, missing=stored.missing + given, given=given, date_format=date_format)
+    return replace(preprocessing, spelling=spelling)
+
+
+def _parts(options: Namespace, names: list[str], version: int) -> list[str]:
+    """The parts of an NPZ file, such as x_test and x_train, in the order of preference."""
+    if options.part:
+        return [options.part]
+    kept = [part for name in options.keep if (part := splits.parsed(name)[1])]
+    own = [splits.parsed(name)[1] for name in names]
+    first = [part for part in own if part != "train" or version == 1]
+    return list(dict.fromkeys([*kept, *first, "test", "", "train", "val"]))
+
+
 class _Reader:
-    """Turns chunks into the model's inputs, and counts the categories that it has not learnt."""
+    """Turns chunks into the model's inputs. `watches` count what is odd in each column."""
 
     def __init__(self, table: Table, preprocessing: Preprocessing, places: dict[str, int]) -> None:
-        self._table, self._preprocessing, self._places = table, preprocessing, places
-        self._unknown: Counter[str] = Counter()
-        self._first_unknown: dict[str, str] = {}
-
-    def inputs(self, chunk: Chunk) -> dict[str, Array]:
-        spelling, numbers, categories = self._preprocessing.spelling, [], []
-        for x in self._preprocessing.numbers:
-            numbers.append(x.read(self._column(chunk, x.name), spelling).astype(float))
-        for y in self._preprocessing.categories:
-            categories.append(ids := y.read(column := self._column(chunk, y.name), spelling))
-            if len(unknown := np.setdiff1d(np.flatnonzero(ids == 0), chunk.empty)):
-                self._unknown[y.name] += len(unknown)
-                text = quoted(str(column.cells[int(unknown[0])]))
-                self._first_unknown.setdefault(y.name, f"{text} in row {chunk.rows[unknown[0]]}")
-        groups = {"numbers": numbers, "categories": categories}
-        return {name: np.column_stack(group) for name, group in groups.items() if group}
-
-    def texts(self, chunk: Chunk, name: str) -> list[str]:
-        texts, codes = cells.texts(self._column(chunk, name))
-        return [_as_text(texts[code]) for code in codes.tolist()]
-
-    def notes(self) -> list[str]:
-        return [
-            f"Predicted {count(n, 'row')} without {quoted(name)}, whose value there was new or "
-            f"rare in training, first {self._first_unknown[name]}."
-            for name, n in self._unknown.items()
+        self._table, self._spelling, self._places = table, preprocessing.spelling, places
+        self._encodings: list[Numbers | Categories] = [
+            *preprocessing.numbers,
+            *preprocessing.categories,
         ]
+        self.watches = [drift.Watch(x, preprocessing) for x in self._encodings]
+
+    def inputs(self, chunk: Chunk, is_row: Array) -> dict[str, Array]:
+        inputs: dict[str, list[Array]] = {}
+        for encoding, watch in zip(self._encodings, self.watches, strict=True):
+            values = encoding.read(column := self._column(chunk, encoding.name), self._spelling)
+            if is_number := isinstance(encoding, Numbers):
+                values = values.astype(float)
+            watch.add(column, values, is_row)
+            inputs.setdefault("numbers" if is_number else "categories", []).append(values)
+        return {name: np.column_stack(columns) for name, columns in inputs.items()}
+
+    def kept(self, chunk: Chunk, name: str) -> Cells:
+        return cells.single(self._column(chunk, name))
 
     def _column(self, chunk: Chunk, name: str) -> Column:
         return Column(self._table, name, chunk.columns[self._places[name]], chunk.rows)
-
-
-def _answers(outputs: dict[str, Array], target: Target) -> list[list[str]]:
-    if not target.classes:
-        # The network's seven digits are of the distance from the mean, which may be large.
-        digits = 7 + int(np.log10(1 + abs(target.mean) / target.scale))
-        return [[f"{value:.{digits}g}"] for value in outputs["value"].tolist()]
-    labels, chances = [_as_text(x) for x in target.classes], outputs["probabilities"]
-    pairs = zip(chances.argmax(1).tolist(), chances.tolist(), strict=True)
-    return [[labels[best], *(f"{chance:.6g}" for chance in row)] for best, row in pairs]
-
-
-def _as_text(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running it as a formula."""
-    text = re.sub(r"\r\n?", "\n", text)  # Python's writer would leave a lone CR unquoted.
-    is_harmless = re.fullmatch(r"[+-]+|[+-]\d*[.,]?\d+([eE][+-]?\d+)?", text)
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not is_harmless
-    return f"'{text}" if is_formula else text
-
-
-@contextlib.contextmanager
-def _output(path: Path | None, inputs: list[Path]) -> Iterator[IO[str]]:
-    """UTF-8, whatever the locale. A file is replaced only once the new one is whole."""
-    if path is None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")
-        yield sys.stdout
-        sys.stdout.flush()
-        return
-    with explaining(f"write {path}"):
-        if path.exists() and any(map(path.samefile, inputs)):
-            raise nf.errors.InvalidArgumentError(f"{path} is an input; give --out another file.")
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with _files.writing(path, "t", encoding="utf-8", newline="") as file:
-            yield file

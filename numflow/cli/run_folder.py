@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import itertools
 import json
-import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from numflow import _files
+from numflow._files import explaining
+from numflow.cli.tables.table import VERSION
 from numflow.errors import DataLossError, FailedPreconditionError, NonFiniteError, NotFoundError
-from numflow.runtime.checkpoint_file import explaining
 
-VERSION = 1
 RUN, CHECKPOINTS, MODEL, CURVES = "run.json", "checkpoints", "model", "curves.png"
 
 
@@ -41,28 +39,34 @@ def stored_run(folder: Path) -> dict[str, Any] | None:
         ) from None
 
 
+def version_for(folder: Path) -> int:
+    """The run format's version for training in `folder`. A run that has begun keeps its own."""
+    old = stored_run(folder)
+    return int(old["numflow_run"]) if old and _has_begun(folder, old) else VERSION
+
+
+def _has_begun(folder: Path, run: dict[str, Any]) -> bool:
+    has_checkpoint = any((folder / CHECKPOINTS).glob("*")) and not run.get("diverged")
+    return has_checkpoint or (folder / MODEL).exists()
+
+
 @contextlib.contextmanager
 def claim(folder: Path, options: dict[str, Any], target: str, data: str) -> Iterator[None]:
     """Becomes the one writer of a folder that is free, or that holds this very run."""
     with contextlib.ExitStack() as stack:
         with explaining(f"use {folder} as --out"):
             folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise FailedPreconditionError(
-                    f"Another process is training in {folder}; wait, or give --out another folder."
-                ) from None
-            run = {"numflow_run": VERSION, "options": {"target": target} | options, "data": data}
+            busy = f"Another process is training in {folder}; wait, or give --out another folder."
+            stack.enter_context(_files.locking(folder, busy))
+            options = {"target": target} | options
+            run = {"numflow_run": version_for(folder), "options": options, "data": data}
             if (old := stored_run(folder)) and (difference := _difference(old, run)):
-                has_begun = any((folder / CHECKPOINTS).glob("*")) and not old.get("diverged")
-                if has_begun or (folder / MODEL).exists():
+                if _has_begun(folder, old):
                     raise FailedPreconditionError(
                         f"{folder} holds a different run, {difference}; give --out another folder, "
                         "or delete this one."
                     )
-                shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+                _set_aside(folder / CHECKPOINTS)
             _write(folder, run)
         try:
             yield
@@ -70,6 +74,12 @@ def claim(folder: Path, options: dict[str, Any], target: str, data: str) -> Iter
             with contextlib.suppress(OSError):
                 _write(folder, run | {"diverged": True})
             raise
+
+
+def _set_aside(checkpoints: Path) -> None:
+    if any(checkpoints.glob("*")):
+        names = (checkpoints.with_name(f"{CHECKPOINTS}.{i}.abandoned") for i in itertools.count(1))
+        checkpoints.rename(next(name for name in names if not name.exists()))
 
 
 def _write(folder: Path, run: dict[str, Any]) -> None:
@@ -81,6 +91,16 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
         if (before := old["options"].get(name, value)) != value:
             return f"whose {name.replace('_', ' ')} is {before!r} and not {value!r}"
     return None if old["data"] == new["data"] else "of other data or columns"
+
+
+def owner_of(path: Path) -> Path | None:
+    """The folder of the run that has, or will have, one of its own files at `path`."""
+    for file in path.absolute(), path.resolve():
+        if file.name in (RUN, MODEL, CURVES, CHECKPOINTS) and (file.parent / RUN).is_file():
+            return file.parent
+        if file.parent.name.split(".")[0] == CHECKPOINTS and (file.parent.parent / RUN).is_file():
+            return file.parent.parent
+    return None
 
 
 def model_in(path: Path) -> Path:

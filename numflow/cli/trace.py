@@ -6,10 +6,10 @@ import json
 from pathlib import Path
 
 from numflow import _files
-from numflow.cli import trace_page
+from numflow._files import explaining
+from numflow.cli import outputs, trace_page
 from numflow.cli.trace_text import HEADINGS, NUMERIC, cells, summary
 from numflow.errors import InvalidArgumentError
-from numflow.runtime.checkpoint_file import explaining
 from numflow.timeline import chrome_trace
 from numflow.tracing import files, reading
 
@@ -17,6 +17,12 @@ _MAX_CELL = 48
 
 
 def show_trace(path: Path, top: int, chrome: Path | None, html: Path | None) -> None:
+    if chrome:
+        outputs.check(chrome, "--chrome", [".json"], {path: "the trace itself"})
+    if html:
+        outputs.check(html, "--html", [".html", ".htm"], {path: "the trace itself"})
+    if chrome and html and chrome.resolve() == html.resolve():
+        raise InvalidArgumentError(f"--chrome and --html both name {html}; give each its own file.")
     with explaining(f"read {path}"):
         metadata = files.read(path)
     bars = reading.bars(metadata)
@@ -38,9 +44,7 @@ def show_trace(path: Path, top: int, chrome: Path | None, html: Path | None) -> 
 
 def _write(target: Path, text: str, source: Path) -> None:
     with explaining(f"write {target}"):
-        if target.exists() and target.samefile(source):
-            raise InvalidArgumentError(f"{target} is the trace itself; name another file.")
-        _files.write(target, text.encode())
+        _files.write(target, text.encode(), inputs=[source])
 
 
 def _short(text: str) -> str:

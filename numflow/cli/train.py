@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 import time
@@ -14,17 +15,18 @@ import numpy as np
 from rich.progress import MofNCompleteColumn, Progress
 
 import numflow as nf
-from numflow import _files
+from numflow import _files, _memory
+from numflow._files import explaining
 from numflow._memory import Array
-from numflow.cli import digits, network, progress, run_folder, workers
+from numflow.cli import digits, hook_flag, network, progress, run_folder, workers
 from numflow.cli.network import Recipe
 from numflow.cli.tables import examples as from_file
 from numflow.cli.tables.cells import Spelling
 from numflow.cli.tables.examples import Examples
-from numflow.cli.tables.table import count, fold, listing, quoted
-from numflow.runtime.checkpoint_file import explaining
+from numflow.cli.tables.table import VERSION, count, fold, listing, quoted
 
 _SAVE_SECONDS = 2
+_WEIGHT_COPIES = 8  # The optimizer's state, the best weights, and a checkpoint of all those.
 _DIVERGED = 100  # Times the baseline's loss.
 
 
@@ -41,13 +43,15 @@ def train(options: Namespace) -> None:
     # What can be refused without the data is, since reading that may take a while.
     if not options.address:  # Else the device is another machine's.
         nf.Session(nf.Graph(), device=options.device, threads=options.threads).close()
-    hooks = [nf.hooks.create(name, **settings) for name, settings in options.hook]
+    hooks, version = _hooks(options), VERSION
     if options.out:
         from numflow.cli import plot
 
-        run_folder.stored_run(options.out)
-    examples = _read(options)
+        version = run_folder.version_for(options.out)
+    _require_memory(options, None, None)
+    examples = _read(options, version)
     recipe, baseline = _recipe(options, examples), _baseline(examples)
+    _require_memory(options, recipe, examples)
     with contextlib.ExitStack() as stack:
         if options.out:
             identity = dataclasses.asdict(recipe) | {"early_stopping": options.patience > 0}
@@ -58,13 +62,20 @@ def train(options: Namespace) -> None:
             logger = logging.getLogger("numflow")
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
+        if version < VERSION and options.data:
+            print(
+                "An earlier numflow began this run, so the file is read by its rules, which keep "
+                "rows of totals and identifiers. Another --out starts a run by today's."
+            )
         print(*examples.notes, *_plan(recipe, examples), sep="\n", flush=True)
         try:
             result = _fit(options, recipe, examples, hooks, baseline["val_loss"])
         except nf.errors.NonFiniteError as error:
+            has_model = options.out and (options.out / run_folder.MODEL).exists()
+            where = ", with a new --out" if has_model else ""
             raise nf.errors.NonFiniteError(
                 f"{str(error).splitlines()[0].rstrip('.')}: training has diverged; try a lower "
-                f"--learning-rate than {recipe.learning_rate:g}."
+                f"--learning-rate than {recipe.learning_rate:g}{where}."
             ) from None
         print(*_verdict(examples, result.kept, baseline), sep="\n", flush=True)
         if options.out:
@@ -76,21 +87,46 @@ def train(options: Namespace) -> None:
             print(f"Saved {model} and {curves}.")
 
 
-def _read(options: Namespace) -> Examples:
+def _hooks(options: Namespace) -> list[Any]:
+    return [hook_flag.create(name, settings) for name, settings in options.hook]
+
+
+def _require_memory(options: Namespace, recipe: Recipe | None, examples: Examples | None) -> None:
+    """Refuses a model that is too large. Before the data is read, only its hidden layers count."""
+    widths, rows, flags = [1, *options.hidden, 1], 0, "--hidden"
+    if recipe and examples:
+        widths = network.widths(recipe, examples.preprocessing)
+        rows = min(
+            max(recipe.batch_size, network.EVALUATION_BATCH), len(examples.training["target"])
+        )
+        flags += " or --batch-size"
+    copies = 1  # Of the model, on this machine.
+    if options.workers and options.address in (None, "threads"):
+        copies, flags = options.workers, f"--workers, {flags}"
+    weights = sum(a * b for a, b in itertools.pairwise(widths))
+    size = 4 * (weights * (_WEIGHT_COPIES + 2 * copies) + 2 * rows * sum(widths) * copies)
+    _memory.require(size, f"Training {weights:,} weights {{}}; lower {flags}.".format)
+
+
+def _read(options: Namespace, version: int = VERSION) -> Examples:
     if options.data is None:
-        return digits.read(options.validation)
-    missing = Spelling.missing if options.missing is None else tuple(map(fold, options.missing))
+        return digits.read(options.validation, version)
+    given = tuple(map(fold, options.missing or ()))
+    replaces = "" in given or (version == 1 and given)
+    missing = given if replaces else tuple(dict.fromkeys(Spelling.missing + given))
     choices = {"number": options.numeric, "text": options.categorical, "ignored": options.ignore}
     return from_file.read(
         options.data,
         options.target,
         task=options.task,
-        kinds={name: kind for kind, names in choices.items() for name in names},
-        spelling=Spelling(missing, options.date_format, options.match_case),
+        kinds=[(name, kind) for kind, names in choices.items() for name in names],
+        group=options.group,
+        spelling=Spelling(missing, options.date_format, options.match_case, given),
         encoding=options.encoding,
         decimal=options.decimal,
         share=options.validation,
         seed=options.seed,
+        version=version,
     )
 
 
@@ -120,7 +156,10 @@ def _baseline(examples: Examples) -> dict[str, float]:
 
 def _plan(recipe: Recipe, examples: Examples) -> list[str]:
     target = examples.preprocessing.target
-    task = f"Regression of {quoted(target.name)}; if it holds labels, pass --task classification."
+    task = (
+        f"Regression of {quoted(target.name)}; if it holds labels, pass --task classification "
+        "and a new --out."
+    )
     if classes := target.classes:
         task = f"Classification of {quoted(target.name)} into {len(classes):,} classes: "
         task += f"{listing(classes)}."
@@ -207,5 +246,8 @@ def _verdict(examples: Examples, kept: dict[str, float], baseline: dict[str, flo
             f"Baseline RMSE: {trivial:.4g} (always {target.mean:.6g})",
         ]
     if kept["val_loss"] >= baseline["val_loss"]:
-        lines.append("That is no better; try more rows or columns, or another --learning-rate.")
+        lines.append(
+            "That is no better; in a new --out, try more rows or columns, or another "
+            "--learning-rate."
+        )
     return lines

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from numflow import _memory
+from numflow.cli.tables import splits
 from numflow.cli.tables.table import CHUNK_CELLS, Cells, Chunk, Table, fold, listing, quoted
 from numflow.errors import DataLossError, InvalidArgumentError
 
@@ -31,7 +32,7 @@ class _Stored(NamedTuple):
     is_fortran: bool
     dtype: np.dtype[Any]
 
-    def parts(self, step: int) -> Iterator[Cells]:
+    def parts(self, step: int, encoding: str) -> Iterator[Cells]:
         rows, *shape = self.shape
         whole = self._read(self.shape[::-1]).T if self.is_fortran else None  # No row is together.
         for start in range(0, rows, step):
@@ -41,6 +42,10 @@ class _Stored(NamedTuple):
                 yield part
             elif part.dtype.kind in "iuf":
                 yield pa.array(part.ravel() if part.itemsize <= 8 else part.ravel().astype(float))
+            elif part.dtype.kind == "m":
+                yield pa.array(part.ravel() / np.timedelta64(1, "s"), from_pandas=True)
+            elif part.dtype.kind == "S":
+                yield pa.array([x.decode(encoding) for x in part.ravel().tolist()], pa.string())
             else:
                 yield pa.array(part.ravel().astype(str).tolist(), pa.string())
         self.file.read(1)  # The checksum is tested at the end.
@@ -68,8 +73,13 @@ def labels_beside(path: Path) -> Path:
     return path.with_name(re.sub(r"idx\d", "idx1", path.name.replace("images", "labels")))
 
 
-def read_npz(path: Path, archive: zipfile.ZipFile, wanted: Sequence[str]) -> Table:
-    """Each array is a column. Those of another length than the `wanted` ones are left out."""
+def read_npz(
+    path: Path, archive: zipfile.ZipFile, wanted: Sequence[str], parts: Sequence[str], encoding: str
+) -> Table:
+    """Each array is a column. Those of another length than the `wanted` ones are left out.
+
+    Of arrays named like x_train and x_test, only those of one of `parts` are read.
+    """
     members = [name for name in archive.namelist() if name.endswith(".npy")]
     if not members:
         raise InvalidArgumentError(f"{path} {UNKNOWN_FORMAT}")
@@ -82,23 +92,32 @@ def read_npz(path: Path, archive: zipfile.ZipFile, wanted: Sequence[str]) -> Tab
             stored[member.removesuffix(".npy")] = _Stored(file, *read(file))
         except (ValueError, RuntimeError) as error:
             raise DataLossError(f"Cannot read {quoted(member)} in {path}: {error}") from None
-    keys = set(map(fold, wanted))
+    aliases, unread = splits.choose([*stored], wanted, parts)
+    stored = {name: array for name, array in stored.items() if name not in unread}
+    keys = {fold(aliases.get(name, name)) for name in wanted}
     needed = {name: array.shape[:1] for name, array in stored.items() if fold(name) in keys}
     if len(set(needed.values())) > 1 or () in needed.values():
         raise InvalidArgumentError(f"In {path}, {listing([*needed])} need one row per example.")
     length = max(needed.values() or [array.shape[:1] for array in stored.values()])
     others = [name for name, array in stored.items() if array.shape[:1] != length or not length]
-    table = _table(path, {name: array for name, array in stored.items() if name not in others})
+    table = _table(
+        path, {name: array for name, array in stored.items() if name not in others}, encoding
+    )
+    table.aliases = aliases
+    if paired := sorted({new for old, new in aliases.items() if old != new}):
+        table.notes.append(f"Read the arrays {listing(paired)}.")
+    if unread:
+        table.notes.append(f"Left out, as another part of the data: {listing(unread)}.")
     if others:
         table.notes.append(f"Left out, as having another number of rows: {listing(others)}.")
     return table
 
 
-def _table(path: Path, stored: dict[str, _Stored]) -> Table:
+def _table(path: Path, stored: dict[str, _Stored], encoding: str = "utf-8") -> Table:
     width = 0
     for name, array in stored.items():
         width += (size := math.prod(array.shape[1:]))
-        kinds = "biuf" if size > 1 else "biufSUM"
+        kinds = "biuf" if size > 1 else "biufSUM" + "m" * _has_fixed_unit(array.dtype)
         if array.dtype.kind not in kinds or min(size, array.dtype.itemsize, array.shape[0] + 1) < 1:
             raise InvalidArgumentError(
                 f"The array {quoted(name)} of {path} is {array.dtype}{list(array.shape)}; save "
@@ -110,8 +129,13 @@ def _table(path: Path, stored: dict[str, _Stored]) -> Table:
         )
 
     def chunks() -> Iterator[Chunk]:
-        row = 1
-        for parts in zip(*(x.parts(CHUNK_CELLS // width) for x in stored.values()), strict=True):
+        row, step = 1, CHUNK_CELLS // width
+        for parts in zip(*(x.parts(step, encoding) for x in stored.values()), strict=True):
             yield Chunk(list(parts), np.arange(row, row := row + len(parts[0])))
 
     return Table(path, list(stored), chunks())
+
+
+def _has_fixed_unit(dtype: np.dtype[Any]) -> bool:
+    """Whether it is a duration that can be given in seconds, as one in months cannot."""
+    return dtype.kind == "m" and np.datetime_data(dtype)[0] not in ("Y", "M", "generic")

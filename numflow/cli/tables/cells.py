@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import numpy as np
@@ -13,8 +13,10 @@ import pyarrow.compute as pc
 
 from numflow._memory import Array
 from numflow.cli.tables.table import Cells, Column, fold, tidy
+from numflow.errors import InvalidArgumentError
 
 FEW = 20  # So many different values may well be categories, whatever they look like.
+LONG = 1e14  # From here, whole numbers are too long for a float to tell neighbours apart safely.
 _LARGEST = 1e100  # Its square is still finite.
 _SAMPLE = 10_000
 _NO_NUMBER = "none", "nan", "nat", "-", "--", "."  # Among categories, these may be real ones.
@@ -38,34 +40,46 @@ _DATE = (
     r"|^(19|20)\d{6}T\d{4}"
 )
 # To suggest, never to assume: 01/02/2024 may be in January or in February.
+_DAYS = "%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d", "%d/%m/%y", "%m/%d/%y", "%d/%b/%Y", "%d/%b/%y"
 _DATE_FORMATS = [
-    f"{date.replace('/', mark)}{time}"
-    for date in ("%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d", "%d/%m/%y", "%m/%d/%y", "%d/%b/%Y", "%d/%b/%y")
-    for mark in "/.- "
-    for time in ("", " %H:%M", " %H:%M:%S")
+    f"{day}{time}"
+    for day in [x.replace("/", mark) for x in _DAYS for mark in "/.- "]
+    + ["%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"]
+    for time in ("", " %H:%M", " %H:%M:%S", " %H:%M:%S %Z", " %I:%M %p", " %I:%M:%S %p")
 ]
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """What the user has said about cells. A model keeps it, to read new files in the same way."""
+    """What the user has said about cells. A model keeps it, to read new files in the same way.
+
+    `given` are the words of `missing` that this command named, which are never taken as labels.
+    """
 
     missing: tuple[str, ...] = "na", "n/a", "#n/a", "<na>", "nan", "null", "?"
     date_format: str | None = None
     match_case: bool = False
+    given: tuple[str, ...] = field(default=(), compare=False)
 
     def key(self, text: str) -> str:
         """The same for each spelling of a category, and empty for a missing one."""
-        if fold(text) in self.missing:
+        if (folded := fold(text)) in self.missing:
             return ""
-        text = tidy(text) if self.match_case else fold(text)
-        return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", text)) else text
+        return _without_zeros(tidy(text) if self.match_case else folded)
+
+    def exact(self, text: str) -> str:
+        """The key of a category whose case counts, or that is spelt like a missing one."""
+        return "" if self.given and fold(text) in self.given else _without_zeros(tidy(text))
+
+
+def _without_zeros(text: str) -> str:
+    return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", text)) else text
 
 
 def decimal_mark(text: Cells) -> str | None:
     """The mark of most numbers that can be read in only one way, as 1,5 can and 1,234 cannot."""
     text = pc.utf8_trim_whitespace(text)
-    lead = int(_matches(text, _NUMBER["."]).sum()) - int(_matches(text, _NUMBER[","]).sum())
+    lead = int(matches(text, _NUMBER["."]).sum()) - int(matches(text, _NUMBER[","]).sum())
     return "." if lead > 0 else "," if lead else None
 
 
@@ -73,6 +87,8 @@ def kind_of(column: Column, spelling: Spelling) -> str:
     """What most cells are: "array", "number", "date", "code" (as 007 is) or "text"."""
     if isinstance(column.cells, np.ndarray):
         return "array"
+    if column.table.version > 1 and _are_long_codes(sample(column, spelling)):
+        return "code"
     if column.cells.type != pa.string():
         return "number"
     text = _filled(column.cells, spelling).drop_null()
@@ -80,16 +96,50 @@ def kind_of(column: Column, spelling: Spelling) -> str:
         text = text.take(np.random.default_rng(0).integers(len(text), size=_SAMPLE))
     if not len(text):
         return "text"
-    is_number = _matches(text, _ANY_NUMBER)
-    if is_number.mean() < 0.5 and _matches(text, _DATE).mean() > 0.5:
+    is_number = matches(text, _ANY_NUMBER)
+    if is_number.mean() < 0.5 and matches(text, _DATE).mean() > 0.5:
         return "date"
-    if _matches(text, r"^0\d+$").any() and _matches(text, r"^\d+$").mean() > 0.5:
+    if matches(text, r"^0\d+$").any() and matches(text, r"^\d+$").mean() > 0.5:
         return "code"
     words, amounts = (len(text.filter(chosen).unique()) for chosen in (~is_number, is_number))
     if words <= FEW:
         return "number" if is_number.mean() >= 0.5 or amounts > FEW else "text"
     # Many amounts like $5 or 5 kg are numbers too, and reading them will say what is wrong.
-    return "number" if (is_number | _matches(text, _WITH_UNIT)).mean() > 0.9 else "text"
+    return "number" if (is_number | matches(text, _WITH_UNIT)).mean() > 0.9 else "text"
+
+
+def _are_long_codes(text: Cells) -> bool:
+    """Whether these are repeated whole numbers, such as accounts, whose last digits count."""
+    is_long = matches(text, r"^[+-]?\d{15,}(\.0+)?$")
+    if not is_long.any() or matches(text, r"^[+-]?\d+(\.0+)?$").mean() <= 0.9:
+        return False
+    are_round = matches(text.filter(is_long), r"000(\.0+)?$").all()  # As times and amounts are.
+    return not are_round and 2 * len(text.unique()) <= len(text)
+
+
+def sample(column: Column, spelling: Spelling) -> Cells:
+    """As text, up to 2,000 of the cells that are not missing. An array gives none."""
+    if isinstance(text := column.cells, np.ndarray):
+        return pa.array([], pa.string())
+    text = text.filter(pc.not_equal(text, "")) if text.type == pa.string() else text.drop_null()
+    if len(text) > _SAMPLE // 5:
+        text = text.take(np.random.default_rng(0).choice(len(text), _SAMPLE // 5, replace=False))
+    return _filled(text.cast(pa.string()), spelling).drop_null()
+
+
+def readable_numbers(column: Column, spelling: Spelling) -> Array | None:
+    """Like `numbers`, but any other cell is NaN. It is `None` unless most cells are numbers."""
+    with contextlib.suppress(InvalidArgumentError):
+        if not isinstance(column.cells, np.ndarray) and column.cells.type == pa.string():
+            text = sample(column, spelling)
+            if 2 * matches(text, _ANY_NUMBER).sum() <= len(text):
+                return None
+            with contextlib.suppress(InvalidArgumentError):
+                return numbers(column, spelling)
+            text = _filled(column.cells, spelling)
+            column = column._replace(cells=pc.if_else(matches(text, _ANY_NUMBER), text, None))
+        return numbers(column, spelling)
+    return None
 
 
 def numbers(column: Column, spelling: Spelling, advice: str = "") -> Array:
@@ -116,10 +166,12 @@ def _parse(column: Column, text: Cells, advice: str) -> Array:
     if mark == ".":
         with contextlib.suppress(pa.ArrowInvalid):
             return np.asarray(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
-    is_stray = ~_matches(text, _NUMBER[mark]) & text.is_valid().to_numpy(zero_copy_only=False)
+    is_stray = ~matches(text, _NUMBER[mark]) & text.is_valid().to_numpy(zero_copy_only=False)
     for place in np.flatnonzero(is_stray)[:1]:
         if re.match(_ANY_NUMBER, value := text[place].as_py()):
             complaint = f"does not have the file's decimal mark, {mark!r}; correct it"
+        elif matches(text[place : place + 1], _WITH_UNIT)[0]:
+            complaint = "is not a plain number; remove the unit or sign from the column's cells"
         else:
             complaint = "is not a plain number; correct it, or list it with --missing"
         raise column.fault(place, value, complaint + advice)
@@ -132,11 +184,11 @@ def _mark_of(column: Column, text: Cells) -> str:
     """For a file whose first rows did not show it."""
     # Where commas separate cells, a point that groups digits is unheard of.
     marks = "," if column.table.separator == "," else ".,"
-    if not _matches(text, f"[{marks}]").any():
+    if not matches(text, f"[{marks}]").any():
         return "."
     if mark := decimal_mark(text):
         return mark
-    for place in np.flatnonzero(_matches(text, rf"^[+-]?\d{{1,3}}[{marks}]\d{{3}}$"))[:1]:
+    for place in np.flatnonzero(matches(text, rf"^[+-]?\d{{1,3}}[{marks}]\d{{3}}$"))[:1]:
         complaint = "may be a fraction or thousands; pass --decimal point or --decimal comma"
         raise column.fault(place, text[place].as_py(), complaint)
     return "."
@@ -146,17 +198,32 @@ def dates(column: Column, spelling: Spelling, advice: str = "") -> Array:
     """As days since 1970. A time with no zone is taken as UTC."""
     encoded = _filled(_text(column), spelling).fill_null("").dictionary_encode()
     codes, days = encoded.indices.to_numpy(), []
-    for code, text in enumerate(encoded.dictionary.to_pylist()):
+    for code, text in enumerate(spelled := encoded.dictionary.to_pylist()):
         if (moment := _moment(text, spelling.date_format)) is not None:
             days.append(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400)
         elif not text:
             days.append(np.nan)
         else:
-            fitting = (form for form in _DATE_FORMATS if _moment(text, form))
-            flag = f"--date-format {next(fitting, _DATE_FORMATS[0])!r}"
-            complaint = f"is not a date like 2024-01-31; give its form, as in {flag}"
+            complaint = f"is not a date like 2024-01-31; {_date_advice(text, spelled, spelling)}"
             raise column.fault(int((codes == code).argmax()), text, complaint + advice)
     return np.asarray(np.take(days, codes))
+
+
+def _date_advice(text: str, spelled: list[str], spelling: Spelling) -> str:
+    """Names only formats that read `text` and all of the column's other dates."""
+    others = [x for x in spelled[:: 1 + len(spelled) // 2000] if re.search(_DATE, x)]
+    readings: dict[object, str] = {}  # Formats such as %b and %B may agree.
+    for form in (form for form in _DATE_FORMATS if _moment(text, form)):
+        if all(moments := tuple(_moment(x, form) for x in others)):
+            readings.setdefault(moments, f"--date-format {form!r}")
+    flags = " or ".join(readings.values())
+    if spelling.date_format:
+        if flags:
+            return f"pass {flags} if all of the file's dates are so, or write them in one form"
+        return f"correct it to fit --date-format {spelling.date_format!r}"
+    if flags:
+        return f"pass {flags}" + ", whichever it means" * (len(readings) > 1)
+    return "correct it, or give the form of the column's dates in --date-format"
 
 
 def _moment(text: str, date_format: str | None) -> datetime | None:
@@ -174,10 +241,15 @@ def texts(column: Column) -> tuple[list[str], Array]:
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
-def _text(column: Column) -> Cells:
+def single(column: Column) -> Cells:
+    """The column's cells, which must hold one value each."""
     if isinstance(column.cells, np.ndarray):
         raise column.fault(0, column.cells[0].ravel(), "is several values, where one is needed")
-    return column.cells.cast(pa.string())
+    return column.cells
+
+
+def _text(column: Column) -> Cells:
+    return single(column).cast(pa.string())
 
 
 def _filled(text: Cells, spelling: Spelling) -> Cells:
@@ -192,6 +264,7 @@ def _filled(text: Cells, spelling: Spelling) -> Cells:
     return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 
 
-def _matches(text: Cells, pattern: str) -> Array:
+def matches(text: Cells, pattern: str) -> Array:
+    """For each text, whether the RE2 `pattern` is found in it."""
     found = pc.match_substring_regex(text, pattern).fill_null(False)
     return np.asarray(found.to_numpy(zero_copy_only=False))

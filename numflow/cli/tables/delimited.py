@@ -1,6 +1,8 @@
 """CSV and its relatives.
 
 Python's reader splits the rows, because Arrow's lets an unclosed quote swallow the rows after it.
+Tab-separated values have no quoting in their standard, yet many programs quote them as CSV, so
+both are read.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -32,12 +34,12 @@ def read(path: Path, file: IO[str], wanted: Sequence[str], decimal: str | None) 
     if not any(map(str.strip, head)):
         raise InvalidArgumentError(f"{path} is empty; it needs a header and rows of data.")
     separator, above = _find_header(head, wanted)
-    records = _records(path, itertools.chain(head, lines), separator)
-    _, header = next(itertools.islice(records, above, None))
+    splitter = _Splitter(path, itertools.chain(head, lines), separator)
+    header = splitter.header(above)
     names = [name.strip() for name in header]
-    first = list(itertools.islice(records, _HEAD_CELLS // max(len(names), 1)))
+    first = splitter.first_rows(_HEAD_CELLS // max(len(names), 1))
     decimal = decimal or _decimal_mark(path, first, separator)
-    chunks = _chunks(path, itertools.chain(first, records), header)
+    chunks = _chunks(path, itertools.chain(first, splitter.rows()), header)
     table = Table(path, names, chunks, above + 2, separator, decimal)
     if above:
         table.notes.append(f"Skipped {count(above, 'row')} above the header.")
@@ -81,17 +83,89 @@ def _find_header(head: list[str], wanted: Sequence[str]) -> tuple[str, int]:
     return max(scores, key=scores.__getitem__)
 
 
-def _records(path: Path, lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    number = 0
-    try:
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-        for number, row in enumerate(reader, 1):
-            yield number, row
-    except csv.Error as error:
-        raise InvalidArgumentError(
-            f"{path}, row {number + 1}: a quote is not closed where its cell ends, or the cell is "
-            f"too long ({error}); correct the row."
-        ) from None
+class _Splitter:
+    """Splits lines into numbered rows of cells."""
+
+    def __init__(self, path: Path, lines: Iterator[str], separator: str) -> None:
+        self._path, self._lines, self._separator = path, lines, separator
+        self._number = self._width = 0
+        self._ahead: list[str] = []  # Lines to be read again, the next one last.
+        self._taken: list[str] | None = None  # Lines already read, while they may be needed again.
+        self._line = ""  # On which the latest row starts.
+        self._is_padded = False  # Whether the spaces that start a cell are only layout.
+        self._may_be_unquoted = separator in "\t|"
+        self._has_stray_quote = self._is_unquoted = False
+
+    def header(self, above: int) -> list[str]:
+        """Reads the header, which follows `above` other rows."""
+        _, names = next(itertools.islice(self.rows(), above, None))
+        line = self._line
+        self._is_padded = f"{self._separator} " in line
+        self._may_be_unquoted &= not line.startswith('"') or line.startswith(names[0])
+        self._width, self._has_stray_quote = len(names), False
+        return [name.lstrip(" ") for name in names] if self._is_padded else names
+
+    def first_rows(self, most: int) -> list[tuple[int, list[str]]]:
+        """Reads up to `most` rows. If one has a stray quote, all of the file's quotes are text."""
+        self._taken, start = self._ahead[::-1], self._number
+        rows = list(itertools.islice(self.rows(), most))
+        taken, self._taken = self._taken, None
+        if self._has_stray_quote:
+            self._ahead = taken[::-1]
+            self._is_unquoted, self._number = True, start
+            rows = list(itertools.islice(self.rows(), most))
+        return rows
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        while line := self._next_line():
+            self._number, self._line = self._number + 1, line
+            is_plain = self._is_unquoted or '"' not in line
+            yield self._number, self._plain(line) if is_plain else self._quoted(line)
+
+    def _next_line(self) -> str:
+        if self._ahead:
+            return self._ahead.pop()
+        line = next(self._lines, "")
+        if self._taken is not None and line:
+            self._taken.append(line)
+        return line
+
+    def _plain(self, line: str) -> list[str]:
+        row = text.split(self._separator) if (text := line.rstrip("\r\n")) else []
+        return [cell.lstrip(" ") for cell in row] if self._is_padded else row
+
+    def _quoted(self, line: str) -> list[str]:
+        """The row that starts on `line`, and that may go on over later ones."""
+        later: list[str] = []
+
+        def lines() -> Iterator[str]:
+            yield line
+            while more := self._next_line():
+                later.append(more)
+                yield more
+
+        skips = self._is_padded or bool(re.search(f'(^|[{self._separator}]) +"', line))
+        reader = csv.reader(lines(), delimiter=self._separator, skipinitialspace=skips, strict=True)
+        try:
+            row = next(reader)
+        except csv.Error as error:
+            if not self._is_whole(line):
+                raise InvalidArgumentError(
+                    f"{self._path}, row {self._number}: a quote is not closed where its cell ends, "
+                    f"or the cell is too long ({error}); correct the row."
+                ) from None
+        else:
+            swallows_rows = later and self._is_whole(later[-1])
+            is_misread = self._width and (len(row) != self._width or swallows_rows)
+            if not (is_misread and self._is_whole(line)):
+                return row
+        self._ahead += reversed(later)
+        self._has_stray_quote = True
+        return self._plain(line)
+
+    def _is_whole(self, line: str) -> bool:
+        """Whether the line may be a row of its own, in a file that does not quote."""
+        return self._may_be_unquoted and self._width in (0, line.count(self._separator) + 1)
 
 
 def _chunks(

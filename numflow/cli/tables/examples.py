@@ -6,22 +6,26 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from numflow._memory import Array
-from numflow.cli.tables import arrays, features
+from numflow.cli.tables import arrays, features, groups, splits, totals
 from numflow.cli.tables import target as targets
-from numflow.cli.tables.cells import FEW, Spelling
+from numflow.cli.tables.cells import Spelling
 from numflow.cli.tables.files import open_table
-from numflow.cli.tables.preprocessing import Categories, Numbers, Preprocessing
+from numflow.cli.tables.preprocessing import Categories, Numbers, Preprocessing, Target
 from numflow.cli.tables.stored import by_column
-from numflow.cli.tables.table import Column, Table, count, fold, listing, spellings
+from numflow.cli.tables.table import Column, Table, count, listing, quoted, spellings
 from numflow.errors import InvalidArgumentError, NotFoundError
+
+ColumnAt = Callable[[int], Column]
+
+_FLAGS = {"number": "--numeric", "text": "--categorical", "ignored": "--ignore"}
+_TASKS = {"number": "regression", "text": "classification"}
 
 
 @dataclass(frozen=True)
@@ -45,46 +49,70 @@ def read(
     target_name: str | None,
     *,
     task: str | None,
-    kinds: dict[str, str],
+    kinds: Sequence[tuple[str, str]],
+    group: str | None,
     spelling: Spelling,
     encoding: str,
     decimal: str | None,
     share: float,
     seed: int,
+    version: int,
 ) -> Examples:
-    """`kinds` has "number", "text" or "ignored" for the columns that the user chose it for."""
+    """Reads, splits and encodes a table, by the rules of a `version` of the run format.
+
+    `kinds` pairs columns with the user's choice of "number", "text" or "ignored".
+    """
     with contextlib.ExitStack() as stack:
-        wanted = [target_name or "", *kinds]
-        table = stack.enter_context(open_table(path, wanted, encoding, decimal))
+        wanted = [target_name or "", group or "", *(name for name, _ in kinds)]
+        own_part = splits.parsed(target_name)[1] if target_name else "train"
+        parts = [own_part, "train"] if version > 1 else []
+        table = stack.enter_context(open_table(path, wanted, encoding, decimal, parts, version))
         is_idx = table.names == [arrays.IDX_NAME]
-        if not is_idx and target_name is None:
-            raise InvalidArgumentError(
-                f"Name the column to predict with --target; {path} has {listing(table.names)}."
-            )
-        place = None if is_idx else table.find(target_name or "")
-        chosen = {table.find(name): kind for name, kind in kinds.items()}
-        places = table.find_each([name for name in table.names if name]).values()
+        place = None if is_idx else _target_place(table, target_name)
+        chosen = _chosen(table, kinds)
+        if version > 1 and place in chosen:
+            task = _task_for(table.names[place], chosen[place], task)
+        # By name, so that the order of the file's columns changes nothing.
+        named = table.find_each([name for name in table.names if name]).values()
+        places = sorted(set(named) - {place}, key=lambda i: spellings(table.names[i])[::-1])
+        used = [i for i in places if chosen.get(i) != "ignored"]
         column_at = stack.enter_context(by_column(table))
+        if version > 1 and place is not None:
+            column_at = _without_totals(table, column_at, place, spelling)
         labels = _idx_labels(path, target_name) if place is None else column_at(place)
-        if is_idx and task is None and "int" in str(getattr(labels.cells, "type", "")):
-            task = "classification"
-        _refuse_totals(labels)
-        target, values = targets.read(labels, spelling, task, table.notes)
-        training, held_out = targets.split(target, values, share, seed)
+        if is_idx:
+            _require_a_label_for_each(column_at(0), labels)
+            if task is None and "int" in str(getattr(labels.cells, "type", "")):
+                task = "classification"
+        target, values = targets.read(labels, spelling, task, map(column_at, used), table.notes)
+        identifiers = []
+        if group is not None:
+            identifiers = [table.find(group)]
+            if identifiers == [place]:
+                raise InvalidArgumentError(f"{quoted(group)} is both --target and --group.")
+        if version > 1:
+            free = _readable(column_at, [i for i in places if chosen.get(i) in (None, "ignored")])
+            identifiers += groups.deciding(free, values, len(target.classes), spelling)
+        if identifiers:
+            by = column_at(identifiers[0])
+            training, held_out = _split_by(by, group is None, target, values, spelling, share, seed)
+        else:
+            training, held_out = targets.split(target, values, share, seed)
         if not target.classes:
             mean, scale = values[training].mean(), values[training].std() or 1
             target = dataclasses.replace(target, mean=float(mean), scale=float(scale))
         order = np.concatenate([training, held_out])
         uses, first_id = {}, 1
-        # By name, so that the order of the file's columns changes nothing.
-        for i in sorted(set(places) - {place}, key=lambda i: spellings(table.names[i])[::-1]):
-            if chosen.get(i) == "ignored":
+        for i in places:
+            if i not in used:
                 uses[i] = features.Use("left out: --ignore")
-                continue
-            column = _checked(column_at(i), labels)
-            uses[i] = features.use(column, spelling, chosen.get(i), order, len(training), first_id)
-            if isinstance(learnt := uses[i].encoding, Categories):
-                first_id += len(learnt.ids)
+            elif i in identifiers and i not in chosen:
+                uses[i] = features.Use("left out: identifier of a group")
+            else:
+                column, kind = column_at(i), chosen.get(i)
+                uses[i] = features.use(column, spelling, kind, order, len(training), first_id)
+                if isinstance(learnt := uses[i].encoding, Categories):
+                    first_id += len(learnt.ids)
         lines = _describe(table, uses, column_at)
     numbers = [use for use in uses.values() if isinstance(use.encoding, Numbers)]
     categories = [use for use in uses.values() if isinstance(use.encoding, Categories)]
@@ -106,6 +134,8 @@ def read(
         [x for x in encodings if isinstance(x, Numbers)],
         [x for x in encodings if isinstance(x, Categories)],
         target,
+        {use.encoding.name: use.usual for use in uses.values() if use.encoding},
+        version,
     )
     return Examples(
         preprocessing,
@@ -113,6 +143,79 @@ def read(
         {name: array[len(training) :] for name, array in joined.items()},
         [f"Read {count(len(values), 'row')} of {path}.", *table.notes, *lines],
     )
+
+
+def _target_place(table: Table, name: str | None) -> int:
+    keras = {splits.parsed(other): other for other in table.names}
+    if name is None and ("x", "train") in keras:
+        name = keras.get(("y", "train"))
+    if name is None:
+        raise InvalidArgumentError(
+            f"Name the column to predict with --target; {table.path} has {listing(table.names)}."
+        )
+    return table.find(name)
+
+
+def _chosen(table: Table, kinds: Sequence[tuple[str, str]]) -> dict[int, str]:
+    chosen: dict[int, str] = {}
+    for name, kind in kinds:
+        other = chosen.get(place := table.find(name), kind)
+        if other != kind and table.version > 1:
+            raise InvalidArgumentError(
+                f"{quoted(name)} is in both {_FLAGS[other]} and {_FLAGS[kind]}; keep one."
+            )
+        chosen[place] = kind
+    return chosen
+
+
+def _task_for(name: str, kind: str, task: str | None) -> str:
+    """The task, if the user has also chosen a `kind` for the target."""
+    if kind not in _TASKS or task not in (None, _TASKS[kind]):
+        other = f"--target of --task {task}" if kind in _TASKS else "--target"
+        raise InvalidArgumentError(
+            f"{quoted(name)} is both the {other} and in {_FLAGS[kind]}; leave out {_FLAGS[kind]}."
+        )
+    return _TASKS[kind]
+
+
+def _readable(column_at: ColumnAt, places: Iterable[int]) -> Iterator[tuple[int, Column]]:
+    """Passes over a column that is too large to read, since it may be in --ignore."""
+    for place in places:
+        with contextlib.suppress(InvalidArgumentError):
+            yield place, column_at(place)
+
+
+def _without_totals(table: Table, column_at: ColumnAt, target: int, spelling: Spelling) -> ColumnAt:
+    places = {*range(min(len(table.names), totals.MOST_COLUMNS)), target}
+    columns = (column for _, column in _readable(column_at, sorted(places)))
+    if not (unwanted := totals.find(columns, spelling, table.notes)):
+        return column_at
+    kept = np.delete(np.arange(len(column_at(target).rows)), unwanted)
+    return lambda place: column_at(place).take(kept)
+
+
+def _split_by(
+    column: Column,
+    is_inferred: bool,
+    target: Target,
+    values: Array,
+    spelling: Spelling,
+    share: float,
+    seed: int,
+) -> tuple[Array, Array]:
+    numbers, name = groups.numbered(column, spelling), quoted(column.name)
+    training, held_out = groups.split(
+        column.name, numbers, values, len(target.classes), share, seed
+    )
+    held, others = (len(np.unique(numbers[rows])) for rows in (held_out, training))
+    note = f"Held out whole groups of {name}, {held:,} of {held + others:,}"
+    if is_inferred:
+        note += (
+            ", since it decides the target. To predict only for the same ones, pass "
+            f"--categorical {name}"
+        )
+    column.table.notes.append(f"{note}.")
+    return training, held_out
 
 
 def _idx_labels(images: Path, given: str | None) -> Column:
@@ -128,35 +231,21 @@ def _idx_labels(images: Path, given: str | None) -> Column:
         return column_at(0)._replace(name="label")
 
 
-def _checked(column: Column, labels: Column) -> Column:
+def _require_a_label_for_each(column: Column, labels: Column) -> None:
     if len(column.rows) != len(labels.rows):
         raise InvalidArgumentError(
             f"{column.table.path} has {count(len(column.rows), 'row')}, and {labels.table.path} "
             f"has {len(labels.rows):,}; give the labels that belong to it as --target."
         )
-    _refuse_totals(column)
-    return column
 
 
-def _refuse_totals(column: Column) -> None:
-    """A spreadsheet's last row may hold sums, which would pass for one enormous example."""
-    if isinstance(column.cells, np.ndarray) or len(column.cells) < FEW:
-        return
-    last = str(column.cells[-1].as_py())
-    is_total = re.fullmatch(r"(grand )?(totals?|sum|average|mean):?", fold(last))
-    if is_total and column.cells.index(last).as_py() == len(column.cells) - 1:
-        raise column.fault(-1, last, "marks a row of totals; delete that row")
-
-
-def _describe(
-    table: Table, uses: dict[int, features.Use], column_at: Callable[[int], Column]
-) -> list[str]:
+def _describe(table: Table, uses: dict[int, features.Use], column_at: ColumnAt) -> list[str]:
     """A line for each way in which columns are used, with those that are left out last."""
-    groups: dict[str, list[str]] = {}
+    names: dict[str, list[str]] = {}
     for place, name in enumerate(table.names):
         if place in uses:
-            groups.setdefault(uses[place].how, []).append(name)
+            names.setdefault(uses[place].how, []).append(name)
         elif not name and any(map(str.strip, column_at(place).cells.cast("utf8").to_pylist())):
-            groups.setdefault("left out: no name", []).append(f"column {place + 1}")
-    in_order = sorted(groups, key=lambda how: how.startswith("left out"))
-    return [f"  {listing(groups[how], 30)}: {how}" for how in in_order]
+            names.setdefault("left out: no name", []).append(f"column {place + 1}")
+    in_order = sorted(names, key=lambda how: how.startswith("left out"))
+    return [f"  {listing(names[how], 30)}: {how}" for how in in_order]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -9,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from numflow._memory import Array
-from numflow.cli.tables import cells
+from numflow.cli.tables import cells, drift, labels, personal
 from numflow.cli.tables.cells import Spelling
-from numflow.cli.tables.preprocessing import Categories, Numbers
-from numflow.cli.tables.table import CHUNK_CELLS, Column
+from numflow.cli.tables.preprocessing import Categories, Numbers, Usual
+from numflow.cli.tables.table import CHUNK_CELLS, Column, count
 
 MAX_CATEGORIES = 10_000
 _ADVICE = ", or name the column in --categorical or --ignore"
@@ -28,6 +29,7 @@ class Use(NamedTuple):
     how: str
     encoding: Numbers | Categories | None = None
     values: Array = np.empty(0)
+    usual: Usual = Usual(1.0)
 
 
 def use(
@@ -37,19 +39,21 @@ def use(
 
     `kind` is the user's choice, if any. Categories are numbered from `first_id`.
     """
+    if kind is None and column.table.version > 1 and personal.is_personal(column, spelling):
+        return Use("left out: personal identifier (--categorical would store it in the model)")
     found = cells.kind_of(column, spelling)
     if kind == "text" or (kind is None and found in ("text", "code")):
         return _categories(column, spelling, kind is None, order, training, first_id)
     values = (cells.dates if found == "date" else cells.numbers)(column, spelling, _ADVICE)
     if kind is None and found == "number" and not (values > np.floor(values)).any():
-        if _is_identifier(column.name, values):
+        if is_identifier(column.name, values):
             return Use("left out: identifier")
         if re.search(_CODE_NAME, column.name):  # Shop 12 is not between shops 11 and 13.
             return _categories(column, spelling, True, order, training, first_id)
     return _numbers(column.name, found == "date", values, order, training)
 
 
-def _is_identifier(name: str, values: Array) -> bool:
+def is_identifier(name: str, values: Array) -> bool:
     """Whether whole numbers count the rows, or never repeat and have a name like `id`."""
     if re.fullmatch(_PANDAS_INDEX, name):  # It repeats after a `concat`, and gives away the parts.
         return True
@@ -86,7 +90,9 @@ def _numbers(name: str, is_date: bool, values: Array, order: Array, training: in
     how = f"{'date, as days' if is_date else what}, standardised"
     if gaps:
         how += "; missing cells get the mean and a flag"
-    return Use(how, Numbers(name, is_date, shape, mean.tolist(), scale.tolist(), gaps), standard)
+    encoding = Numbers(name, is_date, shape, mean.tolist(), scale.tolist(), gaps)
+    usual = drift.usual_numbers(flat, standard[:training], order[:training], len(mean))
+    return Use(how, encoding, standard, usual)
 
 
 def _categories(
@@ -94,19 +100,33 @@ def _categories(
 ) -> Use:
     texts, codes = cells.texts(column)
     keys = [spelling.key(text) for text in texts]
+    rows = np.bincount(codes[order[:training]], minlength=len(texts)).tolist()
+    literal = {}
+    if column.table.version > 1:
+        seen = ((text, key) for text, key, n in zip(texts, keys, rows, strict=True) if n)
+        literal = labels.literal(seen, spelling)
     counts: Counter[str] = Counter()
-    for key, n in zip(keys, np.bincount(codes[order[:training]]).tolist(), strict=False):
+    for text, key, n in zip(texts, keys, rows, strict=True):
         if n:
-            counts[key] += n
+            counts[literal.get(text, key)] += n
     if len(counts) == 1:
         return Use("left out: empty" if "" in counts else "left out: constant")
     kept = sorted(key for key, n in counts.most_common(MAX_CATEGORIES) if n > 1 or not may_drop)
     if may_drop and 2 * sum(counts[key] for key in kept if key) < training - counts[""]:
         return Use("left out: identifier or free text")
+    private = 0
+    if may_drop and column.table.version > 1:
+        is_private = personal.have_personal_form(kept)
+        kept, private = list(itertools.compress(kept, ~is_private)), int(is_private.sum())
     ids = {key: first_id + i for i, key in enumerate(kept)}
     n = len(ids) - ("" in ids)
     how = f"{n:,} {'category' if n == 1 else 'categories'}" + " and missing" * ("" in ids)
-    if rare := len(counts) - len(ids):
+    if rare := len(counts) - len(ids) - private:
         how += f"; {rare:,} too rare to learn"
-    values = np.array([ids.get(key, 0) for key in keys], np.int32)[codes[order]]
-    return Use(how, Categories(column.name, ids), values[:, None])
+    if private:
+        how += f"; {count(private, 'personal identifier')} left out"
+    pairs = zip(texts, keys, strict=True)
+    numbers = [ids.get(literal.get(text, key)) or ids.get(key, 0) for text, key in pairs]
+    values = np.array(numbers, np.int32)[codes[order]]
+    usual = Usual(sum(counts[key] for key in kept if key) / training)
+    return Use(how, Categories(column.name, ids), values[:, None], usual)

@@ -15,10 +15,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from numflow._files import explaining
 from numflow.cli.tables import arrays, delimited, parquet
-from numflow.cli.tables.table import Chunk, Table
+from numflow.cli.tables.table import VERSION, Chunk, Table
 from numflow.errors import DataLossError, InvalidArgumentError, NotFoundError
-from numflow.runtime.checkpoint_file import explaining
 
 # NPY, XLS, Feather, bzip2, xz, Zstandard and JSON.
 _OTHER_FORMATS = re.compile(
@@ -28,9 +28,18 @@ _OTHER_FORMATS = re.compile(
 
 @contextlib.contextmanager
 def open_table(
-    path: Path, wanted: Sequence[str], encoding: str = "utf-8", decimal: str | None = None
+    path: Path,
+    wanted: Sequence[str],
+    encoding: str = "utf-8",
+    decimal: str | None = None,
+    parts: Sequence[str] = (),
+    version: int = VERSION,
 ) -> Iterator[Table]:
-    """The first bytes tell the format. `wanted` are the columns that the caller will look for."""
+    """Opens a file in the format that its first bytes tell.
+
+    `wanted` are the columns that the caller will look for. `parts` are for an NPZ file: see
+    `splits.choose`.
+    """
     with contextlib.ExitStack() as stack:
         with _reading(path, encoding):
             if not path.exists():
@@ -43,9 +52,10 @@ def open_table(
                 file = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))
             start = file.peek()
             if start.startswith(b"PAR1\x15"):
-                table = parquet.read(path, file)
+                table = parquet.read(path, file, version)
             elif start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-                table = arrays.read_npz(path, stack.enter_context(zipfile.ZipFile(file)), wanted)
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                table = arrays.read_npz(path, archive, wanted, parts, encoding)
             elif start[:3] in arrays.IDX_TYPES:
                 table = arrays.read_idx(path, file)
             elif _OTHER_FORMATS.match(start):
@@ -54,7 +64,7 @@ def open_table(
                 codec = "utf-8-sig" if encoding == "utf-8" else encoding
                 text = stack.enter_context(io.TextIOWrapper(file, codec, newline=""))
                 table = delimited.read(path, text, wanted, decimal)
-        table.chunks = _explained(table.chunks, path, encoding)
+        table.chunks, table.version = _explained(table.chunks, path, encoding), version
         yield table
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,8 @@ import numpy as np
 from numflow._memory import Array
 from numflow.cli.tables import cells
 from numflow.cli.tables.cells import Spelling
-from numflow.cli.tables.table import Column, quoted
+from numflow.cli.tables.table import VERSION, Column, quoted
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
-
-VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,12 @@ class Categories:
 
     def read(self, column: Column, spelling: Spelling) -> Array:
         texts, codes = cells.texts(column)
-        # A spreadsheet saves the code 007 as 7.
+        # A spreadsheet saves the code 007 as 7, and takes the quotes off a tab-separated cell.
         known = {key.lstrip("0") or "0": i for key, i in self.ids.items() if key.isdecimal()}
+        known |= {key[1:-1]: i for key, i in self.ids.items() if re.fullmatch('".+"', key)}
         known |= self.ids
-        return np.array([known.get(spelling.key(text), 0) for text in texts], np.int32)[codes]
+        ids = [self.ids.get(spelling.exact(x)) or known.get(spelling.key(x), 0) for x in texts]
+        return np.array(ids, np.int32)[codes]
 
 
 @dataclass(frozen=True)
@@ -76,15 +77,38 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Usual:
+    """What a column's training rows were like, to tell when new ones are not.
+
+    Attributes:
+        filled: The share of rows that had a number, or a category that was learnt.
+        reach: For each entry of `mean`, a number of standard deviations that no value exceeded.
+        size: Likewise, the median magnitude of the nonzero values, or 0 if they had no usual one.
+    """
+
+    filled: float
+    reach: list[float] = field(default_factory=list)
+    size: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Preprocessing:
+    """How a table becomes a model's inputs. `usual` is by column name; version 1 lacks it."""
+
     spelling: Spelling
     numbers: list[Numbers]
     categories: list[Categories]
     target: Target
+    usual: dict[str, Usual] = field(default_factory=dict)
+    version: int = VERSION
 
     def to_json(self) -> dict[str, Any]:
-        spelling = vars(self.spelling) | {"missing": list(self.spelling.missing)}
-        return {"version": VERSION, **dataclasses.asdict(self), "spelling": spelling}
+        stored: dict[str, Any] = {"version": self.version, **dataclasses.asdict(self)}
+        stored["spelling"]["missing"] = list(self.spelling.missing)
+        del stored["spelling"]["given"]
+        if self.version == 1:
+            del stored["usual"]
+        return stored
 
     @staticmethod
     def from_json(stored: Any, where: object) -> Preprocessing:
@@ -96,8 +120,10 @@ class Preprocessing:
                 [Numbers(**column) for column in stored["numbers"]],
                 [Categories(**column) for column in stored["categories"]],
                 Target(**stored["target"]),
+                {name: Usual(**usual) for name, usual in stored.get("usual", {}).items()},
+                stored["version"],
             )
-        except (KeyError, TypeError):
+        except (AttributeError, KeyError, TypeError):
             raise FailedPreconditionError(
                 f"{where} was not made by `numflow train`, so its columns are unknown; run it "
                 "with nf.load."

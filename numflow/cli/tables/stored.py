@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from numflow import _memory
+from numflow._files import explaining
 from numflow.cli.tables.table import Column, Table, quoted
 from numflow.errors import InvalidArgumentError
-from numflow.runtime.checkpoint_file import explaining
 
 _IN_MEMORY = 2**26
 _MAX_BYTES = 2**31  # Arrow's, for one array of text.
@@ -53,13 +53,15 @@ def by_column(table: Table) -> Iterator[Callable[[int], Column]]:
         rows, reader = np.concatenate(numbers), pq.ParquetFile(file)
 
         def column(place: int) -> Column:
-            """An array can be taken only once."""
             name = table.names[place]
             if place in blocks:
-                return Column(table, name, np.concatenate(blocks.pop(place)), rows)
+                if len(blocks[place]) > 1:
+                    blocks[place] = [np.concatenate(blocks[place])]
+                return Column(table, name, blocks[place][0], rows)
             cells = reader.read([str(place)], use_threads=False).column(0)
             if cells.nbytes >= _MAX_BYTES:
                 raise InvalidArgumentError(f"The column {quoted(name)} is over 2 GiB; --ignore it.")
             return Column(table, name, cells.combine_chunks(), rows)
 
         yield column
+        blocks.clear()

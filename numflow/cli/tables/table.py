@@ -10,9 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError, NotFoundError
 
+# Of the run format. It includes the rules by which a file is read, so that a run goes on and
+# predicts as it began.
+VERSION = 2
 MAX_COLUMNS = 10_000
 CHUNK_CELLS = 2**20
 
@@ -30,7 +35,11 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Table:
-    """`chunks` can be read once. `notes` tell the user how the file was taken."""
+    """An open file's named columns.
+
+    `chunks` can be read once. `notes` tell the user how the file was taken. `aliases` are other
+    names for columns, and `version` is that of the run format that the file is read for.
+    """
 
     path: Path
     names: list[str]
@@ -39,6 +48,8 @@ class Table:
     separator: str = ","
     decimal: str | None = "."  # `None` if the first rows do not show it.
     notes: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    version: int = VERSION
 
     def __post_init__(self) -> None:
         if len(self.names) > MAX_COLUMNS:
@@ -53,6 +64,7 @@ class Table:
 
     def find(self, name: str) -> int:
         """The place of the one column that `name` means."""
+        name = self.aliases.get(name, name)
         for key in enumerate(spellings(name)):
             if key[1] and (places := self._places.get(key)):
                 if len(places) > 1:
@@ -89,6 +101,13 @@ class Column(NamedTuple):
     cells: Cells
     rows: Array
 
+    def take(self, places: Array) -> Column:
+        """The same column with only the rows at `places`."""
+        cells = (
+            self.cells[places] if isinstance(self.cells, np.ndarray) else self.cells.take(places)
+        )
+        return self._replace(cells=cells, rows=self.rows[places])
+
     def fault(self, place: int, value: Any, complaint: str) -> InvalidArgumentError:
         return InvalidArgumentError(
             f"{self.table.path}, row {self.rows[place]}, column {quoted(self.name)}: "
@@ -108,6 +127,11 @@ def fold(text: str) -> str:
 def spellings(name: str) -> tuple[str, str, str]:
     """What names are matched by, the strictest first."""
     return name.strip(), fold(name), re.sub(r"[\s_.()\[\]-]", "", fold(name))
+
+
+def words(name: str) -> str:
+    """A name's words in lower case, with single spaces: `patientID` gives "patient id"."""
+    return fold(re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name))
 
 
 def quoted(text: str) -> str:

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
 from numflow._memory import Array
-from numflow.cli.tables import cells
-from numflow.cli.tables.cells import FEW, Spelling
+from numflow.cli.tables import cells, labels, quantity
+from numflow.cli.tables.cells import Spelling
 from numflow.cli.tables.preprocessing import Target
-from numflow.cli.tables.table import Column, count, listing, quoted
+from numflow.cli.tables.quantity import MAX_CLASSES
+from numflow.cli.tables.table import Column, count, fold, listing, quoted
 from numflow.errors import InvalidArgumentError
-
-MAX_CLASSES = 1_000
 
 
 def read(
-    column: Column, spelling: Spelling, task: str | None, notes: list[str]
+    column: Column, spelling: Spelling, task: str | None, others: Iterable[Column], notes: list[str]
 ) -> tuple[Target, Array]:
-    """For each row, its value or the number of its class, or NaN."""
+    """The target, and for each row its value, the number of its class, or NaN.
+
+    The `others` columns help to settle the task if that is not given.
+    """
     name = quoted(column.name)
     if (kind := cells.kind_of(column, spelling)) == "array":
         raise InvalidArgumentError(
@@ -28,9 +31,12 @@ def read(
     values = None
     if task == "regression" or (task is None and kind == "number"):
         values = cells.numbers(column, spelling, "" if task else ", or pass --task classification")
-    if values is None or (task is None and _are_labels(values[~np.isnan(values)])):
-        classes, labels = _labels(column, spelling, values, notes)
-        target, values = Target(column.name, classes), labels
+    if values is None or (
+        task is None
+        and quantity.are_labels(column.name, values, others, spelling, column.table.version)
+    ):
+        classes, values = _labels(column, spelling, values, notes)
+        target = Target(column.name, classes)
     else:
         target = Target(column.name, [])
     known = values[~np.isnan(values)]
@@ -42,18 +48,13 @@ def read(
             f"The target {name} has only one {only}; add rows with another, or name another target."
         )
     if len(unknown := np.flatnonzero(np.isnan(values))):
-        first = quoted(str(column.cells[unknown[0]].as_py() or ""))
+        first = str(column.cells[unknown[0]].as_py() or "").strip()
+        advice = " If that is a label, pass --missing ''." if first and kind == "text" else ""
         notes.append(
             f"Left out {count(len(unknown), 'row')} whose {name} is missing, first row "
-            f"{column.rows[unknown[0]]} ({first}). --missing sets which words mean that."
+            f"{column.rows[unknown[0]]} ({quoted(first)}).{advice}"
         )
     return target, values
-
-
-def _are_labels(values: Array) -> bool:
-    different = len(np.unique(values))
-    is_whole = bool((values == values.round()).all())
-    return different == 2 or (is_whole and different <= min(FEW, len(values) // 2))
 
 
 def _labels(
@@ -62,9 +63,13 @@ def _labels(
     """Each class goes by its commonest spelling. If they have `values`, those tell them apart."""
     texts, codes = cells.texts(column)
     _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
-    keys: list[str | float] = [spelling.key(text) for text in texts]
+    plain, is_current = [spelling.key(text) for text in texts], column.table.version > 1
+    literal = labels.literal(zip(texts, plain, strict=True), spelling) if is_current else {}
+    keys: list[str | float] = [literal.get(*pair) for pair in zip(texts, plain, strict=True)]
     if values is not None:
-        keys = ["" if np.isnan(value) else value for value in values[firsts].tolist()]
+        is_long = is_current and (np.abs(values) >= cells.LONG).any()  # Floats would merge them.
+        pairs = zip(plain, values[firsts].tolist(), strict=True)
+        keys = ["" if np.isnan(value) else key if is_long else value for key, value in pairs]
     spelled: dict[str | float, Counter[str]] = {}
     for key, text, n in zip(keys, texts, counts.tolist(), strict=True):
         if key != "":
@@ -78,6 +83,10 @@ def _labels(
     names = {key: spelled[key].most_common(1)[0][0] for key in in_order}
     for key in [key for key in names if len(spelled[key]) > 1][:5]:
         notes.append(f"Took {listing([*spelled[key]])} as one class, {quoted(names[key])}.")
+    if cased := sorted({key for text, key in literal.items() if spelling.key(text)}, key=fold):
+        notes.append(f"Kept apart the labels that differ in case: {listing(cased)}.")
+    for word in sorted({key for text, key in literal.items() if not spelling.key(text)}):
+        notes.append(f"Took {word!r} as a class; if it means no value, pass --missing {word!r}.")
     if lone := [name for key, name in names.items() if spelled[key].total() == 1]:
         notes.append(f"Check the spelling of classes that have only one row: {listing(lone)}.")
     ids = {key: i for i, key in enumerate(names)}

@@ -1,0 +1,104 @@
+"""Rows that belong together, such as one patient's, and so must be held out together."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.cli.tables import cells, personal
+from numflow.cli.tables.cells import Spelling
+from numflow.cli.tables.table import Column, quoted, words
+from numflow.errors import InvalidArgumentError
+
+_FEWEST = 8  # Fewer values are categories, whatever their name.
+_ENTITIES = (
+    "patient|subject|subj|participant|person|individual|user|customer|client|member|student|"
+    "employee|speaker|author|writer|donor|animal|household|family|account|device|machine|session|"
+    "case|sample|specimen|recording|video|document|order"
+)
+_NAME = (
+    rf"\b({_ENTITIES})( ?(id|number|num|no|nr|code|name))?$|^id\b|^name$|"
+    r"\b([psu]?id|[ug]uid|identifier|key|mrn|serial( number| no)?)$"
+)
+# Serial numbers such as P17 or unit_0042, and hashes.
+_FORM = rf"(?i)^(\pL{{1,3}}|{_ENTITIES})[ _#-]?\d+$|^\pL+[_-]?0\d+$|^[\da-f-]{{16,}}$"
+
+
+def numbered(column: Column, spelling: Spelling) -> Array:
+    """For each row, the number of its group. A row whose cell is missing is a group of its own."""
+    texts, codes = cells.texts(column)
+    numbers = {"": 0}
+    groups = np.array([numbers.setdefault(spelling.key(x), len(numbers)) for x in texts])[codes]
+    return np.where(groups > 0, groups, len(numbers) + np.arange(len(groups)))
+
+
+def deciding(
+    columns: Iterable[tuple[int, Column]], values: Array, classes: int, spelling: Spelling
+) -> list[int]:
+    """The places of the identifiers that decide the target, with the widest groups first.
+
+    `values` are the target's: the numbers of `classes` classes, or a quantity if there are none.
+    """
+    is_known, found = ~np.isnan(values), {}
+    for place, column in columns:
+        if not _is_identifier(column, spelling) or len(column.cells.unique()) == len(values):
+            continue
+        groups = np.unique(numbered(column, spelling)[is_known], return_inverse=True)[1]
+        count, repeats = groups.max() + 1, len(groups) - groups.max() - 1
+        # With hardly more values than classes, the column names the class, not an individual.
+        if count >= max(_FEWEST, 2 * classes) and repeats >= len(groups) / 20:
+            beyond_chance = max(0.5, 3 / np.sqrt(repeats))
+            if _agreement(groups, values[is_known], classes) >= beyond_chance:
+                found[place] = count
+    return sorted(found, key=found.__getitem__)
+
+
+def _is_identifier(column: Column, spelling: Spelling) -> bool:
+    if not len(text := cells.sample(column, spelling)):
+        return False
+    if re.search(_NAME, words(column.name)):
+        return bool(cells.matches(text, r"^-?\d*[.,]\d*[1-9]").mean() < 0.5)
+    return cells.matches(text, _FORM).mean() > 0.9 or personal.is_personal(column, spelling)
+
+
+def _agreement(groups: Array, values: Array, classes: int) -> float:
+    """The intraclass correlation: 1 if a group's rows have one target, 0 if they are unrelated."""
+
+    def variance(groups: Array) -> float:
+        sizes = np.bincount(groups)
+        if classes:  # Of the labels as one-hot vectors.
+            pairs, counts = np.unique(groups * classes + values.astype(int), return_counts=True)
+            squares = len(values) - (counts**2 / sizes[pairs // classes]).sum()
+        else:
+            squares = np.square(values - (np.bincount(groups, values) / sizes)[groups]).sum()
+        return float(squares / (len(values) - len(sizes)))
+
+    return 1 - variance(groups) / variance(np.zeros_like(groups))
+
+
+def split(
+    name: str, groups: Array, values: Array, classes: int, share: float, seed: int
+) -> tuple[Array, Array]:
+    """Rows to train on and rows to hold out, shuffled, with each group wholly in one of them.
+
+    Each class has `share` of its groups held out, and keeps at least one for training.
+    """
+    random = np.random.default_rng(seed % 2**64)
+    rows = random.permutation(np.flatnonzero(~np.isnan(values)))
+    labels = values[rows] if classes else np.zeros(len(rows))
+    _, firsts, groups = np.unique(groups[rows], return_index=True, return_inverse=True)
+    needed = groups[np.unique(labels, return_index=True)[1]]
+    order, is_held = random.permutation(len(firsts)), np.zeros(len(firsts), bool)
+    strata = labels[firsts[order]]
+    for label in np.unique(strata):
+        members = order[strata == label]
+        is_held[members[~np.isin(members, needed)][: max(round(share * len(members)), 1)]] = True
+    if not is_held.any():
+        raise InvalidArgumentError(
+            f"{quoted(name)} has too few groups to hold one out and still train on every class; "
+            "add rows of other groups, or name another column in --group."
+        )
+    return rows[~is_held[groups]], rows[is_held[groups]]

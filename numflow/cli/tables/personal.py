@@ -1,0 +1,63 @@
+"""Recognising personal identifiers, which a model must neither learn nor store by default."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from numflow._memory import Array
+from numflow.cli.tables import cells
+from numflow.cli.tables.cells import Spelling
+from numflow.cli.tables.table import Column, words
+
+_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_FORMS = {
+    "e-mail address": r"[^\s@]@[^\s@]+\.\pL{2}",
+    "international phone number": r"^\+[1-9](\d{8,14}|\d{0,2}[ (-]([ ()./-]*\d){7,13})$",
+    "North American phone number": r"^(1[ .-])?\(?\d{3}(\) ?|[ .-])\d{3}[ .-]\d{4}(\s*x\d+)?$",
+    "national phone number": r"^\(?0\d{2,4}\)?[ /-]\d{3,4}[ -]?\d{3,4}$|^0\d( \d\d){4}$",
+    "social security number": r"^\d{3}-\d\d-\d{4}$",
+    "IBAN": r"^[a-z]{2}\d\d ?[a-z\d]{4}( ?\d){7}( ?[a-z\d]){0,19}$",
+    "grouped card number": r"^\d{4}([ -]\d{4}){3}$",
+    "IPv4 address": rf"^{_BYTE}(\.{_BYTE}){{3}}$",
+    "IPv6 address": r"^[\da-f]{1,4}(:[\da-f]{1,4})*::[\da-f:]*$|^([\da-f]{1,4}:){7}[\da-f]{1,4}$",
+    "MAC address": r"^([\da-f]{2}[:-]){5}[\da-f]{2}$",
+}
+_ANY_FORM = "(?i)" + "|".join(_FORMS.values())
+_PEOPLE = "user|customer|client|patient|employee|student|member|contact|person"
+# Identifiers with no form of their own. The words of the column's name must end with the key, and
+# most cells must match the value, since a column named `phone` may also hold yes and no.
+_BY_NAME = {
+    r"((tele|cell ?)?phone|tel|mobile|fax|ssn|social security|passport|iban|credit card|"
+    r"(national|tax) id)( ?(number|num|no|nr))?|(card|account|licen[cs]e) ?(number|num|no|nr)": (
+        r"^\D*(\d[ ()/-]*){6,}\pL?(\.0)?$"
+    ),
+    rf"(first|last|full|given|family|middle|maiden|sur|{_PEOPLE}) ?name": r"\pL{2}",
+    r"address( line)?( ?1)?": r"\d.* \pL|\pL.* \d",
+}
+
+
+def have_personal_form(texts: Sequence[str]) -> Array:
+    """For each text, whether it is or contains an e-mail address, a phone number or the like."""
+    return cells.matches(pa.array(texts, pa.string()), _ANY_FORM)
+
+
+def is_personal(column: Column, spelling: Spelling) -> bool:
+    """Whether most of a column's cells identify people."""
+    if not len(text := cells.sample(column, spelling)):
+        return False
+    name = words(column.name)
+    forms = [form for key, form in _BY_NAME.items() if re.search(rf"\b({key})$", name)]
+    if cells.matches(text, "|".join([_ANY_FORM, *forms])).mean() > 0.5:
+        return True
+    is_card = cells.matches(text, r"^[2-6]\d{14,15}$").mean() > 0.5
+    return bool(is_card and np.mean([*map(_passes_luhn, text.unique().to_pylist())]) > 0.8)
+
+
+def _passes_luhn(text: str) -> bool:
+    """Whether the text ends with the check digit of a payment card's number."""
+    digits = [int(x) for x in reversed(text) if x.isdecimal()]
+    return (sum(digits[::2]) + sum(sum(divmod(2 * x, 10)) for x in digits[1::2])) % 10 == 0

@@ -1,0 +1,106 @@
+"""Deciding whether a target of whole numbers is a quantity or a set of labels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.cli.tables import cells, features
+from numflow.cli.tables.cells import FEW, Spelling
+from numflow.cli.tables.table import CHUNK_CELLS, Column, quoted, words
+from numflow.errors import InvalidArgumentError
+
+MAX_CLASSES = 1_000
+_FEWEST_STEPS = 5  # With fewer values an order cannot be told from chance, and classes lose little.
+_ROWS, _COLUMNS = 20_000, 200  # The most that are examined.
+_LABEL_NAME = r"\b(labels?|class(es)?|category|digit|species|cluster|type|kind|group|id|code)$"
+_COUNT_NAME = r"^(n|num|nb|(number|no) of) |\b(counts?|cnt|qty|quantity|amount|total|age|price)\b"
+
+
+def are_labels(
+    name: str, values: Array, others: Iterable[Column], spelling: Spelling, version: int
+) -> bool:
+    """Whether the target's `values` are classes. Raises if they could as well be a quantity.
+
+    `others` are the columns to learn from, which are read only if the name does not tell.
+    """
+    rows = np.flatnonzero(~np.isnan(values))
+    levels, counts = np.unique(values[rows], return_counts=True)
+    if len(levels) == 2:
+        return True
+    if (levels != levels.round()).any() or len(levels) > min(len(rows) // 2, MAX_CLASSES):
+        return False
+    if version == 1:
+        return len(levels) <= FEW
+    if re.search(_LABEL_NAME, words(name)):
+        return True
+    if re.search(_COUNT_NAME, words(name)):
+        return False
+    if len(levels) < _FEWEST_STEPS or (len(levels) <= FEW and levels[-1] >= cells.LONG):
+        return True
+    is_numbering = levels[0] in (0, 1) and np.ptp(levels) == len(levels) - 1
+    if len(levels) > FEW and not (is_numbering and counts.max() <= 3 * counts.min()):
+        return False
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[:_ROWS])
+    trend = _trend(np.searchsorted(levels, values[rows]), _signals(others, rows, spelling))
+    if len(levels) > FEW:
+        return trend is not None and trend < 0.2
+    is_count = _tapers(levels, counts)
+    if is_count if trend is None else trend > (0.45 if is_count else 0.7):
+        return False
+    if trend is not None and trend <= 0.45 and not is_count:
+        return True
+    raise InvalidArgumentError(
+        f"The target {quoted(name)} has {len(levels)} whole numbers from {levels[0]:.0f} to "
+        f"{levels[-1]:.0f}, which may be labels or a quantity; pass --task classification or "
+        "--task regression."
+    )
+
+
+def _tapers(levels: Array, counts: Array) -> bool:
+    """Whether the values' frequencies fall away from one peak, as those of a count do."""
+    rises = np.diff(counts) * np.where(np.arange(len(counts) - 1) < counts.argmax(), 1, -1)
+    has_one_peak = (rises > -3 * np.sqrt(counts[1:] + counts[:-1])).all()
+    end = min(counts[0], counts[-1])
+    falls = counts.max() > 4 * end + 3 * np.sqrt(counts.max())
+    return bool(np.ptp(levels) < 2 * len(levels) and has_one_peak and falls)
+
+
+def _signals(columns: Iterable[Column], rows: Array, spelling: Spelling) -> Iterator[Array]:
+    """Each column at `rows`, as a matrix of numbers. Categories become one column each."""
+    for _, whole in zip(range(_COLUMNS), columns, strict=False):
+        if isinstance(whole.cells, np.ndarray):
+            flat = whole.cells.reshape(len(whole.rows), -1)
+            yield flat[:, :: 1 + flat.shape[1] * len(rows) // (2 * CHUNK_CELLS)][rows]
+        elif (values := cells.readable_numbers(whole, spelling)) is not None:
+            if not features.is_identifier(whole.name, values):  # The file may be sorted by class.
+                yield values[rows, None]
+        else:
+            codes = cells.texts(whole.take(rows))[1]
+            yield codes[:, None] == np.argsort(-np.bincount(codes), kind="stable")[:FEW]
+
+
+def _trend(ranks: Array, signals: Iterable[Array]) -> float | None:
+    """The share of the signals' variance between target values that a straight line explains.
+
+    It is near 1 if the signals follow the values' order, and near 1 / (number of values - 1) for
+    labels. It is `None` if no signal depends on the target beyond chance.
+    """
+    members = [np.flatnonzero(ranks == rank) for rank in np.unique(ranks)]
+    line, freedom = (ranks - ranks.mean()) / (ranks.std() or 1), len(members) - 1
+    explained = between = 0.0
+    for signal in signals:
+        x = np.nan_to_num(signal.astype(float), posinf=0, neginf=0).clip(-1e100, 1e100)
+        x -= x.mean(0)
+        x /= np.maximum(x.std(0), 1e-100)
+        # By chance, both are chi-squared: with one degree of freedom, and with `freedom`.
+        linear = np.square(line @ x) / len(x)
+        spread = np.sum([len(part) * np.square(x[part].mean(0)) for part in members], 0)
+        is_real = (linear > 20) | (spread > freedom + 10 + 6 * np.sqrt(2 * freedom))
+        is_real &= np.abs(x).max(0) < np.sqrt(len(x) / 5)  # Else a few rows account for it.
+        explained += linear[is_real].sum()
+        between += np.maximum(spread - freedom + 1, linear)[is_real].sum()
+    return explained / between if between else None
