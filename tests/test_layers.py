@@ -82,7 +82,8 @@ def test_an_op_that_would_ignore_a_switch_is_refused(job, what, trainable):
     switched.trainable = not trainable
     assert job.moved(train) == [not trainable, True]
     switched.trainable = trainable
-    assert job.moved(second := job.optimizer.minimize(job.loss)) == [trainable, True]
+    second = job.optimizer.minimize(job.loss)
+    assert job.moved(second) == [trainable, True]
     switched.trainable = not trainable
     with pytest.raises(FailedPreconditionError, match="minimize again"):
         job.session.run(second)

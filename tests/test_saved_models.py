@@ -1,5 +1,7 @@
 """`nf.save` and `nf.load`. slow/test_saved_layers.py runs each kind of layer."""
 
+import copy
+import pickle
 import sys
 import types
 
@@ -12,8 +14,14 @@ from op_cases import CASES, Case
 from support import ROOT, assert_identical, classifier, evaluate, examples, run_python
 
 import numflow as nf
-from numflow import discovery
-from numflow.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from numflow import discovery, nn
+from numflow.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NonFiniteError,
+    NotFoundError,
+)
 from numflow.graph.op import REGISTRY, Kind
 from numflow.proto.graph_pb2 import GraphDef
 from numflow.runtime import checkpoint_file
@@ -184,3 +192,119 @@ def test_export_says_which_extra_it_needs(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(FailedPreconditionError, match=r"numflow-engine\[onnx\]"):
         nf.export_onnx(path, path.with_suffix(".onnx"))
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_loaded_model_pickles_and_copies(path, clone):
+    saved(path, lambda x: x + nf.random.normal(()), preprocessing=[1])
+    with nf.load(path, threads=1) as model:
+        path.unlink()
+        model(x=[0])
+        other = clone(model)
+        expected = model(x=[1])["y"]
+    assert (other(x=[1])["y"], other.preprocessing) == (expected, [1])
+
+
+def test_a_pickle_is_checked_as_a_file_is_and_brings_its_custom_ops(path):
+    saved(path, halved)
+    whole = pickle.dumps(nf.load(path, ops=[halved]))
+    assert pickle.loads(whole)(x=[3])["y"] == 1.5
+    with pytest.raises(DataLossError, match="not a sound model"):
+        pickle.loads(whole.replace(b"\x0bplaceholder", b"\x0bplaceho1der"))
+
+
+@nf.custom_op
+def halved(x):
+    return x / 2
+
+
+DATA = np.random.default_rng(0).standard_normal((3, 4), np.float32)
+USES_OF_DATA = {
+    "statistics": lambda x: (x - nf.mean(DATA, 0)) / nf.std(DATA, 0),
+    "larger_statistic": lambda x: x @ (nf.transpose(DATA) @ DATA),
+    "through_weights": lambda x: x + nf.mean(nn.Dense(4)(DATA), 0),
+    "scan": lambda x: x + nf.scan(lambda c, row: (c + row, None), nf.zeros(4), DATA)[0],
+    "in_a_scan": lambda x: nf.scan(lambda c, row: (c, row - nf.mean(DATA, 0)), None, x)[1],
+    "one_row": lambda x: x + nf.constant(DATA)[1],
+    "shape": lambda x: nf.ones_like(x @ nf.transpose(DATA)),
+    "check": lambda x: nf.after(nf.check(nf.isfinite(DATA), "NaN"), x),
+    "custom_gradient": lambda x: nf.custom_gradient(
+        lambda x, data: (x - nf.mean(data, 0), lambda dy: (dy, None))
+    )(x, DATA),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_DATA)
+def test_data_that_only_constants_come_from_is_not_stored(path, use):
+    value = np.ones((2, 4), "float32")
+    expected = saved(path, USES_OF_DATA[use], shape=(None, 4), value=value)
+    assert_identical(nf.load(path)(x=value).values(), expected.values())
+    assert not any(number.tobytes() in path.read_bytes() for number in DATA[0])
+    assert all(array.shape != DATA.shape for array in checkpoint_file.read(path).arrays.values())
+
+
+def test_folding_keeps_the_weights_and_makes_nothing_large(graph, path):
+    x, layer, line = nf.placeholder("float32", []), nn.Dense(4), nf.constant(np.ones(300, "f"))
+    spread = nf.broadcast_to(nf.mean(DATA), (300, 300)) + line[:, None] @ line[None] + nf.ones(300)
+    with nf.Session(graph) as session:
+        nf.save(path, session, {"x": x}, {"y": x * spread, "z": nf.mean(layer(DATA), 0)})
+        weights = session.get(layer.variables)
+    assert path.stat().st_size < 10_000
+    with nf.Session(graph, seed=1) as session:
+        session.restore(path)
+        assert_identical(session.get(layer.variables), weights)
+    with pytest.raises(InvalidArgumentError, match="failed: negative"):
+        saved(path, lambda x: nf.after(nf.check(nf.constant(DATA) > 0, "negative"), x))
+
+
+class Noise(nn.Layer):
+    def call(self, x, training):
+        return x + nf.random.normal(nf.shape(x)) if training else x
+
+
+@pytest.mark.parametrize(
+    ("make", "effect"),
+    [
+        (lambda: nn.Dropout(0.5), "'sequential/dropout' .* random numbers"),
+        (Noise, "random numbers"),
+        (nn.BatchNorm, "rest of its batch"),
+    ],
+)
+def test_an_output_built_for_training_is_saved_only_on_request(graph, path, make, effect):
+    x, model = nf.placeholder("float32", [None, 4]), nn.Sequential(make())
+    y = model(x, training=True)
+    with nf.Session(graph) as session:
+        for output in y, nf.gradients(y * y, x)[0]:
+            with pytest.raises(InvalidArgumentError, match=f"{effect}.*training=False.*allow_tr"):
+                nf.save(path, session, {"x": x}, {"y": output})
+        assert not path.exists()
+        nf.save(path, session, {"x": x}, {"y": model(x, training=False)})
+        nf.save(path, session, {"y": y}, {"z": nn.Sequential(nn.Dense(2))(y, training=True)})
+        nf.save(path, session, {"x": x}, {"y": y}, allow_training=True)
+        assert_identical([nf.load(path)(x=DATA)["y"]], [session.run(y, {x: DATA})])
+
+
+def test_training_as_a_tensor_is_refused_only_if_it_is_true_for_good(graph, path):
+    x, flag = nf.placeholder("float32", [None]), nf.Variable(True)
+    y = nn.Dropout(0.5)(x, training=flag)
+    with nf.Session(graph) as session:
+        with pytest.raises(InvalidArgumentError, match="training=True"):
+            nf.save(path, session, {"x": x}, {"y": y})
+        nf.save(path, session, {"x": x, "training": flag}, {"y": y})
+        session.set({flag: False})
+        nf.save(path, session, {"x": x}, {"y": y})
+    assert nf.load(path)(x=[1, 2])["y"].tolist() == [1, 2]
+
+
+def test_diverged_weights_leave_the_earlier_model_and_its_mode_is_kept(graph, path):
+    x, w, mask = nf.placeholder("float32", []), nf.Variable(1.0, "w"), nf.Variable(-np.inf)
+    outputs, train = {"y": x * w, "z": mask}, nf.optimizers.SGD(1.0).minimize(x * w)
+    path.touch(0o600)
+    with nf.Session(graph) as session:
+        nf.save(path, session, {"x": x}, outputs)
+        session.run(train, {x: np.nan})
+        with pytest.raises(NonFiniteError, match="'w' holds NaN"):
+            nf.save(path, session, {"x": x}, outputs)
+    assert (nf.load(path)(x=2)["y"], path.stat().st_mode & 0o777) == (2, 0o600)

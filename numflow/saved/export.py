@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import json
 import os
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from numflow import _files
 from numflow.errors import FailedPreconditionError
-from numflow.runtime.checkpoint_file import as_path, explaining, is_model
+from numflow.runtime.checkpoint_file import as_path, is_model
 from numflow.saved.model import SavedModel, read
+
+
+def _is_safetensors(file: Path) -> bool:
+    try:
+        with safe_open(file, "numpy"):
+            return True
+    except SafetensorError:
+        return False
 
 
 def export_onnx(model: SavedModel | str | os.PathLike[str], file: str | os.PathLike[str]) -> None:
@@ -25,7 +36,7 @@ def export_onnx(model: SavedModel | str | os.PathLike[str], file: str | os.PathL
     from numflow.saved import onnx_graph, onnx_ops
 
     target = as_path(file)
-    decoded = model._decoded if isinstance(model, SavedModel) else read(model)
+    decoded = model._decoded if isinstance(model, SavedModel) else read(model).decode()
     result = helper.make_model(
         onnx_graph.Builder(decoded, onnx_ops.RULES).graph(),
         producer_name="numflow",
@@ -34,8 +45,9 @@ def export_onnx(model: SavedModel | str | os.PathLike[str], file: str | os.PathL
     )
     if decoded.preprocessing is not None:
         helper.set_model_props(result, {"preprocessing": json.dumps(decoded.preprocessing)})
-    with explaining(f"write {target}"):
-        if target.is_file() and is_model(target):
-            raise FailedPreconditionError(f"Will not replace the saved model {target} with ONNX.")
+    with _files.explaining(f"write {target}"):
+        if target.is_file() and _is_safetensors(target):
+            what = "the saved model" if is_model(target) else "the checkpoint or weights file"
+            raise FailedPreconditionError(f"Will not replace {what} {target} with ONNX.")
         target.resolve().parent.mkdir(parents=True, exist_ok=True)
         _files.write(target, result.SerializeToString())

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from numflow._files import explaining
 from numflow._memory import Array
 from numflow.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from numflow.graph.dtypes import DType
@@ -13,8 +14,9 @@ from numflow.graph.node import explain
 from numflow.graph.shapes import Shape, as_tuple
 from numflow.graph.tensor import Tensor
 from numflow.ops.custom import CustomOp
+from numflow.ops.state import Slot
 from numflow.runtime import checkpoint_file, requests
-from numflow.runtime.checkpoint_file import MODEL, as_path, explaining
+from numflow.runtime.checkpoint_file import MODEL, as_path
 from numflow.runtime.checkpoints import listing
 from numflow.runtime.session import Session
 
@@ -25,20 +27,54 @@ Ops = Sequence[Callable[..., Tensor]] | Mapping[str, Callable[..., Tensor]]
 
 
 class Spec(NamedTuple):
+    """The dtype and shape of a model's input or output."""
+
     dtype: DType
     shape: Shape
+
+
+class Stored(NamedTuple):
+    """A model as its file holds it, with the file's name for messages and the ops handed over."""
+
+    source: str
+    arrays: Mapping[str, Array]
+    notes: Mapping[str, Any]
+    ops: Mapping[str, Any]
+
+    def decode(self) -> Decoded:
+        from numflow.saved import reading
+
+        return reading.decode(*self)
 
 
 class SavedModel:
     """What `nf.load` returns. Call it with an array for each input, by name, for a dict of outputs.
 
+    It can be pickled and copied. The copy has a session of its own, and does not need the file.
+
     Attributes:
         preprocessing: The JSON value that was saved with it. The model does not apply it.
     """
 
-    def __init__(self, _decoded: Decoded, _session: Session) -> None:
-        self._decoded, self._session = _decoded, _session
-        self.preprocessing = _decoded.preprocessing
+    def __init__(self, _stored: Stored, _device: str, _threads: int | None) -> None:
+        self._arguments, self._decoded = (_stored, _device, _threads), _stored.decode()
+        self._session = Session(self._decoded.graph, device=_device, threads=_threads)
+        self.preprocessing = self._decoded.preprocessing
+
+    def __reduce__(self) -> Any:
+        """The copy is checked as a file is, and its random ops go on from where these are."""
+        counters = [self._session.get(counter) for counter in self._counters()]
+        stored, *settings = self._arguments
+        arguments = stored._replace(source="The pickled model"), *settings
+        return SavedModel, arguments, (self.preprocessing, counters)
+
+    def __setstate__(self, state: Any) -> None:
+        self.preprocessing, counters = state
+        self._session.set(dict(zip(self._counters(), counters, strict=True)))
+
+    def _counters(self) -> list[Tensor]:
+        graph = self._decoded.graph
+        return [x for x in graph._state if isinstance(x, Slot) and x is not graph._seed_slot]
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -94,15 +130,18 @@ def save(
     outputs: Mapping[str, Tensor | str],
     *,
     preprocessing: Any = None,
+    allow_training: bool = False,
 ) -> None:
     """Writes a file from which `nf.load` computes `outputs`, with the session's present weights.
 
-    It replaces an earlier model at `path` once the new one is whole, and nothing else.
+    It replaces an earlier model at `path` once the new one is whole, and nothing else. What is
+    computed from constant arrays alone, such as a mean of the training data, is stored as a value.
 
     Args:
         inputs: By name, the tensors that a call gives: placeholders, a dataset's, or any others.
         outputs: By name, the tensors that a call returns.
         preprocessing: Any JSON value, to be kept with the model. Arrays in it become lists.
+        allow_training: Saves outputs that keep the dropout or batch statistics of `training=True`.
     """
     from numflow.saved import reading, writing
 
@@ -114,7 +153,7 @@ def save(
         raise InvalidArgumentError("A model needs at least one output.")
     if len(set(fed.values())) < len(fed):
         raise InvalidArgumentError("inputs holds one tensor under two names.")
-    arrays, notes, ops = writing.encode(session, fed, fetched, preprocessing)
+    arrays, notes, ops = writing.encode(session, fed, fetched, preprocessing, allow_training)
     try:  # Now is the time to hear that it is past a limit.
         reading.decode("it", arrays, notes, ops)
     except DataLossError as error:
@@ -127,9 +166,8 @@ def save(
     checkpoint_file.write(file, arrays, notes)
 
 
-def read(path: str | os.PathLike[str], ops: Ops = ()) -> Decoded:
-    from numflow.saved import reading
-
+def read(path: str | os.PathLike[str], ops: Ops = ()) -> Stored:
+    """The contents of a model's file, with its checksum verified."""
     given: list[Any] = list(ops.values() if isinstance(ops, Mapping) else as_tuple(ops))
     if not all(isinstance(op, CustomOp) for op in given):
         raise InvalidArgumentError(f"ops must be results of nf.custom_op, not {ops!r}.")
@@ -140,7 +178,7 @@ def read(path: str | os.PathLike[str], ops: Ops = ()) -> Decoded:
             "with nf.save."
         )
     named = ops if isinstance(ops, Mapping) else {op._name: op for op in given}
-    return reading.decode(str(file), arrays, notes, named)
+    return Stored(str(file), arrays, notes, dict(named))
 
 
 def load(
@@ -152,5 +190,4 @@ def load(
         device, threads: As for a `Session`.
         ops: The custom ops that it uses, in a list or by name. Those of plugins are found unasked.
     """
-    decoded = read(path, ops)
-    return SavedModel(decoded, Session(decoded.graph, device=device, threads=threads))
+    return SavedModel(read(path, ops), device, threads)

@@ -18,11 +18,14 @@ from numflow.graph.graph import Graph, Names
 from numflow.graph.node import Node, ancestors, explain
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources, state
+from numflow.ops import sources, state, views
 from numflow.ops.custom import CustomOp
 from numflow.proto.graph_pb2 import GraphDef
+from numflow.runtime import divergence
 from numflow.runtime.checkpoint_file import MODEL
+from numflow.runtime.engine import Engine
 from numflow.runtime.session import Session
+from numflow.saved import folding
 from numflow.saved.reading import CUSTOM, GRAPH, PREPROCESSING, VERSION
 from numflow.saved.signatures import SIGNATURES
 from numflow.tracing.graphs import Naming, describe, printable
@@ -53,6 +56,31 @@ def _needed(graph: Graph, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -
     return pruned
 
 
+def _refuse_training(engine: Engine, pruned: Pruned) -> None:
+    """Raises if a layer in training mode makes the outputs random, or mixes a batch's rows."""
+    fixed, running = folding.fixed_nodes(pruned), set(pruned.running)
+    for node in pruned.running:
+        if node.op is state.DRAW:
+            effect = "draws random numbers, as dropout does"
+        elif node.op.kind is Kind.REDUCE and 0 in node.attrs["axes"] and node not in fixed:
+            effect = "makes the result for a row depend on the rest of its batch"
+        else:
+            continue
+        for indices, path, training in engine.graph._training_calls:
+            if node.index not in indices:
+                continue
+            if isinstance(training, Tensor) and (  # An input leaves the choice to each call.
+                training not in running & fixed
+                or not engine.run(Request(engine.graph, (training,), dry=True), ())[0].any()
+            ):
+                continue
+            raise InvalidArgumentError(
+                f"Cannot save the model: the layer {path!r} was called with training=True, and "
+                f"{effect}. Call the model again with training=False and save that result, or "
+                f"pass allow_training=True if this is meant.\n  built at {node.origin}"
+            )
+
+
 def _custom(node: Node) -> CustomOp | None:
     owner = getattr(node.op.grad, "__self__", None)
     return owner if isinstance(owner, CustomOp) else None
@@ -65,8 +93,21 @@ def _as_json(value: Any) -> bytes:
     return json.dumps(_nest.map_leaves(plain, value), allow_nan=False).encode()
 
 
+def _values(engine: Engine, variables: list[Tensor], plan: folding.Folding) -> dict[Node, Array]:
+    """The values of the variables and of the folded tensors, all from one moment."""
+    values = {variable.name: engine.device.read(variable.name) for variable in variables}
+    divergence.require_finite(engine, variables, "save the model", values)
+    request = Request(engine.graph, tuple(plan.folded), tuple(plan.settled), dry=True)
+    results = engine.run(request, ()) if plan.folded or plan.settled else []
+    return dict(zip([*variables, *plan.folded], [*values.values(), *results], strict=True))
+
+
 def encode(
-    session: Session, inputs: dict[str, Tensor], outputs: dict[str, Tensor], preprocessing: Any
+    session: Session,
+    inputs: dict[str, Tensor],
+    outputs: dict[str, Tensor],
+    preprocessing: Any,
+    allow_training: bool = False,
 ) -> tuple[dict[str, Array], dict[str, Any], dict[str, CustomOp]]:
     """The file's arrays and notes, and the custom ops that it names."""
     try:
@@ -74,34 +115,69 @@ def encode(
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"preprocessing must be a JSON value: {error}") from None
     pruned = _needed(session.graph, inputs.values(), outputs.values())
-    computed = {node for node in pruned.nodes if node not in pruned.fed}
+    plan = folding.fold(pruned)
+    # Variables that only folded tensors read are stored too, for `session.restore`.
+    variables = [
+        x
+        for x in pruned.nodes
+        if isinstance(x, Tensor) and x.op is state.VARIABLE and x not in pruned.fed
+    ]
+    with (engine := session._engine).lock:
+        engine.catch_up(variables)
+        if not allow_training:
+            _refuse_training(engine, pruned)
+        values = _values(engine, variables, plan)
+    settled = set(plan.settled)
+
+    def controls(node: Node) -> list[Node]:
+        return [x for x in node.controls if x not in settled]
+
     # An input that lends only a static shape is not needed. It is stored as a placeholder.
     nodes = ancestors(
-        [*pruned.nodes, *inputs.values()], lambda node: node.inputs if node in computed else ()
+        [*outputs.values(), *inputs.values(), *variables],
+        lambda node: (*node.inputs, *controls(node)) if node in plan.kept else (),
     )
-    variables = [node for node in nodes if node in computed and node.op is state.VARIABLE]
-    values = dict(zip(variables, session.get(variables), strict=True))
     result, name, keys, ops = GraphDef(), Naming(session.graph), Names(), dict[str, CustomOp]()
     keys.claim(GRAPH), keys.claim(PREPROCESSING)
-    for node in nodes:
-        own = result.node.add(name=name(node), op=sources.PLACEHOLDER.name)
-        line = printable(f"{os.path.basename(node.origin.file)}:{node.origin.line}")
-        describe(own, [(node.dtype, node.shape)] if isinstance(node, Tensor) else [], line)
-        if node not in computed:
-            continue
-        own.op, attrs = node.op.name, dict(node.attrs)
-        own.input.extend([*map(name, node.inputs), *(f"^{name(x)}" for x in node.controls)])
-        if node in values or node.op is sources.CONSTANT:
-            key = keys.claim(node.name if node in values else f"numflow/constants/{len(arrays)}")
-            arrays[key] = np.asarray(values[node] if node in values else attrs["value"], order="C")
-            attrs = {"array": key}
-        elif custom := _custom(node):
-            if ops.setdefault(custom._name, custom) is not custom:
-                complaint = f"is one of two custom ops named {custom._name!r}; give each a name="
-                raise InvalidArgumentError(f"Cannot save the model: {explain(node, complaint)}")
-            own.op, attrs = CUSTOM, {"name": custom._name}
+
+    def add_array(array: Any, key: str | None = None) -> dict[str, Any]:
+        key = keys.claim(key or f"numflow/constants/{len(arrays)}")
+        arrays[key] = np.asarray(array, order="C")
+        return {"array": key}
+
+    def add_node(
+        label: str, like: Node, op: str, attrs: dict[str, Any], xs: Iterable[str] = ()
+    ) -> None:
+        own = result.node.add(name=label, op=op, input=xs)
+        line = printable(f"{os.path.basename(like.origin.file)}:{like.origin.line}")
+        shape = arrays[attrs["array"]].shape if "array" in attrs else getattr(like, "shape", ())
+        describe(own, [(like.dtype, shape)] if isinstance(like, Tensor) else [], line)
         for key in attrs.keys() - {"dtype"}:  # That of a cast is the node's own.
             own.attr[key].s = _as_json(attrs[key])
+
+    for node in nodes:
+        op, attrs, xs = node.op.name, dict(node.attrs), list[str]()
+        if node in values:
+            is_variable = node.op is state.VARIABLE
+            op = op if is_variable else sources.CONSTANT.name
+            attrs = add_array(values[node], node.name if is_variable else None)
+        elif isinstance(node, Tensor) and node in plan.blank:
+            op, attrs, xs = views.BROADCAST_TO.name, {"shape": node.shape}, [name.claim("zero")]
+            add_node(xs[0], node, sources.CONSTANT.name, add_array(np.zeros((), node.dtype)))
+        elif node not in plan.kept:
+            op, attrs = sources.PLACEHOLDER.name, {}
+        elif node.op is sources.CONSTANT:
+            attrs = add_array(attrs["value"])
+        else:
+            xs = [*map(name, node.inputs), *(f"^{name(x)}" for x in controls(node))]
+            if custom := _custom(node):
+                if ops.setdefault(custom._name, custom) is not custom:
+                    complaint = (
+                        f"is one of two custom ops named {custom._name!r}; give each a name="
+                    )
+                    raise InvalidArgumentError(f"Cannot save the model: {explain(node, complaint)}")
+                op, attrs = CUSTOM, {"name": custom._name}
+        add_node(name(node), node, op, attrs, xs)
     arrays[GRAPH] = np.frombuffer(result.SerializeToString(deterministic=True), np.uint8)
     notes: dict[str, Any] = {MODEL: VERSION}
     for role, tensors in ("inputs", inputs), ("outputs", outputs):
