@@ -104,10 +104,16 @@ class Tensor(Node):
         return (self[row] for row in range(self.shape[0]))
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(f"{self!r} has no truth value until it is run; to choose, use nf.where.")
+        raise TypeError(
+            f"{self!r} has no truth value until it is run. To choose, use nf.where; to "
+            "combine conditions, use &, | and ~."
+        )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        raise TypeError(f"{self!r} has no value until it is run; fetch it with session.run.")
+        raise TypeError(
+            f"{self!r} has no value until it is run. To compute with it, use numflow's "
+            "functions, such as nf.mean; to see it, fetch it with session.run."
+        )
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {type_of(self)}>"

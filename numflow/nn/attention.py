@@ -28,7 +28,10 @@ def _shares(query: Tensor, key: Tensor, masks: list[Tensor], causal: bool) -> Te
     for mask in masks:
         with checking("attention", None, scores, mask):
             if mask.dtype.kind not in "bf":
-                raise Mismatch("a mask holds booleans, or floats to add; try `mask != 0`")
+                raise Mismatch(
+                    "a mask holds booleans, or floats to add; use `mask != 0` if 1 allows a key, "
+                    "or `mask.astype('float32')` if it is to be added to the scores"
+                )
             if mask.ndim > scores.ndim or any(
                 shapes.is_unit(size) and not shapes.is_unit(other)
                 for size, other in zip(scores.shape[::-1], mask.shape[::-1], strict=False)

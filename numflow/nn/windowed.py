@@ -74,7 +74,7 @@ class Windowed(Layer):
             if length is None and window.stride > 1 and window.span > 1:
                 raise self._refusal(
                     f"cannot pad {type_of(x)} to 'same' with a stride, because the padding depends "
-                    "on a run-time size; give it as numbers"
+                    "on a run-time size; give the padding as numbers, such as padding=1"
                 )
             total = max(window.span - 1 - ((length or 1) - 1) % window.stride, 0)
             widths.append((total // 2, total - total // 2))
