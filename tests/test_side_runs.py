@@ -376,3 +376,19 @@ def test_a_version_1_checkpoint_resumes_training_and_the_data_of_its_metric():
         session.loop([it.x, it.streamed], 5)
         session.loop(it.train, 4)
         assert session.run([it.total, it.mean.value]) == [14916, 26 / 14]
+
+
+def test_a_cycle_that_does_not_train_leaves_the_place_in_a_restored_cycle(graph, tmp_path):
+    trace = nf.Variable(0)
+    first, second = (trace.assign(trace * 10 + digit) for digit in (1, 2))
+    stopper = Calls(lambda session: session.request_stop())
+    with nf.MonitoredSession(graph, [stopper]) as session:
+        session.loop(nf.cycle(first, second))
+        stopper.function = lambda session: None
+        session.loop(nf.cycle(trace + 1, trace + 2), 2)
+        session.save(tmp_path / "middle")
+    with nf.Session(graph) as session:
+        session.restore(tmp_path / "middle")
+        session.loop(nf.cycle(trace + 1, trace + 2), 2)
+        session.loop(nf.cycle(first, second), 2)
+        assert session.get(trace) == 121

@@ -64,6 +64,7 @@ class Loop:
         # evaluation comes after the stop, and may still keep its totals in variables.
         trains = self.advance != 0 if in_hook else any(survey.trains for survey in surveys)
         self._stops_ignored = 0 if trains else engine.stop_requests
+        self._keeps_place = trains and len(self.requests) > 1  # In its cycle, for checkpoints.
         self.position = self.done = 0
         self._resume_cycle()
         self._gave_way = time.monotonic()
@@ -80,8 +81,9 @@ class Loop:
         self.done += runs if self.advance == 0 else updates
         if len(self.requests) > 1:
             self.position = (self.position + runs) % len(self.requests)
-            goes_on = self.done < self.limit
-            self.engine.cycle = (len(self.requests), self.position) if goes_on else None
+            if self._keeps_place:
+                goes_on = self.done < self.limit
+                self.engine.cycle = (len(self.requests), self.position) if goes_on else None
 
     def go_back(self, steps: int) -> None:
         """The session has gone back to a checkpoint, and `steps` are to be made again."""
@@ -91,7 +93,7 @@ class Loop:
         self._resume_cycle()
 
     def _resume_cycle(self) -> None:
-        if len(self.requests) > 1 and self.engine.cycle_to_resume:
+        if self._keeps_place and self.engine.cycle_to_resume:
             (length, position), self.engine.cycle_to_resume = self.engine.cycle_to_resume, None
             self.position = position if length == len(self.requests) else 0
 
