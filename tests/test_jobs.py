@@ -14,6 +14,7 @@ from support import ROOT, assert_identical, classifier
 import numflow as nf
 from numflow.errors import FailedPreconditionError, NotFoundError
 from numflow.hooks import CheckpointSaver, StepHookTrigger, StopAtStep
+from numflow.runtime import training_data
 
 ROWS = np.arange(20, dtype=np.float32)
 
@@ -82,12 +83,13 @@ def test_a_folder_of_other_data_or_another_seed_is_refused_and_the_advice_works(
     old, job = tmp_path / "old", make()
     total = np.sum(batches(old, summing(), 3))
     before = contents(old)
-    with pytest.raises(FailedPreconditionError, match=f"(?s){cause}.*variables=graph.variables"):
+    with pytest.raises(FailedPreconditionError, match=f"(?s){cause}.*variables=model.variables"):
         opened(old, job)
     assert contents(old) == before
     with opened(tmp_path / "new", job) as session:
-        session.restore(old, variables=job.graph.variables)
-        assert session.get([job.total, "global_step"]) == [total, 3]
+        session.restore(old, variables=[job.total])
+        assert session.get([job.total, "global_step"]) == [total, 0]
+        session.loop(job.train, 3)
     assert fit(tmp_path / "new", job, 5)[0] == 2
 
 
@@ -179,6 +181,14 @@ def test_a_shifted_epoch_drops_its_remainder_and_a_rewind_undoes_the_shift(tmp_p
         assert [session.run(job.x, targets=job.train)[0] for _ in range(3)] == [10, 0, 8]
         session.rewind(job.data)
         assert [session.run(job.x, targets=job.train)[0] for _ in range(2)] == [0, 8]
+
+
+def test_a_team_of_another_size_goes_on_from_as_far_into_the_epoch():
+    old = training_data.Source("rows", True, "", "", shard=(0, 2), batch=2, steps=10)
+    state = {"counter": 16, "shift": 0, "shifted_epoch": 0}  # 24 of 40 rows into the second epoch.
+    arrays = {training_data.slot_name("rows", role): np.array(x) for role, x in state.items()}
+    moved = training_data.position(old, old._replace(shard=(0, 4), steps=5), arrays, rows=10)
+    assert moved["numflow/counters/rows"] == 5 + 3
 
 
 def towers(*widths):

@@ -97,11 +97,14 @@ def save(engine: Engine, path: Path) -> None:
     """Writes a checkpoint, unless that would replace something which it cannot stand in for."""
     arrays, notes = gather(engine)
     divergence.require_finite(engine, engine.graph._state, f"save {path}", arrays)
-    kind, stored, _ = checkpoint_file.header(path) if os.access(path, os.R_OK) else (None, {}, None)
-    own = job.identity_of(engine).id
-    if kind in (Kind.MODEL, Kind.WEIGHTS) or stored.get(SAVER, own) != own:
-        what = kind.value if kind and kind is not Kind.CHECKPOINT else "another job's checkpoint"
-        raise FailedPreconditionError(f"Will not replace {path}: it is {what}. Use another path.")
+    if os.access(path, os.R_OK):
+        kind, stored, _ = checkpoint_file.header(path)
+        is_others = SAVER in stored and stored[SAVER] != job.identity_of(engine).id
+        if is_others or kind in (Kind.MODEL, Kind.WEIGHTS):
+            what = "another job's checkpoint" if is_others else kind.value
+            raise FailedPreconditionError(
+                f"Will not replace {path}: it is {what}. Use another path."
+            )
     checkpoint_file.write(path, arrays, notes, inputs=training_data.mapped_files(engine.graph))
 
 
@@ -178,7 +181,7 @@ def restore(
     missing = [variable for variable in wanted if variable.name not in sources]
     taken = {sources[variable.name] for variable in wanted if variable.name in sources}
     unused = [x for x in arrays if x not in taken and not (notes and x.startswith(_OWN))]
-    way_on = resuming.way_on(path, "strict=False") if same_job else ""
+    way_on = resuming.way_on(path, strict=False) if same_job else ""
     if strict and (needed := [variable.name for variable in missing if variable not in optional]):
         near = difflib.get_close_matches(needed[0], unused, 1, cutoff=0)
         hint = f" Of its {len(unused)} unused names, the nearest is {near[0]!r}." if near else ""
@@ -212,7 +215,7 @@ def require_same_job(engine: Engine, path: Path, contents: Contents) -> None:
     resuming.adapt(engine, path, arrays, notes, same_job=True)
     stored = {name: arrays[name].shape for name in notes["weights"]}
     if stored != {variable.name: variable.shape for variable in weights(graph)}:
-        way_on = resuming.way_on(path, "strict=False")
+        way_on = resuming.way_on(path, strict=False)
         raise FailedPreconditionError(f"{path} is of another model.{way_on}")
 
 

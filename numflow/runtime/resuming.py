@@ -20,11 +20,12 @@ def trained_counters(graph: Graph) -> set[str]:
     return {draw.inputs[0].name for draw in graph._trained_draws}
 
 
-def way_on(path: Path, argument: str) -> str:
+def way_on(path: Path, *, strict: bool = True) -> str:
     """The advice for a saver whose folder belongs to another job."""
+    arguments = f"{str(path.parent)!r}, variables=model.variables" + ", strict=False" * (not strict)
     return (
-        "\n  To start afresh, give the saver another folder. To go on from these weights, do that "
-        f"and call session.restore({str(path.parent)!r}, {argument}) while the step is 0."
+        "\n  To start afresh, give the saver another folder. To start from these weights, do that "
+        f"and call session.restore({arguments}) while the step is 0."
     )
 
 
@@ -37,7 +38,8 @@ def adapt(
     data is not the checkpoint's, then only variables and accumulators carry over.
     """
     graph, identity = engine.graph, job.identity_of(engine)
-    then, now = [Source(**x) for x in notes["data"]], identity.sources()
+    then = [Source(**x | {"shard": tuple(x["shard"])}) for x in notes["data"]]
+    now = identity.sources()
     parts, seed = notes["parts"], graph._seed_slot.name
     # A team of another size cuts the same data into other shards.
     has_workers = _RESOURCES + _WORKERS in parts or _WORKERS in graph._resources
@@ -48,8 +50,7 @@ def adapt(
         difference = f"the seed {stored_seed}, not {identity.given_seed}"
     if same_job and difference:
         raise FailedPreconditionError(
-            f"{path} is of another job: it was trained with {difference}."
-            + way_on(path, "variables=graph.variables")
+            f"{path} is of another job: it was trained with {difference}." + way_on(path)
         )
     paths = {x.path for x in (*then, *now) if x.path is not None}
     counters, streams = {slot_name(x) for x in paths}, {_RESOURCES + x for x in paths}
@@ -62,8 +63,9 @@ def adapt(
     rows = {draw.attrs["path"]: len(data._rows) for data, (draw, _) in graph._readers.items()}
     for old, new in pairs:
         if old.path is not None and new.path is not None:
-            _require_workers_can_follow(graph, path, old, new)
             positions |= training_data.position(old, new, arrays, rows[new.path])
+            if _WORKERS in graph._resources and new.trains:
+                _require_workers_can_follow(path, old, new, positions)
             if _RESOURCES + old.path in parts:
                 kept[_RESOURCES + new.path] = parts[_RESOURCES + old.path]
     # A random op that only evaluates must not get the counter of one that trained under its name.
@@ -86,12 +88,14 @@ def _other_data(
     return f"other data than that of {added[0].path!r}" if added and added[0].path else "other data"
 
 
-def _require_workers_can_follow(graph: Graph, path: Path, old: Source, new: Source) -> None:
+def _require_workers_can_follow(
+    path: Path, old: Source, new: Source, positions: Mapping[str, Array]
+) -> None:
     """Workers on Ray are told only how many batches they have drawn."""
     is_rebatched = old.batch != new.batch and old.shard == new.shard
-    if _WORKERS in graph._resources and new.trains and (is_rebatched or old.path != new.path):
+    if is_rebatched or old.path != new.path or positions.get(slot_name(str(new.path), "shift")):
         raise FailedPreconditionError(
             f"{path} was trained on {old.path!r} in batches of {old.batch}, and workers cannot go "
             f"on from the same rows with {new.path!r} in batches of {new.batch}. Keep the name and "
-            "the batch size." + way_on(path, "variables=graph.variables")
+            "the batch size." + way_on(path)
         )

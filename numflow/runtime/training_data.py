@@ -47,7 +47,7 @@ class Source(NamedTuple):
     trains: bool
     sample: str
     whole: str | None
-    shard: list[int] | None = None
+    shard: tuple[int, int] = (0, 1)
     order: int | str | None = None
     batch: int = 0
     steps: int = 0
@@ -89,7 +89,7 @@ def describe(graph: Graph, checksums: Checksums) -> list[Source]:
     draws = {node for node in used if node.op is state.DRAW}
     for dataset, (draw, _) in graph._readers.items():
         path, trains = draw.attrs["path"], draw in draws
-        shard = [dataset._rows.start, dataset._rows.step]
+        shard = dataset._rows.start, dataset._rows.step
         if dataset._is_stream:
             found.append(Source(path, trains, digest(repr(dataset._spec)), None, shard))
             continue
@@ -162,15 +162,18 @@ def position(old: Source, new: Source, arrays: Mapping[str, Array], rows: int) -
     assert old.path is not None
     assert new.path is not None
     stored = {r: int(arrays[name]) for r in ROLES if (name := slot_name(old.path, r)) in arrays}
-    if (old.batch, old.steps) != (new.batch, new.steps) and old.shard == new.shard:
-        epoch, index = divmod(stored["counter"], max(old.steps, 1))
+    if old.steps and (old.batch, old.steps, old.shard) != (new.batch, new.steps, new.shard):
+        epoch, index = divmod(stored["counter"], old.steps)
         row = index * old.batch + (stored["shift"] if stored["shifted_epoch"] == epoch else 0)
-        # The rest of the epoch is cut into whole batches from that row, and ends as any other.
-        drops_remainder = new.steps * new.batch < rows
-        left = (rows - row) // new.batch if drops_remainder else -(-(rows - row) // new.batch)
-        first = new.steps - left
-        shift = row - first * new.batch if left else 0
-        stored |= {"counter": epoch * new.steps + first, "shift": shift, "shifted_epoch": epoch}
+        if old.shard == new.shard:
+            # The rest of the epoch is cut into batches from that row, and ends as any other does.
+            drops_remainder = new.steps * new.batch < rows
+            left = (rows - row) // new.batch if drops_remainder else -(-(rows - row) // new.batch)
+            index = new.steps - left
+            shift = row - index * new.batch if left else 0
+        else:  # A team of another size goes on from the batch that is as far into the epoch.
+            index, shift = min(row * old.shard[1] // (new.batch * new.shard[1]), new.steps), 0
+        stored |= {"counter": epoch * new.steps + index, "shift": shift, "shifted_epoch": epoch}
     return {slot_name(new.path, role): np.array(value, np.int64) for role, value in stored.items()}
 
 
