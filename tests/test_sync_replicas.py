@@ -15,6 +15,7 @@ import numflow as nf
 from numflow.errors import (
     CancelledError,
     DeadlineExceededError,
+    FailedPreconditionError,
     InvalidArgumentError,
     NonFiniteError,
     OutOfRangeError,
@@ -197,6 +198,21 @@ def test_what_one_worker_restores_or_sets_holds_for_all(tmp_path):
     assert_identical(second, first)
 
 
+def test_after_one_worker_restores_all_go_on_from_their_next_rows(tmp_path):
+    rows = nf.data.Dataset((FEATURES, LABELS)).repeat().batch(16)
+    jobs = [build(SyncReplicas(SGD(0.1), 2, 2), rows.shard(i, 2)) for i in range(2)]
+
+    def train(last_step, folder):
+        saver = nf.hooks.CheckpointSaver(tmp_path / folder, StepHookTrigger(5))
+        with team(jobs, lambda i: [StopAtStep(last_step), *[saver] * i]) as (sessions, start):
+            loops = [start(s.loop, job.train) for s, job in zip(sessions, jobs, strict=True)]
+            assert all(loop.result() for loop in loops)
+            return sessions[0].get(jobs[0].model.variables)
+
+    train(3, "broken")
+    assert_identical(train(6, "broken"), train(6, "unbroken"))
+
+
 def test_workers_of_one_graph_draw_differently_and_jobs_that_differ_are_refused():
     job = build(SyncReplicas(SGD(0.1), 2, 2))
     with team([job] * 2) as ((a, b), _):
@@ -208,30 +224,59 @@ def test_workers_of_one_graph_draw_differently_and_jobs_that_differ_are_refused(
         SyncReplicas(SGD(0.1), 3, 2)
 
 
-def test_a_late_workers_set_undoes_nothing_but_its_checkpoint_holds(tmp_path):
+def test_what_a_late_worker_sets_or_restores_holds_for_all(tmp_path):
     job = build(SyncReplicas(SGD(0.1), 1, 2))
-    w = job.model.variables[0]
+    w, bias = job.model.variables[:2]
     with team([job] * 2) as ((a, b), _):
         b.loop(job.train, 3)
         b.save(tmp_path / "saved")
         b.loop(job.train, 5)
-        a.set({w: a.get(w)})
-        with pytest.warns(UserWarning, match="late worker"):
-            a.run(job.train)
-        assert_identical([a.get(w)], [b.get(w)])
+        a.set({w: np.ones(w.shape)})
+        trained = b.get(bias)
+        for session in a, b:  # Their gradients are stale, so they only catch up.
+            session.run(job.train)
+            assert_identical(session.get([w, bias]), [np.ones(w.shape, "float32"), trained])
         a.restore(tmp_path / "saved")
         b.run(job.train)
         assert b.get("global_step") == 3
 
 
-def test_sessions_that_were_abandoned_or_only_evaluate_do_not_count():
-    job = build(SyncReplicas(SGD(0.1), 1, 1))
+@pytest.mark.parametrize("halving", [[0], [1], [0, 1]])
+def test_an_op_that_writes_a_trained_variable_counts_once_whoever_runs_it(graph, halving):
+    w = nf.Variable(64.0)
+    job = SimpleNamespace(graph=graph, train=SyncReplicas(SGD(2), 2, 2).minimize(w))
+    halve = w.assign(w / 2)
+    with team([job] * 2) as (sessions, start):
+        for _ in range(2):
+            for i in halving:
+                sessions[i].run(halve)
+            first = start(sessions[0].run, job.train)
+            until(lambda: group_of(sessions[0]).arrived)
+            sessions[1].run(job.train)
+            first.result()
+        assert [session.get(w) for session in sessions] == [13, 13]
+
+
+def test_a_session_beyond_total_replicas_may_evaluate_but_not_train():
+    job, other = (build(SyncReplicas(SGD(rate), 1, 1)) for rate in (0.1, 0.2))
     session = nf.Session(job.graph)
     session.loop(job.train, 7)
-    with pytest.warns(UserWarning, match="If it is a new job"):
-        nf.Session(build(SyncReplicas(SGD(0.2), 1, 1)).graph).close()
-    assert session.loop(job.train, 1) == 1
-    del session
+    before = session.get(job.graph.variables)
+    with nf.Session(other.graph) as extra:
+        for act in lambda: extra.run(other.train), lambda: extra.set({"global_step": 0}):
+            with pytest.raises(FailedPreconditionError, match=r"total_replicas.* shared_name"):
+                act()
+            assert_identical(extra.get(other.graph.variables), before)
+        assert session.loop(job.train, 1) == 1
+        session.close()
+        extra.run(other.train)  # It catches up,
+        extra.run(other.train)  # and takes the closed session's place.
+        assert extra.get("global_step") == 9
+
+
+def test_sessions_that_were_abandoned_do_not_count():
+    job = build(SyncReplicas(SGD(0.1), 1, 1))
+    nf.Session(job.graph).loop(job.train, 7)
     gc.collect()
     with nf.Session(job.graph) as session:
         assert session.get("global_step") == 0

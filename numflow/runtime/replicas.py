@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import threading
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,13 +21,15 @@ from numflow.compiler.lower import Request
 from numflow.errors import (
     CancelledError,
     DeadlineExceededError,
+    FailedPreconditionError,
     InvalidArgumentError,
     NumflowError,
     OutOfRangeError,
 )
-from numflow.graph.node import Node
+from numflow.graph.node import Node, ancestors
 from numflow.graph.tensor import Tensor, type_of
-from numflow.runtime import containers, host
+from numflow.ops import state
+from numflow.runtime import containers, host, training_data
 from numflow.runtime.accumulators.waits import Wait
 from numflow.runtime.accumulators.whole_means import WholeMeans
 from numflow.runtime.engine import Engine
@@ -36,6 +37,7 @@ from numflow.runtime.executable import EndOfData
 
 _OUT_OF_DATA, _FAILED, _STOPPED = "ran out of data", "failed", "stopped"
 _RATE = "/lr_scale"  # Setting it makes no gradient stale.
+_WRITES = state.ASSIGN, state.ASSIGN_ADD
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Far from the small steps between seeds that people choose.
 
 
@@ -87,7 +89,11 @@ class Group:
     Attributes:
         version: Changes when gradients computed before are stale.
         seeds: Of the workers whose sessions are open.
+        seated: Those of them that have trained. There are at most `total`.
         absent: Why each worker that will give no more gradients left.
+        position: The data positions and random counters of the latest checkpoint restored.
+        edits: What workers' own ops have written to variables, for the next update to start from.
+        edited_at: For each such variable, how many updates there had been at its latest edit.
     """
 
     def __init__(self, replica: Replica, values: dict[str, Array]) -> None:
@@ -96,6 +102,10 @@ class Group:
         self.sums = WholeMeans(replica.update.feeds[: replica.gradients])
         self.version = self.updates = self.accepted = self.dropped = self.joined = 0
         self.seeds: weakref.WeakKeyDictionary[Worker, int] = weakref.WeakKeyDictionary()
+        self.seated: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self.position: dict[str, Array] = {}
+        self.edits: dict[str, Array] = {}
+        self.edited_at: dict[str, int] = {}
         self.trainers: set[int] = set()  # A session may also be there only to evaluate.
         self.absent: dict[int, str] = {}
         self.arrived: set[int] = set()
@@ -159,7 +169,10 @@ class Worker(Tally):
         self._shared = {x.name: x for x in replica.shared}
         self._held: dict[str, Array] = {}  # The group's arrays that the session has copies of.
         self.dropped = 0
-        self._is_overruled = False
+        self._position: dict[str, Array] = {}  # The group's, once the session has taken it.
+        self._has_restored = False  # Since its last step, so that it has a position of its own.
+        self._editable: list[Tensor] = []
+        self._graph_size = 0  # When those were looked for.
         with containers.lock:
             self.group = self._find_group()
             with self.group.lock:
@@ -171,11 +184,10 @@ class Worker(Tally):
     def step(self, run: host.HostRun, node: Node, weight: float, inputs: Sequence[Array]) -> bool:
         """Gives gradients, waits for the update if they count, and takes the newest variables."""
         group, wait = self.group, None
-        if self._is_overruled:
-            self._is_overruled = False
-            message = "Variables that a late worker set were lost: the others had gone on."
-            warnings.warn(message, stacklevel=1)
         with group.lock:
+            self._require_seat("train")
+            group.seated.add(self)
+            self._offer_edits()
             group.trainers.add(self._number)
             group.absent.pop(self._number, None)
             is_fresh = self._version == group.version
@@ -193,24 +205,26 @@ class Worker(Tally):
         with group.lock:
             self._pull()
         self._engine.shared_updates += self._updates - self._counted
-        self._counted = self._updates
+        self._counted, self._has_restored = self._updates, False
         return is_fresh
 
     def counts(self) -> tuple[int, int, int]:
         return self.group.accepted, self.group.dropped, self.dropped
 
     def note_write(self, values: Mapping[Tensor, Any]) -> None:
-        """What one session sets holds for all, unless it would undo updates it has not seen."""
+        """What one session sets holds for all, even if that session has missed updates."""
         group = self.group
         with group.lock:
             if self._engine.graph._seed_slot in values:
                 self._take_own_seed()
             new = self._read([x for x in values if x.name in self._shared])
+            if any(not name.endswith(_RATE) for name in new):
+                self._require_seat("set or restore variables")
             is_whole = len(new) == len(self._shared)  # As from a checkpoint.
-            if self._updates != group.updates and not is_whole:
-                self._is_overruled |= any(not name.endswith(_RATE) for name in new)
-                new = {name: x for name, x in new.items() if name.endswith(_RATE)}
-                self._held = {}
+            if is_whole and (slots := [x for x in self._position_slots() if x in values]):
+                self._has_restored = True
+                self._position = group.position = self._read(slots)
+            group.edits = {k: x for k, x in group.edits.items() if k not in new}
             changed = {k: x for k, x in new.items() if x.tobytes() != group.values[k].tobytes()}
             is_current = is_whole or self._version == group.version
             group.values |= changed
@@ -234,6 +248,7 @@ class Worker(Tally):
             if self._number in self.group.trainers:
                 self._leave(_STOPPED)
             del self.group.seeds[self]
+            self.group.seated.discard(self)
             if not self.group.seeds and not self.group.is_reset:
                 containers.forget(self._replica.container, self._replica.name)
 
@@ -252,14 +267,37 @@ class Worker(Tally):
                     f"has {own}. Close them, or give this job its own shared_name."
                 )
         assert isinstance(group, Group)
-        is_new_graph = all(worker._replica is not replica for worker in group.seeds)
-        if len(group.seeds) >= group.total and group.updates and is_new_graph:
-            warnings.warn(
-                f"This session takes its variables from the open sessions that share "
-                f"{replica.name!r}. If it is a new job, close them or give it its own shared_name.",
-                stacklevel=1,
-            )
         return group
+
+    def _require_seat(self, action: str) -> None:
+        """Refuses a session beyond the group's size, and takes back what it has set."""
+        group = self.group
+        if self not in group.seated and len(group.seated) >= group.total:
+            self._held = {}
+            self._pull()
+            raise FailedPreconditionError(
+                f"This session cannot {action}: it shares {self._replica.name!r} with as many open "
+                f"sessions that have trained as total_replicas allows ({group.total}), and has "
+                "their variables. If it is a new job, close them before you open it, or give it "
+                "its own shared_name. If it replaces a worker, close that one."
+            )
+
+    def _offer_edits(self) -> None:
+        """Hands in what ops such as `w.assign(clip(w))` have written since the last step.
+
+        Every worker may run such an op, so only the first result for each update counts.
+        """
+        group, replica, nodes = self.group, self._replica, self._engine.graph._nodes
+        if self._graph_size != len(nodes):
+            own = set(ancestors(replica.update.targets))
+            writes = (x for x in list(nodes.values()) if x.op in _WRITES and x not in own)
+            rates = (x for x in replica.shared if x.name.endswith(_RATE))
+            self._editable = [*{x.inputs[0] for x in writes} & {*replica.written, *rates}]
+            self._graph_size = len(nodes)
+        for name, value in self._read(self._editable).items():
+            is_first = group.edited_at.get(name, -1) < self._updates
+            if is_first and name in self._held and value.tobytes() != self._held[name].tobytes():
+                group.edits[name], group.edited_at[name] = value, group.updates
 
     def _contribute(self, inputs: Sequence[Array], weight: float) -> None:
         group, count, weight = self.group, self._replica.gradients, real("weight", weight)
@@ -276,9 +314,10 @@ class Worker(Tally):
         group = self.group
         self._pull()  # Another worker's hook may have set the learning rate.
         self._held, self._version = {}, -1  # In case this is cut short.
+        self._engine.store({self._shared[name]: x for name, x in group.edits.items()})
         self._engine.run(self._replica.update, [*group.sums.take(), *map(np.asarray, settings)])
         new = self._read(self._replica.written)
-        group.values |= new
+        group.values, group.edits = group.values | group.edits | new, {}
         self._held = dict(group.values)
         group.version, group.updates, group.arrived = group.version + 1, group.updates + 1, set()
         group.wake(None)
@@ -303,6 +342,18 @@ class Worker(Tally):
         news = {k: x for k, x in group.values.items() if self._held.get(k) is not x}
         engine.store({self._shared[name]: value for name, value in news.items()})
         self._held, self._version, self._updates = dict(group.values), group.version, group.updates
+        if self._position is not group.position and not self._has_restored:
+            # Workers draw a batch a round, so the one that restored tells where the others were.
+            found = (x for x in self._position_slots() if x.name in group.position)
+            engine.store({x: group.position[x.name] for x in found})
+        self._position = group.position
+
+    def _position_slots(self) -> list[Tensor]:
+        """The state of training's random ops and datasets, apart from streams."""
+        graph = self._engine.graph
+        paths = {draw.attrs["path"] for draw in graph._trained_draws} - graph._resources.keys()
+        names = (training_data.slot_name(x, role) for x in paths for role in training_data.ROLES)
+        return [graph[name] for name in names if name in graph]
 
     def _read(self, variables: Sequence[Tensor]) -> dict[str, Array]:
         return {x.name: self._engine.device.read(x.name) for x in variables}
