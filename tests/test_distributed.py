@@ -32,6 +32,7 @@ from numflow.distributed import cluster, rounds
 from numflow.errors import (
     CancelledError,
     DeadlineExceededError,
+    FailedPreconditionError,
     InvalidArgumentError,
     NonFiniteError,
     UnavailableError,
@@ -330,6 +331,51 @@ def test_too_few_workers_is_an_error_with_the_counts(network, monkeypatch, unbro
         train(shuffled, 2)
 
 
+@pytest.mark.parametrize(("victim", "builder"), [("Worker 1", "start"), ("Server 0", "load")])
+@pytest.mark.parametrize("deaths", [1, 2])
+def test_a_build_that_kills_its_process_is_tried_twice(network, unbroken, victim, builder, deaths):
+    fates = [True] * deaths
+
+    def carry(call, who, method, arguments):
+        if (who, method) == (victim, builder) and fates and fates.pop():
+            raise UnavailableError("Socket closed.")
+        return call(*arguments)
+
+    network(carry)
+    if deaths == 1:
+        assert_identical(variables_of(train(shuffled, 3, hooks=[StopAtStep(20)])), unbroken)
+    else:
+        with pytest.raises(CancelledError, match=r"(?s)died twice.* build.*Socket closed"):
+            train(shuffled, 3, hooks=[StopAtStep(20)])
+
+
+def test_the_chief_saves_no_weights_that_diverged(tmp_path):
+    def spoil(step, session):
+        session.set({session.graph.optimizers[0].lr_scale: 1e300})
+
+    hooks = [CheckpointSaver(tmp_path, StepHookTrigger(2)), Every(3, spoil), StopAtStep(9)]
+    with pytest.raises(NonFiniteError):
+        train(shuffled, 2, hooks=hooks)
+    assert [file.name for file in tmp_path.glob("*.safetensors")] == [
+        "checkpoint-00000002.safetensors"
+    ]
+
+
+def test_the_chief_keeps_its_jobs_identity_and_refuses_another_jobs_folder(tmp_path):
+    def job_after(build, workers, step):
+        hooks = [CheckpointSaver(tmp_path, StepHookTrigger(9)), StopAtStep(step)]
+        with train(build, workers, hooks=hooks) as session:
+            return session.job.id
+
+    def other_data(index, workers):
+        rows = nf.data.Dataset((FEATURES + 1, LABELS))
+        return classifier(rows.shard(index, workers).shuffle().repeat().batch(10))
+
+    assert job_after(shuffled, 2, 2) == job_after(shuffled, 3, 4)
+    with pytest.raises(FailedPreconditionError, match="data"):
+        job_after(other_data, 3, 6)
+
+
 def test_errors_and_ctrl_c_reach_the_caller_and_all_hooks():
     heard = []
 
@@ -443,14 +489,19 @@ def test_the_end_waits_for_the_hooks_of_only_those_workers_that_have_started(mon
         ({"worker_hooks": [StopAtStep(1)]}, "worker_hooks must be a function"),
         ({"worker_hooks": lambda i: [CheckpointSaver("x", StepHookTrigger(1))]}, "Put Checkpoint"),
         ({"worker_hooks": lambda i: iter([CheckpointSaver("x", StepHookTrigger(1))])}, "Put Check"),
+        (
+            {"worker_hooks": lambda i: [Every(1, lambda _, s: s.set({"adam/lr_scale": 0}))]},
+            "Put the hook in hooks",
+        ),
         ({"timeout": 0}, "timeout must be above 0"),
+        ({"device": "cuda:1", "address": "head:6379"}, "Ray gives each worker its GPU"),
         ({"device": "tpu"}, "no device 'tpu'"),
     ],
 )
 def test_bad_arguments_are_named(options, complaint, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InvalidArgumentError, match=complaint):
-        train(**{"build": shuffled, "workers": 2} | options)
+        train(**{"build": shuffled, "workers": 2, "hooks": [StopAtStep(3)]} | options)
 
 
 def test_a_huge_timeout_is_none():

@@ -60,6 +60,11 @@ def train(
     if timeout is not None and not real("timeout", timeout):
         raise InvalidArgumentError("timeout must be above 0; None waits for ever.")
     devices.parse_name(device)
+    if ":" in device and address != "threads":
+        raise InvalidArgumentError(
+            f"Ray gives each worker its GPU, so the device cannot be {device!r}. Leave the number "
+            "out, and choose GPUs with CUDA_VISIBLE_DEVICES where Ray is started."
+        )
     workers = integer("workers", workers, 1, MAX_WORKERS)
     asked = job.Job(
         build,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import logging
 import math
 import os
@@ -17,6 +18,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
+from ray._private import ray_constants
 from ray.exceptions import RayError, RayTaskError
 
 from numflow.distributed.cluster import Ref
@@ -103,7 +105,7 @@ def connected(address: str | None, job: Job) -> Iterator[Ray]:
             )
         yield Ray(job.threads, 1)
     elif address in (None, "local"):
-        with _leaving_no_trace():
+        with _on_loopback(), _leaving_no_trace():
             folder = _start()
             gpus = ray.cluster_resources().get("GPU", 0)
             # All workers fit on the one machine: they share its cores and its GPUs.
@@ -123,12 +125,38 @@ def _leaving_no_trace() -> Iterator[None]:
             handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
             stack.callback(signal.signal, signal.SIGTERM, handler)
         for name in "PYTHONBREAKPOINT", "RAY_USAGE_STATS_ENABLED":
-            if name in os.environ:
-                stack.callback(os.environ.update, {name: os.environ[name]})
-            else:
-                stack.callback(os.environ.pop, name, None)
+            stack.callback(_set_variable, name, os.environ.get(name))
         stack.callback(ray.shutdown, wait_for_processes=True)
         yield
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Tells Ray that there is no cluster, which is its default on macOS and Windows.
+
+    Otherwise it replaces 127.0.0.1 by the machine's network address, and listens everywhere. Its
+    own processes read the setting from the environment; this one has read it already.
+    """
+    name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    variable, constant = os.environ.get(name), ray_constants.ENABLE_RAY_CLUSTER
+    try:
+        os.environ[name], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+        if not ipaddress.ip_address(address := ray.util.get_node_ip_address()).is_loopback:
+            raise FailedPreconditionError(
+                f"Ray {ray.__version__} would listen on {address}, and not on loopback only. Start "
+                "Ray yourself, or use the address 'threads'."
+            )
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = constant
+        _set_variable(name, variable)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 def _start() -> Path:

@@ -30,6 +30,11 @@ from numflow.runtime.replicas import Tally
 _LAST_WORDS_SECONDS = 5.0  # The wait for workers' `on_error`, and for those that are starting.
 _SIGTERM_SECONDS = 1.0  # How long a step may go without an answer once SIGTERM has come.
 _SHOWN_WORKERS = 5
+# Once may be the loss of a machine.
+_DIED_TWICE = (
+    "Its process died twice while it started and ran build, as from a crash in native code, an "
+    "exit or a lack of memory. Ray's log has the process's last output. {}"
+).format
 
 
 class Progress(Tally):
@@ -64,7 +69,7 @@ class _Seat:
         counted: The last round in which its gradients were used.
         version, constants: Those of the variables that it was last sent.
         has_left: Its data has ended, or one of its hooks has stopped it.
-        is_lost: It could not be started.
+        failed_starts: How many of its starts in a row have ended in its death.
     """
 
     index: int
@@ -76,8 +81,12 @@ class _Seat:
     version: int = -1
     constants: Ref = None
     has_left: bool = False
-    is_lost: bool = False
+    failed_starts: int = 0
     trouble: str = ""
+
+    @property
+    def is_lost(self) -> bool:
+        return self.failed_starts > 1
 
 
 class Rounds:
@@ -93,6 +102,7 @@ class Rounds:
         self._whole: list[Ref] = []
         self._values: dict[Tensor, Array] = {}  # The session's, at the last push.
         self._constants: Ref = None
+        self._has_failed_to_load = False
         self.step = self._accepted = self._dropped = 0
 
     def push(self, engine: Engine, progress: Progress) -> None:
@@ -188,8 +198,13 @@ class Rounds:
             self._start(self._seats[-1])
 
     def _start(self, seat: _Seat) -> None:
-        seat.refs = [self._cluster.call(seat.actor, "start", *self._greeting)]
+        seat.refs = [self._call_once(seat.actor, "start", *self._greeting)]
         seat.round, seat.version, seat.constants = None, -1, None
+
+    def _call_once(self, actor: Any, method: str, *arguments: Any) -> Ref:
+        """A call that runs `build`. It waits for the actor to be up, but is not sent again."""
+        is_up = self._cluster.call(actor, "ping")
+        return self._cluster.call(actor, method, *arguments, is_up, retries=False)
 
     def _load(self, positions: Sequence[Position]) -> None:
         self._number += 1
@@ -200,8 +215,15 @@ class Rounds:
         loads = []
         for server, shard in zip(self._servers, self._parts.shards, strict=True):
             values = {x.name: self._values[x] for x in shard.state}
-            loads.append(self._cluster.call(server, "load", self._sent_job, self._version, values))
-        self._answers(loads)
+            loads.append(self._call_once(server, "load", self._sent_job, self._version, values))
+        try:
+            self._answers(loads)
+        except UnavailableError as error:
+            if self._has_failed_to_load:
+                raise CancelledError(f"A server cannot start. {_DIED_TWICE(error)}") from error
+            self._has_failed_to_load = True
+            raise
+        self._has_failed_to_load = False
 
     def _collect(
         self, feeds: dict[str, Array], deadline: float
@@ -274,12 +296,13 @@ class Rounds:
         try:
             report: Report | None = self._get(ref, f"worker {seat.index}")
         except UnavailableError as error:
-            seat.is_lost, seat.trouble = seat.round is None, str(error)
+            seat.failed_starts = seat.failed_starts + 1 if seat.round is None else 0
+            seat.trouble = _DIED_TWICE(error) if seat.is_lost else str(error)
             if not seat.is_lost:
                 self._start(seat)
             self._answers(self._tell("check"))  # It may only have passed on a server's loss.
             fate = "could not start" if seat.is_lost else "was lost, and will rejoin"
-            log(f"step {self.step}: worker {seat.index} {fate}: {error}".splitlines()[0])
+            log(f"step {self.step}: worker {seat.index} {fate}: {seat.trouble}".splitlines()[0])
             return None
         if seat.round is None or seat.round < self._loaded:
             self._dropped += report is not None

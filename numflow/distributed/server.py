@@ -35,7 +35,10 @@ class Server:
         self._news: News = {}
         self._is_open = False
 
-    def load(self, job: Job, version: int, values: dict[str, Array]) -> None:
+    def ping(self) -> None:
+        """Answers once the process is up. `load` takes the answer, and so waits for it."""
+
+    def load(self, job: Job, version: int, values: dict[str, Array], ping: None) -> None:
         if not self._is_open:
             self._open(job)
         if version > self._version:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numflow as nf
@@ -12,9 +12,12 @@ from numflow.compiler.lower import Request
 from numflow.distributed.job import Job, Parts, Position
 from numflow.distributed.server import News
 from numflow.errors import InvalidArgumentError, UnavailableError
+from numflow.graph.tensor import Tensor
 from numflow.hooks.saver import CheckpointSaver
 from numflow.ops import state
 from numflow.optimizers.optimizer import tensors_of
+from numflow.runtime import host
+from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.replicas import SEED_STRIDE
 
@@ -33,11 +36,33 @@ class Report(NamedTuple):
     position: Position
 
 
+class _ReadOnly(host.Resource):
+    """Refuses to let a worker's hook set what the chief and the servers hold."""
+
+    _opens_with_session = True
+
+    def __init__(self, variables: Iterable[Tensor]) -> None:
+        self._variables = set(variables)
+
+    def _open(self, engine: Engine) -> _ReadOnly:
+        return self
+
+    def note_write(self, values: Mapping[Tensor, Any]) -> None:
+        for variable in self._variables.intersection(values):
+            raise InvalidArgumentError(
+                f"A worker's hook set {variable.name!r}, of which the worker has only a copy. Put "
+                "the hook in hooks, not in worker_hooks."
+            )
+
+
 class Worker:
     def __init__(self, index: int) -> None:
         self._index, self._is_open = index, False
 
-    def start(self, job: Job, signature: list[str], is_guarded: bool) -> None:
+    def ping(self) -> None:
+        """Answers once the process is up. `start` takes the answer, and so waits for it."""
+
+    def start(self, job: Job, signature: list[str], is_guarded: bool, ping: None) -> None:
         if self._is_open:
             return
         self._parts = parts = Parts(job, index := self._index)
@@ -67,6 +92,8 @@ class Worker:
                 "A worker does not have the optimizer's state. Put CheckpointSaver in hooks, not "
                 "in worker_hooks."
             )
+        copies = [parts.rule.lr_scale, *(w for shard in parts.shards for w in shard.state)]
+        graph._resources[graph._paths.claim("copies")] = _ReadOnly(copies)
         self._session = nf.MonitoredSession(
             graph, hooks, plugins=False, device=job.device, threads=job.threads
         )

@@ -1,8 +1,10 @@
 """`nf.distributed.train` on real Ray. test_ray.py runs this file, in a namespace."""
 
+import contextlib
 import functools
 import gzip
 import http.server
+import ipaddress
 import os
 import re
 import signal
@@ -28,6 +30,7 @@ import numflow as nf
 from numflow.cli.main import main
 from numflow.distributed import on_ray, train
 from numflow.errors import (
+    CancelledError,
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -60,6 +63,11 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline, [process.cmdline() for process in processes()]
         time.sleep(0.1)
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def kill(title):
@@ -103,6 +111,32 @@ class TestOwnCluster:
         trained = train(in_order, 3, servers=2, hooks=[once_at(acts := {5: look})])
         assert_close(variables_of(trained), alone(in_order))
         assert not acts
+
+    def test_it_listens_on_loopback_only(self):
+        def look(step, session):
+            for process in psutil.Process(), *processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    found = process.net_connections()
+                    listening.extend((x.laddr.ip, process.name()) for x in found if not x.raddr)
+
+        listening = []
+        assert not is_loopback(ray.util.get_node_ip_address())  # test_ray.py sees to that.
+        train(shuffled, 3, hooks=[Every(1, look), StopAtStep(1)])
+        assert len(listening) > 6
+        assert [(ip, name) for ip, name in listening if not is_loopback(ip)] == []
+        assert not is_loopback(ray.util.get_node_ip_address())
+
+    @pytest.mark.parametrize("victim", ["worker", "server"])
+    def test_a_crash_in_build_shows_at_once(self, victim):
+        chief = os.getpid()
+
+        def build(index, workers):
+            if os.getpid() != chief and index == (victim == "worker"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return shuffled(index, workers)
+
+        with pytest.raises(CancelledError, match=r"(?s)died twice.* build"):
+            train(build, 2, timeout=100)
 
     def test_it_leaves_the_environment_and_the_temporary_folder_as_they_were(self, monkeypatch):
         def state():

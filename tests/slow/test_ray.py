@@ -9,8 +9,11 @@ import platformdirs
 import pytest
 from support import ROOT
 
-UNSHARE = ["unshare", "-n", *["-r"] * bool(os.geteuid())]
-ISOLATED = [*UNSHARE, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+UNSHARE = ["unshare", "-n", "-u", *["-r"] * bool(os.geteuid())]
+# The one device is loopback, with a second address. Having no route, Ray finds that one by the
+# host's name, and takes it for the machine's network address.
+SET_UP = "ip link set lo up && ip address add 192.0.2.1/32 dev lo && hostname 192.0.2.1"
+ISOLATED = [*UNSHARE, "sh", "-c", f'{SET_UP} && exec "$@"', "sh"]
 
 
 @pytest.mark.parametrize("group", ["TestOwnCluster", "TestTwoNodes"])
