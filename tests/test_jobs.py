@@ -203,9 +203,9 @@ def test_a_folder_of_a_model_with_a_layer_more_or_fewer_is_refused(tmp_path):
     with opened(tmp_path, towers(16, 16)) as session:
         session.set({"global_step": 1})
     before = contents(tmp_path)
-    with pytest.raises(FailedPreconditionError, match=r"(?s)no place for 'dense_1/.*strict=False"):
+    with pytest.raises(FailedPreconditionError, match=r"(?s)no place for 'dense_1/.*both models"):
         opened(tmp_path, towers(16))
-    with pytest.raises(NotFoundError, match=r"(?s)no value for 'dense_2/.*strict=False"):
+    with pytest.raises(NotFoundError, match=r"(?s)no value for 'dense_2/.*both models"):
         opened(tmp_path, towers(16, 16, 16))
     assert contents(tmp_path) == before
 

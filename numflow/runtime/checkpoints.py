@@ -181,7 +181,7 @@ def restore(
     missing = [variable for variable in wanted if variable.name not in sources]
     taken = {sources[variable.name] for variable in wanted if variable.name in sources}
     unused = [x for x in arrays if x not in taken and not (notes and x.startswith(_OWN))]
-    way_on = resuming.way_on(path, strict=False) if same_job else ""
+    way_on = resuming.way_on(path, is_other_model=True) if same_job else ""
     if strict and (needed := [variable.name for variable in missing if variable not in optional]):
         near = difflib.get_close_matches(needed[0], unused, 1, cutoff=0)
         hint = f" Of its {len(unused)} unused names, the nearest is {near[0]!r}." if near else ""
@@ -194,7 +194,7 @@ def restore(
                 f"are matched by name, so the others may not be the ones meant.{way_on or _PARTLY}"
             )
     values: dict[Tensor, Array] = {
-        variable: _fitted(variable, arrays[source], f"{source!r} in {path}")
+        variable: _fitted(variable, arrays[source], f"{source!r} in {path}", way_on)
         for variable in wanted
         if (source := sources.get(variable.name)) is not None
     }
@@ -215,7 +215,7 @@ def require_same_job(engine: Engine, path: Path, contents: Contents) -> None:
     resuming.adapt(engine, path, arrays, notes, same_job=True)
     stored = {name: arrays[name].shape for name in notes["weights"]}
     if stored != {variable.name: variable.shape for variable in weights(graph)}:
-        way_on = resuming.way_on(path, strict=False)
+        way_on = resuming.way_on(path, is_other_model=True)
         raise FailedPreconditionError(f"{path} is of another model.{way_on}")
 
 
@@ -235,11 +235,11 @@ def _sources(names: Iterable[str], rename: Rename) -> dict[str, str]:
     return sources
 
 
-def _fitted(variable: Variable, array: Array, source: str) -> Array:
+def _fitted(variable: Variable, array: Array, source: str, way_on: str) -> Array:
     if array.shape != variable.shape:
         hint = ", which is its transpose" if array.shape[::-1] == variable.shape else ""
         complaint = f"is {type_of(variable)}, but {source} is {shapes.show(array.shape)}{hint}"
-        raise InvalidArgumentError(explain(variable, complaint))
+        raise InvalidArgumentError(explain(variable, complaint) + way_on)
     return dtypes.convert(array, variable.dtype, lambda c: explain(variable, f"from {source} {c}"))
 
 

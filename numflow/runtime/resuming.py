@@ -20,12 +20,13 @@ def trained_counters(graph: Graph) -> set[str]:
     return {draw.inputs[0].name for draw in graph._trained_draws}
 
 
-def way_on(path: Path, *, strict: bool = True) -> str:
+def way_on(path: Path, *, is_other_model: bool = False) -> str:
     """The advice for a saver whose folder belongs to another job."""
-    arguments = f"{str(path.parent)!r}, variables=model.variables" + ", strict=False" * (not strict)
+    variables = "<those that both models have>" if is_other_model else "model.variables"
     return (
         "\n  To start afresh, give the saver another folder. To start from these weights, do that "
-        f"and call session.restore({arguments}) while the step is 0."
+        f"and call session.restore({str(path.parent)!r}, variables={variables}) while the step "
+        "is 0."
     )
 
 
