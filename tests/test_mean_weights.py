@@ -47,9 +47,10 @@ def test_accumulate_weighs_a_batch_by_its_total_weight(graph, loss, gradient):
 def test_gradients_that_are_applied_by_hand_have_their_own_losss_weight(graph):
     (w, x, mask), optimizer = tokens(), Accumulate(SGD(1), 2)
     [gradient] = nf.gradients(weighted_mean(x, mask), [w])
+    [penalty] = nf.gradients(w * w, [w])
     optimizer.compute_gradients(nf.mean(x))
-    train = optimizer.apply_gradients([(gradient, w)])
-    assert moved(graph, train) == pytest.approx(1 / 11, rel=1e-5)
+    train = optimizer.apply_gradients([(gradient + penalty, w)])
+    assert moved(graph, train) == pytest.approx(1 / 11 + 2, rel=1e-5)
 
 
 def test_a_mean_over_sequences_of_any_length_counts_its_elements(graph):

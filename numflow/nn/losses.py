@@ -54,7 +54,7 @@ def probabilities(what: str, targets: Tensor, weights: Any, allows_nan: bool = F
     distance, limit = abs(targets - 0.5), 0.5001  # Mixing two labels can round to just above 1.
     ok = ~(distance > limit) if allows_nan else distance <= limit
     ok = ok if weights is None else ok | (weights_for(targets, weights) == 0)
-    message = "got a target that is not from 0 to 1; recode it, or ignore it with a weight of 0"
+    message = "got a target that is not from 0 to 1; recode it, or give it 0 in this call's weights"
     return nf.where(require(ok, message, name=f"{what}/check"), targets, 0)
 
 

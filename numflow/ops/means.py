@@ -41,37 +41,37 @@ def terms(x: Tensor) -> list[Term]:
 
     There are several only if `x` adds means whose weights differ.
     """
-    found = _Means(x)
+    found = _Means([x])
     if len(found.weights) < 2:
         return [Term(x, next(iter(found.weights.values()), None))]
     return [Term(part, found.weights.get(group)) for group, part in found.split().items()]
 
 
-def weight_of(loss: Tensor) -> Tensor | None:
-    """The one weight of the scalar `loss`, or `None` if it is no recognised mean."""
-    weights = _Means(loss).weights
+def weight_of(losses: list[Tensor]) -> Tensor | None:
+    """The one weight of the sum of the scalars `losses`, or `None` if it is no recognised mean."""
+    weights = _Means(losses).weights
     if len(weights) > 1:
         complaint = (
             "combines means that have different weights, such as one over tokens and one over "
             "rows, so no one weight averages its gradients exactly. Give Accumulate or "
             "SyncReplicas the count that matters most, such as weight=nf.sum(mask)"
         )
-        raise InvalidArgumentError(explain(loss, complaint))
+        raise InvalidArgumentError(explain(losses[-1], complaint))
     return next(iter(weights.values()), None)
 
 
 class _Means:
-    """The reductions of a batch that the scalar `x` is computed from, grouped by weight.
+    """The reductions of a batch that the scalars `roots` are computed from, grouped by weight.
 
     Attributes:
         weights: For each group, its weight. A group of weighted means is named by their total
             weight, and `None` names the group of all other reductions.
     """
 
-    def __init__(self, x: Tensor) -> None:
-        self._nodes = [n for n in ancestors([x], _scalar_operands) if isinstance(n, Tensor)]
+    def __init__(self, roots: list[Tensor]) -> None:
+        self._nodes = [n for n in ancestors(roots, _scalar_operands) if isinstance(n, Tensor)]
         leaves = [node for node in self._nodes if not _scalar_operands(node)]
-        from_data = _from_data(x)
+        from_data = _from_data(roots)
         # Any tensor may be fed, so where nothing reads a batch, each mean may stand for one.
         leaves = [n for n in leaves if n in from_data] or [n for n in leaves if _is_mean(n)]
         self.weights: dict[Tensor | None, Tensor | None] = {}
@@ -87,7 +87,7 @@ class _Means:
             self.weights[None] = functools.reduce(operator.mul, counts[-1])
 
     def split(self) -> dict[Tensor | None, Tensor]:
-        """Each group's share of `x`. What is not linear in the means goes to the group `None`."""
+        """Each group's share of the last root. What is not linear in the means goes to `None`."""
         shares = {leaf: {group: leaf} for leaf, group in self._groups.items()}
         for node in self._nodes:
             given = [shares[x] for x in _scalar_operands(node) if x in shares]
@@ -129,10 +129,10 @@ def _scalar_operands(node: Node) -> tuple[Tensor, ...]:
     return xs if all(map(_is_scalar, stacked)) else ()
 
 
-def _from_data(x: Tensor) -> set[Node]:
-    """The ancestors of `x` that read a dataset or a fed array. A fed scalar is only a setting."""
-    found: set[Node] = {draw for draw, _ in x.graph._readers.values()}
-    for node in ancestors([x], operands):
+def _from_data(roots: list[Tensor]) -> set[Node]:
+    """The ancestors that read a dataset or a fed array. A fed scalar is only a setting."""
+    found: set[Node] = {draw for draw, _ in roots[0].graph._readers.values()}
+    for node in ancestors(roots, operands):
         is_input = node.op is sources.PLACEHOLDER or node.op.kind is Kind.HOST
         is_array = isinstance(node, Tensor) and not _is_scalar(node)
         if (is_input and is_array) or not found.isdisjoint(operands(node)):

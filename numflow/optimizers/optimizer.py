@@ -15,7 +15,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import blaming
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, Operation, ancestors, explain
+from numflow.graph.node import Node, Operation, ancestors, explain, predecessors, written_by_user
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import running
 from numflow.ops.state import Variable
@@ -121,8 +121,8 @@ class Optimizer(abc.ABC):
             effects = self._apply(checked, advance_step)
         operation = nf.group(effects, running.updates_for(checked), name=name)
         self._applied.append((operation, checked))
-        if (loss := loss_of(x for g, _ in checked for x in tensors_of(g))) is not None:
-            self._losses[operation] = loss
+        if len(losses := losses_of(x for g, _ in checked for x in tensors_of(g))) == 1:
+            self._losses[operation] = losses[0]
         if self not in graph._optimizers:  # A wrapper has taken its place, but it works alone too.
             graph._optimizers.append(self)
         return operation
@@ -162,12 +162,14 @@ def tensors_of(gradient: Gradient) -> tuple[Tensor, ...]:
     return gradient[:2] if isinstance(gradient, IndexedSlices) else (gradient,)
 
 
-def loss_of(gradients: Iterable[Tensor]) -> Tensor | None:
-    """The scalar that `gradients` were derived from, or the latest if there are several."""
+def losses_of(gradients: Iterable[Tensor]) -> list[Tensor]:
+    """The scalars that `gradients` were derived from."""
     # The nodes of a gradient name those of the forward pass as their sources.
-    forward = [node.source for node in ancestors(gradients) if node.source is not None]
-    last = max(forward, key=lambda node: node.index, default=None)
-    return last if isinstance(last, Tensor) and set(last.shape) <= {1} else None
+    forward = {written_by_user(x) for x in ancestors(gradients) if x.source is not None}
+    inputs = (x for node in forward for x in predecessors(node))
+    last = forward.difference(ancestors(inputs, lambda x: (*predecessors(x), written_by_user(x))))
+    scalars = (x for x in last if isinstance(x, Tensor) and set(x.shape) <= {1})
+    return sorted(scalars, key=lambda x: x.index)
 
 
 def _checked(value: Any, variable: Variable) -> Gradient:

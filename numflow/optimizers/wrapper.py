@@ -11,7 +11,7 @@ from numflow.graph.node import ancestors, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import means, sources
 from numflow.ops.state import Variable
-from numflow.optimizers.optimizer import Optimizer, loss_of
+from numflow.optimizers.optimizer import Optimizer, losses_of
 from numflow.optimizers.rules import Rule
 
 
@@ -52,11 +52,11 @@ class Wrapper(Optimizer):
             return self._weight.astype(FLOAT64)
         if self._weight is not None:
             return sources.scalar(self._weight, FLOAT64, graph)
-        nodes, loss = ancestors(gradients), loss_of(gradients)
-        if loss is not None and (weight := means.weight_of(loss)) is not None:
+        nodes, losses = ancestors(gradients), losses_of(gradients)
+        if losses and (weight := means.weight_of(losses)) is not None:
             return weight.astype(FLOAT64)
         # Else the batch size: the last in the forward pass, which is right whatever is fed.
-        forward = set(ancestors([] if loss is None else [loss]))
+        forward = set(ancestors(losses))
         for node in reversed([node for node in nodes if node in forward] or nodes):
             if isinstance(node, Tensor) and node.source is None and node.shape[:1] == (None,):
                 return sources.size_of(node, 0).astype(FLOAT64)
