@@ -33,8 +33,8 @@ def _non_finite(array: Any) -> set[str]:
     """Which of NaN, inf and -inf it holds. A finite array costs no extra memory."""
     if array.dtype.kind != "f" or not array.size or -np.inf < array.min() <= array.max() < np.inf:
         return set()
-    tests = {_NAN: np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
-    return {kind for kind, test in tests.items() if test(array).any()}
+    found = {_NAN: np.isnan(array), "inf": array == np.inf, "-inf": array == -np.inf}
+    return {kind for kind, places in found.items() if places.any()}
 
 
 def note_given(engine: Engine, values: Mapping[Tensor, Array]) -> None:
