@@ -111,7 +111,7 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
         hidden = [integer("hidden_layer_sizes", n, 1) for n in as_tuple(self.hidden_layer_sizes)]
         layers = list(itertools.pairwise([inputs, *hidden, outputs]))
         count = sum(map(math.prod, layers))
-        copies = 4 + (2 if self.solver == "adam" else 1) + bool(self.early_stopping)
+        copies = 5 + (2 if self.solver == "adam" else 1) + bool(self.early_stopping)
         require(
             4 * (copies * count + rows * (inputs + 2 * sum(hidden) + outputs)),
             f"Fitting {count:,} weights {{}}; lower hidden_layer_sizes or batch_size.".format,

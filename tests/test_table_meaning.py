@@ -118,6 +118,7 @@ def test_whole_numbers_are_regressed_if_they_behave_as_a_quantity(load, rng):
 
     noise, even = rng.normal(size=(400, 2)), np.arange(400) % 16
     assert classes(noise + even[:, None], even) == 0
+    assert classes(noise + np.abs(even - 7.5)[:, None], even) == 0
     assert classes(noise, rng.poisson(5, 400).clip(0, 15)) == 0
     assert classes(noise, even % 4, name="n_visits") == 0
     assert classes(noise + rng.normal(0, 9, (16, 2))[even], even) == 16
@@ -149,7 +150,8 @@ def shared_patients(examples):
         (visits("ref", "P{:04}".format), []),
         (visits("contact", "p{}@example.org".format), []),
         (visits(answer=float), []),
-        (visits("town", "town{}".format), ["--group", "town"]),
+        (visits("pet", "Fido {}".format), []),
+        (visits("town", "town{}".format, float), ["--group", "town"]),
     ],
 )
 def test_an_identifier_that_decides_the_target_is_held_out_whole(load, table, flags):
@@ -164,7 +166,7 @@ def test_other_categories_are_split_by_row(load, rng):
     unrelated = changed(visits(), "kind", lambda _: rng.choice(["a", "b"]))
     for table, *flags in (
         [unrelated],
-        [visits("town", "town{}".format)],
+        [visits("town", "town{}".format, float)],
         [visits(), "--categorical", "patient_id"],
     ):
         examples = load(table, *flags)

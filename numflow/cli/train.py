@@ -26,7 +26,6 @@ from numflow.cli.tables.examples import Examples
 from numflow.cli.tables.table import VERSION, count, fold, listing, quoted
 
 _SAVE_SECONDS = 2
-_WEIGHT_COPIES = 8  # The optimizer's state, the best weights, and a checkpoint of all those.
 _DIVERGED = 100  # Times the baseline's loss.
 
 
@@ -104,7 +103,9 @@ def _require_memory(options: Namespace, recipe: Recipe | None, examples: Example
     if options.workers and options.address in (None, "threads"):
         copies, flags = options.workers, f"--workers, {flags}"
     weights = sum(a * b for a, b in itertools.pairwise(widths))
-    size = 4 * (weights * (_WEIGHT_COPIES + 2 * copies) + 2 * rows * sum(widths) * copies)
+    # The optimizer's state, the best weights, and checkpoints of all those, as measured.
+    kept = 11 if options.optimizer.startswith("adam") else 8
+    size = 4 * (weights * (kept + 2 * copies) + 2 * rows * sum(widths) * copies)
     _memory.require(size, f"Training {weights:,} weights {{}}; lower {flags}.".format)
 
 

@@ -19,6 +19,7 @@ FEW = 20  # So many different values may well be categories, whatever they look 
 LONG = 1e14  # From here, whole numbers are too long for a float to tell neighbours apart safely.
 _LARGEST = 1e100  # Its square is still finite.
 _SAMPLE = 10_000
+_FEW_ROWS = 200  # Enough to tell what form most cells have.
 _NO_NUMBER = "none", "nan", "nat", "-", "--", "."  # Among categories, these may be real ones.
 
 
@@ -87,7 +88,7 @@ def kind_of(column: Column, spelling: Spelling) -> str:
     """What most cells are: "array", "number", "date", "code" (as 007 is) or "text"."""
     if isinstance(column.cells, np.ndarray):
         return "array"
-    if column.table.version > 1 and _are_long_codes(sample(column, spelling)):
+    if column.table.version > 1 and _are_long_codes(column, spelling):
         return "code"
     if column.cells.type != pa.string():
         return "number"
@@ -108,34 +109,44 @@ def kind_of(column: Column, spelling: Spelling) -> str:
     return "number" if (is_number | matches(text, _WITH_UNIT)).mean() > 0.9 else "text"
 
 
-def _are_long_codes(text: Cells) -> bool:
+def _are_long_codes(column: Column, spelling: Spelling) -> bool:
     """Whether these are repeated whole numbers, such as accounts, whose last digits count."""
-    is_long = matches(text, r"^[+-]?\d{15,}(\.0+)?$")
-    if not is_long.any() or matches(text, r"^[+-]?\d+(\.0+)?$").mean() <= 0.9:
+    texts = sample(column, spelling)
+    whole = [found[1] for text in texts if (found := re.fullmatch(r"[+-]?(\d+)(\.0+)?", text))]
+    long = [digits for digits in whole if len(digits) >= 15]
+    if len(whole) <= 0.9 * len(texts) or all(x.endswith("000") for x in long):  # As times do.
         return False
-    are_round = matches(text.filter(is_long), r"000(\.0+)?$").all()  # As times and amounts are.
-    return not are_round and 2 * len(text.unique()) <= len(text)
+    return 2 * len(column.cells.unique()) <= len(column.cells)
 
 
-def sample(column: Column, spelling: Spelling) -> Cells:
-    """As text, up to 2,000 of the cells that are not missing. An array gives none."""
+def sample(column: Column, spelling: Spelling) -> list[str]:
+    """The starts of up to 200 cells that are not missing, as text. An array gives none."""
     if isinstance(text := column.cells, np.ndarray):
-        return pa.array([], pa.string())
-    text = text.filter(pc.not_equal(text, "")) if text.type == pa.string() else text.drop_null()
-    if len(text) > _SAMPLE // 5:
-        text = text.take(np.random.default_rng(0).choice(len(text), _SAMPLE // 5, replace=False))
-    return _filled(text.cast(pa.string()), spelling).drop_null()
+        return []
+    if len(text) > _FEW_ROWS:
+        is_text = text.type == pa.string()
+        is_filled = pc.cast(pc.binary_length(text), pa.bool_()) if is_text else text.is_valid()
+        places = pc.indices_nonzero(is_filled).to_numpy()
+        size = min(len(places), _FEW_ROWS)
+        text = text.take(np.random.default_rng(0).choice(places, size, replace=False))
+    texts = (x.strip()[:500] for x in text.drop_null().cast(pa.string()).to_pylist())
+    return [x for x in texts if x and x.lower() not in spelling.missing + _NO_NUMBER]
+
+
+def share(texts: list[str], pattern: str) -> float:
+    """The share of `texts` in which a regular expression is found."""
+    return sum(map(bool, map(re.compile(pattern).search, texts))) / max(len(texts), 1)
 
 
 def readable_numbers(column: Column, spelling: Spelling) -> Array | None:
     """Like `numbers`, but any other cell is NaN. It is `None` unless most cells are numbers."""
     with contextlib.suppress(InvalidArgumentError):
         if not isinstance(column.cells, np.ndarray) and column.cells.type == pa.string():
-            text = sample(column, spelling)
-            if 2 * matches(text, _ANY_NUMBER).sum() <= len(text):
+            if share([*map(tidy, sample(column, spelling))], _ANY_NUMBER) <= 0.5:
                 return None
-            with contextlib.suppress(InvalidArgumentError):
-                return numbers(column, spelling)
+            with contextlib.suppress(pa.ArrowInvalid):  # Most files need no tidying.
+                if column.table.decimal == ".":
+                    return numbers(column._replace(cells=column.cells.cast(pa.float64())), spelling)
             text = _filled(column.cells, spelling)
             column = column._replace(cells=pc.if_else(matches(text, _ANY_NUMBER), text, None))
         return numbers(column, spelling)

@@ -42,7 +42,7 @@ class _Tally:
     def __init__(self) -> None:
         self.rows, self.first = 0, ""
 
-    def add(self, column: Column, chosen: Array) -> None:
+    def add(self, column: Column, chosen: Array | np.bool_) -> None:
         if not self.rows and chosen.any():
             cell, row = column.cells[int(chosen.argmax())], column.rows[chosen.argmax()]
             is_array = isinstance(cell, np.ndarray)

@@ -92,7 +92,9 @@ def read(
                 raise InvalidArgumentError(f"{quoted(group)} is both --target and --group.")
         if version > 1:
             free = _readable(column_at, [i for i in places if chosen.get(i) in (None, "ignored")])
-            identifiers += groups.deciding(free, values, len(target.classes), spelling)
+            identifiers += groups.deciding(
+                free, values, len(target.classes), spelling, len(used) > 1
+            )
         if identifiers:
             by = column_at(identifiers[0])
             training, held_out = _split_by(by, group is None, target, values, spelling, share, seed)

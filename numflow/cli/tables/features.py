@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -39,7 +38,8 @@ def use(
 
     `kind` is the user's choice, if any. Categories are numbered from `first_id`.
     """
-    if kind is None and column.table.version > 1 and personal.is_personal(column, spelling):
+    is_guarded = kind is None and column.table.version > 1
+    if is_guarded and personal.is_personal(column.name, cells.sample(column, spelling)):
         return Use("left out: personal identifier (--categorical would store it in the model)")
     found = cells.kind_of(column, spelling)
     if kind == "text" or (kind is None and found in ("text", "code")):
@@ -116,8 +116,8 @@ def _categories(
         return Use("left out: identifier or free text")
     private = 0
     if may_drop and column.table.version > 1:
-        is_private = personal.have_personal_form(kept)
-        kept, private = list(itertools.compress(kept, ~is_private)), int(is_private.sum())
+        public = [key for key in kept if not personal.has_personal_form(key)]
+        kept, private = public, len(kept) - len(public)
     ids = {key: first_id + i for i, key in enumerate(kept)}
     n = len(ids) - ("" in ids)
     how = f"{n:,} {'category' if n == 1 else 'categories'}" + " and missing" * ("" in ids)

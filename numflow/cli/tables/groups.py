@@ -9,7 +9,7 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.cli.tables import cells, personal
-from numflow.cli.tables.cells import Spelling
+from numflow.cli.tables.cells import FEW, Spelling
 from numflow.cli.tables.table import Column, quoted, words
 from numflow.errors import InvalidArgumentError
 
@@ -24,7 +24,7 @@ _NAME = (
     r"\b([psu]?id|[ug]uid|identifier|key|mrn|serial( number| no)?)$"
 )
 # Serial numbers such as P17 or unit_0042, and hashes.
-_FORM = rf"(?i)^(\pL{{1,3}}|{_ENTITIES})[ _#-]?\d+$|^\pL+[_-]?0\d+$|^[\da-f-]{{16,}}$"
+_FORM = rf"(?i)^([a-z]{{1,3}}|{_ENTITIES})[ _#-]?\d+$|^[a-z]+[_-]?0\d+$|^[\da-f-]{{16,}}$"
 
 
 def numbered(column: Column, spelling: Spelling) -> Array:
@@ -36,32 +36,48 @@ def numbered(column: Column, spelling: Spelling) -> Array:
 
 
 def deciding(
-    columns: Iterable[tuple[int, Column]], values: Array, classes: int, spelling: Spelling
+    columns: Iterable[tuple[int, Column]],
+    values: Array,
+    classes: int,
+    spelling: Spelling,
+    has_others: bool,
 ) -> list[int]:
     """The places of the identifiers that decide the target, with the widest groups first.
 
     `values` are the target's: the numbers of `classes` classes, or a quantity if there are none.
+    Text with many values, of few rows each, is an identifier too if it all but fixes the class
+    and the table `has_others` to learn from.
     """
     is_known, found = ~np.isnan(values), {}
     for place, column in columns:
-        if not _is_identifier(column, spelling) or len(column.cells.unique()) == len(values):
+        texts = cells.sample(column, spelling)
+        is_named = _is_identifier(column.name, texts)
+        if not is_named and not (classes and has_others and _are_many_words(texts)):
+            continue
+        if len(column.cells.unique()) == len(values):
             continue
         groups = np.unique(numbered(column, spelling)[is_known], return_inverse=True)[1]
         count, repeats = groups.max() + 1, len(groups) - groups.max() - 1
         # With hardly more values than classes, the column names the class, not an individual.
-        if count >= max(_FEWEST, 2 * classes) and repeats >= len(groups) / 20:
-            beyond_chance = max(0.5, 3 / np.sqrt(repeats))
+        if count < max(_FEWEST, 2 * classes) or repeats < len(groups) / 20:
+            continue
+        if is_named or len(groups) <= FEW * count:
+            beyond_chance = max(0.5 if is_named else 0.9, 3 / np.sqrt(repeats))
             if _agreement(groups, values[is_known], classes) >= beyond_chance:
                 found[place] = count
     return sorted(found, key=found.__getitem__)
 
 
-def _is_identifier(column: Column, spelling: Spelling) -> bool:
-    if not len(text := cells.sample(column, spelling)):
+def _are_many_words(texts: list[str]) -> bool:
+    return len(set(texts)) > FEW and cells.share(texts, r"^[^\W\d]") > 0.9
+
+
+def _is_identifier(name: str, texts: list[str]) -> bool:
+    """Judges a column by its name, or by the form of a sample of its cells."""
+    if not texts or cells.share(texts, r"^-?\d*[.,]\d*[1-9]\d*$") > 0.5:
         return False
-    if re.search(_NAME, words(column.name)):
-        return bool(cells.matches(text, r"^-?\d*[.,]\d*[1-9]").mean() < 0.5)
-    return cells.matches(text, _FORM).mean() > 0.9 or personal.is_personal(column, spelling)
+    is_named = re.search(_NAME, words(name)) is not None
+    return is_named or cells.share(texts, _FORM) > 0.9 or personal.is_personal(name, texts)
 
 
 def _agreement(groups: Array, values: Array, classes: int) -> float:

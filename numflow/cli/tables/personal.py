@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
-import numpy as np
-import pyarrow as pa
-
-from numflow._memory import Array
 from numflow.cli.tables import cells
-from numflow.cli.tables.cells import Spelling
-from numflow.cli.tables.table import Column, words
+from numflow.cli.tables.table import words
 
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _FORMS = {
-    "e-mail address": r"[^\s@]@[^\s@]+\.\pL{2}",
+    "e-mail address": r"[^\s@]@[^\s@]+\.[^\W\d]{2}",
     "international phone number": r"^\+[1-9](\d{8,14}|\d{0,2}[ (-]([ ()./-]*\d){7,13})$",
     "North American phone number": r"^(1[ .-])?\(?\d{3}(\) ?|[ .-])\d{3}[ .-]\d{4}(\s*x\d+)?$",
     "national phone number": r"^\(?0\d{2,4}\)?[ /-]\d{3,4}[ -]?\d{3,4}$|^0\d( \d\d){4}$",
@@ -33,28 +27,25 @@ _PEOPLE = "user|customer|client|patient|employee|student|member|contact|person"
 _BY_NAME = {
     r"((tele|cell ?)?phone|tel|mobile|fax|ssn|social security|passport|iban|credit card|"
     r"(national|tax) id)( ?(number|num|no|nr))?|(card|account|licen[cs]e) ?(number|num|no|nr)": (
-        r"^\D*(\d[ ()/-]*){6,}\pL?(\.0)?$"
+        r"^\D*(\d[ ()/-]*){6,}[^\W\d]?(\.0)?$"
     ),
-    rf"(first|last|full|given|family|middle|maiden|sur|{_PEOPLE}) ?name": r"\pL{2}",
-    r"address( line)?( ?1)?": r"\d.* \pL|\pL.* \d",
+    rf"(first|last|full|given|family|middle|maiden|sur|{_PEOPLE}) ?name": r"[^\W\d]{2}",
+    r"address( line)?( ?1)?": r"^(?=.*\d)(?=.* )(?=.*[^\W\d]{2})",
 }
 
 
-def have_personal_form(texts: Sequence[str]) -> Array:
-    """For each text, whether it is or contains an e-mail address, a phone number or the like."""
-    return cells.matches(pa.array(texts, pa.string()), _ANY_FORM)
+def has_personal_form(text: str) -> bool:
+    """Whether the text is or contains an e-mail address, a phone number or the like."""
+    return bool(re.search(_ANY_FORM, text))
 
 
-def is_personal(column: Column, spelling: Spelling) -> bool:
-    """Whether most of a column's cells identify people."""
-    if not len(text := cells.sample(column, spelling)):
-        return False
-    name = words(column.name)
-    forms = [form for key, form in _BY_NAME.items() if re.search(rf"\b({key})$", name)]
-    if cells.matches(text, "|".join([_ANY_FORM, *forms])).mean() > 0.5:
+def is_personal(name: str, texts: list[str]) -> bool:
+    """Whether most of a column's cells, of which `texts` are a sample, identify people."""
+    forms = [form for key, form in _BY_NAME.items() if re.search(rf"\b({key})$", words(name))]
+    if cells.share(texts, "|".join([_ANY_FORM, *forms])) > 0.5:
         return True
-    is_card = cells.matches(text, r"^[2-6]\d{14,15}$").mean() > 0.5
-    return bool(is_card and np.mean([*map(_passes_luhn, text.unique().to_pylist())]) > 0.8)
+    is_card = cells.share(texts, r"^[2-6]\d{14,15}$") > 0.5
+    return is_card and sum(map(_passes_luhn, set(texts))) > 0.8 * len(set(texts))
 
 
 def _passes_luhn(text: str) -> bool:

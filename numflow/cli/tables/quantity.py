@@ -51,7 +51,8 @@ def are_labels(
     is_count = _tapers(levels, counts)
     if is_count if trend is None else trend > (0.45 if is_count else 0.7):
         return False
-    if trend is not None and trend <= 0.45 and not is_count:
+    is_balanced = is_numbering and counts.max() <= 1.2 * counts.min()
+    if trend is not None and not is_count and (trend <= 0.45 or is_balanced):
         return True
     raise InvalidArgumentError(
         f"The target {quoted(name)} has {len(levels)} whole numbers from {levels[0]:.0f} to "
@@ -84,23 +85,30 @@ def _signals(columns: Iterable[Column], rows: Array, spelling: Spelling) -> Iter
 
 
 def _trend(ranks: Array, signals: Iterable[Array]) -> float | None:
-    """The share of the signals' variance between target values that a straight line explains.
+    """How far the signals follow the order of the target's values: near 1 for a quantity.
 
-    It is near 1 if the signals follow the values' order, and near 1 / (number of values - 1) for
-    labels. It is `None` if no signal depends on the target beyond chance.
+    It is the share of their variance between values that a straight line explains or, with enough
+    values, that neighbouring values have in common (1 minus Geary's C). It is `None` if no signal
+    depends on the target beyond chance.
     """
     members = [np.flatnonzero(ranks == rank) for rank in np.unique(ranks)]
     line, freedom = (ranks - ranks.mean()) / (ranks.std() or 1), len(members) - 1
-    explained = between = 0.0
+    sizes = np.array([len(part) for part in members])
+    explained = rough = between = 0.0
     for signal in signals:
         x = np.nan_to_num(signal.astype(float), posinf=0, neginf=0).clip(-1e100, 1e100)
         x -= x.mean(0)
         x /= np.maximum(x.std(0), 1e-100)
-        # By chance, both are chi-squared: with one degree of freedom, and with `freedom`.
+        # By chance, these are chi-squared: `linear` has 1 degree of freedom, the rest `freedom`.
         linear = np.square(line @ x) / len(x)
-        spread = np.sum([len(part) * np.square(x[part].mean(0)) for part in members], 0)
+        means = np.array([x[part].mean(0) for part in members])
+        spread = sizes @ np.square(means)
+        steps = 1 / (1 / sizes[1:] + 1 / sizes[:-1]) @ np.square(np.diff(means, axis=0))
         is_real = (linear > 20) | (spread > freedom + 10 + 6 * np.sqrt(2 * freedom))
         is_real &= np.abs(x).max(0) < np.sqrt(len(x) / 5)  # Else a few rows account for it.
         explained += linear[is_real].sum()
         between += np.maximum(spread - freedom + 1, linear)[is_real].sum()
-    return explained / between if between else None
+        rough += (steps - freedom)[is_real].sum()
+    if not between:
+        return None
+    return max(explained / between, 1 - rough / between if len(members) >= 10 else 0)

@@ -50,7 +50,9 @@ def by_column(table: Table) -> Iterator[Callable[[int], Column]]:
                     writer.write_batch(batch)
         if not sum(map(len, numbers)):
             raise InvalidArgumentError(f"{table.path} has no rows of data; add some.")
+        is_small = file.tell() < _IN_MEMORY // 4
         rows, reader = np.concatenate(numbers), pq.ParquetFile(file)
+        whole = reader.read(use_threads=False) if is_small else None  # Each read is slow to start.
 
         def column(place: int) -> Column:
             name = table.names[place]
@@ -58,7 +60,8 @@ def by_column(table: Table) -> Iterator[Callable[[int], Column]]:
                 if len(blocks[place]) > 1:
                     blocks[place] = [np.concatenate(blocks[place])]
                 return Column(table, name, blocks[place][0], rows)
-            cells = reader.read([str(place)], use_threads=False).column(0)
+            part = reader.read([str(place)], use_threads=False) if whole is None else whole
+            cells = part.column(str(place))
             if cells.nbytes >= _MAX_BYTES:
                 raise InvalidArgumentError(f"The column {quoted(name)} is over 2 GiB; --ignore it.")
             return Column(table, name, cells.combine_chunks(), rows)

@@ -61,7 +61,8 @@ def find(columns: Iterable[Column], spelling: Spelling, notes: list[str]) -> lis
         rows = column.rows
         if (values := cells.readable_numbers(column, spelling)) is not None and values.ndim < 3:
             numbers.append(values.reshape(len(values), -1)[:, :MOST_COLUMNS])
-        if not isinstance(column.cells, np.ndarray) and column.cells.type == pa.string():
+        is_text = not isinstance(column.cells, np.ndarray) and column.cells.type == pa.string()
+        if is_text and (values is None or np.isnan(values).any()):
             labelled |= {*np.flatnonzero(cells.matches(column.cells, _TOTAL)).tolist()}
         tails.append(_Tail.of(column))
     sums = []
