@@ -29,6 +29,7 @@ from teams import (
 import numflow as nf
 from numflow.cli.main import main
 from numflow.distributed import cluster, rounds
+from numflow.distributed.job import Parts
 from numflow.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -400,6 +401,27 @@ def test_errors_and_ctrl_c_reach_the_caller_and_all_hooks():
             shuffled, 1, hooks=[Listener()], worker_hooks=lambda i: [Before(interrupt), Listener()]
         )
     assert heard == [NonFiniteError, KeyboardInterrupt, CancelledError]
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "count", "saved"),
+    [(rounds.Rounds, "_order", 10, 3), (rounds.Rounds, "_tell", 4, 3), (Parts, "go_to", 1, 5)],
+)
+def test_ctrl_c_saves_a_whole_step(tmp_path, monkeypatch, unbroken, place, name, count, saved):
+    calls, real = itertools.count(1), getattr(place, name)
+
+    def interrupted(*arguments):
+        result = real(*arguments)
+        if threading.current_thread() is threading.main_thread() and next(calls) == count:
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    hooks = [CheckpointSaver(tmp_path, StepHookTrigger(6)), StopAtStep(20)]
+    monkeypatch.setattr(place, name, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train(shuffled, 3, hooks=hooks)
+    assert [file.name for file in tmp_path.iterdir()] == [f"checkpoint-{saved:08}.safetensors"]
+    assert_identical(variables_of(train(shuffled, 3, hooks=hooks)), unbroken)
 
 
 def test_sigterm_saves_the_step_that_was_reached(tmp_path, unbroken):

@@ -14,11 +14,12 @@ from typing import Any, cast
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
 from numflow.compiler.lower import Request
+from numflow.distributed import ctrl_c
 from numflow.distributed.job import Parts
 from numflow.distributed.rounds import Progress, Rounds
-from numflow.errors import CancelledError
+from numflow.errors import CancelledError, NumflowError
 from numflow.graph.tensor import Tensor
-from numflow.hooks import sigterm
+from numflow.hooks import interrupts, sigterm
 from numflow.hooks.bare import BareSession, Training
 from numflow.hooks.monitored import MonitoredSession
 from numflow.runtime.engine import Engine
@@ -48,12 +49,13 @@ class _RemoteLoop(Loop):
         self._rounds.push(engine, self._progress)
         if not self._rounds.advance({x.name: array for x, array in fed if x in parts.nodes}):
             raise _Over
-        values = self._pull()
         own = request._replace(targets=tuple(x for x in request.targets if x is not parts.compute))
-        if own.fetches or own.targets or metadata is not None:
-            draws = engine.survey(own).draws - engine.graph._trained
-            results = engine.run(own._replace(draws=draws), arrays, options, metadata)
-        engine.store(values)
+        with ctrl_c.postponed():
+            values = self._pull()
+            if own.fetches or own.targets or metadata is not None:
+                draws = engine.survey(own).draws - engine.graph._trained
+                results = engine.run(own._replace(draws=draws), arrays, options, metadata)
+            engine.store(values)
         return results
 
     def run_natively(
@@ -68,13 +70,19 @@ class _RemoteLoop(Loop):
         except CancelledError:
             self._catch_up()  # After SIGTERM, a saver is next.
             raise
+        except KeyboardInterrupt as error:
+            if not interrupts.cut_off(error):
+                with contextlib.suppress(NumflowError):  # Then the older copy is saved.
+                    self._catch_up()
+            raise
         self._catch_up()
         if not goes_on:
             raise _Over
 
     def _catch_up(self) -> None:
         if self._rounds.step != self.engine.step:
-            self.engine.store(self._pull())
+            with ctrl_c.postponed():
+                self.engine.store(self._pull())
 
     def _pull(self) -> dict[Tensor, Array]:
         values, position = self._rounds.pull(self._progress)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from numflow._memory import Array
+from numflow.distributed import ctrl_c
 from numflow.distributed.cluster import Cluster, Ref
 from numflow.distributed.job import Job, Parts, Position
 from numflow.distributed.server import Server
@@ -154,12 +155,14 @@ class Rounds:
             count = len(self._servers)  # A retry may have changed which gradients came last.
             squares = [x for i in range(count) for x in max(answers[i::count], key=len)]
             scale = limit / max(math.sqrt(math.fsum(squares)), limit)
-        self._news = self._tell("update", self._number, reports[min(reports)].rate, scale)
-        self._whole = [] if any(shard.rows for shard in self._parts.shards) else self._news
-        self._previous, self._version = self._version, self._number
-        self.step, self._accepted = self.step + 1, self._accepted + len(reports)
-        for index, report in reports.items():
-            self._seats[index].position, self._seats[index].counted = report.position, self._number
+        with ctrl_c.postponed():
+            self._news = self._tell("update", self._number, reports[min(reports)].rate, scale)
+            self._whole = [] if any(shard.rows for shard in self._parts.shards) else self._news
+            self._previous, self._version = self._version, self._number
+            self.step, self._accepted = self.step + 1, self._accepted + len(reports)
+            for index, report in reports.items():
+                seat = self._seats[index]
+                seat.position, seat.counted = report.position, self._number
         return True
 
     def close(self, error: BaseException | None) -> None:
