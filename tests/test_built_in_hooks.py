@@ -56,7 +56,7 @@ def test_loss_and_step_rate_loggers(graph, descent, caplog):
     assert [step for step, metrics in listener.heard if metrics["steps_per_second"] > 0] == [8, 9]
     nf.optimizers.SGD(1.0).minimize(nf.Variable(0.0))
     with pytest.raises(FailedPreconditionError, match=r"needs loss=.* 2 losses"):
-        nf.MonitoredSession(graph, loggers)
+        nf.MonitoredSession(graph, [hooks.StopOnLossChange()])
 
 
 @pytest.mark.parametrize("natively", [True, False])
@@ -86,20 +86,17 @@ def test_early_stopping_restores_the_best_weights_at_once(graph, descent, mode, 
     assert (hook.best, hook.best_step) == (sign * 2, 5)
 
 
-def test_early_stopping_restores_at_any_other_end_and_warns_of_a_wrong_name(graph, descent):
+def test_early_stopping_restores_at_any_other_end(graph, descent):
     final = hooks.FinalOps("w")
-    with nf.MonitoredSession(graph, [Reporter(2, 1, 3), hooks.EarlyStopping("m"), final]) as s:
+    with nf.MonitoredSession(
+        graph, [Reporter(2, 1, 3), hooks.EarlyStopping("m", mode="min"), final]
+    ) as s:
         s.loop(descent, 3)
     assert final.values == -2
-    with (
-        pytest.warns(UserWarning, match=r"'n', which nothing reported.*\['m'\]"),
-        nf.MonitoredSession(graph, [Reporter(1), hooks.EarlyStopping("n")]) as session,
-    ):
-        session.run(descent)
 
 
 def test_reduce_on_plateau(graph, descent):
-    hook = hooks.ReduceOnPlateau("m", factor=0.5, patience=2, min_scale=0.2)
+    hook = hooks.ReduceOnPlateau("m", mode="min", factor=0.5, patience=2, min_scale=0.2)
     with nf.MonitoredSession(graph, [Reporter(*[1] * 10), hook]) as session:
         session.loop(descent, 10)
         assert session.get("w") == pytest.approx(-(3 + 2 * 0.5 + 2 * 0.25 + 3 * 0.2))
@@ -222,7 +219,6 @@ FACTORIES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*which nothing reported")
 @pytest.mark.parametrize("name", FACTORIES)
 def test_each_passes_check_hook_and_pickles_after_use(name):
     made = []

@@ -35,7 +35,8 @@ class NanGuard(Hook):
         optimizers = running[0].graph.optimizers if running else []
         updates = [(o, op, pairs) for o in optimizers for op, pairs in o._applied if op in nodes]
         for optimizer, op, pairs in updates:
-            loss = optimizer.loss if op is optimizer._applied[-1][0] else None
+            is_last = op is optimizer._applied[-1][0]
+            loss = optimizer._losses.get(op, optimizer.loss if is_last else None)
             loss = loss if loss is not None and can_compute(loss) else None
             if (key := (op, loss is None)) not in self._checks:
                 self._checks[key] = list(_update_checks(pairs, loss))

@@ -11,8 +11,7 @@ import signal
 import threading
 from types import FrameType
 
-from numflow.runtime.engine import Engine
-
+_LONGEST_DELAY = 0.5  # Seconds. A native call that takes longer is a wait, or a very long run.
 _MARK = "_numflow_cut_off"
 _deferrals: set[Deferral] = set()
 
@@ -28,18 +27,17 @@ def cut_off(error: BaseException) -> str | None:
 
 
 class Deferral:
-    """Postpones a first Ctrl-C that comes between a step and its bookkeeping, but not a second.
+    """Postpones a Ctrl-C that comes during a native call until that call has been accounted for.
 
     Attributes:
-        step: The global step before the native call that is under way, or else `None`.
+        thread: The identifier of the thread that is making a native call, or else `None`.
         is_pending: Whether a Ctrl-C is waiting for `deliver`.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.step: int | None = None
+    def __init__(self) -> None:
+        self.thread: int | None = None
         self.is_pending = False
-        self._thread = 0
+        self._timer: threading.Timer | None = None
 
     def install(self) -> None:
         """Takes over SIGINT, unless the program has a handler of its own."""
@@ -51,19 +49,26 @@ class Deferral:
         if not _deferrals:
             _swap_handler(_on_sigint, signal.default_int_handler)
 
-    def begin(self, step: int) -> None:
-        """Called before a native call. Setting `step` to `None` ends it."""
-        self.step, self._thread = step, threading.get_ident()
+    def leave(self) -> None:
+        """Called when the native call has returned."""
+        self.thread = None
+        if self._timer:
+            self._timer.cancel()
 
-    def deliver(self) -> None:
-        """Raises the postponed interrupt, if there is one."""
-        if self.is_pending:
-            self.is_pending = False
-            raise KeyboardInterrupt
+    def deliver(self, reason: str | None = None) -> None:
+        """Raises the postponed interrupt, marked with `reason` if there is one."""
+        self.is_pending, error = False, KeyboardInterrupt()
+        if reason:
+            mark(error, reason)
+        raise error
 
     def _postpones(self) -> bool:
-        is_in_gap = self.step is not None and self._thread == threading.get_ident()
-        self.is_pending = is_in_gap and not self.is_pending and self._engine.step != self.step
+        """A second signal, from the user or from the timer, is not postponed."""
+        self.is_pending = self.thread == threading.get_ident() and not self.is_pending
+        if self.is_pending:
+            again = self.thread, signal.SIGINT
+            self._timer = threading.Timer(_LONGEST_DELAY, signal.pthread_kill, again)
+            self._timer.start()
         return self.is_pending
 
 

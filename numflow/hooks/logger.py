@@ -11,10 +11,12 @@ import numpy as np
 
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.graph import Graph
+from numflow.graph.tensor import Tensor
 from numflow.hooks import lookup
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
+from numflow.hooks.updates import Updates, losses
 from numflow.runtime import requests
 from numflow.runtime.replicas import Replica, Tally
 from numflow.runtime.session import Session
@@ -55,12 +57,16 @@ class TensorLogger(TriggeredHook):
     """Logs `tensors`, a dict from tags to tensors or their names, whenever `trigger` fires.
 
     `formatter` turns the dict from tags to values into the line. The default gives the step, the
-    time since the last line, and the values.
+    time since the last line, and the values. A run leaves out the tensors that need another
+    optimizer's placeholders.
+
+    If `tensors` is `None`, each run logs the loss that it minimises. Its tag is `loss`, or if the
+    graph has several, `loss/0`, `loss/1` and so on.
     """
 
     def __init__(
         self,
-        tensors: Mapping[str, Any],
+        tensors: Mapping[str, Any] | None,
         trigger: HookTrigger = StepHookTrigger(1),  # noqa: B008 (it is immutable)
         trigger_at_end: bool = True,
         formatter: Callable[[dict[str, Any]], str] | None = None,
@@ -68,10 +74,12 @@ class TensorLogger(TriggeredHook):
         super().__init__(trigger, trigger_at_end)
         if formatter is not None and not callable(formatter):
             raise InvalidArgumentError(f"formatter must be a function, not {formatter!r}.")
-        self.tensors, self.formatter = lookup.tagged(self, tensors), formatter
+        self.tensors = None if tensors is None else lookup.tagged(self, tensors)
+        self.formatter = formatter
 
     def begin(self, graph: Graph) -> None:
-        self.fetches = {tag: requests.find(graph, item) for tag, item in self.tensors.items()}
+        tensors = losses(graph) if self.tensors is None else self.tensors
+        self.fetches = {tag: requests.find(graph, item) for tag, item in tensors.items()}
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
@@ -85,9 +93,19 @@ class TensorLogger(TriggeredHook):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"tensors": lookup.as_names(self.tensors), "fetches": None}
 
+    def _fetches_for(self, updates: Updates, fed: frozenset[Tensor]) -> Any:
+        if not (isinstance(self.fetches, dict) and self.fetches):
+            return super()._fetches_for(updates, fed)
+        others = updates.other_losses if self.tensors is None else set()
+        return {
+            tag: x
+            for tag, x in self.fetches.items()
+            if not (isinstance(x, Tensor) and x in others) and not updates.lacks_inputs(x, fed)
+        } or None
+
 
 class LossLogger(TensorLogger):
-    """Logs `loss`, which by default is that of the graph's optimizer."""
+    """Logs `loss`, or by default the loss that each run minimises."""
 
     def __init__(
         self,
@@ -96,10 +114,14 @@ class LossLogger(TensorLogger):
         *,
         loss: Any = None,
     ) -> None:
-        super().__init__({"loss": loss}, trigger, trigger_at_end)
+        super().__init__(None if loss is None else {"loss": loss}, trigger, trigger_at_end)
 
     def begin(self, graph: Graph) -> None:
-        self.fetches = {"loss": lookup.loss(self, graph, self.tensors["loss"])}
+        given = self.tensors and self.tensors["loss"]
+        if given is None and len(losses(graph)) > 1:
+            self.tensors, self.fetches = None, losses(graph)
+        else:
+            self.fetches = {"loss": lookup.loss(self, graph, given)}
 
 
 class StepRateLogger(TriggeredHook):
@@ -109,6 +131,7 @@ class StepRateLogger(TriggeredHook):
     """
 
     _is_reporter = True
+    _reports = ("steps_per_second",)
 
     def __init__(
         self,
@@ -134,6 +157,7 @@ class ReplicaLogger(TriggeredHook):
     """
 
     _is_reporter = True
+    _reports = "gradients_accepted", "gradients_dropped", "own_gradients_dropped"
 
     def __init__(
         self,
@@ -150,7 +174,6 @@ class ReplicaLogger(TriggeredHook):
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
         tallies = [x.counts() for x in session._engine.resources.values() if isinstance(x, Tally)]
-        names = "gradients_accepted", "gradients_dropped", "own_gradients_dropped"
-        counts = {name: sum(tally[i] for tally in tallies) for i, name in enumerate(names)}
+        counts = {name: sum(tally[i] for tally in tallies) for i, name in enumerate(self._reports)}
         log(f"step {step}: {one_line(counts)}")
         session.report(counts)

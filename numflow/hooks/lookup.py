@@ -10,6 +10,7 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor, type_of
+from numflow.hooks import updates
 from numflow.runtime import requests
 
 
@@ -39,7 +40,7 @@ def tensor(graph: Graph, item: Any) -> Tensor:
 def loss(hook: object, graph: Graph, given: Any) -> Tensor:
     """`given`, or else the one loss that the graph's optimizers minimise."""
     if given is None:
-        losses = list(dict.fromkeys(o.loss for o in graph.optimizers if o.loss is not None))
+        losses = list(updates.losses(graph).values())
         if len(losses) != 1:
             raise FailedPreconditionError(
                 f"{type(hook).__name__} needs loss=: the graph's optimizers have {len(losses)} "

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 from numflow import _files
 from numflow._arguments import integer
+from numflow._files import explaining
 from numflow.errors import InvalidArgumentError
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
 from numflow.hooks.triggers import HookTrigger
 from numflow.runtime import options
-from numflow.runtime.checkpoint_file import as_path, explaining
+from numflow.runtime.checkpoint_file import as_path
 from numflow.runtime.session import Session
 from numflow.timeline import chrome_trace
 from numflow.tracing import metadata

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dataclasses
 import difflib
 import inspect
 import itertools
@@ -103,9 +106,11 @@ class Registered:
                 f"{hook!r} is not a hook: subclass nf.hooks.Hook, or mark methods with nf.hookimpl."
             )
         self.is_stateful = all(callable(getattr(hook, name, None)) for name in _STATE_METHODS)
-        if hasattr(hook, "state_dict") and not self.is_stateful:
-            message = f"The hook {self.name} is left out of checkpoints: it has no load_state_dict."
-            warnings.warn(message, stacklevel=2)
+        if any(hasattr(hook, name) for name in _STATE_METHODS) and not self.is_stateful:
+            raise InvalidArgumentError(
+                f"The hook {self.name} has only one of state_dict and load_state_dict, so a "
+                "resumed job would lose its state. Define both methods, or neither."
+            )
         self.is_scheduled = self.implements("next_due")
         self.sees_every_run = not self.is_scheduled and (
             self.implements("before_session_run") or self.implements("after_session_run")
@@ -133,6 +138,26 @@ class Registered:
             if spec != "next_due" and not getattr(self.hook, "_is_repeatable", False):
                 interrupts.mark(error, f"{spec} of the hook {self.name}")
             raise
+
+    def answering(self, args: Any) -> Registered:
+        """A stand-in for one run, whose `before_session_run` has been called and gave `args`."""
+        return self._with_before(lambda context: args)
+
+    def without_feeds(self) -> Registered:
+        """A stand-in for a run that takes no new data, which ignores the hook's feeds."""
+
+        def before(context: Any) -> Any:
+            with contextlib.suppress(StopIteration):
+                args = self._callers["before_session_run"](context)
+                return args and dataclasses.replace(args, feeds=None)
+            return None
+
+        return self._with_before(before) if self.implements("before_session_run") else self
+
+    def _with_before(self, method: Callable[[Any], Any]) -> Registered:
+        stand_in = copy.copy(self)
+        stand_in._callers = self._callers | {"before_session_run": method}
+        return stand_in
 
     def note_due_after(self, step: int) -> None:
         """Warns once of an installed plugin that keeps the loop from staying native."""

@@ -7,15 +7,13 @@ from typing import Any
 
 from numflow import discovery
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import Names
-from numflow.hooks import named
+from numflow.hooks import interrupts, monitoring, named, plateau
 from numflow.hooks.registered import Registered
 from numflow.hooks.saver import CheckpointSaver, restore_newest
 from numflow.hooks.schedule import Schedule
 from numflow.hooks.spec import Hook
 from numflow.hooks.stopping import OwnStopAtStep, StopAtStep
 from numflow.hooks.triggered import TriggeredHook
-from numflow.runtime.engine import Stateful
 from numflow.runtime.session import Session
 
 
@@ -38,16 +36,12 @@ class Roster:
             if any(x.is_scheduled or x.may_warn for x in self.for_runs)
             else Schedule(self.for_runs, 0)
         )
+        self.has_savers = bool(self._savers)
+        self.has_stoppers = any(isinstance(x.hook, plateau.EarlyStopping) for x in found)
         self.has_end = any(x.implements("end") for x in self.hooks)
 
     def schedule(self, step: int) -> Schedule:
         return self._schedule or Schedule(self.for_runs, step)
-
-    def stateful(self) -> dict[str, Stateful]:
-        """By their names in a checkpoint: hooks of one class are told apart by their order."""
-        names = Names()
-        hooks: list[Any] = [x for x in self.hooks if x.is_stateful]
-        return {f"hooks/{names.claim(x.name)}": x.hook for x in hooks}
 
     def tell(self, spec: str, *arguments: Any) -> None:
         for hook in self.hooks:
@@ -58,13 +52,55 @@ class Roster:
         restore_newest(self._savers, session)
         for x in self.hooks:
             if isinstance(x.hook, TriggeredHook):
-                x.hook._last = None
+                x.hook._last, x.hook._is_owed = None, False
         self.tell("after_session_creation", session)
+
+    def restore_best(self, session: Session, is_asked: bool) -> None:
+        """Puts `EarlyStopping`'s best weights in place, if training has stopped.
+
+        Hooks' last firings come first: they are about the last weights, which may be the best.
+        """
+        state, keeper = monitoring.of(session), plateau.keeper(session)
+        if keeper is None or state.is_closing or plateau.shows_best(session):
+            return
+        if not monitoring.has_stopped(session) or keeper._awaits_report(session, is_asked):
+            return
+        state.is_closing = True  # So that these reports stay out of checkpoints.
+        try:
+            self._fire_at_end(session)
+            keeper = plateau.keeper(session) or keeper
+            keeper.restore(session)
+        except KeyboardInterrupt as error:
+            interrupts.mark(error, "the return to the best weights")
+            raise
+        finally:
+            state.is_closing = False
+
+    def require_reports(self, session: Session) -> None:
+        """Before a loop that gives the caller no turn: refuses a metric that no hook can report."""
+        hooks = [x.hook for x in self.hooks if set(x.specs) - {"numflow_hooks"}]
+        if all(type(hook).__module__.startswith(f"{__package__}.") for hook in hooks):
+            for watcher in (hook for hook in hooks if isinstance(hook, plateau.Watcher)):
+                watcher._require_reports(session)
+
+    def _fire_at_end(self, session: Session) -> None:
+        for x in sorted(self.hooks, key=lambda x: not _is_reporter(x.hook)):
+            if isinstance(x.hook, TriggeredHook) and not isinstance(x.hook, CheckpointSaver):
+                try:
+                    x.hook._fire_at_end(session)
+                except Exception as error:
+                    error.add_note(f"  in the last firing of the hook {x.name}")
+                    raise
 
     def close(self, session: Session, error: BaseException | None) -> None:
         """Every hook is closed. The first error wins, and carries the later ones as notes."""
         first = error
         in_order = sorted(self.hooks, key=lambda x: not _is_reporter(x.hook))
+        if error is None and not session._engine.is_closed and plateau.keeper(session):
+            try:
+                self._fire_at_end(session)  # Before any `end` takes the last weights away.
+            except BaseException as failure:
+                first = failure
         for hook in () if session._engine.is_closed else self.hooks if error else in_order:
             try:
                 if error is None:

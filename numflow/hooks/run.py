@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from numflow.hooks import forecast
+from numflow.hooks import forecast, monitoring
 from numflow.runtime.engine import Survey
 from numflow.runtime.session import Session
 
@@ -73,6 +73,7 @@ class SessionRunContext:
 
     _survey = Survey(trains=True, advance=None, conditions=(), draws=frozenset())
     _plan: tuple[Any, ...] | None = None  # The hooks, the caller's request and its loop.
+    _passed_over: tuple[object, ...] = ()  # The hooks whose fetches belong to another run.
 
     def __init__(self, args: SessionRunArgs, session: Session, step: int) -> None:
         self.args, self.session, self.step = args, session, step
@@ -81,6 +82,13 @@ class SessionRunContext:
     def last_step(self) -> int | None:
         """Where training should end, by `StopAtStep`, the loop's `steps` or the data, if known."""
         return forecast.last_step(self.session._engine, *self._plan) if self._plan else None
+
+    @property
+    def optimizers(self) -> list[Any]:
+        """The optimizers that this run applies. There are none if it does not train."""
+        if self._plan is None:
+            return []
+        return list(monitoring.of(self.session).updates(self._plan[1]).optimizers)
 
     @property
     def stop_requested(self) -> bool:

@@ -104,6 +104,7 @@ class StopOnLossChange(Stopper, TriggeredHook):
     that of the graph's optimizer. A batch's loss is noisy: with batches, use `EarlyStopping`.
     """
 
+    _watches_loss = True
     _previous: float | None
     _level: int
 

@@ -36,6 +36,7 @@ class _Job:
             model = nf.nn.Sequential(nf.nn.Dropout(0.25), nf.nn.Dense(1))
             x, y = rows.shuffle().repeat(_BATCHES // 4).batch(4).next()
             self.loss = nf.mean(nf.nn.squared_error(model(x, training=True), y), name="loss")
+            self.batch = {x: inputs[:4], y: inputs[:4, :1]}
             self.train = nf.optimizers.SGD(0.05).minimize(self.loss, name="train")
             self.failure = nf.group(self.train, nf.check(self.loss < 0, "planted"))
             x, y = rows.batch(4).next()
@@ -95,6 +96,8 @@ def check_hook(
                 ):
                     for call in calls:
                         _play(session, job, call, outage)
+                    if not any(call == "report" for call in calls):
+                        session.report({"val_loss": 1.0})
                     session.save(saved)
                     resume = [functools.partial(_Resume, saved, _state_of(hook))]
                     if not changes_training:
@@ -133,12 +136,12 @@ def _play(session: nf.MonitoredSession, job: _Job, call: int | str, outage: _Out
     if isinstance(call, int):
         session.loop(job.train, call)
     elif call == "report":
-        session.report({"val_loss": float(session.run(job.loss))})
+        session.report({"val_loss": float(session.run(job.loss, job.batch))})
     elif call == "run" and not session.should_stop and session.get("global_step") < _BATCHES:
         session.run(job.train)
     else:
         outage.is_armed = call == "recover"
-        session.run(job.loss)
+        session.run(job.loss, job.batch)
 
 
 def _end(session: nf.MonitoredSession, job: _Job, ending: str) -> None:

@@ -1,0 +1,51 @@
+"""What a metric's name says: which direction is better, and whether it is a slip for another."""
+
+from __future__ import annotations
+
+import difflib
+import re
+
+from numflow.errors import InvalidArgumentError
+
+_WORDS = {
+    "min": "loss losses error errors err cost mse rmse mae mape msle rmsle nll logloss crossentropy"
+    " xent perplexity ppl wer cer brier",
+    "max": "accuracy acc auc auroc auprc aucpr f1 precision recall sensitivity specificity r2 iou"
+    " miou dice bleu rouge ndcg mrr mcc psnr ssim reward",
+}
+_MODES = {word: mode for mode, words in _WORDS.items() for word in words.split()}
+# These may follow the word that decides, as in `error_rate`, `accuracy/test` and `recall_at_10`.
+_NEUTRAL = re.compile(
+    r"val|valid|validation|eval|test|dev|train|training|held|out|score|rate|mean|avg|average|macro"
+    r"|micro|weighted|total|epoch|ema|at|k|top\d*|\d+"
+)
+_REVERSING = {"neg", "negative", "negated", "minus", "inv", "inverse", "non", "no", "not"}
+
+
+def mode_for(monitor: str, mode: str | None) -> str:
+    """`mode` if it is given, or else "min" or "max" by the last telling word of `monitor`."""
+    if mode not in ("min", "max", None):
+        raise InvalidArgumentError(f"mode must be 'min' or 'max', not {mode!r}.")
+    if mode:
+        return mode
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", monitor).lower()
+    words = re.findall(r"[^\W_]+", re.sub(r"cross[\W_]entropy", "crossentropy", spaced))
+    last = next((word for word in reversed(words) if not _NEUTRAL.fullmatch(word)), "")
+    found = _MODES.get(last) or _MODES.get(last.rstrip("0123456789"))
+    if found and _REVERSING.isdisjoint(words) and not re.match(r"1?\s*-|1\s*/", monitor):
+        return found
+    raise InvalidArgumentError(
+        f"The name {monitor!r} does not say whether lower or higher is better. "
+        "Pass mode='min' or mode='max'."
+    )
+
+
+def is_slip(name: str, reported: str) -> bool:
+    """Whether `name` is most likely `reported`, misspelt or cut short. `top5` is not `top1`."""
+    a, b = sorted((name.lower(), reported.lower()), key=len)
+    if re.findall(r"\d+", a) != re.findall(r"\d+", b):
+        return False
+    is_cut_short = len(a) >= 3 and b.startswith(a) and b[len(a) :].isalpha()
+    has_same_letters = sorted(filter(str.isalnum, a)) == sorted(filter(str.isalnum, b))
+    lacks_a_letter = len(b) == len(a) + 1 and difflib.SequenceMatcher(None, a, b).ratio() > 0.85
+    return is_cut_short or has_same_letters or lacks_a_letter
