@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +13,13 @@ from onnx import helper, numpy_helper
 from numflow.compiler.lower import Pruned, Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
-from numflow.graph.dtypes import BOOL, INT64, DType
+from numflow.graph.dtypes import BOOL, INT32, INT64, DType
 from numflow.graph.graph import Names
 from numflow.graph.node import Node, ancestors, explain, operands
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
 from numflow.ops import loops, sources
+from numflow.saved.onnx_sizes import Sizes
 from numflow.saved.reading import Decoded
 
 MAX_BYTES = 2**31 - 2**24  # Of the weights. A protobuf message holds 2 GiB.
@@ -31,6 +33,13 @@ Rule = Callable[..., str | Tensor | None]
 class _Emitted(NamedTuple):
     node: onnx.NodeProto
     reads: set[str]  # Also from within its body.
+
+
+class _Check(NamedTuple):
+    """All of `ok` must be true, if the model's outputs need the tensor `guarded`."""
+
+    guarded: str
+    ok: str
 
 
 def _info(name: str, dtype: DType, shape: Sequence[Any]) -> onnx.ValueInfoProto:
@@ -55,6 +64,9 @@ class Builder:
         self._model, self._rules, self._claim = model, rules, Names().claim
         self._names: dict[Node, str] = {x: self._claim(name) for name, x in model.inputs.items()}
         self._scopes: list[list[_Emitted]] = [[]]  # The graph, and the bodies of the open loops.
+        self._checks: list[list[_Check]] = [[]]  # For each of those.
+        self._conditions: dict[Node, list[str]] = {}  # Of the nodes that are being converted.
+        self.sizes = Sizes()
         self._depths: dict[str, int] = {}
         self._arrays: dict[str, Any] = {}
         request = Request(model.graph, (*model.outputs.values(),), feeds=(*model.inputs.values(),))
@@ -69,8 +81,11 @@ class Builder:
             for scan in self._loops:  # In order, or each would begin within the next.
                 if scan.op is loops.SCAN and not scan.scans:
                     self.name(scan)
-            for name, y in outputs.items():
-                self._emit(helper.make_node("Identity", [self.name(y)], [name]))
+            results = [self.name(y) for y in outputs.values()]
+            if ok := self._all_checks(results):
+                results = self._failing_unless(ok, results, outputs.values())
+            for name, result in zip(outputs, results, strict=True):
+                self._emit(helper.make_node("Identity", [result], [name]))
         nodes, read = _live(self._scopes[0], outputs)
         arrays = {name: array for name, array in self._arrays.items() if name in read}
         if sum(array.nbytes for array in arrays.values()) > MAX_BYTES:
@@ -103,8 +118,49 @@ class Builder:
             if y not in self._names:
                 with context.setting(context.SOURCE, y):
                     result = self._convert(y)
+                    conditions = list(self.sizes.conditions(y)) if isinstance(y, Tensor) else []
                 self._names[y] = result if isinstance(result, str) else self.name(result)
+                for ok in (*map(self.name, conditions), *self._conditions.pop(y, ())):
+                    self._add_check(self._names[y], ok)
         return self._names[tensor]
+
+    def require(self, y: Tensor, ok: str) -> None:
+        """For a rule: a run that needs `y` fails unless all of `ok` is true."""
+        self._conditions.setdefault(y, []).append(ok)
+
+    def _add_check(self, guarded: str, ok: str) -> None:
+        depth = max(self._depths.get(guarded, 0), self._depths.get(ok, 0))
+        self._checks[depth].append(_Check(guarded, ok))
+
+    def _all_checks(self, results: Iterable[str]) -> str | None:
+        """Whether the innermost scope's checks on `results` pass; `None` if there are none."""
+        nodes, needed = _live(self._scopes[-1], results)
+        needed.update(name for node in nodes for name in node.output)
+        counts = [
+            self.op("ReduceSum", self.cast(self.op("Not", ok), BOOL, INT32), keepdims=0)
+            for ok in dict.fromkeys(ok for guarded, ok in self._checks[-1] if guarded in needed)
+        ]
+        if not counts:
+            return None
+        failures = functools.reduce(functools.partial(self.op, "Max"), counts)
+        return self.op("Equal", failures, self.constant(0, INT32))
+
+    def _failing_unless(self, ok: str, names: list[str], outputs: Iterable[Tensor]) -> list[str]:
+        """ONNX has no assertion, but an index that is out of range fails a run on most providers.
+
+        On the others, floats become NaN. Other dtypes have no such value, so they pass through a
+        reshape that no provider can do.
+        """
+        index = self.cast(self.op("Not", ok), BOOL, INT64)
+        ok = self.op("And", ok, self.op("Gather", self.constant([True], BOOL), index))
+        size = self.op("Where", ok, self.constant([1]), self.constant([2]))
+        zero = self.op("Reshape", self.constant([0]), size)
+        return [
+            self.op("Where", ok, name, self.constant(np.nan, y.dtype))
+            if y.dtype.kind == "f"
+            else self.op("Reshape", name, self.op("Add", self.op("Shape", name), zero), allowzero=1)
+            for name, y in zip(names, outputs, strict=True)
+        ]
 
     def _convert(self, y: Any) -> str | Tensor:
         if y.op is loops.SCAN:
@@ -168,24 +224,51 @@ class Builder:
         self._names = {x: s for x, s in self._names.items() if scan.attrs["scan"] not in x.scans}
         self._names |= zip(parts.carries, inputs[2:], strict=True)
         self._scopes.append([])
-        given = [*parts.nexts, *(x.inputs[1] for x in stacks), *parts.checks]
-        outputs = [self._claim("next") for _ in range(1 + len(given))]
-        for name, output in zip([inputs[1], *map(self.name, given)], outputs, strict=True):
+        self._checks.append([])
+        given = [*parts.nexts, *(x.inputs[1] for x in stacks)]
+        names, kinds = [*map(self.name, given)], [(x.dtype, x.shape) for x in given]
+        if ok := self._all_checks([*names, *map(self.name, parts.checks)]):
+            # One more carry, the first: whether the checks of all steps so far have passed.
+            inputs.insert(2, passed := self._claim("carry"))
+            self._depths[passed] = depth
+            starts.insert(2, starts[1])
+            types.insert(2, (BOOL, ()))
+            names, kinds = [self.op("And", passed, ok), *names], [(BOOL, ()), *kinds]
+        outputs = [self._claim("next") for _ in range(1 + len(names))]
+        for name, output in zip([inputs[1], *names], outputs, strict=True):
             self._emit(helper.make_node("Identity", [name], [output]), depth=depth)
         nodes, reads = _live(self._scopes.pop(), outputs)
+        self._checks.pop()
         self._names = {x: s for x, s in self._names.items() if self._depths.get(s, 0) < depth}
         body = helper.make_graph(
             nodes,
             self._claim("body"),
             [_info(name, *own) for name, own in zip(inputs, types, strict=True)],
-            [_info(outputs[0], BOOL, ())]
-            + [_info(name, x.dtype, x.shape) for name, x in zip(outputs[1:], given, strict=True)],
+            [_info(name, *own) for name, own in zip(outputs, [(BOOL, ()), *kinds], strict=True)],
         )
-        ends = [self._claim("Loop") for _ in given]
+        ends = [self._claim("Loop") for _ in names]
         self._emit(helper.make_node("Loop", starts, ends, ends[0], body=body), reads - {*inputs})
-        named = dict(zip((*parts.carries, *stacks), ends, strict=False))
+        if ok:
+            self._add_check(ends[0], ends[0])
+        named = dict(zip((*parts.carries, *stacks), ends[bool(ok) :], strict=True))
         for x in results:
-            name = named[x.inputs[1] if x.op is loops.FINAL else x]
-            is_backwards = scan.attrs["reverse"] and x.op is loops.STACKED
-            self._names[x] = self.flip(name, 0) if is_backwards else name
+            if x.op is loops.FINAL:
+                self._names[x] = named[x.inputs[1]]
+            else:
+                name = self._with_row_shape(named[x], x, scan)
+                self._names[x] = self.flip(name, 0) if scan.attrs["reverse"] else name
         return ends[0]
+
+    def _with_row_shape(self, name: str, stack: Tensor, scan: Tensor) -> str:
+        """A loop that makes no step gives 0 for each run-time size of a row. This restores them."""
+        if stack.shape[0] or None not in stack.shape[1:]:
+            return name
+        axes = [
+            (stack, axis) if size is not None else self.sizes.origin(stack, axis)
+            for axis, size in enumerate(stack.shape)
+        ]
+        if any(x.scans - scan.scans for x, _ in axes):  # Only a step could compute that size.
+            self._add_check(name, self.name(sources.size_of(scan.inputs[0], 0) > 0))
+            return name
+        shape = self.op("Concat", *(self.size(*axis) for axis in axes), axis=0)
+        return self.op("Reshape", name, shape, allowzero=1)

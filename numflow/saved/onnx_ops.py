@@ -7,15 +7,28 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import numflow as nf
 from numflow.graph.build import apply
-from numflow.graph.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, DType
+from numflow.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from numflow.graph.node import ancestors, operands
 from numflow.graph.tensor import Tensor
-from numflow.ops import convolution, elementwise, slicing, sources, state, windows
+from numflow.ops import (
+    convolution,
+    elementwise,
+    indexing,
+    loops,
+    scalars,
+    slicing,
+    sources,
+    state,
+    windows,
+)
 from numflow.saved.onnx_graph import END, Builder, Rule
 
 OPSET, IR_VERSION = 20, 9
+_ERF_IS_ONE, _ERF_TERMS = 6, 100  # For float64: where erf rounds to 1, and the terms needed there.
 
 
 def _wide(dtype: DType) -> DType:
@@ -66,6 +79,65 @@ def _log1p(x: Tensor) -> Tensor:
     return nf.where(abs(x) < 1, nf.where(u == 1, x, nf.log(u) * x / (u - 1)), nf.log(u))
 
 
+def _sigmoid(x: Tensor) -> Tensor:
+    """Runtimes approximate `Sigmoid` to an absolute error, which loses small probabilities."""
+    small = nf.exp(-abs(x))
+    return nf.where(x < 0, small, 1) / (1 + small)
+
+
+def _erf(b: Builder, y: Tensor, name: str) -> str | Tensor:
+    """Runtimes have `Erf` for float32 alone. In float64 it is a series of positive terms."""
+    if y.dtype == FLOAT32:
+        return b.op("Erf", name)
+    x, total = nf.clip(y.inputs[0], -_ERF_IS_ONE, _ERF_IS_ONE), nf.ones((), y.dtype)
+    square = x * x
+    for n in range(_ERF_TERMS, 0, -1):
+        total = 1 + total * square / (n + 0.5)
+    return nf.clip(2 / math.sqrt(math.pi) * x * nf.exp(-square) * total, -1, 1)
+
+
+def _power(b: Builder, y: Tensor, *names: str) -> str | Tensor:
+    """Runtimes compute an integer `Pow` in doubles, so this squares and multiplies."""
+    if y.dtype.kind == "f":
+        return b.op("Pow", *names)
+    base, exponent = (x.astype(_wide(y.dtype)) for x in y.inputs)
+    result = nf.ones((), base.dtype)
+    for bit in range(int(np.iinfo(y.dtype).max).bit_length()):
+        result = nf.where((exponent & (1 << bit)) > 0, result * base, result)
+        base = base * base
+    return result.astype(y.dtype)
+
+
+def _cast(b: Builder, y: Tensor, name: str) -> str:
+    """ONNX leaves open what a float becomes that does not fit. numflow saturates, and NaN is 0."""
+    x, wide = y.inputs[0], _wide(y.dtype)
+    if x.dtype.kind != "f" or y.dtype.kind not in "iu":
+        return b.cast(name, x.dtype, y.dtype)
+    low, high = int(np.iinfo(y.dtype).min), int(np.iinfo(y.dtype).max)
+    under, over = x <= float(low), x >= float(high + 1)
+    name = b.cast(b.name(nf.where(under | over | nf.isnan(x), 0, x)), x.dtype, wide)
+    for beyond, limit in (under, low), (over, high):
+        name = b.op("Where", b.name(beyond), b.constant(limit, wide), name)
+    return b.cast(name, wide, y.dtype)
+
+
+def _or_nan(rule: Rule, has_nan: Callable[..., Tensor]) -> Rule:
+    """ONNX leaves open what a maximum or minimum makes of NaN. In numflow it is NaN."""
+
+    def with_nan(b: Builder, y: Tensor, *names: str) -> Any:
+        result: Any = rule(b, y, *names)
+        if y.dtype.kind != "f":
+            return result
+        where = b.name(has_nan(*map(nf.isnan, y.inputs), **y.attrs))
+        return b.op("Where", where, b.constant(math.nan, y.dtype), result)
+
+    return with_nan
+
+
+def _any(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return nf.max(x, axes, keepdims=True)
+
+
 def _remainder(b: Builder, y: Tensor, x: str, divisor: str) -> str:
     zero = b.constant(0, _wide(y.dtype))
     if y.dtype.kind != "f":  # A processor traps on 0, and on the smallest integer divided by -1.
@@ -90,8 +162,15 @@ def _floor_divide(b: Builder, y: Tensor, *_: str) -> str | Tensor:
 
 
 def _require(b: Builder, y: Tensor, ok: str, *_: str) -> str:
-    """ONNX has no assertion, but an index that is out of range fails a run."""
-    return b.op("Gather", b.constant([True], BOOL), b.cast(b.op("Not", ok), BOOL, INT64))
+    b.require(y, ok)
+    return ok
+
+
+def _take(b: Builder, y: Tensor, *_: str) -> Tensor | None:
+    """Not every provider checks a `Gather`'s indices, so only a scan's own step goes unchecked."""
+    x, indices = y.inputs
+    is_step = indices.op is loops.CARRY and indices.attrs["number"] == 0
+    return indexing.gather(x, indices, y.attrs["axis"]) if is_step else None
 
 
 def _after(b: Builder, y: Tensor, _: str) -> Tensor:
@@ -115,7 +194,7 @@ def _shape(b: Builder, y: Tensor) -> str:
 
 
 def _reshape(b: Builder, y: Tensor, x: str) -> str:
-    if y.shape.count(None) == 1 and 0 not in y.shape:
+    if y.shape.count(None) == 1 and 0 not in y.shape and b.sizes.keeps_its_rows(y):
         return b.op("Reshape", x, b.constant([size or -1 for size in y.shape]))
     return b.op("Reshape", x, _shape(b, y), allowzero=1)
 
@@ -151,7 +230,7 @@ def _part(b: Builder, y: Tensor, x: str) -> str:
 
 def _windows(x: Tensor, axis: int, window: windows.Window) -> Tensor:
     starts = sources.iota(nf.shape(x)[axis], x.graph)[: 1 - window.span or None : window.stride]
-    return nf.take(x, starts[:, None] + windows.positions(window.span, window), axis)
+    return indexing.gather(x, starts[:, None] + windows.positions(window.span, window), axis)
 
 
 def _adding(places: Callable[..., Tensor]) -> Rule:
@@ -180,13 +259,44 @@ def _reduction(kind: str) -> Rule:
     )
 
 
+def _total(kind: str, reduction: str, start: int) -> Rule:
+    """Runtimes reduce int64 in doubles. Scattering all elements to one place is exact."""
+
+    def rule(b: Builder, y: Tensor, name: str) -> Any:
+        x = y.inputs[0]
+        is_count = kind == "ReduceSum" and x.op is scalars.CAST and x.inputs[0].dtype.itemsize == 1
+        if y.dtype != INT64 or is_count:
+            return _reduction(kind)(b, y, name)
+        for axis in y.attrs["axes"]:
+            shape, is_kept = b.op("Shape", name), b.constant(np.arange(x.ndim) != axis, BOOL)
+            first = b.op("Expand", b.constant(start), b.op("Where", is_kept, shape, b.constant(1)))
+            places = b.op("Expand", b.constant(0), shape)
+            name = b.op("ScatterElements", first, places, name, axis=axis, reduction=reduction)
+        return name
+
+    return rule
+
+
 def _position(kind: str) -> Rule:
-    return _widened(lambda b, y, x: b.op(kind, x, axis=y.attrs["axes"][0]))
+    """The first NaN wins, which ONNX leaves open."""
+
+    def rule(b: Builder, y: Tensor, name: str) -> str:
+        x, axes = y.inputs[0], y.attrs["axes"]
+        found = b.op(kind, b.cast(name, x.dtype, _wide(x.dtype)), axis=axes[0])
+        if x.dtype.kind != "f":
+            return found
+        first_nan = b.name(nf.argmax(is_nan := nf.isnan(x), axes[0], keepdims=True))
+        return b.op("Where", b.name(_any(is_nan, axes)), first_nan, found)
+
+    return rule
 
 
-def _top_k(b: Builder, y: Tensor, x: str) -> str | None:
-    wide, k = b.cast(x, y.inputs[0].dtype, _wide(y.inputs[0].dtype)), y.attrs["k"]
-    return b.op("TopK", wide, b.constant([k]), results=2) if k else None
+def _top_k(b: Builder, y: Tensor, _: str) -> str | None:
+    x, k = y.inputs[0], y.attrs["k"]
+    if x.dtype.kind == "f":  # NaN is the largest, so infinity makes room for it.
+        x = nf.minimum(x.astype(FLOAT64), float(np.finfo(FLOAT64).max))
+        x = nf.where(nf.isnan(x), math.inf, x)
+    return b.op("TopK", b.name(x.astype(_wide(x.dtype))), b.constant([k]), results=2) if k else None
 
 
 def _tensordot(a: Tensor, matrix: Tensor, summed: int) -> Tensor:
@@ -218,18 +328,25 @@ def _pool(b: Builder, y: Tensor, _: str) -> str | None:
     if y.dtype != FLOAT32 or len(spans) > 3:
         return None
     if y.op is convolution.WINDOW_MAX:
-        return _sliding(b, "MaxPool", x, spans)
+        # `MaxPool` may skip NaN, and give a finite number for -inf. A second one finds those.
+        ranks = nf.where(nf.isnan(x), 2, (x > -math.inf).astype(y.dtype))
+        rank, result = (_sliding(b, "MaxPool", z, spans) for z in (ranks, x))
+        for mark, value in (0, -math.inf), (2, math.nan):
+            is_marked = b.op("Equal", rank, b.constant(mark, y.dtype))
+            result = b.op("Where", is_marked, b.constant(value, y.dtype), result)
+        return result
     count = b.constant(math.prod(window.size for window in spans), y.dtype)
     return b.op("Mul", _sliding(b, "AveragePool", x, spans), count)
 
 
 def _softmax(kind: str, masked: float) -> Rule:
-    """ONNX's gives NaN for a row that is all -inf."""
+    """ONNX's gives NaN for a row that is all -inf, and leaves NaN and inf open."""
 
     def rule(b: Builder, y: Tensor, x: str) -> str:
         axis = y.attrs["axis"]
-        is_masked = b.name(nf.max(y.inputs[0], axis, keepdims=True) == -math.inf)
-        return b.op("Where", is_masked, b.constant(masked, y.dtype), b.op(kind, x, axis=axis))
+        top = nf.max(y.inputs[0], axis, keepdims=True)
+        special = b.name(nf.where(top == -math.inf, masked, top * 0))
+        return b.op("Where", b.name(nf.isfinite(top)), b.op(kind, x, axis=axis), special)
 
     return rule
 
@@ -246,9 +363,8 @@ def _normalize(b: Builder, y: Tensor, x: str) -> str | None:
 
 
 _ARITHMETIC = {"negative": "Neg", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
-_ARITHMETIC |= {"maximum": "Max", "minimum": "Min", "power": "Pow", "matmul": "MatMul"}
 _ARITHMETIC |= {n: n.title() for n in ["add", "abs", "sign", "sqrt", "exp", "log", "sin", "cos"]}
-_ARITHMETIC |= {name: name.title() for name in ["tanh", "sigmoid"]}
+_ARITHMETIC |= {"tanh": "Tanh", "matmul": "MatMul"}
 _TESTS = {"equal": "Equal", "less": "Less", "greater": "Greater", "isnan": "IsNaN"}
 _TESTS |= {"less_equal": "LessOrEqual", "greater_equal": "GreaterOrEqual", "isinf": "IsInf"}
 
@@ -257,21 +373,27 @@ RULES: dict[str, Rule] = {
     **{name: _widened(_plain(kind), keeps_dtype=False) for name, kind in _TESTS.items()},
     **{f"bitwise_{name}": _logical(name.title()) for name in ("and", "or", "xor")},
     **{name: _rounding(name.title()) for name in ("floor", "ceil")},
-    **{name: _reduction(f"Reduce{name.title()}") for name in ("sum", "prod", "max", "min")},
+    **{name: _or_nan(_reduction(f"Reduce{name.title()}"), _any) for name in ("max", "min")},
+    "maximum": _or_nan(_widened(_plain("Max")), nf.logical_or),
+    "minimum": _or_nan(_widened(_plain("Min")), nf.logical_or),
+    "sum": _total("ReduceSum", "add", 0),
+    "prod": _total("ReduceProd", "mul", 1),
     **dict.fromkeys(("copy", "custom_gradient"), lambda b, y, x, *_: x),
     "invert": _logical("Not"),
     "not_equal": _rewritten(lambda a, b: ~(a == b)),
     "isfinite": _rewritten(lambda x: abs(x) < math.inf),
     "square": _rewritten(lambda x: x * x),
     "chain": _rewritten(lambda a, b: nf.where((a == 0) | (b == 0), 0, a * b)),
-    "erf": lambda b, y, x: b.cast(b.op("Erf", b.cast(x, y.dtype, FLOAT32)), FLOAT32, y.dtype),
+    "erf": _erf,
+    "sigmoid": _rewritten(_sigmoid),
+    "power": _power,
     "expm1": _rewritten(_expm1),
     "log1p": _rewritten(_log1p),
     "relu": lambda b, y, x: b.op("Relu", x) if y.dtype.kind == "f" else nf.maximum(y.inputs[0], 0),
     "remainder": _widened(_remainder),
     "floor_divide": _floor_divide,
     "where": _where,
-    "cast": lambda b, y, x: b.cast(x, y.inputs[0].dtype, y.dtype),
+    "cast": _cast,
     "require": _require,
     "after": _after,
     "size": lambda b, y: b.op("Squeeze", b.size(y.inputs[0], y.attrs["axis"])),
@@ -287,9 +409,8 @@ RULES: dict[str, Rule] = {
             "Pad", x, b.constant([w[side] for side in (0, 1) for w in y.attrs["widths"]]), value
         )
     ),
-    "take": lambda b, y, x, at: b.op(
-        "Gather", x, b.cast(at, y.inputs[1].dtype, INT64), axis=y.attrs["axis"]
-    ),
+    "take": _take,
+    "gather": lambda b, y, x, at: b.op("Gather", x, at, axis=y.attrs["axis"]),
     "windows": _rewritten(_windows),
     "unslice": _adding(slicing.sliced),
     "unslices": _rewritten(_unslices),

@@ -1,5 +1,6 @@
 """Exported models under onnxruntime."""
 
+import copy
 import json
 import runpy
 import sys
@@ -15,15 +16,34 @@ from op_cases import CASES, Case
 from support import ROOT, assert_close, evaluate, examples
 
 import numflow as nf
+from numflow import nn
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 
 NOT_COVERED = {"threefry", "unit_interval", "shuffle", "put"}
-# ONNX leaves open what these make of NaN.
-ORDERING = {"max", "min", "argmax", "argmin", "top_k", "window_max", "softmax", "log_softmax"}
 
 
-def exported(folder):
+def without_traps(graph):
+    """As on a provider whose `Gather` carries on: a bad index reads some other element."""
+    nodes, make = [], onnx.helper.make_node
+    for node in graph.node:
+        for attribute in node.attribute:
+            without_traps(attribute.g) if attribute.HasField("g") else None
+        if node.op_type == "Gather":
+            axis, own = sum(a.i for a in node.attribute), node.output[0]
+            nodes.append(make("Shape", node.input[:1], [f"{own} n"], start=axis, end=axis + 1))
+            nodes.append(make("Squeeze", [f"{own} n"], [f"{own} size"]))
+            nodes.append(make("Mod", [node.input[1], f"{own} size"], [f"{own} index"]))
+            node.input[1] = f"{own} index"
+        nodes.append(copy.deepcopy(node))
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+def exported(folder, traps=True):
     nf.export_onnx(folder / "model", folder / "model.onnx")
+    if not traps:
+        without_traps((model := onnx.load(folder / "model.onnx")).graph)
+        onnx.save(model, folder / "model.onnx")
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -49,13 +69,10 @@ def test_each_op_matches_its_reference_or_is_refused(name, data, tmp_path):
             exported(tmp_path)
         return
     feeds = case.feeds
-    if name in ORDERING:
-        feeds = {x: np.where(v != v, v.dtype.type(0), v) for x, v in feeds.items()}
-    if name in ("softmax", "log_softmax", "prod"):  # And of infinity and overflow.
-        feeds = {x: np.minimum(np.sign(v) if name == "prod" else v, 9) for x, v in feeds.items()}
+    if name == "prod":  # Where it overflows depends on the order.
+        feeds = {x: np.sign(v) for x, v in feeds.items()}
     [actual] = exported(tmp_path).run(None, {key: feeds[x] for key, x in inputs.items()})
-    is_narrowed = name in ("erf", "gelu") and y.dtype == "float64"
-    assert_close(actual, evaluate([y], feeds)[0], ulps=2**32 if is_narrowed else 512)
+    assert_close(actual, evaluate([y], feeds)[0], ulps=512)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -113,7 +130,7 @@ def test_preprocessing_is_in_the_metadata(tmp_path):
 
 def test_what_cannot_be_exported_is_named_with_its_line(tmp_path):
     path, target = tmp_path / "model", tmp_path / "model.onnx"
-    saved(path, lambda x: nf.nn.Dropout(0.5)(x, training=True))
+    saved(path, lambda x: nf.nn.Dropout(0.5)(x, training=True), allow_training=True)
     with pytest.raises(InvalidArgumentError, match=r"(?s)random numbers.*at test_onnx.py:\d+"):
         nf.export_onnx(path, target)
     halve = nf.custom_op(lambda x: x / 2, name="halve")
@@ -127,3 +144,101 @@ def test_what_cannot_be_exported_is_named_with_its_line(tmp_path):
     saved(path, nf.exp)
     with pytest.raises(FailedPreconditionError, match="Will not replace"):
         nf.export_onnx(path, path)
+    with nf.Session(nf.Graph()) as session:
+        session.save(target)
+    with pytest.raises(FailedPreconditionError, match="Will not replace the checkpoint"):
+        nf.export_onnx(path, target)
+
+
+def test_an_export_holds_no_training_rows_and_keeps_its_files_mode(tmp_path):
+    data = np.random.default_rng(0).standard_normal((50, 2), np.float32)
+    saved(tmp_path / "model", lambda x: (x - nf.mean(data, 0)) / nf.std(data, 0), shape=(None, 2))
+    (file := tmp_path / "model.onnx").touch(0o600)
+    [y] = exported(tmp_path).run(None, {"x": data})
+    assert_close(y, (data - data.mean(0)) / data.std(0))
+    assert data[0].tobytes() not in file.read_bytes()
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
+def floats(*values):
+    return np.array(values, "float32")
+
+
+ODD = floats([1, np.nan, 3, 2], [np.nan, np.inf, 1, np.nan], [np.inf, 0, np.nan, 1], [-np.inf] * 4)
+ODD = np.concatenate([ODD, floats([0, np.inf, 1, -np.inf])])
+LARGE = floats(3e9, -3e9, 2**31, -(2**31), 1e19, -1e19, np.inf, -np.inf, np.nan, 255.9, 256, -0.9)
+LONG = np.array([[2**53 + 1, 2, 1], [3**19, 3**19, 3], [2**62 + 1, -1, 1], [2**32, 2**31, 0]])
+EDGES = {
+    "log_sigmoid": (lambda x: nf.log(nn.sigmoid(x)), floats(-15, -17, -20, -80, 0, 3)),
+    "erf": (nf.erf, np.array([1e-300, 1e-9, 0.5, -2, 4, 5.5, 6, 30, np.nan, -np.inf])),
+    "sum": (lambda x: nf.concatenate([nf.sum(x, 1), nf.sum(x, 0), nf.sum(x)[None]]), LONG),
+    "prod": (lambda x: nf.prod(x, 1), LONG),
+    "power": (lambda x: x[:, 0] ** x[:, 1], np.array([[3, 39], [-7, 21], [-1, 2**62 + 1], [0, 0]])),
+    "long_extremes": (lambda x: nf.stack([nf.max(x, 1), nf.min(-x, 1), nf.argmax(x, 1)]), LONG),
+    "long_pairs": (lambda x: nf.stack([nf.maximum(x, 1), nf.minimum(x, 1), nf.sign(x)]), LONG),
+    "long_products": (lambda x: nf.cumsum(x, 1) + x @ np.eye(3, dtype="int64"), LONG),
+    "no_steps": (lambda x: nn.GRU(3, return_sequences=True)(x), np.ones((2, 0, 1), "float32")),
+    "max_pool": (lambda x: nn.MaxPool1D(2)(x), ODD[..., None]),
+    "top_k": (lambda x: nf.top_k(x, 3)[1], ODD),
+    "layer_norm": (lambda x: nn.LayerNorm()(x), floats([1234.56] * 300, [1.7e9] * 300)),
+    **{f.__name__: (lambda x, f=f: f(x, 1), ODD) for f in (nf.max, nf.min, nf.argmax, nf.argmin)},
+    **{f.__name__: (f, ODD) for f in (nn.softmax, nn.log_softmax)},
+    **{t: (lambda x, t=t: nf.cast(x, t), LARGE) for t in ("int32", "int64", "uint8")},
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_edge_cases_give_numflows_own_results(name, tmp_path):
+    function, value = EDGES[name]
+    shape = (None, None, 1) if value.ndim == 3 else (None, *value.shape[1:])
+    expected = saved(tmp_path / "model", function, value.dtype, shape, value)["y"]
+    assert_close(exported(tmp_path).run(None, {"x": value})[0], expected)
+
+
+def _checked_steps(x):
+    return nf.scan(lambda c, v: (nf.after(nf.check(v < 5, "no"), c + v), None), 0.0, x)[0]
+
+
+# For each: a function, an input that it takes, and one that it refuses.
+REFUSALS = {
+    "check": (lambda x: nf.after(nf.check(x > 0, "no"), x), [1, 2], [1, -2]),
+    "in_a_scan": (_checked_steps, [1, 2, 3], [1, 7, 3]),
+    "embedding": (lambda x: nn.Embedding(3, 2)(x.astype("int32")), [0, 2], [0, 3]),
+    "take": (lambda x: nf.take(floats(1, 2), x.astype("int64")), [-2, 1], [0, 2]),
+    "scatter": (lambda x: nf.scatter_add(floats(1, 2), x.astype("int64"), x), [-2, 1], [0, 2]),
+    "one_hot": (lambda x: nf.one_hot(x.astype("int64"), 3), [-1, 2], [3]),
+    "position": (lambda x: x[2], [1, 2, 3], [1, 2]),
+    "added_sizes": (lambda x: x + x[:1], [1], [1, 2, 3]),
+    "known_size": (lambda x: x + floats(1, 2), [1, 2], [1]),
+    "broadcast": (lambda x: nf.broadcast_to(x[:1], nf.shape(x)), [1], [1, 2]),
+    "reshape": (lambda x: nf.reshape(x, nf.shape(x[:2])), [1, 2], [1, 2, 3]),
+    "empty_max": (nf.max, [1], []),
+    "empty_softmax": (lambda x: nf.sum(nn.softmax(x)), [1], []),
+    "window": (lambda x: nf.sum(nn.AvgPool1D(3)(x[None, :, None])), [1, 2, 3], [1, 2]),
+}
+
+
+@pytest.mark.parametrize("traps", [True, False])
+@pytest.mark.parametrize("name", REFUSALS)
+def test_what_numflow_refuses_fails_or_gives_nan(name, traps, tmp_path):
+    function, good, bad = REFUSALS[name]
+    expected = saved(tmp_path / "model", function, value=good)["y"]
+    with pytest.raises(InvalidArgumentError):
+        nf.load(tmp_path / "model")(x=floats(*bad))
+    runtime = exported(tmp_path, traps)
+    assert_close(runtime.run(None, {"x": floats(*good)})[0], expected)
+    try:
+        [y] = runtime.run(None, {"x": floats(*bad)})
+    except Exception as error:
+        assert "ONNXRuntimeError" in str(error)
+        assert traps or name in ("reshape", "window")
+    else:
+        assert not traps and y.size and np.isnan(y).all()
+
+
+def test_a_failed_check_gives_no_integer_where_gather_does_not_trap(tmp_path):
+    saved(tmp_path / "model", lambda x: nf.argmax(nf.after(nf.check(x > 0, "no"), x)))
+    runtime = exported(tmp_path, traps=False)
+    assert runtime.run(None, {"x": floats(1, 2)})[0] == 1
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        runtime.run(None, {"x": floats(1, -2)})
