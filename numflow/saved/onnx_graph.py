@@ -198,6 +198,8 @@ class Builder:
         """As a vector of one element."""
         if x.shape[axis] is not None:
             return self.constant([x.shape[axis]])
+        if x.scans and not (origin := self.sizes.origin(x, axis))[0].scans:
+            x, axis = origin  # A scan of no steps has no row to measure.
         return self.op("Shape", self.name(x), start=axis, end=axis + 1)
 
     def cut(self, name: str, axis: int, start: int, stop: int, step: int) -> str:
@@ -205,6 +207,26 @@ class Builder:
 
     def flip(self, name: str, axis: int) -> str:
         return self.cut(name, axis, -1, -END, -1)
+
+    def repaired(
+        self, name: str, y: Tensor, is_right: str, repair: Callable[..., str], x: str
+    ) -> str:
+        """`name` if `is_right`, and else `repair(name, x)`, which only then is computed."""
+        depth, branches, reads = len(self._scopes), {}, set[str]()
+        for key, compute in ("then_branch", lambda name, x: name), ("else_branch", repair):
+            self._scopes.append([])
+            copies = [self._claim("copy"), self._claim("copy")]
+            for outer, copy in zip((name, x), copies, strict=True):
+                self._emit(helper.make_node("Identity", [outer], [copy]), depth=depth)
+            result = compute(*copies)
+            nodes, own = _live(self._scopes.pop(), [result])
+            output = _info(result, y.dtype, [None] * y.ndim)
+            branches[key] = helper.make_graph(nodes, self._claim("branch"), [], [output])
+            reads |= own
+        self._emit(
+            helper.make_node("If", [is_right], [end := self._claim("If")], **branches), reads
+        )
+        return end
 
     def _emit(self, node: onnx.NodeProto, reads: Iterable[str] = (), depth: int = 0) -> None:
         reads = {*node.input, *reads}

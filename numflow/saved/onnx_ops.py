@@ -81,8 +81,7 @@ def _log1p(x: Tensor) -> Tensor:
 
 def _sigmoid(x: Tensor) -> Tensor:
     """Runtimes approximate `Sigmoid` to an absolute error, which loses small probabilities."""
-    small = nf.exp(-abs(x))
-    return nf.where(x < 0, small, 1) / (1 + small)
+    return 1 / (1 + nf.exp(-x))
 
 
 def _erf(b: Builder, y: Tensor, name: str) -> str | Tensor:
@@ -303,12 +302,33 @@ def _tensordot(a: Tensor, matrix: Tensor, summed: int) -> Tensor:
     return nf.reshape(a, (*nf.shape(a)[:-summed], nf.shape(matrix)[0])) @ matrix
 
 
-def _sliding(b: Builder, kind: str, x: Tensor, spans: Any, *weights: str, **attrs: Any) -> str:
-    """ONNX has the channels before the image's axes."""
+def _sliding(b: Builder, x: Tensor, spans: Any, rule: Callable[..., str]) -> str:
+    """`rule(x, **attributes)`, with the channels before the image's axes as ONNX has them."""
     inner = range(1, x.ndim - 1)
-    attrs |= zip(("kernel_shape", "strides", "dilations"), zip(*spans, strict=True), strict=True)
-    y = b.op(kind, b.op("Transpose", b.name(x), perm=[0, x.ndim - 1, *inner]), *weights, **attrs)
+    attrs = zip(("kernel_shape", "strides", "dilations"), zip(*spans, strict=True), strict=True)
+    y = rule(b.op("Transpose", b.name(x), perm=[0, x.ndim - 1, *inner]), **dict(attrs))
     return b.op("Transpose", y, perm=[0, *(axis + 1 for axis in inner), 1])
+
+
+def _max_pool(b: Builder, y: Tensor, x: str, **attrs: Any) -> str:
+    """`MaxPool` may skip NaN, and give the lowest finite number for -inf. A second finds those."""
+
+    def number(value: Any) -> str:
+        return b.constant(value, FLOAT32)
+
+    def repair(result: str, x: str) -> str:
+        is_above = b.cast(b.op("Greater", x, number(-math.inf)), BOOL, FLOAT32)
+        rank = b.op("MaxPool", b.op("Where", b.op("IsNaN", x), number(2), is_above), **attrs)
+        for mark, value in (0, -math.inf), (2, math.nan):
+            result = b.op("Where", b.op("Equal", rank, number(mark)), number(value), result)
+        return result
+
+    result = b.op("MaxPool", x, **attrs)
+    total = b.op("ReduceSum", b.op("GlobalAveragePool", x), keepdims=0)  # Faster than one sum.
+    has_no_nan = b.op("Not", b.op("IsNaN", total))
+    lowest = b.op("ReduceMin", result, keepdims=0)
+    is_right = b.op("And", has_no_nan, b.op("Greater", lowest, number(np.finfo(FLOAT32).min)))
+    return b.repaired(result, y, is_right, repair, x)
 
 
 def _convolution(b: Builder, y: Tensor, _: str, weights: str) -> str | None:
@@ -316,7 +336,11 @@ def _convolution(b: Builder, y: Tensor, _: str, weights: str) -> str | None:
         return None
     weights = b.op("Transpose", weights, perm=[y.ndim - 1, y.ndim - 2, *range(y.ndim - 2)])
     pads = [width[side] for side in (0, 1) for width in y.attrs["widths"]]
-    return _sliding(b, "Conv", y.inputs[0], y.attrs["spans"], weights, pads=pads)
+
+    def convolve(x: str, **attrs: Any) -> str:
+        return b.op("Conv", x, weights, pads=pads, **attrs)
+
+    return _sliding(b, y.inputs[0], y.attrs["spans"], convolve)
 
 
 def _pool(b: Builder, y: Tensor, _: str) -> str | None:
@@ -328,15 +352,9 @@ def _pool(b: Builder, y: Tensor, _: str) -> str | None:
     if y.dtype != FLOAT32 or len(spans) > 3:
         return None
     if y.op is convolution.WINDOW_MAX:
-        # `MaxPool` may skip NaN, and give a finite number for -inf. A second one finds those.
-        ranks = nf.where(nf.isnan(x), 2, (x > -math.inf).astype(y.dtype))
-        rank, result = (_sliding(b, "MaxPool", z, spans) for z in (ranks, x))
-        for mark, value in (0, -math.inf), (2, math.nan):
-            is_marked = b.op("Equal", rank, b.constant(mark, y.dtype))
-            result = b.op("Where", is_marked, b.constant(value, y.dtype), result)
-        return result
+        return _sliding(b, x, spans, functools.partial(_max_pool, b, y))
     count = b.constant(math.prod(window.size for window in spans), y.dtype)
-    return b.op("Mul", _sliding(b, "AveragePool", x, spans), count)
+    return b.op("Mul", _sliding(b, x, spans, functools.partial(b.op, "AveragePool")), count)
 
 
 def _softmax(kind: str, masked: float) -> Rule:

@@ -93,9 +93,10 @@ def _as_json(value: Any) -> bytes:
     return json.dumps(_nest.map_leaves(plain, value), allow_nan=False).encode()
 
 
-def _values(engine: Engine, variables: list[Tensor], plan: folding.Folding) -> dict[Node, Array]:
-    """The values of the variables and of the folded tensors, all from one moment."""
-    values = {variable.name: engine.device.read(variable.name) for variable in variables}
+def _values(session: Session, variables: list[Tensor], plan: folding.Folding) -> dict[Node, Array]:
+    """The values of the variables and of the folded tensors. The caller holds the session's lock."""
+    # After a stop, `get` makes a monitored session go back to its best weights.
+    engine, values = session._engine, session.get({x.name: x for x in variables})
     divergence.require_finite(engine, variables, "save the model", values)
     request = Request(engine.graph, tuple(plan.folded), tuple(plan.settled), dry=True)
     results = engine.run(request, ()) if plan.folded or plan.settled else []
@@ -126,7 +127,7 @@ def encode(
         engine.catch_up(variables)
         if not allow_training:
             _refuse_training(engine, pruned)
-        values = _values(engine, variables, plan)
+        values = _values(session, variables, plan)
     settled = set(plan.settled)
 
     def controls(node: Node) -> list[Node]:

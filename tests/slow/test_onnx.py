@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from models import MODELS, example, saved
+from models import MODELS, example, nested_scans, saved
 from op_cases import CASES, Case
 from support import ROOT, assert_close, evaluate, examples
 
@@ -178,6 +178,11 @@ EDGES = {
     "long_pairs": (lambda x: nf.stack([nf.maximum(x, 1), nf.minimum(x, 1), nf.sign(x)]), LONG),
     "long_products": (lambda x: nf.cumsum(x, 1) + x @ np.eye(3, dtype="int64"), LONG),
     "no_steps": (lambda x: nn.GRU(3, return_sequences=True)(x), np.ones((2, 0, 1), "float32")),
+    "no_outer_steps": (lambda x: nested_scans(x[..., 0])["dx"], np.ones((0, 3, 1), "float32")),
+    "pool_in_a_scan": (
+        lambda x: nf.scan(lambda c, row: (c, nn.MaxPool1D(2)(row[None])), None, x)[1],
+        ODD[..., None],
+    ),
     "max_pool": (lambda x: nn.MaxPool1D(2)(x), ODD[..., None]),
     "top_k": (lambda x: nf.top_k(x, 3)[1], ODD),
     "layer_norm": (lambda x: nn.LayerNorm()(x), floats([1234.56] * 300, [1.7e9] * 300)),
