@@ -14,7 +14,7 @@ from numflow.data import prefetch
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 
 BATCHES = [[0, 1], [2, 3], [4]]
-gpu = gpus.fixture("host")
+gpu = gpus.fixture("simulator")
 
 
 def arrays():
