@@ -95,8 +95,8 @@ def watchers(job):
     feeds = {job.x: job.features[:20], job.y: (job.labels[:20] + 1) % 3}  # It gets worse.
     return [
         nf.hooks.Evaluator({"m": job.loss}, StepHookTrigger(4), feeds=feeds),
-        nf.hooks.ReduceOnPlateau("m", factor=0.5, patience=2),
-        nf.hooks.EarlyStopping("m", patience=9),
+        nf.hooks.ReduceOnPlateau("m", factor=0.5, patience=2, mode="min"),
+        nf.hooks.EarlyStopping("m", patience=9, mode="min"),
     ]
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from numflow import _files, _memory
-from numflow._files import explaining as explaining
+from numflow._files import explaining
 from numflow._memory import Array
 from numflow.errors import (
     DataLossError,
