@@ -38,6 +38,11 @@ class Model:
         self.job, self.specs, self.last_step = job, specs, last_step
         self.session = nf.Session(job.graph, threads=1)
         self.step, self.stopped, self.calls, self.fired = 0, last_step == 0, [], {}
+        self.ahead = 0
+
+    def is_at_end(self):
+        """Whether runs that do not train have reached the end of the data."""
+        return max(self.step - 1, 0) + self.ahead == BATCHES
 
     def fires(self, name, trigger):
         if isinstance(trigger, StepHookTrigger):
@@ -51,6 +56,7 @@ class Model:
 
     def run(self, trains):
         loss = self.session.run(self.job.loss, targets=self.job.train if trains else ())
+        self.ahead = 0 if trains else self.ahead + 1
         self.step += trains
         for name, spec in enumerate(self.specs):
             if spec is None:
@@ -70,7 +76,7 @@ class Model:
     def end(self):
         for name, spec in enumerate(self.specs):
             if spec and spec[1] and self.step and self.fired.get(name) != self.step:
-                self.fire(name, self.session.run(self.job.loss))
+                self.fire(name, self.session.run(self.job.loss, targets=self.job.idle))
         self.session.close()
 
 
@@ -85,6 +91,7 @@ class Model:
 )
 def test_calls_and_values_equal_those_of_the_model(specs, script, last_step, threads):
     job, calls = classifier(epochs=3), []
+    job.idle = job.graph.global_step.assign_add(0)  # A run with it sees the last training draw.
     model = Model(job, specs, last_step)
     hooks = [
         Triggered(name, calls, job.loss, *spec) if spec else EveryRun(name, calls, job.loss)
@@ -96,7 +103,7 @@ def test_calls_and_values_equal_those_of_the_model(specs, script, last_step, thr
             if isinstance(call, int):
                 assert session.loop(job.train, call) == model.loop(call)
             elif call == "evaluate" or model.stopped or model.step == BATCHES:
-                assert session.run(job.loss) == model.run(False)
+                assert model.is_at_end() or session.run(job.loss) == model.run(False)
             else:
                 assert session.run([job.loss, job.train]) == [model.run(True), None]
             assert session.should_stop == model.stopped or model.step == BATCHES

@@ -392,3 +392,13 @@ def test_a_cycle_that_does_not_train_leaves_the_place_in_a_restored_cycle(graph,
         session.loop(nf.cycle(trace + 1, trace + 2), 2)
         session.loop(nf.cycle(first, second), 2)
         assert session.get(trace) == 121
+
+
+def test_a_total_kept_by_hand_is_not_training_data_beside_an_optimizer(graph):
+    nf.optimizers.SGD(0.1).minimize(nf.Variable(1.0) * nf.placeholder("float32", []))
+    add = nf.Variable(0).assign_add(nf.sum(arrays().next()))
+    with nf.Session(graph) as session:
+        session.loop(add)
+        with pytest.raises(OutOfRangeError) as caught:
+            session.run(add)
+    assert not caught.value.is_training_data

@@ -38,8 +38,8 @@ class EndOfData(OutOfRangeError):
     def is_training_data(self) -> bool:
         """Whether training has used up its data.
 
-        Where optimizers, accumulators or the step depend on some dataset, one that only other
-        writes read, such as a total kept by hand, is not training data.
+        In a graph that has optimizers, or whose step or accumulators depend on a dataset, data that
+        only other writes read, such as a total kept by hand, is not training data.
         """
         if self.dataset is None or self.is_side:
             return False
@@ -51,7 +51,7 @@ class EndOfData(OutOfRangeError):
             if node.attrs.get("trains") or (_is_write(node) and node.inputs[0] is graph.global_step)
         )
         used = {draw for draw, _ in graph._readers.values()}.intersection(ancestors(updates))
-        return self.dataset in graph._trained and (self.dataset in used or not used)
+        return self.dataset in (used if used or graph._optimizers else graph._trained)
 
     def __reduce__(self) -> Any:
         return OutOfRangeError, self.args  # A node does not pickle.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,18 +43,20 @@ def check_gradients(
             raise InvalidArgumentError(
                 f"check_gradients needs a float64 result, not {ys[0]!r}; give layers that dtype."
             )
-        # A write that depends on the result makes its random ops repeat their draws.
-        nf.Variable(np.float64(0), trainable=False).assign(nf.sum(ys[0]))
+        # Random ops that a write depends on repeat their draws in runs that make only other writes.
+        scratch = nf.Variable(np.float64(0), trainable=False)
+        scratch.assign(nf.sum(ys[0]))
+        run = functools.partial(session.run, feeds=feeds, targets=scratch.assign(0))
         for nth in range(1, order + 1):
             # Random weights, because errors can cancel in a plain sum, as they do for a softmax.
-            weights = [rng.standard_normal(np.shape(y)) for y in session.run(ys, feeds)]
+            weights = [rng.standard_normal(np.shape(y)) for y in run(ys)]
             total: Any = sum(nf.sum(y * w) for y, w in zip(ys, weights, strict=True))
             found = zip(floats, nf.gradients(total, [xs[i] for i in floats]), strict=True)
             ys = [nf.zeros_like(xs[i]) if y is None else y for i, y in found]
-            for i, claimed in zip(floats, session.run(ys, feeds), strict=True):
+            for i, claimed in zip(floats, run(ys), strict=True):
                 for flat in rng.permutation(claimed.size)[:_MAX_PROBES]:
                     at = tuple(map(int, np.unravel_index(flat, claimed.shape)))
-                    slope = _slope(session, total, feeds, arrays[i], at, step)
+                    slope = _slope(run, total, arrays[i], at, step)
                     if not abs(claimed[at] - slope) <= atol + rtol * abs(slope):
                         raise AssertionError(
                             f"The gradient of order {nth} for input {i} at {list(at)} is "
@@ -62,11 +65,11 @@ def check_gradients(
 
 
 def _slope(
-    session: nf.Session, y: nf.Tensor, feeds: Any, x: Array, at: tuple[int, ...], step: float
+    run: Callable[..., Any], y: nf.Tensor, x: Array, at: tuple[int, ...], step: float
 ) -> float:
     middle, ends = x[at], []
     step *= max(abs(middle), 1)
     for x[at] in middle + step, middle - step:
-        ends.append(float(session.run(y, feeds)))
+        ends.append(float(run(y)))
     x[at] = middle
     return (ends[0] - ends[1]) / (2 * step)
