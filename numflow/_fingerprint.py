@@ -21,6 +21,8 @@ _LEAVES = {"numflow.graph.tensor", "numflow.ops.state", "numpy.dtypes"}
 _LIBRARIES = "site-packages", "dist-packages"
 # Code that uses one of these may read attributes that it does not name.
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+# A layer's attributes that no trace depends on once it is built.
+_LAYERS_OWN = "_home", "_is_built", "_made", "_frozen", "_initial"
 _WHOLE_ARRAY, _SAMPLE = 2**16, 2**10  # In elements.
 
 
@@ -88,7 +90,7 @@ class _Walk:
         self._names = names
 
     def summary(self, root: Any) -> Hashable:
-        found: list[Hashable] = []
+        found: list[Any] = []
         seen: dict[int, tuple[int, Any]] = {}
         pending = [root]
         while pending:
@@ -109,7 +111,7 @@ class _Walk:
                 found += label, len(pending) - count
         return tuple(found)
 
-    def _open(self, value: Any) -> tuple[Hashable, Iterable[Any]]:
+    def _open(self, value: Any) -> tuple[object, Iterable[Any]]:
         """A label for `value`, and the objects in it."""
         kind = type(value)
         if isinstance(value, types.FunctionType):
@@ -146,7 +148,7 @@ class _Walk:
         if _is_layer(kind):  # numflow's own code reads a layer's settings.
             if self._names is not None:
                 self._names |= {"call", "build"}
-            return [kind, *(x for key, x in vars(value).items() if not key.startswith("_"))]
+            return [kind, *(x for key, x in vars(value).items() if not key.startswith(_LAYERS_OWN))]
         if str(kind.__module__).startswith("numflow."):  # Such as another `nf.function`.
             return [getattr(value, "__wrapped__", None)]
         return [] if kind.__module__ == "logging" else [kind, *self._attributes(value)]
@@ -188,4 +190,4 @@ class _Walk:
             array = array.flat[:: array.size // _SAMPLE | 1]
         if array.dtype.hasobject:
             return label, array.ravel().tolist()
-        return (*label, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8))), ()
+        return (*label, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)), ()

@@ -273,7 +273,7 @@ def _real_for(arrays: Iterable[Any]) -> dtypes.DType:
     return dtypes.FLOAT64 if floats == {dtypes.FLOAT64} else dtypes.FLOAT32
 
 
-def _static(value: Any, blame: Blame) -> Hashable:
+def _static(value: Any, blame: Blame) -> tuple[type, Any, Hashable]:
     """The part of a trace's key for an argument that is passed as it is."""
     try:
         hash(value)

@@ -276,7 +276,7 @@ class Builder:
         for x in results:
             if x.op is loops.FINAL:
                 self._names[x] = named[x.inputs[1]]
-            else:
+            elif isinstance(x, Tensor):
                 name = self._with_row_shape(named[x], x, scan)
                 self._names[x] = self.flip(name, 0) if scan.attrs["reverse"] else name
         return ends[0]

@@ -377,6 +377,8 @@ def _gelu(b: Builder, y: Tensor, x: str) -> str | None:
 def _normalize(b: Builder, y: Tensor, x: str) -> str | None:
     if not (y.attrs["centers"] and y.dtype == FLOAT32 and (width := y.shape[-1])):
         return None
+    # A runtime may lose a small spread around a large mean, so the mean is taken off first.
+    x = b.op("Sub", x, b.op("ReduceMean", x, b.constant([-1])))
     return b.op("LayerNormalization", x, b.constant([1] * width, y.dtype), epsilon=y.attrs["eps"])
 
 

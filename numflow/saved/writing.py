@@ -94,7 +94,7 @@ def _as_json(value: Any) -> bytes:
 
 
 def _values(session: Session, variables: list[Tensor], plan: folding.Folding) -> dict[Node, Array]:
-    """The values of the variables and of the folded tensors. The caller holds the session's lock."""
+    """The values of the variables and of the folded tensors. Call it with the session's lock."""
     # After a stop, `get` makes a monitored session go back to its best weights.
     engine, values = session._engine, session.get({x.name: x for x in variables})
     divergence.require_finite(engine, variables, "save the model", values)

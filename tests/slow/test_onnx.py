@@ -232,13 +232,11 @@ def test_what_numflow_refuses_fails_or_gives_nan(name, traps, tmp_path):
         nf.load(tmp_path / "model")(x=floats(*bad))
     runtime = exported(tmp_path, traps)
     assert_close(runtime.run(None, {"x": floats(*good)})[0], expected)
-    try:
-        [y] = runtime.run(None, {"x": floats(*bad)})
-    except Exception as error:
-        assert "ONNXRuntimeError" in str(error)
-        assert traps or name in ("reshape", "window")
+    if traps or name == "reshape":
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            runtime.run(None, {"x": floats(*bad)})
     else:
-        assert not traps and y.size and np.isnan(y).all()
+        assert np.unique(np.isnan(runtime.run(None, {"x": floats(*bad)})[0])).tolist() == [True]
 
 
 def test_a_failed_check_gives_no_integer_where_gather_does_not_trap(tmp_path):
