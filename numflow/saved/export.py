@@ -33,10 +33,11 @@ def export_onnx(model: SavedModel | str | os.PathLike[str], file: str | os.PathL
         raise FailedPreconditionError(
             f"ONNX export needs the extra: pip install 'numflow-engine[onnx]' ({error})."
         ) from None
-    from numflow.saved import onnx_graph, onnx_ops
+    from numflow.saved import onnx_graph, onnx_ops, writing
 
     target = as_path(file)
     decoded = model._decoded if isinstance(model, SavedModel) else read(model).decode()
+    decoded = writing.folded(decoded)
     result = helper.make_model(
         onnx_graph.Builder(decoded, onnx_ops.RULES).graph(),
         producer_name="numflow",

@@ -9,7 +9,7 @@ would repeat the weights.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from numflow.compiler.lower import Pruned
@@ -49,13 +49,15 @@ def fixed_nodes(pruned: Pruned) -> set[Node]:
     return fixed
 
 
-def fold(pruned: Pruned) -> Folding:
+def fold(pruned: Pruned, weights: Container[Node] = frozenset()) -> Folding:
+    """Decides how to store `pruned`. The constants in `weights` count as variables."""
     fixed, outputs = fixed_nodes(pruned), pruned.request.fetches
     arrays: dict[Node, frozenset[Tensor]] = {}  # Those that the file needs to compute each node.
     for node in filter(fixed.__contains__, pruned.nodes):
         needed = frozenset[Tensor]().union(*(arrays[x] for x in pruned.needs(node)))
-        is_stored = isinstance(node, Tensor) and _is_stored_as_value(node, needed)
-        arrays[node] = frozenset([node]) if isinstance(node, Tensor) and is_stored else needed
+        if isinstance(node, Tensor) and node not in weights and _is_stored_as_value(node, needed):
+            needed = frozenset([node])
+        arrays[node] = needed
     values = {x for needed in arrays.values() for x in needed}
     controls = {x for node in pruned.running for x in node.controls}
     settled = {x for x in controls if arrays.get(x) and not x.scans}

@@ -58,10 +58,13 @@ _REFUSALS = Mismatch, ValueError, TypeError, LookupError, ArithmeticError, Recur
 
 
 class Decoded(NamedTuple):
+    """A model as a graph. `weights` are its constants that were variables when it was saved."""
+
     graph: Graph
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     preprocessing: Any
+    weights: frozenset[Node]
 
 
 class _StoredLine(Origin):
@@ -140,7 +143,8 @@ class _Reader:
             expect(is_known, f"{node.name!r} as an input")
         for key, x in inputs.items():
             x.name = key
-        return Decoded(self.graph, inputs, outputs, preprocessing)
+        weights = (self._nodes[own.name] for own in stored if own.op == state.VARIABLE.name)
+        return Decoded(self.graph, inputs, outputs, preprocessing, frozenset(weights))
 
     def _earlier(self, name: str) -> Any:
         expect(name in self._nodes, f"{name!r} to be an earlier node")  # So there is no cycle.

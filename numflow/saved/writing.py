@@ -26,7 +26,7 @@ from numflow.runtime.checkpoint_file import MODEL
 from numflow.runtime.engine import Engine
 from numflow.runtime.session import Session
 from numflow.saved import folding
-from numflow.saved.reading import CUSTOM, GRAPH, PREPROCESSING, VERSION
+from numflow.saved.reading import CUSTOM, GRAPH, PREPROCESSING, VERSION, Decoded, decode
 from numflow.saved.signatures import SIGNATURES
 from numflow.tracing.graphs import Naming, describe, printable
 
@@ -184,3 +184,13 @@ def encode(
     for role, tensors in ("inputs", inputs), ("outputs", outputs):
         notes[role] = {key: name(x) for key, x in tensors.items()}
     return arrays, notes, ops
+
+
+def folded(model: Decoded) -> Decoded:
+    """`model`, folded if its file was not: one from the first release may hold training data."""
+    outputs, inputs = (*model.outputs.values(),), (*model.inputs.values(),)
+    plan = folding.fold(Pruned(Request(model.graph, outputs, feeds=inputs)), model.weights)
+    if not (plan.folded or plan.blank or plan.settled):
+        return model
+    with Session(model.graph) as session:
+        return decode("it", *encode(session, model.inputs, model.outputs, model.preprocessing))

@@ -150,9 +150,14 @@ def test_what_cannot_be_exported_is_named_with_its_line(tmp_path):
         nf.export_onnx(path, target)
 
 
-def test_an_export_holds_no_training_rows_and_keeps_its_files_mode(tmp_path):
+@pytest.mark.parametrize("is_unfolded", [False, True])
+def test_an_export_holds_no_training_rows_and_keeps_its_files_mode(is_unfolded, tmp_path):
     data = np.random.default_rng(0).standard_normal((50, 2), np.float32)
     saved(tmp_path / "model", lambda x: (x - nf.mean(data, 0)) / nf.std(data, 0), shape=(None, 2))
+    if is_unfolded:  # The same model, as the first release wrote it.
+        whole = (ROOT / "tests/goldens/unfolded_model_v1.safetensors").read_bytes()
+        assert data.tobytes() in whole
+        (tmp_path / "model").write_bytes(whole)
     (file := tmp_path / "model.onnx").touch(0o600)
     [y] = exported(tmp_path).run(None, {"x": data})
     assert_close(y, (data - data.mean(0)) / data.std(0))
