@@ -126,6 +126,8 @@ def test_whole_numbers_are_regressed_if_they_behave_as_a_quantity(load, rng):
     assert classes(noise, np.arange(400) % 26, name="class") == 26
     with pytest.raises(NumflowError, match=r"--task classification or --task regression"):
         classes(noise, even)
+    images = load(npz(x=rng.random((400, 3, 3)), y=even), target="y")
+    assert len(images.preprocessing.target.classes) == 16
     assert classes(noise, even, "--task", "regression") == 0
     assert classes(noise, even, "--categorical", "y") == 16
 

@@ -223,7 +223,8 @@ def _fit(
     elif keepers:
         kept = next((x for x in curves.points if x["step"] == keepers[0].best_step), kept)
     if keepers:
-        print(f"Keeping the weights of epoch {kept['step'] / per_epoch:g}, the best.")
+        epoch = kept["step"] / per_epoch
+        print(f"Keeping the weights of epoch {epoch:g}, the best by {keepers[0].monitor}.")
     if not done and last >= steps:
         print("This run was already finished; more --epochs would continue it.")
     elif keepers and kept["step"] >= steps:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -84,12 +85,13 @@ def read(
             _require_a_label_for_each(column_at(0), labels)
             if task is None and "int" in str(getattr(labels.cells, "type", "")):
                 task = "classification"
-        target, values = targets.read(labels, spelling, task, map(column_at, used), table.notes)
+        others = functools.partial(map, column_at, used)
+        target, values = targets.read(labels, spelling, task, others, table.notes)
         identifiers = []
         if group is not None:
             identifiers = [table.find(group)]
             if identifiers == [place]:
-                raise InvalidArgumentError(f"{quoted(group)} is both --target and --group.")
+                raise InvalidArgumentError(f"{quoted(group)} is the target; give --group another.")
         if version > 1:
             free = _readable(column_at, [i for i in places if chosen.get(i) in (None, "ignored")])
             identifiers += groups.deciding(

@@ -44,7 +44,8 @@ def use(
     found = cells.kind_of(column, spelling)
     if kind == "text" or (kind is None and found in ("text", "code")):
         return _categories(column, spelling, kind is None, order, training, first_id)
-    values = (cells.dates if found == "date" else cells.numbers)(column, spelling, _ADVICE)
+    advice = ", or leave the column out of --numeric" if kind else _ADVICE
+    values = (cells.dates if found == "date" else cells.numbers)(column, spelling, advice)
     if kind is None and found == "number" and not (values > np.floor(values)).any():
         if is_identifier(column.name, values):
             return Use("left out: identifier")

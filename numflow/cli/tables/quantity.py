@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from numflow.cli.tables.cells import FEW, Spelling
 from numflow.cli.tables.table import CHUNK_CELLS, Column, quoted, words
 from numflow.errors import InvalidArgumentError
 
+Others = Callable[[], Iterable[Column]]
+
 MAX_CLASSES = 1_000
 _FEWEST_STEPS = 5  # With fewer values an order cannot be told from chance, and classes lose little.
 _ROWS, _COLUMNS = 20_000, 200  # The most that are examined.
@@ -20,12 +22,10 @@ _LABEL_NAME = r"\b(labels?|class(es)?|category|digit|species|cluster|type|kind|g
 _COUNT_NAME = r"^(n|num|nb|(number|no) of) |\b(counts?|cnt|qty|quantity|amount|total|age|price)\b"
 
 
-def are_labels(
-    name: str, values: Array, others: Iterable[Column], spelling: Spelling, version: int
-) -> bool:
+def are_labels(name: str, values: Array, others: Others, spelling: Spelling, version: int) -> bool:
     """Whether the target's `values` are classes. Raises if they could as well be a quantity.
 
-    `others` are the columns to learn from, which are read only if the name does not tell.
+    `others` gives the columns to learn from, which are read only if the name does not tell.
     """
     rows = np.flatnonzero(~np.isnan(values))
     levels, counts = np.unique(values[rows], return_counts=True)
@@ -45,7 +45,7 @@ def are_labels(
     if len(levels) > FEW and not (is_numbering and counts.max() <= 3 * counts.min()):
         return False
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:_ROWS])
-    trend = _trend(np.searchsorted(levels, values[rows]), _signals(others, rows, spelling))
+    trend = _trend(np.searchsorted(levels, values[rows]), _signals(others(), rows, spelling))
     if len(levels) > FEW:
         return trend is not None and trend < 0.2
     is_count = _tapers(levels, counts)
@@ -54,6 +54,8 @@ def are_labels(
     is_balanced = is_numbering and counts.max() <= 1.2 * counts.min()
     if trend is not None and not is_count and (trend <= 0.45 or is_balanced):
         return True
+    if is_numbering and any(getattr(column.cells, "ndim", 1) > 2 for column in others()):
+        return True  # Images are far more often labelled than measured.
     raise InvalidArgumentError(
         f"The target {quoted(name)} has {len(levels)} whole numbers from {levels[0]:.0f} to "
         f"{levels[-1]:.0f}, which may be labels or a quantity; pass --task classification or "

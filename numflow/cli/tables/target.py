@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -17,11 +16,11 @@ from numflow.errors import InvalidArgumentError
 
 
 def read(
-    column: Column, spelling: Spelling, task: str | None, others: Iterable[Column], notes: list[str]
+    column: Column, spelling: Spelling, task: str | None, others: quantity.Others, notes: list[str]
 ) -> tuple[Target, Array]:
     """The target, and for each row its value, the number of its class, or NaN.
 
-    The `others` columns help to settle the task if that is not given.
+    The columns that `others` gives help to settle the task if that is not given.
     """
     name = quoted(column.name)
     if (kind := cells.kind_of(column, spelling)) == "array":
