@@ -190,8 +190,8 @@ def _readable(column_at: ColumnAt, places: Iterable[int]) -> Iterator[tuple[int,
 
 
 def _without_totals(table: Table, column_at: ColumnAt, target: int, spelling: Spelling) -> ColumnAt:
-    places = {*range(min(len(table.names), totals.MOST_COLUMNS)), target}
-    columns = (column for _, column in _readable(column_at, sorted(places)))
+    places = dict.fromkeys([target, *range(min(len(table.names), totals.MOST_COLUMNS))])
+    columns = (column for _, column in _readable(column_at, places))
     if not (unwanted := totals.find(columns, spelling, table.notes)):
         return column_at
     kept = np.delete(np.arange(len(column_at(target).rows)), unwanted)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numflow._memory import Array
 from numflow.cli.tables import cells
 from numflow.cli.tables.cells import FEW, Spelling
-from numflow.cli.tables.table import Column, fold, quoted
+from numflow.cli.tables.table import CHUNK_CELLS, Column, fold, quoted
 
 MOST_COLUMNS = 32  # The first so many, with the target, are enough to recognise a row.
 _LAST_ROWS = 10  # Among these, a total needs no label.
@@ -31,8 +31,12 @@ class _Block(NamedTuple):
 
     @staticmethod
     def of(values: Array) -> _Block:
-        sizes = np.abs(values)
-        return _Block(np.nansum(values, 0), np.fmax.reduce(sizes, 0, initial=0), (sizes > 0).sum(0))
+        block = _Block(*np.zeros((3, values.shape[1])))
+        for start in range(0, len(values), step := CHUNK_CELLS // MOST_COLUMNS):
+            sizes = np.abs(part := values[start : start + step])
+            largest = np.fmax.reduce(sizes, 0, initial=0)
+            block = block.joined(_Block(np.nansum(part, 0), largest, (sizes > 0).sum(0)))
+        return block
 
     def joined(self, other: _Block) -> _Block:
         largest = np.maximum(self.largest, other.largest)
@@ -56,19 +60,22 @@ class _Block(NamedTuple):
 
 def find(columns: Iterable[Column], spelling: Spelling, notes: list[str]) -> list[int]:
     """Returns the places of the rows to leave out, and adds the reasons to `notes`."""
-    numbers, labelled, tails = [], set(), []
+    numbers, width, labelled, tails = None, 0, set(), []
     for column in columns:
         rows = column.rows
         if (values := cells.readable_numbers(column, spelling)) is not None and values.ndim < 3:
-            numbers.append(values.reshape(len(values), -1)[:, :MOST_COLUMNS])
+            if numbers is None:
+                numbers = np.empty((len(rows), MOST_COLUMNS + 1), order="F")
+            part = values.reshape(len(rows), -1)[:, : MOST_COLUMNS + 1 - width]
+            numbers[:, width : (width := width + part.shape[1])] = part
         is_text = not isinstance(column.cells, np.ndarray) and column.cells.type == pa.string()
         if is_text and (values is None or np.isnan(values).any()):
             labelled |= {*np.flatnonzero(cells.matches(column.cells, _TOTAL)).tolist()}
         tails.append(_Tail.of(column))
     sums = []
-    if numbers:
+    if numbers is not None:
         with np.errstate(all="ignore"):
-            sums = _sums(np.concatenate(numbers, 1, dtype=float), labelled)
+            sums = _sums(numbers[:, :width], labelled)
     if sums:
         more = f" and {len(sums) - 1:,} more like it" if len(sums) > 1 else ""
         notes.append(f"Left out row {rows[sums[0]]}{more}: it is the sum of other rows.")
