@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support import ROOT
 
 import numflow as nf
 from numflow.errors import InvalidArgumentError
@@ -80,6 +81,14 @@ def test_a_streaming_mean_weighs_each_term_of_a_sum_by_itself(graph):
         session.loop([mean.update for mean in means])
         values = session.run([mean.value for mean in means])
     assert values == pytest.approx([1 / 11, 2 * (1 / 11 - 3.2) + 1])
+
+
+def test_a_mean_of_two_terms_keeps_its_value_from_a_checkpoint_of_version_1(graph):
+    x, mask = nf.placeholder("float32", [None]), nf.placeholder("float32", [None])
+    mean = nf.nn.metrics.Mean(weighted_mean(x, mask) + nf.mean(x))
+    with nf.Session(graph) as session:
+        session.restore(ROOT / "tests/goldens/mean_checkpoint_v1.safetensors")
+        assert session.run(mean.value) == 3
 
 
 def worker(index, workers, optimizer=None):

@@ -16,12 +16,12 @@ import numpy as np
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import apply
 from numflow.graph.node import Node, ancestors, explain, operands
-from numflow.graph.op import Kind
+from numflow.graph.op import REGISTRY, Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, reductions, scalars, sources, state, views
+from numflow.ops import reductions, scalars, sources, views
 
 # Ops that pass on the value of their one operand.
-_COPIES = scalars.CAST, views.RESHAPE, elementwise.IDENTITY, elementwise.STOP_GRADIENT, state.AFTER
+_COPIES = tuple(REGISTRY[x] for x in ("cast", "reshape", "identity", "stop_gradient", "after"))
 # Ops that keep a divisor from being 0, when all other operands are constants.
 _GUARDS = scalars.ADD, scalars.MAXIMUM, scalars.WHERE
 _SCALINGS = scalars.NEGATIVE, scalars.MULTIPLY, scalars.DIVIDE
