@@ -8,7 +8,7 @@ from numflow._memory import Array
 from numflow.graph.build import apply
 from numflow.graph.op import Kind, Op
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, reductions
+from numflow.ops import elementwise, reductions, sources
 from numflow.ops.scalars import chain
 
 
@@ -17,8 +17,10 @@ def _mean(x: Tensor) -> Tensor:
 
 
 def _factors(x: Tensor, eps: float, centers: bool) -> tuple[Tensor, Tensor]:
-    x = x - _mean(x) if centers else x
-    return x, 1 / elementwise.sqrt(_mean(elementwise.square(x)) + eps)
+    if not centers:
+        return x, 1 / elementwise.sqrt(_mean(elementwise.square(x)) + eps)
+    _, deviations, squares = reductions.moments(x, (x.ndim - 1,))
+    return deviations, 1 / elementwise.sqrt(squares / sources.shape(x)[-1] + eps)
 
 
 def _reference(x: Array, eps: float, centers: bool) -> Array:

@@ -6,7 +6,7 @@ import builtins
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -153,13 +153,37 @@ def mean(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None =
     return elementwise.divide(sum(x, axes, keepdims=keepdims), _count(x, axes), name=name)
 
 
+class Moments(NamedTuple):
+    """The mean of some elements, their deviations from it, and the sum of the squared deviations."""
+
+    mean: Tensor
+    deviations: Tensor
+    squares: Tensor
+
+
+def moments(x: Tensor, axes: Axes) -> Moments:
+    """The corrected two-pass algorithm, over `axes`, which keep a size of 1.
+
+    The rounding error of a large mean can exceed the spread around it. That error is the mean of
+    the deviations, so it is measured and taken off. In exact arithmetic it is 0 for any `x`, so it
+    has no gradient.
+    """
+    rough = mean(x, axes, keepdims=True)
+    offsets = x - rough
+    error = mean(elementwise.stop_gradient(offsets), axes, keepdims=True)
+    squares = sum(elementwise.square(offsets), axes, keepdims=True)
+    excess = elementwise.minimum(squares, _count(x, axes) * elementwise.square(error))
+    excess = elementwise.where(elementwise.isfinite(excess), excess, 0)
+    return Moments(rough + error, offsets - error, squares - elementwise.stop_gradient(excess))
+
+
 def var(
     x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The sum of squared deviations over `axis`, divided by the count less `ddof`."""
     x = _as_float(x)
     axes = _axes("var", x, axis, name)
-    total = sum((x - mean(x, axes, keepdims=True)) ** 2, axes, keepdims=keepdims)
+    total = sum(moments(x, axes).deviations ** 2, axes, keepdims=keepdims)
     count = _count(x, axes) - ddof
     count = elementwise.relu(count) if isinstance(count, Tensor) else builtins.max(count, 0)
     return elementwise.divide(total, count, name=name)

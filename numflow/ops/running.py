@@ -47,6 +47,10 @@ class RunningAverage(Variable):
             if (key := (average, result)) not in self._steps:
                 with context.setting(context.SOURCE, result):
                     change = (1 - self._momentum) * (sample - average)
+                    # A change that would be rounded away closes the gap, which is then tiny.
+                    change = elementwise.where(
+                        average + change == average, sample - average, change
+                    )
                     change = elementwise.where(elementwise.isfinite(sample) & when, change, 0)
                     self._steps[key] = average + change, self.assign_add(change)
             average, update = self._steps[key]
