@@ -36,10 +36,21 @@ def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) 
 def uniform(
     shape: Any, *, low: Any = 0.0, high: Any = 1.0, dtype: Any = "float32", name: str | None = None
 ) -> Tensor:
-    """Numbers spread evenly from `low` up to `high`. `shape` may hold entries of `nf.shape(x)`."""
+    """Numbers spread evenly from `low` up to but not including `high`.
+
+    `shape` may hold entries of `nf.shape(x)`.
+    """
+    starts_at_zero = isinstance(low, int | float) and low == 0
     key, positions, low, high = _start("uniform", shape, dtype, name, low, high)
     fraction = hashing.unit_interval(hashing.mix(key, positions), low.dtype)
-    return elementwise.add(low, fraction * (high - low), name=name)
+    if starts_at_zero:  # Nothing can overflow, or round up to `high`.
+        return elementwise.add(low, fraction * (high - low), name=name)
+    overflows = elementwise.isinf(high - low)
+    start, stop = (elementwise.where(overflows, x * 0.5, x) for x in (low, high))
+    drawn = start + fraction * (stop - start)
+    drawn = elementwise.where(overflows, drawn * 2, drawn)
+    # Rounding gives each bound half of a float's share of the draws, so `low` takes both halves.
+    return elementwise.where(drawn == high, low, drawn, name=name)
 
 
 def normal(
