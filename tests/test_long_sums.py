@@ -44,3 +44,12 @@ def test_products_are_exact_where_a_group_of_blocks_ends(depth, rng):
     a, b = (rng.integers(-3, 4, shape).astype("float32") for shape in ((13, depth), (depth, 19)))
     for threads in 1, 3:
         np.testing.assert_array_equal(compute(nf.matmul, a, b, threads=threads), a @ b)
+
+
+@pytest.mark.parametrize("length", [MILLION, None])
+def test_the_gradient_of_a_long_scan_for_a_tensor_that_each_step_uses(graph, length):
+    w, xs = nf.constant(1.0), nf.placeholder("float32", [length])
+    _, ys = nf.scan(lambda carry, x: (carry, w * x), None, xs)
+    with nf.Session(graph) as session:
+        [found] = session.run(nf.gradients(nf.mean(ys), [w]), {xs: np.ones(MILLION)})
+    assert (found.dtype, found) == ("float32", pytest.approx(1, rel=1e-6))

@@ -10,12 +10,15 @@ from numflow._arguments import integer
 from numflow.errors import InvalidArgumentError
 from numflow.graph import autodiff, context
 from numflow.graph.build import blaming, checking, substitute
+from numflow.graph.dtypes import FLOAT64
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, ancestors, explain, operands
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import elementwise, hashing, indexing, loops, sources, state, views
+
+_SHORT_SCAN = 2048  # Up to so many steps, gradients can be summed one by one in float32.
 
 
 def scan(
@@ -175,7 +178,13 @@ def backward(
     ends = {*outer, *rows}
     autodiff.walk_back([x for x in body if x not in ends], body, totals)
 
-    sums = {x: loop.carry(sources.zeros_like(x)) for x in outer if x in totals}
+    length = forward.steps.shape[0]
+    is_long = length is None or length > _SHORT_SCAN
+    sums = {
+        x: loop.carry(sources.zeros_like(x, FLOAT64 if is_long else x.dtype))
+        for x in outer
+        if x in totals
+    }
     rows = [x for x in rows if x in totals]
     results = [totals[x] if x in totals else sources.zeros_like(x) for x in carries]
     results += [*(total + totals[x] for x, total in sums.items()), *(totals[x] for x in rows)]
@@ -189,6 +198,6 @@ def backward(
     back = loop.close(outputs, _checks(loop, results))
     return [
         *((firsts[x], loops.final(back, passed[x])) for x in carries if firsts[x] in path),
-        *((x, loops.final(back, total)) for x, total in sums.items()),
+        *((x, loops.final(back, total).astype(x.dtype)) for x, total in sums.items()),
         *((x.inputs[0], loops.stacked(back, dx)) for x, dx in zip(rows, outputs, strict=True)),
     ]
