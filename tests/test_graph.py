@@ -39,7 +39,7 @@ def test_an_error_names_the_op_the_shapes_and_the_line(graph):
         (lambda x: x[0, 0, 0], "too many"),
         (lambda x: x[::0], "step"),
         (lambda x: x[x > 0], "nf.where"),
-        (lambda x: x[[0], [0]], "one array"),
+        (lambda x: x[[0, 0], [0, 0, 0]], "slice"),
         (lambda x: x & x, "not defined for float32"),
         (lambda x: x.astype("uint8") + 300, "300"),
         (lambda x: x.astype("complex64"), "not supported"),

@@ -23,7 +23,9 @@ def _grad(dy: Tensor, node: Tensor, i: int) -> Tensor | None:
     (y, *xs, rule), count = node.inputs, node.attrs["arguments"]
     stand_in, *dxs = rule.inputs
     if i > count:
-        complaint = f"uses {label(xs[i - 1])}, and has no gradient for it; make it an argument"
+        complaint = (
+            f"uses {label(xs[i - 1])}, and has no gradient for it; make it a positional argument"
+        )
         raise InvalidArgumentError(explain(node, complaint))
     if i - 1 not in rule.attrs["given"]:
         return None

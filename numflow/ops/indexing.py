@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numflow._memory import Array
 from numflow.graph import context, shapes
 from numflow.graph.build import apply, checking
 from numflow.graph.dtypes import INT64
+from numflow.graph.graph import Graph
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
@@ -102,20 +104,33 @@ SCATTER_ADD = Op(
 )
 
 
+def _require_integers(indices: Tensor) -> None:
+    if indices.dtype.kind == "b":
+        raise Mismatch(
+            "a mask cannot be an index, because the result's size would depend on its values. For "
+            "a NumPy mask, index with np.nonzero(mask). nf.where(mask, x, 0) keeps the shape of x: "
+            "divide its sum by nf.sum(mask) for the mean of the chosen elements"
+        )
+    if indices.dtype.kind not in "iu":
+        raise Mismatch("indices must be integers")
+
+
+def _as_indices(indices: Any, graph: Graph) -> Tensor:
+    is_empty = isinstance(indices, list | tuple | range) and not indices
+    return sources.as_tensor(np.zeros(0, INT64) if is_empty else indices, graph)
+
+
 def take(x: Any, indices: Any, axis: int | None = None, *, name: str | None = None) -> Tensor:
     """The entries of `x` at `indices` along `axis`, or of the flattened `x` if it is `None`.
 
     Negative indices count from the end. One that is out of range fails the run.
     """
     graph = context.graph_of([x, indices])
-    if isinstance(indices, list | tuple) and not indices:
-        indices = np.zeros(0, INT64)
-    x, indices = sources.as_tensor(x, graph), sources.as_tensor(indices, graph)
+    x, indices = sources.as_tensor(x, graph), _as_indices(indices, graph)
     if axis is None:
         x, axis = views.reshape(x, -1), 0
     with checking("take", name, x, indices):
-        if indices.dtype.kind not in "iu":
-            raise Mismatch("indices must be integers; for a mask, use nf.where")
+        _require_integers(indices)
         axis = shapes.one_axis(axis, x.ndim)
     return apply(TAKE, [x, indices], x.dtype, name, axis=axis)
 
@@ -131,11 +146,6 @@ def _spell_out(index: Any, rank: int) -> list[Any]:
     missing = rank - sum(item is not None and item is not ... for item in items)
     if len(ellipses) > 1 or missing < 0:
         raise Mismatch("there are too many indices")
-    # NumPy moves the new axes to the front in the cases that are refused here.
-    picks = [i for i, v in enumerate(items) if not (v is None or v is ... or isinstance(v, slice))]
-    arrays = sum(map(_is_array, items))
-    if arrays > 1 or (arrays and picks[-1] - picks[0] >= len(picks)):
-        raise Mismatch("an index may hold one array, next to any integers; index in two steps")
     at = ellipses[0] if ellipses else len(items)
     return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
 
@@ -153,7 +163,7 @@ def _entry(item: Any) -> Any:
 
 
 def subscript(x: Tensor, index: Any) -> Tensor:
-    """`x[index]`: integers, slices, `...`, `None`, and at most one array of integers."""
+    """`x[index]`: integers, slices, `...`, `None`, and arrays of integers, as in NumPy."""
     with checking("slice", None, x):
         items = _spell_out(index, x.ndim)
         entries = tuple(_entry(item) for item in items if item is not None)
@@ -162,7 +172,36 @@ def subscript(x: Tensor, index: Any) -> Tensor:
     kept = [item for item in items if item is None or isinstance(item, slice) or _is_array(item)]
     if new_axes := [axis for axis, item in enumerate(kept) if item is None]:
         x = views.expand_dims(x, new_axes)
-    for axis, item in enumerate(kept):
-        if _is_array(item):
-            x = take(x, item, axis)
-    return x
+    arrays = {axis: item for axis, item in enumerate(kept) if _is_array(item)}
+    return _pick(x, arrays, _are_apart(index)) if arrays else x
+
+
+def _are_apart(index: Any) -> bool:
+    """Whether a slice, `...` or `None` stands between two of the arrays and integers of `index`."""
+    items = index if isinstance(index, tuple) else [index]
+    picks = [i for i, v in enumerate(items) if not (v is None or v is ... or isinstance(v, slice))]
+    return picks[-1] - picks[0] >= len(picks)
+
+
+def _pick(x: Tensor, arrays: dict[int, Any], to_front: bool) -> Tensor:
+    """`x` at an array of indices for each of some axes. The arrays broadcast together.
+
+    Their shape takes the place of those axes, or else comes first.
+    """
+    first = 0 if to_front else min(arrays)
+    if list(arrays) == [first]:
+        return take(x, arrays[first], first)
+    indices = {axis: _as_indices(item, x.graph) for axis, item in arrays.items()}
+    with checking("slice", None, x, *indices.values()):
+        for item in indices.values():
+            _require_integers(item)
+        shapes.broadcast(*(item.shape for item in indices.values()))
+    flat: Any = 0
+    for axis, item in indices.items():
+        flat = flat * sources.size_of(x, axis) + checked(item, x, axis)
+    others = [axis for axis in range(x.ndim) if axis not in arrays]
+    sizes = [sources.shape(x)[axis] for axis in others]
+    merged: Any = [x.shape[axis] for axis in arrays]
+    x = views.transpose(x, [*others[:first], *arrays, *others[first:]])
+    sizes.insert(first, -1 if None in merged else math.prod(merged))
+    return gather(views.reshape(x, sizes), flat, first)
