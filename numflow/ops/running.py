@@ -24,15 +24,18 @@ class RunningAverage(Variable):
     `is_frozen` is asked when an optimizer's op is made.
     """
 
-    __slots__ = ("_is_frozen", "_momentum", "_samples", "_steps")
+    __slots__ = ("_ask_frozen", "_momentum", "_samples", "_steps")
 
     def __init__(
         self, initial: Any, name: str, momentum: float, is_frozen: Callable[[], bool]
     ) -> None:
         super().__init__(initial, name, trainable=False)
-        self._momentum, self._is_frozen = momentum, is_frozen
+        self._momentum, self._ask_frozen = momentum, is_frozen
         self._samples: dict[Node, _Sample] = {}
         self._steps: dict[tuple[Node, Node], tuple[Tensor, Tensor]] = {}
+
+    def _is_frozen(self) -> bool:
+        return self._ask_frozen()
 
     def offer(self, result: Tensor, sample: Tensor, when: Tensor | bool) -> None:
         """`sample` counts in the updates on any loss that depends on `result`."""
