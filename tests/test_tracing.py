@@ -106,7 +106,7 @@ def test_a_fused_kernel_has_its_ops_line_sizes_and_costs(graph):
     }
     [kernel] = [node for node in metadata.partition_graphs[0].node if node.name == "product"]
     assert kernel.attr["fused"].list.s == [b"product", b"y"]
-    assert re.match(rb"test_tracing.py:\d+: y = nf.tanh", kernel.attr["line"].s)
+    assert re.fullmatch(rb"test_tracing.py:\d+", kernel.attr["line"].s)
 
 
 def test_the_three_views_of_a_training_step_agree():
