@@ -154,7 +154,7 @@ def mean(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None =
 
 
 class Moments(NamedTuple):
-    """The mean of some elements, their deviations from it, and the sum of the squared deviations."""
+    """The mean of some elements, their deviations from it, and the sum of those squared."""
 
     mean: Tensor
     deviations: Tensor
