@@ -12,6 +12,7 @@ from numflow.graph.build import blaming
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer
+from numflow.ops.reductions import moments
 from numflow.ops.running import RunningAverage
 
 
@@ -76,9 +77,9 @@ class BatchNorm(Layer):
         def chosen(own: Tensor, running: Tensor) -> Tensor:
             return own if when is True else nf.where(when, own, running)
 
-        mean = nf.mean(x, axes)
-        centered = x - chosen(mean, self.mean)
-        squares = nf.sum(nf.square(centered), axes)
+        mean, deviations, squares = moments(x, tuple(axes))
+        mean, squares = nf.squeeze(mean, axes), nf.squeeze(squares, axes)
+        centered = deviations if when is True else nf.where(when, deviations, x - self.mean)
         y = self._normalized(centered, chosen(squares / count, self.variance))
         self.mean.offer(y, mean, when)
         self.variance.offer(y, squares / nf.maximum(count - 1, 0), when)
