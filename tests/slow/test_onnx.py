@@ -217,6 +217,7 @@ REFUSALS = {
     "take": (lambda x: nf.take(floats(1, 2), x.astype("int64")), [-2, 1], [0, 2]),
     "scatter": (lambda x: nf.scatter_add(floats(1, 2), x.astype("int64"), x), [-2, 1], [0, 2]),
     "one_hot": (lambda x: nf.one_hot(x.astype("int64"), 3), [-1, 2], [3]),
+    "index_pairs": (lambda x: nf.constant(ODD)[x.astype("int64"), [0, 2]], [0, 0], [0, 5]),
     "position": (lambda x: x[2], [1, 2, 3], [1, 2]),
     "added_sizes": (lambda x: x + x[:1], [1], [1, 2, 3]),
     "known_size": (lambda x: x + floats(1, 2), [1, 2], [1]),
