@@ -45,7 +45,7 @@ def _loaded() -> list[Plugin]:
     for plugin in all_plugins():
         if plugin.error:
             message = f"The plugin {plugin.name!r} failed to load: {plugin.error}"
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(f"{message} (package {plugin.package} {plugin.version})", stacklevel=2)
     return [plugin for plugin in all_plugins() if not plugin.error]
 
 

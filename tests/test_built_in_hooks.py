@@ -1,6 +1,8 @@
 """The built-in hooks, but for CheckpointSaver."""
 
+import errno
 import itertools
+import json
 import pickle
 import re
 import time
@@ -250,3 +252,27 @@ def test_the_profiler_writes_what_it_has_when_training_fails(graph, descent, tmp
     with pytest.raises(KeyError), nf.MonitoredSession(graph, [profiler]) as session:
         {}[session.loop(descent, 3)]
     assert sorted(file.name for file in tmp_path.iterdir()) == ["trace-1.json", "trace-1.pb"]
+
+
+def test_each_job_keeps_its_traces_and_none_quotes_the_source(graph, descent, tmp_path):
+    jobs = []
+    for _ in range(2):
+        with nf.MonitoredSession(graph, [hooks.Profiler(tmp_path, StepHookTrigger(1))]) as session:
+            session.run(descent)
+            jobs.append(session.job.id)
+    traces = [(tmp_path / name).read_text() for name in ("trace-1.1.json", "trace-1.json")]
+    assert [json.loads(text)["otherData"]["job"] for text in traces] == jobs
+    for content in (path.read_bytes() for path in tmp_path.iterdir()):
+        assert (b"test_built_in_hooks.py:" in content, b".minimize(" in content) == (True, False)
+
+
+def test_a_full_disk_is_a_clear_error_in_the_profiler(graph, descent, tmp_path, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with nf.MonitoredSession(graph, [hooks.Profiler(tmp_path, StepHookTrigger(2))]) as session:
+        session.run(descent)
+        monkeypatch.setattr("numflow._files.os.fsync", refuse)
+        with pytest.raises(nf.errors.ResourceExhaustedError, match="write a trace"):
+            session.run(descent)
+    assert not list(tmp_path.iterdir())

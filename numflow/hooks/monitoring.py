@@ -29,14 +29,19 @@ class Monitoring(Training):
     ended_at: int | None = None
     is_callers_report: bool = False
     is_about_best: bool = False
+    _latest: tuple[Request | None, int, Updates | None] = None, 0, None
     _updates: dict[tuple[Request, int], Updates] = field(default_factory=dict)
 
     def updates(self, request: Request) -> Updates:
+        latest, revision, found = self._latest
+        if found is not None and request is latest and revision == request.graph._revision:
+            return found  # A loop repeats its request, and hashing it is not free.
         key = request, request.graph._revision
         if (found := self._updates.get(key)) is None:
             if len(self._updates) >= CACHE_ENTRIES:
                 self._updates.clear()
             found = self._updates[key] = Updates.of(request)
+        self._latest = *key, found
         return found
 
 

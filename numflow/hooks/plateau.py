@@ -2,128 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from numflow._arguments import integer, real
+from numflow._arguments import real
 from numflow._memory import Array
-from numflow.errors import FailedPreconditionError, InvalidArgumentError
+from numflow.errors import FailedPreconditionError
 from numflow.graph.graph import Graph
-from numflow.hooks import metric_names, monitoring
+from numflow.hooks import monitoring
 from numflow.hooks.bare import is_closing
-from numflow.hooks.evaluator import Evaluator
-from numflow.hooks.logger import ReplicaLogger, StepRateLogger, log
+from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext
-from numflow.hooks.spec import Hook
 from numflow.hooks.stopping import Stopper
+from numflow.hooks.watcher import Watcher, promised
 from numflow.runtime import checkpoints
 from numflow.runtime.session import Session
 
 Weights = dict[str, Array]
-
-
-class Watcher(Hook):
-    """Counts the reports of `monitor` since it last improved by more than `min_delta`.
-
-    A report that is made only because training has stopped must not reach a checkpoint: an unbroken
-    run has no such report, and a resumed one has to match it.
-
-    Attributes:
-        best: The best value so far, or `None`.
-        best_step: The step at which that was reported.
-    """
-
-    best: float | None
-    best_step: int | None
-    _waited: int
-    _heard: set[str]
-    _slip_step: int | None = None  # When a name much like `monitor` was first reported.
-
-    def __init__(self, monitor: str, patience: int, mode: str | None, min_delta: float) -> None:
-        if not isinstance(monitor, str):
-            raise InvalidArgumentError(f"monitor is the name of a metric, not {monitor!r}.")
-        self.monitor, self.mode = monitor, metric_names.mode_for(monitor, mode)
-        self.patience = integer("patience", patience, 1)
-        self.min_delta = real("min_delta", min_delta)
-        self._forget()
-
-    def begin(self, graph: Graph) -> None:
-        self._forget()
-
-    def after_session_creation(self, session: Session) -> None:
-        super().after_session_creation(session)
-        if self._is_slip_for(_promised(session)):
-            self._require_reports(session)
-
-    def end(self, session: Session) -> None:
-        if self._heard or monitoring.of(session).last_feeds is not None:
-            self._require_reports(session)
-
-    def state_dict(self) -> dict[str, Any]:
-        """For a checkpoint: the best value so far, and how long it has stood."""
-        return {"best": self.best, "best_step": self.best_step, "waited": self._waited}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Goes on from what `state_dict` gave."""
-        self.best, self.best_step, self._waited = state["best"], state["best_step"], state["waited"]
-
-    def _forget(self) -> None:
-        self.best, self.best_step, self._waited = None, None, 0
-        self._heard, self._slip_step = set(), None
-
-    def _require_reports(self, session: Session) -> None:
-        """Raises unless `monitor` has been reported in this job, or a built-in hook reports it."""
-        names = self._heard | _promised(session)
-        if self.monitor not in names and self.best is None and not self._waited:
-            known = f"The metrics are {sorted(names, key=str)}" if names else "There are no metrics"
-            raise InvalidArgumentError(
-                f"{type(self).__name__} watches {self.monitor!r}, which nothing reports. {known}. "
-                "Correct the name, or report it with an Evaluator or session.report."
-            )
-
-    def _is_slip_for(self, names: Iterable[Any]) -> bool:
-        return any(metric_names.is_slip(self.monitor, str(name)) for name in names)
-
-    def _value(self, session: Session, step: int, metrics: dict[str, Any]) -> float | None:
-        """The value of `monitor` in a report, if it has one."""
-        is_new = not self._heard.issuperset(metrics)
-        self._heard.update(metrics)
-        if self.monitor not in self._heard:
-            if self._slip_step not in (
-                None,
-                step,
-            ):  # The rest of that step's reports lacked it too.
-                self._require_reports(session)
-            elif is_new and self._is_slip_for(metrics):
-                self._slip_step = step
-        if self.monitor not in metrics:
-            return None
-        value = np.asarray(metrics[self.monitor])
-        if value.size != 1 or value.dtype.kind not in "biuf":
-            raise InvalidArgumentError(f"The metric {self.monitor!r} is {value!r}, not a number.")
-        return float(value.item())
-
-    def _improves(self, value: float, step: int) -> bool:
-        """Takes `value` as the best if it is. NaN never is."""
-        sign = 1 if self.mode == "min" else -1
-        if sign * value < (math.inf if self.best is None else sign * self.best - self.min_delta):
-            self.best, self.best_step, self._waited = value, step, 0
-            return True
-        return False
-
-
-def _promised(session: Session) -> set[str]:
-    """The metrics that the session's built-in hooks report."""
-    names: set[str] = set()
-    for hook in monitoring.of(session).hooks:
-        if isinstance(hook, Evaluator):
-            names.update(hook.metrics)
-        elif isinstance(hook, StepRateLogger | ReplicaLogger):
-            names.update(hook._reports)
-    return names
 
 
 class EarlyStopping(Watcher, Stopper):
@@ -245,7 +141,7 @@ class EarlyStopping(Watcher, Stopper):
         `is_asked` says that the caller is reading the weights or `should_stop`. That ends the
         wait, unless it is the caller's habit to report after a stop, as in a loop over epochs.
         """
-        is_by_hook = self._reporter == "hook" or self.monitor in _promised(session)
+        is_by_hook = self._reporter == "hook" or self.monitor in promised(session)
         if is_by_hook or self._reported_at == session._engine.step:
             return False
         return self._reporter == "caller after a stop" or not is_asked

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import json
 import numbers
 import os
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from numflow import _files
@@ -34,6 +36,7 @@ class Profiler(Hook):
     A step is every training run since the last update, such as each of its micro-batches.
     It writes `trace-<first step>.pb`, which is a `RunMetadata`, and `trace-<first step>.json`,
     which is a Chrome trace, to `directory`. A trigger that comes during a trace is passed over.
+    An earlier trace of that step moves to `trace-<first step>.1.pb`, or the next free number.
     """
 
     _room: int  # For more runs before the next update.
@@ -86,11 +89,11 @@ class Profiler(Hook):
             return
         self._traced.append(step)
         if len(self._traced) == self.steps:
-            self._write()
+            self._write(run_context.session)
 
     def end(self, session: Session) -> None:
         if self._traced:
-            self._write()
+            self._write(session)
 
     def on_error(self, session: Session, error: BaseException) -> None:
         self.end(session)
@@ -98,16 +101,32 @@ class Profiler(Hook):
     def _due(self, step: int) -> int | float | None:
         return step + 1 if self._traced else self.trigger.next_due(step, self._last_fired)
 
-    def _write(self) -> None:
-        whole, stem = metadata.join(self._runs), self.directory / f"trace-{self._traced[0]}"
+    def _write(self, session: Session) -> None:
+        whole, stem = metadata.join(self._runs), f"trace-{self._traced[0]}"
         self._clear()
+        chrome = chrome_trace(whole)
+        chrome["otherData"]["job"] = session.job.id
+        contents = {".pb": whole.SerializeToString(), ".json": json.dumps(chrome).encode()}
         with explaining(f"write a trace to {self.directory}"):
             self.directory.mkdir(parents=True, exist_ok=True)
-            _files.write(stem.with_suffix(".pb"), whole.SerializeToString())
-            _files.write(stem.with_suffix(".json"), json.dumps(chrome_trace(whole)).encode())
+            earlier = _move_aside(self.directory, stem, list(contents))
+            for suffix, content in contents.items():
+                path, like = (self.directory / f"{name}{suffix}" for name in (stem, earlier))
+                with _files.writing(path, "b", like=like) as file:
+                    file.write(content)
         self._last_fired = time.monotonic()
 
     def _clear(self) -> None:
         self._traced: list[int] = []  # The steps so far.
         self._runs: list[RunMetadata] = []
         self._room = MAX_RUNS_IN_A_STEP - 1
+
+
+def _move_aside(directory: Path, stem: str, suffixes: list[str]) -> str:
+    """Renames any files called `stem` to the first free numbered stem, which it returns."""
+    stems = (f"{stem}.{number}" for number in itertools.count(1))
+    free = next(x for x in stems if not any((directory / f"{x}{s}").exists() for s in suffixes))
+    for suffix in suffixes:
+        if (path := directory / f"{stem}{suffix}").is_file():
+            path.rename(directory / f"{free}{suffix}")
+    return free

@@ -14,6 +14,7 @@ from numflow.hooks.schedule import Schedule
 from numflow.hooks.spec import Hook
 from numflow.hooks.stopping import OwnStopAtStep, StopAtStep
 from numflow.hooks.triggered import TriggeredHook
+from numflow.hooks.watcher import Watcher
 from numflow.runtime.session import Session
 
 
@@ -80,7 +81,7 @@ class Roster:
         """Before a loop that gives the caller no turn: refuses a metric that no hook can report."""
         hooks = [x.hook for x in self.hooks if set(x.specs) - {"numflow_hooks"}]
         if all(type(hook).__module__.startswith(f"{__package__}.") for hook in hooks):
-            for watcher in (hook for hook in hooks if isinstance(hook, plateau.Watcher)):
+            for watcher in (hook for hook in hooks if isinstance(hook, Watcher)):
                 watcher._require_reports(session)
 
     def _fire_at_end(self, session: Session) -> None:

@@ -32,7 +32,7 @@ def own_fetches(
         asked = args.fetches if isinstance(args, SessionRunArgs) else None
         if isinstance(hook, TriggeredHook) and asked is not None and asked is hook.fetches:
             own = hook._fetches_for(updates, fed)
-            context._passed_over += (hook,) if own is None else ()
+            context._passed_over += (id(hook),) if own is None else ()
             stand_ins.append(registered.answering(dataclasses.replace(args, fetches=own)))
         else:
             stand_ins.append(registered.answering(args))

@@ -72,7 +72,7 @@ class TriggeredHook(Hook):
         if due is None or step == run_context.step or run_context._survey.advance == 0:
             return
         if (time.monotonic() if isinstance(due, float) else step) >= due:
-            self._is_owed = any(hook is self for hook in run_context._passed_over)
+            self._is_owed = id(self) in run_context._passed_over
             if not self._is_owed:
                 self._fire(step, run_result, run_context.session)
 

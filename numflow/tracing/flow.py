@@ -18,7 +18,7 @@ from numflow.graph.graph import Graph
 from numflow.graph.node import Node
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.tracing.graphs import Naming, plain, printable
+from numflow.tracing.graphs import Naming, line_of, plain
 
 WAIT = "wait"
 
@@ -121,7 +121,7 @@ class Flow:
     def add_host_call(self, call: HostCall) -> None:
         """Its waits are a step of their own, so that they are not taken for work."""
         node, span, waits, shape = call
-        name, line = self._name(node), printable(str(node.origin))
+        name, line = self._name(node), line_of(node)
         step = Step(self._unique(name), plain(node.op.name), line, [name], is_on_host=True)
         if waits:
             own = self._name.claim(f"{name}/{WAIT}")
@@ -138,7 +138,7 @@ class Flow:
         step = Step(
             self._unique(self._name.of_work(main.node) if main else "numflow/control"),
             plain("+".join(dict.fromkeys(op for call in calls for op in _ops(call)))) or "control",
-            printable(str(main.node.origin)) if main else "",
+            line_of(main.node) if main else "",
             [self._name.of_work(node) for node in sources],
             spans=timing.spans,
             scratch=timing.scratch,
@@ -202,7 +202,7 @@ class Flow:
         return ()
 
     def _ready(self, x: Tensor, op: str, shape: Any) -> Output:
-        step = Step(self._unique(self._name(x)), op, printable(str(x.origin)))
+        step = Step(self._unique(self._name(x)), op, line_of(x))
         return self._hold(step, x.dtype, shape)
 
     def _hold(self, step: Step, dtype: DType, shape: tuple[int, ...]) -> Output:

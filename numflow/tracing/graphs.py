@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def line_of(node: Node) -> str:
+    """The file's name and the line's number. Traces get shared, so they never quote the source."""
+    return printable(f"{os.path.basename(node.origin.file)}:{node.origin.line}")
 
 
 def plain(name: str) -> str:
@@ -101,7 +107,7 @@ def graph_def(graph: Graph, roots: Iterable[Node]) -> GraphDef:
         inputs = [*map(name, node.inputs), *(f"^{name(x)}" for x in node.controls)]
         own = result.node.add(name=name(node), op=plain(node.op.name), input=inputs)
         outputs = [(node.dtype, node.shape)] if isinstance(node, Tensor) else []
-        describe(own, outputs, printable(str(node.origin)))
+        describe(own, outputs, line_of(node))
         for key, value in node.attrs.items():
             if getattr(value, "ndim", 0) == 0 and key not in own.attr:
                 own.attr[key].s = printable(str(value)).encode()

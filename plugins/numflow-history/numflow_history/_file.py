@@ -1,126 +1,125 @@
-"""The history on disk. It has one writer, and only ever holds whole rows in the order of steps."""
+"""One job's history on disk, which only ever holds whole rows in the order of steps."""
 
 from __future__ import annotations
 
-import csv
-import itertools
 import os
 from pathlib import Path
 
-import filelock
-
-from numflow.errors import DataLossError, FailedPreconditionError
+import numflow as nf
+from numflow.errors import DataLossError
+from numflow_history._folder import NO_JOB, Folder
 from numflow_history._formats import FORMATS, Row
 
 
-class HistoryFile:
-    """Opening it changes no row. Call `resume` before the first `append`."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._format = path, FORMATS[path.suffix[1:]]
-        self._resumed_at = self._last_step = 0
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), thread_local=False)
-
-    @property
-    def is_open(self) -> bool:
-        return self._lock.is_locked
-
-    def open(self) -> None:
-        """Becomes the only writer. Someone else's file is refused now, not after some training."""
+def read(path: Path) -> list[Row]:
+    """The rows, without a last one that a crash cut short."""
+    if not path.exists() or not path.stat().st_size:
+        return []
+    format = FORMATS[path.suffix[1:]]
+    rows, record, quotes, number = [], list[str](), 0, 1
+    with path.open(encoding="utf-8", errors="surrogateescape", newline="\n") as lines:
         try:
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise FailedPreconditionError(
-                f"Another History is writing {self._path}. Give each run a directory of its own."
+            if header := format.header.rstrip():
+                if next(lines).rstrip() != header:
+                    raise ValueError(f"expected the header {header}")
+                number += 1
+            for line in lines:
+                record.append(line)
+                quotes += line.count('"')
+                if line.endswith("\n") and format.is_whole(quotes):
+                    rows.append(format.row_of("".join(record)))
+                    record, quotes, number = [], 0, number + len(record)
+            if not format.is_beginning("".join(record).rstrip("\0")):
+                raise ValueError("it is neither a row nor the beginning of one")
+        except (ValueError, TypeError, RecursionError) as error:
+            raise DataLossError(
+                f"Line {number} of {path} is not part of a history ({error}). "
+                "Mend or move the file, or use another directory."
             ) from None
-        try:
-            self.read()
-        except BaseException:
-            self.close()
-            raise
+    return rows
 
-    def read(self) -> list[Row]:
-        """The rows, without a last one that a crash cut short."""
-        if not self._path.exists() or not self._path.stat().st_size:
-            return []
-        rows, record, number = [], "", 1
-        with self._path.open(encoding="utf-8", errors="surrogateescape", newline="\n") as lines:
-            try:
-                if header := self._format.header.rstrip():
-                    if next(lines).rstrip() != header:
-                        raise ValueError(f"expected the header {header}")
-                    number += 1
-                for line in lines:
-                    record += line
-                    if self._format.is_whole(record):
-                        rows.append(self._format.row_of(record))
-                        record, number = "", number + record.count("\n")
-                if not self._format.is_beginning(record.rstrip("\0")):
-                    raise ValueError("it is neither a row nor the beginning of one")
-            except (ValueError, TypeError, csv.Error) as error:
-                raise DataLossError(
-                    f"Line {number} of {self._path} is not part of a history ({error}). "
-                    "Mend or move the file, or use another directory."
-                ) from None
-        return rows
 
-    def resume(self, step: int) -> None:
-        """Drops the rows after `step`, which are about to be written again.
+class HistoryFile:
+    """The file of `job`, which is at `step`. The caller holds the folder's lock.
 
-        Step 0 is a new run, so the rows of the old one move to a numbered file.
-        """
-        rows = self.read()
-        if step == 0 and rows:
-            names = (self._path.with_stem(f"{self._path.stem}.{n}") for n in itertools.count(1))
-            self._path.rename(next(name for name in names if not name.exists()))
-        self._rewrite([row for row in rows if step and row.step <= step])
-        self._resumed_at = self._last_step = step
+    Attributes:
+        last_step: That of the last row, or -1.
+    """
 
-    def append(self, rows: list[Row]) -> None:
+    last_step: int
+
+    def __init__(self, folder: Folder, suffix: str, job: nf.Job, step: int) -> None:
+        self.job, self._folder, self._format = job.id, folder, FORMATS[suffix[1:]]
+        own = folder.find(job.id, suffix)
+        older = folder.find(NO_JOB, suffix) if job.predates_ids and not own else None
+        rows = read(source) if (source := own or older) else []
+        if older and not (rows and rows[-1].step > step):
+            folder.assign(own := older, job.id)
+        elif older:  # Its later rows may be another job's, so it stays whole.
+            rows = [row for row in rows if row.step <= step]
+        self.path = own or folder.claim(job.id, suffix)
+        self._resumed_at = step if rows else None
+        self._rewrite(rows)
+
+    def train_from(self, step: int) -> None:
+        """Sets aside the rows after `step`, which training is about to write again."""
+        if step < self.last_step:
+            rows = read(self.path)
+            self._set_aside([row for row in rows if row.step > step])
+            self._rewrite([row for row in rows if row.step <= step])
+            self._resumed_at = step
+
+    def add(self, rows: list[Row]) -> None:
         """Adds rows of one step: all of them, or none if the disk is full."""
-        step = rows[0].step
-        if step < self._last_step:
-            self.resume(step)
-        if step == self._resumed_at != 0:  # These may have been written before the restart, too.
-            tags = {row.tag for row in rows}
-            self._rewrite([r for r in self.read() if r.step != step or r.tag not in tags] + rows)
-        else:
-            self._extend(_encode(self._format.text_of(rows)))
-        self._last_step = step
+        step, tags = rows[0].step, {row.tag for row in rows}
+        if step >= self.last_step and step != self._resumed_at:
+            _extend(self.path, self._format.text_of(rows))
+            self.last_step = step
+            return
+        old = read(self.path)  # An earlier session may have recorded these tags at this step.
+        self._set_aside([row for row in old if row.step == step and row.tag in tags])
+        kept = [row for row in old if row.step != step or row.tag not in tags]
+        self._rewrite(sorted(kept + rows, key=lambda row: row.step))
 
-    def write_beside(self, suffix: str, content: bytes) -> None:
-        """Replaces the file that has this one's name and `suffix`, atomically."""
-        path = self._path.with_suffix(suffix)
-        partial = path.with_name(f".{self._path.name}.partial")
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        finally:
-            partial.unlink(missing_ok=True)
+    def add_others(self, lines: str) -> None:
+        """Adds to the file of reported values that are not single numbers."""
+        path = self._folder.path / f"history.{self.job}.others.jsonl"
+        if not path.exists():
+            self._replace(path, b"")
+        _extend(path, lines)
 
-    def close(self) -> None:
-        self._lock.release()
+    def write_picture(self, png: bytes) -> None:
+        path = self._folder.find(self.job, ".png") or self._folder.claim(self.job, ".png")
+        self._replace(path, png)
+
+    def _set_aside(self, rows: list[Row]) -> None:
+        if rows:
+            path = self._folder.path / f"history.{self.job}.abandoned{self.path.suffix}"
+            old = path.read_bytes() if path.exists() else _encode(self._format.header)
+            self._replace(path, old + _encode(self._format.text_of(rows)))
 
     def _rewrite(self, rows: list[Row]) -> None:
-        text = self._format.header + self._format.text_of(rows)
-        self.write_beside(self._path.suffix, _encode(text))
+        self._replace(self.path, _encode(self._format.header + self._format.text_of(rows)))
+        self.last_step = rows[-1].step if rows else -1
 
-    def _extend(self, content: bytes) -> None:
-        with self._path.open("r+b", buffering=0) as file:
-            size = file.seek(0, os.SEEK_END)
-            try:
-                while content:
-                    content = content[file.write(content) :]
-            except OSError as error:
-                file.truncate(size)
-                raise OSError(error.errno, error.strerror, str(self._path)) from None
+    def _replace(self, path: Path, content: bytes) -> None:
+        """A new file is no more public than the history."""
+        with nf.files.writing(path, "b", like=self.path) as file:
+            file.write(content)
+
+
+def _extend(path: Path, text: str) -> None:
+    content = _encode(text)
+    with path.open("r+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        try:
+            while content:
+                content = content[file.write(content) :]
+        except BaseException:
+            file.truncate(size)
+            raise
 
 
 def _encode(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")
+    """Bytes that were read from a file and were not UTF-8 go back as they were."""
+    return text.encode(errors="surrogateescape")

@@ -10,9 +10,13 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from numflow.errors import InvalidArgumentError
+
 # A spreadsheet may run a cell that starts with one of these, or with spaces and then one of these.
 # The apostrophe that disarms them is itself among them, so that reading can undo it.
 _FORMULA_STARTS = tuple("=+-@'")
+_LONGEST_CELL = 131_072  # What Python's csv module reads by default.
+_TAG_CELL = re.compile(r'([^,"]*),([^,"]*),"(.*)",([^,"]*)', re.DOTALL)
 
 
 class Row(NamedTuple):
@@ -25,6 +29,14 @@ class Row(NamedTuple):
 class Csv:
     header = ",".join(Row._fields) + "\n"
 
+    def check_tag(self, tag: str) -> None:
+        """Refuses a tag that a CSV reader would not give back."""
+        if len(tag) >= _LONGEST_CELL or re.search("[\0\ud800-\udfff]", tag):
+            raise InvalidArgumentError(
+                f"CSV cannot hold the tag {tag!r:.60}: it must be Unicode text without NUL, of "
+                f"under {_LONGEST_CELL:,} characters. Rename it, or pass format='jsonl'."
+            )
+
     def text_of(self, rows: Iterable[Row]) -> str:
         text = io.StringIO()
         writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
@@ -33,26 +45,33 @@ class Csv:
             writer.writerow(row._replace(tag=f"'{row.tag}") if is_unsafe else row)
         return text.getvalue()
 
-    def is_whole(self, record: str) -> bool:
-        """A newline inside quotes is part of a tag."""
-        return record.endswith("\n") and record.count('"') % 2 == 0
+    def is_whole(self, quotes: int) -> bool:
+        """Whether a newline after so many quotes ends the row. Inside quotes it is the tag's."""
+        return quotes % 2 == 0
 
     def is_beginning(self, text: str) -> bool:
         return bool(re.fullmatch(r'[-\d.,]*("([^"]|"")*("[^"\n]*)?)?', text))
 
     def row_of(self, record: str) -> Row:
-        [(step, time, tag, value)] = csv.reader([record])
+        """Not by the csv module, whose limit on a cell an older file's tag may exceed."""
+        record = record.rstrip("\r\n")
+        match = _TAG_CELL.fullmatch(record)
+        step, time, tag, value = match.groups() if match else record.split(",")
+        tag = tag.replace('""', '"')
         return Row(int(step), float(time), tag.removeprefix("'"), _number(value))
 
 
 class JsonLines:
     header = ""
 
+    def check_tag(self, tag: str) -> None:
+        """JSON holds any string."""
+
     def text_of(self, rows: Iterable[Row]) -> str:
         return "".join(f"{json.dumps(self._object_of(row))}\n" for row in rows)
 
-    def is_whole(self, record: str) -> bool:
-        return record.endswith("\n")
+    def is_whole(self, quotes: int) -> bool:
+        return True
 
     def is_beginning(self, text: str) -> bool:
         return '{"step": '.startswith(text[:9])

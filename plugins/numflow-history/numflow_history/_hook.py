@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import time
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 import numflow as nf
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
+from numflow_history._file import HistoryFile, read
+from numflow_history._folder import Folder
 from numflow_history._formats import FORMATS, Row
-
-if TYPE_CHECKING:
-    from numflow_history._file import HistoryFile
 
 
 class History(nf.hooks.TensorLogger):
@@ -29,7 +29,13 @@ class History(nf.hooks.TensorLogger):
         plot: Whether to draw the curves when the session ends.
         trigger: Any trigger, in place of `every`.
         tensors: A dict from tags to scalar tensors or their names, recorded in place of the loss.
+
+    Attributes:
+        path: The file of the session's job, once it has trained or reported.
     """
+
+    path: Path | None = None
+    _lock: contextlib.ExitStack | None = None
 
     def __init__(
         self,
@@ -50,36 +56,39 @@ class History(nf.hooks.TensorLogger):
         if not isinstance(every, int | np.integer) or every < 1:
             raise InvalidArgumentError(f"every must be a positive integer, not {every!r}.")
         trigger = nf.hooks.StepHookTrigger(every) if trigger is None else trigger
-        super().__init__({} if tensors is None else tensors, trigger)
+        super().__init__(tensors, trigger)
         self._path, self._should_plot = Path(directory, f"history.{format}"), plot
-        self._records_loss = tensors is None
         self._file: HistoryFile | None = None
-        self._first_step: int | None = None
 
     def begin(self, graph: nf.Graph) -> None:
         super().begin(graph)
-        if self._file and self._file.is_open:
+        if self._lock:
             raise FailedPreconditionError("This History is in use by a session that is still open.")
-        self._file = None
-        if self._records_loss:
-            self.fetches = _losses(graph)
         for tag, x in self.fetches.items():
             if not isinstance(x, nf.Tensor) or any(size != 1 for size in x.shape):
                 raise InvalidArgumentError(f"History records scalars, but {tag!r} is {x!r}.")
+            FORMATS[self._path.suffix[1:]].check_tag(str(tag))
+        self._plain, self.path = self._path.expanduser().absolute(), None
 
     def after_session_creation(self, session: nf.Session) -> None:
-        from numflow_history._file import HistoryFile  # Every session imports this module.
-
-        if self._file is None:  # Else the session is recovering from a failure.
-            self._file = HistoryFile(self._path.expanduser().absolute())
-            self._file.open()
-        self._first_step, self._has_written = None, False
+        if not self._lock:  # Else the session is recovering from a failure.
+            self._open()
+        self._file, self._is_training = None, False
 
     def next_due(self, step: int) -> int | float | None:
-        # Not noted when the session opens, because the caller may restore a checkpoint after that.
-        if self._first_step is None:
-            self._first_step = step
-        return super().next_due(step)
+        """It also sees the first step, and any step that earlier rows lie beyond."""
+        if self._is_training and self._file and self._file.last_step <= step:
+            return super().next_due(step)
+        return step + 1
+
+    def before_session_run(
+        self, run_context: nf.hooks.SessionRunContext
+    ) -> nf.hooks.SessionRunArgs | None:
+        if args := super().before_session_run(run_context):  # The run can advance the step.
+            with self._explaining():
+                self._file_for(run_context.session, run_context.step).train_from(run_context.step)
+            self._is_training = True
+        return args
 
     def on_trigger(
         self,
@@ -88,16 +97,16 @@ class History(nf.hooks.TensorLogger):
         run_result: nf.hooks.SessionRunResult,
         session: nf.Session,
     ) -> None:
-        self._record(step, run_result.values)
+        self._record(session, step, run_result.values)
 
     def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
         apart = {f"reported/{t}" if t in self.fetches else t: v for t, v in metrics.items()}
-        if self._file is None or self._file.is_open:
-            self._record(step, apart)
+        if self._lock:
+            self._record(session, step, apart)
             return
-        self._file.open()  # A hook that ends after this one has something to report.
+        self._open()  # A hook that opens before this one, or ends after it, is reporting.
         try:
-            self._record(step, apart)
+            self._record(session, step, apart)
         finally:
             self._close()
 
@@ -111,36 +120,72 @@ class History(nf.hooks.TensorLogger):
         self._close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_file": None}
+        return super().__getstate__() | {"_file": None, "_lock": None}
 
-    def _record(self, step: int, values: Mapping[str, Any]) -> None:
-        now, rows = round(time.time(), 3), []
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles say in `_records_loss` that no tensors were given."""
+        vars(self).update(state | ({"tensors": None} if state.get("_records_loss") else {}))
+
+    def _explaining(self) -> contextlib.AbstractContextManager[None]:
+        return nf.files.explaining(f"write {self.path or self._plain}")
+
+    def _open(self) -> None:
+        """Becomes the only writer. A foreign file is refused now, and not after some training."""
+        plain = self._plain
+        busy = f"Another History is writing {plain}. Give each job a directory of its own."
+        with self._explaining(), contextlib.ExitStack() as lock:
+            plain.parent.mkdir(parents=True, exist_ok=True)
+            (marker := plain.with_name(f".{plain.name}.lock")).touch()
+            lock.enter_context(nf.files.locking(marker, busy))
+            read(plain)
+            self._lock, self._file = lock.pop_all(), None
+
+    def _file_for(self, session: nf.Session, step: int) -> HistoryFile:
+        """A restore may have made the session another job's."""
+        job = session.job
+        if self._file is None or self._file.job != job.id:
+            self._file = HistoryFile(Folder(self._plain.parent), self._plain.suffix, job, step)
+            self.path = self._file.path
+        return self._file
+
+    def _record(self, session: nf.Session, step: int, values: Mapping[str, Any]) -> None:
+        now, rows, others = round(time.time(), 3), [], ""
         for tag, value in values.items():
             if (number := _number(value)) is None:
-                warnings.warn(f"History leaves out {tag!r}: it is not one number.", stacklevel=1)
+                entry = {"step": step, "time": now, "tag": str(tag), "value": _plain_value(value)}
+                others += f"{json.dumps(entry)}\n"
             else:
+                FORMATS[self._path.suffix[1:]].check_tag(str(tag))
                 rows.append(Row(step, now, str(tag), number))
-        if rows and self._file:
-            if not self._has_written:
-                self._file.resume(step if self._first_step is None else self._first_step)
-                self._has_written = True
-            self._file.append(rows)
+        with self._explaining():
+            if rows:
+                self._file_for(session, step).add(rows)
+            if others:
+                self._file_for(session, step).add_others(others)
 
     def _close(self) -> None:
-        if (file := self._file) is None or not file.is_open:
+        lock, self._lock = self._lock, None
+        if lock is None:
             return
-        try:
-            if self._should_plot and (rows := file.read()):
-                from numflow_history._plot import png_of
+        with lock, nf.files.explaining(f"draw the curves in {self._plain.parent}"):
+            if self._should_plot and self._file and (rows := read(self._file.path)):
+                from numflow_history._plot import png_of  # Every session imports this module.
 
-                file.write_beside(".png", png_of(rows))
-        finally:
-            file.close()
+                self._file.write_picture(png_of(rows))
 
 
-def _losses(graph: nf.Graph) -> dict[str, nf.Tensor]:
-    losses = dict.fromkeys(each.loss for each in graph.optimizers if each.loss is not None)
-    return {"loss" if len(losses) == 1 else f"loss/{i}": loss for i, loss in enumerate(losses)}
+def _plain_value(value: Any) -> Any:
+    """`value` in JSON's types, with NaN and infinity as strings, or else its `repr`."""
+
+    def convert(item: Any) -> Any:
+        return item.tolist() if isinstance(item, np.ndarray | np.generic) else repr(item)
+
+    try:
+        return json.loads(
+            json.dumps(value, default=convert), parse_constant=lambda x: str(float(x))
+        )
+    except (TypeError, ValueError):  # It has a key that is not text, or contains itself.
+        return repr(value)
 
 
 def _number(value: Any) -> float | None:

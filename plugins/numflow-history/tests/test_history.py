@@ -5,6 +5,7 @@ import math
 import pickle
 import re
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -66,11 +67,16 @@ def losses(*steps):
     return [(step, "loss", 101 - step) for step in steps]
 
 
-def train(job, history, steps, start=0, metrics=None):
+def train(job, history, steps, start=None, metrics=None):
+    """`start` is a checkpoint, which is then replaced by the last state."""
     with nf.MonitoredSession(job.graph, [history]) as session:
-        session.set({job.graph.global_step: start, job.w: 100 - start})
+        if start and start.exists():
+            session.restore(start)
         session.loop(job.train, steps)
         session.report(metrics or {})
+        if start:
+            session.save(start)
+        return session.job.id
 
 
 @both_formats
@@ -108,13 +114,79 @@ def test_restarts_neither_repeat_nor_lose_a_row(job, tmp_path, format):
     ]
 
 
-def test_the_step_may_be_set_back_in_an_open_session(job, tmp_path):
-    train(job, History(tmp_path, every=10, plot=False), 50)
-    with nf.MonitoredSession(job.graph, [History(tmp_path, every=10, plot=False)]) as session:
-        for start, steps in ((30, 30), (20, 20)):
-            session.set({job.graph.global_step: start, job.w: 100 - start})
-            session.loop(job.train, steps)
-    assert rows_in(tmp_path / "history.csv") == losses(10, 20, 30, 40)
+def test_going_back_sets_later_rows_aside_only_when_training_goes_on(job, tmp_path):
+    history = History(tmp_path, every=10, plot=False)
+    with nf.MonitoredSession(job.graph, [history]) as session:
+        session.loop(job.train, 40)
+        for step in 30, 10:
+            session.set({job.graph.global_step: step, job.w: 100 - step})
+            session.report({"test": 1})
+        tested = [*losses(10), (10, "test", 1), *losses(20, 30), (30, "test", 1), *losses(40)]
+        assert rows_in(history.path) == tested
+        session.loop(job.train, 10)
+        aside = tmp_path / f"history.{session.job.id}.abandoned.csv"
+    assert (rows_in(history.path), rows_in(aside)) == (tested[:3], tested[2:])
+
+
+@both_formats
+def test_jobs_that_share_the_folder_keep_their_own_rows(job, tmp_path, format):
+    history = History(tmp_path, every=10, format=format, plot=False)
+    first = train(job, history, 20, tmp_path / "a")
+    history.path.chmod(0o600)
+    second = train(job, history, 50)
+    train(job, history, 10, tmp_path / "a")
+    assert history.path == tmp_path / f"history.1.{format}"
+    assert rows_in(history.path) == losses(10, 20, 30)
+    assert rows_in(tmp_path / f"history.{format}") == losses(10, 20, 30, 40, 50)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("history*")} == {0o600}
+    owners = json.loads((tmp_path / ".history.jobs").read_text())
+    assert owners == {history.path.name: first, f"history.{format}": second}
+
+
+@pytest.mark.parametrize("start", [20, 30])
+def test_the_first_releases_file_and_pickle_go_on(job, tmp_path, monkeypatch, start):
+    monkeypatch.chdir(tmp_path)
+    old = Path(shutil.copytree(Path(__file__).with_name("first_release"), "logs"))
+    history = pickle.loads((old / "hook.pickle").read_bytes())
+    train(job, history, 40 - start, old / f"step-{start}.safetensors")
+    assert rows_in(old / "history.csv") == losses(10, 20, 30, 40)
+    kept = [rows_in(path) for path in old.glob("history.1.csv")]
+    assert kept == [losses(10, 20, 30)] * (start == 20)
+
+
+@both_formats
+@pytest.mark.parametrize(
+    "tag", ["x" * 140_000, "\n" * 99_999, "\udc80", "a\0b", "a\rb\x85"], ids=len
+)
+def test_an_odd_tag_reads_back_or_is_refused_when_written(job, tmp_path, format, tag):
+    history = History(tmp_path, every=10, format=format, plot=False)
+    try:
+        train(job, history, 10, tmp_path / "a", {f"t{tag}": 1})
+    except InvalidArgumentError:
+        assert (format, rows_in(history.path)) == ("csv", losses(10))
+    else:
+        train(job, history, 10, tmp_path / "a")
+        assert rows_in(history.path) == [*losses(10), (10, f"t{tag}", 1), *losses(20)]
+
+
+def test_an_older_file_with_a_very_long_tag_is_read(job, tmp_path):
+    (tmp_path / "history.csv").write_text(f'step,time,tag,value\n1,2,"{"x" * 140_000}",3\n')
+    train(job, History(tmp_path, every=10, plot=False), 10)
+    assert rows_in(tmp_path / "history.csv") == losses(10)
+
+
+def test_each_run_records_the_loss_of_its_own_optimizer(tmp_path):
+    with nf.Graph() as graph:
+        inputs = [nf.placeholder("float32", []) for _ in range(2)]
+        steps = [nf.optimizers.SGD(0.0).minimize(x * nf.Variable(1.0)) for x in inputs]
+    with nf.MonitoredSession(graph, [History(tmp_path, every=3, plot=False)]) as session:
+        for task in (0, 1) * 4:
+            session.run(steps[task], {inputs[task]: 5 + task})
+    assert rows_in(tmp_path / "history.csv") == [
+        (3, "loss/0", 5),
+        (6, "loss/1", 6),
+        (8, "loss/1", 6),
+    ]
 
 
 def test_a_new_run_keeps_the_old_ones_and_an_idle_session_changes_nothing(job, tmp_path):
@@ -128,13 +200,14 @@ def test_a_new_run_keeps_the_old_ones_and_an_idle_session_changes_nothing(job, t
 def test_a_row_cut_short_anywhere_is_dropped(job, tmp_path, format):
     path = tmp_path / f"history.{format}"
     history = History(tmp_path, every=10, format=format, plot=False)
-    train(job, history, 10)
-    sound = path.stat().st_size
-    train(job, history, 0, start=10, metrics={'a\n"é"': 1.5})
+    train(job, history, 10, saved := tmp_path / "saved")
+    sound, checkpoint = path.stat().st_size, saved.read_bytes()
+    train(job, history, 0, saved, metrics={'a\n"é"': 1.5})
     whole = path.read_bytes()
     for size in range(sound, len(whole)):
         path.write_bytes(whole[:size])
-        train(job, history, 10, start=10)
+        saved.write_bytes(checkpoint)
+        train(job, history, 10, saved)
         assert rows_in(path) == losses(10, 20)
 
 
@@ -167,15 +240,17 @@ def test_a_second_writer_is_refused(job, tmp_path):
 @pytest.mark.parametrize("start", [0, 10], ids=["appending", "rewriting"])
 def test_a_full_disk_is_an_error_and_tears_nothing(job, tmp_path, start):
     path, history = tmp_path / "history.csv", History(tmp_path, every=10, plot=False)
-    train(job, history, 10)
+    train(job, history, 10, tmp_path / "saved")
     with nf.MonitoredSession(job.graph, [history]) as session:
-        session.set({job.graph.global_step: start})
+        if start:
+            session.restore(tmp_path / "saved")
         session.loop(job.train, 10 - start)
-        with pytest.raises(OSError, match=path.name), files_limited_to(path.stat().st_size + 5):
+        full = pytest.raises(nf.errors.ResourceExhaustedError, match=path.name)
+        with full, files_limited_to(path.stat().st_size + 5):
             session.report({"accuracy": 1})
     assert rows_in(path) == losses(10)
     assert path.read_text().endswith("\n")
-    assert not list(tmp_path.glob("*.partial"))
+    assert not list(tmp_path.glob("*.part"))
 
 
 @both_formats
@@ -183,8 +258,8 @@ def test_tags_stay_text_across_a_restart(job, tmp_path, format):
     formulas = ["=1+1", "+a", "-a", "@SUM(A1)", "\t=a", "\r=a", "'a"]
     others = [r"$\nonsense{$", 'a,"b"\nc;=1', "../../up", "損失", "", "long" * 99]
     history = History(tmp_path / "run", every=10, format=format, plot=False)
-    train(job, history, 10, metrics=dict.fromkeys(formulas + others, 1))
-    train(job, History(tmp_path / "run", every=10, format=format), 10, start=10)
+    train(job, history, 10, tmp_path / ".saved", metrics=dict.fromkeys(formulas + others, 1))
+    train(job, History(tmp_path / "run", every=10, format=format), 10, tmp_path / ".saved")
     quote = "'" if format == "csv" else ""
     tags = [tag for _, tag, _ in rows_in(tmp_path / "run" / f"history.{format}")]
     assert tags == ["loss", *[quote + tag for tag in formulas], *others, "loss"]
@@ -196,10 +271,11 @@ def test_tags_stay_text_across_a_restart(job, tmp_path, format):
 
 
 @both_formats
-def test_numbers_that_are_not_finite_are_kept_and_other_things_are_not(job, tmp_path, format):
+def test_numbers_that_are_not_finite_are_kept_and_so_are_other_things(job, tmp_path, format):
     metrics = {"a": math.nan, "b": -math.inf, "c": 1e308, "d": True, "e": np.ones(2), "f": "text"}
-    with pytest.warns(UserWarning, match="leaves out '[ef]'"):
-        train(job, History(tmp_path, format=format), 0, metrics=metrics)
+    name = train(job, History(tmp_path, format=format), 0, metrics=metrics)
+    others = (tmp_path / f"history.{name}.others.jsonl").read_text().splitlines()
+    assert [json.loads(line)["value"] for line in others] == [[1, 1], "text"]
     values = [value for _, _, value in rows_in(tmp_path / f"history.{format}")]
     np.testing.assert_equal(values, [math.nan, -math.inf, 1e308, 1])
 
@@ -222,7 +298,7 @@ def test_what_a_later_hook_reports_at_the_end_is_kept(job, tmp_path):
     ) as session:
         session.loop(job.train, 10)
     assert rows_in(tmp_path / "history.csv") == [*losses(10), (10, "final", 1)]
-    train(job, History(tmp_path), 0, start=10)  # The lock is free again.
+    train(job, History(tmp_path), 0)  # The lock is free again.
 
 
 def test_it_pickles_while_it_writes(job, tmp_path):
@@ -230,7 +306,8 @@ def test_it_pickles_while_it_writes(job, tmp_path):
     with nf.MonitoredSession(job.graph, [history]) as session:
         session.loop(job.train, 10)
         copy = pickle.loads(pickle.dumps(history))
-    train(job, copy, 10, start=10)
+        session.save(tmp_path / "saved")
+    train(job, copy, 10, tmp_path / "saved")
     assert rows_in(tmp_path / "history.csv") == losses(10, 20)
 
 
@@ -258,7 +335,7 @@ def test_importing_it_imports_no_heavy_library():
     code = "import sys, numflow_history; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "numflow_history" in modules
-    assert not {"filelock", "matplotlib"} & set(modules)
+    assert "matplotlib" not in modules
 
 
 def test_the_readmes_example_runs_with_the_installed_plugin(tmp_path, monkeypatch):

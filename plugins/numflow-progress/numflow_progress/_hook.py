@@ -43,14 +43,11 @@ class Progress(nf.hooks.TensorLogger):
             trigger = nf.hooks.StepHookTrigger(every)
         elif trigger is None:
             trigger = nf.hooks.TimeHookTrigger(seconds)
-        super().__init__({} if tensors is None else tensors, trigger)
-        self._shows_loss = tensors is None
+        super().__init__(tensors, trigger)
         self._bar: Bar | None = None
 
     def begin(self, graph: nf.Graph) -> None:
         super().begin(graph)
-        if self._shows_loss:
-            self.fetches = _losses(graph)
         for tag, x in self.fetches.items():
             if not isinstance(x, nf.Tensor) or any(size != 1 for size in x.shape):
                 raise InvalidArgumentError(f"Progress shows scalars, but {tag!r} is {x!r}.")
@@ -79,7 +76,8 @@ class Progress(nf.hooks.TensorLogger):
         run_result: nf.hooks.SessionRunResult,
         session: nf.Session,
     ) -> None:
-        assert self._bar
+        if self._bar is None:
+            return
         if elapsed and elapsed[1] > 0:  # Else the step has been set back.
             self._recent.append(elapsed)
         seconds = sum(seconds for seconds, _ in self._recent)
@@ -105,6 +103,10 @@ class Progress(nf.hooks.TensorLogger):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_bar": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles say in `_shows_loss` that no tensors were given."""
+        vars(self).update(state | ({"tensors": None} if state.get("_shows_loss") else {}))
+
     def _close(self) -> None:
         bar, self._bar = self._bar, None
         if bar:
@@ -114,11 +116,6 @@ class Progress(nf.hooks.TensorLogger):
 def _has_free_terminal() -> bool:
     """Two live displays would draw over each other, so the first keeps the terminal."""
     return bool(sys.stderr) and sys.stderr.isatty() and not hasattr(sys.stderr, "rich_proxied_file")
-
-
-def _losses(graph: nf.Graph) -> dict[str, nf.Tensor]:
-    losses = dict.fromkeys(each.loss for each in graph.optimizers if each.loss is not None)
-    return {"loss" if len(losses) == 1 else f"loss/{i}": loss for i, loss in enumerate(losses)}
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:

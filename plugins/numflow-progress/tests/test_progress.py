@@ -193,3 +193,15 @@ def test_the_readmes_example_runs_with_the_installed_plugin(tmp_path, monkeypatc
     readme = (Path(__file__).parents[1] / "README.md").read_text()
     [code] = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_each_task_shows_its_own_loss_even_from_the_first_releases_pickle(attach):
+    with nf.Graph() as graph:
+        inputs = [nf.placeholder("float32", []) for _ in range(2)]
+        steps = [nf.optimizers.SGD(0.0).minimize(x * nf.Variable(1.0)) for x in inputs]
+    old = Path(__file__).with_name("first_release") / "hook.pickle"
+    terminal = attach()
+    with nf.MonitoredSession(graph, [pickle.loads(old.read_bytes())]) as session:
+        for task in 0, 1:
+            session.run(steps[task], {inputs[task]: 5 + task})
+    assert terminal.lines()[1] == "loss/0 5  loss/1 6"

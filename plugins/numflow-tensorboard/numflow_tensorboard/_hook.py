@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,13 +21,19 @@ class TensorBoard(nf.hooks.TensorLogger):
     """Writes the graph, the loss and reported metrics: numbers as curves, arrays as histograms.
 
     Args:
-        directory: The run's directory. It is made if need be.
+        directory: The run's directory, made if need be. If it has another job's events, this job's
+            go to a folder in it that is named by the job's id.
         every: The number of steps between records of the loss.
         histograms: Whether to add a histogram of each trainable variable.
         trace: Whether to trace the recorded steps, for the time and memory of the graph's nodes.
         trigger: Any trigger, in place of `every`.
         tensors: A dict from tags to tensors or their names, written in place of the loss.
+
+    Attributes:
+        path: The directory of the session's job, once it has trained or reported.
     """
+
+    path: Path | None = None
 
     def __init__(
         self,
@@ -49,18 +55,17 @@ class TensorBoard(nf.hooks.TensorLogger):
         if not isinstance(every, int | np.integer) or every < 1:
             raise InvalidArgumentError(f"every must be a positive integer, not {every!r}.")
         trigger = nf.hooks.StepHookTrigger(every) if trigger is None else trigger
-        super().__init__({} if tensors is None else tensors, trigger)
+        super().__init__(tensors, trigger)
         self._directory = Path(directory)
         self._traces = trace
-        self._writes_loss, self._writes_variables = tensors is None, histograms
+        self._writes_variables = histograms
         self._writer: Writer | None = None
-        self._first_step: int | None = None
+        self._graph: Any = None
 
     def begin(self, graph: nf.Graph) -> None:
         super().begin(graph)
-        self._writer = None
-        if self._writes_loss:
-            self.fetches = _losses(graph)
+        self._writer, self._graph, self.path = None, None, None
+        self._root = self._directory.expanduser().absolute()
         if self._writes_variables:
             variables = {f"variables/{v.name}": v for v in graph.variables if v.trainable}
             self.fetches = variables | self.fetches
@@ -71,24 +76,27 @@ class TensorBoard(nf.hooks.TensorLogger):
         self._scalars = {t for t, x in self.fetches.items() if all(n == 1 for n in x.shape)}
 
     def after_session_creation(self, session: nf.Session) -> None:
-        from numflow_tensorboard._writer import Writer  # Every session imports this module.
-
-        if self._writer is None:
-            directory = self._directory.expanduser().absolute()
-            self._writer = Writer(directory, nf.timeline.graph_def(session.graph))
-        self._first_step, self._has_written = None, False
+        with self._explaining():
+            self._root.mkdir(parents=True, exist_ok=True)
+        if self._graph is None:
+            self._graph = nf.timeline.graph_def(session.graph)
+        self._is_training = False
 
     def next_due(self, step: int) -> int | float | None:
-        # Not noted when the session opens, because the caller may restore a checkpoint after that.
-        if self._first_step is None:
-            self._first_step = step
-        return super().next_due(step)
+        """It also sees the first step, and any step that earlier points lie beyond."""
+        if self._is_training and self._writer and self._writer.last_step <= step:
+            return super().next_due(step)
+        return step + 1
 
     def before_session_run(
         self, run_context: nf.hooks.SessionRunContext
     ) -> nf.hooks.SessionRunArgs | None:
-        args = super().before_session_run(run_context)
-        return args and nf.hooks.SessionRunArgs(args.fetches, want_metadata=self._traces)
+        if (args := super().before_session_run(run_context)) is None:  # The step will not advance.
+            return None
+        with self._explaining():
+            self._writer_for(run_context.session, run_context.step).train_from(run_context.step)
+        self._is_training = True
+        return nf.hooks.SessionRunArgs(args.fetches, want_metadata=self._traces)
 
     def on_trigger(
         self,
@@ -99,39 +107,51 @@ class TensorBoard(nf.hooks.TensorLogger):
     ) -> None:
         values = run_result.values.items()
         arrays = {t: np.reshape(x, () if t in self._scalars else -1) for t, x in values}
-        self._write(step, arrays, run_result.run_metadata)
+        self._write(session, step, arrays, run_result.run_metadata)
 
     def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
-        arrays = {}
-        for tag, value in metrics.items():
-            if (array := _numeric(value)) is None:
-                warnings.warn(f"TensorBoard leaves out {tag!r}: it is not numeric.", stacklevel=1)
-            else:
-                arrays[f"reported/{tag}" if tag in self.fetches else tag] = array
-        self._write(step, arrays)
+        apart = {f"reported/{t}" if t in self.fetches else t: v for t, v in metrics.items()}
+        self._write(session, step, {tag: _numbers_or_text(x) for tag, x in apart.items()})
+
+    def end(self, session: nf.Session) -> None:
+        super().end(session)
+        if self._writer is None:  # A session that only builds a graph still shows it.
+            with self._explaining():
+                self._writer_for(session, int(session.get(session.graph.global_step)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_writer": None}
+        return super().__getstate__() | {"_writer": None, "_graph": None}
 
-    def _write(self, step: int, arrays: Mapping[str, Any], trace: Any = None) -> None:
-        if (arrays or trace is not None) and self._writer:
-            if not self._has_written:
-                self._writer.resume(step if self._first_step is None else self._first_step)
-                self._has_written = True
-            if arrays:
-                self._writer.add_summaries(step, arrays)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles say in `_writes_loss` that no tensors were given."""
+        vars(self).update(state | ({"tensors": None} if state.get("_writes_loss") else {}))
+
+    def _explaining(self) -> contextlib.AbstractContextManager[None]:
+        return nf.files.explaining(f"write events to {self.path or self._root}")
+
+    def _writer_for(self, session: nf.Session, step: int) -> Writer:
+        """A restore may have made the session another job's."""
+        from numflow_tensorboard._writer import Writer  # Every session imports this module.
+
+        job = session.job
+        if self._writer is None or self._writer.job != job.id:
+            graph = nf.timeline.graph_def(session.graph) if self._graph is None else self._graph
+            self._writer = Writer(self._root, job, step, graph)
+            self.path = self._writer.directory
+        return self._writer
+
+    def _write(
+        self, session: nf.Session, step: int, values: Mapping[str, Any], trace: Any = None
+    ) -> None:
+        with self._explaining():
+            if values:
+                self._writer_for(session, step).add_summaries(step, values)
             if trace is not None:
-                self._writer.add_trace(step, trace)
+                self._writer_for(session, step).add_trace(step, trace)
 
 
-def _losses(graph: nf.Graph) -> dict[str, nf.Tensor]:
-    losses = dict.fromkeys(each.loss for each in graph.optimizers if each.loss is not None)
-    return {"loss" if len(losses) == 1 else f"loss/{i}": loss for i, loss in enumerate(losses)}
-
-
-def _numeric(value: Any) -> Any:
-    try:
-        array = np.asarray(value)
-    except ValueError:  # A ragged list.
-        return None
-    return array if array.dtype.kind in "biuf" else None
+def _numbers_or_text(value: Any) -> Any:
+    with contextlib.suppress(ValueError):  # A ragged list.
+        if (array := np.asarray(value)).dtype.kind in "biuf":
+            return array
+    return str(value)

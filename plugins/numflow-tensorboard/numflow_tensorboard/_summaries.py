@@ -1,4 +1,4 @@
-"""Arrays as TensorBoard's summaries."""
+"""Arrays and text as TensorBoard's summaries."""
 
 from __future__ import annotations
 
@@ -11,9 +11,13 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 _FRACTIONS = np.linspace(0, 1, 31)  # TensorBoard draws 30 buckets.
 
 
-def summary_of(tag: object, array: NDArray[Any]) -> Any:
-    """A scalar, or a histogram if `array` has axes."""
+def summary_of(tag: object, array: NDArray[Any] | str) -> Any:
+    """A scalar, a histogram if `array` has axes, or an entry of the Text tab."""
     text = str(tag).encode(errors="backslashreplace").decode()
+    if isinstance(array, str):
+        tensor = {"dtype": "DT_STRING", "string_val": [array.encode(errors="backslashreplace")]}
+        metadata = {"plugin_data": {"plugin_name": "text"}}
+        return Summary.Value(tag=text, tensor=tensor, metadata=metadata)
     with np.errstate(over="ignore"):
         if array.ndim == 0:
             return Summary.Value(tag=text, simple_value=float(array.astype(np.float32)))

@@ -6,7 +6,9 @@ checksums in Python, so only its messages are used.
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,73 +17,120 @@ from typing import Any
 from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog, TaggedRunMetadata
 
+import numflow as nf
 from numflow_tensorboard._records import framed, records_in
 from numflow_tensorboard._summaries import summary_of
 
+_JOB = re.compile(r"\.([0-9a-f]{16})$")  # The end of a file's name, since jobs have had ids.
+
 
 class Writer:
-    """The file is open only during a write. Call `resume` before the first `add_summaries`."""
+    """Writes for `job`, which is at `step`. The file is open only during a write.
 
-    def __init__(self, directory: Path, graph_def: Any) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
-        self._is_first_start = not any(directory.glob("*tfevents*"))
-        # TensorBoard reads files in the order of their names, and a restart can take under 1 s.
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        self._path = directory / f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}"
-        self._path.touch(exist_ok=False)
-        self._resumed_at = self._last_step = 0
-        self._tags: set[str] = set()
+    Attributes:
+        directory: The job's run: `root`, or a folder in it if `root` is another job's.
+        last_step: That of the last point that TensorBoard shows, or -1.
+    """
+
+    def __init__(self, root: Path, job: nf.Job, step: int, graph_def: Any) -> None:
+        self.job, self._tags = job.id, set[str]()
+        is_resumed = any(root.glob(f"*.{job.id}"))
+        self._path = _new_file(root / job.id if _is_taken(root, job) else root, job.id)
+        if self._path.parent == root and not is_resumed and len(_jobs_in(root) - {None}) > 1:
+            self._path.unlink()  # Another job started at the same moment.
+            self._path = _new_file(root / job.id, job.id)
+        self.directory = self._path.parent
         self._graph = Event(graph_def=graph_def.SerializeToString())
-        self.add(Event(file_version="brain.Event:2"), self._graph)
+        self.last_step = max((event.step for event in self._shown()), default=-1)
+        self._resumed_at = step if self.last_step >= 0 else None
+        # A run's first START purges nothing, so it is used up here, on nothing.
+        _append(self._path, [self._graph, _start(max(self.last_step, 0) + 1)])
 
-    def add(self, *events: Any) -> None:
-        """Adds events of any kind: all of them, or none if the disk is full."""
-        for event in events:
-            event.wall_time = time.time()
-        content = b"".join(framed(event.SerializeToString()) for event in events)
-        with self._path.open("r+b", buffering=0) as file:
-            size = file.seek(0, os.SEEK_END)
-            try:
-                while content:
-                    content = content[file.write(content) :]
-            except OSError as error:
-                file.truncate(size)
-                raise OSError(error.errno, error.strerror, str(self._path)) from None
+    def train_from(self, step: int) -> None:
+        """Moves the points after `step`, which training will write again, to a run of their own."""
+        if step < self.last_step:
+            folders = (self.directory / f"abandoned-{number}" for number in itertools.count(1))
+            aside = _new_file(next(x for x in folders if not x.exists()), self.job)
+            aside.chmod(self._path.stat().st_mode & 0o666)
+            _append(aside, [event for event in self._shown() if event.step > step])
+            _append(self._path, [_start(step + 1)])
+            self._resumed_at = self.last_step = step
 
-    def resume(self, step: int) -> None:
-        """Hides what came after `step`, which is about to be written again. Step 0 is a new run."""
-        hides_graph = not (step or self._is_first_start)  # The graph counts as part of step 0.
-        self.add(_start(step + 1 if step else 0), *[self._graph] * hides_graph)
-        self._is_first_start = False
-        self._resumed_at = self._last_step = step
-
-    def add_summaries(self, step: int, arrays: Mapping[str, NDArray[Any]]) -> None:
-        if step < self._last_step:
-            self.resume(step)
+    def add_summaries(self, step: int, arrays: Mapping[str, NDArray[Any] | str]) -> None:
         values = [summary_of(tag, array) for tag, array in arrays.items()]
-        if step == self._resumed_at != 0:  # These may have been written before the restart, too.
-            merged = {value.tag: value for value in [*self._shown_at(step), *values]}
-            self.add(_start(step), Event(step=step, summary={"value": merged.values()}))
-        else:
-            self.add(Event(step=step, summary={"value": values}))
-        self._last_step = step
+        if step >= self.last_step and step != self._resumed_at:
+            _append(self._path, [Event(step=step, summary={"value": values})])
+            self.last_step = step
+            return
+        # TensorBoard takes points only in order and once each, so those from here on are rewritten.
+        later = [event for event in self._shown() if event.step >= step]
+        here = [value for event in later if event.step == step for value in event.summary.value]
+        merged = {value.tag: value for value in [*here, *values]}
+        events = [_start(step), *[self._graph] * (step == 0)]  # The graph is a part of step 0.
+        events.append(Event(step=step, summary={"value": merged.values()}))
+        _append(self._path, events + [event for event in later if event.step > step])
+        self.last_step = max(self.last_step, step)
 
     def add_trace(self, step: int, run_metadata: Any) -> None:
         """A file holds each tag once, so a step that is made again keeps its first trace."""
         if (tag := f"step_{step}") not in self._tags:
             tagged = TaggedRunMetadata(tag=tag, run_metadata=run_metadata.SerializeToString())
-            self.add(Event(step=step, tagged_run_metadata=tagged))
+            _append(self._path, [Event(step=step, tagged_run_metadata=tagged)])
             self._tags.add(tag)
 
-    def _shown_at(self, step: int) -> list[Any]:
-        values: list[Any] = []
-        for path in sorted(filter(Path.is_file, self._path.parent.glob("*tfevents*"))):
+    def _shown(self) -> list[Any]:
+        """The summary events that TensorBoard shows for this run."""
+        shown: list[Any] = []
+        for path in _event_files(self.directory):
             for event in map(Event.FromString, records_in(path)):
-                if event.session_log.status == SessionLog.START and event.step <= step:
-                    values.clear()
-                elif event.step == step:
-                    values += event.summary.value
-        return values
+                if event.session_log.status == SessionLog.START:
+                    shown = [kept for kept in shown if kept.step < event.step]
+                elif event.summary.value:
+                    shown.append(event)
+        return shown
+
+
+def _event_files(directory: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, directory.glob("*tfevents*")))
+
+
+def _jobs_in(directory: Path) -> set[str | None]:
+    matches = (_JOB.search(path.name) for path in _event_files(directory))
+    return {match[1] if match else None for match in matches}
+
+
+def _is_taken(root: Path, job: nf.Job) -> bool:
+    """Whether the events in `root` are another job's. Those with no id may be an old job's own."""
+    jobs = _jobs_in(root)
+    is_free = jobs <= ({None} if job.predates_ids else set()) and not (root / job.id).is_dir()
+    return not (job.id in jobs or is_free)
+
+
+def _new_file(directory: Path, job: str) -> Path:
+    """It has the permissions of the run's last file."""
+    directory.mkdir(parents=True, exist_ok=True)
+    # TensorBoard reads files in the order of their names, and a restart can take under 1 s.
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    path = directory / f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}.{job}"
+    earlier = _event_files(directory)
+    path.touch(earlier[-1].stat().st_mode & 0o666 | 0o200 if earlier else 0o666, exist_ok=False)
+    _append(path, [Event(file_version="brain.Event:2")])
+    return path
+
+
+def _append(path: Path, events: list[Any]) -> None:
+    """Adds all of `events`, or none if the disk is full."""
+    for event in events:
+        event.wall_time = event.wall_time or time.time()
+    content = b"".join(framed(event.SerializeToString()) for event in events)
+    with path.open("r+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        try:
+            while content:
+                content = content[file.write(content) :]
+        except BaseException:
+            file.truncate(size)
+            raise
 
 
 def _start(step: int) -> Any:

@@ -2,6 +2,7 @@ import contextlib
 import pickle
 import re
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -70,11 +71,16 @@ def losses(*steps):
     return [(step, 101 - step) for step in steps]
 
 
-def train(job, board, steps, start=0, metrics=None):
+def train(job, board, steps, start=None, metrics=None):
+    """`start` is a checkpoint, which is then replaced by the last state."""
     with nf.MonitoredSession(job.graph, [board]) as session:
-        session.set({job.graph.global_step: start, job.w: 100 - start})
+        if start and start.exists():
+            session.restore(start)
         session.loop(job.train, steps)
         session.report(metrics or {})
+        if start:
+            session.save(start)
+        return session.job.id
 
 
 def test_scalars_can_be_read_as_they_come(job, tmp_path):
@@ -150,33 +156,66 @@ def test_restarts_neither_repeat_nor_lose_a_point(job, tmp_path):
 
 
 def test_a_restart_reads_past_a_file_that_was_cut_short(job, tmp_path):
-    train(job, TensorBoard(tmp_path, every=10), 30)
-    [path] = tmp_path.iterdir()
+    train(job, TensorBoard(tmp_path, every=10), 30, tmp_path / "saved")
+    [path] = tmp_path.glob("events*")
     path.write_bytes(path.read_bytes()[:-7])
-    train(job, TensorBoard(tmp_path, every=10), 0, start=20, metrics={"accuracy": 1})
-    assert shown(tmp_path) == {"loss": losses(10, 20), "accuracy": [(20, 1)]}
+    train(job, TensorBoard(tmp_path, every=10), 0, tmp_path / "saved", metrics={"accuracy": 1})
+    assert shown(tmp_path) == {"loss": losses(10, 20), "accuracy": [(30, 1)]}
 
 
-def test_the_step_may_be_set_back_in_an_open_session(job, tmp_path):
-    train(job, TensorBoard(tmp_path, every=10), 50)
+def test_going_back_sets_later_points_aside_only_when_training_goes_on(job, tmp_path):
     with nf.MonitoredSession(job.graph, [TensorBoard(tmp_path, every=10)]) as session:
-        for start, steps in ((30, 30), (20, 20)):
-            session.set({job.graph.global_step: start, job.w: 100 - start})
-            session.loop(job.train, steps)
-    assert shown(tmp_path) == {"loss": losses(10, 20, 30, 40)}
+        session.loop(job.train, 40)
+        for step in 30, 10:
+            session.set({job.graph.global_step: step, job.w: 100 - step})
+            session.report({"test": 1})
+        assert shown(tmp_path) == {"loss": losses(10, 20, 30, 40), "test": [(10, 1), (30, 1)]}
+        session.loop(job.train, 10)
+    assert shown(tmp_path) == {"loss": losses(10, 20), "test": [(10, 1)]}
+    assert shown(tmp_path / "abandoned-1") == {"loss": losses(20, 30, 40), "test": [(30, 1)]}
 
 
-def test_a_new_run_hides_the_old_one_and_an_idle_session_hides_nothing(job, tmp_path):
-    for steps in (30, 20, 0):
-        train(job, TensorBoard(tmp_path, every=10), steps)
-    assert shown(tmp_path) == {"loss": losses(10, 20)}
+def test_jobs_that_share_the_directory_are_runs_of_their_own(job, tmp_path):
+    board = TensorBoard(tmp_path, every=10)
+    for name, steps in ("a", 20), ("b", 30), ("a", 10), ("b", 10):
+        last = train(job, board, steps, tmp_path / name)
+    assert board.path == tmp_path / last
+    assert shown(tmp_path) == {"loss": losses(10, 20, 30)}
+    assert shown(board.path) == {"loss": losses(10, 20, 30, 40)}
+
+
+def test_the_first_releases_run_and_pickle_go_on(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    old = Path(shutil.copytree(Path(__file__).with_name("first_release"), "logs"))
+    [events] = old.glob("events*")
+    events.rename(old / "events.out.tfevents.1.0.1")  # Before now, whatever the clock says.
+    board = pickle.loads((old / "hook.pickle").read_bytes())
+    train(job, board, 20, old / "step-20.safetensors")
+    assert shown(old) == {"loss": losses(10, 20, 30, 40)}
+
+
+def test_no_source_line_is_written(job, tmp_path):
+    train(job, TensorBoard(tmp_path, every=1, trace=True), 1)
+    [content] = [path.read_bytes() for path in tmp_path.iterdir()]
+    assert (b"test_tensorboard.py:" in content, b"nf.Variable(" in content) == (True, False)
+
+
+def test_each_run_records_the_loss_of_its_own_optimizer(tmp_path):
+    with nf.Graph() as graph:
+        inputs = [nf.placeholder("float32", []) for _ in range(2)]
+        steps = [nf.optimizers.SGD(0.0).minimize(x * nf.Variable(1.0)) for x in inputs]
+    with nf.MonitoredSession(graph, [TensorBoard(tmp_path, every=3)]) as session:
+        for task in (0, 1) * 4:
+            session.run(steps[task], {inputs[task]: 5 + task})
+    assert shown(tmp_path) == {"loss/0": [(3, 5)], "loss/1": [(6, 6), (8, 6)]}
 
 
 def test_a_full_disk_is_an_error_and_tears_nothing(job, tmp_path):
     with nf.MonitoredSession(job.graph, [TensorBoard(tmp_path, every=10)]) as session:
         session.loop(job.train, 10)
         [path] = tmp_path.iterdir()
-        with pytest.raises(OSError, match=path.name), files_limited_to(path.stat().st_size + 5):
+        full = pytest.raises(nf.errors.ResourceExhaustedError, match=tmp_path.name)
+        with full, files_limited_to(path.stat().st_size + 5):
             session.report({"accuracy": 1})
         session.loop(job.train, 10)
     assert shown(tmp_path) == {"loss": losses(10, 20)}
@@ -188,12 +227,12 @@ def test_an_error_leaves_no_file_open(job, tmp_path):
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
 
 
-def test_tags_stay_text_and_other_things_are_left_out(job, tmp_path):
+def test_tags_stay_text_and_other_things_become_text(job, tmp_path):
     tags = ["../../up", "a\nb", "損失", "<b>"]
     metrics = dict.fromkeys(tags, 1) | {"\udc80": 1e300, "x": "text", "y": [[1], [2, 3]]}
-    with pytest.warns(UserWarning, match="leaves out '[xy]'"):
-        train(job, TensorBoard(tmp_path / "run"), 0, metrics=metrics)
-    assert shown(tmp_path / "run") == {tag: [(0, 1)] for tag in tags} | {r"\udc80": [(0, np.inf)]}
+    train(job, TensorBoard(tmp_path / "run"), 0, metrics=metrics)
+    others = {r"\udc80": [(0, np.inf)], "x": [(0, b"text")], "y": [(0, b"[[1], [2, 3]]")]}
+    assert shown(tmp_path / "run") == {tag: [(0, 1)] for tag in tags} | others
     assert len(list(tmp_path.rglob("*"))) == 2
 
 
@@ -212,7 +251,8 @@ def test_it_pickles_while_it_writes(job, tmp_path):
     with nf.MonitoredSession(job.graph, [board]) as session:
         session.loop(job.train, 10)
         copy = pickle.loads(pickle.dumps(board))
-    train(job, copy, 10, start=10)
+        session.save(tmp_path / "saved")
+    train(job, copy, 10, tmp_path / "saved")
     assert shown(tmp_path) == {"loss": losses(10, 20)}
 
 
