@@ -171,6 +171,21 @@ def test_the_exception_reaches_the_caller_from_a_helper_thread():
         compute(checked_root, x, threads=2)
 
 
+def test_an_op_has_the_outside_values_of_the_time_when_it_was_applied(graph):
+    table = np.float32([2])
+    scaled = numba.njit(lambda x: x * table[0])
+    op, x = nf.custom_op(lambda x: scaled(x)), nf.constant(1.0)
+    with nf.Session(graph) as session:
+        assert session.run(double := op(x)) == 2
+        table[0] = 3
+        assert session.run([double, op(x)]) == [2, 3]
+        table[0] = 4
+        late = op(x)
+        table[0] = 5
+        with pytest.raises(InvalidArgumentError, match=r"scaled\.table, which has changed"):
+            session.run(late)
+
+
 def test_only_the_lanes_that_hold_data_can_fail():
     @nf.custom_op
     def largest_over(n):

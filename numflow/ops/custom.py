@@ -25,6 +25,7 @@ from numflow.graph.origin import Origin, caller
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
 from numflow.ops import elementwise, scalars, sources
+from numflow.ops.closures import outside_values
 from numflow.ops.custom_gradient import checked_gradients
 
 _RAISED = "failed: its function raised an exception"
@@ -38,14 +39,27 @@ class Variant(NamedTuple):
         name: Of its op.
         ranks: Of the inputs and the result, if it takes arrays.
         origin: The line that first used it.
+        constants: What the function read from outside itself then.
     """
 
     name: str
-    function: Any
+    given: FunctionType
     inputs: tuple[DType, ...]
     result: DType
     ranks: tuple[int, ...] | None
     origin: Origin
+    constants: dict[str, object]
+
+    @property
+    def function(self) -> Any:
+        """The function to compile. It is refused if its constants are no longer the same."""
+        now = outside_values(self.given)
+        if changed := [name for name, value in self.constants.items() if now.get(name) != value]:
+            raise TypeError(
+                f"it reads {changed[0]}, which has changed since the op was applied. Make that an "
+                "input of the op, or apply the op again after changing it."
+            )
+        return self.given
 
 
 # By the name of the op. A scalar function has a second op, named with `RETURNS` at the end, of its
@@ -124,14 +138,15 @@ class CustomOp:
     def _ops_for(
         self, xs: Sequence[Tensor], dtype: DType, ranks: tuple[int, ...] | None
     ) -> tuple[Op, ...]:
-        inputs = tuple(x.dtype for x in xs)
+        inputs, constants = tuple(x.dtype for x in xs), outside_values(self._function)
+        key = inputs, ranks, *constants.items()
         with _lock:
-            if (inputs, ranks) not in self._ops:
-                # A function that is defined again, as in a notebook, is another op.
+            if key not in self._ops:
+                # A function that is defined again, or whose constants have changed, is another op.
                 name = _names.claim(f"{self._name}({', '.join(map(str, inputs))})")
-                variant = Variant(name, self._function, inputs, dtype, ranks, caller())
-                self._ops[inputs, ranks] = self._register(variant)
-        return self._ops[inputs, ranks]
+                variant = Variant(name, self._function, inputs, dtype, ranks, caller(), constants)
+                self._ops[key] = self._register(variant)
+        return self._ops[key]
 
     def _register(self, variant: Variant) -> tuple[Op, ...]:
         name = variant.name
