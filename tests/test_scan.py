@@ -255,3 +255,26 @@ def test_padding_changes_nothing_and_a_state_carries_on(graph, rng, reverse):
     assert not found[0][0, 3:].any()
     roles = "weights", "recurrent_weights", "bias", "recurrent_bias"
     assert [v.name for v in layer.variables] == [f"lstm/{role}" for role in roles]
+
+
+def test_a_custom_gradients_rule_draws_afresh_at_each_step(graph):
+    @nf.custom_gradient
+    def noisy(x):
+        return x, lambda dy: dy * nf.random.uniform(())
+
+    xs = nf.zeros(5)
+    _, ys = nf.scan(lambda carry, x: (carry, noisy(x)), None, xs)
+    with nf.Session(graph) as session:
+        assert len(set(session.run(nf.gradients(ys, [xs])[0]))) == 5
+
+
+def test_what_pads_a_recurrent_layers_rows_changes_no_gradient(graph):
+    x, layer = nf.placeholder("float32", (2, 3, 1)), nf.nn.GRU(2)
+    gradients = nf.gradients(layer(x, lengths=[3, 1]), layer.variables)
+    with nf.Session(graph) as session:
+        finite, nan = (
+            session.run(gradients, {x: [[[1], [2], [3]], [[4], [pad], [pad]]]})
+            for pad in (0, np.nan)
+        )
+    for expected, found in zip(finite, nan, strict=True):
+        assert found.tolist() == expected.tolist()

@@ -62,9 +62,11 @@ class _Recurrent(Layer):
         x = self._input(x)
         batch, time, _ = nf.shape(x)
         by_time = nf.swapaxes(x, 0, 1)
+        is_live = None if lengths is None else self._mask(lengths, batch, time)
+        if is_live is not None:  # NaN in the padding would reach the weights' gradient.
+            by_time = nf.where(is_live, by_time, 0)
         # A product for each gate: its activation fuses into it, and no step slices anything.
         inputs = self._affine(by_time, self.weights, self.bias)
-        is_live = None if lengths is None else self._mask(lengths, batch, time)
 
         def step(old: Tensors, row: tuple[Tensors, Tensor | None]) -> tuple[Tensors, Tensor]:
             given, live = row

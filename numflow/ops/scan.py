@@ -17,6 +17,7 @@ from numflow.graph.op import Kind
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import elementwise, hashing, indexing, loops, sources, state, views
+from numflow.ops.custom_gradient import CUSTOM_GRADIENT, RULE
 
 _SHORT_SCAN = 2048  # Up to so many steps, gradients can be summed one by one in float32.
 
@@ -101,11 +102,12 @@ def _matched(old: Any, new: Any) -> list[Tensor]:
     raise Mismatch(f"must return a carry like the one that it gets, but turns {got} into {gave}")
 
 
-def _made_in(loop: loops.Builder, results: Sequence[Tensor]) -> list[Node]:
-    """The nodes that the step built and that its results need."""
+def _made_in(loop: loops.Builder, results: Sequence[Tensor], rules: bool = False) -> list[Node]:
+    """The nodes that the step built and that its results need, or with `rules` their gradients."""
 
     def edges(node: Node) -> list[Node]:
-        return [x for x in operands(node) + node.controls if x.index > loop.number]
+        inputs = node.inputs if rules and node.op in (CUSTOM_GRADIENT, RULE) else operands(node)
+        return [x for x in inputs + node.controls if x.index > loop.number]
 
     return [node for node in ancestors(results, edges) if node.index > loop.number]
 
@@ -134,7 +136,8 @@ def _checks(loop: loops.Builder, results: Sequence[Tensor]) -> list[Tensor]:
 def _drawing_afresh(loop: loops.Builder, results: list[Tensor], graph: Graph) -> list[Tensor]:
     """`results`, with the step's number in the key of each random op that the step made."""
     batches = {draw for draw, _ in graph._readers.values()}
-    draws = [x for x in _made_in(loop, results) if isinstance(x, Tensor) and x.op is state.DRAW]
+    nodes = _made_in(loop, results, rules=True)
+    draws = [x for x in nodes if isinstance(x, Tensor) and x.op is state.DRAW]
     changes = {draw: hashing.mix(draw, loop.step) for draw in draws if draw not in batches}
     return substitute(results, changes, lambda node: node.index > loop.number)
 
