@@ -17,6 +17,7 @@ from support import assert_close, assert_identical, classifier, evaluate, exampl
 from test_random_graphs import Drawing
 
 import numflow as nf
+from numflow.backends.cpu import progress
 from numflow.backends.cuda import driver, jobs, places, program, schedule
 from numflow.backends.cuda.forecast import Forecast
 from numflow.ops import scalars
@@ -236,6 +237,26 @@ def test_long_sums_are_accurate(large, rng):
         np.testing.assert_allclose(actual, x.sum(1, "float64"), 5e-7)
 
 
+def test_the_gradient_of_a_million_takes_of_one_row_is_accurate(large, graph):
+    table = nf.Variable(np.ones((1, 1), "float32"))
+    [gradient] = nf.gradients(nf.mean(nf.take(table, np.zeros(10**6, "int64"), 0)), [table])
+    np.testing.assert_allclose(nf.Session(graph, device="cuda").run(gradient), 1, 1e-6)
+
+
+def test_a_deep_product_is_accurate(large):
+    x = np.full((10**6, 2), 1e-3, "float32")
+    [(actual, _)] = on_cuda(lambda x: [x.T @ x], x, dynamic=True)
+    np.testing.assert_allclose(actual, 1, 2e-4)
+
+
+@pytest.mark.parametrize("depth", [12, 14])
+def test_a_deep_product_is_split_in_any_layout(small, all_by_cublas, monkeypatch, rng, depth):
+    monkeypatch.setattr(jobs, "MAX_BLAS_DEPTH", 4)
+    a, b = (rng.standard_normal(shape, "float32") for shape in [(2, 3, depth), (2, depth, 2)])
+    for actual, expected in on_cuda(lambda a, b: [a @ b, nf.tanh(a[0] @ a[1].T)], a, b):
+        assert_close(actual, expected)
+
+
 @pytest.mark.parametrize("shape", [(1100,), (2, 520, 3), (1024, 1)])
 def test_sums_in_several_passes(small, rng, shape):
     x = rng.integers(-99, 99, shape)
@@ -395,6 +416,23 @@ def test_the_device_refuses_a_run_that_was_queued_for_other_sizes(small, long_qu
     with mock.patch.object(Forecast, "stretches", stubborn):
         assert session.loop(add, 30) == 30
     assert session.get(total) == 11 * 10
+
+
+@pytest.mark.parametrize(("rows", "changed"), [(100, slice(2, 3)), (10**5, slice(None))])
+def test_a_change_to_a_datasets_array_reaches_the_gpu(small, graph, rows, changed):
+    array = np.arange(rows)
+    batch = nf.data.Dataset(array).batch(2).next()
+    with nf.Session(graph, device="cuda") as session:
+        assert session.run(batch).tolist() == [0, 1]
+        array[changed] *= -1
+        assert session.run(batch).tolist() == array[2:4].tolist()
+
+
+def test_a_long_wait_for_the_compiler_is_explained(stand_in, graph, monkeypatch, capsys):
+    monkeypatch.setenv("NUMFLOW_PROGRESS", "1")
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    nf.Session(graph, device="cuda").run(nf.constant([1, 2]) + 1)
+    assert capsys.readouterr().err == "numflow: compiling kernels, 0 of 2 done\n"
 
 
 def test_a_cycle_over_two_datasets_follows_the_cpu(small, long_queues):

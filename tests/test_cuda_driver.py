@@ -4,6 +4,8 @@ import ctypes
 import gc
 import re
 import runpy
+import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -14,11 +16,12 @@ import pytest
 from support import ROOT, run_python
 
 import numflow as nf
-from numflow.backends.cuda import driver, jobs
+from numflow.backends.cuda import driver, jobs, kernels
 from numflow.cli.main import main
 from numflow.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 
 large = gpus.fixture("host")
+compiled = gpus.fixture("host", or_gpu=False)
 stand_in = gpus.fixture("simulator", or_gpu=False)
 
 OPEN = """
@@ -112,6 +115,55 @@ def test_a_failed_call_is_named_and_changes_nothing(stand_in, graph, monkeypatch
     assert session.run(square).tolist() == [[2, 2], [2, 2]]
 
 
+def test_a_failed_assembly_is_explained_and_not_cached(compiled, monkeypatch, tmp_path):
+    from numflow.backends.cuda import jit
+
+    def from_a_newer_compiler(*arguments, real=jit.compile_ptx):
+        name, ptx = real(*arguments)
+        return name, re.sub(r"\.version \S+", ".version 99.9", ptx)
+
+    def mean():
+        accumulator = nf.Accumulator("float32", device="cuda")
+        accumulator.apply_grad([1.0, 2.0])
+        return accumulator.take_grad(1).tolist()
+
+    monkeypatch.setattr(kernels, "_folder", lambda: tmp_path)
+    with mock.patch.object(jit, "compile_ptx", from_a_newer_compiler):
+        cause = r"(?s)UNSUPPORTED_PTX_VERSION.*nvJitLink \d+\.\d+ .*99\.9.*PyTorch"
+        with pytest.raises(UnavailableError, match=cause):
+            mean()
+        with mock.patch.object(compiled, "takes_ptx", True):
+            assert mean() == [1, 2]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("call", ["cuLaunchKernel", "cublasSgemm_v2"])
+def test_a_capture_is_made_again_if_another_thread_waits_for_the_gpu(
+    stand_in, graph, monkeypatch, call
+):
+    monkeypatch.setattr(jobs, "MAX_OWN_PRODUCTS", 0)
+    w = nf.Variable(np.ones((2, 2), "float32"))
+    session, spoilt = nf.Session(graph, device="cuda"), []
+
+    def synchronize():
+        with driver.gpu(0):
+            spoilt.extend(filter(None, driver._bindings().cuCtxSynchronize()))
+
+    def disturbed(real):
+        def function(name, *arguments):
+            if name == call and len(spoilt) < 2:
+                (thread := threading.Thread(target=synchronize)).start()
+                thread.join()
+            return real(name, *arguments)
+
+        return function
+
+    for name in "_call", "_call_blas":
+        monkeypatch.setattr(driver, name, disturbed(getattr(driver, name)))
+    assert session.run(w.assign(w @ w)).tolist() == session.get(w).tolist() == [[2, 2], [2, 2]]
+    assert len(spoilt) == 2
+
+
 def test_closing_gives_all_memory_back_and_any_thread_may_run(stand_in, graph, monkeypatch):
     monkeypatch.setattr(jobs, "MAX_OWN_PRODUCTS", 0)
     w = nf.Variable(np.ones((2, 2), "float32"))
@@ -161,6 +213,24 @@ def test_a_warm_cache_needs_no_numba_and_numpy_needs_no_row_stack(tmp_path):
     """
     outputs = [run_python(code, NUMFLOW_CACHE_DIR=tmp_path).out for _ in range(2)]
     assert outputs == ["{'compiled': 3} True False\n", "{'loaded': 3} False False\n"]
+
+
+@gpus.needs_extra
+def test_old_code_is_not_cached_after_an_upgrade_on_disk(tmp_path):
+    shutil.copytree(ROOT / "numflow", tmp_path / "numflow")
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import numpy as np
+        from numflow.backends.cuda import jit, kernels, library, sums
+        assert library.__file__.startswith(sys.path[0])
+        with open(library.__file__, "a") as file:
+            file.write("FUNCTIONS = ()")
+        launch = sums.dense_pass("add", np.dtype("float32"), 9, 256, 512, 1.0)
+        print(kernels.machine_code(launch.kernel, (9, 0))[1][1:4])
+    """
+    assert run_python(code, NUMFLOW_CACHE_DIR=tmp_path / "cache").out == "b'ELF'\n"
+    assert not list(tmp_path.glob("cache/*"))
 
 
 def test_the_bandwidth_benchmark_runs(large, capsys):

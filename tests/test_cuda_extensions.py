@@ -1,8 +1,10 @@
 """Scans, custom ops and streams on CUDA, against the CPU."""
 
-from types import SimpleNamespace
+import signal
+from unittest import mock
 
 import gpus
+import numba
 import numpy as np
 import pytest
 import test_custom
@@ -11,19 +13,13 @@ import test_stream
 from support import assert_close
 
 import numflow as nf
+from numflow.backends.cuda import driver
 from numflow.errors import InvalidArgumentError
 
 simulated = gpus.fixture("simulator")
-on_host = gpus.fixture("host")
+compiled = gpus.fixture("host")
+stand_in = gpus.fixture("host", or_gpu=False)
 slow = pytest.mark.skipif(not gpus.IS_THOROUGH, reason="needs a GPU, or NUMFLOW_TEST_THOROUGH")
-
-
-@pytest.fixture
-def compiled(on_host, monkeypatch):
-    """A device that compiles, as the simulator does not. numba-cuda asks the driver what for."""
-    if on_host:
-        device = SimpleNamespace(compute_capability=(9, 0))
-        monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
 
 
 @slow
@@ -42,6 +38,27 @@ def test_a_scan_of_scalars_and_of_run_time_length(simulated, graph):
     with nf.Session(graph, device="cuda") as session:
         for x, end, flags in ([], 1, []), ([1], 3, [False]), ([1, 0, 2], 14, [False, True, True]):
             assert [y.tolist() for y in session.run(ys, {xs: x})] == [end, flags]
+
+
+def test_ctrl_c_does_not_wait_for_a_long_scan_and_changes_nothing(compiled, graph):
+    w, limit = nf.Variable(np.zeros(600, "float32")), nf.placeholder("int64", ())
+    first = nf.take(w, limit)  # Its check comes before the scan.
+    end, _ = nf.scan(lambda c, _: (c[::-1] + 1, None), w + first, length=24)
+    session, update, launches = nf.Session(graph, device="cuda"), w.assign(end), []
+
+    def interrupted(name, *arguments, real=driver._call):
+        if name == "cuStreamSynchronize" and launches == [1]:  # While it waits for the GPU.
+            launches.append(0)
+            signal.raise_signal(signal.SIGINT)
+        launches.extend([1] * (name == "cuGraphLaunch"))
+        return real(name, *arguments)
+
+    with mock.patch.object(driver, "_call", interrupted), pytest.raises(KeyboardInterrupt):
+        session.run(update, {limit: 700})
+    assert not compiled or compiled.calls["kernel"] < 12
+    with pytest.raises(InvalidArgumentError, match="index 800"):
+        session.run(update, {limit: 800})
+    assert session.run(update, {limit: 0}).tolist() == session.get(w).tolist() == [24] * 600
 
 
 @slow
@@ -65,12 +82,48 @@ def test_custom_ops_and_their_gradients(compiled, graph, rng):
             assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(
-    ("op", "message"),
-    [(test_custom.checked_root, "can raise"), (nf.custom_op(lambda x: np.sort(np.ones(2))[0]), "")],
-)
-def test_what_a_gpu_cannot_run_is_a_named_error(compiled, graph, op, message):
-    pattern = f"custom op test_cu.* cannot be compiled for CUDA.*{message}"
-    session = nf.Session(graph, device="cuda")
-    with session, pytest.raises(InvalidArgumentError, match=pattern):
-        session.run(op(1.0))
+@numba.njit
+def element(values, position):
+    return values[position]
+
+
+@nf.custom_op(shape=lambda values, positions: (2,))
+def picked(values, positions, out):
+    if len(values) > 3:
+        raise ValueError("too {many}")
+    out[positions[1]] = element(values, positions[0])
+
+
+def test_an_array_op_is_checked_and_names_its_cause_on_its_own_gpu(stand_in, graph, monkeypatch):
+    monkeypatch.setattr(stand_in, "gpus", 2)
+    x, at = nf.placeholder("float32", (None,)), nf.placeholder("int64", (2,))
+    total = nf.Variable(np.zeros(2, "float32"))
+    add = total.assign_add(picked(x, at, name="pick"))
+    with nf.Session(graph, device="cuda:1") as session:
+        assert session.run(add, {x: [4, 5, 6], at: [-1, 1]}).tolist() == [0, 6]
+        assert (stand_in.opened, stand_in.contexts) == ({1}, [])
+        for values, positions, cause in [
+            ([4, 5, 6], [3, 0], "IndexError: index is out of bounds"),
+            ([4, 5, 6], [-4, 0], "IndexError"),
+            ([4, 5, 6], [0, 2], "IndexError"),
+            ([4, 5, 6, 7], [0, 0], "ValueError: too {many}"),
+        ]:
+            with pytest.raises(InvalidArgumentError, match=f"'pick' .*{cause}"):
+                session.run(add, {x: values, at: positions})
+        assert session.get(total).tolist() == [0, 6]
+
+
+def test_a_scalar_op_may_raise_or_give_nan(compiled, graph):
+    x = nf.placeholder("float32", (2,))
+    y = test_custom.checked_root(x)
+    with nf.Session(graph, device="cuda") as session:
+        with pytest.raises(InvalidArgumentError, match=r"checked_root.*ValueError: negative"):
+            session.run(y, {x: [4, -1]})
+        np.testing.assert_array_equal(session.run(y, {x: [4, np.nan]}), [2, np.nan])
+
+
+def test_what_a_gpu_cannot_run_is_a_named_error(compiled, graph):
+    op = nf.custom_op(lambda x: np.sort(np.ones(2))[0])
+    pattern = "custom op test_cu.* cannot be compiled for CUDA"
+    with pytest.raises(InvalidArgumentError, match=pattern):
+        nf.Session(graph, device="cuda").run(op(1.0))

@@ -20,7 +20,9 @@ import numpy as np
 
 from numflow.backends.cuda import driver, kernels, source
 
-OUT_OF_MEMORY, NO_DEVICE, UNKNOWN = 2, 100, 999
+OUT_OF_MEMORY, NO_DEVICE, UNSUPPORTED_PTX_VERSION, UNKNOWN = 2, 100, 222, 999
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, BLAS_EXECUTION_FAILED = 900, 901, 13
+_CONTEXTS = 500  # The handle of GPU 0's primary context. The other GPUs' follow.
 HANDLE, OUT, INT_OUT = c_void_p, POINTER(c_void_p), POINTER(c_int)
 _PARAMETERS = {"int64": ctypes.c_int64, "float32": ctypes.c_float, "float64": ctypes.c_double}
 _SIGNATURES = {}
@@ -46,6 +48,9 @@ class Driver:
     calls: How often each function was called, and "kernel" and "gemm" were run.
     failures: For a function's name, the status that it is to return.
     errors: Broken rules, and errors in kernels.
+    gpus: How many GPUs it has. They share one memory.
+    opened: The GPUs whose primary contexts have been retained.
+    takes_ptx: Whether it is new enough for the installed compiler's PTX.
     """
 
     def __init__(self):
@@ -53,7 +58,8 @@ class Driver:
         self.calls, self.capacity, self.version = collections.Counter(), 2**33, 13000
         self._memory, self._starts, self._kernels, self._objects = {}, [], {}, {}
         self._numbers, self._local = itertools.count(1000), threading.local()
-        self._running = threading.RLock()
+        self._running, self._captures = threading.RLock(), {}  # Whether each capture is spoilt.
+        self.gpus, self.opened, self.takes_ptx = 1, set(), False
         with tempfile.TemporaryDirectory() as folder:
             path, code = f"{folder}/libcuda.so.1", Path(__file__).with_name("libcuda.c")
             flags = ["-shared", "-fPIC", "-O0", "-Wl,-soname,libcuda.so.1,--no-as-needed"]
@@ -68,7 +74,7 @@ class Driver:
 
     @contextlib.contextmanager
     def running(self, engine):
-        """Has one GPU, whose kernels `engine` runs."""
+        """Has `gpus` GPUs, whose kernels `engine` runs."""
 
         def machine_code(kernel, capability):
             name, image = engine.machine_code(kernel, capability)
@@ -77,6 +83,7 @@ class Driver:
 
         self.engine, self.errors, self.failures = engine, [], {}
         self.calls.clear()
+        self.opened.clear()
         with (
             mock.patch.object(kernels, "machine_code", machine_code),
             mock.patch.object(source, "THREADS", engine.threads),
@@ -93,6 +100,11 @@ class Driver:
     def bytes_in_use(self):
         return sum(array.size for array in self._memory.values())
 
+    @property
+    def contexts(self):
+        """The calling thread's stack of current contexts, as the numbers of their GPUs."""
+        return vars(self._local).setdefault("contexts", [])
+
     def _address_of(self, name):
         function = self._functions.get(name.decode())
         return function and _address(function)
@@ -101,7 +113,7 @@ class Driver:
         def call(*arguments):
             self.calls[name] += 1
             try:
-                assert not in_context or vars(self._local).get("depth"), "no current context"
+                assert not in_context or self.contexts, "no current context"
                 return self.failures.get(name) or getattr(self, name)(*arguments) or 0
             except Exception:
                 self.errors.append(traceback.format_exc())
@@ -128,6 +140,8 @@ class Driver:
         if stream.nodes is None:
             with self._running:
                 work()
+        elif self._captures.get(id(stream.nodes)):
+            return CAPTURE_INVALIDATED
         else:
             stream.nodes.append((stream.depth, work))
             stream.depth += 1
@@ -148,7 +162,7 @@ class Driver:
 
     @takes(INT_OUT, in_context=False)
     def cuDeviceGetCount(self, out):
-        out[0] = 1
+        out[0] = self.gpus
 
     @takes(INT_OUT, c_int, in_context=False)
     def cuDeviceGet(self, out, number):
@@ -160,16 +174,23 @@ class Driver:
 
     @takes(OUT, c_int, in_context=False)
     def cuDevicePrimaryCtxRetain(self, out, device):
-        self._new(out, "context")
+        self.opened.add(device)
+        out[0] = _CONTEXTS + device
 
     @takes(HANDLE, in_context=False)
     def cuCtxPushCurrent(self, context):
-        assert self._objects[context] == "context"
-        self._local.depth = vars(self._local).get("depth", 0) + 1
+        assert 0 <= context - _CONTEXTS < self.gpus
+        self.contexts.append(context - _CONTEXTS)
+
+    @takes()
+    def cuCtxSynchronize(self):
+        """It fails during any thread's capture, in any mode, and spoils that capture."""
+        self._captures = dict.fromkeys(self._captures, True)
+        return CAPTURE_UNSUPPORTED if self._captures else 0
 
     @takes(OUT)
     def cuCtxPopCurrent(self, out):
-        self._local.depth -= 1
+        self.contexts.pop()
 
     @takes(OUT, c_size_t)
     def cuMemAlloc(self, out, size):
@@ -217,7 +238,10 @@ class Driver:
 
     @takes(OUT, c_void_p)
     def cuModuleLoadData(self, out, image):
-        assert ctypes.string_at(image, 4) in (b"\x7fELF", b"sour")
+        if ctypes.string_at(image, 4) not in (b"\x7fELF", b"sour"):
+            assert b".version" in ctypes.string_at(image)
+            if not self.takes_ptx:
+                return UNSUPPORTED_PTX_VERSION
         self._new(out, "module")
 
     @takes(OUT, HANDLE, c_char_p)
@@ -241,7 +265,7 @@ class Driver:
             backwards = self.calls["kernel"] % 3 == 0
             self.engine.run(kernel, blocks, values, self._memory_or_none, backwards)
 
-        self._submit(stream, run)
+        return self._submit(stream, run)
 
     def _memory_or_none(self, address):
         return self._find_memory(address) if address else (np.zeros(0, np.uint8), 0)
@@ -251,6 +275,7 @@ class Driver:
         stream = self._objects[handle]
         assert stream.nodes is None
         stream.nodes, stream.depth, stream.joined = [], 0, []
+        self._captures[id(stream.nodes)] = False
 
     @takes(HANDLE, HANDLE)
     def cuEventRecord(self, event, handle):
@@ -261,7 +286,8 @@ class Driver:
     @takes(HANDLE, HANDLE, c_uint)
     def cuEventRecordWithFlags(self, event, handle, flags):
         assert (flags, self._objects[handle].nodes is not None) == (1, True)
-        self._submit(handle, lambda: setattr(self._objects[event], "time", time.monotonic()))
+        event = self._objects[event]
+        return self._submit(handle, lambda: setattr(event, "time", time.monotonic()))
 
     @takes(POINTER(ctypes.c_float), HANDLE, HANDLE)
     def cuEventElapsedTime(self, out, start, end):
@@ -286,6 +312,8 @@ class Driver:
         nodes = stream.nodes
         for each in stream, *stream.joined:
             each.nodes = None
+        if self._captures.pop(id(nodes)):
+            return CAPTURE_INVALIDATED
         return self._new(out, nodes) if is_joined else 904
 
     @takes(OUT, HANDLE, ctypes.c_uint64)
@@ -338,20 +366,28 @@ class Driver:
             assert not np.may_share_memory(out, left)
             assert not np.may_share_memory(out, right)
             with np.errstate(all="ignore"):
-                out[...] = left @ right
+                out[...] = _product(left, right)
 
-        self._submit(handle.stream, run)
+        return self._submit(handle.stream, run) and BLAS_EXECUTION_FAILED
 
     def _one(self, dtype, *x):
-        self._gemm(dtype, *x[:7], (*x[7:9], 0), (*x[9:11], 0), x[11], (*x[12:], 0), 1)
+        a, b, c = (*x[7:9], 0), (*x[9:11], 0), (*x[12:], 0)
+        return self._gemm(dtype, *x[:7], a, b, x[11], c, 1)
 
     def _many(self, dtype, *x):
-        self._gemm(dtype, *x[:7], x[7:10], x[10:13], x[13], x[14:17], x[17])
+        return self._gemm(dtype, *x[:7], x[7:10], x[10:13], x[13], x[14:17], x[17])
 
     cublasSgemm_v2 = functools.partialmethod(_one, "float32")
     cublasDgemm_v2 = functools.partialmethod(_one, "float64")
     cublasSgemmStridedBatched = functools.partialmethod(_many, "float32")
     cublasDgemmStridedBatched = functools.partialmethod(_many, "float64")
+
+
+def _product(left, right):
+    """cuBLAS promises no order for a sum. A small result gets the least accurate: term by term."""
+    if left.shape[1] * right.shape[2] > 16:
+        return left @ right
+    return np.cumsum(left[:, :, :, None] * right[:, None], 2, left.dtype)[:, :, -1]
 
 
 def _address(function):

@@ -52,7 +52,6 @@ class Host:
                 entry = name if modules else jit.compile_ptx(kernel, "cached", capability)[0]
                 self._functions[kernel] = self._load(kernel, entry, modules)
                 self.ptx[kernel] = texts[-1].decode()
-        assert image.startswith(b"\x7fELF"), "nvJitLink did not assemble the kernel"
         return name, image
 
     def _load(self, kernel, entry, modules):

@@ -3,3 +3,9 @@
 A bound plan becomes jobs (`jobs.py`), the jobs become a few kernels and cuBLAS calls
 (`schedule.py`, `run.py`), and those are captured as a graph that `program.py` replays.
 """
+
+from numflow.backends.fingerprint import Fingerprint
+from numflow.ops import hashing
+
+# What a kernel's code depends on besides its source. It is taken before those modules are imported.
+FINGERPRINT = Fingerprint([f"{__name__}.jit", f"{__name__}.library"], hashing)

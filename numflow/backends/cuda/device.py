@@ -13,6 +13,7 @@ import numpy as np
 from numflow import _memory
 from numflow._memory import Array, Blame, round_up
 from numflow.backends.base import Device
+from numflow.backends.cuda.constants import Copy
 from numflow.backends.cuda.driver import Gpu, Handle, Queue
 from numflow.backends.cuda.places import ALIGNMENT
 from numflow.backends.cuda.program import Program
@@ -22,7 +23,6 @@ from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn
 from numflow.compiler.plan import Space, View
 from numflow.errors import UnavailableError
-from numflow.graph import shapes
 from numflow.graph.dtypes import INT64, DType
 
 _WORDS = 128
@@ -45,7 +45,7 @@ class CudaDevice(Device):
         self._positions: dict[str, int] = {}  # Of the state that is among the words.
         self._words: list[int] | None = None
         self._settings = np.zeros(Control.WORDS, INT64)
-        self._constants: dict[int, tuple[Handle, Array]] = {}  # By the array's id.
+        self._constants: dict[int, Copy] = {}  # By the array's id.
 
     @property
     def step(self) -> int:
@@ -103,12 +103,14 @@ class CudaDevice(Device):
         _memory.require(math.prod(shape) * dtype.itemsize, "A copy from the GPU {}.".format)
         return self.queue.download(np.empty(shape, dtype), address)
 
-    def replay(self, graphs: Sequence[Handle], settings: Sequence[int]) -> list[int]:
+    def replay(
+        self, graphs: Sequence[Handle], settings: Sequence[int], one_by_one: bool
+    ) -> list[int]:
         """Sets the words of `Control`, runs the graphs, and returns the words as they left them."""
         self._words, self._settings[:] = None, settings
         try:
             self.queue.upload(self.control.value, self._settings, waits=False)
-            self.queue.replay(graphs)
+            self.queue.replay(graphs, one_by_one)
         finally:  # Also after Ctrl-C: nothing else may use the arena until they are done.
             words = self._fetch_words()
         return words
@@ -117,14 +119,12 @@ class CudaDevice(Device):
         """Of a variable or a constant. A constant, such as a dataset, is copied when first used."""
         if view.space is Space.STATE:
             return int(self._state[view.place][0].value)
-        array = view.place
+        return int(self.copy_of(view.place).memory.value)
+
+    def copy_of(self, array: Array) -> Copy:
         if id(array) not in self._constants:
-            what = f"A dataset or constant of {array.dtype}{shapes.show(array.shape)}"
-            advice = "All of it is kept on the GPU: use a part, or feed each batch."
-            memory = self.queue.gpu.allocate(array.nbytes, f"{what} {{}}. {advice}".format)
-            self.upload(memory.value, array)
-            self._constants[id(array)] = memory, array
-        return int(self._constants[id(array)][0].value)
+            self._constants[id(array)] = Copy(array, self.queue.gpu, self.upload)
+        return self._constants[id(array)]
 
     def arena_for(self, size: int, blame: Blame) -> Handle:
         self.arena = self._at_least(self.arena, size, blame)

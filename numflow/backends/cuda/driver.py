@@ -13,6 +13,7 @@ import importlib
 import importlib.util
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow._memory import Array, Blame
+from numflow.backends.cpu import progress
 from numflow.backends.cuda import kernels
 from numflow.backends.cuda.source import Kernel, Launch
 from numflow.errors import ResourceExhaustedError, UnavailableError
@@ -32,6 +34,7 @@ _WORKSPACE_BYTES = 32 * 2**20  # What cuBLAS asks for on Hopper. It cannot alloc
 _NON_BLOCKING, _NO_TIMING = 1, 2  # Flags for streams and events.
 _AS_NODE = 1  # CU_EVENT_RECORD_EXTERNAL. Without it, a captured event only orders the streams.
 _BLAS_OUT_OF_MEMORY, _BLAS_TF32 = 3, 3
+_CAPTURE_PAUSES = 0, 0.001, 0.004, 0.016, 0.064, 0.25, 1  # Seconds before each attempt.
 _C_TYPES = {"int64": c_int64, "float32": c_float, "float64": c_double}
 
 
@@ -75,9 +78,13 @@ def _call(name: str, *arguments: Any) -> Any:
     """The call's last result. The bindings return a tuple, with the status first."""
     status, *results = getattr(_bindings(), name)(*arguments)
     if status:
-        kind = ResourceExhaustedError if "OUT_OF_MEMORY" in status.name else UnavailableError
-        raise kind(f"The GPU failed in {name}, with {status.name}.")
+        raise _error(name, status)
     return results[-1] if results else None
+
+
+def _error(name: str, status: Any) -> Exception:
+    kind = ResourceExhaustedError if "OUT_OF_MEMORY" in status.name else UnavailableError
+    return kind(f"The GPU failed in {name}, with {status.name}.")
 
 
 def _blas_prototypes() -> dict[str, list[Any]]:
@@ -200,11 +207,24 @@ class Gpu:
         self.own(memory, _bindings().cuMemFree, memory.value)
         return memory
 
+    def load(self, wanted: Iterable[Kernel]) -> None:
+        """Loads kernels, with a line of progress if compiling them takes long."""
+        missing = [kernel for kernel in dict.fromkeys(wanted) if kernel not in self._functions]
+        with progress.counter(len(missing)) as report:
+            for done, kernel in enumerate(missing):
+                report(done)
+                self.function(kernel)
+
     def function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
             name, image = kernels.machine_code(kernel, self.capability)
             with self:
-                module = _call("cuModuleLoadData", np.frombuffer(image, np.uint8).copy())
+                try:
+                    module = _call("cuModuleLoadData", np.frombuffer(image, np.uint8).copy())
+                except UnavailableError as error:
+                    if name in kernels.unassembled:
+                        raise UnavailableError(f"{error} {kernels.unassembled[name]}") from None
+                    raise
                 self._functions[kernel] = _call("cuModuleGetFunction", module, name.encode())
         return self._functions[kernel]
 
@@ -257,19 +277,21 @@ class Queue:
         with self.gpu:
             self._launch(launch, self._stream)
 
-    def replay(self, graphs: Iterable[Handle]) -> None:
+    def replay(self, graphs: Iterable[Handle], one_by_one: bool = False) -> None:
+        """With `one_by_one`, each graph is queued when the last is done, so Ctrl-C can stop it."""
         with self.gpu:
-            for graph in graphs:
+            for number, graph in enumerate(graphs):
+                if one_by_one and number:
+                    _call("cuStreamSynchronize", self._stream)
                 _call("cuGraphLaunch", graph.value, self._stream)
 
     def prepare(self, levels: Sequence[Sequence[Launch | Gemm]]) -> None:
         """Loads all that `capture` will need. cuBLAS loads by running, so each product is made."""
+        self.gpu.load(x.kernel for level in levels for x in level if isinstance(x, Launch))
         with self.gpu:
             for level in levels:
                 for number, work in enumerate(level):
-                    if isinstance(work, Launch):
-                        self.gpu.function(work.kernel)
-                    else:
+                    if isinstance(work, Gemm):
                         self._gemm(work, number % 2)
                         _call("cuStreamSynchronize", self._tracks[number % 2])
 
@@ -287,43 +309,70 @@ class Queue:
     def capture(
         self,
         levels: Sequence[Sequence[Launch | Gemm]],
-        timers: Iterable[tuple[Handle, Handle]] = (),
+        timers: Sequence[tuple[Handle, Handle]] = (),
     ) -> Handle:
         """A graph that does the levels in order, and the work of each side by side.
 
         Each pair of `timers` is recorded before and after one piece of work.
         """
-        pairs = iter(timers)
-        bindings, (main, side) = _bindings(), self._tracks
+        bindings = _bindings()
+        for pause in _CAPTURE_PAUSES:
+            if pause:
+                time.sleep(pause)
+            with self.gpu, self.gpu.lock:
+                if (template := self._try_capture(levels, timers)) is None:
+                    continue
+                try:
+                    graph = Handle(_call("cuGraphInstantiate", template, 0))
+                finally:
+                    bindings.cuGraphDestroy(template)
+            self.gpu.own(graph, bindings.cuGraphExecDestroy, graph.value)
+            return graph
+        raise UnavailableError(
+            f"The capture of a CUDA graph was invalidated {len(_CAPTURE_PAUSES)} times in a row. "
+            "If another thread waits for the whole GPU, as torch.cuda.synchronize() does, have it "
+            "wait for its own stream."
+        )
+
+    def _try_capture(
+        self, levels: Sequence[Sequence[Launch | Gemm]], timers: Sequence[tuple[Handle, Handle]]
+    ) -> Any:
+        """The graph's template, or `None` if a device-wide wait on some thread invalidated it."""
+        bindings, main = _bindings(), self._tracks[0]
         mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self.gpu, self.gpu.lock:
-            try:
-                _call("cuStreamBeginCapture", main, mode)
-                for level in levels:
-                    if len(level) > 1:
-                        self._follow(side, main)
-                    for number, work in enumerate(level):
-                        track, pair = self._tracks[number % 2], next(pairs, None)
-                        if pair:
-                            _call("cuEventRecordWithFlags", pair[0].value, track, _AS_NODE)
-                        if isinstance(work, Launch):
-                            self._launch(work, track)
-                        else:
-                            self._gemm(work, number % 2)
-                        if pair:
-                            _call("cuEventRecordWithFlags", pair[1].value, track, _AS_NODE)
-                    if len(level) > 1:
-                        self._follow(main, side)
-                template = _call("cuStreamEndCapture", main)
-            except BaseException:
-                bindings.cuStreamEndCapture(main)  # Or the stream would go on capturing.
-                raise
-            try:
-                graph = Handle(_call("cuGraphInstantiate", template, 0))
-            finally:
-                bindings.cuGraphDestroy(template)
-        self.gpu.own(graph, bindings.cuGraphExecDestroy, graph.value)
-        return graph
+        failure = None
+        try:
+            _call("cuStreamBeginCapture", main, mode)
+            self._record(levels, timers)
+        except UnavailableError as error:
+            failure = error
+        finally:  # Or the stream would go on capturing.
+            status, template = bindings.cuStreamEndCapture(main)
+        if status.name == "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED":
+            return None
+        if failure or status:
+            raise failure or _error("cuStreamEndCapture", status)
+        return template
+
+    def _record(
+        self, levels: Sequence[Sequence[Launch | Gemm]], timers: Sequence[tuple[Handle, Handle]]
+    ) -> None:
+        pairs, (main, side) = iter(timers), self._tracks
+        for level in levels:
+            if len(level) > 1:
+                self._follow(side, main)
+            for number, work in enumerate(level):
+                track, pair = self._tracks[number % 2], next(pairs, None)
+                if pair:
+                    _call("cuEventRecordWithFlags", pair[0].value, track, _AS_NODE)
+                if isinstance(work, Launch):
+                    self._launch(work, track)
+                else:
+                    self._gemm(work, number % 2)
+                if pair:
+                    _call("cuEventRecordWithFlags", pair[1].value, track, _AS_NODE)
+            if len(level) > 1:
+                self._follow(main, side)
 
     def _follow(self, waiter: Any, leader: Any) -> None:
         _call("cuEventRecord", self._event, leader)

@@ -7,7 +7,9 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -32,8 +34,24 @@ def as_in_old_numpy() -> Iterator[None]:
 with as_in_old_numpy():
     from cuda.bindings import nvjitlink
     from numba import cuda
-    from numba.cuda import libdevice, types
+    from numba.cuda import dispatcher, libdevice, types
+    from numba.cuda.core.compiler_lock import global_compiler_lock
     from numba.cuda.extending import intrinsic
+
+
+@contextlib.contextmanager
+def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
+    """Keeps numba-cuda from the GPUs, and other threads from compiling meanwhile.
+
+    For each callee it asks for the current GPU, and opens GPU 0 for good if there is none.
+    """
+    gpu = SimpleNamespace(compute_capability=capability)
+    with (
+        global_compiler_lock,
+        as_in_old_numpy(),
+        mock.patch.object(dispatcher, "get_current_device", return_value=gpu),
+    ):
+        yield
 
 
 def _select(context: Any, condition: Any, a: Any, b: Any) -> Any:
@@ -85,6 +103,7 @@ NAMES: dict[str, Any] = {
     "cuda": cuda,
     "libdevice": libdevice,
     "inf": math.inf,
+    "nan": math.nan,
     "boolean": np.bool_,
     **{dtype.name: dtype.type for dtype in DTYPES if dtype.kind != "b"},
     **{f.__name__[1:]: intrinsic(f) for f in (_select, _quotient, _modulo, _lower)},
@@ -102,11 +121,13 @@ def compile_ptx(kernel: Kernel, name: str, capability: tuple[int, int]) -> tuple
         types.CPointer(getattr(types, kind[:-1])) if kind.endswith("*") else getattr(types, kind)
         for kind in kernel.types
     ]
-    with as_in_old_numpy():
+    with compiling_for(capability):
         ptx, _ = cuda.compile_ptx(
             function,
             types.void(*parameters),
-            debug=False,  # Whatever the environment says: with it, dividing by zero raises.
+            # Whatever Numba's settings say: they are not in the cache's key.
+            debug=False,
+            opt=True,
             cc=capability,
             launch_bounds=kernel.threads,
         )
@@ -115,11 +136,12 @@ def compile_ptx(kernel: Kernel, name: str, capability: tuple[int, int]) -> tuple
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    """A cubin, or else the PTX itself, for the driver to assemble.
+    """A cubin. A driver refuses PTX from a newer toolkit than its own, but loads its cubins.
 
-    A driver refuses PTX from a newer toolkit than its own, but loads that toolkit's cubins.
+    Raises:
+        RuntimeError: nvJitLink is missing or has failed. The message has its version and log.
     """
-    text = ptx.encode() + b"\0"
+    text, log = ptx.encode() + b"\0", ""
     try:
         linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
         try:
@@ -127,8 +149,18 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
             nvjitlink.complete(linker)
             cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
             nvjitlink.get_linked_cubin(linker, cubin)
+        except nvjitlink.nvJitLinkError:
+            log = _error_log(linker)
+            raise
         finally:
             nvjitlink.destroy(linker)
-    except (nvjitlink.nvJitLinkError, RuntimeError):  # It is older than NVVM, or missing.
-        return text
+    except nvjitlink.nvJitLinkError as error:
+        version = "{}.{}".format(*nvjitlink.version())
+        raise RuntimeError(f"nvJitLink {version} failed with {error}. {log}".strip()) from error
     return bytes(cubin)
+
+
+def _error_log(linker: int) -> str:
+    log = bytearray(nvjitlink.get_error_log_size(linker))
+    nvjitlink.get_error_log(linker, log)
+    return log.decode(errors="replace").strip("\0\n ")

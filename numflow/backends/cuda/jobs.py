@@ -15,6 +15,7 @@ from numflow.backends.cuda.places import Placed, Places, dense_strides
 from numflow.backends.cuda.source import product
 from numflow.compiler.bind import Sizes
 from numflow.compiler.plan import IDENTITY, Call, Formula, Order, View
+from numflow.graph.dtypes import FLOAT32, FLOAT64
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Dynamic, is_unit
 from numflow.graph.tensor import Tensor
@@ -23,6 +24,9 @@ from numflow.ops import indexing
 # Up to these, a product inside a kernel saves more in launches than it loses to cuBLAS.
 MAX_OWN_PRODUCTS = 2**23
 MAX_OWN_DEPTH = 2048
+# cuBLAS may add a product's terms in sequence, so a deeper one is split and its parts are summed.
+MAX_BLAS_DEPTH = 8192
+MAX_FLOAT32_SCATTER = 2048  # With more indices, any one row may get too many terms for float32.
 TERMS_PER_THREAD = 64  # A longer sum takes several passes, which also keeps it accurate.
 _WARP = 32
 _SCATTER_THREADS = 2**16
@@ -119,7 +123,7 @@ def _gather(call: Call[View]) -> list[Job]:
     return [Job("gather", out.shape, inputs, outputs=(out,))]
 
 
-def _scatter(call: Call[View]) -> list[Job]:
+def _scatter(call: Call[View], places: Places) -> list[Job]:
     """A thread owns every so many rows of a column, and adds to them in the indices' order."""
     (updates, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
     outer, size, inner = product(out.shape[:axis]), out.shape[axis], product(out.shape[axis + 1 :])
@@ -128,11 +132,14 @@ def _scatter(call: Call[View]) -> list[Job]:
     owners = min(size, count if puts else size, max(_SCATTER_THREADS // max(outer * inner, 1), 1))
     shape = outer, Dynamic(owners and 1 << owners.bit_length() - 1), inner
     inputs = _strided(updates, product([count, inner]), 0, 1, inner), _strided(indices, 0, 0, 0, 1)
-    target = _strided(out, product([size, inner]), 0, 1, inner)
+    is_long = out.dtype == FLOAT32 and count > MAX_FLOAT32_SCATTER and not puts
+    sums = places.temporary(FLOAT64, out.shape) if is_long else out
+    target = _strided(sums, product([size, inner]), 0, 1, inner)
     if puts:
         return [Job("put", shape, inputs, outputs=(target,), terms=count)]
-    zeros = Job("sum", out.shape, (out,), outputs=(out,), terms=0)
-    return [zeros, Job("scatter", shape, inputs, outputs=(target,), terms=count)]
+    zeros = Job("sum", out.shape, (sums,), outputs=(sums,), terms=0)
+    adds = Job("scatter", shape, inputs, outputs=(target,), terms=count)
+    return [zeros, adds, _copy(sums, out)] if is_long else [zeros, adds]
 
 
 def _in_batch(view: View, batch: Sizes) -> View:
@@ -157,6 +164,31 @@ def blas_layout(view: View) -> tuple[int, int, bool] | None:
         if (across == 1 or columns == 1) and columns <= down < 2**31:
             return int(down), int(step), is_transposed
     return None
+
+
+def _gemm(a: View, b: View, out: View, places: Places) -> Iterator[Job]:
+    """The jobs that put `a @ b` in the dense `out`. All three have the same batch axes."""
+    if (depth := a.shape[-1]) <= MAX_BLAS_DEPTH:
+        factors = [x if blas_layout(x) else places.temporary(x.dtype, x.shape) for x in (a, b)]
+        yield from (_copy(x, y) for x, y in zip((a, b), factors, strict=True) if x is not y)
+        yield Job("gemm", out.shape, tuple(factors), outputs=(out,), terms=depth)
+        return
+    # A batch of whole chunks, then the rest; then the sum of their products.
+    whole, rest = map(Dynamic, divmod(depth, MAX_BLAS_DEPTH))
+    partial = places.temporary(out.dtype, (Dynamic(whole + (rest > 0)), *out.shape))
+    for first, count, terms in [(0, whole, MAX_BLAS_DEPTH), (whole, 1, rest)][: 1 + (rest > 0)]:
+        left, right = _chunks(a, -1, first, count, terms), _chunks(b, -2, first, count, terms)
+        part = partial._replace(offset=first * partial.strides[0], shape=(count, *out.shape))
+        yield from _gemm(left, right, part, places)
+    yield from _reduce("sum", partial, out, 0, 1, places)
+
+
+def _chunks(factor: View, axis: int, first: int, count: int, terms: int) -> View:
+    """`count` chunks of the summed `axis`, from the `first`, along a new leading axis."""
+    shape, step = list(factor.shape), product([MAX_BLAS_DEPTH, factor.strides[axis]])
+    shape[axis] = terms
+    offset = factor.offset + first * step
+    return factor._replace(offset=offset, shape=(count, *shape), strides=(step, *factor.strides))
 
 
 def _matmul(job: Job, call: Call[View], places: Places) -> Iterator[Job]:
@@ -187,9 +219,7 @@ def _matmul(job: Job, call: Call[View], places: Places) -> Iterator[Job]:
         if unfolding:  # One tall product, and not a batch of low ones.
             a, target = (_reshaped(x, (product(job.shape[:-1]), x.shape[-1])) for x in (a, out))
             b = matrix
-        factors = [x if blas_layout(x) else places.temporary(x.dtype, x.shape) for x in (a, b)]
-        yield from (_copy(x, y) for x, y in zip((a, b), factors, strict=True) if x is not y)
-        yield Job("gemm", target.shape, tuple(factors), outputs=(target,), terms=depth)
+        yield from _gemm(a, b, target, places)
         places.products[call.node] = words, out
     if job.formula != IDENTITY or not is_direct:
         yield replace(job, operands=(out, *job.operands))
@@ -207,13 +237,15 @@ def make_jobs(placed: Placed, places: Places) -> list[Job]:
         jobs = _reduce(function, call.inputs[0], call.outputs[0], axes[0], axes[-1] + 1, places)
     elif call.kind is Kind.CUSTOM:
         zeros = Job("sum", shape, call.outputs, outputs=call.outputs, terms=0)
-        jobs = [zeros, Job(call.node.op.name, (1,), call.inputs, outputs=call.outputs)]
+        own = Job(call.node.op.name, (1,), call.inputs, outputs=call.outputs, checks=(call.node,))
+        jobs = [zeros, own]
     elif call.kind is Kind.GATHER:
         jobs = _gather(call)
     else:
-        jobs = _scatter(call) if call.kind is Kind.SCATTER else [job]
+        jobs = _scatter(call, places) if call.kind is Kind.SCATTER else [job]
     if call.kind is not Kind.MATMUL:
         jobs = [replace(job, when=when) for job in jobs]
-    if stage.order is Order.ROWS and jobs and jobs[-1].method != "gemm":
+    ends_in_cublas = call.kind is Kind.MATMUL and jobs[-1].method not in ("dot", "map")
+    if stage.order is Order.ROWS and jobs and not ends_in_cublas:
         jobs[-1] = replace(jobs[-1], rows=stage)
     return [job for job in jobs if job.points]

@@ -5,38 +5,28 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
-import importlib.metadata
 import os
-from pathlib import Path
 
 from numflow.backends.cpu import cache
-from numflow.backends.cuda import foreign
+from numflow.backends.cuda import FINGERPRINT, foreign
 from numflow.backends.cuda.source import Kernel
+from numflow.backends.fingerprint import installed_version
 from numflow.errors import UnavailableError
-from numflow.ops import hashing
 
 counts: collections.Counter[str] = collections.Counter()  # Kernels "compiled" and "loaded".
+unassembled: dict[str, str] = {}  # By entry point: why its image is PTX, and not a cubin.
 
 _folder = functools.cache(cache.find_folder)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:  # It may come from a system's toolkit.
-        return None
 
 
 @functools.cache
 def _fingerprint() -> str:
     """Everything besides a kernel's source and the GPU that its code depends on."""
-    here = Path(__file__)
-    files = here.with_name("jit.py"), here.with_name("library.py"), Path(hashing.__file__)
     packages = "numba", "numba-cuda", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink"
     facts = (
-        [hashlib.sha256(file.read_bytes()).hexdigest() for file in files],
-        [_version(package) for package in packages],
-        [os.environ.get(name) for name in ("NUMBA_OPT", "CUDA_HOME", "CUDA_PATH")],
+        FINGERPRINT.digest,
+        [installed_version(package) for package in packages],
+        [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")],
     )
     return repr(facts)
 
@@ -44,7 +34,7 @@ def _fingerprint() -> str:
 def machine_code(kernel: Kernel, capability: tuple[int, int]) -> tuple[str, bytes]:
     """The name of the entry point, and an image for the driver to load."""
     key = hashlib.sha256(f"{_fingerprint()}{capability}{kernel!r}".encode()).hexdigest()[:40]
-    folder = None if foreign.is_in(kernel) else _folder()
+    folder = _folder() if FINGERPRINT.is_current() and not foreign.is_in(kernel) else None
     if folder and (entry := cache.read(folder, key)):
         counts["loaded"] += 1
         name, _, image = entry.partition(b"\0")
@@ -58,11 +48,20 @@ def machine_code(kernel: Kernel, capability: tuple[int, int]) -> tuple[str, byte
         raise UnavailableError(
             "numba-cuda {} could not compile a kernel for sm_{}{} ({}: {}). numflow's extra, as in "
             "'.[cuda]', installs all that it needs.".format(
-                _version("numba-cuda"), *capability, type(error).__name__, reason
+                installed_version("numba-cuda"), *capability, type(error).__name__, reason
             )
         ) from error
-    image = jit.assemble(ptx, capability)
     counts["compiled"] += 1
-    if folder:
+    try:
+        image = jit.assemble(ptx, capability)
+    except RuntimeError as error:
+        # The driver may take the PTX. It is not cached: another process may have a good nvJitLink.
+        unassembled[symbol] = (
+            f"The driver got PTX, because the kernel could not be assembled: {error}\nnvJitLink "
+            f"must be as new as NVVM {installed_version('nvidia-nvvm')}: upgrade "
+            "nvidia-nvjitlink, and load no older one first, as a PyTorch or JAX for CUDA 12 does."
+        )
+        return symbol, ptx.encode() + b"\0"
+    if folder and FINGERPRINT.is_current():  # Compiling may have imported a newer file.
         cache.write(folder, key, symbol.encode() + b"\0" + image)
     return symbol, image

@@ -66,7 +66,8 @@ def evaluate(code: Source, job: Job, point: str, effects: Effects, *first: str) 
         dtypes.append(np.dtype(dtype))
         if function == "require":
             with code.under(f"if not {arguments[0]}"):
-                effects.report(code, next(checks), *arguments[1:])
+                quoted = code.statuses.get(arguments[0], arguments[1])
+                effects.report(code, next(checks), quoted, arguments[2])
             values.append(arguments[0])
         else:
             given = dtypes[positions[-1]]
@@ -149,7 +150,8 @@ def _scatter(code: Source, job: Job, point: str) -> None:
                 with code.under(f"if {row} >= 0"):
                     code.store(out, index, code.load(updates, update_at(term)))
                 return
-            values = code.let(code.load(out, index)), code.let(code.load(updates, update_at(term)))
+            update = f"{out.dtype}({code.load(updates, update_at(term))})"
+            values = code.let(code.load(out, index)), code.let(update)
             code.store(out, index, functions.apply("add", out.dtype, *values))
 
 
@@ -166,7 +168,9 @@ def emit(code: Source, job: Job, span: Span, effects: Effects) -> None:
         elif job.method in ("scatter", "put"):
             _scatter(code, job, point)
         elif job.method in custom.VARIANTS:
-            foreign.call(code, job.method, (*job.inputs, *job.outputs))
+            status = foreign.call(code, job.method, (*job.inputs, *job.outputs))
+            with code.under(f"if {status} != 0"):
+                effects.report(code, job.checks[0], status, "0")
         elif job.method == "gather":
             x, indices = job.inputs
             row = code.let(code.load(indices, code.index(point, job.shape, indices.strides)))

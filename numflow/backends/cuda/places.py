@@ -77,7 +77,8 @@ class Places:
         ) -> Iterator[Placed]:
             words = moved((word for word, _ in own.when), (word for word, _ in bound.when))
             when += tuple(zip(words, (value for _, value in own.when), strict=True))
-            for part, twin in list(zip(own.body, bound.body, strict=True)) * bound.repeat:
+            body = list(zip(own.body, bound.body, strict=True))
+            for part, twin in (pair for _ in range(bound.repeat) for pair in body):
                 if isinstance(part, Stage):
                     yield from walk(part, cast(Stage[View], twin), when)
                     continue

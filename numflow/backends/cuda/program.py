@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,14 +13,17 @@ import numpy as np
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array, Blame
 from numflow.backends.base import TIME_SLICE_SECONDS, Exit
+from numflow.backends.cuda import foreign
 from numflow.backends.cuda.driver import Handle
 from numflow.backends.cuda.forecast import Forecast
 from numflow.backends.cuda.run import Control, Run
 from numflow.compiler.bind import Sizes
 from numflow.compiler.cycle import Turn
 from numflow.compiler.plan import Space, View
+from numflow.errors import UnavailableError
 from numflow.graph.dtypes import INT64, DType
 from numflow.graph.tensor import Tensor
+from numflow.ops import custom
 
 if TYPE_CHECKING:
     from numflow.backends.cuda.device import CudaDevice
@@ -28,6 +33,7 @@ QUEUE_SECONDS = 0.025
 _MAX_QUEUED_RUNS = 4096
 _RUNS_PER_GRAPH = 16, 4, 1
 _MAX_GRAPH_LEVELS = 256  # With this many, a graph's own launch no longer counts.
+_LEVELS_PER_PIECE = 8  # Of a slow run. Ctrl-C waits for one piece.
 
 
 class Variant:
@@ -53,11 +59,26 @@ class Variant:
         self._levels = self.run.levels(address, device.control.value, self.quotes.value)
         self._queue.prepare(self._levels)
         self._graphs: dict[int, Handle] = {}
+        self._pieces: list[Handle] = []
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether a run, such as a long scan, may keep Ctrl-C waiting. It is queued alone."""
+        return self.seconds >= TIME_SLICE_SECONDS
 
     def reset_quotes(self) -> None:
         self._queue.upload(self.quotes.value, np.full(2 * len(self.run.checks), INT64_MAX))
 
     def graphs(self, count: int) -> Iterator[Handle]:
+        """The graphs for `count` runs. A slow run is cut into pieces, of which the last commits."""
+        starts = range(0, self.run.first_commit + 1, _LEVELS_PER_PIECE)
+        if self.is_slow and len(starts) > 1:
+            self._pieces = self._pieces or [
+                self._queue.capture(self._levels[start:stop])
+                for start, stop in itertools.pairwise([*starts, len(self._levels)])
+            ]
+            yield from self._pieces * count
+            return
         for runs in _RUNS_PER_GRAPH:
             if count >= runs and (runs == 1 or runs * len(self._levels) <= _MAX_GRAPH_LEVELS):
                 if runs not in self._graphs:
@@ -83,6 +104,7 @@ class Program:
         self._unbound: Sizes = ()
         self._fault: tuple[Tensor, int, int] | None = None
         self._advances = False
+        self._tables: dict[int, Array] = {}  # By id.
 
     def load(self) -> None:
         """Makes ready the bindings that are new."""
@@ -92,6 +114,7 @@ class Program:
                     variant = self._variant_type(self._device, turn, sizes, self._feeds)
                     self._variants[number, sizes] = self._latest[number] = variant
                     self._advances |= "global_step" in variant.run.writes
+                    self._tables |= {id(array): array for array in variant.run.tables}
 
     def feed(self, arrays: Sequence[Array]) -> None:
         for address, array in zip(self._feeds, arrays, strict=True):
@@ -101,6 +124,8 @@ class Program:
         self, skip: int, runs: int, updates: int, step: int, seconds: float
     ) -> tuple[int, int, int, int]:
         device, deadline = self._device, time.perf_counter() + seconds
+        for array in self._tables.values():  # The CPU reads a dataset in place, and sees changes.
+            device.copy_of(array).refresh(device.upload)
         runs_done = updates_done = 0
         exit_, may_guess = Exit.RUNNING, True
         while exit_ is Exit.RUNNING:
@@ -127,6 +152,8 @@ class Program:
 
     def fault(self) -> tuple[Tensor, int, int]:
         assert self._fault is not None
+        if cause := foreign.exception(*self._fault[:2]):
+            raise custom.failure(self._fault[0], cause)
         return self._fault
 
     def results(self, views: tuple[View, ...]) -> list[Any]:
@@ -169,7 +196,14 @@ class Program:
         graphs = [graph for variant, count in batch for graph in variant.graphs(count)]
         start = time.perf_counter()
         limits = min(updates, INT64_MAX), min(step, INT64_MAX)
-        words = self._device.replay(graphs, (*limits, 0, 0, 0, 0, Control.NO_FAULT))
+        settings = *limits, 0, 0, 0, 0, Control.NO_FAULT
+        try:
+            words = self._device.replay(graphs, settings, batch[0][0].is_slow)
+        except BaseException:  # Such as Ctrl-C, after a failed check that nobody will report.
+            with contextlib.suppress(UnavailableError):
+                for variant in {variant for variant, _ in batch}:
+                    variant.reset_quotes()
+            raise
         seconds, left = time.perf_counter() - start, words[Control.RUNS]
         if left == sum(count for _, count in batch):
             scale = seconds / sum(variant.seconds * count for variant, count in batch)

@@ -45,6 +45,8 @@ class Run:
     fetches: Where its results are.
     checks: By number. Each has two words for its message, which end as the least that failed.
     writes: The names of the state that it may write.
+    tables: The arrays that it takes rows from, such as datasets.
+    first_commit: The first level that writes state, or else the last. It can be abandoned before.
     """
 
     def __init__(self, turn: Turn, sizes: Sizes) -> None:
@@ -61,7 +63,10 @@ class Run:
         self.checks = list(dict.fromkeys(check for job in jobs for check in job.checks))
         self._numbers = {check: number for number, check in enumerate(self.checks)}
         self.writes = {x.place for job in jobs for x in job.outputs if x.space is Space.STATE}
+        sources = (job.inputs[0] for job in jobs if job.method == "gather")
+        self.tables = [x.place for x in sources if x.space is Space.CONSTANT]
         self._schedule = Schedule(prelude, jobs, places)
+        self.first_commit = self._schedule.first_level_of(job for job in jobs if job.commits)
 
     def levels(
         self, address: Callable[[View], int], control: int, quotes: int

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from numflow.backends.cuda import source
@@ -101,6 +102,10 @@ class Schedule:
             has_room = job in prelude or self.levels[0].weight < MAX_KERNEL_WEIGHT // 2
             self._place(job, self._needs(job), has_room and self._is_scalar(job))
         self.levels += [Level()] if self.gate == len(self.levels) else []
+
+    def first_level_of(self, jobs: Iterable[Job]) -> int:
+        """The number of the first level that has one of `jobs`, or else of the last level."""
+        return min((self._level_of[job] for job in jobs), default=len(self.levels) - 1)
 
     def _needs(self, job: Job) -> list[Job]:
         """The jobs that must come before this one, which is then noted for those after it."""

@@ -48,10 +48,12 @@ class Source:
 
     Attributes:
         registers: Scalars of the arena that every thread holds, by their place.
+        statuses: For the name of whether a custom op returned, the name of its exception's number.
     """
 
     def __init__(self, address: Callable[[View], int] | None = None) -> None:
         self.registers: dict[int, str] = {}
+        self.statuses: dict[str, str] = {}
         self._address = address
         self._head = ["t = int64(cuda.threadIdx.x)", "block = int64(cuda.blockIdx.x)"]
         self._lines: list[str] = []
