@@ -100,3 +100,12 @@ def test_a_target_outside_0_to_1_fails_the_run_unless_its_weight_is_0(graph, fun
         session.run(result, {targets: [[1.0000001], [bad]], weights: [1, 0]})
         with pytest.raises(InvalidArgumentError, match="target that is not from 0 to 1"):
             session.run(result, {targets: [[1], [bad]], weights: [1, 1]})
+
+
+def test_a_custom_ops_integer_result_that_does_not_fit_fails_the_run(graph):
+    x = nf.placeholder("int64", (2,))
+    y = nf.custom_op(lambda x: x + 5, dtype="int32")(x, name="shifted")
+    with nf.Session(graph) as session:
+        assert session.run(y, {x: [1, -(2**31)]}).tolist() == [6, 5 - 2**31]
+        with pytest.raises(InvalidArgumentError, match="'shifted' got 4294967301, which does not"):
+            session.run(y, {x: [1, 2**32]})
