@@ -97,12 +97,22 @@ def _total_means_by_term(stored: Stored) -> None:
             stored.arrays[totals.name] = np.concatenate([old, more])
 
 
+def _give_auc_its_edges(stored: Stored) -> None:
+    """Version 1 has an AUC's totals for fixed bins, which are the ones that it now starts from."""
+    for variable in stored.graph._state:
+        path, _, role = variable.name.rpartition("/")
+        is_new = isinstance(variable, state.Totals) and role in ("edges", "rebinned")
+        if is_new and f"{path}/totals" in stored.arrays:
+            stored.arrays[variable.name] = np.asarray(variable._initial)
+
+
 STEPS: dict[int, list[Callable[[Stored], None]]] = {
     1: [
         _name_the_job,
         _untrain_metrics_counters,
         _list_the_weights,
         _describe_the_data,
+        _give_auc_its_edges,
         _count_updates_by_variable,
         _total_means_by_term,
     ],
