@@ -165,7 +165,7 @@ def costs(model):
         _, gradients = worker.compute(Order(step, parts.position(engine), {}), news)
         clock.append(time.perf_counter())
         for index in range(WORKERS):
-            server.add(step, step + 1, index, 1.0, gradients)
+            server.add(step, step + 1, index, [1.0], gradients)
         clock.append(time.perf_counter())
         news = server.update(step, step + 1, RATE, 1.0)
         samples.append(np.diff([*clock, time.perf_counter()]) / [1, WORKERS, 1])

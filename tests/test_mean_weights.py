@@ -64,13 +64,38 @@ def test_a_mean_over_sequences_of_any_length_counts_its_elements(graph):
         assert session.run([-w, mean.value]) == pytest.approx([1 / 11] * 2)
 
 
-def test_a_loss_of_means_with_unlike_weights_needs_a_weight(graph):
-    _, x, mask = tokens()
-    loss = weighted_mean(x, mask) + nf.mean(x)
+def two_terms(index=0, workers=1):
+    """A loss whose gradient on the joined batch is 1/11 + 3.2."""
+    _, x, mask = tokens(index, workers)
+    return weighted_mean(x, mask) + nf.mean(x)
+
+
+def test_accumulate_weighs_each_term_of_a_loss_by_itself(graph):
+    train = Accumulate(SGD(1), 2).minimize(two_terms())
+    assert moved(graph, train) == pytest.approx(1 / 11 + 3.2, rel=1e-5)
+
+
+def test_altered_gradients_of_several_terms_need_a_weight(graph):
+    pairs = [(2 * g, w) for g, w in SGD(1).compute_gradients(two_terms())]
     with pytest.raises(InvalidArgumentError, match=r"(?s)different weights.*weight="):
-        Accumulate(SGD(1), 2).minimize(loss)
-    train = Accumulate(SGD(1), 2, weight=1).minimize(loss)
-    assert moved(graph, train) == pytest.approx(0.5 + 3.2, rel=1e-5)
+        Accumulate(SGD(1), 2).apply_gradients(pairs)
+    train = Accumulate(SGD(1), 2, weight=1).apply_gradients(pairs)
+    assert moved(graph, train) == pytest.approx(2 * (0.5 + 3.2), rel=1e-5)
+
+
+def test_a_window_of_two_terms_opens_from_a_checkpoint_of_version_1(graph):
+    optimizer = Accumulate(SGD(1), 2)
+    optimizer.minimize(two_terms())
+    with nf.Session(graph) as session:
+        session.restore(ROOT / "tests/goldens/window_checkpoint_v1.safetensors")
+        session.run(optimizer.flush)
+        assert 1 - session.get("w") == pytest.approx(1 + 6.4)  # The one batch that it held.
+
+
+def test_a_ratio_of_sums_may_have_a_negative_divisor(graph):
+    _, x, mask = tokens()
+    train = Accumulate(SGD(1), 2).minimize(nf.sum(x * mask) / nf.sum(-mask))
+    assert moved(graph, train) == pytest.approx(-1 / 11, rel=1e-5)
 
 
 def test_a_streaming_mean_weighs_each_term_of_a_sum_by_itself(graph):
@@ -91,17 +116,43 @@ def test_a_mean_of_two_terms_keeps_its_value_from_a_checkpoint_of_version_1(grap
         assert session.run(mean.value) == 3
 
 
-def worker(index, workers, optimizer=None):
-    with nf.Graph(seed=0):
-        _, x, mask = tokens(index, workers)
-        return (optimizer or SGD(1)).minimize(weighted_mean(x, mask))
+def one_term(index, workers):
+    _, x, mask = tokens(index, workers)
+    return weighted_mean(x, mask)
 
 
-def test_workers_count_by_their_total_weights():
+@pytest.mark.parametrize(("loss", "gradient"), [(one_term, 1 / 11), (two_terms, 1 / 11 + 3.2)])
+def test_workers_count_by_their_total_weights(loss, gradient):
+    def worker(index, workers, optimizer=None):
+        with nf.Graph(seed=0):
+            return (optimizer or SGD(1)).minimize(loss(index, workers))
+
     with nf.distributed.train(worker, 2, address="threads") as session:
-        assert session.get("w") == pytest.approx(10 / 11)
+        assert session.get("w") == pytest.approx(1 - gradient)
     trains = [worker(i, 2, SyncReplicas(SGD(1), 2, 2)) for i in range(2)]
     with nf.Session(trains[0].graph) as a, nf.Session(trains[1].graph) as b:
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(nf.Session.run, (a, b), trains))
-        assert a.get("w") == pytest.approx(10 / 11)
+        assert a.get("w") == pytest.approx(1 - gradient)
+
+
+def test_terms_may_share_a_sparse_table_or_leave_one_out():
+    def worker(index, workers, batch=1, optimizer=None):
+        with nf.Graph(seed=0):
+            data = nf.data.Dataset((VALUES.astype("int64"), MASK)).shard(index, workers)
+            ids, mask = data.batch(batch).next()
+            shared, own = (nf.nn.Embedding(8, 1, sparse=True, name=x)(ids)[..., 0] for x in "ab")
+            loss = weighted_mean(shared, mask) + nf.mean(shared * own)
+            return (optimizer or SGD(1, clip_norm=0.1)).minimize(loss)
+
+    def tables(session):
+        return np.array(session.get([w.name for w in session.graph.variables if w.trainable]))
+
+    results = []
+    for train in worker(0, 1, 2), worker(0, 1, 1, Accumulate(SGD(1, clip_norm=0.1), 2)):
+        with nf.Session(train.graph) as session:
+            session.loop(train)
+            results.append(tables(session))
+    with nf.distributed.train(worker, 2, address="threads", servers=2) as session:
+        results.append(tables(session))
+    np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=1e-6)

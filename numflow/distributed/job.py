@@ -18,7 +18,7 @@ from numflow.ops.state import Variable
 from numflow.optimizers import sparse
 from numflow.optimizers.optimizer import Gradient, Pairs, tensors_of
 from numflow.optimizers.rules import Rule
-from numflow.optimizers.sync import SyncReplicas, placeholder_like
+from numflow.optimizers.sync import SyncReplicas, placeholder_like, weights_of
 from numflow.runtime import host
 from numflow.runtime.engine import Engine
 
@@ -77,6 +77,7 @@ class Parts:
 
     Attributes:
         compute: The workers' part. It draws a batch and advances the step, but trains nothing.
+        terms, weights: The gradients that it computes, by term of the loss, and their weights.
         changed: The variables that it writes, such as BatchNorm's statistics.
         constants: The other variables that it reads and that no server holds, and the seed.
     """
@@ -86,12 +87,12 @@ class Parts:
         sync, pairs = _optimizer_of(train, job)
         self.graph = graph = train.graph
         self.rule = rule = sync._optimizer
-        gradients = [x for gradient, _ in pairs for x in tensors_of(gradient)]
         with graph:
-            self.weight, self.rate = sync._weight_for(gradients, graph), rule._rate(graph)
+            self.terms = sync._terms(pairs, job.needed)
+            self.weights, self.rate = weights_of(self.terms), rule._rate(graph)
             # The tick waits for the gradients, which makes computing them a training run.
             inputs = [graph.global_step, sources.scalar(1, INT64, graph)]
-            controls = [self.weight, self.rate, *gradients]
+            controls = [self.weights, self.rate, *(x for term in self.terms for x in term.tensors)]
             tick = apply(state.ASSIGN_ADD, inputs, INT64, controls=controls, is_tick=True)
             state.note_training(graph, tick)
             self.compute = nf.group(tick, running.updates_for(pairs))

@@ -263,7 +263,7 @@ class Rounds:
             for index in sorted(held):
                 if job.needed < job.workers or index == len(reports) - len(held):
                     for server, part in zip(self._servers, held.pop(index), strict=True):
-                        message = self._version, self._number, index, reports[index].weight, part
+                        message = self._version, self._number, index, reports[index].weights, part
                         receipts.append(self._cluster.call(server, "add", *message))
         return reports, receipts
 

@@ -50,7 +50,7 @@ class Server:
             raise UnavailableError(f"Parameter server {self._index} has lost its variables.")
 
     def add(
-        self, version: int, round_: int, worker: int, weight: float, gradients: list[Array]
+        self, version: int, round_: int, worker: int, weights: list[float], gradients: list[Array]
     ) -> list[float]:
         """The last of a round gives the means' squared norms, if clipping needs them."""
         self.check(version)
@@ -58,7 +58,7 @@ class Server:
             self._sums.clear()
             self._round, self._added, self._means, self._squares = round_, set(), [], []
         if round_ == self._round and worker not in self._added:
-            self._sums.add(gradients, weight)
+            self._sums.add(gradients, weights)
             self._added.add(worker)
             if len(self._added) == self._needed:
                 self._means = self._sums.take()

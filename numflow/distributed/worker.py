@@ -31,7 +31,7 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     """What the chief needs to know of some gradients. They go straight to the servers."""
 
-    weight: float
+    weights: list[float]
     rate: float
     position: Position
 
@@ -79,12 +79,7 @@ class Worker:
                     indices, rows = shard.update.feeds[at : at + 2]
                     write = state.write_rows(w, indices, rows)
                     self._row_writers[w.name] = Request(graph, (), (write,), (indices, rows))
-        self._gradients = {
-            w.name: tensors_of(gradient)
-            for shard in parts.shards
-            for w, gradient in shard.given.items()
-            if gradient is not None
-        }
+        self._gradients = [{w.name: tensors_of(g) for g, w in term.pairs} for term in parts.terms]
         hooks = job.worker_hooks(index) if job.worker_hooks else ()
         hooks = list(hooks) if isinstance(hooks, Iterator) else hooks
         if isinstance(hooks, Collection) and any(isinstance(x, CheckpointSaver) for x in hooks):
@@ -120,17 +115,22 @@ class Worker:
             return nothing
         before = {x: engine.device.read(x.name) for x in parts.changed}
         try:
-            weight, rate, given = session.run(
-                (parts.weight, parts.rate, self._gradients), order.feeds, targets=parts.compute
+            weights, rate, terms = session.run(
+                (parts.weights, parts.rate, self._gradients), order.feeds, targets=parts.compute
             )
         except (EndOfData, StopIteration):
             if session.should_stop:  # Else it was some other data than that of training.
                 return nothing
             raise
-        given |= {x.name: [engine.device.read(x.name) - old] for x, old in before.items()}
+        # The servers add the terms' means, so each term carries an equal share of a change.
+        changes = {x.name: [(engine.device.read(x.name) - before[x]) / len(terms)] for x in before}
         engine.store(before)
-        gradients = ([x for w in shard.given for x in given[w.name]] for shard in parts.shards)
-        return Report(float(weight), float(rate), parts.position(engine)), *gradients
+        given = [term | changes for term in terms]
+        gradients = (
+            [x for term in given for w in shard.given for x in term[w.name]]
+            for shard in parts.shards
+        )
+        return Report(weights.tolist(), float(rate), parts.position(engine)), *gradients
 
     def close(self, error: BaseException | None) -> None:
         if self._is_open:

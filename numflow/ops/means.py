@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numflow.errors import InvalidArgumentError
 from numflow.graph.build import apply
-from numflow.graph.node import Node, ancestors, explain, operands
+from numflow.graph.node import Node, ancestors, operands
 from numflow.graph.op import REGISTRY, Kind
 from numflow.graph.tensor import Tensor
 from numflow.ops import reductions, scalars, sources, views
@@ -47,17 +46,9 @@ def terms(x: Tensor) -> list[Term]:
     return [Term(part, found.weights.get(group)) for group, part in found.split().items()]
 
 
-def weight_of(losses: list[Tensor]) -> Tensor | None:
-    """The one weight of the sum of the scalars `losses`, or `None` if it is no recognised mean."""
-    weights = _Means(losses).weights
-    if len(weights) > 1:
-        complaint = (
-            "combines means that have different weights, such as one over tokens and one over "
-            "rows, so no one weight averages its gradients exactly. Give Accumulate or "
-            "SyncReplicas the count that matters most, such as weight=nf.sum(mask)"
-        )
-        raise InvalidArgumentError(explain(losses[-1], complaint))
-    return next(iter(weights.values()), None)
+def weights_of(losses: list[Tensor]) -> list[Tensor | None]:
+    """The distinct weights of the means in the scalars `losses`; `None` for an unknown weight."""
+    return list(_Means(losses).weights.values())
 
 
 class _Means:

@@ -19,19 +19,49 @@ from numflow.graph.node import Node, Operation, ancestors
 from numflow.graph.tensor import Tensor
 from numflow.ops import scalars, state
 from numflow.ops.state import Variable
-from numflow.optimizers.optimizer import Pairs, tensors_of
+from numflow.optimizers.optimizer import Pairs
 from numflow.optimizers.rules import Rule
 from numflow.optimizers.sparse_window import HeldRows
-from numflow.optimizers.wrapper import Wrapper
+from numflow.optimizers.wrapper import Term, Wrapper
+
+
+class _Mean(NamedTuple):
+    """The weighted mean of one term's gradients. `dense` is void while `weight` is 0."""
+
+    weight: Variable
+    dense: dict[Variable, Variable]
+    rows: dict[Variable, HeldRows]  # For the variables whose gradients are sparse.
+
+    def held(self) -> Pairs:
+        dense: Pairs = [(nf.where(self.weight > 0, mean, 0), w) for w, mean in self.dense.items()]
+        return dense + [(kept.mean(self.weight), w) for w, kept in self.rows.items()]
+
+    def add(self, term: Term, is_held: Tensor, ends: Tensor) -> tuple[Pairs, list[Node]]:
+        """The mean that includes `term`, and the ops that keep it or, if `ends`, forget it."""
+        # A running mean, unlike a sum, cannot overflow, and the update has nothing to divide.
+        total = self.weight + term.weight
+        old, new = (nf.where(part > 0, part / total, 0) for part in (self.weight, term.weight))
+        means: Pairs = []
+        holding: list[Node] = []
+        for g, w in term.pairs:
+            if isinstance(g, Tensor):
+                means.append((mean := _times(old, self.dense[w]) + _times(new, g), w))
+                # Each branch has a node of its own, so the gradient's kernel can fuse into both.
+                holding.append(state.write(state.ASSIGN, self.dense[w], _copy(mean), when=is_held))
+            else:
+                weighted = g._replace(values=_times(term.weight, g.values))
+                means.append((self.rows[w].mean(total, weighted), w))
+                holding += self.rows[w].add(weighted, is_held, ends)
+        is_sound = nf.isfinite(total) & (term.weight >= 0)
+        check = nf.check(is_sound, "A weight must be finite and not negative")
+        return means, [check, self.weight.assign(nf.where(ends, 0, total)), *holding]
 
 
 class _Window(NamedTuple):
-    """The micro-batches since the last update. `means` is void while `weight` is 0."""
+    """The micro-batches since the last update: their number, and a mean for each term."""
 
     count_: Variable
-    weight: Variable
-    means: dict[Variable, Variable]
-    rows: dict[Variable, HeldRows]  # For the variables whose gradients are sparse.
+    means: list[_Mean]
     flush: Operation
     clear: Operation
 
@@ -46,7 +76,8 @@ class Accumulate(Wrapper):
     Args:
         weight: A scalar tensor. By default it is what the loss is a mean over: the total weight of
             a `weighted_mean`, or the run-time count of an `nf.mean`. For another loss it is the
-            batch size, or 1 if there is none.
+            batch size, or 1 if there is none. If the loss adds means whose weights differ, each
+            is averaged by its own, at the cost of a backward pass for each.
         drop_remainder: The last batch of a dataset ends a window, however short. This discards
             such a window, which is otherwise applied.
     """
@@ -62,7 +93,7 @@ class Accumulate(Wrapper):
         super().__init__(optimizer, weight, None)
         self._every = integer("every", every) or 1
         self._drops_remainder = drop_remainder
-        self._windows: dict[frozenset[tuple[Variable, bool]], _Window] = {}
+        self._windows: dict[tuple[frozenset[tuple[Variable, bool]], int], _Window] = {}
         self._flush: Operation | None = None
 
     @property
@@ -80,61 +111,60 @@ class Accumulate(Wrapper):
 
     def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
         graph = context.graph_of([pairs[0][1], self._weight])
-        roots = [x for gradient, _ in pairs for x in tensors_of(gradient)]
-        weight = self._weight_for(roots, graph)
-        window = self._window({w: isinstance(g, Tensor) for g, w in pairs}, advance_step)
+        terms = self._terms(pairs, self._every)
+        is_dense = {w: isinstance(g, Tensor) for g, w in pairs}
+        window = self._window(is_dense, len(terms), advance_step)
         is_full = window.count_ + 1 >= self._every
-        ends = is_full | _is_last_batch([*roots, weight], graph)
+        ends = is_full | _is_last_batch([x for t in terms for x in (*t.tensors, t.weight)], graph)
         is_due = is_full if self._drops_remainder else ends
         graph._windows[is_due] = window.count_, self._every
-        # A running mean, unlike a sum, cannot overflow, and the update has nothing to divide.
-        total = window.weight + weight
-        old, new = (nf.where(part > 0, part / total, 0) for part in (window.weight, weight))
         is_held = ~is_due
-        means: Pairs = []
-        holding: list[Node] = []
-        for g, w in pairs:
-            if isinstance(g, Tensor):
-                means.append((mean := _times(old, window.means[w]) + _times(new, g), w))
-                # Each branch has a node of its own, so the gradient's kernel can fuse into both.
-                holding.append(
-                    state.write(state.ASSIGN, window.means[w], _copy(mean), when=is_held)
-                )
-            else:
-                weighted = g._replace(values=_times(weight, g.values))
-                means.append((window.rows[w].mean(total, weighted), w))
-                holding += window.rows[w].add(weighted, is_held, ends)
+        added = [mean.add(t, is_held, ends) for mean, t in zip(window.means, terms, strict=True)]
         return [
-            nf.check(
-                nf.isfinite(total) & (weight >= 0), "A weight must be finite and not negative"
-            ),
+            *(op for _, ops in added for op in ops),
             window.count_.assign(nf.where(ends, 0, window.count_ + 1)),
-            window.weight.assign(nf.where(ends, 0, total)),
-            *holding,
-            *self._optimizer._apply(means, advance_step, is_due),
+            *self._optimizer._apply(_total([means for means, _ in added]), advance_step, is_due),
         ]
 
-    def _window(self, is_dense: dict[Variable, bool], advance_step: bool) -> _Window:
+    def _window(self, is_dense: dict[Variable, bool], terms: int, advance_step: bool) -> _Window:
         """Each set of variables has its own."""
-        key = frozenset(is_dense.items())
+        key = frozenset(is_dense.items()), terms
         if key not in self._windows:
             prefix = f"window_{len(self._windows)}/" if self._windows else ""
             count = self._variable(f"{prefix}count", lambda: np.int64(0))
-            weight = self._variable(f"{prefix}weight", lambda: np.float64(0))
-
-            def make(w: Variable, role: str, initial: Callable[[], Any]) -> Variable:
-                return self._variable(f"{w.name}/{prefix}{role}", initial)
-
-            means = {w: self._zeros_for(w, f"{prefix}mean") for w in is_dense if is_dense[w]}
-            rows = {w: HeldRows(w, functools.partial(make, w)) for w in is_dense if w not in means}
-            held: Pairs = [(nf.where(weight > 0, mean, 0), w) for w, mean in means.items()]
-            held += [(kept.mean(weight), w) for w, kept in rows.items()]
+            prefixes = prefix, *(f"{prefix}term_{i}/" for i in range(1, terms))
+            means = [self._mean(is_dense, x) for x in prefixes]
+            held = _total([mean.held() for mean in means])
             update = self._optimizer._apply(held, advance_step, count > 0)
-            totals = count, weight, *(kept.count for kept in rows.values())
-            clear = nf.group([total.assign(0) for total in totals])
-            self._windows[key] = _Window(count, weight, means, rows, nf.group(update, clear), clear)
+            rows = (kept.count for mean in means for kept in mean.rows.values())
+            clear = nf.group([x.assign(0) for x in (count, *(x.weight for x in means), *rows)])
+            self._windows[key] = _Window(count, means, nf.group(update, clear), clear)
             self._flush = nf.group([window.flush for window in self._windows.values()])
         return self._windows[key]
+
+    def _mean(self, is_dense: dict[Variable, bool], prefix: str) -> _Mean:
+        def make(w: Variable, role: str, initial: Callable[[], Any]) -> Variable:
+            return self._variable(f"{w.name}/{prefix}{role}", initial)
+
+        weight = self._variable(f"{prefix}weight", lambda: np.float64(0))
+        dense = {w: self._zeros_for(w, f"{prefix}mean") for w in is_dense if is_dense[w]}
+        rows = {w: HeldRows(w, functools.partial(make, w)) for w in is_dense if w not in dense}
+        return _Mean(weight, dense, rows)
+
+
+def _total(terms: list[Pairs]) -> Pairs:
+    """The sum of the terms' gradients, for each variable."""
+    return [
+        (functools.reduce(_plus, [g for g, _ in column]), column[0][1])
+        for column in zip(*terms, strict=True)
+    ]
+
+
+def _plus(a: Any, b: Any) -> Any:
+    if isinstance(a, Tensor):
+        return a + b
+    indices, values = nf.concatenate([a.indices, b.indices]), nf.concatenate([a.values, b.values])
+    return a._replace(indices=indices, values=values)
 
 
 def _times(share: Tensor, x: Tensor) -> Tensor:

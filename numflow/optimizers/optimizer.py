@@ -40,6 +40,7 @@ class Optimizer(abc.ABC):
         self._state: dict[str, Variable] = {}
         self._applied: list[tuple[Operation, Pairs]] = []  # One for each `apply_gradients`.
         self._losses: dict[Operation, Tensor] = {}  # For those of them whose loss is known.
+        self._origins: dict[Tensor, Tensor] = {}  # The loss of each gradient that is unaltered.
 
     @property
     def lr_scale(self) -> Variable:
@@ -93,6 +94,7 @@ class Optimizer(abc.ABC):
                     f"{message}, which is slow. Look it up before the scan.", stacklevel=2
                 )
         self.loss = loss
+        self._origins |= {tensors_of(gradient)[-1]: loss for gradient, _ in pairs}
         return pairs
 
     def apply_gradients(
@@ -118,6 +120,9 @@ class Optimizer(abc.ABC):
         graph = context.graph_of(x for g, w in pairs for x in (*tensors_of(g), w))
         with graph, context.setting(context.SCOPE, f"{self._join(graph)}/"):
             checked = [(_checked(gradient, variable), variable) for gradient, variable in pairs]
+            for (given, _), (gradient, _) in zip(pairs, checked, strict=True):
+                if isinstance(x := tensors_of(given)[-1], Tensor) and x in self._origins:
+                    self._origins[tensors_of(gradient)[-1]] = self._origins[x]
             effects = self._apply(checked, advance_step)
         operation = nf.group(effects, running.updates_for(checked), name=name)
         self._applied.append((operation, checked))

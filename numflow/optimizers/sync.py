@@ -12,7 +12,7 @@ from numflow.graph.tensor import Tensor
 from numflow.ops.sources import PLACEHOLDER
 from numflow.optimizers.optimizer import Gradient, Pairs, tensors_of
 from numflow.optimizers.rules import Rule
-from numflow.optimizers.wrapper import Wrapper
+from numflow.optimizers.wrapper import Term, Wrapper
 from numflow.runtime import containers, host, replicas
 
 
@@ -73,9 +73,15 @@ class SyncReplicas(Wrapper):
             tuple(dict.fromkeys([*written, *shared])),
         )
         graph._revision += 1
-        inputs = [self._weight_for(gradients, graph), *gradients, *settings]
+        terms = self._terms(pairs, self._needed)
+        inputs = [weights_of(terms), *(x for term in terms for x in term.tensors), *settings]
         attrs = {"trains": True, "sets_step": advance_step, "timeout": self._timeout}
         return [host.build(replicas.SYNC, graph, path, inputs, **attrs)]  # type: ignore[arg-type]
+
+
+def weights_of(terms: list[Term]) -> Tensor:
+    """The terms' weights, as one vector."""
+    return nf.concatenate([term.weight for term in terms], axis=None)
 
 
 def placeholder_like(gradient: Gradient, w: Tensor) -> Gradient:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+import numflow as nf
 from numflow._arguments import real
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
@@ -11,8 +14,20 @@ from numflow.graph.node import ancestors, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import means, sources
 from numflow.ops.state import Variable
-from numflow.optimizers.optimizer import Optimizer, losses_of
+from numflow.optimizers import sparse
+from numflow.optimizers.optimizer import Gradient, Optimizer, Pairs, losses_of, tensors_of
 from numflow.optimizers.rules import Rule
+
+
+class Term(NamedTuple):
+    """The gradients of one term of a loss, and the float64 weight that they are averaged by."""
+
+    weight: Tensor
+    pairs: Pairs
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for gradient, _ in self.pairs for x in tensors_of(gradient)]
 
 
 class Wrapper(Optimizer):
@@ -47,17 +62,54 @@ class Wrapper(Optimizer):
             graph._optimizers.remove(inner)
         return path
 
-    def _weight_for(self, gradients: list[Tensor], graph: Graph) -> Tensor:
+    def _terms(self, pairs: Pairs, batches: int) -> list[Term]:
+        """Terms that add up to `pairs`, for an update from that many `batches`.
+
+        There are several only if the loss adds means whose weights differ.
+        """
         if isinstance(self._weight, Tensor):
-            return self._weight.astype(FLOAT64)
+            return [Term(self._weight.astype(FLOAT64), pairs)]
         if self._weight is not None:
-            return sources.scalar(self._weight, FLOAT64, graph)
-        nodes, losses = ancestors(gradients), losses_of(gradients)
-        if losses and (weight := means.weight_of(losses)) is not None:
-            return weight.astype(FLOAT64)
-        # Else the batch size: the last in the forward pass, which is right whatever is fed.
-        forward = set(ancestors(losses))
-        for node in reversed([node for node in nodes if node in forward] or nodes):
-            if isinstance(node, Tensor) and node.source is None and node.shape[:1] == (None,):
-                return sources.size_of(node, 0).astype(FLOAT64)
-        return sources.scalar(1, FLOAT64, graph)
+            return [Term(sources.scalar(self._weight, FLOAT64, pairs[0][1].graph), pairs)]
+        losses = losses_of(x for gradient, _ in pairs for x in tensors_of(gradient))
+        weights = means.weights_of(losses) if losses else []
+        if len(weights) < 2 or batches == 1:
+            return [_weighted(pairs, weights[0] if len(weights) == 1 else None, losses)]
+        known = self._origins | self._optimizer._origins
+        [loss, *others] = {known.get(tensors_of(gradient)[-1]) for gradient, _ in pairs}
+        if loss is None or others:
+            complaint = (
+                "adds means that have different weights, such as one over tokens and one over "
+                "rows, and gradients that were made or altered by hand cannot be averaged term by "
+                "term. Use minimize, or give Accumulate or SyncReplicas one weight for all terms, "
+                "such as weight=nf.sum(mask)"
+            )
+            raise InvalidArgumentError(explain(losses[-1], complaint))
+        return [_weighted(_gradients_of(x, pairs), weight, [x]) for x, weight in means.terms(loss)]
+
+
+def _weighted(pairs: Pairs, weight: Tensor | None, losses: list[Tensor]) -> Term:
+    """`pairs` with the `weight` of their loss. Without one, they count by the batch size, or 1."""
+    if weight is not None:  # A ratio of two sums may have a negative divisor.
+        return Term(abs(weight.astype(FLOAT64)), pairs)
+    # The last size in the forward pass is right whatever is fed.
+    nodes = ancestors(x for gradient, _ in pairs for x in tensors_of(gradient))
+    forward = set(ancestors(losses))
+    for node in reversed([node for node in nodes if node in forward] or nodes):
+        if isinstance(node, Tensor) and node.source is None and node.shape[:1] == (None,):
+            return Term(sources.size_of(node, 0).astype(FLOAT64), pairs)
+    return Term(sources.scalar(1, FLOAT64, pairs[0][1].graph), pairs)
+
+
+def _gradients_of(term: Tensor, like: Pairs) -> Pairs:
+    """The gradients of a `term` of the loss, each as dense or sparse as that of the whole loss."""
+
+    def shaped(g: Tensor | None, whole: Gradient, w: Variable) -> Gradient:
+        if isinstance(whole, Tensor):
+            return nf.zeros_like(w) if g is None else g
+        if g is None:
+            return whole._replace(values=nf.zeros_like(whole.values))
+        return sparse.as_slices(g, w)
+
+    found = nf.gradients(term, [w for _, w in like])
+    return [(shaped(g, whole, w), w) for g, (whole, w) in zip(found, like, strict=True)]

@@ -112,8 +112,8 @@ class Group:
         self.waits: list[Wait] = []
         self.is_reset = False
 
-    def add(self, worker: int, gradients: Sequence[Array], weight: float) -> None:
-        self.sums.add(gradients, weight)
+    def add(self, worker: int, gradients: Sequence[Array], weights: list[float]) -> None:
+        self.sums.add(gradients, weights)
         self.arrived.add(worker)
         self.accepted += 1
 
@@ -181,7 +181,7 @@ class Worker(Tally):
                 self._take_own_seed()
                 self._pull()
 
-    def step(self, run: host.HostRun, node: Node, weight: float, inputs: Sequence[Array]) -> bool:
+    def step(self, run: host.HostRun, node: Node, weights: Array, inputs: Sequence[Array]) -> bool:
         """Gives gradients, waits for the update if they count, and takes the newest variables."""
         group, wait = self.group, None
         with group.lock:
@@ -197,7 +197,7 @@ class Worker(Tally):
             elif error := group.shortage():
                 raise error
             else:
-                self._contribute(inputs, weight)
+                self._contribute(inputs, weights)
                 if self._number in group.arrived:
                     group.waits.append(wait := Wait(False, 0))
         if wait:
@@ -299,11 +299,13 @@ class Worker(Tally):
             if is_first and name in self._held and value.tobytes() != self._held[name].tobytes():
                 group.edits[name], group.edited_at[name] = value, group.updates
 
-    def _contribute(self, inputs: Sequence[Array], weight: float) -> None:
-        group, count, weight = self.group, self._replica.gradients, real("weight", weight)
+    def _contribute(self, inputs: Sequence[Array], given: Array) -> None:
+        """`inputs` are the gradients of each term of the loss, and then the settings."""
+        weights = [real("weight", weight) for weight in given.tolist()]
+        group, count = self.group, self._replica.gradients * len(weights)
         try:
             if self._number not in group.arrived:  # Else this is another try, after a timeout.
-                group.add(self._number, inputs[:count], weight)
+                group.add(self._number, inputs[:count], weights)
             if len(group.arrived) >= group.needed:
                 self._update(inputs[count:])
         except BaseException as error:
@@ -376,8 +378,8 @@ class Worker(Tally):
         self._engine.store({slot: seed})
 
 
-def _step(run: host.HostRun, node: Node, weight: Any, *inputs: Array) -> Any:
-    return np.bool_(run.resource(node).step(run, node, float(weight), inputs))
+def _step(run: host.HostRun, node: Node, weights: Array, *inputs: Array) -> Any:
+    return np.bool_(run.resource(node).step(run, node, weights, inputs))
 
 
 SYNC = host.define("sync_replicas", _step, waits=True)

@@ -3,55 +3,79 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from numflow._memory import Array
+from numflow.errors import InvalidArgumentError
 from numflow.graph.dtypes import INT64
 from numflow.graph.tensor import Tensor
 from numflow.runtime.accumulators.dense import Accumulator
-from numflow.runtime.accumulators.sparse import SparseAccumulator
+from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 
 
 class WholeMeans:
     """`feeds` has a tensor for a dense gradient, and int64 indices and then rows for a sparse one.
 
-    Every row is divided by the whole weight, so a sparse mean equals the dense one.
+    Every row is divided by the whole weight, so a sparse mean equals the dense one. The gradients
+    may come in several terms, each with its own weight. The terms' means are added.
     """
 
     def __init__(self, feeds: Sequence[Tensor]) -> None:
-        self._sums: list[Accumulator | SparseAccumulator] = []
-        remaining = iter(feeds)
-        for feed in remaining:
-            if feed.dtype == INT64:
-                self._sums.append(total := SparseAccumulator(next(remaining).dtype))
-                total._divide_by_total()
-            else:
-                self._sums.append(Accumulator(feed.dtype))
+        self._feeds = feeds
+        self._terms: list[list[Accumulator | SparseAccumulator]] = []
 
-    def add(self, gradients: Sequence[Array], weight: float) -> None:
-        """`gradients` are laid out like the feeds."""
+    def add(self, gradients: Sequence[Array], weights: Sequence[float]) -> None:
+        """`gradients` are laid out like the feeds, once for each of the terms' `weights`."""
+        self._terms = self._terms or [self._new_sums() for _ in weights]
+        if len(weights) != len(self._terms):
+            raise InvalidArgumentError(
+                f"The workers' losses have {len(self._terms)} and {len(weights)} terms with "
+                "different weights. Give all workers one loss, or give SyncReplicas a weight."
+            )
         arrays = iter(gradients)
-        for total in self._sums:
-            if isinstance(total, SparseAccumulator):
-                total.apply_grad(next(arrays), next(arrays), weight=weight)
-            else:
-                total.apply_grad(next(arrays), weight=weight)
+        for sums, weight in zip(self._terms, weights, strict=True):
+            for total in sums:
+                if isinstance(total, SparseAccumulator):
+                    total.apply_grad(next(arrays), next(arrays), weight=weight)
+                else:
+                    total.apply_grad(next(arrays), weight=weight)
 
     def take(self) -> list[Array]:
         means = []
-        for total in self._sums:
-            if isinstance(total, SparseAccumulator):
-                indices, rows, _ = total.take_grad(1)
+        for sums in zip(*self._terms, strict=True):
+            terms: list[Any] = [total.take_grad(1) for total in sums]
+            if isinstance(sums[0], SparseAccumulator):
+                indices, rows, _ = _merged(terms) if len(terms) > 1 else terms[0]
                 # Each new size has to be bound, so they are rounded up. The index -1 is padding.
                 more = (1 << len(indices).bit_length()) - len(indices)
                 means.append(np.pad(indices, (0, more), constant_values=-1))
                 means.append(np.pad(rows, [(0, more)] + [(0, 0)] * (rows.ndim - 1)))
             else:
-                means.append(np.asarray(total.take_grad(1)))
+                means.append(np.asarray(sum(terms[1:], terms[0])))
         return means
 
     def clear(self) -> None:
-        for total in self._sums:
-            if total.num_accumulated():
-                total.take_grad(1)
+        for sums in self._terms:
+            for total in sums:
+                if total.num_accumulated():
+                    total.take_grad(1)
+
+    def _new_sums(self) -> list[Accumulator | SparseAccumulator]:
+        sums: list[Accumulator | SparseAccumulator] = []
+        remaining = iter(self._feeds)
+        for feed in remaining:
+            if feed.dtype == INT64:
+                sums.append(total := SparseAccumulator(next(remaining).dtype))
+                total._divide_by_total()
+            else:
+                sums.append(Accumulator(feed.dtype))
+        return sums
+
+
+def _merged(terms: list[IndexedSlices]) -> IndexedSlices:
+    total = SparseAccumulator(terms[0].values.dtype, reduction_type="SUM")
+    for indices, rows, _ in terms:
+        total.apply_grad(indices, rows)
+    return total.take_grad(1)
