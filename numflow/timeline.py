@@ -53,6 +53,8 @@ def chrome_trace(run_metadata: RunMetadata) -> dict[str, Any]:
         counter = {"ph": "C", "cat": "Memory", "name": allocator, "pid": len(processes) + 1}
         events += [counter | {"ts": (t - origin) / 1000, "args": {"bytes": n}} for t, n in curve]
     other = {"start_nanos": str(origin)}
+    if job := run_metadata.session_metadata.name:
+        other["job"] = job
     return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": other}
 
 

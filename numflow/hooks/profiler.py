@@ -104,8 +104,8 @@ class Profiler(Hook):
     def _write(self, session: Session) -> None:
         whole, stem = metadata.join(self._runs), f"trace-{self._traced[0]}"
         self._clear()
+        whole.session_metadata.name = session.job.id
         chrome = chrome_trace(whole)
-        chrome["otherData"]["job"] = session.job.id
         contents = {".pb": whole.SerializeToString(), ".json": json.dumps(chrome).encode()}
         with explaining(f"write a trace to {self.directory}"):
             self.directory.mkdir(parents=True, exist_ok=True)
