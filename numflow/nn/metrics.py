@@ -17,7 +17,8 @@ from numflow.graph.build import checking
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
 from numflow.nn.losses import counted, paired, probabilities, weights_for
-from numflow.ops import elementwise, indexing, means, softmax, sources
+from numflow.nn.quantile_bins import QuantileBins
+from numflow.ops import indexing, means, softmax, sources
 from numflow.ops.scalars import chain
 from numflow.ops.state import Totals, Variable
 
@@ -145,7 +146,10 @@ class ConfusionMatrix(_Streaming):
 
 
 class AUC(_Streaming):
-    """The area under the ROC curve. Logits tie if their sigmoids share one of `bins` equal bins."""
+    """The area under the ROC curve, for scores of any scale; NaN if a score is.
+
+    It keeps `bins` bins that follow the scores' quantiles. Scores in one bin count as tied.
+    """
 
     def __init__(
         self,
@@ -159,8 +163,9 @@ class AUC(_Streaming):
         x, y = paired("AUC", name, logits, targets)
         y = probabilities("AUC", y, weights)
         bins = integer("bins", bins, 1)
-        places = nf.minimum((elementwise.sigmoid(x) * bins).astype("int64"), bins - 1)
-        amounts = _histogram(places + bins * (y > 0.5), _weighted(x, weights)[1], 2 * bins)
-        negatives, positives = self._keep(amounts.reshape(2, bins), optional_name(name) or "auc")
+        with x.graph, context.setting(context.SCOPE, ""):
+            histogram = QuantileBins(x.graph._paths.claim(optional_name(name) or "auc"), bins)
+            self.update = histogram.add(x, y > 0.5, _weighted(x, weights)[1])
+        self.reset, (negatives, positives) = histogram.reset, histogram.weights
         beaten = nf.cumsum(negatives) - negatives / 2
         self.value = nf.sum(positives * beaten) / (nf.sum(positives) * nf.sum(negatives))

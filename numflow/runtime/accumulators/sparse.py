@@ -27,6 +27,7 @@ from numflow.runtime.accumulators.rounds import (
 from numflow.runtime.accumulators.steps import BaseAccumulator
 
 _blame = "The gradient {}.".format
+_SHORT_SUM = 2048  # More repeats of a row than this are first summed in float64.
 
 
 class IndexedSlices(NamedTuple):
@@ -85,6 +86,10 @@ class SparseRound(Round):
                 self._weights = np.concatenate([self._weights[:before], np.zeros(held.size)])
             row_weights = np.where(rows < before, self._weights[rows], 0.0) + each
             matrix = values.reshape(len(values), math.prod(shape))
+            if len(order) > _SHORT_SUM and np.diff(bounds).max() > _SHORT_SUM:
+                sums = np.add.reduceat(matrix[order], bounds[:-1], dtype=FLOAT64)
+                matrix, bounds = sums.astype(matrix.dtype), np.arange(len(bounds))
+                order = bounds[:-1]
             commit = self._sum.add(matrix, order, bounds, rows, before, scale)
         new = row_weights, held, shape, self.count + count, self.weight + weight
         self._weights[rows], self._directory, self.shape, self.count, self.weight = new
