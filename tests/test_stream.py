@@ -1,5 +1,6 @@
 """Datasets from iterables, held to the rules for datasets of arrays."""
 
+import contextlib
 import gc
 import itertools
 import threading
@@ -13,6 +14,7 @@ from support import assert_identical
 import numflow as nf
 from numflow.data import prefetch
 from numflow.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
+from numflow.hooks import evaluator
 
 ROWS = np.arange(22, dtype="float32").reshape(11, 2) / 10
 SPEC = ("float32", (None, 2))
@@ -315,6 +317,36 @@ def test_an_evaluator_takes_one_epoch_each_time():
             session.run(it.train)
             assert hook.values == {"mean": pytest.approx(ROWS.mean())}
         assert_identical([session.run(held_out)], [ROWS[:4]])
+
+
+def forever():
+    while True:
+        yield 1
+
+
+def until_returning():
+    while True:
+        yield 1
+        return
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (forever, "never ends"),
+        (lambda: itertools.cycle([1]), "never ends"),
+        (lambda: (x for x in itertools.count()), "has not ended after 3 batches"),
+        (lambda: itertools.islice(forever(), 3), None),
+        (until_returning, None),
+    ],
+)
+def test_an_evaluator_refuses_an_endless_iterable(graph, monkeypatch, make, cause):
+    monkeypatch.setattr(evaluator, "MAX_STREAM_BATCHES", 3)
+    hook = nf.hooks.Evaluator({"mean": counting(make).next()}, nf.hooks.StepHookTrigger(1))
+    refusal = pytest.raises(InvalidArgumentError, match=f"{cause}.*islice")
+    with refusal if cause else contextlib.nullcontext(), nf.MonitoredSession(graph, [hook]) as s:
+        s.run(graph.global_step.assign_add(1))
+    assert hook.values == ({} if cause else {"mean": 1})
 
 
 def test_a_scan_with_draws_and_checks_runs_on_a_streamed_batch(graph):

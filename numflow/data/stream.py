@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import CodeType, GeneratorType
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
@@ -44,6 +46,13 @@ READ = host.define("stream_read", _read, waits=True, acts=False)
 IS_LAST = host.define("stream_is_last", _is_last, waits=True, acts=False)
 
 
+@functools.lru_cache
+def _can_return(generator: CodeType) -> bool:
+    """Whether a generator can finish. Python compiles no return after an endless `while True`."""
+    names = {instruction.opname for instruction in dis.get_instructions(generator)}
+    return any(name.startswith("RETURN") for name in names - {"RETURN_GENERATOR"})
+
+
 @dataclass(frozen=True)
 class _Column:
     dtype: DType
@@ -72,6 +81,7 @@ class Stream(Dataset):
     """What `Dataset.from_iterable` makes. Its length is not known."""
 
     _is_stream = True
+    _is_endless = False  # Whether its latest iterator is known to have no end.
 
     def __init__(
         self, make_iterable: Callable[[], Iterable[Any]], spec: Any, prefetch: int, name: str | None
@@ -177,7 +187,12 @@ class Stream(Dataset):
         iterable = self._make_iterable()
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             self._refuse(f"has a function that returns {iterable!r}, which is not iterable")
-        return iter(iterable)
+        iterator = iter(iterable)
+        if isinstance(iterator, GeneratorType):
+            self._is_endless = not _can_return(iterator.gi_code)
+        else:
+            self._is_endless = isinstance(iterator, itertools.cycle | itertools.count)
+        return iterator
 
     def _arrays_of(self, spec: Any, value: Any, number: int) -> list[Array]:
         """Copies, because a generator may fill the same arrays again."""

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from numflow import _nest
-from numflow._arguments import INT64_MAX
 from numflow.compiler.batches import mixed_batches
 from numflow.compiler.lower import Pruned, Request
 from numflow.errors import InvalidArgumentError
@@ -22,6 +21,8 @@ from numflow.hooks.triggers import HookTrigger
 from numflow.ops import means, sources, state
 from numflow.runtime import requests, training_data
 from numflow.runtime.session import Session
+
+MAX_STREAM_BATCHES = 1_000_000  # An iterable that has more is taken to be endless.
 
 
 class Evaluator(TriggeredHook):
@@ -67,14 +68,16 @@ class Evaluator(TriggeredHook):
         if len(readers) > 1:
             raise InvalidArgumentError(f"An Evaluator reads one dataset, not {len(readers)}.")
         self._batches, self._rows, self._is_last, self._start = 1, None, None, {}
+        self._stream: Any = None
         for dataset, draw, batch in readers:
             if draw in graph._trained:
                 raise InvalidArgumentError(
                     f"The Evaluator's metrics read {dataset!r}, which is training data. Call the "
                     "model on a batch of another Dataset, or feed the batch."
                 )
-            self._batches = INT64_MAX if dataset._is_stream else dataset.steps_per_epoch
-            self._is_last = dataset._is_last(draw, of_epoch=True) if dataset._is_stream else None
+            self._batches = MAX_STREAM_BATCHES if dataset._is_stream else dataset.steps_per_epoch
+            if dataset._is_stream:
+                self._stream, self._is_last = dataset, dataset._is_last(draw, of_epoch=True)
             if not self._batches:
                 raise InvalidArgumentError(f"The Evaluator's {dataset!r} has no batch.")
             self._start = dict.fromkeys(training_data.position_slots(draw), 0)
@@ -92,12 +95,14 @@ class Evaluator(TriggeredHook):
         try:
             session.set(self._start)
             with np.errstate(all="ignore"):
-                for _ in range(self._batches):
+                for count in range(1, self._batches + 1):
                     rows, is_last, *batch = session.run(fetches, self._feeds)
                     for total, parts in zip(totals, batch, strict=True):
                         total += _sums(1 if rows is None else rows, *parts)
                     if is_last:
                         break
+                    if self._stream is not None:
+                        self._require_an_end(count)
                 averages = iter([float(total / weight) for total, weight in totals])
         finally:
             session.set(positions)
@@ -108,8 +113,19 @@ class Evaluator(TriggeredHook):
             logger.log(f"step {step}: {logger.one_line(self.values)}")
         session.report(self.values)
 
+    def _require_an_end(self, count: int) -> None:
+        """Refuses a stream that has gone on for `count` batches, if it seems to be endless."""
+        if self._stream._is_endless or count == self._batches:
+            cause = f"has not ended after {count:,} batches"
+            self._stream._refuse(
+                f"{'never ends' if self._stream._is_endless else cause}, but an Evaluator reads "
+                "it to its end. Take a part, as in lambda: itertools.islice(batches(), 100)"
+            )
+
     def __getstate__(self) -> dict[str, Any]:
-        found = dict.fromkeys(("_feeds", "_parts", "_counters", "_rows", "_is_last", "_start"))
+        found = dict.fromkeys(
+            ("_feeds", "_parts", "_counters", "_rows", "_is_last", "_start", "_stream")
+        )
         given = {
             "metrics": lookup.as_names(self.metrics),
             "feeds": lookup.keys_as_names(self.feeds),
