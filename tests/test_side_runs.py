@@ -402,3 +402,39 @@ def test_a_total_kept_by_hand_is_not_training_data_beside_an_optimizer(graph):
         with pytest.raises(OutOfRangeError) as caught:
             session.run(add)
     assert not caught.value.is_training_data
+
+
+def test_reading_a_metric_uses_up_no_batch_of_a_feed_fn(graph):
+    x, batches = nf.placeholder("int64", [None]), iter(BATCHES)
+    mean, values = nf.nn.metrics.Mean(x), []
+    with nf.MonitoredSession(graph, [nf.hooks.FeedFn(lambda: {x: next(batches)})]) as session:
+        session.run(mean.reset)
+        for _ in range(2):
+            session.run(mean.update)
+            values.append(session.run(mean.value))
+        values += session.loop(mean.update), session.run(mean.value)
+    assert values == [0.5, 1.5, 1, 2]
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_feeding_a_slice_of_a_batch_of_fixed_shape_is_refused(graph, is_stream):
+    rows = np.zeros((2, 4), "int64")
+    streamed = nf.data.Dataset.from_iterable(lambda: rows, ("int64", [4]))
+    tokens = (streamed if is_stream else nf.data.Dataset(rows)).next()
+    inputs = tokens[:-1]
+    with nf.Session(graph) as session, pytest.raises(InvalidArgumentError, match="Feed"):
+        session.run(inputs - tokens[1:], {inputs: [1, 2, 3]})
+
+
+@pytest.mark.parametrize("by_a_run", [False, True])
+def test_training_resets_the_counter_although_the_step_went_back(by_a_run):
+    it = summing(arrays().repeat())
+    with nf.Session(it.graph) as session:
+        session.loop(it.train, 2)
+        read(session, it.x, 2)
+        if by_a_run:
+            session.run(it.graph.global_step.assign(0))
+        else:
+            session.set({it.graph.global_step: 0})
+        session.run(it.train)
+        assert read(session, it.x) == [[4]]

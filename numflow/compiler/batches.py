@@ -46,4 +46,6 @@ def _has_rows(x: Tensor, columns: list[Tensor], unfed: dict[Tensor, int]) -> boo
     sources = set(ancestors([x], operands)).intersection(columns)
     if x in sources or None in x.shape:
         return bool(sources)
-    return x.ndim > 0 and not sources.issubset(unfed)
+    # Where the batch has a fixed shape, a slice of it has one too.
+    is_slice = any(None not in column.shape and x.ndim >= column.ndim for column in sources)
+    return x.ndim > 0 and (is_slice or not sources.issubset(unfed))

@@ -157,7 +157,7 @@ class Pruned:
         idle = set(request.graph._trained_draws) - self.advancing
         if not own.isdisjoint(self._training):
             steps = self.writes.get(request.graph.global_step, [])
-            always_steps = any(len(write.inputs) == 2 for write in steps)
+            always_steps = bool(self.advance) and any(len(write.inputs) == 2 for write in steps)
             return counters.Side(resets=bool(idle) and not always_steps and not request.by_hook)
         # A hook that only reads sees the last training draw. Its loops and metrics must move on.
         is_hooks_read = request.by_hook and request.fetches and not self.writes

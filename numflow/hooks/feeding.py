@@ -24,6 +24,7 @@ class FeedFn(Hook):
     Feeds that training depends on are used up only by training runs. Other runs see the last ones,
     unless the caller feeds its own. Such a run is refused if it has already been made on this
     batch, or if the caller feeds only a part of the batch. Scalars do not count as a batch.
+    Any other feeds are used up by each run, unless it only fetches values that do not need them.
     """
 
     def __init__(self, feed_fn: Callable[[], Mapping[Any, Any]]) -> None:
@@ -39,10 +40,12 @@ class FeedFn(Hook):
 
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
         graph, self._reader = run_context.session.graph, None
-        if self._is_used_up and self._uses_up(run_context):
+        uses_up, known = self._uses_up(run_context), self._feeds.keys()
+        if self._is_used_up and uses_up:
             self._feeds = requests.values_for(graph, self._next(run_context))
             self._is_used_up = False
-        if self._uses_up(run_context):
+            uses_up = self._feeds.keys() == known or self._uses_up(run_context)
+        if uses_up:
             return SessionRunArgs(feeds=self._feeds)
         own = dict.fromkeys(requests.find(graph, x) for x in run_context.args.feeds or ())
         self._check_reader(run_context, own)
@@ -61,8 +64,21 @@ class FeedFn(Hook):
         return {"feed_fn": self.feed_fn}
 
     def _uses_up(self, run_context: SessionRunContext) -> bool:
-        trained = run_context.session.graph._trained
-        return run_context._survey.trains or trained.isdisjoint(self._feeds)
+        if run_context._survey.trains or not self._feeds:
+            return True
+        if not run_context.session.graph._trained.isdisjoint(self._feeds):
+            return False
+        # A fetch that needs none of the feeds, such as a metric's value, leaves them for later.
+        return run_context.args.fetches is None or bool(self._survey(run_context)[1])
+
+    def _survey(self, run_context: SessionRunContext) -> tuple[Request, list[Tensor]]:
+        """The caller's run once it has these feeds, and those of them that it needs."""
+        session, args = run_context.session, run_context.args
+        request, _, _ = requests.prepare(session.graph, args.fetches, None, args.targets)
+        own: list[Any] = [requests.find(session.graph, x) for x in args.feeds or ()]
+        request = request._replace(feeds=tuple(dict.fromkeys([*own, *self._feeds])))
+        needed = session._engine.survey(request).fed
+        return request, [x for x in self._feeds if x in needed]
 
     def _next(self, run_context: SessionRunContext) -> Mapping[Any, Any]:
         try:
@@ -76,11 +92,8 @@ class FeedFn(Hook):
 
     def _check_reader(self, run_context: SessionRunContext, own: dict[Any, None]) -> None:
         """Checks a run that does not train. Calling `feed_fn` early could change training."""
-        session, args = run_context.session, run_context.args
-        request, _, _ = requests.prepare(session.graph, args.fetches, None, args.targets)
-        request = request._replace(feeds=tuple(dict.fromkeys([*own, *self._feeds])))
-        needed = session._engine.survey(request).fed
-        batch = [x for x in self._feeds if x.ndim and x in needed]
+        request, needed = self._survey(run_context)
+        batch = [x for x in needed if x.ndim]
         if not (unfed := ", ".join(repr(x.name) for x in batch if x not in own)):
             return
         if not own.keys().isdisjoint(batch):

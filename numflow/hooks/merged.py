@@ -37,6 +37,7 @@ class MergedRun:
         feeds: dict[Tensor, Array],
         metadata: RunMetadata | None,
     ) -> None:
+        request = context._survey.request or request
         self.request, self.feeds, self.metadata, self._context = request, feeds, metadata, context
         self.options: RunOptions | None = context.args.options
         if self.options is not None:  # Hooks get a copy.

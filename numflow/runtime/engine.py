@@ -55,6 +55,7 @@ class Survey(NamedTuple):
     advancing: frozenset[Node] = frozenset()  # The draws whose own counters it advances.
     fed: frozenset[Node] = frozenset()  # The feeds that it needs.
     mixed: tuple[MixedBatch, ...] = ()  # The batches that it reads only partly from feeds.
+    request: Request | None = None  # One object for all equal requests, for caches by identity.
 
 
 def _survey(request: Request) -> Survey:
@@ -70,6 +71,7 @@ def _survey(request: Request) -> Survey:
         frozenset(pruned.advancing),
         frozenset(pruned.fed.keys() & pruned.nodes),
         tuple(mixed_batches(pruned)),
+        request,
     )
 
 
@@ -156,7 +158,7 @@ class Engine:
         """Sets variables on the user's behalf."""
         self.store(values)
         for draw in self.graph._trained_draws if self._side_counters else ():
-            if draw.inputs[0] in values:  # As in a rewind or a restore.
+            if draw.inputs[0] in values or self.graph.global_step in values:  # Both make stamps.
                 offsets = {counters.offset_name(draw, by_hook) for by_hook in (False, True)}
                 for name in offsets & self._side_counters:
                     self.device.write(name, 0)
