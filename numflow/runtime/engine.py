@@ -105,6 +105,7 @@ class Engine:
         self._host_runs: dict[host.HostRun, int | None] = {}  # With the stops that each ignores.
         self._cuts: collections.OrderedDict[Request, list[Part]] = collections.OrderedDict()
         self.guards: list[Guard] = []
+        self.after_growth: Callable[[], None] = lambda: None  # Called once new state has values.
         self.cycle: tuple[int, ...] | None = None  # The length and position of an unfinished cycle.
         self.cycle_to_resume: tuple[int, ...] | None = None  # The same, from a checkpoint.
         self._seed = next(s for s in (seed, graph._seed, secrets.randbits(63)) if s is not None)
@@ -138,6 +139,7 @@ class Engine:
             for path, declared in self.graph._resources.items():
                 if declared._opens_with_session:
                     self.resource(path)
+            self.after_growth()
             self._revision = revision
 
     def resource(self, path: str) -> host.Resource:
