@@ -37,8 +37,12 @@ def moved(graph, train):
         (lambda w, x, mask: nf.sum(x * mask) / nf.maximum(nf.sum(mask), 1), 1 / 11),
         (lambda w, x, mask: w * nf.mean(x * mask) / nf.mean(mask), 2 / 11),
         (lambda w, x, mask: weighted_mean(x, mask > 0) + weighted_mean(x, mask > 0), 2 / 11),
+        (
+            lambda w, x, mask: nf.mean(nf.stack([weighted_mean(x, mask), nf.mean(x), w])),
+            (1 / 11 + 3.2 + 1) / 3,
+        ),
     ],
-    ids=["plain", "scaled and regularised", "by hand", "of means", "twice"],
+    ids=["plain", "scaled and regularised", "by hand", "of means", "twice", "stacked"],
 )
 def test_accumulate_weighs_a_batch_by_its_total_weight(graph, loss, gradient):
     train = Accumulate(SGD(1), 2).minimize(loss(*tokens()))
@@ -62,6 +66,18 @@ def test_a_mean_over_sequences_of_any_length_counts_its_elements(graph):
         for batch in np.ones((1, 1)), np.zeros((2, 5)):
             session.run([train, mean.update], {x: batch})
         assert session.run([-w, mean.value]) == pytest.approx([1 / 11] * 2)
+
+
+@pytest.mark.parametrize("of_rows", [True, False])
+def test_plain_means_over_other_axes_or_other_data_count_apart(graph, of_rows):
+    (x, y), w = (nf.placeholder("float32", [None, None]) for _ in "xy"), nf.Variable(0.0)
+    train = Accumulate(SGD(1), 2).minimize(
+        nf.mean(w * x) + nf.mean(w * (x[:, 0] if of_rows else y))
+    )
+    with nf.Session(graph) as session:
+        session.run(train, {x: np.ones((1, 1)), y: np.ones((2, 1))})
+        session.run(train, {x: np.zeros((2, 5)), y: np.zeros((4, 1))})
+        assert session.get(w) == pytest.approx(-(1 / 11 + 1 / 3))
 
 
 def two_terms(index=0, workers=1):

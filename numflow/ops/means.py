@@ -56,7 +56,8 @@ class _Means:
 
     Attributes:
         weights: For each group, its weight. A group of weighted means is named by their total
-            weight, and `None` names the group of all other reductions.
+            weight, and one of plain means by its first. `None` names the first group of plain
+            means, which all other reductions join.
     """
 
     def __init__(self, roots: list[Tensor]) -> None:
@@ -67,14 +68,21 @@ class _Means:
         leaves = [n for n in leaves if n in from_data] or [n for n in leaves if _is_mean(n)]
         self.weights: dict[Tensor | None, Tensor | None] = {}
         self._groups: dict[Tensor, Tensor | None] = {}
+        plain: list[Tensor] = []  # The first mean of each group of plain ones.
         for leaf in leaves:
+            group = weight = None
             if (total := _total_weight(leaf)) is not None:
                 known = (t for t in self.weights if t is not None and _are_equal(t, total))
-                total = next(known, total)
-            self._groups[leaf] = total
-            self.weights[total] = None if total is None else views.reshape(total, ())
+                group = next(known, total)
+                weight = views.reshape(group, ())
+            elif sizes := _count(leaf):
+                if (first := next((x for x in plain if _count_alike(x, leaf)), leaf)) is leaf:
+                    plain.append(leaf)
+                if first is not plain[0]:
+                    group, weight = first, functools.reduce(operator.mul, sizes)
+            self._groups[leaf], self.weights[group] = group, weight
         counts = [_count(leaf) for leaf in leaves if self._groups[leaf] is None]
-        if counts and counts[-1] and all(len(sizes) == len(counts[-1]) for sizes in counts):
+        if counts and all(counts):
             self.weights[None] = functools.reduce(operator.mul, counts[-1])
 
     def split(self) -> dict[Tensor | None, Tensor]:
@@ -88,9 +96,17 @@ class _Means:
                 a, b = (shares.get(x, {next(iter(groups)): x}) for x in node.inputs)
                 b = b if node.op is scalars.ADD else {group: -x for group, x in b.items()}
                 shares[node] = a | b | {group: a[group] + b[group] for group in a if group in b}
+            elif groups and node.op.kind is Kind.JOIN:
+                pieces = [(shares.get(x, {next(iter(groups)): x}), x) for x in node.inputs]
+                shares[node] = {
+                    group: _with_inputs(
+                        node, [p.get(group, sources.zeros_like(x)) for p, x in pieces]
+                    )
+                    for group in groups
+                }
             elif len(given) == 1 and _is_linear(node, node.inputs[0] in shares):
                 shares[node] = {
-                    group: _with_input(node, next(x for x in node.inputs if x in shares), part)
+                    group: _with_inputs(node, [part if x in shares else x for x in node.inputs])
                     for group, part in given[0].items()
                 }
             elif groups:
@@ -99,11 +115,11 @@ class _Means:
 
 
 def _is_linear(node: Tensor, in_first_input: bool) -> bool:
-    return node.op in (*_COPIES, *_SCALINGS) and (in_first_input or node.op is scalars.MULTIPLY)
+    ops = *_COPIES, *_SCALINGS, reductions.SUM
+    return node.op in ops and (in_first_input or node.op is scalars.MULTIPLY)
 
 
-def _with_input(node: Tensor, old: Tensor, new: Tensor) -> Tensor:
-    inputs = [new if x is old else x for x in node.inputs]
+def _with_inputs(node: Tensor, inputs: list[Tensor]) -> Tensor:
     return apply(node.op, inputs, node.dtype, controls=node.controls, **node.attrs)
 
 
@@ -120,15 +136,30 @@ def _scalar_operands(node: Node) -> tuple[Tensor, ...]:
     return xs if all(map(_is_scalar, stacked)) else ()
 
 
-def _from_data(roots: list[Tensor]) -> set[Node]:
-    """The ancestors that read a dataset or a fed array. A fed scalar is only a setting."""
-    found: set[Node] = {draw for draw, _ in roots[0].graph._readers.values()}
-    for node in ancestors(roots, operands):
+def _batches_in(roots: list[Tensor]) -> list[Node]:
+    """The ancestors that are a dataset's draw or a fed array. A fed scalar is only a setting."""
+    draws = {draw for draw, _ in roots[0].graph._readers.values()}
+
+    def is_fed(node: Node) -> bool:
         is_input = node.op is sources.PLACEHOLDER or node.op.kind is Kind.HOST
-        is_array = isinstance(node, Tensor) and not _is_scalar(node)
-        if (is_input and is_array) or not found.isdisjoint(operands(node)):
+        return is_input and isinstance(node, Tensor) and not _is_scalar(node)
+
+    return [node for node in ancestors(roots, operands) if node in draws or is_fed(node)]
+
+
+def _from_data(roots: list[Tensor]) -> set[Node]:
+    """The ancestors that read a batch."""
+    found = set(_batches_in(roots))
+    for node in ancestors(roots, operands):
+        if not found.isdisjoint(operands(node)):
             found.add(node)
     return found
+
+
+def _count_alike(a: Tensor, b: Tensor) -> bool:
+    """Whether two plain means are over as many run-time axes of the same data."""
+    shared = set(_batches_in([a])).intersection(_batches_in([b]))
+    return len(_count(a)) == len(_count(b)) and bool(shared)
 
 
 def _is_mean(x: Tensor) -> bool:
