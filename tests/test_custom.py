@@ -84,7 +84,7 @@ def test_a_variable_that_is_no_argument_is_an_error_and_not_a_zero(graph):
     x, dense = nf.Variable([[1.0]]), nf.nn.Dense(1)
     y = nf.custom_gradient(lambda x: (dense(x), lambda dy: dy))(x)
     assert nf.gradients(y, [x])[0] is not None
-    with pytest.raises(InvalidArgumentError, match=r"uses variable 'dense/.*make it an argument"):
+    with pytest.raises(InvalidArgumentError, match=r"uses variable 'dense/.*positional argument"):
         nf.gradients(y, [dense.weights])
 
 

@@ -50,3 +50,11 @@ def test_the_advice_for_a_mask_gives_what_numpy_does():
 
     elements, mean = compute(advised, array, mask)
     assert (elements.tolist(), mean) == (array[mask].tolist(), array[mask].mean())
+
+
+def test_the_advice_to_stop_the_gradient_works_on_either_side_of_an_op(graph):
+    op, x = nf.custom_op(lambda x: x), nf.constant(1.0)
+    with pytest.raises(InvalidArgumentError, match=r"nf\.stop_gradient"):
+        nf.gradients(op(x), [x])
+    for y in op(nf.stop_gradient(x)), nf.stop_gradient(op(x)):
+        assert nf.gradients(y, [x]) == [None]

@@ -9,7 +9,7 @@ from numflow.graph import context, forward
 from numflow.graph.node import Node, ancestors, explain, operands
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import loops, scan, slicing, sources, views
+from numflow.ops import elementwise, loops, scan, slicing, sources, views
 
 
 def gradients(
@@ -44,11 +44,12 @@ def gradients(
 
 
 def between(xs: Container[Node], nodes: Iterable[Node]) -> dict[Tensor, None]:
-    """The float tensors among `nodes` that depend on `xs`, in order."""
+    """The float tensors among `nodes` that depend on `xs`, but not through `stop_gradient`."""
     path: dict[Tensor, None] = {}
     for node in nodes:
         is_float = isinstance(node, Tensor) and node.dtype.kind == "f"
-        if is_float and (node in xs or any(x in path for x in operands(node))):
+        inputs = () if node.op is elementwise.STOP_GRADIENT else operands(node)
+        if is_float and (node in xs or any(x in path for x in inputs)):
             assert isinstance(node, Tensor)
             path[node] = None
     return path
