@@ -53,3 +53,10 @@ def test_the_gradient_of_a_long_scan_for_a_tensor_that_each_step_uses(graph, len
     with nf.Session(graph) as session:
         [found] = session.run(nf.gradients(nf.mean(ys), [w]), {xs: np.ones(MILLION)})
     assert (found.dtype, found) == ("float32", pytest.approx(1, rel=1e-6))
+
+
+def test_many_repeats_of_a_row_in_one_sparse_gradient():
+    accumulator, ids = nf.SparseAccumulator("float32", [5, 1]), np.full(MILLION, 3)
+    ids[7] = 1
+    accumulator.apply_grad(ids, np.full((MILLION, 1), 1e-6, "float32"))
+    np.testing.assert_allclose(accumulator.take_grad(1).values, [[1e-6], [1]], rtol=1e-5)
