@@ -32,7 +32,7 @@ def test_both_ways_agree_to_the_second_order_and_for_the_weights(graph, rng, nam
         second = nf.gradients(first, [x], mode=mode)[0]
         return first, second, *nf.gradients(second * first, [w])
 
-    if name not in ("column", "joined", "views", "vector", "guarded"):
+    if name not in ("column", "joined", "views", "vector", "guarded", "stopped"):
         with pytest.raises(InvalidArgumentError, match="in forward mode"):
             derivatives("forward")
         return

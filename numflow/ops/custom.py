@@ -17,14 +17,14 @@ from numflow._arguments import optional_name
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import apply, blaming
-from numflow.graph.dtypes import BOOL, DType
+from numflow.graph.dtypes import BOOL, INT64, DType
 from numflow.graph.graph import Names
 from numflow.graph.node import Node, explain
 from numflow.graph.op import Kind, Op
 from numflow.graph.origin import Origin, caller
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, scalars, sources
+from numflow.ops import elementwise, narrowing, scalars, sources
 from numflow.ops.closures import outside_values
 from numflow.ops.custom_gradient import checked_gradients
 
@@ -43,7 +43,7 @@ class Variant(NamedTuple):
     """
 
     name: str
-    given: FunctionType
+    given: Any
     inputs: tuple[DType, ...]
     result: DType
     ranks: tuple[int, ...] | None
@@ -157,12 +157,15 @@ class CustomOp:
             Op(name + role, Kind.MAP, shapes.broadcast, rows=scalars.broadcast_rows)
             for role in (" value", RETURNS)
         )
-        VARIANTS[value.name] = VARIANTS[returns.name] = variant
+        # Numba computes integers in 64 bits, so a narrower result is checked as it is cast back.
+        wide = variant._replace(result=INT64) if variant.result.kind in "iu" else variant
+        VARIANTS[value.name] = VARIANTS[returns.name] = wide
 
         def expand(*xs: Tensor) -> Tensor:
-            y = apply(value, xs, variant.result)
+            y = apply(value, xs, wide.result)
             ok = elementwise.require(apply(returns, [y, *xs], BOOL), _RAISED)
-            return elementwise.where(ok, y, y)  # So that whatever needs `y` runs the check.
+            y = elementwise.where(ok, y, y)  # So that whatever needs `y` runs the check.
+            return narrowing.narrowed(y, variant.result)
 
         return (Op(name, Kind.COMPOSITE, shapes.broadcast, grad=self._grad, expand=expand),)
 
