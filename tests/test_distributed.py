@@ -418,6 +418,8 @@ def test_ctrl_c_saves_a_whole_step(tmp_path, monkeypatch, unbroken, place, name,
 
     hooks = [CheckpointSaver(tmp_path, StepHookTrigger(6)), StopAtStep(20)]
     monkeypatch.setattr(place, name, interrupted)
+    # As when the rounds outlast the half second for which a session postpones Ctrl-C.
+    monkeypatch.setattr("numflow.hooks.interrupts.Deferral._postpones", lambda self: False)
     with pytest.raises(KeyboardInterrupt):
         train(shuffled, 3, hooks=hooks)
     assert [file.name for file in tmp_path.iterdir()] == [f"checkpoint-{saved:08}.safetensors"]
