@@ -17,7 +17,7 @@ def train(folder, last_step):
     job = classifier(widths=(8, 96, 96, 3))
     saver = nf.hooks.CheckpointSaver(folder, nf.hooks.StepHookTrigger(SAVE_EVERY), keep=2)
     with nf.MonitoredSession(job.graph, [saver, nf.hooks.StopAtStep(last_step)], threads=1) as s:
-        s.loop(job.train, 1)
+        s.loop(job.train, SAVE_EVERY)  # So that no kill comes before the first checkpoint.
         print("training", flush=True)
         s.loop(job.train)
 

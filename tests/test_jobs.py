@@ -260,3 +260,55 @@ def test_a_released_checkpoint_tells_weights_from_optimizers_state(graph):
             session.restore(golden)
         nf.Variable(0.0, "w")
         assert {x.split("/")[0] for x in session.restore(golden).unused} == {"sgd", "accumulate"}
+
+
+def test_an_optimizer_may_be_added_or_given_more_layers_but_not_swapped(tmp_path):
+    def job(*rules, layers=slice(None)):
+        with nf.Graph(seed=0) as graph:
+            weights = [nf.Variable(ROWS, name) for name in "ab"]
+            loss = nf.sum(nf.square(weights[0] + weights[1]))
+            train = [rule(0.5).minimize(loss, weights[layers]) for rule in rules][-1]
+        return SimpleNamespace(graph=graph, train=train)
+
+    adam, sgd = nf.optimizers.Adam, nf.optimizers.SGD
+    fit(tmp_path, job(adam, layers=slice(1)), 3)
+    with pytest.raises(NotFoundError, match=r"(?s)no value for 'sgd/.*variables=model.variables"):
+        opened(tmp_path, job(sgd))
+    assert fit(tmp_path, job(adam), 4)[0] == 1
+    with opened(tmp_path, job(adam)) as session:
+        assert session.get("b")[1:] == pytest.approx(ROWS[1:] - 0.5, abs=1e-4)  # Adam's first step.
+    assert fit(tmp_path, job(adam, sgd), 5)[0] == 1
+
+
+@pytest.mark.parametrize("is_data_late", [False, True])
+def test_training_that_is_built_after_the_session_opens_resumes_too(tmp_path, is_data_late):
+    def trained(folder, last_step, rows=ROWS):
+        data = nf.data.Dataset(rows).shuffle().repeat().batch(2)
+        with nf.Graph(seed=0) as graph:
+            w = nf.Variable(0.0, "w")
+            is_data_late or data.next()
+        job = SimpleNamespace(graph=graph)
+        with graph, opened(tmp_path / folder, job, StopAtStep(last_step)) as session:
+            session.loop(nf.optimizers.Adam(0.5).minimize(nf.sum(nf.square(w - data.next()))))
+            return session.get(w)
+
+    trained("a", 3)
+    before = contents(tmp_path / "a")
+    with pytest.raises(FailedPreconditionError, match="other data"):
+        trained("a", 8, -ROWS)
+    assert contents(tmp_path / "a") == before
+    assert trained("a", 8) == trained("b", 8)
+
+
+def test_rows_that_a_dataset_of_row_numbers_picks_are_data(tmp_path):
+    def job(rows, weights):
+        with nf.Graph(seed=0) as graph:
+            picked = nf.data.Dataset(np.arange(20)).repeat().batch(2).next()
+            x = nf.take(nf.constant(rows), picked) * nf.take(nf.constant(weights), picked % 2)
+            train = nf.optimizers.SGD(0.1).minimize(nf.sum(nf.square(nf.Variable(0.0) - x)))
+        return SimpleNamespace(graph=graph, train=train)
+
+    fit(tmp_path, job(ROWS, [1.0, 2.0]), 2)
+    assert fit(tmp_path, job(ROWS.copy(), [1.0, 3.0]), 3)[0] == 1
+    with pytest.raises(FailedPreconditionError, match="other data"):
+        opened(tmp_path, job(-ROWS, [1.0, 3.0]))

@@ -7,6 +7,7 @@ import difflib
 import json
 import math
 import os
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -159,12 +160,12 @@ def restore(
 ) -> Restored:
     """Everything is checked before anything is changed.
 
-    With `same_job`, as for a saver, a checkpoint of another model, data or seed is refused.
+    With `same_job`, as for a saver, a checkpoint of another model, data or seed is refused, an
+    added optimizer starts afresh, and what is built before the next step is restored too.
     """
     graph, (arrays, notes, version) = engine.graph, contents
-    if notes is not None and version is not None:
-        arrays = dict(arrays)
-        checkpoint_migration.upgrade(Stored(arrays, notes, path, graph), version)
+    if notes is not None:
+        arrays, notes = _upgraded(graph, path, contents)
     optional: set[Variable] = set()
     if variables is not None:
         wanted = [requests.find_variable(graph, item) for item in _nest.leaves(variables)]
@@ -172,7 +173,7 @@ def restore(
         wanted = weights(graph)
     else:
         arrays, notes, slots = resuming.adapt(engine, path, arrays, notes, same_job)
-        wanted = [v for v in graph._state if not isinstance(v, Slot) or v.name in slots]
+        wanted = _resumed_state(graph, slots)
         # The totals of a metric, or the variables of a hook, that has been added since.
         optional = graph._bookkeeping.difference(ancestors(training_data.updates(graph)))
     sources = _sources(arrays, rename)
@@ -181,8 +182,12 @@ def restore(
     missing = [variable for variable in wanted if variable.name not in sources]
     taken = {sources[variable.name] for variable in wanted if variable.name in sources}
     unused = [x for x in arrays if x not in taken and not (notes and x.startswith(_OWN))]
-    way_on = resuming.way_on(path, is_other_model=True) if same_job else ""
-    if strict and (needed := [variable.name for variable in missing if variable not in optional]):
+    if same_job and not unused:  # So no optimizer has been replaced, or has had its name shifted.
+        optional = graph._bookkeeping
+    lacking = {*missing} - optional
+    is_other_model = not lacking or not lacking <= graph._bookkeeping
+    way_on = resuming.way_on(path, is_other_model=is_other_model) if same_job else ""
+    if strict and (needed := [variable.name for variable in missing if variable in lacking]):
         near = difflib.get_close_matches(needed[0], unused, 1, cutoff=0)
         hint = f" Of its {len(unused)} unused names, the nearest is {near[0]!r}." if near else ""
         raise NotFoundError(f"{path} has no value for {listing(needed)}.{hint}{way_on}")
@@ -191,7 +196,8 @@ def restore(
         if extra := [x for x in unused if x in left and not x.startswith(_OWN)]:
             raise FailedPreconditionError(
                 f"{path} is of another model: the graph has no place for {listing(extra)}. Layers "
-                f"are matched by name, so the others may not be the ones meant.{way_on or _PARTLY}"
+                "are matched by name, so the others may not be the ones meant. If the program "
+                f"builds these later, build them before the restore.{way_on or _PARTLY}"
             )
     values: dict[Tensor, Array] = {
         variable: _fitted(variable, arrays[source], f"{source!r} in {path}", way_on)
@@ -205,13 +211,62 @@ def restore(
         _resume(engine, values, _from_json(notes["parts"], arrays))
         engine.cycle = engine.cycle_to_resume = notes["cycle"] and tuple(notes["cycle"])
     job.identity_of(engine).jumps += 1
+    if same_job:
+        engine.after_growth = _LateRestore(engine, path, values)
     return Restored([variable.name for variable in missing], unused)
+
+
+class _LateRestore:
+    """Restores the optimizers and datasets that a program builds after its session has resumed.
+
+    It acts only until the step changes: what is built after that is new to the job.
+    """
+
+    def __init__(self, engine: Engine, path: Path, restored: Iterable[Tensor]) -> None:
+        # A weak reference, so that a session which is never closed is still freed at once.
+        self._engine, self._path, self._restored = weakref.proxy(engine), path, set(restored)
+        self._moment, self._size = self._now(), self._graph_size()
+
+    def _now(self) -> tuple[int, int]:
+        return self._engine.step, job.identity_of(self._engine).jumps
+
+    def _graph_size(self) -> tuple[int, int]:
+        return len(self._engine.graph._state), len(self._engine.graph._trained_draws)
+
+    def __call__(self) -> None:
+        engine, path = self._engine, self._path
+        if self._now() != self._moment or self._graph_size() == self._size:
+            return
+        arrays, notes = _upgraded(engine.graph, path, checkpoint_file.read(path))
+        arrays, _, slots = resuming.adapt(engine, path, arrays, notes, same_job=True)
+        arrays, _ = packed.pack(engine, arrays, _sources(arrays, None))
+        values: dict[Tensor, Array] = {
+            variable: _fitted(variable, arrays[variable.name], f"its value in {path}", "")
+            for variable in _resumed_state(engine.graph, slots)
+            if variable.name in arrays and variable not in self._restored
+        }
+        engine.write(values)
+        self._restored.update(values)
+        self._size = self._graph_size()
+
+
+def _upgraded(
+    graph: Graph, path: Path, contents: Contents
+) -> tuple[dict[str, Array], dict[str, Any]]:
+    """A checkpoint's arrays and notes in the current format version."""
+    arrays, notes = dict(contents.arrays), contents.notes or {}
+    checkpoint_migration.upgrade(Stored(arrays, notes, path, graph), contents.version or 1)
+    return arrays, notes
+
+
+def _resumed_state(graph: Graph, slots: set[str]) -> list[Variable]:
+    return [x for x in graph._state if not isinstance(x, Slot) or x.name in slots]
 
 
 def require_same_job(engine: Engine, path: Path, contents: Contents) -> None:
     """Refuses the checkpoint of a second saver's folder if another model, data or seed made it."""
-    arrays, notes, graph = dict(contents.arrays), contents.notes or {}, engine.graph
-    checkpoint_migration.upgrade(Stored(arrays, notes, path, graph), contents.version or 1)
+    graph = engine.graph
+    arrays, notes = _upgraded(graph, path, contents)
     resuming.adapt(engine, path, arrays, notes, same_job=True)
     stored = {name: arrays[name].shape for name in notes["weights"]}
     if stored != {variable.name: variable.shape for variable in weights(graph)}:

@@ -84,7 +84,7 @@ def updates(graph: Graph) -> list[Node]:
 
 
 def describe(graph: Graph, checksums: Checksums) -> list[Source]:
-    """Every dataset of `graph`, and the constants that it trains on if it has no other data."""
+    """Every dataset of `graph`, and the constants that hold its training data."""
     used, found = ancestors(updates(graph)), []
     draws = {node for node in used if node.op is state.DRAW}
     for dataset, (draw, _) in graph._readers.items():
@@ -98,9 +98,14 @@ def describe(graph: Graph, checksums: Checksums) -> list[Source]:
         digests = _digests(dataset._arrays, checksums)
         found.append(Source(path, trains, *digests, shard, order, batch, dataset.steps_per_epoch))
     is_fed = any(x.op is sources.PLACEHOLDER and isinstance(x, Tensor) and x.shape for x in used)
-    if not is_fed and not any(source.trains for source in found):
-        found += (Source(None, True, *_digests(x, checksums)) for x in _constants(graph, used))
-    return found
+    constants = _constants(graph, used)
+    if is_fed or any(source.trains for source in found):
+        # Then a constant is data only if a dataset may hold the numbers of its rows.
+        sets = (d for d, (draw, _) in graph._readers.items() if draw in draws and not d._is_stream)
+        own = [x for dataset in sets for x in _nest.leaves(dataset._arrays)]
+        lengths, ids = {len(x) for x in own if x.dtype.kind in "iu"}, {id(x) for x in own}
+        constants = (x for x in constants if len(x) in lengths and id(x) not in ids)
+    return found + [Source(None, True, *_digests(x, checksums)) for x in constants]
 
 
 def _constants(graph: Graph, used: list[Node]) -> Iterator[Array]:
