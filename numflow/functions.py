@@ -7,14 +7,16 @@ import os
 import secrets
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from numflow import _fingerprint, _nest
+from numflow import _nest
 from numflow._arguments import integer
 from numflow._memory import Blame
+from numflow._snapshot import Snapshot
 from numflow.backends import devices
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
 
 MAX_TRACES = 256
+_STATES = 4  # The traces kept for the same arguments, so that a switch can go back and forth.
 
 
 class _TraceGraph(Graph):
@@ -89,9 +92,7 @@ class Function:
         functools.update_wrapper(self, f, updated=())
         self._f, self._home, self._name = f, home, getattr(f, "__name__", type(f).__name__)
         self._recipe: Any = Function, (f, home)
-        self._traces: dict[Hashable, _Trace] = {}
-        self._surroundings: Hashable = None  # What `f` could read when the traces were made.
-        self._attribute_names: set[str] = set()
+        self._traces: dict[Hashable, list[tuple[Snapshot, _Trace]]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(args, kwargs, None, None)
@@ -160,38 +161,45 @@ class Function:
 
     def _arrays(self, leaves: list[Any]) -> dict[int, Any]:
         """The arguments that become tensors, by their positions among `leaves`, in order."""
-        found = {i: dtypes.to_array(x, self._blame) for i, x in enumerate(leaves) if _is_array(x)}
-        real = _real_for(found.values())
+        found = {}
         for i, x in enumerate(leaves):
-            if type(x) is float:
-                found[i] = dtypes.convert(x, real, self._blame)
+            if type(x) is np.ndarray and x.dtype in dtypes.DTYPES:  # The usual case, made quick.
+                found[i] = x
+            elif _is_array(x):
+                found[i] = dtypes.to_array(x, self._blame)
+        if floats := [i for i, x in enumerate(leaves) if type(x) is float]:
+            real = _real_for(found.values())
+            found |= {i: dtypes.convert(leaves[i], real, self._blame) for i in floats}
         return dict(sorted(found.items()))
 
     def _trace_for(
         self, arguments: Any, leaves: list[Any], arrays: Mapping[int, Any]
     ) -> _Trace | Graph:
         """The trace for these arguments, or the user's graph if `f` uses its tensors or layers."""
-
-        def key() -> Hashable:
-            kinds = (
-                (arrays[i].dtype, arrays[i].shape) if i in arrays else _static(x, self._blame)
-                for i, x in enumerate(leaves)
-            )
-            return _structure(arguments), *kinds
-
-        def surroundings() -> Hashable:
-            return _fingerprint.of_surroundings(self._f, self._attribute_names)
-
+        kinds = [
+            (arrays[i].dtype, arrays[i].shape) if i in arrays else _static(x, self._blame)
+            for i, x in enumerate(leaves)
+        ]
+        key = _structure(arguments), *kinds
         with self._home.lock:
-            if self._surroundings != surroundings():
-                self._traces = {}
-            if trace := self._traces.get(key()):
-                return trace
+            for snapshot, trace in self._traces.get(key, ()):
+                if snapshot.is_current():
+                    return trace
+            objects = [x for i, x in enumerate(leaves) if i not in arrays]
+            before = Snapshot(self._f, objects, ())
             found = self._trace_or_move(arguments, leaves, arrays)
-            if isinstance(found, _Trace):
-                # Both are taken again: what tracing itself changes, as in building a layer, does
-                # not make the trace stale.
-                self._surroundings, self._traces[key()] = surroundings(), found
+            if isinstance(found, Graph):
+                return found
+            # A counter or log that tracing updates would make each trace outdate the others.
+            snapshot = Snapshot(self._f, objects, before.updated_places())
+            self._traces[key] = [(snapshot, found), *self._traces.get(key, ())][:_STATES]
+            if slow_part := snapshot.slow_part():
+                warnings.warn(
+                    f"Each call of the function {self._name} is slowed by looking for changes in "
+                    f"{slow_part}. Pass such data as an array argument; or, if it never changes, "
+                    "make it a tuple or set the array's flags.writeable = False.",
+                    stacklevel=4,
+                )
             return found
 
     def _trace_or_move(
@@ -273,14 +281,14 @@ def _real_for(arrays: Iterable[Any]) -> dtypes.DType:
     return dtypes.FLOAT64 if floats == {dtypes.FLOAT64} else dtypes.FLOAT32
 
 
-def _static(value: Any, blame: Blame) -> tuple[type, Any, Hashable]:
+def _static(value: Any, blame: Blame) -> tuple[type, Any]:
     """The part of a trace's key for an argument that is passed as it is."""
     try:
         hash(value)
     except TypeError:
         complaint = f"is a {type(value).__name__}, which is neither an array nor hashable"
         raise InvalidArgumentError(blame(complaint)) from None
-    return type(value), value, _fingerprint.of_argument(value)
+    return type(value), value
 
 
 def _structure(nest: Any) -> Hashable:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import multiprocessing
 import pickle
@@ -254,13 +255,46 @@ def test_slots_globals_and_large_arrays_that_have_changed_are_traced_again(monke
     f, slotted = nf.function(lambda x, s: x * s.scale), Slotted()
     for slotted.scale in 2, 3:
         assert f(1.0, slotted) == slotted.scale
-    large = np.ones(10**5, "float32")
-    g = nf.function(lambda x: x * float(X[0] + large[0]))
-    assert g(1.0) == 2
-    monkeypatch.setitem(globals(), "X", X + 1)
-    assert g(1.0) == 3
-    large *= 2
-    assert g(1.0) == 4
+    large = np.ones(10**6, "float32")
+    g = nf.function(lambda x: x * float(X[0] + large[12345]))
+    with pytest.warns(UserWarning, match="writeable array of shape"):
+        assert g(1.0) == 2
+        monkeypatch.setitem(globals(), "X", X + 1)
+        assert g(1.0) == 3
+        large[12345] = 2
+        assert g(1.0) == 4
+    large[12345], large.flags.writeable = 3, False
+    assert g(1.0) == 5
+
+
+def test_functions_that_update_one_log_and_counter_do_not_outdate_each_other():
+    log, state, settings = [], {"calls": 0, "scale": 2.0}, Settings()
+
+    def body(x, settings):
+        log.append(x)
+        state["calls"] += 1
+        settings.calls += 1
+        return x * state["scale"]
+
+    f, g = nf.function(body), nf.function(body)
+    for _ in range(3):
+        log.append([f(1.0, settings), g(1.0, settings), f(X, settings)])
+    assert state["calls"] == 3
+    state["scale"] = 3.0
+    assert f(1.0, settings) == 3
+
+
+def test_equal_values_and_a_switch_that_goes_back_reuse_their_traces():
+    @dataclasses.dataclass(frozen=True)
+    class Shift:
+        by: float
+
+    settings, traces = Settings(), []
+    f = nf.function(lambda x, shift: traces.append(1) or x * settings.scale + shift.by)
+    for step in range(6):
+        settings.scale = step % 2 + 0.5
+        assert f(1.0, Shift(2.0)) == step % 2 + 2.5
+    assert len(traces) == 2
 
 
 def test_what_a_function_does_not_read_or_changes_itself_causes_no_trace():
