@@ -198,8 +198,13 @@ def test_what_one_worker_restores_or_sets_holds_for_all(tmp_path):
     assert_identical(second, first)
 
 
-def test_after_one_worker_restores_all_go_on_from_their_next_rows(tmp_path):
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_after_one_worker_restores_all_go_on_from_their_next_rows(tmp_path, is_stream):
     rows = nf.data.Dataset((FEATURES, LABELS)).repeat().batch(16)
+    if is_stream:  # Five batches, so that the workers' epochs differ in length.
+        batches = [(FEATURES[i : i + 8], LABELS[i : i + 8]) for i in range(0, 40, 8)]
+        spec = tuple((x.dtype, [None, *x.shape[1:]]) for x in (FEATURES, LABELS))
+        rows = nf.data.Dataset.from_iterable(lambda: batches, spec).repeat()
     jobs = [build(SyncReplicas(SGD(0.1), 2, 2), rows.shard(i, 2)) for i in range(2)]
 
     def train(last_step, folder):
@@ -209,8 +214,8 @@ def test_after_one_worker_restores_all_go_on_from_their_next_rows(tmp_path):
             assert all(loop.result() for loop in loops)
             return sessions[0].get(jobs[0].model.variables)
 
-    train(3, "broken")
-    assert_identical(train(6, "broken"), train(6, "unbroken"))
+    train(8, "broken")
+    assert_identical(train(11, "broken"), train(11, "unbroken"))
 
 
 def test_workers_of_one_graph_draw_differently_and_jobs_that_differ_are_refused():

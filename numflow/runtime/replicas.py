@@ -351,9 +351,9 @@ class Worker(Tally):
         self._position = group.position
 
     def _position_slots(self) -> list[Tensor]:
-        """The state of training's random ops and datasets, apart from streams."""
+        """The state of training's random ops and datasets."""
         graph = self._engine.graph
-        paths = {draw.attrs["path"] for draw in graph._trained_draws} - graph._resources.keys()
+        paths = {draw.attrs["path"] for draw in graph._trained_draws}
         names = (training_data.slot_name(x, role) for x in paths for role in training_data.ROLES)
         return [graph[name] for name in names if name in graph]
 
