@@ -15,6 +15,7 @@ from numflow.graph import context, dtypes
 from numflow.graph.build import blaming
 from numflow.graph.graph import Graph
 from numflow.graph.tensor import Tensor
+from numflow.ops.elementwise import cast
 from numflow.ops.running import RunningAverage
 from numflow.ops.state import Slot, Variable
 
@@ -144,6 +145,9 @@ class Layer:
             layer._frozen = {*(layer._frozen or ()), *layer.trainable_variables}
         for variable in self.variables:
             variable.trainable = False
+
+    def _cast(self, x: Any) -> Tensor:
+        return cast(x, self.dtype)
 
     def _layers(self) -> list[Layer]:
         return [part for part in self._parts() if isinstance(part, Layer)]
