@@ -47,5 +47,5 @@ def _has_rows(x: Tensor, columns: list[Tensor], unfed: dict[Tensor, int]) -> boo
     if x in sources or None in x.shape:
         return bool(sources)
     # Where the batch has a fixed shape, a slice of it has one too.
-    is_slice = any(None not in column.shape and x.ndim >= column.ndim for column in sources)
+    is_slice = any(c in sources and None not in c.shape and x.ndim >= c.ndim for c in columns)
     return x.ndim > 0 and (is_slice or not sources.issubset(unfed))
