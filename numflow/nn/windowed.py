@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numflow as nf
 from numflow._arguments import integer
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
@@ -60,7 +59,7 @@ class Windowed(Layer):
         return tuple((integer("padding", a), integer("padding", b)) for a, b in pairs)
 
     def _input(self, x: Any) -> Tensor:
-        tensor = nf.cast(x, self.dtype)
+        tensor = self._cast(x)
         if tensor.ndim != self._rank + 2:
             raise self._refusal(f"needs an input of {_AXES[self._rank]}, not {type_of(tensor)}")
         return tensor
