@@ -241,6 +241,26 @@ def test_another_run_or_other_files_are_refused(trained, tmp_path, capsys):
     assert "upgrade" in refusal(capsys, *command(tmp_path))
 
 
+def test_a_run_goes_on_at_another_rate_if_it_has_epochs_left(tmp_path, capsys):
+    def weights(out, *flags):
+        text = succeed(capsys, *command(tmp_path, "--patience", "0", *flags, out=out)).out
+        return text, (tmp_path / out / "model").read_bytes()
+
+    weights("run", "--epochs", "2")
+    before = contents_of(shutil.copytree(tmp_path / "run", tmp_path / "same"))
+    slower = "--learning-rate", "0.005"
+    finished = command(tmp_path, "--patience", "0", "--epochs", "2", *slower, out="same")
+    assert "more --epochs" in refusal(capsys, *finished)
+    assert contents_of(tmp_path / "same") == before
+    faster = "--patience", "0", "--epochs", "4", "--learning-rate", "300"
+    assert "lower --learning-rate than 300." in refusal(capsys, *command(tmp_path, *faster))
+    text, model = weights("run", "--epochs", "4", *slower)
+    assert "from 0.02 to 0.005" in text
+    assert "Resuming at epoch 2" in text
+    assert model != weights("same", "--epochs", "4")[1]
+    assert "already finished" in weights("run", "--epochs", "4", *slower)[0]
+
+
 def test_after_a_run_diverges_the_advice_can_be_followed(tmp_path, capsys):
     for rate in "1e30", "300":
         line = refusal(capsys, *command(tmp_path, "--learning-rate", rate))

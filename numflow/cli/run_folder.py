@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +53,15 @@ def _has_begun(folder: Path, run: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def claim(folder: Path, options: dict[str, Any], target: str, data: str) -> Iterator[None]:
-    """Becomes the one writer of a folder that is free, or that holds this very run."""
+def claim(
+    folder: Path, options: dict[str, Any], target: str, data: str, free: Collection[str] = ()
+) -> Iterator[dict[str, Any]]:
+    """Becomes the one writer of a folder that is free, or that holds this very run.
+
+    The options named in `free` may differ from the run's. It yields the run's values of those
+    that do, and records the new ones once the block has succeeded. If training diverges with
+    them, the run gets back the checkpoints that it had.
+    """
     with contextlib.ExitStack() as stack:
         with explaining(f"use {folder} as --out"):
             folder.mkdir(parents=True, exist_ok=True)
@@ -60,7 +69,11 @@ def claim(folder: Path, options: dict[str, Any], target: str, data: str) -> Iter
             stack.enter_context(_files.locking(folder, busy))
             options = {"target": target} | options
             run = {"numflow_run": version_for(folder), "options": options, "data": data}
-            if (old := stored_run(folder)) and (difference := _difference(old, run)):
+            old, earlier = stored_run(folder), {}
+            if old and _has_begun(folder, old):
+                earlier = {k: v for k, v in old["options"].items() if k in free and v != options[k]}
+            run["options"] = options | earlier
+            if old and (difference := _difference(old, run)):
                 if _has_begun(folder, old):
                     raise FailedPreconditionError(
                         f"{folder} holds a different run, {difference}; give --out another folder, "
@@ -68,11 +81,31 @@ def claim(folder: Path, options: dict[str, Any], target: str, data: str) -> Iter
                     )
                 _set_aside(folder / CHECKPOINTS)
             _write(folder, run)
+            if earlier:
+                stack.enter_context(_undoing_divergence(folder / CHECKPOINTS))
         try:
-            yield
+            yield earlier
         except NonFiniteError:  # So that the next attempt, with other options, is let in.
             with contextlib.suppress(OSError):
-                _write(folder, run | {"diverged": True})
+                _write(folder, run if earlier else run | {"diverged": True})
+            raise
+        if earlier:
+            with explaining(f"write {folder / RUN}"):
+                _write(folder, run | {"options": options})
+
+
+@contextlib.contextmanager
+def _undoing_divergence(checkpoints: Path) -> Iterator[None]:
+    """Weights grow too large to train from well before they overflow, and would be saved so."""
+    checkpoints.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f"{CHECKPOINTS}.", dir=checkpoints.parent) as spare:
+        copy = shutil.copytree(checkpoints, Path(spare) / CHECKPOINTS)
+        try:
+            yield
+        except NonFiniteError:
+            with explaining(f"put back {checkpoints}"):
+                _set_aside(checkpoints)
+                copy.replace(checkpoints)
             raise
 
 

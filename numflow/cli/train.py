@@ -30,12 +30,13 @@ _DIVERGED = 100  # Times the baseline's loss.
 
 
 class Result(NamedTuple):
-    """`kept` is the point of the curves that `weights` belong to."""
+    """`kept` is the point of the curves that `weights` belong to. `steps` were trained just now."""
 
     weights: dict[str, Array]
     points: list[dict[str, float]]
     kept: dict[str, float]
     steps_per_epoch: int
+    steps: int
 
 
 def train(options: Namespace) -> None:
@@ -51,12 +52,15 @@ def train(options: Namespace) -> None:
     examples = _read(options, version)
     recipe, baseline = _recipe(options, examples), _baseline(examples)
     _require_memory(options, recipe, examples)
+    old_rate = None  # Of the run that is continued, if another is given now.
     with contextlib.ExitStack() as stack:
         if options.out:
             identity = dataclasses.asdict(recipe) | {"early_stopping": options.patience > 0}
             identity["number_of_workers"] = options.workers or 1  # It sets an epoch's steps.
             target, data = examples.preprocessing.target.name, examples.fingerprint()
-            stack.enter_context(run_folder.claim(options.out, identity, target, data))
+            free = [] if options.learning_rate is None else ["learning_rate"]
+            claim = run_folder.claim(options.out, identity, target, data, free)
+            old_rate = stack.enter_context(claim).get("learning_rate")
         if not hooks:  # Ours would log, in their terms, what is printed here in the user's.
             logger = logging.getLogger("numflow")
             stack.callback(logger.setLevel, logger.level)
@@ -67,15 +71,23 @@ def train(options: Namespace) -> None:
                 "rows of totals and identifiers. Another --out starts a run by today's."
             )
         print(*examples.notes, *_plan(recipe, examples), sep="\n", flush=True)
+        if old_rate is not None:
+            print(f"The learning rate changes from {old_rate} to {recipe.learning_rate}.")
         try:
             result = _fit(options, recipe, examples, hooks, baseline["val_loss"])
         except nf.errors.NonFiniteError as error:
             has_model = options.out and (options.out / run_folder.MODEL).exists()
-            where = ", with a new --out" if has_model else ""
+            where = ", with a new --out" if has_model and old_rate is None else ""
             raise nf.errors.NonFiniteError(
                 f"{str(error).splitlines()[0].rstrip('.')}: training has diverged; try a lower "
                 f"--learning-rate than {recipe.learning_rate:g}{where}."
             ) from None
+        if old_rate is not None and not result.steps:
+            raise nf.errors.FailedPreconditionError(
+                f"{options.out} holds a finished run whose learning rate is {old_rate}; to go on "
+                f"at {recipe.learning_rate}, give more --epochs (or --patience, if it stopped "
+                "early), and to start afresh, give --out another folder."
+            )
         print(*_verdict(examples, result.kept, baseline), sep="\n", flush=True)
         if options.out:
             model, curves = options.out / run_folder.MODEL, options.out / run_folder.CURVES
@@ -229,7 +241,7 @@ def _fit(
         print("This run was already finished; more --epochs would continue it.")
     elif keepers and kept["step"] >= steps:
         print("It was still improving; more --epochs would continue it.")
-    return Result(weights, curves.points, kept, per_epoch)
+    return Result(weights, curves.points, kept, per_epoch, done)
 
 
 def _verdict(examples: Examples, kept: dict[str, float], baseline: dict[str, float]) -> list[str]:
