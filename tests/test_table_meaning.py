@@ -51,6 +51,13 @@ SUMMED = {
         *(HEAD, *BODY[:25], total(BODY[:25], "East total")),
         *(*BODY[25:], total(BODY[25:], "West total"), total(BODY, "Grand total")),
     ],
+    "with subtotals that have no label": [
+        *(HEAD, *BODY[:25], total(BODY[:25]), *BODY[25:], total(BODY[25:]), total(BODY))
+    ],
+    "with the subtotal of one row": [
+        *(HEAD, BODY[0], total(BODY[:1], "East total"), *BODY[1:], total(BODY[1:], "West total"))
+    ],
+    "with a total that includes the first": [*SALES, total(BODY), total([*BODY, total(BODY)])],
 }
 
 
@@ -65,6 +72,13 @@ def test_a_large_last_row_and_a_sum_by_chance_are_kept(load):
     assert "Read 61 rows" in said(load([*SALES, ["Oslo", 9000, 1.5, 22000.5]], target="amount"))
     signs = [["town", "kind"], *([f"t{i % 5}", (-1) ** i] for i in range(41)), ["t1", 1]]
     assert "Read 42 rows" in said(load(signs))
+
+
+@pytest.mark.parametrize("cells", [(-1, 0, 1), (0, 1), (1, 2, 3), (0, 0, 0, 5)])
+def test_small_numbers_are_not_taken_for_subtotals(load, rng, cells):
+    for rows in 20, 30, 50, 200:
+        table = [["x", "kind"], *([x, "ab"[i % 2]] for i, x in enumerate(rng.choice(cells, rows)))]
+        assert "Left out" not in said(load(table))
 
 
 def labelled(labels):
@@ -174,6 +188,46 @@ def test_other_categories_are_split_by_row(load, rng):
         examples = load(table, *flags)
         assert len(shared_patients(examples)) > 20
         assert len(examples.preprocessing.categories) == 1
+
+
+def by_group(name, values, answers):
+    pairs = [*zip(values, answers, strict=True)] * (400 // len(values))
+    return [[name, "x", "kind"], *([key, i / 7, y] for i, (key, y) in enumerate(pairs))]
+
+
+@pytest.mark.parametrize("is_class", [True, False])
+@pytest.mark.parametrize("spell", [str, "w{}w".format])
+def test_an_identifier_of_an_unfamiliar_name_is_held_out_whole(load, rng, spell, is_class):
+    answers = rng.choice(["a", "b"], 50) if is_class else rng.normal(size=50)
+    examples = load(by_group("Proband", [*map(spell, range(50))], answers))
+    assert "Held out whole groups of 'Proband', 10 of 50" in said(examples)
+    assert len(examples.preprocessing.numbers) == 1 + (spell is str)  # It may be a measurement.
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("store_id", range(10)),
+        ("device", [f"{x}phone" for x in "abcdefghij"]),
+        ("risk", [f"{x}{i}" for x in "ABC" for i in range(5)]),
+        ("city", [f"w{i}w" for i in range(40)]),
+        ("day", range(31)),
+    ],
+)
+def test_a_category_that_predicts_the_target_is_learnt(load, rng, name, values):
+    text = said(load(by_group(name, values, rng.normal(size=len(values)))))
+    assert "groups" not in text
+    assert "left out" not in text
+
+
+def test_a_measurement_that_decides_the_target_is_split_by_row(load):
+    for answers in np.arange(50) / 3, ["a"] * 20 + ["b"] * 20 + ["a"] * 10:
+        assert "groups" not in said(load(by_group("dose", range(50), answers)))
+
+
+def test_a_word_that_was_named_as_missing_gets_no_advice(load):
+    table = [["x", "kind"], *([i / 2, ["yes", "no", "unknown"][i % 3]] for i in range(30))]
+    assert "first row 4 ('unknown').\n" in said(load(table, "--missing", "unknown"))
 
 
 def test_groups_that_leave_nothing_to_hold_out_are_refused(load):

@@ -111,12 +111,18 @@ def kind_of(column: Column, spelling: Spelling) -> str:
 
 def _are_long_codes(column: Column, spelling: Spelling) -> bool:
     """Whether these are repeated whole numbers, such as accounts, whose last digits count."""
+    if column.cells.type == pa.string() and _longest(column.cells) < 15:
+        return False
     texts = sample(column, spelling)
     whole = [found[1] for text in texts if (found := re.fullmatch(r"[+-]?(\d+)(\.0+)?", text))]
     long = [digits for digits in whole if len(digits) >= 15]
     if len(whole) <= 0.9 * len(texts) or all(x.endswith("000") for x in long):  # As times do.
         return False
     return 2 * len(column.cells.unique()) <= len(column.cells)
+
+
+def _longest(text: Cells) -> int:
+    return pc.max(pc.binary_length(text)).as_py() or 0
 
 
 def sample(column: Column, spelling: Spelling) -> list[str]:
@@ -129,8 +135,9 @@ def sample(column: Column, spelling: Spelling) -> list[str]:
         places = pc.indices_nonzero(is_filled).to_numpy()
         size = min(len(places), _FEW_ROWS)
         text = text.take(np.random.default_rng(0).choice(places, size, replace=False))
-    texts = (x.strip()[:500] for x in text.drop_null().cast(pa.string()).to_pylist())
-    return [x for x in texts if x and x.lower() not in spelling.missing + _NO_NUMBER]
+    missing = {"", *spelling.missing, *_NO_NUMBER}
+    texts = text.drop_null().cast(pa.string()).to_numpy(zero_copy_only=False)
+    return [start for x in texts if (start := x.strip()[:500]).lower() not in missing]
 
 
 def share(texts: list[str], pattern: str) -> float:

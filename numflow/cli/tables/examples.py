@@ -87,18 +87,18 @@ def read(
                 task = "classification"
         others = functools.partial(map, column_at, used)
         target, values = targets.read(labels, spelling, task, others, table.notes)
-        identifiers = []
-        if group is not None:
-            identifiers = [table.find(group)]
-            if identifiers == [place]:
-                raise InvalidArgumentError(f"{quoted(group)} is the target; give --group another.")
+        identifiers: dict[int, bool] = {}  # True for those that are not to be learnt from.
         if version > 1:
             free = _readable(column_at, [i for i in places if chosen.get(i) in (None, "ignored")])
-            identifiers += groups.deciding(
+            identifiers = groups.deciding(
                 free, values, len(target.classes), spelling, len(used) > 1
             )
+        if group is not None:
+            if table.find(group) == place:
+                raise InvalidArgumentError(f"{quoted(group)} is the target; give --group another.")
+            identifiers[table.find(group)] = True
         if identifiers:
-            by = column_at(identifiers[0])
+            by = column_at(next(iter(identifiers)) if group is None else table.find(group))
             training, held_out = _split_by(by, group is None, target, values, spelling, share, seed)
         else:
             training, held_out = targets.split(target, values, share, seed)
@@ -110,7 +110,7 @@ def read(
         for i in places:
             if i not in used:
                 uses[i] = features.Use("left out: --ignore")
-            elif i in identifiers and i not in chosen:
+            elif identifiers.get(i) and i not in chosen:
                 uses[i] = features.Use("left out: identifier of a group")
             else:
                 column, kind = column_at(i), chosen.get(i)

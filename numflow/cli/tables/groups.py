@@ -23,8 +23,14 @@ _NAME = (
     rf"\b({_ENTITIES})( ?(id|number|num|no|nr|code|name))?$|^id\b|^name$|"
     r"\b([psu]?id|[ug]uid|identifier|key|mrn|serial( number| no)?)$"
 )
-# Serial numbers such as P17 or unit_0042, and hashes.
-_FORM = rf"(?i)^([a-z]{{1,3}}|{_ENTITIES})[ _#-]?\d+$|^[a-z]+[_-]?0\d+$|^[\da-f-]{{16,}}$"
+# Names of things that new rows will have too, so that a model should learn them.
+_CATEGORY = (
+    r"\b(store|shop|branch|product|item|brand|model|category|type|class|grade|level|department|"
+    r"occupation|species|language|country|state|region|county|district|city|town|zip|postcode|"
+    r"year|month|week|day|date|hour|age)( (id|name|code))?$|^(device|key)$"
+)
+_SERIAL = rf"(?i)^([a-z]{{1,3}}|{_ENTITIES})[ _#-]?\d+$|^[a-z]+[_-]?0\d+$"  # P17, unit_0042
+_HASH = r"(?i)^[\da-f-]{16,}$"
 
 
 def numbered(column: Column, spelling: Spelling) -> Array:
@@ -41,43 +47,66 @@ def deciding(
     classes: int,
     spelling: Spelling,
     has_others: bool,
-) -> list[int]:
+) -> dict[int, bool]:
     """The places of the identifiers that decide the target, with the widest groups first.
 
     `values` are the target's: the numbers of `classes` classes, or a quantity if there are none.
-    Text with many values, of few rows each, is an identifier too if it all but fixes the class
-    and the table `has_others` to learn from.
+    If the table `has_others` to learn from, any column with many values, of few rows each, counts
+    when it all but fixes the target. Such whole numbers might be measurements, so their places
+    map to False, and they are returned only if there is no surer identifier.
     """
-    is_known, found = ~np.isnan(values), {}
+    is_known = ~np.isnan(values)
+    known, sure, unsure = values[is_known], {}, {}
     for place, column in columns:
         texts = cells.sample(column, spelling)
+        if not texts or cells.share(texts, r"^-?\d*[.,]\d*[1-9]\d*$") > 0.5:
+            continue
+        encoded = column.cells.dictionary_encode(null_encoding="encode")
+        count, codes = len(encoded.dictionary), encoded.indices.to_numpy()
+        name, is_scattered = words(column.name), count > FEW and len(values) <= FEW * count
+        if re.search(_CATEGORY, name) and not (is_scattered and re.search(_NAME, name)):
+            continue
         is_named = _is_identifier(column.name, texts)
-        if not is_named and not (classes and has_others and _are_many_words(texts)):
+        if not (is_named or (is_scattered and has_others)) or count > 0.95 * len(values):
             continue
-        if len(column.cells.unique()) == len(values):
+        if is_named or cells.share(texts, r"^[^\W\d]") > 0.9:
+            groups = np.unique(numbered(column, spelling)[is_known], return_inverse=True)[1]
+            if _decides(groups, known, classes, 0.5 if is_named else 0.9):
+                sure[place] = groups.max()
             continue
-        groups = np.unique(numbered(column, spelling)[is_known], return_inverse=True)[1]
-        count, repeats = groups.max() + 1, len(groups) - groups.max() - 1
-        # With hardly more values than classes, the column names the class, not an individual.
-        if count < max(_FEWEST, 2 * classes) or repeats < len(groups) / 20:
-            continue
-        if is_named or len(groups) <= FEW * count:
-            beyond_chance = max(0.5 if is_named else 0.9, 3 / np.sqrt(repeats))
-            if _agreement(groups, values[is_known], classes) >= beyond_chance:
-                found[place] = count
-    return sorted(found, key=found.__getitem__)
-
-
-def _are_many_words(texts: list[str]) -> bool:
-    return len(set(texts)) > FEW and cells.share(texts, r"^[^\W\d]") > 0.9
+        groups = (np.bincount(codes[is_known]) > 0).cumsum()[codes[is_known]] - 1  # With no sort.
+        decides = _decides(groups, known, classes, 0.9)
+        if decides and (numbers := cells.readable_numbers(column, spelling)) is not None:
+            firsts = np.unique(numbers[is_known], return_index=True)[1]
+            if _has_no_order(known[firsts], classes):
+                unsure[place] = groups.max()
+    found = sure or unsure
+    return dict.fromkeys(sorted(found, key=found.__getitem__), bool(sure))
 
 
 def _is_identifier(name: str, texts: list[str]) -> bool:
     """Judges a column by its name, or by the form of a sample of its cells."""
-    if not texts or cells.share(texts, r"^-?\d*[.,]\d*[1-9]\d*$") > 0.5:
+    if re.search(_NAME, words(name)) or cells.share(texts, _HASH) > 0.9:
+        return True
+    series = {text.rstrip("0123456789") for text in texts}  # Grades from A1 to G5 have many.
+    is_serial = cells.share(texts, _SERIAL) > 0.9 and len(set(texts)) >= _FEWEST * len(series)
+    return is_serial or personal.is_personal(name, texts)
+
+
+def _decides(groups: Array, values: Array, classes: int, least: float) -> bool:
+    count, repeats = groups.max() + 1, len(groups) - groups.max() - 1
+    # With hardly more values than classes, the column names the class, not an individual.
+    if count < max(_FEWEST, 2 * classes) or repeats < len(groups) / 20:
         return False
-    is_named = re.search(_NAME, words(name)) is not None
-    return is_named or cells.share(texts, _FORM) > 0.9 or personal.is_personal(name, texts)
+    return bool(_agreement(groups, values, classes) >= max(least, 3 / np.sqrt(repeats)))
+
+
+def _has_no_order(values: Array, classes: int) -> bool:
+    """Whether neighbouring `values` differ about as much as any two do."""
+    if not classes:
+        return bool(np.square(np.diff(values)).mean() > values.var())
+    shares = np.bincount(values.astype(int)) / len(values)
+    return bool((np.diff(values) != 0).mean() > (1 - shares @ shares) / 2)
 
 
 def _agreement(groups: Array, values: Array, classes: int) -> float:

@@ -48,7 +48,8 @@ def read(
         )
     if len(unknown := np.flatnonzero(np.isnan(values))):
         first = str(column.cells[unknown[0]].as_py() or "").strip()
-        advice = " If that is a label, pass --missing ''." if first and kind == "text" else ""
+        may_be_label = first and kind == "text" and fold(first) not in spelling.given
+        advice = " If that is a label, pass --missing ''." if may_be_label else ""
         notes.append(
             f"Left out {count(len(unknown), 'row')} whose {name} is missing, first row "
             f"{column.rows[unknown[0]]} ({quoted(first)}).{advice}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -119,11 +120,15 @@ def _sums(values: Array, labelled: set[int]) -> list[int]:
     """The rows that sum all rows above them, those since the last such row, or all the others."""
     last = range(max(len(values) - _LAST_ROWS, 0), len(values))
     above = since = nothing = _Block.of(values[:0])
-    found, done = [], 0
-    for row in sorted({*last, *sorted(labelled)[:_MOST_LABELLED]}):
+    subtotals, done = _subtotals(values), 0
+    found: list[int] = []
+    for row in sorted({*last, *subtotals, *sorted(labelled)[:_MOST_LABELLED]}):
         block = _Block.of(values[done:row])
         above, since, done = above.joined(block), since.joined(block), row
-        if any(x.is_summed_by(values[row], row in labelled) for x in (above, since)):
+        blocks = [above, since]
+        if found:  # A careless total includes the sums above it, and so is double.
+            blocks.append(above._replace(total=2 * above.total))
+        if row in subtotals or any(x.is_summed_by(values[row], row in labelled) for x in blocks):
             found.append(row)
             since, done = nothing, row + 1
     if not found:  # A total at the top, or sorted in among the others, has the largest numbers.
@@ -131,3 +136,32 @@ def _sums(values: Array, labelled: set[int]) -> list[int]:
         others = _Block.of(values[:row]).joined(_Block.of(values[row + 1 :]))
         found = [row] if others.is_summed_by(values[row], row in labelled) else []
     return found
+
+
+def _subtotals(values: Array) -> set[int]:
+    """The rows that cut the whole table into parts, each being the sum of its part."""
+    found: list[int] = []
+    start = 0
+    while len(found) < _MOST_LABELLED and (row := _next_sum(values, start)) is not None:
+        found.append(row)
+        start = row + 1
+    # A grand total and notes may follow. Small numbers add up by chance, but then none stands out.
+    if len(found) < 2 or len(found) > len(values) / 3 or start < len(values) - 3:
+        return set()
+    parts = [_Block.of(values[a + 1 : b]).largest for a, b in itertools.pairwise([-1, *found])]
+    stands_out = _Block.of(values[found]).largest > 1.5 * np.max(parts, 0)
+    return set(found) if stands_out.any() else set()
+
+
+def _next_sum(values: Array, start: int) -> int | None:
+    """The first row in which most numbers are the sums of the rows from `start` up to it."""
+    total, step = np.zeros(values.shape[1]), 64
+    while start < len(values):
+        part = np.nan_to_num(values[start : start + step])
+        before = total + part.cumsum(0) - part
+        is_sum = (part != 0) & (np.abs(part - before) <= 1e-6 * np.abs(part))
+        if (agrees := 2 * is_sum.sum(1) > (part != 0).sum(1)).any():
+            return start + int(agrees.argmax())
+        total, start = before[-1] + part[-1], start + step
+        step = min(2 * step, CHUNK_CELLS // MOST_COLUMNS)
+    return None
