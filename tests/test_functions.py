@@ -257,12 +257,11 @@ def test_slots_globals_and_large_arrays_that_have_changed_are_traced_again(monke
         assert f(1.0, slotted) == slotted.scale
     large = np.ones(10**6, "float32")
     g = nf.function(lambda x: x * float(X[0] + large[12345]))
-    with pytest.warns(UserWarning, match="writeable array of shape"):
-        assert g(1.0) == 2
-        monkeypatch.setitem(globals(), "X", X + 1)
-        assert g(1.0) == 3
-        large[12345] = 2
-        assert g(1.0) == 4
+    for given, large[12345], expected in (X, 1, 2), (X + 1, 1, 3), (None, 2, 4):
+        if given is not None:
+            monkeypatch.setitem(globals(), "X", given)
+        with pytest.warns(UserWarning, match="writeable array of shape"):
+            assert g(1.0) == expected
     large[12345], large.flags.writeable = 3, False
     assert g(1.0) == 5
 

@@ -331,6 +331,13 @@ def _max_pool(b: Builder, y: Tensor, x: str, **attrs: Any) -> str:
     return b.repaired(result, y, is_right, repair, x)
 
 
+def _max_pool_after_relu(b: Builder, channels: int, x: str, **attrs: Any) -> str:
+    """A quicker `_max_pool`: with nothing negative, relu(-a window's sum) is 0, or else NaN."""
+    weights = b.constant(np.full((channels, 1, *attrs["kernel_shape"]), -1), FLOAT32)
+    zero_or_nan = b.op("Relu", b.op("Conv", x, weights, group=channels, **attrs))
+    return b.op("Add", b.op("MaxPool", x, **attrs), zero_or_nan)
+
+
 def _convolution(b: Builder, y: Tensor, _: str, weights: str) -> str | None:
     if y.dtype != FLOAT32:  # Runtimes have these operators for float32 alone.
         return None
@@ -352,6 +359,9 @@ def _pool(b: Builder, y: Tensor, _: str) -> str | None:
     if y.dtype != FLOAT32 or len(spans) > 3:
         return None
     if y.op is convolution.WINDOW_MAX:
+        # onnxruntime has quick convolutions of single channels only for whole vectors of them.
+        if x.op.name == "relu" and x.shape[-1] and x.shape[-1] % 8 == 0:
+            return _sliding(b, x, spans, functools.partial(_max_pool_after_relu, b, x.shape[-1]))
         return _sliding(b, x, spans, functools.partial(_max_pool, b, y))
     count = b.constant(math.prod(window.size for window in spans), y.dtype)
     return b.op("Mul", _sliding(b, x, spans, functools.partial(b.op, "AveragePool")), count)

@@ -189,6 +189,10 @@ EDGES = {
         ODD[..., None],
     ),
     "max_pool": (lambda x: nn.MaxPool1D(2)(x), ODD[..., None]),
+    "pool_after_relu": (
+        lambda x: nn.MaxPool1D(2)(nn.relu(x * floats(*[1, -1] * 4))),
+        ODD[..., None],
+    ),
     "top_k": (lambda x: nf.top_k(x, 3)[1], ODD),
     "layer_norm": (lambda x: nn.LayerNorm()(x), floats([1234.56] * 300, [1.7e9] * 300)),
     **{f.__name__: (lambda x, f=f: f(x, 1), ODD) for f in (nf.max, nf.min, nf.argmax, nf.argmin)},
