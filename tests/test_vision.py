@@ -116,7 +116,18 @@ def test_pooling(kind, shape, size, stride, widths, known):
     ],
 )
 def test_layers_that_drop_the_spatial_axes(kind, reference):
-    check(kind(dtype="float64"), reference, numbers(2, 3, 4, 5))
+    check(kind(), reference, numbers(2, 3, 4, 5))
+
+
+@pytest.mark.parametrize(
+    "kind", [nn.MaxPool1D, nn.AvgPool1D, nn.Flatten, lambda **given: nn.Dropout(0.5, **given)]
+)
+def test_a_layer_with_no_weights_keeps_float64_unless_it_is_given_a_dtype(kind):
+    with nf.Graph():
+        x = nf.placeholder("float64", [None, 4, 1])
+        assert kind()(x, training=True).dtype == "float64"
+        assert kind()(x.astype("uint8"), training=True).dtype == "float32"
+        assert kind(dtype="float32")(x, training=True).dtype == "float32"
 
 
 @pytest.mark.parametrize("size", [2, 20])

@@ -34,6 +34,18 @@ def width_of(x: Any, built_for: int | None = None) -> int:
     raise InvalidArgumentError(blaming("The layer")(complaint))
 
 
+class Weightless(Layer):
+    """A layer with no variables. Unless it is given a `dtype`, it keeps that of a float input."""
+
+    def __init__(self, *, name: str | None = None, dtype: Any = None) -> None:
+        super().__init__(name=name, dtype="float32" if dtype is None else dtype)
+        self._keeps_floats = dtype is None
+
+    def _cast(self, x: Any) -> Tensor:
+        is_kept = self._keeps_floats and (x := as_tensor(x)).dtype.kind == "f"
+        return nf.cast(x, x.dtype if is_kept else self.dtype)
+
+
 class Dense(Layer):
     """`x @ weights + bias` over the last axis. The weights are (in, out).
 
@@ -69,13 +81,13 @@ class Dense(Layer):
         return product if self.bias is None else product + self.bias
 
 
-class Dropout(Layer):
+class Dropout(Weightless):
     """In training, zeroes each element with the probability `rate`, and scales the rest to match.
 
     `training` must be given: a bool, or a boolean scalar tensor.
     """
 
-    def __init__(self, rate: float, *, name: str | None = None, dtype: Any = "float32") -> None:
+    def __init__(self, rate: float, *, name: str | None = None, dtype: Any = None) -> None:
         super().__init__(name=name, dtype=dtype)
         self.rate = real("The dropout rate", rate, below=1)
 
@@ -83,7 +95,7 @@ class Dropout(Layer):
         if training is None:
             complaint = "must be called with training=True or training=False"
             raise InvalidArgumentError(blaming("The layer")(complaint))
-        tensor = nf.cast(x, self.dtype)
+        tensor = self._cast(x)
         if self.rate == 0 or not (isinstance(training, Tensor) or training):
             return tensor
         kept = nf.random.uniform(nf.shape(tensor)) >= self.rate

@@ -10,12 +10,12 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import shapes
 from numflow.graph.build import blaming
 from numflow.graph.tensor import Tensor, type_of
-from numflow.nn.layer import Layer
+from numflow.nn.layers import Weightless
 from numflow.nn.windowed import Windowed
 from numflow.ops.convolution import average_pool, max_pool
 
 
-class _Pool(Windowed):
+class _Pool(Windowed, Weightless):
     def __init__(
         self,
         size: int | Sequence[int] = 2,
@@ -23,7 +23,7 @@ class _Pool(Windowed):
         stride: int | Sequence[int] | None = None,
         padding: Any = "valid",
         name: str | None = None,
-        dtype: Any = "float32",
+        dtype: Any = None,
     ) -> None:
         super().__init__(size, size if stride is None else stride, 1, padding, name, dtype)
         if any(max(p) >= w.size for p, w in zip(self._padding or (), self._windows, strict=False)):
@@ -69,15 +69,15 @@ class AvgPool2D(_AvgPool):
     _rank = 2
 
 
-def _with_axes(x: Any, layer: Layer, least: int) -> Tensor:
-    tensor = nf.cast(x, layer.dtype)
+def _with_axes(x: Any, layer: Weightless, least: int) -> Tensor:
+    tensor = layer._cast(x)
     if tensor.ndim < least:
         complaint = f"needs a batch with at least {least} axes, not {type_of(tensor)}"
         raise InvalidArgumentError(blaming("The layer")(complaint))
     return tensor
 
 
-class GlobalMaxPool(Layer):
+class GlobalMaxPool(Weightless):
     """From (batch, ..., channels) to (batch, channels), by `nf.max`."""
 
     def call(self, x: Any) -> Tensor:
@@ -85,7 +85,7 @@ class GlobalMaxPool(Layer):
         return nf.max(x, range(1, x.ndim - 1))
 
 
-class GlobalAvgPool(Layer):
+class GlobalAvgPool(Weightless):
     """From (batch, ..., channels) to (batch, channels), by `nf.mean`."""
 
     def call(self, x: Any) -> Tensor:
@@ -93,7 +93,7 @@ class GlobalAvgPool(Layer):
         return nf.mean(x, range(1, x.ndim - 1))
 
 
-class Flatten(Layer):
+class Flatten(Weightless):
     """Each example as one row, in row-major order."""
 
     def call(self, x: Any) -> Tensor:
