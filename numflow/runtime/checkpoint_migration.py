@@ -6,6 +6,7 @@ order when a checkpoint is resumed, and change the `Stored` contents in place.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -106,6 +107,14 @@ def _give_auc_its_edges(stored: Stored) -> None:
             stored.arrays[variable.name] = np.asarray(variable._initial)
 
 
+def _hold_gradients_by_term(stored: Stored) -> None:
+    """Version 1 has one mean in an `Accumulate` window. A loss's further terms start empty."""
+    for variable in stored.graph._bookkeeping:
+        if re.search(r"/term_\d+/[a-z]+$", variable.name):
+            zeros = np.zeros([size or 0 for size in variable.shape], variable.dtype)
+            stored.arrays.setdefault(variable.name, zeros)
+
+
 STEPS: dict[int, list[Callable[[Stored], None]]] = {
     1: [
         _name_the_job,
@@ -115,6 +124,7 @@ STEPS: dict[int, list[Callable[[Stored], None]]] = {
         _give_auc_its_edges,
         _count_updates_by_variable,
         _total_means_by_term,
+        _hold_gradients_by_term,
     ],
 }
 
