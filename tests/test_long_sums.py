@@ -9,12 +9,21 @@ import numflow as nf
 MILLION = 1_000_000
 
 
-def test_the_gradient_of_many_takes_of_one_row():
+@pytest.mark.parametrize(("count", "tolerance"), [(16_383, 5e-4), (16_385, 1e-5), (MILLION, 1e-5)])
+def test_the_gradient_of_many_takes_of_one_row(count, tolerance):
     def gradient(table, ids):
         return nf.gradients(nf.mean(nf.take(table, ids, 0)), [table])[0]
 
-    found = compute(gradient, np.ones((3, 1), "float32"), np.ones(MILLION, "int64"))
-    np.testing.assert_allclose(found, [[0], [1], [0]], rtol=1e-5)
+    found = compute(gradient, np.ones((3, 1), "float32"), np.ones(count, "int64"))
+    np.testing.assert_allclose(found, [[0], [1], [0]], rtol=tolerance)
+
+
+def test_a_scatter_of_an_ordinary_batch_adds_in_float32_in_order(rng):
+    ids, updates = rng.integers(0, 3, 16_384), rng.random((16_384, 1), "float32")
+    expected = np.zeros((3, 1), "float32")
+    found = compute(lambda *xs: nf.scatter_add(*xs, 0), expected, ids, updates)
+    np.add.at(expected, ids, updates)
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

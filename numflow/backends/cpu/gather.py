@@ -16,7 +16,7 @@ from numflow.backends.cpu.values import UINT32, Value, lesser
 from numflow.graph.dtypes import FLOAT64, INT64, UINT8, DType
 
 _ROWS_AHEAD = 4  # Shuffled rows come from far memory, and the processor cannot guess which.
-_SHORT_SCATTER = 2048  # Up to so many indices, even one row that gets them all stays accurate.
+_SHORT_SCATTER = 16_384  # Up to so many indices, even a row that gets them all is within 0.05%.
 _SPILL_ADDS = 256  # A row's count of adds is a byte, which wraps at this.
 
 

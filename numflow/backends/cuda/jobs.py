@@ -26,7 +26,7 @@ MAX_OWN_PRODUCTS = 2**23
 MAX_OWN_DEPTH = 2048
 # cuBLAS may add a product's terms in sequence, so a deeper one is split and its parts are summed.
 MAX_BLAS_DEPTH = 8192
-MAX_FLOAT32_SCATTER = 2048  # With more indices, any one row may get too many terms for float32.
+MAX_FLOAT32_SCATTER = 16_384  # With more indices, a row may get too many terms for float32.
 TERMS_PER_THREAD = 64  # A longer sum takes several passes, which also keeps it accurate.
 _WARP = 32
 _SCATTER_THREADS = 2**16
