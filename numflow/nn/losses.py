@@ -141,6 +141,7 @@ def kl_divergence(
     """
     x, p = paired("kl_divergence", name, logits, targets)
     p = probabilities("kl_divergence", p, weights, allows_nan=True)
+    p = nf.where(p < 0, 0, p)  # Rounding can leave a target just below 0, where log is NaN.
     return _weighted(nf.sum(chain(p, nf.log(p) - softmax.log_softmax(x)), -1), weights, name)
 
 
