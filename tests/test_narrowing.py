@@ -102,6 +102,11 @@ def test_a_target_outside_0_to_1_fails_the_run_unless_its_weight_is_0(graph, fun
             session.run(result, {targets: [[1], [bad]], weights: [1, 1]})
 
 
+def test_a_kl_target_that_is_rounded_below_0_counts_as_0():
+    logits, targets = np.zeros((2, 2), "float32"), np.float32([[1, -1e-8], [1, 0]])
+    np.testing.assert_allclose(compute(nf.nn.kl_divergence, logits, targets), np.log(2), rtol=1e-6)
+
+
 def test_a_custom_ops_integer_result_that_does_not_fit_fails_the_run(graph):
     x = nf.placeholder("int64", (2,))
     y = nf.custom_op(lambda x: x + 5, dtype="int32")(x, name="shifted")
