@@ -80,14 +80,61 @@ def test_a_name_that_nobody_reports_is_an_error_as_soon_as_that_is_clear(graph, 
         session.loop(descent, 3)
 
 
+@pytest.mark.parametrize("reporter", ["evaluator", "caller"])
+def test_a_name_that_five_evaluations_lack_is_refused(graph, descent, reporter):
+    hooks = [EarlyStopping("val_accuracy"), *[best_at(graph, 2)] * (reporter == "evaluator")]
+    refusal = pytest.raises(InvalidArgumentError, match=r"nothing reports.*\['val_loss'\]")
+    with refusal, nf.MonitoredSession(graph, hooks) as session:
+        for done in range(99):
+            assert done < 6
+            session.loop(descent, 2)
+            if reporter == "caller":
+                session.report({"val_loss": 1})
+
+
+def test_a_misspelt_direction_word_is_pointed_out():
+    with pytest.raises(InvalidArgumentError, match="Did you mean 'val_loss'"):
+        EarlyStopping("val_los")
+
+
 def test_a_metric_that_comes_seldom_is_not_refused(graph, descent):
+    class Costly(nf.hooks.TriggeredHook):
+        def on_trigger(self, step, elapsed, run_result, session):
+            session.report({"bleu": 0.5})
+
     stopper = EarlyStopping("top5_acc", patience=1)
-    with nf.MonitoredSession(graph, [best_at(graph, 2), stopper]) as session:
+    with nf.MonitoredSession(graph, [stopper]) as session:
         for _ in range(9):
             session.loop(descent, 4)
-            session.report({"top1_acc": 0.1})
+            session.report({"top1_acc": 0.1, "loss": 1})
         session.report({"top5_acc": 0.5})
     assert stopper.best_step == 36
+    hooks = [best_at(graph, 2), Costly(StepHookTrigger(30)), stopper := EarlyStopping("bleu")]
+    with nf.MonitoredSession(graph, hooks) as session:
+        session.loop(descent, 40)
+    assert stopper.best_step == 30
+
+
+def test_after_a_stop_only_the_callers_usual_evaluation_sees_the_last_weights(graph, descent):
+    miss = nf.abs(graph["w"] + 2)
+    with nf.MonitoredSession(graph, [EarlyStopping("val_loss"), StopAtStep(5)]) as session:
+        for _ in range(2):
+            session.loop(descent, 2)
+            session.report({"val_loss": session.run(miss)})
+        session.loop(descent)
+        assert [session.run(x) for x in ("global_step", miss, "w", miss)] == [5, 3, -2, 0]
+
+
+def test_a_restore_to_an_earlier_step_takes_back_stop_at_step(graph, descent, tmp_path):
+    with nf.MonitoredSession(graph, [StopAtStep(5)]) as session:
+        session.loop(descent, 3)
+        session.save(tmp_path / "early")
+        session.loop(descent)
+        session.restore(tmp_path / "early")
+        assert (session.loop(descent), session.should_stop) == (2, True)
+        session.request_stop()
+        session.restore(tmp_path / "early")
+        assert session.should_stop
 
 
 @pytest.mark.parametrize("natively", [True, False])

@@ -39,7 +39,23 @@ def test_each_run_logs_the_loss_that_it_minimises(graph, caplog, kind):
     with nf.MonitoredSession(graph, [logger, *feeder]) as session:
         for one, value in [(a, 5), (b, 7)] * 4:
             session.run(one.train, None if feeder else {one.x: value})
-    assert logged(caplog) == ["step 3 loss/0 = 5", "step 6 loss/1 = 7", "step 8 loss/1 = 7"]
+    lines = ["loss/1 = 7", "loss/0 = 5"]
+    assert logged(caplog) == [f"step {step} {lines[step % 2]}" for step in (3, 4, 6, 7, 8)]
+
+
+@pytest.mark.parametrize("natively", [True, False])
+def test_each_task_that_trains_is_logged_in_each_period(graph, caplog, natively):
+    a, b = task(), task()
+    feeds, logger = {a.x: 5, b.x: 7}, hooks.LossLogger(StepHookTrigger(4), trigger_at_end=False)
+    with nf.MonitoredSession(graph, [logger]) as session:
+        if natively:
+            session.loop(nf.cycle(a.train, b.train), 10, feeds)
+        for one in [] if natively else [a, b] * 5:
+            session.run(one.train, feeds)
+        session.loop(b.train, 7, feeds)
+        assert logger.next_due(17) == 20  # It has given up waiting for the task that has ended.
+    steps = [int(line.split()[1]) for line in logged(caplog) if "loss/0" in line]
+    assert (steps, len(caplog.messages)) == ([5, 9], 6)
 
 
 def test_a_hook_on_one_task_waits_for_that_tasks_run(graph, caplog):
@@ -161,6 +177,21 @@ def test_ctrl_c_saves_unless_a_hook_was_cut_off(graph, tmp_path, ctrl_c_at, plac
         session.loop(tick, 9)
     with nf.MonitoredSession(graph, [saver, counter := Counter()]) as session:
         assert session.get("global_step") == counter.count == saved
+
+
+@pytest.mark.usefixtures("ctrl_c_at")
+def test_ctrl_c_lets_a_logger_finish_and_saves(graph, tmp_path):
+    tick = graph.global_step.assign_add(1)
+    saver = hooks.CheckpointSaver(tmp_path, hooks.NoHookTrigger())
+    logger = hooks.TensorLogger(
+        {"step": "global_step"},
+        StepHookTrigger(3),
+        formatter=lambda _: str(signal.raise_signal(signal.SIGINT)),
+    )
+    with pytest.raises(KeyboardInterrupt), nf.MonitoredSession(graph, [saver, logger]) as session:
+        session.loop(tick, 9)
+    with nf.MonitoredSession(graph, [saver]) as session:
+        assert session.get("global_step") == 3
 
 
 def test_ctrl_c_keeps_the_place_in_a_cycle(graph, tmp_path, ctrl_c_at):

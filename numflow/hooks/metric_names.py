@@ -14,10 +14,11 @@ _WORDS = {
     " miou dice bleu rouge ndcg mrr mcc psnr ssim reward",
 }
 _MODES = {word: mode for mode, words in _WORDS.items() for word in words.split()}
+_HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev", "held"}
 # These may follow the word that decides, as in `error_rate`, `accuracy/test` and `recall_at_10`.
 _NEUTRAL = re.compile(
-    r"val|valid|validation|eval|test|dev|train|training|held|out|score|rate|mean|avg|average|macro"
-    r"|micro|weighted|total|epoch|ema|at|k|top\d*|\d+"
+    "|".join(_HELD_OUT) + r"|train|training|out|score|rate|mean|avg|average|macro|micro|weighted"
+    r"|total|epoch|ema|at|k|top\d*|\d+"
 )
 _REVERSING = {"neg", "negative", "negated", "minus", "inv", "inverse", "non", "no", "not"}
 
@@ -28,16 +29,27 @@ def mode_for(monitor: str, mode: str | None) -> str:
         raise InvalidArgumentError(f"mode must be 'min' or 'max', not {mode!r}.")
     if mode:
         return mode
-    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", monitor).lower()
-    words = re.findall(r"[^\W_]+", re.sub(r"cross[\W_]entropy", "crossentropy", spaced))
+    words = _words(monitor)
     last = next((word for word in reversed(words) if not _NEUTRAL.fullmatch(word)), "")
     found = _MODES.get(last) or _MODES.get(last.rstrip("0123456789"))
     if found and _REVERSING.isdisjoint(words) and not re.match(r"1?\s*-|1\s*/", monitor):
         return found
+    near = [] if found else difflib.get_close_matches(last, _MODES, 1, cutoff=0.85)
     raise InvalidArgumentError(
         f"The name {monitor!r} does not say whether lower or higher is better. "
-        "Pass mode='min' or mode='max'."
+        + "".join(f"Did you mean {monitor.replace(last, x)!r}? " for x in near if last in monitor)
+        + "Pass mode='min' or mode='max', or the name of a well-known metric."
     )
+
+
+def is_held_out(name: str) -> bool:
+    """Whether `name` says that it was measured on held-out data, as `val_loss` does."""
+    return not _HELD_OUT.isdisjoint(_words(name))
+
+
+def _words(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[^\W_]+", re.sub(r"cross[\W_]entropy", "crossentropy", spaced))
 
 
 def is_slip(name: str, reported: str) -> bool:

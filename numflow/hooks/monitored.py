@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from numflow import _nest
-from numflow._memory import Array
-from numflow.compiler.lower import Pruned, Request
 from numflow.errors import (
     CancelledError,
     FailedPreconditionError,
@@ -20,19 +17,16 @@ from numflow.errors import (
 )
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
-from numflow.hooks import forecast, interrupts, plateau, states, tasks
+from numflow.hooks import forecast, plateau, states
 from numflow.hooks.bare import BareSession
-from numflow.hooks.feeding import FeedFn
 from numflow.hooks.logger import log
-from numflow.hooks.merged import MergedRun
 from numflow.hooks.monitoring import Monitoring
-from numflow.hooks.registered import Registered
 from numflow.hooks.roster import Roster
-from numflow.hooks.run import SessionRunArgs, SessionRunContext
+from numflow.hooks.run import SessionRunArgs
+from numflow.hooks.runner import Runner
+from numflow.hooks.stopping import OwnStopAtStep
 from numflow.runtime import options as run_options
 from numflow.runtime import requests
-from numflow.runtime.engine import Survey
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
 from numflow.runtime.replicas import PeersOutOfData
@@ -42,7 +36,6 @@ if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
 
 RETRY_PAUSES = 0.0, 0.05, 0.2, 0.5, 2.0  # In seconds, for failures with no progress between them.
-_UNSEEN = "a run that some hooks had yet to see"
 
 
 class MonitoredSession(BareSession):
@@ -78,17 +71,13 @@ class MonitoredSession(BareSession):
         own = [x.hook for x in self._roster.hooks]
         super().__init__(engine, Monitoring(self._on_metrics, hooks=own))
         self._bare = BareSession(engine, self._training)
-        # Parsed arguments, kept because a script repeats its call and a loop its run.
+        self._runner = Runner(self._roster, self._bare)
+        # Parsed arguments, kept because a script repeats its call.
         self._latest: tuple[Any, ...] = None, None, None, SessionRunArgs()
-        self._latest_in_loop: tuple[Request | None, SessionRunArgs] = None, SessionRunArgs()
-        self._exhausted: StopIteration | None = None  # A hook's way to say that its data has ended.
         self._failures, self._furthest_failure = 0, -1
-        self._last_fed: dict[Tensor, Array] = {}  # The feeds of the last training run with hooks.
-        self._has_trained = False
         self._checked_loop: Loop | None = None
-        self._ctrl_c = interrupts.Deferral()
         if self._roster.has_savers:
-            self._ctrl_c.install()
+            self._runner.ctrl_c.install()
         try:
             try:
                 self._roster.open(self._bare)
@@ -137,10 +126,11 @@ class MonitoredSession(BareSession):
         with engine.lock:
             engine.catch_up(nodes or request.targets)
             survey = engine.survey(request)
-            schedule = self._roster.schedule(engine.step)
-            if engine.stop_requests:
-                self._restore_best()
+            schedule = self._roster.schedule(step := engine.device.step)
+            if self._roster.has_stoppers and not survey.trains:
+                self._restore_best(is_asked=plateau.is_no_evaluation(self._bare, request.fetches))
             if survey.trains and engine.stop_requests:
+                self._restore_best()
                 raise FailedPreconditionError(
                     f"Training has been stopped at step {engine.step}, and this run would write a "
                     "variable. Check session.should_stop before each run."
@@ -149,7 +139,9 @@ class MonitoredSession(BareSession):
                 try:
                     is_quiet = survey.conditions and forecast.quiet_runs(engine, survey)
                     due = schedule.due(0 if is_quiet else survey.advance)
-                    results = self._run_with(due, args, request, survey, values, run_metadata)
+                    results = self._runner.run(
+                        step, due, args, request, survey, values, run_metadata
+                    )
                     if engine.stop_requests:
                         self._restore_best()
                     return requests.shape_results(fetches, nodes, results)
@@ -159,7 +151,7 @@ class MonitoredSession(BareSession):
                         self._restore_best()
                     raise
                 except StopIteration as error:
-                    if error is not self._exhausted and not survey.trains:
+                    if error is not self._runner.exhausted and not survey.trains:
                         raise OutOfRangeError(
                             "A hook's data ended in a run that does not train."
                         ) from error
@@ -170,7 +162,7 @@ class MonitoredSession(BareSession):
                     raise
                 except UnavailableError as error:
                     self._recover(error)
-                    schedule = self._roster.schedule(engine.step)
+                    schedule = self._roster.schedule(step := engine.step)
 
     def loop(
         self, targets: Any, steps: int | None = None, feeds: Mapping[Any, Any] | None = None
@@ -215,7 +207,7 @@ class MonitoredSession(BareSession):
         traceback: TracebackType | None,
     ) -> bool | None:
         is_end_of_data = isinstance(error, EndOfData) and error.is_callers
-        is_clean = is_end_of_data or error is self._exhausted
+        is_clean = is_end_of_data or error is self._runner.exhausted
         self._engine.note_end(error)
         self._finish(None if is_clean or isinstance(error, PeersOutOfData) else error)
         return is_clean
@@ -223,13 +215,13 @@ class MonitoredSession(BareSession):
     def _continue(self, loop: Loop) -> None:
         if loop is not self._checked_loop:
             self._checked_loop = loop
-            self._has_trained |= any(survey.trains for survey in loop.surveys)
+            self._runner.has_trained |= any(survey.trains for survey in loop.surveys)
             if _is_endless(loop) and not self._engine.stop_requests:
                 self._roster.require_reports(self._bare)
         try:
-            self._advance(loop)
+            self._runner.advance(loop)
         except StopIteration as error:
-            if error is not self._exhausted:
+            if error is not self._runner.exhausted:
                 if any(survey.trains for survey in loop.surveys):
                     raise
                 loop.limit = loop.done  # A loop that only evaluates ends with its data.
@@ -240,113 +232,6 @@ class MonitoredSession(BareSession):
             step = self._engine.step
             self._recover(error)
             loop.go_back(step - self._engine.step)
-
-    def _advance(self, loop: Loop) -> None:
-        """One run with the hooks that are due, or native runs until some hook is."""
-        engine, request = self._engine, loop.requests[loop.position]
-        step, survey = engine.device.step, loop.surveys[loop.position]
-        schedule = self._roster.schedule(step)
-        if loop.is_over:
-            return
-        quiet = forecast.quiet_runs(engine, survey) if survey.conditions else 0
-        if due := schedule.due(0 if quiet else survey.advance):
-            if request is not self._latest_in_loop[0]:
-                targets = request.targets[0] if len(request.targets) == 1 else request.targets
-                self._latest_in_loop = request, SessionRunArgs(None, loop.feeds or None, targets)
-            self._run_with(due, self._latest_in_loop[1], request, survey, loop.feeds, None, loop)
-            return
-        ctrl_c = self._ctrl_c
-        try:
-            ctrl_c.thread = threading.get_ident()
-            last_step, seconds = schedule.last_free_step(loop.advance), schedule.seconds_left()
-            if quiet and last_step <= step and len(loop.requests) == 1:
-                loop.run_natively(seconds=seconds, runs=quiet)
-            else:
-                loop.run_natively(last_step, seconds)
-        except KeyboardInterrupt as error:
-            if len(loop.requests) > 1:
-                interrupts.mark(error, "the count of a cycle's runs")
-            raise
-        finally:
-            ctrl_c.leave()
-            if engine.step != step:
-                self._note_step(loop.feeds, _last_to_advance(loop))
-            if ctrl_c.is_pending:
-                ctrl_c.deliver()
-
-    def _run_with(
-        self,
-        hooks: list[Registered],
-        args: SessionRunArgs,
-        request: Request,
-        survey: Survey,
-        feeds: dict[Tensor, Array],
-        metadata: RunMetadata | None,
-        loop: Loop | None = None,
-    ) -> list[Any]:
-        """One run that serves the caller and `hooks`. The caller's results come first."""
-        engine = self._engine
-        device, ctrl_c = engine.device, self._ctrl_c
-        is_in_flight = False  # From the start of the run until the last hook has seen it.
-        context = SessionRunContext(args, self._bare, device.step)
-        context._survey, context._plan = survey, (self._roster.hooks, request, loop)
-        try:
-            if hooks and survey.advance != 0:
-                hooks = tasks.own_fetches(hooks, context, self._training.updates(request), feeds)
-            run = MergedRun(hooks, context, request, feeds, metadata)
-            engine.catch_up()
-            step, arrays = self._roster.has_end and device.step, [*run.feeds.values()]
-            execute = loop.run_once if loop else engine.run
-            is_in_flight, ctrl_c.thread = True, threading.get_ident()
-            try:
-                results = execute(run.request, arrays, run.options, run.metadata)
-            finally:
-                ctrl_c.leave()
-            if survey.trains:
-                self._last_fed, self._has_trained = run.feeds, True
-            if self._roster.has_end and device.step != step:
-                self._note_step(run.feeds, request)
-            run.hand_out(results)
-            is_in_flight = False
-        except StopIteration as error:
-            if survey.trains or self._only_predicts():
-                is_first, self._exhausted = self._exhausted is None, error
-                if is_first:
-                    self._apply_short_windows(request, feeds, loop)
-                self.request_stop()
-            raise
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and is_in_flight and survey.trains:
-                has_stepped = bool(hooks) and device.step != context.step
-                if has_stepped or any(x.is_stateful for x in hooks):
-                    interrupts.mark(error, _UNSEEN)
-            if survey.trains and not isinstance(error, UnavailableError):
-                engine.note_end(error)
-            raise
-        finally:
-            if ctrl_c.is_pending:
-                ctrl_c.deliver(_UNSEEN if is_in_flight else None)
-        if engine.stop_requests:
-            engine.note_end()
-        return results
-
-    def _apply_short_windows(
-        self, request: Request, feeds: dict[Tensor, Array], loop: Loop | None
-    ) -> None:
-        """Ends `Accumulate`'s windows at the end of a hook's data, as a last batch would."""
-        engine = self._engine
-        nodes = {x for each in (loop.requests if loop else [request]) for x in Pruned(each).nodes}
-        for optimizer in engine.graph.optimizers:
-            if not (ops := tuple(optimizer._end_of_data(nodes))):
-                continue
-            fed, step = self._last_fed | feeds, engine.step
-            ending = Request(engine.graph, (), ops, tuple(fed))
-            survey, args = engine.survey(ending), SessionRunArgs(None, fed or None, ops)
-            due = self._roster.schedule(step).due(survey.advance)
-            due = [x.without_feeds() for x in due if not isinstance(x.hook, FeedFn)]
-            self._run_with(due, args, ending, survey, fed, None)
-            if loop:
-                loop.done += engine.step != step
 
     def _restore_best(self, is_asked: bool = False) -> None:
         if self._roster.has_stoppers:
@@ -359,21 +244,17 @@ class MonitoredSession(BareSession):
         if not self._engine.is_closed:
             self._roster.schedule(self._engine.step)
 
-    def _note_step(self, feeds: dict[Tensor, Array], request: Request) -> None:
-        """Keeps what a hook's last firing needs. The caller may reuse the arrays that it fed."""
-        if self._roster.has_end:
-            self._training.last_feeds = {x: array.copy() for x, array in feeds.items()}
-            self._training.rewound, self._training.last_request = {}, request
-
-    def _only_predicts(self) -> bool:
-        """Whether there is no training, so that the end of any data is the end of the job."""
-        return not (self._has_trained or self.graph.optimizers or self.graph._trained_draws)
-
     def _data_ended(self, error: EndOfData, advance: int | None) -> None:
-        if self._only_predicts() or error.is_training_data:
+        if self._runner.only_predicts() or error.is_training_data:
             error.is_callers = True
             self._training.ended.add(error.dataset)
             self._training.ended_at = self._engine.step
+
+    def _resumed(self) -> None:
+        super()._resumed()
+        for hook in self._training.hooks:
+            if isinstance(hook, OwnStopAtStep):  # The step may now be short of its last again.
+                hook.after_session_creation(self._bare)
 
     def _recover(self, error: UnavailableError) -> None:
         """Goes back to the newest checkpoint, if any. Gives up if failures get no further."""
@@ -398,7 +279,7 @@ class MonitoredSession(BareSession):
             hook.call("on_metrics", self._bare, self._engine.step, dict(metrics))
 
     def _finish(self, error: BaseException | None) -> None:
-        self._ctrl_c.uninstall()
+        self._runner.ctrl_c.uninstall()
         with self._engine.lock:
             if self._training.is_closing:
                 return
@@ -413,11 +294,3 @@ def _is_endless(loop: Loop) -> bool:
         data for data, (draw, _) in loop.engine.graph._readers.items() if draw in loop.draws
     )
     return loop.advance != 0 and not loop.has_limit and all(x._epochs is None for x in datasets)
-
-
-def _last_to_advance(loop: Loop) -> Request:
-    """The latest run of a loop's cycle that can have advanced the step."""
-    places = range(loop.position - 1, loop.position - 1 - len(loop.requests), -1)
-    return next(
-        (loop.requests[i] for i in places if loop.surveys[i].advance != 0), loop.requests[0]
-    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numflow.compiler.lower import Request
+from numflow.graph.node import Node
 from numflow.hooks.bare import BareSession, Training
 from numflow.hooks.updates import Updates
 from numflow.runtime.engine import CACHE_ENTRIES
@@ -19,16 +20,20 @@ class Monitoring(Training):
     Attributes:
         hooks: All of the session's hooks, in order.
         last_request: The run that made the last monitored step.
+        ran_at: For each kind of step in a graph with several tasks, about when it last began.
         ended_at: The step at which training data last ran out.
         is_callers_report: Whether the report under way comes from the caller, and not from a hook.
         is_about_best: Whether it was made while the best weights were in the place of the last.
+        fetched: What the caller has fetched in runs that do not train, if `EarlyStopping` is used.
     """
 
     hooks: list[Any] = field(default_factory=list)
     last_request: Request | None = None
+    ran_at: dict[Request, int] = field(default_factory=dict)
     ended_at: int | None = None
     is_callers_report: bool = False
     is_about_best: bool = False
+    fetched: set[Node] = field(default_factory=set)
     _latest: tuple[Request | None, int, Updates | None] = None, 0, None
     _updates: dict[tuple[Request, int], Updates] = field(default_factory=dict)
 

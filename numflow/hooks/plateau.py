@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numflow._arguments import real
 from numflow._memory import Array
 from numflow.errors import FailedPreconditionError
 from numflow.graph.graph import Graph
+from numflow.graph.node import Node
 from numflow.hooks import monitoring
 from numflow.hooks.bare import is_closing
 from numflow.hooks.logger import log
@@ -165,6 +167,14 @@ def keeper(session: Session) -> EarlyStopping | None:
 def shows_best(session: Session) -> bool:
     """Whether the best weights are in the place of the last ones."""
     return any(stopper._trained is not None for stopper in _stoppers(session))
+
+
+def is_no_evaluation(session: Session, fetches: Iterable[Node]) -> bool:
+    """Notes a caller's `fetches`, and says whether its earlier reports did without some of them."""
+    fetched = monitoring.of(session).fetched
+    fetched |= (new := {*fetches} - fetched)
+    is_about_model = not new <= session.graph._bookkeeping
+    return is_about_model and any(x._reported_at is not None for x in _stoppers(session))
 
 
 def _weights_of(session: Session) -> Weights:

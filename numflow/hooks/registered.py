@@ -16,8 +16,10 @@ import pluggy
 
 from numflow.errors import InvalidArgumentError
 from numflow.hooks import interrupts
+from numflow.hooks.logger import TensorLogger
 from numflow.hooks.spec import PROJECT, Hook, hookimpl
 from numflow.hooks.triggered import TriggeredHook
+from numflow.hooks.watcher import is_built_in
 
 _SPECS = [name for name in vars(Hook) if not name.startswith("_")]
 _STATE_METHODS = "state_dict", "load_state_dict"
@@ -114,6 +116,10 @@ class Registered:
         self.is_scheduled = self.implements("next_due")
         self.sees_every_run = not self.is_scheduled and (
             self.implements("before_session_run") or self.implements("after_session_run")
+        )
+        # Cutting off one of these would cost the checkpoint, and they soon return.
+        self.defers_ctrl_c = isinstance(hook, TensorLogger) or (
+            is_built_in(hook) and self.is_scheduled
         )
         self.last_asked: tuple[Any, ...] = (None,) * 4  # For MergedRun.
         self.may_warn = name is not None  # Nobody chose to have an installed plugin in this job.

@@ -8,13 +8,14 @@ from typing import Any
 from numflow import discovery
 from numflow.errors import InvalidArgumentError
 from numflow.hooks import interrupts, monitoring, named, plateau
+from numflow.hooks.logger import TensorLogger
 from numflow.hooks.registered import Registered
 from numflow.hooks.saver import CheckpointSaver, restore_newest
 from numflow.hooks.schedule import Schedule
 from numflow.hooks.spec import Hook
 from numflow.hooks.stopping import OwnStopAtStep, StopAtStep
 from numflow.hooks.triggered import TriggeredHook
-from numflow.hooks.watcher import Watcher
+from numflow.hooks.watcher import Watcher, is_built_in
 from numflow.runtime.session import Session
 
 
@@ -53,7 +54,7 @@ class Roster:
         restore_newest(self._savers, session)
         for x in self.hooks:
             if isinstance(x.hook, TriggeredHook):
-                x.hook._last, x.hook._is_owed = None, False
+                x.hook._forget_firings()
         self.tell("after_session_creation", session)
 
     def restore_best(self, session: Session, is_asked: bool) -> None:
@@ -61,10 +62,10 @@ class Roster:
 
         Hooks' last firings come first: they are about the last weights, which may be the best.
         """
-        state, keeper = monitoring.of(session), plateau.keeper(session)
-        if keeper is None or state.is_closing or plateau.shows_best(session):
+        if not monitoring.has_stopped(session) or plateau.shows_best(session):
             return
-        if not monitoring.has_stopped(session) or keeper._awaits_report(session, is_asked):
+        state, keeper = monitoring.of(session), plateau.keeper(session)
+        if keeper is None or state.is_closing or keeper._awaits_report(session, is_asked):
             return
         state.is_closing = True  # So that these reports stay out of checkpoints.
         try:
@@ -79,9 +80,8 @@ class Roster:
 
     def require_reports(self, session: Session) -> None:
         """Before a loop that gives the caller no turn: refuses a metric that no hook can report."""
-        hooks = [x.hook for x in self.hooks if set(x.specs) - {"numflow_hooks"}]
-        if all(type(hook).__module__.startswith(f"{__package__}.") for hook in hooks):
-            for watcher in (hook for hook in hooks if isinstance(hook, Watcher)):
+        if not any(map(_may_report, self.hooks)):
+            for watcher in (x.hook for x in self.hooks if isinstance(x.hook, Watcher)):
                 watcher._require_reports(session)
 
     def _fire_at_end(self, session: Session) -> None:
@@ -117,6 +117,12 @@ class Roster:
             saver._release(session)
         if first is not None and first is not error:
             raise first
+
+
+def _may_report(x: Registered) -> bool:
+    """Whether a hook may report metrics whose names are not known in advance."""
+    is_recorder = isinstance(x.hook, TensorLogger) and x.implements("on_metrics")  # As History is.
+    return not (is_built_in(x.hook) or is_recorder or set(x.specs) <= {"numflow_hooks"})
 
 
 def _is_reporter(hook: object) -> bool:

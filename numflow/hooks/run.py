@@ -73,6 +73,7 @@ class SessionRunContext:
 
     _survey = Survey(trains=True, advance=None, conditions=(), draws=frozenset())
     _plan: tuple[Any, ...] | None = None  # The hooks, the caller's request and its loop.
+    _has_other_tasks = False  # Whether the run leaves out some update of the graph.
     _passed_over: tuple[int, ...] = ()  # The ids of hooks whose fetches belong to another run.
 
     def __init__(self, args: SessionRunArgs, session: Session, step: int) -> None:

@@ -23,8 +23,10 @@ class Schedule:
         self._hooks, self._step = hooks, step
         self._steps: dict[Registered, int] = {}
         self._deadlines: dict[Registered, float] = {}
-        self._always = [hook for hook in hooks if hook.sees_every_run]
+        self._always: list[Registered] = []
         for hook in hooks:
+            if hook.sees_every_run:
+                self._always.append(hook)
             due = hook.call("next_due", step) if hook.is_scheduled else None
             if due is None:
                 pass
@@ -44,7 +46,7 @@ class Schedule:
     def due(self, advance: int | None) -> list[Registered]:
         if not self._steps and not self._deadlines:
             return self._always
-        now = time.monotonic()
+        now = time.monotonic() if self._deadlines else 0.0
         reach = math.inf if advance is None else self._step + advance if advance else -math.inf
         return [
             hook

@@ -20,8 +20,7 @@ def own_fetches(
 
     All hooks are asked first, because what can be computed depends on what any of them feeds.
     """
-    if not (updates.other_losses or updates.other_inputs):
-        return hooks
+    context._has_other_tasks = True
     answers = [hook.call("before_session_run", context) for hook in hooks]
     given = (x.feeds for x in answers if isinstance(getattr(x, "feeds", None), Mapping))
     found = (requests.find(updates.graph, key) for each in given for key in each)

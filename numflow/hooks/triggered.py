@@ -26,7 +26,8 @@ class TriggeredHook(Hook):
     writes nothing.
 
     If `fetches` need the placeholders of another optimizer than a run's, the firing waits for the
-    next run that can compute them.
+    next run that can compute them. If a run computes only some items of a dict, the hook fires
+    again for the items of other tasks that have trained since the last firing.
 
     Attributes:
         fetches: What the hook needs from the run. Set it in `__init__` or in `begin`.
@@ -34,6 +35,8 @@ class TriggeredHook(Hook):
 
     fetches: Any = None
     _is_owed = False  # Whether it has had to pass over a run that fired its trigger.
+    _missed: frozenset[Any] = frozenset()  # Other tasks' keys of `fetches` that it waits for.
+    _triggered_at = 0  # The step at which the trigger last fired, in a graph with several tasks.
 
     def __init__(self, trigger: HookTrigger, trigger_at_end: bool = True) -> None:
         if not isinstance(trigger, HookTrigger):
@@ -55,7 +58,7 @@ class TriggeredHook(Hook):
         """
 
     def next_due(self, step: int) -> int | float | None:
-        if self._is_owed:
+        if self._is_owed or self._missed:
             return step + 1
         return self.trigger.next_due(step, self._last and self._last[0])
 
@@ -68,13 +71,25 @@ class TriggeredHook(Hook):
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        step, due = run_context.session._engine.step, self.next_due(run_context.step)
-        if due is None or step == run_context.step or run_context._survey.advance == 0:
+        session = run_context.session
+        step, missed = session._engine.device.step, self._missed
+        if step == run_context.step or run_context._survey.advance == 0:
             return
-        if (time.monotonic() if isinstance(due, float) else step) >= due:
-            self._is_owed = id(self) in run_context._passed_over
-            if not self._is_owed:
-                self._fire(step, run_result, run_context.session)
+        if missed:
+            self._missed = frozenset()  # So that `next_due` says whether the trigger fires.
+        due = self.next_due(run_context.step)
+        if due is not None and (time.monotonic() if isinstance(due, float) else step) >= due:
+            self._is_owed = run_context._has_other_tasks and id(self) in run_context._passed_over
+            if self._is_owed:
+                return
+            if run_context._has_other_tasks and isinstance(run_result.values, dict):
+                self._missed = self._recent_keys(session).difference(run_result.values)
+                self._triggered_at = step
+            self._fire(step, run_result, session)
+        elif missed:
+            self._missed = missed.difference(run_result.values or ())
+            if self._missed != missed:
+                self._fire(step, run_result, session)
 
     def end(self, session: Session) -> None:
         self._fire_at_end(session)
@@ -85,8 +100,19 @@ class TriggeredHook(Hook):
 
     def _reset(self) -> None:
         """Each session calls this itself, so that a subclass has no `super()` call to forget."""
+        self._is_announced = False
+        self._forget_firings()
+
+    def _forget_firings(self) -> None:
         self._last: tuple[float, int] | None = None  # The time and step of the last firing.
-        self._is_announced = self._is_owed = False
+        self._is_owed, self._missed, self._triggered_at = False, frozenset(), 0
+
+    def _recent_keys(self, session: Session) -> frozenset[Any]:
+        """The keys of `fetches` that belong to the runs made since the trigger last fired."""
+        state = monitoring.of(session)
+        runs = (run for run, step in state.ran_at.items() if step >= self._triggered_at)
+        parts = (self._fetches_for(state.updates(run), frozenset(run.feeds)) for run in runs)
+        return frozenset(key for part in parts if isinstance(part, dict) for key in part)
 
     def _fetches_for(self, updates: Updates, fed: frozenset[Tensor]) -> Any:
         """The part of `fetches` that belongs to a run with `updates`, or `None` if none does."""

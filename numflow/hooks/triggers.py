@@ -32,7 +32,8 @@ class StepHookTrigger(HookTrigger):
         integer("start_step", self.start_step)
 
     def next_due(self, step: int, last_fired: float | None) -> int:
-        return -(-max(step + 1, int(self.start_step)) // int(self.steps)) * int(self.steps)
+        first = step + 1 if step >= self.start_step else int(self.start_step)
+        return first + -first % int(self.steps)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,10 @@ from numflow.hooks import metric_names, monitoring
 from numflow.hooks.evaluator import Evaluator
 from numflow.hooks.logger import ReplicaLogger, StepRateLogger
 from numflow.hooks.spec import Hook
+from numflow.hooks.triggered import TriggeredHook
 from numflow.runtime.session import Session
+
+ROUNDS = 5  # A metric that this many evaluations have lacked is taken to be one that never comes.
 
 
 class Watcher(Hook):
@@ -33,7 +36,8 @@ class Watcher(Hook):
     best_step: int | None
     _waited: int
     _heard: set[str]
-    _slip_step: int | None = None  # When a name much like `monitor` was first reported.
+    _rounds: set[int]  # The steps of the evaluations that lacked `monitor`.
+    _slip_step: int | None  # When a name much like `monitor` was first reported.
 
     def __init__(self, monitor: str, patience: int, mode: str | None, min_delta: float) -> None:
         if not isinstance(monitor, str):
@@ -65,7 +69,7 @@ class Watcher(Hook):
 
     def _forget(self) -> None:
         self.best, self.best_step, self._waited = None, None, 0
-        self._heard, self._slip_step = set(), None
+        self._heard, self._rounds, self._slip_step = set(), set(), None
 
     def _require_reports(self, session: Session) -> None:
         """Raises unless `monitor` has been reported in this job, or a built-in hook reports it."""
@@ -74,7 +78,8 @@ class Watcher(Hook):
             known = f"The metrics are {sorted(names, key=str)}" if names else "There are no metrics"
             raise InvalidArgumentError(
                 f"{type(self).__name__} watches {self.monitor!r}, which nothing reports. {known}. "
-                "Correct the name, or report it with an Evaluator or session.report."
+                "Correct the name, or report it with an Evaluator or session.report. If it is only "
+                "reported seldom, report it once before training."
             )
 
     def _is_slip_for(self, names: Iterable[Any]) -> bool:
@@ -85,13 +90,14 @@ class Watcher(Hook):
         is_new = not self._heard.issuperset(metrics)
         self._heard.update(metrics)
         if self.monitor not in self._heard:
-            if self._slip_step not in (
-                None,
-                step,
-            ):  # The rest of that step's reports lacked it too.
-                self._require_reports(session)
-            elif is_new and self._is_slip_for(metrics):
+            if is_new and self._slip_step is None and self._is_slip_for(metrics):
                 self._slip_step = step
+            if len(self._rounds) < ROUNDS and _is_evaluation(session, metrics):
+                self._rounds.add(step)
+            # A later report of the same step may yet have it.
+            has_missed_rounds = len(self._rounds) == ROUNDS and step not in self._rounds
+            if self._slip_step not in (None, step) or (has_missed_rounds and _all_fired(session)):
+                self._require_reports(session)
         if self.monitor not in metrics:
             return None
         value = np.asarray(metrics[self.monitor])
@@ -106,6 +112,27 @@ class Watcher(Hook):
             self.best, self.best_step, self._waited = value, step, 0
             return True
         return False
+
+
+def _is_evaluation(session: Session, metrics: dict[str, Any]) -> bool:
+    """Whether a report is on held-out data. Others, such as a batch's loss, are more frequent."""
+    evaluators = (hook for hook in monitoring.of(session).hooks if isinstance(hook, Evaluator))
+    return any(metrics.keys() == hook.metrics.keys() for hook in evaluators) or any(
+        metric_names.is_held_out(str(name)) for name in metrics
+    )
+
+
+def _all_fired(session: Session) -> bool:
+    """Whether each triggered hook that is not built in has had a chance to report."""
+    return all(
+        hook._last is not None or is_built_in(hook)
+        for hook in monitoring.of(session).hooks
+        if isinstance(hook, TriggeredHook)
+    )
+
+
+def is_built_in(hook: object) -> bool:
+    return type(hook).__module__.startswith(f"{__package__}.")
 
 
 def promised(session: Session) -> set[str]:

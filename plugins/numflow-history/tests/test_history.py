@@ -175,6 +175,16 @@ def test_an_older_file_with_a_very_long_tag_is_read(job, tmp_path):
     assert rows_in(tmp_path / "history.csv") == losses(10)
 
 
+def test_it_does_not_delay_the_refusal_of_an_unreported_metric(tmp_path):
+    with nf.Graph() as graph:
+        train = nf.optimizers.SGD(1.0).minimize(nf.Variable(0.0))
+    hooks = [History(tmp_path, plot=False), nf.hooks.EarlyStopping("loss"), nf.hooks.StopAtStep(9)]
+    refusal = pytest.raises(nf.errors.InvalidArgumentError, match="nothing reports")
+    with refusal, nf.MonitoredSession(graph, hooks) as session:
+        session.loop(train)
+    assert hooks[0].path is None  # Nothing was trained.
+
+
 def test_each_run_records_the_loss_of_its_own_optimizer(tmp_path):
     with nf.Graph() as graph:
         inputs = [nf.placeholder("float32", []) for _ in range(2)]
@@ -184,7 +194,9 @@ def test_each_run_records_the_loss_of_its_own_optimizer(tmp_path):
             session.run(steps[task], {inputs[task]: 5 + task})
     assert rows_in(tmp_path / "history.csv") == [
         (3, "loss/0", 5),
+        (4, "loss/1", 6),
         (6, "loss/1", 6),
+        (7, "loss/0", 5),
         (8, "loss/1", 6),
     ]
 

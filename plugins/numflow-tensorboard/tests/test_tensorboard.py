@@ -207,7 +207,7 @@ def test_each_run_records_the_loss_of_its_own_optimizer(tmp_path):
     with nf.MonitoredSession(graph, [TensorBoard(tmp_path, every=3)]) as session:
         for task in (0, 1) * 4:
             session.run(steps[task], {inputs[task]: 5 + task})
-    assert shown(tmp_path) == {"loss/0": [(3, 5)], "loss/1": [(6, 6), (8, 6)]}
+    assert shown(tmp_path) == {"loss/0": [(3, 5), (7, 5)], "loss/1": [(4, 6), (6, 6), (8, 6)]}
 
 
 def test_a_full_disk_is_an_error_and_tears_nothing(job, tmp_path):
