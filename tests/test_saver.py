@@ -295,6 +295,17 @@ def test_a_step_that_is_trained_again_is_set_aside_each_time(tmp_path, graph):
     assert found == {".abandoned": 4, ".2.abandoned": 102, "": 202}
 
 
+def test_going_back_sets_aside_the_steps_before_the_next_save_too(tmp_path, graph):
+    _, step = counting(graph)
+    with nf.MonitoredSession(graph, [CheckpointSaver(tmp_path, StepHookTrigger(1))]) as session:
+        session.loop(step, 2)
+    with nf.MonitoredSession(graph, [CheckpointSaver(tmp_path, StepHookTrigger(9), 1)]) as session:
+        session.restore(tmp_path / "checkpoint-00000001.safetensors")
+        session.loop(step, 2)
+    kept = ["checkpoint-00000002.safetensors.abandoned", "checkpoint-00000003.safetensors"]
+    assert sorted(stamps(tmp_path)) == kept
+
+
 def test_files_that_it_did_not_write_are_never_removed_or_renamed(tmp_path, graph):
     _, step = counting(graph)
     for name in "1", "00000002", "00000003", "900":

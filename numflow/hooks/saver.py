@@ -86,9 +86,11 @@ class CheckpointSaver(TriggeredHook):
         if fingerprint == self._saved and not even_unchanged:
             return
         divergence.require_finite(engine, engine.graph._state, f"save to {folder.path}", arrays)
-        identity, (tip, jumps) = identity_of(engine), self._tip
-        tip = tip if jumps == identity.jumps else None
-        self._tip = folder.add(engine.step, identity.id, arrays, notes, tip), identity.jumps
+        identity, (tip, seen) = identity_of(engine), self._tip
+        jumps = identity.jumps[seen:]
+        fork = min(jumps, default=engine.step)
+        file = folder.add(engine.step, identity.id, arrays, notes, None if jumps else tip, fork)
+        self._tip = file, len(identity.jumps)
         self._saved = fingerprint
         if self.keep is not None:
             folder.prune(identity.id, identity.predates_ids, self.keep)
@@ -123,7 +125,7 @@ def restore_newest(savers: Sequence[CheckpointSaver], session: Session) -> None:
         checkpoints.restore(engine, *newest, same_job=True)
         session._resumed()
         log(f"step {engine.step}: restored {newest[0]}")
-        furthest._tip = newest[0], identity_of(engine).jumps
+        furthest._tip = newest[0], len(identity_of(engine).jumps)
     for saver in savers:
         with contextlib.suppress(DataLossError):  # The job goes on from the furthest alone.
             if saver is not furthest and (own := saver._folder.newest()):

@@ -111,14 +111,16 @@ class Folder:
         arrays: dict[str, Array],
         notes: dict[str, Any],
         tip: Path | None,
+        fork: int,
     ) -> Path:
         """Writes the newest checkpoint, and sets aside those of a course that was given up.
 
-        Those are the ones of this step or later, except `tip`: the session's state comes from that
-        file, so it may be replaced.
+        Those are the ones after `fork`, the step to which the session went back, and the ones of
+        this step or later. `tip` is the file that the session's state comes from, which may be
+        replaced.
         """
         with self._changing() as entries:
-            at = bisect.bisect_left(entries, step, key=lambda entry: entry.step)
+            at = bisect.bisect_left(entries, min(fork + 1, step), key=lambda entry: entry.step)
             later = [x for x in entries[at:] if x.path.exists()]
             own = [x.path for x in later if x.step == step and x.owner is not None]
             names = (self.file_for(step, digits) for digits in itertools.count(8))
@@ -131,7 +133,7 @@ class Folder:
                 undo.pop_all()
             for other in later:
                 # One that was saved by hand at this step stays: the saver's own takes precedence.
-                if other.path != file and (other.step > step or other.owner is not None):
+                if other.path != file and (other.step != step or other.owner is not None):
                     _set_aside(other.path, "abandoned")
             entries[at:] = [Entry(step, file, owner)]
             return file

@@ -210,7 +210,7 @@ def restore(
     else:
         _resume(engine, values, _from_json(notes["parts"], arrays))
         engine.cycle = engine.cycle_to_resume = notes["cycle"] and tuple(notes["cycle"])
-    job.identity_of(engine).jumps += 1
+    job.identity_of(engine).jumps.append(engine.step)
     if same_job:
         engine.after_growth = _LateRestore(engine, path, values)
     return Restored([variable.name for variable in missing], unused)
@@ -228,7 +228,7 @@ class _LateRestore:
         self._moment, self._size = self._now(), self._graph_size()
 
     def _now(self) -> tuple[int, int]:
-        return self._engine.step, job.identity_of(self._engine).jumps
+        return self._engine.step, len(job.identity_of(self._engine).jumps)
 
     def _graph_size(self) -> tuple[int, int]:
         return len(self._engine.graph._state), len(self._engine.graph._trained_draws)

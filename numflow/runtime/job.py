@@ -48,12 +48,13 @@ class Identity:
     """The part of a session's state that says which job it is running.
 
     Attributes:
-        jumps: How often a restore or a new global step has moved the session to another course.
+        jumps: Each step to which a restore or a new global step has moved the session.
     """
 
     def __init__(self, graph: Graph, given_seed: int | None) -> None:
         self.id, self.predates_ids = secrets.token_hex(_ID_DIGITS // 2), False
-        self.given_seed, self.jumps = given_seed, 0
+        self.given_seed = given_seed
+        self.jumps: list[int] = []
         self._graph = graph
         self._checksums: training_data.Checksums = {}
         self._described: tuple[int, list[Source], str, str] = -1, [], "", ""

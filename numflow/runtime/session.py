@@ -146,7 +146,7 @@ class Session:
             engine.catch_up(variables)
             divergence.note_given(engine, arrays)
             if (step := arrays.get(engine.graph.global_step)) is not None and step != engine.step:
-                job.identity_of(engine).jumps += 1
+                job.identity_of(engine).jumps.append(int(step))
             engine.write(arrays)
 
     def rewind(self, dataset: Any) -> None:
