@@ -149,8 +149,8 @@ def race(model, peer, rounds, delay):
 
 def costs(model):
     """Seconds for a worker's and a server's parts of a step, each alone, and a gradient's bytes."""
-    from numflow.distributed.job import Job, Parts
     from numflow.distributed.server import Server
+    from numflow.distributed.setup import Job, Parts
     from numflow.distributed.worker import Order, Worker
     from numflow.runtime.engine import Engine
 

@@ -15,8 +15,8 @@ from rich.table import Table
 
 import numflow as nf
 from numflow.backends.cuda.driver import Queue
-from numflow.backends.cuda.sums import dense_pass
-from numflow.backends.devices import find_gpu
+from numflow.backends.cuda.running_sums import dense_pass
+from numflow.backends.registry import find_gpu
 
 TARGET = 0.9
 COPY = "copy on the device"

@@ -18,9 +18,9 @@ from rich.table import Table
 from workloads import RATE, find_workloads
 
 import numflow as nf
-from numflow.backends.cpu import host, kernels
-from numflow.backends.cpu.values import fma
-from numflow.compiler.lower import Request
+from numflow.backends.cpu.llvm import loader, processor
+from numflow.backends.cpu.llvm.values import fma
+from numflow.compiler.passes.lower import Request
 from numflow.graph.op import Kind
 
 SUMS, TURNS = 12, 100_000
@@ -81,7 +81,7 @@ def report(name, workload, rounds, top):
     with nf.Graph() as graph:
         batch = nf.data.Dataset((features, labels)).shuffle(0).repeat().batch(workload.batch)
         update = nf.optimizers.Adam(RATE).minimize(workload.numflow(parameters, *batch.next()))
-    peak, room = kernels.function(PeakKernel()), np.zeros(SUMS * host.vector_bytes(), np.uint8)
+    peak, room = loader.function(PeakKernel()), np.zeros(SUMS * processor.vector_bytes(), np.uint8)
     fastest, best = math.inf, collections.defaultdict(lambda: math.inf)
     with nf.Session(graph, threads=1) as session:
         step = session._engine.executable(((Request(graph, (), (update,)), 1),), (), timed=True)
@@ -91,7 +91,7 @@ def report(name, workload, rounds, top):
             step.run(())
             for (call,), spans, *_ in step.timings()[0]:
                 best[call] = min(best[call], sum(span.end - span.start for span in spans))
-    rate = SUMS * TURNS * host.vector_bytes() / fastest  # Bytes of products in a nanosecond.
+    rate = SUMS * TURNS * processor.vector_bytes() / fastest  # Bytes of products in a nanosecond.
     rows = collections.defaultdict(lambda: np.zeros(3))
     for call, taken in best.items():
         size, computing = moved_bytes(call), products(call) * call.node.dtype.itemsize / rate

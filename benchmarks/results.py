@@ -13,7 +13,7 @@ VERSION = 1
 
 
 def _circumstances():
-    import numflow.backends.cpu.host as host
+    import numflow.backends.cpu.llvm.processor as host
 
     versions = {"python": platform.python_version()}
     for package in "numflow-engine", "numba", "numpy", "torch", "jax":

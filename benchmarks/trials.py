@@ -36,7 +36,7 @@ def trials(count, like):
 
 def numflow(workload, inputs, threads, settings):
     import numflow as nf
-    from numflow.backends.cpu import kernels
+    from numflow.backends.cpu.llvm import loader as kernels
 
     data = nf.data.Dataset(inputs[:2]).shuffle(SHUFFLE_SEED).repeat().batch(workload.batch)
 

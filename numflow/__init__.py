@@ -3,18 +3,18 @@
 import typing as _typing
 
 from numflow import data, distributed, errors, files, hooks, nn, optimizers, random, timeline
-from numflow.functions import function, grad, value_and_grad
-from numflow.graph.autodiff import gradients
 from numflow.graph.graph import Graph
 from numflow.graph.node import Operation
 from numflow.graph.tensor import Tensor
-from numflow.hooks.monitored import MonitoredSession
+from numflow.hooks.dispatch.monitored import MonitoredSession
 from numflow.hooks.spec import hookimpl
-from numflow.ops.cumsum import cumsum
-from numflow.ops.custom import custom_op
-from numflow.ops.custom_gradient import custom_gradient
-from numflow.ops.einsum import einsum
-from numflow.ops.elementwise import (
+from numflow.ops.control.custom import custom_op
+from numflow.ops.control.custom_gradient import custom_gradient
+from numflow.ops.control.scan import scan
+from numflow.ops.linalg.einsum import einsum
+from numflow.ops.linalg.matmul import matmul
+from numflow.ops.math.cumsum import cumsum
+from numflow.ops.math.elementwise import (
     abs,
     add,
     bitwise_and,
@@ -62,28 +62,40 @@ from numflow.ops.elementwise import (
     tanh,
     where,
 )
-from numflow.ops.indexing import take
-from numflow.ops.matmul import matmul
-from numflow.ops.padding import pad
-from numflow.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
-from numflow.ops.scan import scan
-from numflow.ops.selection import one_hot, scatter_add, top_k
-from numflow.ops.slicing import concatenate, split, stack
+from numflow.ops.math.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from numflow.ops.shape.indexing import take
+from numflow.ops.shape.padding import pad
+from numflow.ops.shape.selection import one_hot, scatter_add, top_k
+from numflow.ops.shape.slicing import concatenate, split, stack
+from numflow.ops.shape.views import broadcast_to, expand_dims, reshape, squeeze, swapaxes, transpose
 from numflow.ops.sources import constant, ones, ones_like, placeholder, shape, zeros, zeros_like
-from numflow.ops.state import Variable, after, check, group
-from numflow.ops.views import broadcast_to, expand_dims, reshape, squeeze, swapaxes, transpose
+from numflow.ops.stateful.state import Variable, after, check, group
 from numflow.runtime.accumulators.dense import Accumulator
 from numflow.runtime.accumulators.graph_ops import (
     ConditionalAccumulator,
     SparseConditionalAccumulator,
 )
 from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
+from numflow.runtime.checkpoints.job import Job
 from numflow.runtime.containers import reset_containers
-from numflow.runtime.job import Job
 from numflow.runtime.requests import cycle
 from numflow.runtime.session import Session
 from numflow.saved.export import export_onnx
 from numflow.saved.model import SavedModel, load, save
+from numflow.transforms.function import function, grad, value_and_grad
+from numflow.transforms.reverse import gradients
 
 if _typing.TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions

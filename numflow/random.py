@@ -14,7 +14,10 @@ from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import checking
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, hashing, sources, state, views
+from numflow.ops import sources
+from numflow.ops.math import elementwise
+from numflow.ops.shape import views
+from numflow.ops.stateful import hashing, state
 
 __all__ = ["normal", "uniform"]
 

@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 
 import numflow as nf
 from numflow.graph.build import apply
-from numflow.ops import convolution, slicing, tensordot, windows
-from numflow.ops.windows import Window
+from numflow.ops.linalg import tensordot
+from numflow.ops.nn import convolution
+from numflow.ops.shape import slicing, windows
+from numflow.ops.shape.windows import Window
 
 FLOATS = ["float32", "float64"]
 SOME = [*FLOATS, "int32", "bool"]

@@ -9,7 +9,9 @@ import numpy as np
 
 import numflow as nf
 from numflow import nn
-from numflow.ops import hashing, indexing, scalars
+from numflow.ops.math import scalars
+from numflow.ops.shape import indexing
+from numflow.ops.stateful import hashing
 
 
 def elementwise(x):

@@ -7,16 +7,11 @@ from hypothesis.extra import numpy as hnp
 
 import numflow as nf
 from numflow.graph.build import apply
-from numflow.ops import (
-    elementwise,
-    hashing,
-    indexing,
-    normalization,
-    scalars,
-    slicing,
-    softmax,
-    sources,
-)
+from numflow.ops import sources
+from numflow.ops.math import elementwise, scalars
+from numflow.ops.nn import normalization, softmax
+from numflow.ops.shape import indexing, slicing
+from numflow.ops.stateful import hashing
 
 FLOATS = ["float32", "float64"]
 NUMBERS = [*FLOATS, "int32", "int64", "uint8"]

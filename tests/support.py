@@ -13,7 +13,7 @@ from hypothesis import settings
 
 import numflow as nf
 from numflow.backends.cpu import device as cpu_device
-from numflow.compiler.lower import Request
+from numflow.compiler.passes.lower import Request
 from numflow.compiler.pipeline import compile_plan
 from numflow.graph.node import ancestors
 

@@ -9,9 +9,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 import numflow as nf
-from numflow.cli import arguments, outputs, run_folder
+from numflow.cli import arguments, outputs
 from numflow.cli.plugins import list_plugins
-from numflow.cli.trace import show_trace
+from numflow.cli.traces.command import show_trace
+from numflow.tabular import run_folder
 
 _CLI_PACKAGES = "matplotlib", "pyarrow", "rich", "sklearn"
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from numflow import _files
-from numflow.cli import run_folder
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
-from numflow.runtime.checkpoint_file import is_model
+from numflow.runtime.checkpoints.file_format import is_model
+from numflow.tabular import run_folder
 
 # Endings that promise a format. A name with any other ending gets the command's usual one.
 _FORMATS = {

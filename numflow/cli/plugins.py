@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from numflow import discovery
 from numflow.hooks import named
-from numflow.hooks.registered import Registered
+from numflow.hooks.dispatch.adapter import Registered
 
 
 def list_plugins() -> None:

@@ -11,11 +11,12 @@ import numpy as np
 
 import numflow as nf
 from numflow._memory import Array
-from numflow.cli import outputs, prediction_files, run_folder
-from numflow.cli.tables import cells, drift, splits
-from numflow.cli.tables.files import open_table
-from numflow.cli.tables.preprocessing import Categories, Numbers, Preprocessing
-from numflow.cli.tables.table import CHUNK_CELLS, Cells, Chunk, Column, Table, count, fold
+from numflow.cli import outputs, prediction_files
+from numflow.tabular import cells, drift, run_folder
+from numflow.tabular.formats import splits
+from numflow.tabular.formats.files import open_table
+from numflow.tabular.formats.table import CHUNK_CELLS, Cells, Chunk, Column, Table, count, fold
+from numflow.tabular.preprocessing import Categories, Numbers, Preprocessing
 
 _MOST_ROWS = 4096  # In one run of the model, whose layers may be far wider than the file.
 

@@ -20,9 +20,9 @@ import pyarrow.parquet as pq
 
 from numflow import _files
 from numflow._memory import Array
-from numflow.cli.tables.preprocessing import Target
-from numflow.cli.tables.table import Cells, quoted
 from numflow.errors import InvalidArgumentError
+from numflow.tabular.formats.table import Cells, quoted
+from numflow.tabular.preprocessing import Target
 
 ENDINGS = ".csv", ".tsv", ".tab", ".csv.gz", ".tsv.gz", ".txt.gz", ".parquet", ".pq"
 _IN_MEMORY = 2**24

@@ -18,12 +18,13 @@ import numflow as nf
 from numflow import _files, _memory
 from numflow._files import explaining
 from numflow._memory import Array
-from numflow.cli import digits, hook_flag, network, progress, run_folder, workers
-from numflow.cli.network import Recipe
-from numflow.cli.tables import examples as from_file
-from numflow.cli.tables.cells import Spelling
-from numflow.cli.tables.examples import Examples
-from numflow.cli.tables.table import VERSION, count, fold, listing, quoted
+from numflow.cli import hook_flag, progress, workers
+from numflow.tabular import digits, network, run_folder
+from numflow.tabular import examples as from_file
+from numflow.tabular.cells import Spelling
+from numflow.tabular.examples import Examples
+from numflow.tabular.formats.table import VERSION, count, fold, listing, quoted
+from numflow.tabular.network import Recipe
 
 _SAVE_SECONDS = 2
 _DIVERGED = 100  # Times the baseline's loss.

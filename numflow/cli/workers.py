@@ -8,8 +8,9 @@ from typing import Any
 from rich.console import Console
 
 import numflow as nf
-from numflow.cli import network, progress
-from numflow.cli.tables.examples import Examples
+from numflow.cli import progress
+from numflow.tabular import network
+from numflow.tabular.examples import Examples
 
 
 class _Start(nf.hooks.Hook):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from numflow.compiler.counters import Side
-from numflow.compiler.fuse import fuse
-from numflow.compiler.lower import Pruned, Request, lower
+from numflow.compiler.passes.counters import Side
+from numflow.compiler.passes.fuse import fuse
+from numflow.compiler.passes.lower import Pruned, Request, lower
+from numflow.compiler.passes.order import arrange
+from numflow.compiler.passes.scans import Scans, refuse_insiders
 from numflow.compiler.plan import Plan
-from numflow.compiler.scans import Scans, refuse_insiders
-from numflow.compiler.stages import arrange
 
 
 def compile_plan(request: Request) -> Plan:

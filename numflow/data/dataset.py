@@ -18,8 +18,11 @@ from numflow.graph.dtypes import INT64
 from numflow.graph.graph import Graph
 from numflow.graph.node import ancestors
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, hashing, indexing, sources, state, views
-from numflow.runtime.training_data import slot_name
+from numflow.ops import sources
+from numflow.ops.math import elementwise
+from numflow.ops.shape import indexing, views
+from numflow.ops.stateful import hashing, state
+from numflow.runtime.checkpoints.training_data import slot_name
 
 
 class Dataset:

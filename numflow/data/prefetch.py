@@ -21,7 +21,7 @@ from numflow._memory import Array
 from numflow.errors import DeadlineExceededError, FailedPreconditionError
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
-from numflow.runtime import host
+from numflow.runtime import host_ops
 from numflow.runtime.accumulators.waits import Wait
 from numflow.runtime.engine import Engine
 
@@ -127,7 +127,7 @@ class _Producer(threading.Thread):
             wait.wake()
 
 
-class Reader(host.Resource):
+class Reader(host_ops.Resource):
     """Its callers hold the engine's lock."""
 
     def __init__(self, engine: Engine, draw: Node, source: Source, prefetch: int) -> None:
@@ -140,7 +140,7 @@ class Reader(host.Resource):
         self._sizes: set[int] = set()  # Up to two of the batch sizes so far, but for epochs' last.
         self._awaited: list[int] = []
 
-    def batch(self, run: host.HostRun, number: int) -> Batch | None:
+    def batch(self, run: host_ops.HostRun, number: int) -> Batch | None:
         """`None` after the last. After an error from the iterable, the next call starts it anew."""
         producer = self._await(run, number)
         if number not in producer.batches and producer.error:
@@ -154,7 +154,7 @@ class Reader(host.Resource):
                 self._sizes.add(rows_in(full.arrays))
         return batch
 
-    def is_last(self, run: host.HostRun, number: int, of_epoch: bool) -> bool:
+    def is_last(self, run: host_ops.HostRun, number: int, of_epoch: bool) -> bool:
         """An error in making the next batch is for the run that needs that batch."""
         batch, producer = self.batch(run, number), self._await(run, number + 1)
         if (following := producer.batches.get(number + 1)) is None:
@@ -188,7 +188,7 @@ class Reader(host.Resource):
                 stacklevel=2,
             )
 
-    def _await(self, run: host.HostRun, number: int) -> _Producer:
+    def _await(self, run: host_ops.HostRun, number: int) -> _Producer:
         """A producer that has the batch, or that ended before it."""
         wanted, consumes = [number], self._draw in run.advanced
         if not consumes:
@@ -240,7 +240,7 @@ class Reader(host.Resource):
         return producer
 
 
-def _wait(run: host.HostRun, producer: _Producer, number: int) -> None:
+def _wait(run: host_ops.HostRun, producer: _Producer, number: int) -> None:
     wait = Wait(is_take=False, goal=number)
     try:
         producer.waits.add(wait)

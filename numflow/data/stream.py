@@ -24,13 +24,15 @@ from numflow.graph.graph import Graph
 from numflow.graph.origin import caller
 from numflow.graph.shapes import Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, sources, state
-from numflow.runtime import host
+from numflow.ops import sources
+from numflow.ops.math import elementwise
+from numflow.ops.stateful import state
+from numflow.runtime import host_ops
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import end_of_data
 
 
-def _read(run: host.HostRun, node: Tensor, number: Any) -> Array:
+def _read(run: host_ops.HostRun, node: Tensor, number: Any) -> Array:
     reader: Reader = run.resource(node)
     if (batch := reader.batch(run, int(number))) is None:
         draw = node.inputs[0]
@@ -38,12 +40,12 @@ def _read(run: host.HostRun, node: Tensor, number: Any) -> Array:
     return batch.arrays[int(node.attrs["column"])]
 
 
-def _is_last(run: host.HostRun, node: Tensor, number: Any) -> np.bool_:
+def _is_last(run: host_ops.HostRun, node: Tensor, number: Any) -> np.bool_:
     return np.bool_(run.resource(node).is_last(run, int(number), node.attrs["of_epoch"]))
 
 
-READ = host.define("stream_read", _read, waits=True, acts=False)
-IS_LAST = host.define("stream_is_last", _is_last, waits=True, acts=False)
+READ = host_ops.define("stream_read", _read, waits=True, acts=False)
+IS_LAST = host_ops.define("stream_is_last", _is_last, waits=True, acts=False)
 
 
 @functools.lru_cache
@@ -118,7 +120,7 @@ class Stream(Dataset):
 
         def read(column: _Column) -> Tensor:
             result = column.dtype, column.shape
-            held = host.build(READ, graph, path, [draw], result, column=next(numbers))
+            held = host_ops.build(READ, graph, path, [draw], result, column=next(numbers))
             return elementwise.identity(held)  # So that a fetch is a copy.
 
         with context.setting(context.SCOPE, f"{path}/"):
@@ -126,7 +128,7 @@ class Stream(Dataset):
 
     def _is_last(self, draw: Tensor, *, of_epoch: bool = False) -> Tensor:
         """A run that needs it waits for the following batch too."""
-        return host.build(IS_LAST, draw.graph, draw.attrs["path"], [draw], of_epoch=of_epoch)
+        return host_ops.build(IS_LAST, draw.graph, draw.attrs["path"], [draw], of_epoch=of_epoch)
 
     def _parsed(self, spec: Any, depth: int) -> Any:
         is_sequence = isinstance(spec, tuple | list)

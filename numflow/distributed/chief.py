@@ -13,15 +13,15 @@ from typing import Any, cast
 
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
-from numflow.compiler.lower import Request
+from numflow.compiler.passes.lower import Request
 from numflow.distributed import ctrl_c
-from numflow.distributed.job import Parts
-from numflow.distributed.rounds import Progress, Rounds
+from numflow.distributed.coordinator import Progress, Rounds
+from numflow.distributed.setup import Parts
 from numflow.errors import CancelledError, NumflowError
 from numflow.graph.tensor import Tensor
-from numflow.hooks import interrupts, sigterm
-from numflow.hooks.bare import BareSession, Training
-from numflow.hooks.monitored import MonitoredSession
+from numflow.hooks.dispatch import interrupts, sigterm
+from numflow.hooks.dispatch.bare import BareSession, Training
+from numflow.hooks.dispatch.monitored import MonitoredSession
 from numflow.runtime.engine import Engine
 from numflow.runtime.loop import Loop
 from numflow.runtime.session import Session

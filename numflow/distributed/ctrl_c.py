@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from numflow.hooks import interrupts
+from numflow.hooks.dispatch import interrupts
 
 
 @contextlib.contextmanager

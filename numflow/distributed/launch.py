@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from numflow._arguments import integer, real
-from numflow.backends import devices
+from numflow.backends import registry
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.node import Operation
 from numflow.runtime.session import MAX_THREADS, Session
@@ -47,7 +47,7 @@ def train(
         timeout: The longest wait for a step's gradients, in seconds, or `None`.
     """
     # Here, so that `import numflow` does not pay for them.
-    from numflow.distributed import chief, cluster, job, rounds
+    from numflow.distributed import chief, cluster, coordinator, setup
 
     if not callable(build):
         raise InvalidArgumentError(f"build must be a function that makes a graph, not {build!r}.")
@@ -59,14 +59,14 @@ def train(
         raise InvalidArgumentError(f"address must be like 'host:6379', not {address!r}.")
     if timeout is not None and not real("timeout", timeout):
         raise InvalidArgumentError("timeout must be above 0; None waits for ever.")
-    devices.parse_name(device)
+    registry.parse_name(device)
     if ":" in device and address != "threads":
         raise InvalidArgumentError(
             f"Ray gives each worker its GPU, so the device cannot be {device!r}. Leave the number "
             "out, and choose GPUs with CUDA_VISIBLE_DEVICES where Ray is started."
         )
     workers = integer("workers", workers, 1, MAX_WORKERS)
-    asked = job.Job(
+    asked = setup.Job(
         build,
         worker_hooks,
         workers,
@@ -81,13 +81,13 @@ def train(
             "Training on several processes needs Ray: install numflow's extra 'ray', or use the "
             "address 'threads'."
         )
-    parts = job.Parts(asked, 0)
+    parts = setup.Parts(asked, 0)
     with contextlib.ExitStack() as stack:
         place: cluster.Cluster = cluster.Threads()
         if address != "threads":
             from numflow.distributed import on_ray
 
             place = stack.enter_context(on_ray.connected(address, asked))
-        team = rounds.Rounds(place, asked, parts)
+        team = coordinator.Rounds(place, asked, parts)
         stack.push(lambda kind, error, traceback: team.close(error))
         return chief.lead(parts, team, hooks, plugins)

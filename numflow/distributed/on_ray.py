@@ -22,7 +22,7 @@ from ray._private import ray_constants
 from ray.exceptions import RayError, RayTaskError
 
 from numflow.distributed.cluster import Ref
-from numflow.distributed.job import Job
+from numflow.distributed.setup import Job
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
 _OLDEST = 2, 61  # From which clusters ask for a token by default.

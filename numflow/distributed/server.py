@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from numflow._memory import Array
-from numflow.compiler.lower import Request
-from numflow.distributed.job import Job, Parts
+from numflow.compiler.passes.lower import Request
+from numflow.distributed.setup import Job, Parts
 from numflow.errors import UnavailableError
-from numflow.ops import indexing
-from numflow.ops.state import Variable
+from numflow.ops.shape import indexing
+from numflow.ops.stateful.state import Variable
 from numflow.optimizers.optimizer import tensors_of
 from numflow.runtime.accumulators.whole_means import WholeMeans
 from numflow.runtime.engine import Engine

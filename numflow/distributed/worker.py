@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numflow as nf
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
-from numflow.compiler.lower import Request
-from numflow.distributed.job import Job, Parts, Position
+from numflow.compiler.passes.lower import Request
 from numflow.distributed.server import News
+from numflow.distributed.setup import Job, Parts, Position
 from numflow.errors import InvalidArgumentError, UnavailableError
 from numflow.graph.tensor import Tensor
 from numflow.hooks.saver import CheckpointSaver
-from numflow.ops import state
+from numflow.ops.stateful import state
 from numflow.optimizers.optimizer import tensors_of
-from numflow.runtime import host
+from numflow.runtime import host_ops
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.replicas import SEED_STRIDE
@@ -36,7 +36,7 @@ class Report(NamedTuple):
     position: Position
 
 
-class _ReadOnly(host.Resource):
+class _ReadOnly(host_ops.Resource):
     """Refuses to let a worker's hook set what the chief and the servers hold."""
 
     _opens_with_session = True

@@ -14,9 +14,9 @@ from numflow.graph.op import Kind
 from numflow.graph.origin import Origin, caller
 
 if TYPE_CHECKING:
-    from numflow.compiler.lower import Request
+    from numflow.compiler.passes.lower import Request
     from numflow.graph.graph import Graph
-    from numflow.ops.state import Variable
+    from numflow.ops.stateful.state import Variable
 
 _CACHED_REQUESTS = 64
 

@@ -18,7 +18,7 @@ from numflow.graph.origin import caller
 from numflow.graph.tensor import Tensor
 
 if TYPE_CHECKING:
-    from numflow.ops.state import Variable
+    from numflow.ops.stateful.state import Variable
 
 N = TypeVar("N", bound=Node)
 
@@ -65,7 +65,7 @@ class Graph:
         # For a predicate that is false until a count of runs fills a window, or the data ends.
         self._windows: dict[Tensor, tuple[Tensor, int]] = {}
         self._resources: dict[str, Any] = {}  # By path: declarations of what host ops work on.
-        state = numflow.ops.state
+        state = numflow.ops.stateful.state
         with self, context.setting(context.SCOPE, ""):
             self._global_step = state.Variable(np.int64(0), "global_step", trainable=False)
             self._seed_slot = state.Slot(np.int64(0), "numflow/seed", trainable=False)
@@ -79,7 +79,9 @@ class Graph:
     @property
     def variables(self) -> list[Variable]:
         """Every variable in the order made, the step and optimizers' state among them."""
-        return [slot for slot in self._state if not isinstance(slot, numflow.ops.state.Slot)]
+        return [
+            slot for slot in self._state if not isinstance(slot, numflow.ops.stateful.state.Slot)
+        ]
 
     @property
     def optimizers(self) -> list[Any]:

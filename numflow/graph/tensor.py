@@ -96,7 +96,7 @@ class Tensor(Node):
         return numflow.invert(self)
 
     def __getitem__(self, index: Any) -> Tensor:
-        return numflow.ops.indexing.subscript(self, index)
+        return numflow.ops.shape.indexing.subscript(self, index)
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape or self.shape[0] is None:

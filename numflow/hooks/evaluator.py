@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from numflow import _nest
-from numflow.compiler.batches import mixed_batches
-from numflow.compiler.lower import Pruned, Request
+from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.partial_feeds import mixed_batches
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import explain
@@ -18,8 +18,11 @@ from numflow.hooks import logger, lookup
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
-from numflow.ops import means, sources, state
-from numflow.runtime import requests, training_data
+from numflow.ops import sources
+from numflow.ops.math import means
+from numflow.ops.stateful import state
+from numflow.runtime import requests
+from numflow.runtime.checkpoints import training_data
 from numflow.runtime.session import Session
 
 MAX_STREAM_BATCHES = 1_000_000  # An iterable that has more is taken to be endless.

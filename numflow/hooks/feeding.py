@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from numflow._memory import Array
-from numflow.compiler.lower import Request
+from numflow.compiler.passes.lower import Request
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 from numflow.graph.graph import Graph
 from numflow.graph.node import explain

@@ -9,7 +9,8 @@ from numflow.graph import context
 from numflow.graph.node import Node, Operation
 from numflow.graph.tensor import Tensor
 from numflow.hooks.spec import Hook
-from numflow.ops import elementwise, reductions, state
+from numflow.ops.math import elementwise, reductions
+from numflow.ops.stateful import state
 from numflow.runtime.accumulators.sparse import IndexedSlices
 from numflow.runtime.session import Session
 

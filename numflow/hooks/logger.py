@@ -13,10 +13,10 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.tensor import Tensor
 from numflow.hooks import lookup
+from numflow.hooks.dispatch.updates import Updates, losses
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
-from numflow.hooks.updates import Updates, losses
 from numflow.runtime import requests
 from numflow.runtime.replicas import Replica, Tally
 from numflow.runtime.session import Session

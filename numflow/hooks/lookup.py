@@ -10,7 +10,7 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor, type_of
-from numflow.hooks import updates
+from numflow.hooks.dispatch import updates
 from numflow.runtime import requests
 
 

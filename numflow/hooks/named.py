@@ -8,11 +8,11 @@ from typing import Any
 
 from numflow import discovery
 from numflow.errors import InvalidArgumentError, NotFoundError
+from numflow.hooks.dispatch.adapter import Registered
 from numflow.hooks.guard import NanGuard
 from numflow.hooks.logger import LossLogger, StepRateLogger
 from numflow.hooks.plateau import EarlyStopping, ReduceOnPlateau
 from numflow.hooks.profiler import Profiler
-from numflow.hooks.registered import Registered
 from numflow.hooks.saver import CheckpointSaver
 from numflow.hooks.stopping import StopAfterSeconds, StopAtStep
 from numflow.hooks.triggers import StepHookTrigger

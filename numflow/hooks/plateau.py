@@ -12,13 +12,13 @@ from numflow._memory import Array
 from numflow.errors import FailedPreconditionError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node
-from numflow.hooks import monitoring
-from numflow.hooks.bare import is_closing
+from numflow.hooks.dispatch import monitoring
+from numflow.hooks.dispatch.bare import is_closing
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext
 from numflow.hooks.stopping import Stopper
 from numflow.hooks.watcher import Watcher, promised
-from numflow.runtime import checkpoints
+from numflow.runtime.checkpoints import transfer
 from numflow.runtime.session import Session
 
 Weights = dict[str, Array]
@@ -178,7 +178,7 @@ def is_no_evaluation(session: Session, fetches: Iterable[Node]) -> bool:
 
 
 def _weights_of(session: Session) -> Weights:
-    return {v.name: session.get(v) for v in checkpoints.weights(session.graph)}
+    return {v.name: session.get(v) for v in transfer.weights(session.graph)}
 
 
 def _set_weights(session: Session, weights: Weights) -> None:

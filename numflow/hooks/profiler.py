@@ -19,7 +19,7 @@ from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResul
 from numflow.hooks.spec import Hook
 from numflow.hooks.triggers import HookTrigger
 from numflow.runtime import options
-from numflow.runtime.checkpoint_file import as_path
+from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.session import Session
 from numflow.timeline import chrome_trace
 from numflow.tracing import metadata

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from numflow.hooks import forecast, monitoring
+from numflow.hooks.dispatch import lookahead, monitoring
 from numflow.runtime.engine import Survey
 from numflow.runtime.session import Session
 
@@ -82,7 +82,7 @@ class SessionRunContext:
     @property
     def last_step(self) -> int | None:
         """Where training should end, by `StopAtStep`, the loop's `steps` or the data, if known."""
-        return forecast.last_step(self.session._engine, *self._plan) if self._plan else None
+        return lookahead.last_step(self.session._engine, *self._plan) if self._plan else None
 
     @property
     def optimizers(self) -> list[Any]:

@@ -10,15 +10,15 @@ from typing import Any
 
 from numflow._arguments import integer
 from numflow.errors import CancelledError, DataLossError
-from numflow.hooks import interrupts, sigterm
+from numflow.hooks.dispatch import interrupts, sigterm
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
-from numflow.runtime import checkpoints, divergence
-from numflow.runtime.checkpoint_file import as_path
 from numflow.runtime.checkpoint_folder import Folder
-from numflow.runtime.job import identity_of
+from numflow.runtime.checkpoints import divergence, transfer
+from numflow.runtime.checkpoints.file_format import as_path
+from numflow.runtime.checkpoints.job import identity_of
 from numflow.runtime.session import Session
 
 
@@ -81,8 +81,8 @@ class CheckpointSaver(TriggeredHook):
     def _save(self, session: Session, even_unchanged: bool = False) -> None:
         # The step does not tell of a change: accumulation leaves it alone, as does setting weights.
         engine, folder = session._engine, self._folder
-        arrays, notes = checkpoints.gather(engine)
-        fingerprint = checkpoints.fingerprint(engine.graph, arrays, notes)
+        arrays, notes = transfer.gather(engine)
+        fingerprint = transfer.fingerprint(engine.graph, arrays, notes)
         if fingerprint == self._saved and not even_unchanged:
             return
         divergence.require_finite(engine, engine.graph._state, f"save to {folder.path}", arrays)
@@ -122,15 +122,15 @@ def restore_newest(savers: Sequence[CheckpointSaver], session: Session) -> None:
     engine, furthest = session._engine, max(savers, key=lambda saver: saver._claim(session))
     if newest := furthest._folder.newest():
         engine.catch_up()
-        checkpoints.restore(engine, *newest, same_job=True)
+        transfer.restore(engine, *newest, same_job=True)
         session._resumed()
         log(f"step {engine.step}: restored {newest[0]}")
         furthest._tip = newest[0], len(identity_of(engine).jumps)
     for saver in savers:
         with contextlib.suppress(DataLossError):  # The job goes on from the furthest alone.
             if saver is not furthest and (own := saver._folder.newest()):
-                checkpoints.require_same_job(engine, *own)
+                transfer.require_same_job(engine, *own)
     if newest or furthest._saved is None:  # Not so in a recovery that had nothing to go back to.
-        fingerprint = checkpoints.fingerprint(engine.graph, *checkpoints.gather(engine))
+        fingerprint = transfer.fingerprint(engine.graph, *transfer.gather(engine))
         for saver in savers:
             saver._saved = fingerprint

@@ -7,12 +7,13 @@ from typing import Any
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph.tensor import Tensor
-from numflow.hooks import lookup, monitoring
-from numflow.hooks.bare import BareSession
+from numflow.hooks import lookup
+from numflow.hooks.dispatch import monitoring
+from numflow.hooks.dispatch.bare import BareSession
+from numflow.hooks.dispatch.updates import Updates
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
 from numflow.hooks.triggers import HookTrigger
-from numflow.hooks.updates import Updates
 from numflow.runtime.session import Session
 
 Elapsed = tuple[float, int] | None

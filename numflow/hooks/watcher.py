@@ -11,7 +11,8 @@ import numpy as np
 from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
-from numflow.hooks import metric_names, monitoring
+from numflow.hooks import metric_names
+from numflow.hooks.dispatch import monitoring
 from numflow.hooks.evaluator import Evaluator
 from numflow.hooks.logger import ReplicaLogger, StepRateLogger
 from numflow.hooks.spec import Hook

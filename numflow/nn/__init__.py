@@ -28,9 +28,9 @@ from numflow.nn.pooling import (
     MaxPool2D,
 )
 from numflow.nn.recurrent import GRU, LSTM
-from numflow.ops.elementwise import relu, sigmoid, tanh
-from numflow.ops.gelu import gelu
-from numflow.ops.softmax import log_softmax, softmax
+from numflow.ops.math.elementwise import relu, sigmoid, tanh
+from numflow.ops.nn.gelu import gelu
+from numflow.ops.nn.softmax import log_softmax, softmax
 
 __all__ = [
     "GRU",

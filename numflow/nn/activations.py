@@ -6,7 +6,7 @@ from typing import Any
 
 import numflow as nf
 from numflow.graph.tensor import Tensor
-from numflow.ops.elementwise import sigmoid
+from numflow.ops.math.elementwise import sigmoid
 from numflow.ops.sources import as_tensor
 
 

@@ -16,7 +16,7 @@ from numflow.nn.initializers import glorot_uniform, variable
 from numflow.nn.layer import Layer
 from numflow.nn.layers import Dense, Dropout, require_floats, width_of
 from numflow.ops import sources
-from numflow.ops.softmax import softmax
+from numflow.ops.nn.softmax import softmax
 
 
 def _shares(query: Tensor, key: Tensor, masks: list[Tensor], causal: bool) -> Tensor:

@@ -12,8 +12,8 @@ from numflow.graph.build import blaming
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer
-from numflow.ops.reductions import moments
-from numflow.ops.running import RunningAverage
+from numflow.ops.math.reductions import moments
+from numflow.ops.stateful.running_averages import RunningAverage
 
 
 class BatchNorm(Layer):

@@ -10,7 +10,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import glorot_uniform, variable
 from numflow.nn.windowed import Windowed
-from numflow.ops.convolution import convolve
+from numflow.ops.nn.convolution import convolve
 
 
 class _Conv(Windowed):

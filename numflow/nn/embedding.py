@@ -12,7 +12,8 @@ from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import normal, variable
 from numflow.nn.layer import Layer
 from numflow.nn.layers import require_floats
-from numflow.ops import elementwise, sources
+from numflow.ops import sources
+from numflow.ops.math import elementwise
 
 
 class Embedding(Layer):

@@ -16,7 +16,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
 from numflow.graph.dtypes import DType
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops.state import Variable
+from numflow.ops.stateful.state import Variable
 
 __all__ = [
     "glorot_normal",

@@ -15,9 +15,9 @@ from numflow.graph import context, dtypes
 from numflow.graph.build import blaming
 from numflow.graph.graph import Graph
 from numflow.graph.tensor import Tensor
-from numflow.ops.elementwise import cast
-from numflow.ops.running import RunningAverage
-from numflow.ops.state import Slot, Variable
+from numflow.ops.math.elementwise import cast
+from numflow.ops.stateful.running_averages import RunningAverage
+from numflow.ops.stateful.state import Slot, Variable
 
 
 class _Call(NamedTuple):

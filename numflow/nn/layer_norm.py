@@ -10,7 +10,7 @@ from numflow.graph.tensor import Tensor
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer
 from numflow.nn.layers import require_floats, width_of
-from numflow.ops.normalization import normalize
+from numflow.ops.nn.normalization import normalize
 
 
 class LayerNorm(Layer):

@@ -14,9 +14,9 @@ from numflow.graph.build import checking
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
 from numflow.nn.activations import softplus
-from numflow.ops import softmax
-from numflow.ops.elementwise import require
-from numflow.ops.scalars import chain
+from numflow.ops.math.elementwise import require
+from numflow.ops.math.scalars import chain
+from numflow.ops.nn import softmax
 from numflow.ops.sources import as_tensor, named
 
 

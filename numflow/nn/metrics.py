@@ -18,9 +18,12 @@ from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
 from numflow.nn.losses import counted, paired, probabilities, weights_for
 from numflow.nn.quantile_bins import QuantileBins
-from numflow.ops import indexing, means, softmax, sources
-from numflow.ops.scalars import chain
-from numflow.ops.state import Totals, Variable
+from numflow.ops import sources
+from numflow.ops.math import means
+from numflow.ops.math.scalars import chain
+from numflow.ops.nn import softmax
+from numflow.ops.shape import indexing
+from numflow.ops.stateful.state import Totals, Variable
 
 __all__ = ["AUC", "ConfusionMatrix", "Mean", "accuracy", "binary_accuracy", "precision", "recall"]
 

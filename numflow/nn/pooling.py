@@ -12,7 +12,7 @@ from numflow.graph.build import blaming
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.layers import Weightless
 from numflow.nn.windowed import Windowed
-from numflow.ops.convolution import average_pool, max_pool
+from numflow.ops.nn.convolution import average_pool, max_pool
 
 
 class _Pool(Windowed, Weightless):

@@ -12,7 +12,9 @@ import numpy as np
 import numflow as nf
 from numflow.graph.node import Operation
 from numflow.graph.tensor import Tensor
-from numflow.ops import indexing, sources, state
+from numflow.ops import sources
+from numflow.ops.shape import indexing
+from numflow.ops.stateful import state
 
 _MAX_NEW_EDGES = 512  # From one batch. They are sorted by comparing each pair.
 _HEAVY = 1.5  # A bin's share of the weight, over that between two quantiles.

@@ -15,7 +15,7 @@ from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer
 from numflow.nn.layers import require_floats
-from numflow.ops.elementwise import sigmoid, tanh
+from numflow.ops.math.elementwise import sigmoid, tanh
 from numflow.ops.sources import iota
 
 Tensors = Sequence[Tensor]

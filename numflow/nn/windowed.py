@@ -10,8 +10,8 @@ from numflow.graph.build import blaming
 from numflow.graph.shapes import as_tuple
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.layer import Layer
-from numflow.ops.padding import Widths
-from numflow.ops.windows import Window
+from numflow.ops.shape.padding import Widths
+from numflow.ops.shape.windows import Window
 
 _AXES = {1: "(batch, length, channels)", 2: "(batch, height, width, channels)"}
 

@@ -18,7 +18,8 @@ from numflow.graph.node import Node, explain
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import elementwise, views
+from numflow.ops.math import elementwise
+from numflow.ops.shape import views
 
 
 class Like(NamedTuple):

@@ -17,8 +17,9 @@ from numflow.graph.dtypes import BOOL
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, Operation, ancestors
 from numflow.graph.tensor import Tensor
-from numflow.ops import scalars, state
-from numflow.ops.state import Variable
+from numflow.ops.math import scalars
+from numflow.ops.stateful import state
+from numflow.ops.stateful.state import Variable
 from numflow.optimizers.optimizer import Pairs
 from numflow.optimizers.rules import Rule
 from numflow.optimizers.sparse_window import HeldRows

@@ -17,8 +17,8 @@ from numflow.graph.build import blaming
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, Operation, ancestors, explain, predecessors, written_by_user
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import running
-from numflow.ops.state import Variable
+from numflow.ops.stateful import running_averages
+from numflow.ops.stateful.state import Variable
 from numflow.optimizers import sparse
 from numflow.runtime.accumulators.sparse import IndexedSlices
 
@@ -124,7 +124,7 @@ class Optimizer(abc.ABC):
                 if isinstance(x := tensors_of(given)[-1], Tensor) and x in self._origins:
                     self._origins[tensors_of(gradient)[-1]] = self._origins[x]
             effects = self._apply(checked, advance_step)
-        operation = nf.group(effects, running.updates_for(checked), name=name)
+        operation = nf.group(effects, running_averages.updates_for(checked), name=name)
         self._applied.append((operation, checked))
         if len(losses := losses_of(x for g, _ in checked for x in tensors_of(g))) == 1:
             self._losses[operation] = losses[0]

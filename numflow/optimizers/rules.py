@@ -19,11 +19,12 @@ from numflow.graph import context
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import scalars, state
-from numflow.ops.state import Variable
+from numflow.ops.math import scalars
+from numflow.ops.stateful import state
+from numflow.ops.stateful.state import Variable
 from numflow.optimizers import sparse
 from numflow.optimizers.optimizer import Optimizer, Pairs
-from numflow.runtime.packed import Packed
+from numflow.runtime.checkpoints.packed import Packed
 
 LearningRate = float | Tensor | Callable[[Tensor], Any]
 Reader = Callable[[Variable], Tensor]

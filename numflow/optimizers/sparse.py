@@ -15,8 +15,10 @@ from numflow.graph.build import blaming
 from numflow.graph.node import ancestors, explain
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import elementwise, indexing, scalars, sources
-from numflow.ops.state import Variable
+from numflow.ops import sources
+from numflow.ops.math import elementwise, scalars
+from numflow.ops.shape import indexing
+from numflow.ops.stateful.state import Variable
 from numflow.runtime.accumulators.sparse import IndexedSlices
 
 

@@ -12,8 +12,10 @@ from numflow.graph.build import apply
 from numflow.graph.dtypes import INT64
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
-from numflow.ops import indexing, sources, state
-from numflow.ops.state import Variable
+from numflow.ops import sources
+from numflow.ops.shape import indexing
+from numflow.ops.stateful import state
+from numflow.ops.stateful.state import Variable
 from numflow.optimizers import sparse
 from numflow.runtime.accumulators.sparse import IndexedSlices
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numflow as nf
 from numflow._arguments import integer, real
-from numflow.compiler.lower import Pruned, Request
+from numflow.compiler.passes.lower import Pruned, Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
 from numflow.graph.node import Node, ancestors
@@ -13,7 +13,7 @@ from numflow.ops.sources import PLACEHOLDER
 from numflow.optimizers.optimizer import Gradient, Pairs, tensors_of
 from numflow.optimizers.rules import Rule
 from numflow.optimizers.wrapper import Term, Wrapper
-from numflow.runtime import containers, host, replicas
+from numflow.runtime import containers, host_ops, replicas
 
 
 class SyncReplicas(Wrapper):
@@ -76,7 +76,7 @@ class SyncReplicas(Wrapper):
         terms = self._terms(pairs, self._needed)
         inputs = [weights_of(terms), *(x for term in terms for x in term.tensors), *settings]
         attrs = {"trains": True, "sets_step": advance_step, "timeout": self._timeout}
-        return [host.build(replicas.SYNC, graph, path, inputs, **attrs)]  # type: ignore[arg-type]
+        return [host_ops.build(replicas.SYNC, graph, path, inputs, **attrs)]  # type: ignore[arg-type]
 
 
 def weights_of(terms: list[Term]) -> Tensor:

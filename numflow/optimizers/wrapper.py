@@ -12,8 +12,9 @@ from numflow.graph.dtypes import FLOAT64
 from numflow.graph.graph import Graph
 from numflow.graph.node import ancestors, explain
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import means, sources
-from numflow.ops.state import Variable
+from numflow.ops import sources
+from numflow.ops.math import means
+from numflow.ops.stateful.state import Variable
 from numflow.optimizers import sparse
 from numflow.optimizers.optimizer import Gradient, Optimizer, Pairs, losses_of, tensors_of
 from numflow.optimizers.rules import Rule

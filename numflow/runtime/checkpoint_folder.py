@@ -16,8 +16,8 @@ from numflow import _files
 from numflow._files import DRAFT_SUFFIX, explaining
 from numflow._memory import Array
 from numflow.errors import DataLossError, FailedPreconditionError
-from numflow.runtime import checkpoint_file
-from numflow.runtime.checkpoint_file import SAVER, Contents, Kind
+from numflow.runtime.checkpoints import file_format
+from numflow.runtime.checkpoints.file_format import SAVER, Contents, Kind
 
 _NAME = r"checkpoint-(-?[0-9]+)\.safetensors"
 _NO_ID = ""  # The owner of a saver's file of format version 1.
@@ -54,7 +54,7 @@ class Folder:
     def _entry(self, step: int, file: Path) -> Entry | None:
         has_savers_name = file == self.file_for(step)
         try:
-            kind, notes, version = checkpoint_file.header(file)
+            kind, notes, version = file_format.header(file)
         except FailedPreconditionError:  # It may not be read, which matters only if it is needed.
             return Entry(step, file, None)
         if kind is Kind.CHECKPOINT:
@@ -67,7 +67,7 @@ class Folder:
         damaged: dict[Path, str] = {}
         for _, file, _ in reversed(self.entries()):
             try:
-                contents = checkpoint_file.read(file)
+                contents = file_format.read(file)
             except DataLossError as error:
                 damaged[file] = str(error)
                 continue
@@ -129,7 +129,7 @@ class Folder:
             with contextlib.ExitStack() as undo:
                 if file in own and file != tip:
                     undo.callback(_put_back, like := _set_aside(file, "abandoned"), file)
-                checkpoint_file.write(file, arrays, notes | {SAVER: owner}, like=like)
+                file_format.write(file, arrays, notes | {SAVER: owner}, like=like)
                 undo.pop_all()
             for other in later:
                 # One that was saved by hand at this step stays: the saver's own takes precedence.

@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from numflow._memory import Array
-from numflow.backends import devices
-from numflow.compiler import counters
-from numflow.compiler.batches import MixedBatch, mixed_batches
-from numflow.compiler.cut import Part, cut
-from numflow.compiler.lower import Pruned, Request
+from numflow.backends import registry
+from numflow.compiler.passes import counters
+from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.partial_feeds import MixedBatch, mixed_batches
+from numflow.compiler.passes.split_host import Part, cut
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Plan
 from numflow.errors import CancelledError, FailedPreconditionError
@@ -23,8 +23,10 @@ from numflow.graph.graph import Graph
 from numflow.graph.node import Node, ancestors, explain
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources, state, views
-from numflow.runtime import host
+from numflow.ops import sources
+from numflow.ops.shape import views
+from numflow.ops.stateful import state
+from numflow.runtime import host_ops
 from numflow.runtime.executable import Executable
 from numflow.runtime.recorder import Recorder, recording
 
@@ -94,15 +96,17 @@ class Engine:
 
     def __init__(self, graph: Graph, device: str, threads: int | None, seed: int | None) -> None:
         self.graph, self.lock = graph, threading.RLock()
-        self.device_name, self.device = device, devices.open_device(device, threads)
+        self.device_name, self.device = device, registry.open_device(device, threads)
         self.is_closed = False
         self.stop_requests = 0
         self.parts: dict[str, Stateful] = {}  # What else goes into checkpoints.
-        self.resources: dict[str, host.Resource] = {}
+        self.resources: dict[str, host_ops.Resource] = {}
         self.last_results: dict[Node, Any] = {}  # Of host ops, for a hook's last firing.
         self.keeps_results = False
         self.shared_updates = 0  # How many the session has taken over from a group of workers.
-        self._host_runs: dict[host.HostRun, int | None] = {}  # With the stops that each ignores.
+        self._host_runs: dict[
+            host_ops.HostRun, int | None
+        ] = {}  # With the stops that each ignores.
         self._cuts: collections.OrderedDict[Request, list[Part]] = collections.OrderedDict()
         self.guards: list[Guard] = []
         self.after_growth: Callable[[], None] = lambda: None  # Called once new state has values.
@@ -142,7 +146,7 @@ class Engine:
             self.after_growth()
             self._revision = revision
 
-    def resource(self, path: str) -> host.Resource:
+    def resource(self, path: str) -> host_ops.Resource:
         if path not in self.resources:
             self.resources[path] = self.graph._resources[path]._open(self)
         return self.resources[path]
@@ -228,7 +232,7 @@ class Engine:
         if self.graph._freezing.ignored:
             self.graph._freezing.check(request)
         timeout = options.timeout_in_ms / 1000 or None if options else None
-        run = host.HostRun(self, request, timeout, recorder)
+        run = host_ops.HostRun(self, request, timeout, recorder)
         try:
             self._host_runs[run] = stops_ignored
             self._cancel_stopped()
@@ -241,7 +245,7 @@ class Engine:
 
     def parts_of(self, request: Request) -> list[Part]:
         """Its host ops and the native runs between them; none if it is one native run."""
-        return _recall(self._cuts, request, lambda: cut(self._checked(request), host.waits))
+        return _recall(self._cuts, request, lambda: cut(self._checked(request), host_ops.waits))
 
     def run_alone(self, node: Node) -> Any:
         """`run` of one node with no feeds. Repeats, as in a Python loop, skip the caches."""
@@ -268,12 +272,12 @@ class Engine:
         """Tells those who wait for this session of `error`, or else of a stop if there was one."""
         if self.resources and (error or self.stop_requests):
             for resource in list(self.resources.values()):
-                resource.note_failure(error or host.Stopped())
+                resource.note_failure(error or host_ops.Stopped())
 
     def _cancel_stopped(self) -> None:
         for run, ignored in self._host_runs.copy().items():
             if ignored is not None and self.stop_requests > ignored:
-                run.canceller.cancel(host.Stopped("A stop was requested."))
+                run.canceller.cancel(host_ops.Stopped("A stop was requested."))
 
     def add_guard(self, guard: Guard) -> None:
         if guard not in self.guards:

@@ -8,16 +8,16 @@ from typing import Any, cast
 
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
-from numflow.backends.base import TIME_SLICE_SECONDS, Device, Exit
+from numflow.backends.interface import TIME_SLICE_SECONDS, Device, Exit
 from numflow.backends.timings import Timed, Timing
-from numflow.compiler import counters
-from numflow.compiler.bind import Sizes
-from numflow.compiler.cycle import Turn
+from numflow.compiler.bind.binding import Sizes
+from numflow.compiler.bind.cycle import Turn
+from numflow.compiler.passes import counters
 from numflow.compiler.plan import Plan, View
 from numflow.errors import InvalidArgumentError, NonFiniteError, NumflowError, OutOfRangeError
 from numflow.graph.node import Node, ancestors, explain
 from numflow.graph.tensor import Tensor
-from numflow.ops import state
+from numflow.ops.stateful import state
 
 _FAULT = int(Exit.FAULT)  # Looking up an enum's member takes as long as a small kernel.
 

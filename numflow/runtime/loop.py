@@ -8,8 +8,8 @@ from typing import Any
 
 from numflow._arguments import INT64_MAX, integer
 from numflow._memory import Array
-from numflow.backends.base import TIME_SLICE_SECONDS
-from numflow.compiler.lower import Request
+from numflow.backends.interface import TIME_SLICE_SECONDS
+from numflow.compiler.passes.lower import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor

@@ -11,7 +11,7 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.backends.timings import Span
-from numflow.compiler.lower import Request
+from numflow.compiler.passes.lower import Request
 from numflow.graph.tensor import Tensor
 from numflow.runtime.options import asks_for_metadata
 from numflow.tracing import metadata

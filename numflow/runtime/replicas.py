@@ -17,7 +17,7 @@ import numpy as np
 
 from numflow._arguments import INT64_MAX, real
 from numflow._memory import Array
-from numflow.compiler.lower import Request
+from numflow.compiler.passes.lower import Request
 from numflow.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -28,10 +28,11 @@ from numflow.errors import (
 )
 from numflow.graph.node import Node, ancestors
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import state
-from numflow.runtime import containers, host, training_data
+from numflow.ops.stateful import state
+from numflow.runtime import containers, host_ops
 from numflow.runtime.accumulators.waits import Wait
 from numflow.runtime.accumulators.whole_means import WholeMeans
+from numflow.runtime.checkpoints import training_data
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 
@@ -45,7 +46,7 @@ class PeersOutOfData(OutOfRangeError):
     """Training is over, because too many of the other workers have run out of data."""
 
 
-class Tally(host.Resource):
+class Tally(host_ops.Resource):
     """What `ReplicaLogger` reads."""
 
     def counts(self) -> tuple[int, int, int]:
@@ -181,7 +182,9 @@ class Worker(Tally):
                 self._take_own_seed()
                 self._pull()
 
-    def step(self, run: host.HostRun, node: Node, weights: Array, inputs: Sequence[Array]) -> bool:
+    def step(
+        self, run: host_ops.HostRun, node: Node, weights: Array, inputs: Sequence[Array]
+    ) -> bool:
         """Gives gradients, waits for the update if they count, and takes the newest variables."""
         group, wait = self.group, None
         with group.lock:
@@ -238,7 +241,7 @@ class Worker(Tally):
     def note_failure(self, error: BaseException) -> None:
         if isinstance(error, EndOfData):
             self._leave(_OUT_OF_DATA)
-        elif isinstance(error, host.Stopped):
+        elif isinstance(error, host_ops.Stopped):
             self._leave(_STOPPED)
         elif not isinstance(error, DeadlineExceededError | CancelledError | PeersOutOfData):
             self._leave(_FAILED)  # Those three only tell of the other workers.
@@ -324,7 +327,7 @@ class Worker(Tally):
         group.version, group.updates, group.arrived = group.version + 1, group.updates + 1, set()
         group.wake(None)
 
-    def _wait(self, run: host.HostRun, wait: Wait, seconds: float | None) -> None:
+    def _wait(self, run: host_ops.HostRun, wait: Wait, seconds: float | None) -> None:
         run.canceller.waits.add(wait)
         try:
             with run.waiting(seconds) as timeout:
@@ -378,8 +381,8 @@ class Worker(Tally):
         self._engine.store({slot: seed})
 
 
-def _step(run: host.HostRun, node: Node, weights: Array, *inputs: Array) -> Any:
+def _step(run: host_ops.HostRun, node: Node, weights: Array, *inputs: Array) -> Any:
     return np.bool_(run.resource(node).step(run, node, weights, inputs))
 
 
-SYNC = host.define("sync_replicas", _step, waits=True)
+SYNC = host_ops.define("sync_replicas", _step, waits=True)

@@ -10,13 +10,13 @@ from typing import Any
 
 from numflow import _nest
 from numflow._memory import Array
-from numflow.compiler.lower import Request
+from numflow.compiler.passes.lower import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops.state import Variable
+from numflow.ops.stateful.state import Variable
 from numflow.runtime.engine import Turns
 
 

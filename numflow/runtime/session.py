@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, Any, Self
 
 from numflow import _nest
 from numflow._arguments import integer, optional_seed
-from numflow.backends import devices
+from numflow.backends import registry
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
-from numflow.runtime import checkpoints, divergence, job, requests, training_data
 from numflow.runtime import options as run_options
-from numflow.runtime.checkpoint_file import as_path
+from numflow.runtime import requests
+from numflow.runtime.checkpoints import divergence, job, training_data, transfer
+from numflow.runtime.checkpoints.file_format import as_path
+from numflow.runtime.checkpoints.job import Job
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
-from numflow.runtime.host import Stopped
-from numflow.runtime.job import Job
+from numflow.runtime.host_ops import Stopped
 from numflow.runtime.loop import Loop
 
 if TYPE_CHECKING:
@@ -170,16 +171,16 @@ class Session:
         variable NaN or infinite, it raises `NonFiniteError`.
         """
         with self._engine.lock:
-            checkpoints.save(self._engine, as_path(path))
+            transfer.save(self._engine, as_path(path))
 
     def restore(
         self,
         path: str | os.PathLike[str],
         *,
         variables: Any = None,
-        rename: checkpoints.Rename = None,
+        rename: transfer.Rename = None,
         strict: bool = True,
-    ) -> checkpoints.Restored:
+    ) -> transfer.Restored:
         """Reads a checkpoint, the newest sound one in a folder, or anyone's safetensors weights.
 
         Returns `(missing, unused)`: the names of the variables that got no value, and of the
@@ -195,10 +196,10 @@ class Session:
             strict: Makes it an error for a variable to get no value. Without `variables`, it is
                 also an error for numflow's own file to hold model weights that nothing takes.
         """
-        file, contents = checkpoints.find(as_path(path))
+        file, contents = transfer.find(as_path(path))
         with self._engine.lock:
             self._engine.catch_up()
-            result = checkpoints.restore(self._engine, file, contents, variables, rename, strict)
+            result = transfer.restore(self._engine, file, contents, variables, rename, strict)
             if contents.notes is not None and variables is None:
                 self._resumed()
         return result
@@ -247,6 +248,6 @@ def check_settings(
     """The thread count and the seed, once all settings are known to be sound."""
     if not isinstance(graph, Graph):
         raise InvalidArgumentError(f"A session needs a Graph, not {graph!r}.")
-    devices.check_name(device)
+    registry.check_name(device)
     count = None if threads is None else integer("threads", threads, 1, MAX_THREADS)
     return count, optional_seed(seed)

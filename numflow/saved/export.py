@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from numflow import _files
 from numflow.errors import FailedPreconditionError
-from numflow.runtime.checkpoint_file import as_path, is_model
+from numflow.runtime.checkpoints.file_format import as_path, is_model
 from numflow.saved.model import SavedModel, read
 
 

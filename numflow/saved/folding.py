@@ -12,12 +12,16 @@ import math
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from numflow.compiler.lower import Pruned
+from numflow.compiler.passes.lower import Pruned
 from numflow.graph.node import Node, ancestors, operands
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import loops, matmul, sources, state, views
-from numflow.ops.custom_gradient import CUSTOM_GRADIENT
+from numflow.ops import sources
+from numflow.ops.control import scan_nodes
+from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT
+from numflow.ops.linalg import matmul
+from numflow.ops.shape import views
+from numflow.ops.stateful import state
 
 _REARRANGING = views.RESHAPE, views.TRANSPOSE, views.BROADCAST_TO
 _SPREADING_COMPOSITES = {"identity", "stop_gradient", "after", "custom_gradient", "gelu"}
@@ -90,7 +94,7 @@ def _is_stored_as_value(x: Tensor, needed: frozenset[Tensor]) -> bool:
     """Whether to store the fixed `x` itself, and not the arrays `needed` to compute it."""
     if x.op is sources.CONSTANT:
         return x.ndim > 0
-    if not needed or x.scans or x.op is loops.SCAN or None in x.shape or x.op in _REARRANGING:
+    if not needed or x.scans or x.op is scan_nodes.SCAN or None in x.shape or x.op in _REARRANGING:
         return False
     is_outer_product = x.op is matmul.MATMUL and x.inputs[0].shape[-1] == 1
     is_elementwise = x.op.kind in (Kind.MAP, Kind.JOIN) or x.op.name in _SPREADING_COMPOSITES

@@ -13,11 +13,12 @@ from numflow.graph.dtypes import DType
 from numflow.graph.node import explain
 from numflow.graph.shapes import Shape, as_tuple
 from numflow.graph.tensor import Tensor
-from numflow.ops.custom import CustomOp
-from numflow.ops.state import Slot
-from numflow.runtime import checkpoint_file, requests
-from numflow.runtime.checkpoint_file import MODEL, as_path
-from numflow.runtime.checkpoints import listing
+from numflow.ops.control.custom import CustomOp
+from numflow.ops.stateful.state import Slot
+from numflow.runtime import requests
+from numflow.runtime.checkpoints import file_format
+from numflow.runtime.checkpoints.file_format import MODEL, as_path
+from numflow.runtime.checkpoints.transfer import listing
 from numflow.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -160,10 +161,10 @@ def save(
         raise InvalidArgumentError(f"Cannot save the model, for {error}") from None
     with explaining(f"save {file}"):
         is_taken = file.exists() and (not file.is_file() or file.stat().st_size > 0)
-    if is_taken and not checkpoint_file.is_model(file):
+    if is_taken and not file_format.is_model(file):
         what = "a folder, and a model is one file" if file.is_dir() else "not a saved model"
         raise FailedPreconditionError(f"Will not replace {file}: it is {what}. Use another path.")
-    checkpoint_file.write(file, arrays, notes)
+    file_format.write(file, arrays, notes)
 
 
 def read(path: str | os.PathLike[str], ops: Ops = ()) -> Stored:
@@ -171,7 +172,7 @@ def read(path: str | os.PathLike[str], ops: Ops = ()) -> Stored:
     given: list[Any] = list(ops.values() if isinstance(ops, Mapping) else as_tuple(ops))
     if not all(isinstance(op, CustomOp) for op in given):
         raise InvalidArgumentError(f"ops must be results of nf.custom_op, not {ops!r}.")
-    arrays, notes = checkpoint_file.read_whole(file := as_path(path))
+    arrays, notes = file_format.read_whole(file := as_path(path))
     if notes is None or MODEL not in notes:
         raise InvalidArgumentError(
             f"{file} holds weights but no model. Read it with session.restore, or write a model "

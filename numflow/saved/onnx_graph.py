@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from numflow.compiler.lower import Pruned, Request
+from numflow.compiler.passes.lower import Pruned, Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.dtypes import BOOL, INT32, INT64, DType
@@ -18,7 +18,8 @@ from numflow.graph.graph import Names
 from numflow.graph.node import Node, ancestors, explain, operands
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import loops, sources
+from numflow.ops import sources
+from numflow.ops.control import scan_nodes
 from numflow.saved.onnx_sizes import Sizes
 from numflow.saved.reading import Decoded
 
@@ -79,7 +80,7 @@ class Builder:
                 raise InvalidArgumentError(f"In ONNX, {name!r} cannot name an input and an output.")
         with self._model.graph:
             for scan in self._loops:  # In order, or each would begin within the next.
-                if scan.op is loops.SCAN and not scan.scans:
+                if scan.op is scan_nodes.SCAN and not scan.scans:
                     self.name(scan)
             results = [self.name(y) for y in outputs.values()]
             if ok := self._all_checks(results):
@@ -109,7 +110,7 @@ class Builder:
         """Converts `tensor` and all that it needs, once."""
 
         def needs(x: Node) -> Sequence[Node]:
-            if x in self._names or x.op is loops.SCAN:
+            if x in self._names or x.op is scan_nodes.SCAN:
                 return ()
             lenders = () if x.op.kind is Kind.LOOP else (z for z in x.inputs if None in z.shape)
             return *operands(x), *lenders
@@ -163,11 +164,11 @@ class Builder:
         ]
 
     def _convert(self, y: Any) -> str | Tensor:
-        if y.op is loops.SCAN:
+        if y.op is scan_nodes.SCAN:
             return self._loop(y)
         if y.op is sources.CONSTANT:
             return self.constant(y.attrs["value"], y.dtype, y.name)
-        if y.op is loops.CARRY:  # Outside its loop, it only lends its shape.
+        if y.op is scan_nodes.CARRY:  # Outside its loop, it only lends its shape.
             return y.inputs[0]  # type: ignore[no-any-return]
         rule = self._rules.get(y.op.name)
         result = rule(self, y, *(self._names[x] for x in operands(y))) if rule else None
@@ -235,9 +236,9 @@ class Builder:
         self._scopes[depth].append(_Emitted(node, reads))
 
     def _loop(self, scan: Tensor) -> str:
-        parts, depth = loops.parts(scan), len(self._scopes)
-        results = [x for x in self._loops if x.op is not loops.SCAN and x.inputs[0] is scan]
-        stacks = [x for x in results if x.op is loops.STACKED]
+        parts, depth = scan_nodes.parts(scan), len(self._scopes)
+        results = [x for x in self._loops if x.op is not scan_nodes.SCAN and x.inputs[0] is scan]
+        stacks = [x for x in results if x.op is scan_nodes.STACKED]
         starts = [self.op("Squeeze", self.size(parts.steps, 0)), self.constant(True, BOOL)]
         starts += map(self.name, parts.firsts)
         types = [(INT64, ()), (BOOL, ()), *((x.dtype, x.shape) for x in parts.carries)]
@@ -274,7 +275,7 @@ class Builder:
             self._add_check(ends[0], ends[0])
         named = dict(zip((*parts.carries, *stacks), ends[bool(ok) :], strict=True))
         for x in results:
-            if x.op is loops.FINAL:
+            if x.op is scan_nodes.FINAL:
                 self._names[x] = named[x.inputs[1]]
             elif isinstance(x, Tensor):
                 name = self._with_row_shape(named[x], x, scan)

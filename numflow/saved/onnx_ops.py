@@ -14,17 +14,12 @@ from numflow.graph.build import apply
 from numflow.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from numflow.graph.node import ancestors, operands
 from numflow.graph.tensor import Tensor
-from numflow.ops import (
-    convolution,
-    elementwise,
-    indexing,
-    loops,
-    scalars,
-    slicing,
-    sources,
-    state,
-    windows,
-)
+from numflow.ops import sources
+from numflow.ops.control import scan_nodes
+from numflow.ops.math import elementwise, scalars
+from numflow.ops.nn import convolution
+from numflow.ops.shape import indexing, slicing, windows
+from numflow.ops.stateful import state
 from numflow.saved.onnx_graph import END, Builder, Rule
 
 OPSET, IR_VERSION = 20, 9
@@ -168,7 +163,7 @@ def _require(b: Builder, y: Tensor, ok: str, *_: str) -> str:
 def _take(b: Builder, y: Tensor, *_: str) -> Tensor | None:
     """Not every provider checks a `Gather`'s indices, so only a scan's own step goes unchecked."""
     x, indices = y.inputs
-    is_step = indices.op is loops.CARRY and indices.attrs["number"] == 0
+    is_step = indices.op is scan_nodes.CARRY and indices.attrs["number"] == 0
     return indexing.gather(x, indices, y.attrs["axis"]) if is_step else None
 
 

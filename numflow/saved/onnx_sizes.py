@@ -13,7 +13,11 @@ from numflow.graph.build import infer
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
-from numflow.ops import convolution, matmul, reductions, selection, slicing, sources, views, windows
+from numflow.ops import sources
+from numflow.ops.linalg import matmul
+from numflow.ops.math import reductions
+from numflow.ops.nn import convolution
+from numflow.ops.shape import selection, slicing, views, windows
 
 Axis = tuple[Tensor, int]
 

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from numflow import _memory, discovery
 from numflow._memory import Array
-from numflow.compiler.lower import Pruned, Request
+from numflow.compiler.passes.lower import Pruned, Request
 from numflow.errors import DataLossError, FailedPreconditionError, NotFoundError
 from numflow.graph import shapes
 from numflow.graph.build import apply
@@ -26,24 +26,17 @@ from numflow.graph.op import REGISTRY, Op
 from numflow.graph.origin import Origin
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import (
-    convolution,
-    elementwise,
-    hashing,
-    indexing,
-    loops,
-    normalization,
-    padding,
-    scalars,
-    sources,
-    state,
-    tensordot,
-    views,
-)
-from numflow.ops.custom import CustomOp
+from numflow.ops import sources
+from numflow.ops.control import scan_nodes
+from numflow.ops.control.custom import CustomOp
+from numflow.ops.linalg import tensordot
+from numflow.ops.math import elementwise, scalars
+from numflow.ops.nn import convolution, normalization
+from numflow.ops.shape import indexing, padding, views
+from numflow.ops.stateful import hashing, state
 from numflow.proto.graph_pb2 import GraphDef, NodeDef
 from numflow.proto.tensor_pb2 import DataType
-from numflow.runtime.checkpoint_file import MODEL
+from numflow.runtime.checkpoints.file_format import MODEL
 from numflow.saved.signatures import MAX_ELEMENTS, SIGNATURES, expect
 from numflow.tracing.graphs import DATA_TYPES, printable
 
@@ -152,16 +145,18 @@ class _Reader:
 
     def _value(self, name: str) -> Tensor:
         node: Tensor = self._earlier(name)
-        expect(isinstance(node, Tensor) and node.op is not loops.SCAN, f"{name!r} to have a value")
+        expect(
+            isinstance(node, Tensor) and node.op is not scan_nodes.SCAN, f"{name!r} to have a value"
+        )
         return node
 
     def _node(self, own: NodeDef) -> Node:
         names = [name for name in own.input if not name.startswith("^")]
         controls = tuple(self._earlier(name[1:]) for name in own.input if name.startswith("^"))
         expect(not controls or own.op in ("after", "group"), "no control input")
-        expect(all(x.op is not loops.SCAN for x in controls), "no scan as a control input")
+        expect(all(x.op is not scan_nodes.SCAN for x in controls), "no scan as a control input")
         xs = [self._earlier(names.pop(0))] if own.op in ("final", "stacked") else []
-        expect(all(x.op is loops.SCAN for x in xs), "a scan as its first input")
+        expect(all(x.op is scan_nodes.SCAN for x in xs), "a scan as its first input")
         xs += map(self._value, names)
         stored = {key: json.loads(own.attr[key].s) for key in own.attr.keys() - _DESCRIPTIONS}
         if own.op == CUSTOM:
@@ -213,7 +208,7 @@ class _Reader:
             count = _scalar(xs[2])
             expect(0 < count <= hashing.SHUFFLE_MAX_ROWS, "a count that fits 32 bits")
             return hashing.shuffle(elementwise.maximum(xs[0], 0), xs[1], count)
-        if op is loops.SCAN:
+        if op is scan_nodes.SCAN:
             return self._scan(xs, dtype, attrs)
         if op in (indexing.GATHER, indexing.SCATTER):  # These trust their indices.
             op = indexing.TAKE if op is indexing.GATHER else indexing.SCATTER_ADD
@@ -243,9 +238,9 @@ class _Reader:
             # They may be a view that takes no memory, but each of their rows has an offset.
             rows = math.prod(filter(None, xs[1].shape[:-1]))
             _memory.require(32 * rows, lambda complaint: f"{self._source} {complaint}.")
-        elif op is loops.FINAL:
-            expect(xs[1] in set(loops.parts(xs[0]).carries), "one of its scan's carries")
-        elif op is loops.STACKED:
+        elif op is scan_nodes.FINAL:
+            expect(xs[1] in set(scan_nodes.parts(xs[0]).carries), "one of its scan's carries")
+        elif op is scan_nodes.STACKED:
             is_own = xs[1].scans <= xs[0].scans | {xs[0].attrs["scan"]}
             expect(is_own and xs[1] in self._bodies[xs[0]], "a tensor of its scan's body")
             xs[2] = xs[0].inputs[0]
@@ -255,9 +250,11 @@ class _Reader:
         """A step's results are stored unchecked at its number, so the counting is done here."""
         number, count = attrs["scan"], attrs["carries"]
         expect(count and len(xs) > 3 * count + attrs["checks"], "the inputs that it counts")
-        steps, carries, firsts, nexts, *_ = loops.parts(Operation(loops.SCAN, tuple(xs), attrs))
+        steps, carries, firsts, nexts, *_ = scan_nodes.parts(
+            Operation(scan_nodes.SCAN, tuple(xs), attrs)
+        )
         for i, (carry, first, new) in enumerate(zip(carries, firsts, nexts, strict=True)):
-            is_own = carry.op is loops.CARRY and carry.attrs == {"scan": number, "number": i}
+            is_own = carry.op is scan_nodes.CARRY and carry.attrs == {"scan": number, "number": i}
             expect(is_own and carry.dtype == first.dtype == new.dtype, "carries of one dtype each")
             for at, x in (1 + count + i, first), (1 + 2 * count + i, new):
                 xs[at] = views.broadcast_to(x, sources.shape(carry))
@@ -266,11 +263,11 @@ class _Reader:
         length = sources.size_of(steps, 0)
         xs[1 + count] = length - 1 if attrs["reverse"] else sources.zeros_like(length)
         xs[1 + 2 * count] = elementwise.add(carries[0], -1 if attrs["reverse"] else 1)
-        scan = apply(loops.SCAN, xs, dtype, **attrs)
+        scan = apply(scan_nodes.SCAN, xs, dtype, **attrs)
         body = set(ancestors(xs, lambda x: operands(x) if x.scans - scan.scans else ()))
-        inner = [x for x in body if x.op is loops.SCAN and x.scans - scan.scans]
+        inner = [x for x in body if x.op is scan_nodes.SCAN and x.scans - scan.scans]
         expect(all(x.attrs["scan"] != number for x in inner), "not to be inside itself")
-        used = {x for x in body if x.op is loops.CARRY and x.attrs["scan"] == number}
+        used = {x for x in body if x.op is scan_nodes.CARRY and x.attrs["scan"] == number}
         expect(used == set(carries), "a first value for each carry")
         self._depths[scan] = depth = 1 + max(map(self._depths.__getitem__, inner), default=0)
         expect(depth <= MAX_SCAN_DEPTH, f"scans that nest at most {MAX_SCAN_DEPTH} deep")

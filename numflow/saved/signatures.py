@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from numflow.graph.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
-from numflow.ops.selection import MAX_K
+from numflow.ops.shape.selection import MAX_K
+from numflow.ops.shape.windows import Window
 from numflow.ops.sources import Like
-from numflow.ops.windows import Window
 
 MAX_ELEMENTS = 2**40  # So that no size or stride in bytes comes near the end of an int64.
 MAX_WINDOW = 2**16

@@ -11,18 +11,20 @@ import numpy as np
 
 from numflow import _nest
 from numflow._memory import Array
-from numflow.compiler.lower import Pruned, Request
-from numflow.compiler.scans import refuse_insiders
+from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.scans import refuse_insiders
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph, Names
 from numflow.graph.node import Node, ancestors, explain
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources, state, views
-from numflow.ops.custom import CustomOp
+from numflow.ops import sources
+from numflow.ops.control.custom import CustomOp
+from numflow.ops.shape import views
+from numflow.ops.stateful import state
 from numflow.proto.graph_pb2 import GraphDef
-from numflow.runtime import divergence
-from numflow.runtime.checkpoint_file import MODEL
+from numflow.runtime.checkpoints import divergence
+from numflow.runtime.checkpoints.file_format import MODEL
 from numflow.runtime.engine import Engine
 from numflow.runtime.session import Session
 from numflow.saved import folding

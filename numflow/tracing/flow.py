@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numflow.backends.timings import Span, Timing
-from numflow.compiler.bind import Sizes
+from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.plan import Call, Space, View
 from numflow.graph.dtypes import DType
 from numflow.graph.graph import Graph

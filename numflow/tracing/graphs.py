@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from numflow.compiler.primitives import PrimitiveGraph
+from numflow.compiler.passes.expand import PrimitiveGraph
 from numflow.graph.dtypes import DType
 from numflow.graph.graph import Graph, Names
 from numflow.graph.node import Node, ancestors, written_by_user

@@ -18,7 +18,8 @@ from unittest import mock
 
 import numpy as np
 
-from numflow.backends.cuda import driver, kernels, source
+from numflow.backends.cuda import driver
+from numflow.backends.cuda.codegen import loader, source
 
 OUT_OF_MEMORY, NO_DEVICE, UNSUPPORTED_PTX_VERSION, UNKNOWN = 2, 100, 222, 999
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, BLAS_EXECUTION_FAILED = 900, 901, 13
@@ -85,7 +86,7 @@ class Driver:
         self.calls.clear()
         self.opened.clear()
         with (
-            mock.patch.object(kernels, "machine_code", machine_code),
+            mock.patch.object(loader, "machine_code", machine_code),
             mock.patch.object(source, "THREADS", engine.threads),
             mock.patch.object(driver, "_blas", return_value=self.blas),
             mock.patch.object(driver, "gpu", functools.cache(driver.Gpu)),

@@ -10,7 +10,7 @@ from unittest import mock
 
 from llvmlite import binding
 
-from numflow.backends.cuda import jit, kernels
+from numflow.backends.cuda.codegen import jit, loader
 
 _SPECIAL = {
     r"llvm\.nvvm\.read\.ptx\.sreg\.tid\.x": "stand_in_thread_index",
@@ -20,7 +20,7 @@ _SPECIAL = {
     "__nv_": "stand_in_",
 }
 _LLVM_TYPES = {"int64": "i64", "float32": "float", "float64": "double"}
-_machine_code = kernels.machine_code
+_machine_code = loader.machine_code
 
 
 class Host:

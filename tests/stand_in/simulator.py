@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from numflow.backends.cuda import jit, library
+from numflow.backends.cuda.codegen import jit, library
 
 _UNARY = ["floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "fabs"]
 _FUNCTIONS = {name: getattr(np, name) for name in [*_UNARY, "rint", "fmod"]} | {

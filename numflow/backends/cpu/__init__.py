@@ -6,11 +6,11 @@ Threads get tables for different slices of the same call.
 
 import pkgutil
 
-from numflow.backends.base import Exit
 from numflow.backends.fingerprint import Fingerprint
-from numflow.ops import hashing
+from numflow.backends.interface import Exit
+from numflow.ops.stateful import hashing
 
-# Taken here, before any of the package's modules is imported.
+# Taken here, before any module of the package or of its subpackages is imported.
 FINGERPRINT = Fingerprint(
-    (module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")), Exit, hashing
+    (module.name for module in pkgutil.walk_packages(__path__, f"{__name__}.")), Exit, hashing
 )

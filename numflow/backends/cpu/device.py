@@ -10,14 +10,14 @@ import numpy as np
 
 from numflow import _memory
 from numflow._memory import Array, Blame, round_up
-from numflow.backends.base import Device
-from numflow.backends.cpu import host, kernels
-from numflow.backends.cpu.code import WORD
-from numflow.backends.cpu.program import Program
-from numflow.backends.cpu.team import Team
-from numflow.backends.cpu.timed import TimedProgram
-from numflow.compiler.bind import Sizes
-from numflow.compiler.cycle import Turn, in_turn
+from numflow.backends.cpu.llvm import loader, processor
+from numflow.backends.cpu.llvm.builder import WORD
+from numflow.backends.cpu.run.program import Program
+from numflow.backends.cpu.run.thread_team import Team
+from numflow.backends.cpu.run.timed import TimedProgram
+from numflow.backends.interface import Device
+from numflow.compiler.bind.binding import Sizes
+from numflow.compiler.bind.cycle import Turn, in_turn
 from numflow.graph.dtypes import UINT8, DType
 
 THREADS_PER_CORE = 1  # More would only cut the work smaller. The tests do that on purpose.
@@ -31,7 +31,7 @@ class CpuDevice(Device):
     """
 
     def __init__(self, threads: int | None) -> None:
-        cores = host.cores()
+        cores = processor.cores()
         self.threads = min(threads or cores, cores * THREADS_PER_CORE)
         self.state: dict[str, Array] = {}
         self.team = Team(self.threads)
@@ -64,7 +64,7 @@ class CpuDevice(Device):
             self.arena = self._at_least(self.arena, binding.arena.size, binding.blame_largest)
         root, arrays = in_turn(turns), self._feed_arrays(feeds)
         kind = TimedProgram if timed else Program
-        with kernels.together(lambda: kind(self, root, arrays), self.threads):
+        with loader.together(lambda: kind(self, root, arrays), self.threads):
             if earlier and earlier.arena is self.arena:
                 earlier.load(root)
                 return earlier

@@ -5,7 +5,7 @@ A bound plan becomes jobs (`jobs.py`), the jobs become a few kernels and cuBLAS 
 """
 
 from numflow.backends.fingerprint import Fingerprint
-from numflow.ops import hashing
+from numflow.ops.stateful import hashing
 
 # What a kernel's code depends on besides its source. It is taken before those modules are imported.
-FINGERPRINT = Fingerprint([f"{__name__}.jit", f"{__name__}.library"], hashing)
+FINGERPRINT = Fingerprint([f"{__name__}.codegen.jit", f"{__name__}.codegen.library"], hashing)

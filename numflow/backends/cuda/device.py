@@ -12,15 +12,15 @@ import numpy as np
 
 from numflow import _memory
 from numflow._memory import Array, Blame, round_up
-from numflow.backends.base import Device
-from numflow.backends.cuda.constants import Copy
 from numflow.backends.cuda.driver import Gpu, Handle, Queue
-from numflow.backends.cuda.places import ALIGNMENT
-from numflow.backends.cuda.program import Program
-from numflow.backends.cuda.run import Control
-from numflow.backends.cuda.timed import TimedProgram
-from numflow.compiler.bind import Sizes
-from numflow.compiler.cycle import Turn
+from numflow.backends.cuda.run.constants import Copy
+from numflow.backends.cuda.run.launches import Control
+from numflow.backends.cuda.run.program import Program
+from numflow.backends.cuda.run.temporaries import ALIGNMENT
+from numflow.backends.cuda.run.timed import TimedProgram
+from numflow.backends.interface import Device
+from numflow.compiler.bind.binding import Sizes
+from numflow.compiler.bind.cycle import Turn
 from numflow.compiler.plan import Space, View
 from numflow.errors import UnavailableError
 from numflow.graph.dtypes import INT64, DType

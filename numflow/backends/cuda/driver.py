@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow._memory import Array, Blame
-from numflow.backends.cpu import progress
-from numflow.backends.cuda import kernels
-from numflow.backends.cuda.source import Kernel, Launch
+from numflow.backends import compile_progress
+from numflow.backends.cuda.codegen import loader
+from numflow.backends.cuda.codegen.source import Kernel, Launch
 from numflow.errors import ResourceExhaustedError, UnavailableError
 from numflow.graph.dtypes import FLOAT32, DType
 
@@ -210,20 +210,20 @@ class Gpu:
     def load(self, wanted: Iterable[Kernel]) -> None:
         """Loads kernels, with a line of progress if compiling them takes long."""
         missing = [kernel for kernel in dict.fromkeys(wanted) if kernel not in self._functions]
-        with progress.counter(len(missing)) as report:
+        with compile_progress.counter(len(missing)) as report:
             for done, kernel in enumerate(missing):
                 report(done)
                 self.function(kernel)
 
     def function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
-            name, image = kernels.machine_code(kernel, self.capability)
+            name, image = loader.machine_code(kernel, self.capability)
             with self:
                 try:
                     module = _call("cuModuleLoadData", np.frombuffer(image, np.uint8).copy())
                 except UnavailableError as error:
-                    if name in kernels.unassembled:
-                        raise UnavailableError(f"{error} {kernels.unassembled[name]}") from None
+                    if name in loader.unassembled:
+                        raise UnavailableError(f"{error} {loader.unassembled[name]}") from None
                     raise
                 self._functions[kernel] = _call("cuModuleGetFunction", module, name.encode())
         return self._functions[kernel]

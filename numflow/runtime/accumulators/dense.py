@@ -9,10 +9,11 @@ import numpy as np
 
 from numflow import _memory
 from numflow._memory import Array
-from numflow.backends.sums import Sums
+from numflow.backends.running_sums import Sums
 from numflow.errors import InvalidArgumentError
 from numflow.graph.shapes import fits, show
-from numflow.runtime.accumulators.rounds import (
+from numflow.runtime.accumulators.base import BaseAccumulator
+from numflow.runtime.accumulators.pending import (
     Round,
     Settings,
     Sizes,
@@ -21,7 +22,6 @@ from numflow.runtime.accumulators.rounds import (
     dense_array,
     entry,
 )
-from numflow.runtime.accumulators.steps import BaseAccumulator
 
 _blame = "The gradient {}.".format
 

@@ -15,17 +15,18 @@ from numflow.graph.node import Node, Operation
 from numflow.graph.op import Op
 from numflow.graph.shapes import Shape
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import sources, state
-from numflow.runtime import containers, host
+from numflow.ops import sources
+from numflow.ops.stateful import state
+from numflow.runtime import containers, host_ops
+from numflow.runtime.accumulators.base import INT64_MIN, BaseAccumulator
 from numflow.runtime.accumulators.dense import Accumulator
-from numflow.runtime.accumulators.rounds import FLOAT16, Settings, check_settings
+from numflow.runtime.accumulators.pending import FLOAT16, Settings, check_settings
 from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
-from numflow.runtime.accumulators.steps import INT64_MIN, BaseAccumulator
 from numflow.runtime.engine import Engine
-from numflow.runtime.host import HostRun
+from numflow.runtime.host_ops import HostRun
 
 
-class _Link(host.Resource):
+class _Link(host_ops.Resource):
     """From a session to its accumulator. A shared one is looked up each time: it may be reset."""
 
     def __init__(self, declared: _Declaration, device: str) -> None:
@@ -87,16 +88,16 @@ def _wait_for_step(run: HostRun, node: Node, step: Any) -> Any:
 
 
 def _reading(name: str, read: Any) -> Op:
-    return host.define(name, lambda run, node: np.int64(read(_of(run, node))), acts=False)
+    return host_ops.define(name, lambda run, node: np.int64(read(_of(run, node))), acts=False)
 
 
-HANDLE = host.define("accumulator", _of, acts=False)
-APPLY = host.define("apply_grad", _apply_grad)
-TAKE = host.define("take_grad", _take_grad, waits=True)
-FIELD = host.define("slices_field", lambda run, node, x: x[node.attrs["field"]], acts=False)
-WAIT = host.define("wait_for_step", _wait_for_step, waits=True)
-SET_STEP = host.define("set_global_step", lambda run, n, s: _of(run, n).set_global_step(int(s)))
-CLOSE = host.define("close_accumulator", lambda run, node: _of(run, node).close())
+HANDLE = host_ops.define("accumulator", _of, acts=False)
+APPLY = host_ops.define("apply_grad", _apply_grad)
+TAKE = host_ops.define("take_grad", _take_grad, waits=True)
+FIELD = host_ops.define("slices_field", lambda run, node, x: x[node.attrs["field"]], acts=False)
+WAIT = host_ops.define("wait_for_step", _wait_for_step, waits=True)
+SET_STEP = host_ops.define("set_global_step", lambda run, n, s: _of(run, n).set_global_step(int(s)))
+CLOSE = host_ops.define("close_accumulator", lambda run, node: _of(run, node).close())
 STEP = _reading("accumulator_step", lambda accumulator: accumulator.global_step)
 COUNT = _reading("num_accumulated", lambda accumulator: accumulator.num_accumulated())
 DROPPED = _reading("num_dropped", lambda accumulator: accumulator.num_dropped())
@@ -174,7 +175,7 @@ class _Declaration:
 
     def _build(self, op: Op, *arguments: Any, **keywords: Any) -> Tensor:
         context.graph_of([*(arguments[0] if arguments else ()), self._graph.global_step])
-        return host.build(op, self._graph, self._path, *arguments, **keywords)
+        return host_ops.build(op, self._graph, self._path, *arguments, **keywords)
 
     def _tensor(self, what: str, value: Any, dtype: DType, rank: int | None = None) -> Tensor:
         blame = blaming(f"The {what} for the accumulator", self._path)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow._memory import Array
-from numflow.backends.sums import Sums
+from numflow.backends.running_sums import Sums
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes
 from numflow.graph.dtypes import FLOAT64, INT64
 from numflow.graph.shapes import fits, show
+from numflow.runtime.accumulators.base import BaseAccumulator
 from numflow.runtime.accumulators.directory import EMPTY, Directory
-from numflow.runtime.accumulators.rounds import (
+from numflow.runtime.accumulators.pending import (
     Round,
     Settings,
     Sizes,
@@ -24,7 +25,6 @@ from numflow.runtime.accumulators.rounds import (
     dense_array,
     entry,
 )
-from numflow.runtime.accumulators.steps import BaseAccumulator
 
 _blame = "The gradient {}.".format
 _SHORT_SUM = 2048  # More repeats of a row than this are first summed in float64.

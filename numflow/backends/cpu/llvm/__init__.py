@@ -1,0 +1,1 @@
+"""Writing LLVM IR, compiling it with Numba, and loading the result."""

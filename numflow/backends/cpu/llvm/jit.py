@@ -1,0 +1,154 @@
+"""Compiling a kernel with Numba. Imported only when one is missing from the cache.
+
+A kernel's body is already typed, vector code. So it gets a target of its own, without what Numba's
+usual one holds for other programs: that takes longer to load than twenty kernels take to compile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import (
+    ccallback,
+    codegen,
+    compiler,
+    compiler_machinery,
+    cpu,
+    typed_passes,
+    typing,
+    untyped_passes,
+)
+from numba.extending import lower_builtin, type_callable
+
+from numflow.backends.cpu.llvm import processor
+from numflow.backends.cpu.llvm.builder import Code
+
+_OPTIMIZATION_LEVEL = 3
+_PASSES = (
+    untyped_passes.TranslateByteCode,
+    untyped_passes.FixupArgs,
+    untyped_passes.IRProcessing,
+    typed_passes.NopythonTypeInference,
+    typed_passes.AnnotateTypes,
+    typed_passes.NativeLowering,
+    typed_passes.NoPythonBackend,
+)
+
+
+class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Optimises once, where Numba would three times, and keeps only the inlined body."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._final_module.data_layout
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if not function.is_declaration and not function.name.startswith("cfunc."):
+                function.linkage = "internal"
+        manager, builder = self.codegen._module_pass_manager(
+            opt=_OPTIMIZATION_LEVEL, loop_vectorize=True, slp_vectorize=False
+        )
+        manager.run(self._final_module, builder)
+
+    def _finalize_final_module(self) -> None:
+        """Numba would load the code too, with a callback from LLVM that swallows Ctrl-C."""
+        self.object_code = self.codegen._tm.emit_object(self._final_module)
+        self._finalized = True
+
+
+class _Codegen(codegen.JITCPUCodegen):  # type: ignore[misc]
+    """Compiles for the processor that the cache key names, whatever Numba's configuration says.
+
+    Numba takes settings from `.numba_config.yaml` in the working folder, and from `numba.config`.
+    """
+
+    _library_class = _Library
+
+    def _customize_tm_features(self) -> str:
+        return processor.target()[1]
+
+    def _customize_tm_options(self, options: dict[str, Any]) -> None:
+        super()._customize_tm_options(options)
+        options.update(cpu=processor.target()[0], opt=_OPTIMIZATION_LEVEL)
+
+
+class _Typing(typing.Context):  # type: ignore[misc]
+    def load_additional_registries(self) -> None:
+        pass
+
+
+class _Context(cpu.CPUContext):  # type: ignore[misc]
+    emit: Callable[[Any, Any], None]  # Of the kernel that is being compiled.
+
+    def init(self) -> None:
+        self.is32bit, self._internal_codegen = False, _Codegen("numflow")
+
+    def load_additional_registries(self) -> None:
+        pass
+
+    def post_lowering(self, module: Any, library: Any) -> None:
+        """A kernel allocates nothing, so Numba's runtime is not linked in."""
+
+    def create_cfunc_wrapper(self, library: Any, function: Any, *_: Any) -> None:
+        """A kernel cannot raise, so this needs no symbol of Numba's, and loads without it."""
+        module, word = self.create_module("wrapper"), self.get_value_type(types.int64)
+        signature = self.call_conv.get_function_type(function.restype, function.argtypes)
+        body = ir.Function(module, signature, function.llvm_func_name)
+        entry = ir.Function(
+            module, ir.FunctionType(ir.VoidType(), [word]), function.llvm_cfunc_wrapper_name
+        )
+        builder = ir.IRBuilder(entry.append_basic_block())
+        self.call_conv.call_function(builder, body, function.restype, function.argtypes, entry.args)
+        builder.ret_void()
+        library.add_ir_module(module)
+
+
+class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler_machinery.PassManager("kernel")
+        for step in _PASSES:
+            passes.add_pass(step)
+        passes.finalize()
+        return [passes]
+
+
+_context = _Context(_Typing())
+
+
+class _CFunc(ccallback.CFunc):
+    _targetdescr = SimpleNamespace(
+        options=cpu.CPUTargetOptions,
+        typing_context=_context.typing_context,
+        target_context=_context,
+    )
+
+
+def _body(table: int) -> None:
+    """Stands for the code that the kernel emits."""
+
+
+type_callable(_body)(lambda context: lambda table: types.void)
+
+
+@lower_builtin(_body, types.int64)  # type: ignore[untyped-decorator]
+def _lower_body(context: _Context, builder: Any, signature: Any, arguments: Any) -> Any:
+    context.emit(builder, arguments[0])
+    return context.get_dummy_value()
+
+
+def compile_kernel(name: str, emit: Callable[[Code], None], vector_bytes: int) -> tuple[str, bytes]:
+    """The symbol and object code of a `cfunc` whose body `emit` writes. Callers take turns."""
+
+    def kernel(table: int) -> None:
+        _body(table)
+
+    kernel.__name__ = kernel.__qualname__ = name  # Symbols from different processes must differ.
+    _context.emit = lambda builder, table: emit(Code(builder, table, vector_bytes))
+    options = {"forceinline": True, "_nrt": False, "debug": False}
+    compiled: Any = _CFunc(kernel, ((types.int64,), types.void), {}, options, _Compiler)
+    compiled.compile()
+    return compiled.native_name, compiled._library.object_code

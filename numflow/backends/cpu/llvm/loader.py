@@ -1,0 +1,173 @@
+"""From the description of a kernel to its address: in this process, on disk, or by compiling."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import llvmlite
+from llvmlite import binding
+
+from numflow.backends import cache
+from numflow.backends.cpu import FINGERPRINT
+from numflow.backends.cpu.kernels import user_call
+from numflow.backends.cpu.llvm import processor
+from numflow.backends.cpu.llvm.builder import Code
+from numflow.backends.fingerprint import installed_version
+
+
+class Kernel(Protocol):
+    """A tuple of plain values. With its class, they decide all of the code that `emit` writes."""
+
+    def emit(self, code: Code) -> None: ...
+
+
+Function = Callable[[int], None]
+
+counts: collections.Counter[str] = collections.Counter()  # Kernels "compiled" and "loaded".
+
+_addresses: dict[tuple[type, Kernel], int] = {}
+_folder = functools.cache(cache.find_folder)
+
+
+class _Linking(threading.local):
+    """The program that this thread is assembling, if any."""
+
+    rehearse: Callable[[], object] | None = None
+    threads = 1
+    folder: Callable[[], Path | None] | None = None  # For reading; it is looked up once.
+    missing: dict[str, Kernel] | None = None  # Only during a rehearsal.
+
+
+_linking = _Linking()
+
+
+def address(kernel: Kernel) -> int:
+    """During a rehearsal it may be 0, so only the program may keep it."""
+    if found := _addresses.get((type(kernel), kernel)) or _fetch(kernel):
+        return found
+    if _linking.missing is not None:
+        _linking.missing[_key(kernel)] = kernel
+        return 0
+    if _linking.rehearse:
+        _compile_all(_rehearsed(_linking.rehearse), _linking.threads)
+    return obtain(kernel)
+
+
+def function(kernel: Kernel) -> Function:
+    """The kernel as a Python function, which runs without the GIL."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64)(address(kernel) or obtain(kernel))
+
+
+@contextlib.contextmanager
+def together(rehearse: Callable[[], object], threads: int) -> Iterator[None]:
+    """At the first kernel that is missing, compiles all that `rehearse` asks for, side by side."""
+    try:
+        _linking.rehearse, _linking.threads = rehearse, threads
+        _linking.folder = functools.cache(_usable_folder)
+        yield
+    finally:
+        _linking.rehearse = _linking.missing = _linking.folder = None
+
+
+def _rehearsed(rehearse: Callable[[], object]) -> list[Kernel]:
+    _linking.rehearse, _linking.missing = None, (missing := dict[str, Kernel]())
+    rehearse()
+    _linking.missing = None
+    return list(missing.values())
+
+
+def _compile_all(kernels: Sequence[Kernel], threads: int) -> None:
+    from numflow.backends import compile_progress
+    from numflow.backends.cpu.llvm import parallel_compile
+
+    with (
+        parallel_compile.compiling(kernels, _usable_folder(), min(threads, processor.cores()) - 1),
+        compile_progress.counter(len(kernels)) as report,
+    ):
+        for done, kernel in enumerate(kernels):
+            report(done)
+            obtain(kernel)
+
+
+def _usable_folder() -> Path | None:
+    return _folder() if FINGERPRINT.is_current() else None
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """Everything besides a kernel's description that its code depends on."""
+    facts = (
+        FINGERPRINT.digest,
+        installed_version("numba"),
+        llvmlite.__version__,
+        binding.get_process_triple(),
+        processor.target(),
+        processor.vector_bytes(),
+    )
+    return repr(facts)
+
+
+def _key(kernel: Kernel) -> str:
+    return hashlib.sha256(f"{_fingerprint()}{kernel!r}".encode()).hexdigest()[:40]
+
+
+def stored(kernel: Kernel) -> bytes | None:
+    """The kernel's entry in the cache: its symbol, a zero, and its object code."""
+    folder = (_linking.folder or _usable_folder)()
+    return cache.read(folder, _key(kernel)) if folder else None
+
+
+def compile_and_store(kernel: Kernel) -> bytes:
+    from numflow.backends.cpu.llvm import jit  # With a warm cache, Numba is never imported.
+
+    key = _key(kernel)
+    name = f"{type(kernel).__name__}_{key}"
+    symbol, code = jit.compile_kernel(name, kernel.emit, processor.vector_bytes())
+    entry = symbol.encode() + b"\0" + code
+    if folder := _usable_folder():
+        cache.write(folder, key, entry)
+    return entry
+
+
+def _fetch(kernel: Kernel) -> int | None:
+    with user_call.COMPILING:
+        if (type(kernel), kernel) not in _addresses and (entry := stored(kernel)):
+            _load(kernel, entry, "loaded")
+        return _addresses.get((type(kernel), kernel))
+
+
+def obtain(kernel: Kernel) -> int:
+    """The address, compiled now if need be."""
+    if found := _addresses.get((type(kernel), kernel)):
+        return found
+    with user_call.COMPILING:
+        return _fetch(kernel) or _load(kernel, compile_and_store(kernel), "compiled")
+
+
+@functools.cache
+def _engine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    # Never freed: a helper thread may still be in its code while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+def _load(kernel: Kernel, entry: bytes, how: str) -> int:
+    user_call.link(kernel)
+    engine, (symbol, _, code) = _engine(), entry.partition(b"\0")
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    counts[how] += 1
+    found = _addresses[type(kernel), kernel] = int(engine.get_function_address(symbol.decode()))
+    return found

@@ -1,0 +1,1 @@
+"""Dividing a bound plan among threads, and the native loop that runs it."""

@@ -1,0 +1,121 @@
+"""A program that logs when each kernel ran. Other programs hold no trace of this."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.backends.cpu.llvm import loader
+from numflow.backends.cpu.llvm.builder import WORD, Code
+from numflow.backends.cpu.llvm.values import call_external, llvm_type
+from numflow.backends.cpu.run.interpreter import now
+from numflow.backends.cpu.run.program import Program
+from numflow.backends.cpu.run.tasks import Job, Launch, padded_table
+from numflow.backends.timings import Span, Timing
+from numflow.compiler.plan import Call, Stage, View
+from numflow.graph.dtypes import INT64
+
+if TYPE_CHECKING:
+    from numflow.backends.cpu.device import CpuDevice
+
+MAX_SPANS = 2**17  # For each thread, in one run. Pages that are never written take no memory.
+_ENTRY_WORDS = 4
+
+
+class TimerKernel(NamedTuple):
+    """Runs a kernel, and logs (number, thread, start, end). A log's first row holds its length.
+
+    Table: the kernel, its table, its number, the log, and then the count and the nanoseconds of its
+    launches that found the log full. Each share has a log, so none needs a lock.
+    """
+
+    capacity: int
+
+    def emit(self, code: Code) -> None:
+        kernel, table, number, log = code.read(4)
+        start = now(code)
+        code.call(kernel, table)
+        end, length = now(code), code.load(log) + 1
+        code.store(log, length)
+        with code.when(length <= self.capacity):
+            entry = log + length * (_ENTRY_WORDS * WORD)
+            thread = call_external(code.builder, "pthread_self", llvm_type(INT64))
+            code.builder.store(thread, code.pointer(entry + WORD, llvm_type(INT64)))
+            for position, value in (0, number), (2, start), (3, end):
+                code.store(entry + position * WORD, value)
+        with code.when(length > self.capacity):
+            for position, amount in (4, 1), (5, end - start):
+                word = code.table + position * WORD
+                code.store(word, code.load(word) + amount)
+
+
+class TimedProgram(Program):
+    """The same kernels, tables and shares, with a timer around each.
+
+    The launches of a kernel that do not fit in the log become one span, as long as all of them.
+    """
+
+    def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
+        self._logs: dict[int, Array] = {}
+        self._calls_by_job: dict[object, Call[View]] = {}  # By `prepare`, which a job's parts keep.
+        self._parts: list[Call[View]] = []  # By number.
+        self._timers: list[tuple[int, Any]] = []  # By number: the share, and the timer's table.
+        self._scratch: dict[Call[View], dict[int, int]] = collections.defaultdict(dict)  # By share.
+        self._scratch_bytes = 0
+        super().__init__(device, root, feeds)
+
+    def launch(
+        self, skip: int, runs: int, updates: int, step: int, seconds: float
+    ) -> tuple[int, int, int, int]:
+        for log in self._logs.values():
+            log[0, 0] = 0
+        for _, table in self._timers:
+            table[4] = table[5] = 0
+        return super().launch(skip, runs, updates, step, seconds)
+
+    def timings(self) -> list[Timing]:
+        caller = threading.get_ident()
+        spans: dict[int, list[Span]] = collections.defaultdict(list)
+        for share, log in self._logs.items():
+            for number, thread, start, end in log[1 : int(log[0, 0]) + 1].tolist():
+                # The caller takes back the shares that no helper has started.
+                spans[number].append(Span(start, end, 0 if thread == caller else share))
+        launches = {number: len(own) for number, own in spans.items()}
+        ends = {share: int(log[-1, 3]) for share, log in self._logs.items()}
+        for number, (share, table) in enumerate(self._timers):
+            if table[4]:
+                spans[number].append(Span(ends[share], ends[share] + table[5], share))
+                ends[share] += table[5]
+                launches[number] = launches.get(number, 0) + table[4]
+        found: dict[Call[View], Timing] = {}
+        for number, own in spans.items():
+            call = self._parts[number]
+            rest, scratch = found.get(call, Timing((call,), [])), sum(self._scratch[call].values())
+            found[call] = Timing((call,), sorted(rest.spans + own), launches[number], scratch)
+        return sorted(found.values(), key=lambda timing: timing.spans[0])
+
+    def scratch(self, share: int, size: int) -> int:
+        self._scratch_bytes = size
+        return super().scratch(share, size)
+
+    def _job(self, call: Call[View]) -> Job:
+        job = super()._job(call)
+        self._calls_by_job[job.prepare] = call
+        return job
+
+    def _launch(self, job: Job, share: int) -> Launch | None:
+        self._scratch_bytes = 0
+        if (launch := super()._launch(job, share)) is None:
+            return None
+        if share not in self._logs:
+            self._logs[share] = np.zeros((MAX_SPANS + 1, _ENTRY_WORDS), np.uint64)
+        table = padded_table([*launch, len(self._parts), self._logs[share].ctypes.data, 0, 0])
+        self._timers.append((share, table))
+        self._parts.append(call := self._calls_by_job[job.prepare])
+        self._scratch[call][share] = max(self._scratch[call].get(share, 0), self._scratch_bytes)
+        return Launch(loader.address(TimerKernel(MAX_SPANS)), table.buffer_info()[0])

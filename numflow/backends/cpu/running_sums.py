@@ -1,0 +1,129 @@
+"""Accumulators' sums on the CPU. `backends/running_sums.py` describes their methods."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numflow import _memory
+from numflow._memory import Array
+from numflow.backends.cpu.kernels.accumulate import AddRowsKernel, DenseKernel, DivideRowsKernel
+from numflow.backends.cpu.llvm import loader, processor
+from numflow.backends.cpu.llvm.builder import WORD
+from numflow.backends.cpu.run.interpreter import ForkKernel
+from numflow.backends.cpu.run.thread_team import Team
+from numflow.graph.dtypes import DType
+
+MIN_SHARE_BYTES = 2**20  # Less is done before a sleeping helper has woken.
+_MAX_SHARES = 16  # They wait for memory, which a few cores keep busy.
+_LARGE = 2 * MIN_SHARE_BYTES
+
+_Function = ctypes.CFUNCTYPE(None)
+_blame = "An accumulator {}.".format
+_dense_table = struct.Struct("5qd").pack
+_teams: weakref.WeakValueDictionary[int, Team] = weakref.WeakValueDictionary()
+
+
+def _native(kernel: loader.Kernel) -> Any:
+    """It drops the GIL, and takes its table as bytes, which ctypes passes faster than an int."""
+    return _Function(loader.obtain(kernel))
+
+
+class _Sum:
+    def __init__(self, dtype: DType) -> None:
+        self._sum: Array = np.empty((0, 0), dtype)
+        self._team: Team | None = None  # All large sums share one, which ends with the last.
+
+    def _launch(self, kernel: loader.Kernel, table: bytes, size: int) -> Callable[[], object]:
+        """One native call that runs `kernel`, on several threads if `size` bytes are worth it."""
+        if size < _LARGE:
+            return functools.partial(_native(kernel), table)
+        if self._team is None:
+            threads = min(processor.cores(), _MAX_SHARES)
+            if (team := _teams.get(threads)) is None:
+                (team := Team(threads)).muster(threads - 1)
+                _teams[threads] = team
+            self._team = team
+        shares = min(size // MIN_SHARE_BYTES, len(self._team.mailboxes))
+        return functools.partial(_native(ForkKernel()), _forked(kernel, table, shares, self._team))
+
+
+def _forked(kernel: loader.Kernel, table: bytes, shares: int, team: Team) -> Any:
+    """A table for `ForkKernel`, followed by all that it points to."""
+    own = memoryview(table).cast("q")[2:].tolist()
+    first, each = 4 + shares, 5 + len(own)
+    words = (ctypes.c_int64 * (first + shares * each))()
+    base, function = ctypes.addressof(words), loader.obtain(kernel)
+    words[:4] = [team.claim_address, team.mailboxes.ctypes.data, base + 4 * WORD, shares]
+    for share, at in enumerate(range(first, len(words), each)):
+        words[4 + share] = base + at * WORD
+        words[at : at + each] = [1, function, base + (at + 3) * WORD, share, shares, *own]
+    return words
+
+
+class DenseSum(_Sum):
+    def __init__(self, dtype: DType) -> None:
+        super().__init__(dtype)
+        self._kernels = [DenseKernel(how, dtype.name) for how in ("add", "scale", "divide")]
+        self._small: list[Any] = []  # Those kernels, once loaded, if the sum is small.
+        self._result = self._sum
+
+    def add(self, values: Array, weight: float, is_first: bool) -> Callable[[], object]:
+        if is_first and (values.shape != self._sum.shape or not self._small):
+            self._small = [_native(kernel) for kernel in self._kernels]
+            self._sum = _memory.allocate(values.shape, values.dtype, _blame)
+        size = values.nbytes
+        table = _dense_table(0, 1, size, id(values), id(self._sum), weight)
+        if size < _LARGE:
+            return functools.partial(self._small[is_first], table)
+        return self._launch(self._kernels[is_first], table, size)
+
+    def divided(self, divisor: float) -> Array:
+        total = self._sum
+        size = total.nbytes
+        out = np.empty(total.shape, total.dtype) if size < _LARGE else self._recycled()
+        table = _dense_table(0, 1, size, id(total), id(out), divisor)
+        if size < _LARGE:
+            self._small[2](table)
+        else:
+            self._launch(self._kernels[2], table, size)()
+        return out
+
+    def _recycled(self) -> Array:
+        """The last result's memory, if nobody has it any more: new pages cost more than a take."""
+        total = self._sum
+        # Every view refers to the owner of the memory, and the sum's has no view but itself.
+        is_free = sys.getrefcount(self._result.base) == sys.getrefcount(total.base)
+        if self._result.shape != total.shape or not is_free:
+            self._result = _memory.allocate(total.shape, total.dtype, _blame)
+        return self._result.view()
+
+
+class SparseSum(_Sum):
+    def add(
+        self, values: Array, order: Array, bounds: Array, rows: Array, held: int, weight: float
+    ) -> Callable[[], object]:
+        needed, width = max(held, int(rows.max(initial=-1)) + 1), values.shape[1]
+        if needed > len(self._sum) or width != self._sum.shape[1]:
+            larger = _memory.allocate((max(needed, 2 * held), width), values.dtype, _blame)
+            if held:
+                larger[:held] = self._sum[:held]
+            self._sum = larger
+        arrays = map(id, (values, order, bounds, rows, self._sum))
+        table = struct.pack("10qd", 0, 1, len(rows), width * values.itemsize, held, *arrays, weight)
+        return self._launch(AddRowsKernel(values.dtype.name), table, values.nbytes)
+
+    def divided(self, rows: Array, divisors: Array) -> Array:
+        total = self._sum
+        out = _memory.allocate((len(rows), total.shape[1]), total.dtype, _blame)
+        arrays = map(id, (total, rows, divisors, out))
+        table = struct.pack("8q", 0, 1, len(rows), total.shape[1] * total.itemsize, *arrays)
+        self._launch(DivideRowsKernel(total.dtype.name), table, out.nbytes)()
+        return out

@@ -1,0 +1,1 @@
+"""Generating the source of CUDA kernels, and compiling it."""

@@ -1,0 +1,1 @@
+"""Launching a plan's kernels, as captured graphs."""

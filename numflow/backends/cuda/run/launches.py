@@ -1,0 +1,219 @@
+"""One run of a plan, for given batch sizes, as kernels that decide for themselves whether to act.
+
+The host queues many runs without waiting. The first kernel of each looks whether the queue has been
+stopped and whether the batch has the sizes that the run was made for, and leaves its verdict for
+the others. The last counts the run, or stops the queue. No kernel reads a word of `Control` that
+one of its other threads may write, so the threads of a block always agree.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from numflow._arguments import INT64_MAX
+from numflow.backends.cuda.codegen import job_source, source
+from numflow.backends.cuda.codegen.jobs import Job, blas_layout, make_jobs
+from numflow.backends.cuda.codegen.packing import Lane, Level, Schedule
+from numflow.backends.cuda.codegen.source import Launch, Source, product
+from numflow.backends.cuda.driver import Gemm, Matrix
+from numflow.backends.cuda.run.temporaries import Placed, Places
+from numflow.compiler.bind.binding import Sizes
+from numflow.compiler.bind.cycle import Turn
+from numflow.compiler.plan import Call, Space, View
+from numflow.graph.dtypes import INT64
+from numflow.graph.shapes import Dynamic
+from numflow.graph.tensor import Tensor
+
+_MAX_ROW_BLOCKS = 2048  # A few for each multiprocessor; beyond that, a block takes more rows.
+
+
+class Control:
+    """Positions among the device's words. The host sets them all before it queues any run."""
+
+    MAX_UPDATES, MAX_STEP, RUNS, UPDATES, STOP, GO = range(6)
+    FAULT = 6  # The least number of a failed check, or one of these:
+    NO_FAULT, OTHER_SIZES = INT64_MAX, -1
+    WORDS = 7
+
+
+class Run:
+    """Attributes:
+    places: Its temporaries.
+    fetches: Where its results are.
+    checks: By number. Each has two words for its message, which end as the least that failed.
+    writes: The names of the state that it may write.
+    tables: The arrays that it takes rows from, such as datasets.
+    first_commit: The first level that writes state, or else the last. It can be abandoned before.
+    """
+
+    def __init__(self, turn: Turn, sizes: Sizes) -> None:
+        self.places = places = Places()
+        self._calls: dict[Job, tuple[int, Call[View]]] = {}  # Numbered in the plan's order.
+        prelude: list[Job] = []
+        self._expected: list[tuple[View, int]] = []
+        if turn.prelude and turn.plan.prelude:
+            calls, words = places.adopt(turn.plan.prelude, turn.prelude)
+            prelude = self._make_jobs(calls)
+            self._expected = list(zip(words, sizes, strict=True))
+        calls, self.fetches = places.adopt(turn.plan, turn.variants[sizes])
+        jobs = self._make_jobs(calls)
+        self.checks = list(dict.fromkeys(check for job in jobs for check in job.checks))
+        self._numbers = {check: number for number, check in enumerate(self.checks)}
+        self.writes = {x.place for job in jobs for x in job.outputs if x.space is Space.STATE}
+        sources = (job.inputs[0] for job in jobs if job.method == "gather")
+        self.tables = [x.place for x in sources if x.space is Space.CONSTANT]
+        self._schedule = Schedule(prelude, jobs, places)
+        self.first_commit = self._schedule.first_level_of(job for job in jobs if job.commits)
+
+    def levels(
+        self, address: Callable[[View], int], control: int, quotes: int
+    ) -> list[list[Launch | Gemm]]:
+        """The work, given the addresses of memory, of `Control` and of the checks' words."""
+        self._control, self._quotes = control, quotes
+        work: list[list[Launch | Gemm]] = []
+        for number, level in enumerate(self._schedule.levels):
+            has_kernel = self._has_kernel(number)
+            kernel = [self._kernel(Source(address), number, level)] if has_kernel else []
+            work.append([*kernel, *(_gemm(job, address) for job in level.gemms)])
+        return work
+
+    def contents(self) -> Iterator[list[list[Job]]]:
+        """The jobs in each piece of work that `levels` gives."""
+        for number, level in enumerate(self._schedule.levels):
+            jobs = [job for lane in level.lanes for job in lane.jobs]
+            jobs += [] if number else self._schedule.scalars
+            yield [jobs] * self._has_kernel(number) + [[job] for job in level.gemms]
+
+    def calls_of(self, jobs: Iterable[Job]) -> tuple[Call[View], ...]:
+        return tuple(dict.fromkeys(call for _, call in sorted(self._calls[job] for job in jobs)))
+
+    def report(self, code: Source, check: Tensor, value: str, limit: str) -> None:
+        number, quotes = self._numbers[check], code.pointer(self._quotes, INT64)
+        name = code.parameter(number)
+        code.line(f"lower({code.pointer(self._control, INT64)}, {Control.FAULT}, {name})")
+        code.line(f"lower({quotes}, 2 * {name}, {value})")
+        code.line(f"lower({quotes}, 2 * {name} + 1, {limit})")
+
+    def store(self, code: Source, view: View, index: str, value: str) -> None:
+        if view.space is Space.STATE and view.place == "global_step":
+            updates = self._word(code, Control.UPDATES)
+            count = code.let(f"{updates} + int64({value} != {code.load(view, index)})")
+            most, last = (self._word(code, at) for at in (Control.MAX_UPDATES, Control.MAX_STEP))
+            code.line(f"{updates} = {count}")
+            with code.under(f"if ({count} >= {most}) | ({value} >= {last})"):
+                self._stop(code)
+        code.store(view, index, value)
+
+    def _make_jobs(self, calls: list[Placed]) -> list[Job]:
+        pairs = [(job, placed.call) for placed in calls for job in make_jobs(placed, self.places)]
+        self._calls |= {job: (n, call) for n, (job, call) in enumerate(pairs, len(self._calls))}
+        return [job for job, _ in pairs]
+
+    def _has_kernel(self, number: int) -> bool:
+        levels = self._schedule.levels
+        return bool(levels[number].lanes) or number in (0, len(levels) - 1)
+
+    def _word(self, code: Source, position: int) -> str:
+        return f"{code.pointer(self._control, INT64)}[{position}]"
+
+    def _stop(self, code: Source) -> None:
+        code.line(f"lower({code.pointer(self._control, INT64)}, {Control.STOP}, -1)")
+
+    def _kernel(self, code: Source, number: int, level: Level) -> Launch:
+        """In the first and the last kernel, block 0 keeps the books."""
+        if number == 0:
+            go, blocks = self._open(code, level), 1
+        else:
+            go, blocks = code.let(f"{self._word(code, Control.GO)} != 0"), 0
+        if number >= self._schedule.gate:
+            is_sound = code.let(f"{self._word(code, Control.FAULT)} == {Control.NO_FAULT}")
+            go = code.let(f"{go} & {is_sound}")
+            if number == len(self._schedule.levels) - 1:
+                blocks = 1
+                with code.under("if (block == 0) & (t == 0)"):
+                    code.line(f"{self._word(code, Control.RUNS)} += int64({go})")
+                    with code.under(f"if not {is_sound}"):
+                        self._stop(code)
+        for lane in level.lanes:
+            blocks = self._lane(code, lane, go, blocks)
+        return code.finish(blocks)
+
+    def _open(self, code: Source, level: Level) -> str:
+        """Computes the scalars, and whether the run is to go ahead."""
+        read = [x for lane in level.lanes for job in lane.jobs for x in job.reads]
+        read += [word for word, _ in self._expected]
+        wanted = {view.place for view in read if view.space is Space.ARENA}
+        everyones: list[Job] = []
+        for job in reversed(self._schedule.scalars):
+            if any(view.place in wanted for view in job.outputs):
+                everyones.insert(0, job)
+                wanted |= {view.place for view in job.operands if view.space is Space.ARENA}
+
+        def hold(job: Job) -> None:
+            results = job_source.evaluate(code, job, "0", self)
+            code.registers |= zip((view.place for view in job.outputs), results, strict=True)
+
+        is_running = code.let(f"{self._word(code, Control.STOP)} == 0")
+        for job in everyones:
+            hold(job)
+        tests = (f"({code.load(word, '0')} == {code.parameter(n)})" for word, n in self._expected)
+        go = code.let(" & ".join([is_running, *tests]))
+        with code.under("if (block == 0) & (t == 0)"):
+            code.line(f"{self._word(code, Control.GO)} = int64({go})")
+            with code.under(f"if {go}") if self._schedule.scalars else contextlib.nullcontext():
+                for job in self._schedule.scalars:
+                    if job not in everyones:
+                        hold(job)
+                    for view in job.outputs:
+                        code.store(view, "0", code.registers[view.place])
+            if self._expected:
+                with code.under(f"elif {is_running}"):
+                    code.line(f"{self._word(code, Control.FAULT)} = {Control.OTHER_SIZES}")
+        return go
+
+    def _lane(self, code: Source, lane: Lane, go: str, first_block: int) -> int:
+        """Returns the block after its last."""
+        leader = next(iter(lane.jobs))
+        if lane.kind == "rows":
+            units, share = leader.shape[0], -(-leader.shape[0] // _MAX_ROW_BLOCKS)
+        elif lane.kind == "spread":
+            units, share = leader.points, source.THREADS // leader.split
+        else:
+            units = share = 1
+        blocks, first = -(-units // share), code.let(f"block - {code.parameter(first_block)}")
+        with code.under(f"if {go} & ({first} >= 0) & ({first} < {code.parameter(blocks)})"):
+            if share == 1:
+                after = code.let(f"{first} + 1")
+            else:
+                size = code.parameter(share)
+                first = code.let(f"{first} * {size}")
+                after = code.let(f"min({first} + {size}, {code.parameter(int(units))})")
+            ordered = sorted(lane.jobs, key=lane.jobs.__getitem__)
+            for depth, jobs in itertools.groupby(ordered, lane.jobs.__getitem__):
+                if depth:
+                    code.line("cuda.syncthreads()")
+                for job in jobs:
+                    each = 1 if lane.kind == "spread" else product(job.shape[lane.kind == "rows" :])
+                    start, stop = (code.let(code.times(x, each)) for x in (first, after))
+                    is_known = lane.kind == "spread" or (share == 1 and type(each) is not Dynamic)
+                    is_short = is_known and share * each * job.split <= source.THREADS
+                    test = " and ".join(f"{code.load(x, '0')} == {n}" for x, n in job.when)
+                    with code.under(f"if {test}") if test else contextlib.nullcontext():
+                        job_source.emit(code, job, job_source.Span(start, stop, is_short), self)
+        return first_block + blocks
+
+
+def _gemm(job: Job, address: Callable[[View], int]) -> Gemm:
+    """A row-major matrix is its transpose to cuBLAS, so it is asked for c' = b' a'."""
+
+    def matrix(view: View) -> Matrix:
+        layout = blas_layout(view)
+        assert layout is not None
+        return Matrix(address(view) + view.offset * view.dtype.itemsize, *layout)
+
+    (a, b), (c,), (*batch, rows, columns) = job.inputs, job.outputs, map(int, job.shape)
+    sizes = math.prod(batch), columns, rows, int(job.terms)
+    return Gemm(a.dtype, *sizes, matrix(b), matrix(a), matrix(c))

@@ -1,0 +1,119 @@
+"""Where a run's temporaries are on the GPU."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple, cast
+
+from numflow._memory import round_up
+from numflow.backends.cuda.codegen.source import product
+from numflow.compiler.bind.binding import Binding, Sizes
+from numflow.compiler.plan import Call, Order, Plan, Space, Stage, View
+from numflow.graph.dtypes import DType
+from numflow.graph.shapes import Dynamic
+from numflow.graph.tensor import Tensor
+
+ALIGNMENT = 256
+# Buffers that share memory must take turns, which costs kernels. So they share only to save this.
+WORTH_SHARING_BYTES = 64 * 2**20
+
+
+class Placed(NamedTuple):
+    """A call, with the stage that it is in and all the predicates that it is under."""
+
+    call: Call[View]
+    stage: Stage[View]
+    when: tuple[tuple[View, int], ...]
+
+
+def dense_strides(shape: Sizes) -> Sizes:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Places:
+    """Gives views new offsets in the arena, and marks their run-time strides as `Dynamic`.
+
+    Attributes:
+        products: For a matmul, the places of its predicates and of its product.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.products: dict[Tensor, tuple[list[object], View]] = {}
+        self._bytes: dict[int, int] = {}  # By offset.
+        self._overlaps: dict[int, list[int]] = {}
+
+    def temporary(self, dtype: DType, shape: Sizes) -> View:
+        place = self._reserve(math.prod(shape) * dtype.itemsize)
+        return View(Space.ARENA, place, dtype, 0, shape, dense_strides(shape), ())
+
+    def is_scalar(self, view: View) -> bool:
+        """Whether the view is all of a temporary of one element. Those never share memory."""
+        return view.space is Space.ARENA and self._bytes.get(view.place) == view.dtype.itemsize
+
+    def cells(self, views: Iterable[View]) -> frozenset[Hashable]:
+        """The cells of two views meet if their memory may, and a run can write it."""
+        found: set[Hashable] = set()
+        for view in views:
+            if view.space in (Space.ARENA, Space.STATE):
+                found.update(self._overlaps.get(view.place, [view.place]))
+        return frozenset(found)
+
+    def adopt(self, plan: Plan, binding: Binding) -> tuple[list[Placed], tuple[View, ...]]:
+        """The binding's calls in order, and its fetches."""
+        offsets = self._offsets(binding)
+
+        def moved(tensors: Iterable[Tensor], views: Iterable[View]) -> tuple[View, ...]:
+            return tuple(
+                _marked(view, offsets.get(plan.layouts[x].base, view.place))
+                for x, view in zip(tensors, views, strict=True)
+            )
+
+        def walk(
+            own: Stage[Tensor], bound: Stage[View], when: tuple[tuple[View, int], ...]
+        ) -> Iterator[Placed]:
+            words = moved((word for word, _ in own.when), (word for word, _ in bound.when))
+            when += tuple(zip(words, (value for _, value in own.when), strict=True))
+            body = list(zip(own.body, bound.body, strict=True))
+            for part, twin in (pair for _ in range(bound.repeat) for pair in body):
+                if isinstance(part, Stage):
+                    yield from walk(part, cast(Stage[View], twin), when)
+                    continue
+                call = cast(Call[View], twin)
+                call = dataclasses.replace(
+                    call,
+                    inputs=moved(part.inputs, call.inputs),
+                    operands=moved(part.operands, call.operands),
+                    outputs=moved(part.outputs, call.outputs),
+                )
+                yield Placed(call, bound, when)
+
+        calls = list(walk(Stage(Order.SERIAL, plan.stages), binding.stage, ()))
+        return calls, moved(plan.fetches, binding.fetches)
+
+    def _reserve(self, size: int) -> int:
+        place, self.size = self.size, self.size + round_up(max(size, 1), ALIGNMENT)
+        self._bytes[place] = size
+        return place
+
+    def _offsets(self, binding: Binding) -> dict[Tensor, int]:
+        arena, offsets = binding.arena, {}
+        if sum(arena.bytes.values()) > arena.size + WORTH_SHARING_BYTES:
+            start = self._reserve(arena.size)
+            large = [x for x, size in arena.bytes.items() if size > x.dtype.itemsize]
+            offsets = {x: start + arena.offsets[x] for x in large}
+            starts = sorted(set(offsets.values()))
+            for x in sorted(large, key=arena.bytes.__getitem__):  # The longest at a place counts.
+                place, end = offsets[x], offsets[x] + arena.bytes[x]
+                first, stop = bisect.bisect_left(starts, place), bisect.bisect_left(starts, end)
+                self._overlaps[place] = starts[first:stop]
+        return offsets | {x: self._reserve(n) for x, n in arena.bytes.items() if x not in offsets}
+
+
+def _marked(view: View, place: object) -> View:
+    pairs = zip(view.strides, view.static_strides, strict=True)
+    strides = tuple(Dynamic(stride) if static is None else int(stride) for stride, static in pairs)
+    return view._replace(place=place, strides=strides)

@@ -1,0 +1,1 @@
+"""Binding a plan to concrete sizes, and placing its tensors in memory."""

@@ -1,0 +1,102 @@
+"""Placing temporaries in one arena, so that those whose lives do not overlap share memory."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import math
+from collections.abc import Callable
+
+from numflow._memory import round_up
+from numflow.compiler.plan import Call, Order, Plan, Stage
+from numflow.graph.op import Kind
+from numflow.graph.tensor import Tensor
+from numflow.ops.control import scan_nodes
+
+
+class Arena:
+    """The byte offset of each temporary of `plan`, and the size that holds them all."""
+
+    def __init__(self, plan: Plan, shape_of: Callable[[Tensor], tuple[int, ...]]) -> None:
+        self.offsets: dict[Tensor, int] = {}
+        self.bytes: dict[Tensor, int] = {}
+        self.size = 0
+        self._free: list[tuple[int, int]] = []  # (start, end), sorted, none touching another.
+        self._shape_of = shape_of
+
+        def temporaries(*tensors: Tensor) -> list[Tensor]:
+            bases = dict.fromkeys(plan.layouts[x].base for x in tensors)
+            return [x for x in bases if x.op.kind is not Kind.SOURCE or x.op is scan_nodes.CARRY]
+
+        def used_by(part: Call[Tensor] | Stage[Tensor]) -> list[Tensor]:
+            """A scan counts as one call: all that it touches lives through all of its steps."""
+            calls = part.calls() if isinstance(part, Stage) else (part,)
+            return temporaries(*(x for c in calls for x in (*c.outputs, *c.inputs, *c.operands)))
+
+        uses = [list(map(used_by, stage.body)) for stage in plan.stages]
+        self._uses_left = collections.Counter(x for stage in uses for call in stage for x in call)
+        words = [word for stage in plan.stages for word, _ in stage.when]
+        self._uses_left.update(temporaries(*plan.fetches, *words))  # These are never freed.
+        for stage, calls in zip(plan.stages, uses, strict=True):
+            self._place_stage(stage.order, calls)
+
+    def _place_stage(self, order: Order, calls: list[list[Tensor]]) -> None:
+        """Threads do not meet within a row-local or commit stage, so memory is freed after it.
+
+        Before that, a buffer born in a row-local stage may pass to one with the same rows and row
+        size: each row then stays with the thread that had it.
+        """
+        born: set[Tensor] = set()
+        spare: dict[tuple[int, int], list[Tensor]] = collections.defaultdict(list)
+        dead: list[Tensor] = []
+        for tensors in calls:
+            for x in tensors:
+                if x not in self.offsets:
+                    self.bytes[x] = math.prod(self._shape_of(x)) * x.dtype.itemsize
+                    twins = spare[self._rows_and_bytes(x)] if order is Order.ROWS else None
+                    self.offsets[x] = self.offsets[twins.pop()] if twins else self._take(x)
+                    born.add(x)
+            self._uses_left.subtract(tensors)
+            for x in tensors:
+                if self._uses_left[x]:
+                    continue
+                if order is Order.SERIAL:
+                    self._release(x)
+                elif order is Order.ROWS and x in born:
+                    spare[self._rows_and_bytes(x)].append(x)
+                else:
+                    dead.append(x)
+        for x in (*dead, *(x for twins in spare.values() for x in twins)):
+            self._release(x)
+
+    def _rows_and_bytes(self, x: Tensor) -> tuple[int, int]:
+        return self._shape_of(x)[0], self.bytes[x]
+
+    def _span(self, x: Tensor) -> int:
+        return round_up(max(self.bytes[x], 1))
+
+    def _take(self, x: Tensor) -> int:
+        """The tightest gap that fits, or else the end of the arena."""
+        span = self._span(x)
+        gaps = [
+            (end - start, i) for i, (start, end) in enumerate(self._free) if end - start >= span
+        ]
+        if gaps:
+            i = min(gaps)[1]
+            start, end = self._free[i]
+            self._free[i : i + 1] = [(start + span, end)] if end - start > span else []
+            return start
+        ends_in_gap = bool(self._free) and self._free[-1][1] == self.size
+        start = self._free.pop()[0] if ends_in_gap else self.size
+        self.size = start + span
+        return start
+
+    def _release(self, x: Tensor) -> None:
+        start, end = self.offsets[x], self.offsets[x] + self._span(x)
+        i = bisect.bisect(self._free, (start, end))
+        if i < len(self._free) and self._free[i][0] == end:
+            end = self._free.pop(i)[1]
+        if i and self._free[i - 1][1] == start:
+            i -= 1
+            start = self._free.pop(i)[0]
+        self._free.insert(i, (start, end))

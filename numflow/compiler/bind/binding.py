@@ -1,0 +1,134 @@
+"""Binding a plan to concrete sizes: checks them, and gives every tensor a place and strides."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from numflow import _memory
+from numflow._arguments import INT64_MAX
+from numflow.compiler.bind.arena import Arena
+from numflow.compiler.plan import Call, Order, Plan, Space, Stage, View
+from numflow.errors import InvalidArgumentError, ResourceExhaustedError
+from numflow.graph import shapes
+from numflow.graph.build import infer, refusal
+from numflow.graph.node import explain, operands
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import sources
+from numflow.ops.control import scan_nodes
+from numflow.ops.shape.views import stretch
+from numflow.ops.stateful import state
+
+Sizes = tuple[int, ...]
+
+
+class Binding:
+    """A plan for one set of feed shapes and batch sizes.
+
+    Attributes:
+        stage: The plan's stages, over views.
+        fetches: Where the results are after a run.
+        arena: The places of the temporaries.
+    """
+
+    def __init__(self, plan: Plan, feeds: Sequence[Sizes], extents: Sizes = ()) -> None:
+        self._plan = plan
+        self._shapes: dict[Tensor, Sizes] = {}
+        self._views: dict[Tensor, View] = {}
+        counts = {extent.node: count for extent, count in zip(plan.extents, extents, strict=True)}
+        for x in plan.shaped:
+            if x.op is sources.PLACEHOLDER:
+                shape = feeds[x.attrs["feed"]]
+            else:
+                shape = (counts[x],) if x in counts else self._infer(x)
+            pairs = zip(shape, x.shape, strict=True)
+            self._shapes[x] = tuple(shapes.Dynamic(n) if s is None else s for n, s in pairs)
+        self.arena = Arena(plan, self._shape)
+        self.stage = Stage(Order.SERIAL, tuple(map(self._stage, plan.stages)))
+        self.fetches = tuple(map(self._view, plan.fetches))
+
+    def require_memory(self, reusable: int) -> None:
+        """Refuse a run whose arena and results do not fit, given an arena of `reusable` bytes."""
+        results = sum(math.prod(view.shape) * view.dtype.itemsize for view in self.fetches)
+        _memory.require(max(self.arena.size - reusable, 0) + results, self.blame_largest)
+
+    def blame_largest(self, complaint: str) -> str:
+        if not self.arena.bytes:
+            return f"The run {complaint}."
+        x = max(self.arena.bytes, key=self.arena.bytes.__getitem__)
+        return explain(x, f"is {type_of(x, self._shape(x))}: its run {complaint}")
+
+    def _shape(self, x: Tensor) -> Sizes:
+        x = (
+            x.inputs[0] if x.op is scan_nodes.CAPTURED else x
+        )  # It is newer than those that read it.
+        return self._shapes.get(x) or cast(Sizes, x.shape)
+
+    def _infer(self, x: Tensor) -> Sizes:
+        try:
+            return cast(Sizes, infer(x, [self._shape(y) for y in x.inputs]))
+        except shapes.Mismatch as reason:
+            types = [type_of(y, self._shape(y)) for y in operands(x)]
+            raise InvalidArgumentError(explain(x, refusal(types, reason))) from None
+
+    def _stage(self, stage: Stage[Tensor]) -> Stage[View]:
+        body = (self._stage(p) if isinstance(p, Stage) else self._call(p) for p in stage.body)
+        when = tuple((self._view(word), value) for word, value in stage.when)
+        repeat = stage.repeat if stage.over is None else int(self._shape(stage.over)[0])
+        return Stage(stage.order, tuple(body), when, repeat, stage.over)
+
+    def _call(self, call: Call[Tensor]) -> Call[View]:
+        shape = self._shape(call.node)
+        if math.prod(filter(None, shape)) > INT64_MAX // 8:
+            complaint = f"is {type_of(call.node, shape)}, more than any memory holds"
+            raise ResourceExhaustedError(explain(call.node, complaint))
+        return dataclasses.replace(
+            cast(Call[View], call),
+            inputs=tuple(map(self._view, call.inputs)),
+            operands=tuple(self._broadcast(x, shape) for x in call.operands),
+            outputs=tuple(map(self._view, call.outputs)),
+        )
+
+    def _broadcast(self, x: Tensor, shape: Sizes) -> View:
+        view = self._view(x)
+        return view._replace(
+            shape=shape,
+            strides=cast(Sizes, stretch(view.strides, x.shape, len(shape))),
+            static_strides=stretch(view.static_strides, x.shape, len(shape)),
+        )
+
+    def _view(self, x: Tensor) -> View:
+        pending = [x]  # A chain of views can be longer than Python's stack.
+        while pending[-1] not in self._views and pending[-1].op.view:
+            pending.append(pending[-1].inputs[0])
+        for y in reversed(pending):
+            if y not in self._views:
+                self._views[y] = self._derive(y)
+        return self._views[x]
+
+    def _derive(self, x: Tensor) -> View:
+        shape, static = self._shape(x), self._plan.layouts[x].strides
+        if x.op.view is None:
+            strides = cast(Sizes, shapes.row_major(shape))
+            return View(*self._home(x), x.dtype, 0, shape, strides, static)
+        parent = self._views[x.inputs[0]]
+        rule = x.op.view(parent.strides, shape, *map(self._shape, x.inputs), **x.attrs)
+        offset, strides = cast(tuple[int, Sizes], rule)
+        return View(*parent[:3], parent.offset + offset, shape, strides, static)
+
+    def _home(self, x: Tensor) -> tuple[Space, Any]:
+        if x.op is sources.PLACEHOLDER:
+            return Space.FEED, x.attrs["feed"]
+        if x.op is state.VARIABLE:
+            return Space.STATE, x.attrs["slot"]
+        if x.op is sources.CONSTANT:
+            return Space.CONSTANT, x.attrs["value"]
+        if x.op is sources.SIZE:
+            return Space.CONSTANT, np.array(self._shape(x.inputs[0])[x.attrs["axis"]], x.dtype)
+        if x.op in (sources.IOTA, sources.EXTENT):
+            return Space.INDEX, None
+        return Space.ARENA, self.arena.offsets[x]

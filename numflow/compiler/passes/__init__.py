@@ -1,0 +1,1 @@
+"""The compiler's passes. `compiler/pipeline.py` runs them in order."""

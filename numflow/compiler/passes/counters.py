@@ -1,0 +1,57 @@
+"""The counters with which runs that do not train read training's datasets and random ops.
+
+Such a *side run* sees training's last draw plus an offset, and adds 1 to the offset. Beside the
+offset it stores a stamp, which every training run changes. An offset with an old stamp counts as 0,
+so a training run resets all offsets without writing to them. None of this is in checkpoints.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numflow.compiler.plan import Plan
+from numflow.graph.node import Node
+from numflow.graph.tensor import Tensor
+from numflow.ops.math import elementwise
+
+_OFFSETS = "numflow/counters/(side)/"  # CUDA's forecast expects a run to add 1 to any "counter".
+_STAMPS = "numflow/(side)/"
+RESETS = f"{_STAMPS}resets"  # Counts the training runs that might change no stamp otherwise.
+
+
+class Side(NamedTuple):
+    """What a run does to the side counters.
+
+    Attributes:
+        draws: Those that it takes from a side counter.
+        resets: Whether it adds 1 to `RESETS`.
+    """
+
+    draws: frozenset[Node] = frozenset()
+    resets: bool = False
+
+
+def offset_name(draw: Node, by_hook: bool) -> str:
+    """The name of a draw's offset in a session's memory. Hooks and callers each have their own."""
+    return f"{_OFFSETS}{'hooks' if by_hook else 'callers'}/{draw.attrs['path']}"
+
+
+def names_in(plan: Plan) -> set[str]:
+    """The names of the offsets and stamps that `plan` uses."""
+    names = {x.attrs.get("slot", "") for x in plan.layouts}
+    return {name for name in names if name.startswith((_OFFSETS, _STAMPS))}
+
+
+def side_draw(
+    draw: Node, by_hook: bool, slot: Callable[[str], Tensor]
+) -> tuple[Tensor, dict[Tensor, Tensor]]:
+    """The number of the draw that a side run sees, and the new values of the slots it writes."""
+    name = offset_name(draw, by_hook)
+    trained, offset = slot(draw.inputs[0].name), slot(name)
+    old_stamp = slot(_STAMPS + name.removeprefix(_OFFSETS))
+    # Until training has drawn from a counter, there is no draw of its to go back to.
+    progress = trained + slot(draw.graph.global_step.name) + slot(RESETS)
+    stamp = elementwise.where(trained > 0, progress, 0)
+    ahead = elementwise.where(stamp == old_stamp, offset, 0)
+    return elementwise.maximum(trained - 1, 0) + ahead, {offset: ahead + 1, old_stamp: stamp}

@@ -1,0 +1,241 @@
+"""Fusion: from primitives to calls, and which of them write variables in place.
+
+The walk goes from the results back. A map or a matmul sinks into the earliest kernel that uses it,
+if that kernel reads it element by element. Every other user comes later, so no cycle can form,
+and nothing is computed twice. A node that two kernels with opposite predicates use sinks into both.
+"""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from numflow.compiler.passes.expand import PrimitiveGraph
+from numflow.compiler.passes.lower import Lowered, Write
+from numflow.compiler.plan import Call, Formula, Step
+from numflow.graph import context
+from numflow.graph.node import ancestors, operands, written_by_user
+from numflow.graph.op import Kind
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.linalg import matmul
+from numflow.ops.math import scalars
+from numflow.ops.shape import indexing, views
+
+# Compile time grows faster than a kernel's length, and short kernels recur more often.
+MAX_FUSED_OPS = 32
+
+
+class Guarded(NamedTuple):
+    call: Call[Tensor]
+    when: Tensor | None
+
+
+class Fused(NamedTuple):
+    """Compute calls in a valid order; then writes from them; then writes that are plain copies."""
+
+    compute: list[Guarded]
+    updates: list[Guarded]
+    copies: list[Guarded]
+
+
+@dataclass(eq=False)
+class _Kernel:
+    """Nodes that become one call, the last first. It runs in the place of that last one."""
+
+    nodes: list[Tensor]
+    when: Tensor | None
+    core: Tensor | None = None  # The one node that is not a map.
+    stored: dict[Tensor, None] = field(default_factory=dict)
+    writes: list[Write] = field(default_factory=list)
+    reads: set[Tensor] = field(default_factory=set)  # The owners of the memory that it reads,
+    reads_apart: set[Tensor] = field(default_factory=set)  # and of that not read in step.
+    feeds_others: bool = False
+
+    def admits(self, node: Tensor, graph: PrimitiveGraph) -> bool:
+        return (
+            self.nodes[0].op.kind is Kind.MAP
+            and (node.op.kind is Kind.MAP or (node.op.kind is Kind.MATMUL and self.core is None))
+            and node.shape == self.nodes[0].shape
+            and node not in self.reads_apart
+            and len(self.nodes) < MAX_FUSED_OPS
+            and self._stays_tall(node, graph)
+        )
+
+    def _stays_tall(self, node: Tensor, graph: PrimitiveGraph) -> bool:
+        """A stack of matrices times one is a single product, so its epilogue must flatten too."""
+        if self.core is not None:
+            maps = [node] if matmul.is_tall(self.core) else []
+        else:
+            maps = self.nodes if matmul.is_tall(node) else []
+        return all(
+            set(x.shape[:-1]) <= {1} or (x.shape[:-1] == node.shape[:-1] and graph.is_dense(x))
+            for step in maps
+            for x in step.inputs
+        )
+
+
+def fuse(lowered: Lowered) -> Fused:
+    kernels = _group(lowered)
+    last = {k for k in kernels if k.writes and not k.feeds_others and not _checks(k)}
+    readers: dict[Tensor, list[_Kernel]] = collections.defaultdict(list)
+    for kernel in last:
+        for base in kernel.reads:
+            readers[base].append(kernel)
+    fused = Fused([], [], [])
+    for kernel in kernels:
+        if kernel.writes and (core := kernel.core) is not None and core.op is indexing.PUT:
+            [call] = _calls(kernel, kernel.writes, lowered)
+            fused.copies.append(Guarded(call, kernel.when))
+            continue
+        in_place = []
+        for write in kernel.writes:
+            variable = write.variable
+            has_other_reader = any(
+                other is not kernel and not _are_exclusive(other, kernel)
+                for other in readers[variable]
+            )
+            is_safe = not has_other_reader and variable not in kernel.reads_apart
+            if kernel in last and is_safe and write.when is kernel.when:
+                in_place.append(write)
+            else:
+                kernel.stored[write.value] = None
+                fused.copies.append(Guarded(_copy(write.value, variable), write.when))
+        calls = _calls(kernel, in_place, lowered)
+        (fused.updates if in_place else fused.compute).extend(
+            Guarded(call, kernel.when) for call in calls
+        )
+    return fused
+
+
+def _group(lowered: Lowered) -> list[_Kernel]:
+    layouts = lowered.graph.layouts
+    predicates = [write.when for write in lowered.writes if write.when is not None]
+    kept = {layouts[x].base for x in (*lowered.fetches, *lowered.targets, *predicates)}
+    always = kept | set(lowered.checks)
+    writes: dict[Tensor, list[Write]] = collections.defaultdict(list)
+    for write in lowered.writes:
+        writes[write.value].append(write)
+
+    users: dict[Tensor, set[_Kernel]] = collections.defaultdict(set)
+    kernels: list[_Kernel] = []
+
+    def take(kernel: _Kernel, node: Tensor) -> None:
+        kernel.nodes.append(node)
+        if node.op.kind is not Kind.MAP:
+            kernel.core = node
+        for x in operands(node):
+            base = layouts[x].base
+            users[base].add(kernel)
+            kernel.reads.add(base)
+            if x is not base or node.op.kind is not Kind.MAP:
+                kernel.reads_apart.add(base)
+
+    for node in reversed(ancestors([*always, *writes], operands)):
+        assert isinstance(node, Tensor)
+        if node.op.kind in (Kind.SOURCE, Kind.VIEW):
+            continue
+        has_two = len(users[node]) == 2 and not writes[node] and node not in always
+        are_branches = has_two and _are_exclusive(*users[node])
+        if are_branches and all(k.admits(node, lowered.graph) for k in users[node]):
+            for branch in users[node]:
+                take(branch, node)
+            continue
+        # A node is skipped along with its users if they all have one predicate.
+        guards = {user.when for user in users[node]} | {write.when for write in writes[node]}
+        when = guards.pop() if len(guards) == 1 and node not in always else None
+        kernel = min(users[node], key=lambda user: user.nodes[0].index, default=None)
+        if kernel is None or kernel.when is not when or not kernel.admits(node, lowered.graph):
+            kernels.append(kernel := _Kernel([], when))
+        take(kernel, node)
+        kernel.writes += writes[node]
+        has_other_users = bool(users[node] - {kernel})
+        if has_other_users or node in kept:
+            kernel.stored[node] = None
+        kernel.feeds_others |= has_other_users or any(node is word for word in predicates)
+    return kernels[::-1]
+
+
+def _are_exclusive(a: _Kernel, b: _Kernel) -> bool:
+    """Whether no run has both, because one's predicate is the negation of the other's."""
+    if a.when is None or b.when is None:
+        return False
+    p, q = sorted((a.when.inputs[0], b.when.inputs[0]), key=lambda flag: flag.index)
+    return q.op is scalars.INVERT and q.inputs[0] is p
+
+
+def _checks(kernel: _Kernel) -> tuple[Tensor, ...]:
+    return tuple(node for node in reversed(kernel.nodes) if node.op is scalars.REQUIRE)
+
+
+def _copy(value: Tensor, destination: Tensor) -> Call[Tensor]:
+    origin = (written_by_user(destination),)
+    return Call(Kind.MAP, destination, operands=(value,), outputs=(destination,), sources=origin)
+
+
+def _addition(value: Tensor, destination: Tensor) -> Call[Tensor]:
+    formula = Formula((Step(scalars.ADD.name, value.dtype.name, (0, 1)),), (2,))
+    return replace(_copy(value, destination), formula=formula, operands=(destination, value))
+
+
+def _calls(kernel: _Kernel, in_place: list[Write], lowered: Lowered) -> list[Call[Tensor]]:
+    core = kernel.core
+    if core is not None and core.op.kind is Kind.JOIN:
+        first, *others = lowered.graph.pieces[core]
+        return [_copy(*first), *((_addition if core.op.adds else _copy)(*p) for p in others)]
+    results = [*kernel.stored, *(write.value for write in in_place)]
+    formula, read = _formula(kernel, results)
+    call = Call(
+        Kind.MAP if core is None else core.op.kind,
+        kernel.nodes[0] if core is None else core,
+        () if core is None else operands(core),
+        formula,
+        read,
+        (*kernel.stored, *(write.variable for write in in_place)),
+        _checks(kernel),
+        tuple(dict.fromkeys(map(written_by_user, reversed(kernel.nodes)))),
+    )
+    return [_flattened(call) if matmul.is_tall(call.node) else call]
+
+
+def _flattened(call: Call[Tensor]) -> Call[Tensor]:
+    """The same call on views whose leading axes are merged."""
+
+    def flat(x: Tensor) -> Tensor:
+        is_one_row = set(x.shape[:-1]) <= {1}
+        return views.squeeze(x, range(x.ndim - 1)) if is_one_row else matmul.tall(x)
+
+    with context.setting(context.SOURCE, call.node):
+        a, b = matmul.tall(call.inputs[0]), call.inputs[1]
+        operands, outputs = map(flat, call.operands), map(matmul.tall, call.outputs)
+        return replace(
+            call, node=a @ b, inputs=(a, b), operands=tuple(operands), outputs=tuple(outputs)
+        )
+
+
+def _formula(kernel: _Kernel, results: list[Tensor]) -> tuple[Formula, tuple[Tensor, ...]]:
+    maps = [node for node in reversed(kernel.nodes) if node is not kernel.core]
+    inside = set(maps)
+    read = [] if kernel.core is None else [kernel.core]
+    numbers = dict.fromkeys(read, 0)
+    slots: dict[tuple[Tensor, int], int] = {}
+    for node in maps:
+        for i, x in enumerate(node.inputs):
+            # Each use of a scalar constant is an operand of its own. Otherwise a learning rate that
+            # happened to equal the momentum would need another kernel.
+            is_scalar = x.op is sources.CONSTANT and x.ndim == 0
+            if x not in inside and (is_scalar or x not in numbers):
+                numbers[x] = slots[node, i] = len(read)
+                read.append(x)
+    numbers |= {node: number for number, node in enumerate(maps, len(read))}
+    steps = tuple(
+        Step(
+            node.op.name,
+            node.dtype.name,
+            tuple(slots.get((node, i), numbers[x]) for i, x in enumerate(node.inputs)),
+        )
+        for node in maps
+    )
+    formula = Formula(steps, tuple(numbers[node] for node in results))
+    return formula, tuple(read[kernel.core is not None :])

@@ -1,0 +1,93 @@
+"""Ordering calls into stages: row-local ones together, predicated ones apart, commits last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from numflow.compiler.passes.fuse import Fused, Guarded
+from numflow.compiler.plan import Call, Layout, Order, Stage
+from numflow.graph.op import Kind
+from numflow.graph.tensor import Tensor
+
+# Moving a call out of the way of a row-local stage keeps its buffers alive for longer.
+MAX_MOVED_CALLS = 8
+
+
+def arrange(fused: Fused, layouts: Mapping[Tensor, Layout]) -> tuple[Stage[Tensor], ...]:
+    stages = [
+        Stage(order, tuple(part), when)
+        for when, calls in _by_predicate(fused.compute)
+        for order, part in _RowGrouping(calls, layouts).parts
+        if part
+    ]
+    for commits in fused.updates, fused.copies:
+        stages += [Stage(Order.COMMIT, tuple(calls), w) for w, calls in _by_predicate(commits)]
+    return tuple(stages)
+
+
+def _by_predicate(
+    calls: list[Guarded],
+) -> Iterator[tuple[tuple[tuple[Tensor, int], ...], list[Call[Tensor]]]]:
+    """Calls with no predicate come first; no other depends on one with a different predicate."""
+    groups: dict[Tensor | None, list[Call[Tensor]]] = {None: []}
+    for call, when in calls:
+        groups.setdefault(when, []).append(call)
+    for when, group in groups.items():
+        if group:
+            yield (() if when is None else ((when, 1),)), group
+
+
+class _RowGrouping:
+    """Grows a row-local stage for as long as other calls can move to before or after it."""
+
+    def __init__(self, calls: list[Call[Tensor]], layouts: Mapping[Tensor, Layout]) -> None:
+        self.layouts = layouts
+        self.parts: list[tuple[Order, list[Call[Tensor]]]] = []
+        self._open()
+        # Where there is a run-time batch axis, other first axes (a weight's) are not rows.
+        has_batch = any(call.node.shape[:1] == (None,) for call in calls)
+        for call in calls:
+            rows = call.node.shape[0] if call.node.shape else 1
+            self._place(call, rows is None or (rows > 1 and not has_batch))
+
+    def _open(self) -> None:
+        self.before: list[Call[Tensor]] = []
+        self.rows: list[Call[Tensor]] = []
+        self.after: list[Call[Tensor]] = []
+        self.made_in_rows: set[Tensor] = set()
+        self.made_after: set[Tensor] = set()
+        self.moved = 0
+        self.parts += [(Order.SERIAL, self.before), (Order.ROWS, self.rows)]
+        self.parts.append((Order.SERIAL, self.after))
+
+    def _place(self, call: Call[Tensor], has_rows: bool) -> None:
+        touched = {self.layouts[x].base for x in (*call.inputs, *call.operands, *call.outputs)}
+        whole = self._needed_whole(call) if has_rows else None
+        if self.moved >= MAX_MOVED_CALLS or (whole is not None and touched & self.made_after):
+            self._open()
+        made = [self.layouts[x].base for x in call.outputs]
+        if whole is not None and not whole & self.made_in_rows:
+            self.rows.append(call)
+            self.made_in_rows.update(made)
+            return
+        self.moved += bool(self.rows) and any(x.ndim for x in touched)
+        if touched & self.made_in_rows or touched & self.made_after:
+            self.after.append(call)
+            self.made_after.update(made)
+        else:
+            self.before.append(call)
+
+    def _needed_whole(self, call: Call[Tensor]) -> set[Tensor] | None:
+        """The buffers that one row needs all of, or `None` if the call is not local to rows."""
+        node = call.node
+        local = () if call.kind is Kind.MAP or not node.op.rows else node.op.rows(node)
+        if call.kind is not Kind.MAP and not any(local):
+            return None
+        if not all(self.layouts[x].follows_rows for x in call.outputs):
+            return None
+        by_row = [*local, *(x.ndim == node.ndim and x.shape[0] != 1 for x in call.operands)]
+        return {
+            self.layouts[x].base
+            for x, is_by_row in zip((*call.inputs, *call.operands), by_row, strict=True)
+            if not (is_by_row and self.layouts[x].follows_rows)
+        }

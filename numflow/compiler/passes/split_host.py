@@ -1,0 +1,117 @@
+"""Cutting a run at its host ops, which Python carries out between native parts.
+
+The first part makes every draw and computes all that follows from draws alone. Later parts are fed
+what they need of that, and the host ops' results; they read variables afresh, since a wait may have
+come between. Only the last part writes variables.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from numflow.compiler.passes.counters import Side
+from numflow.compiler.passes.lower import Pruned, Request
+from numflow.graph.node import Node, ancestors
+from numflow.graph.op import Kind
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.control import scan_nodes
+from numflow.ops.stateful import state
+
+_WRITES = state.ASSIGN, state.ASSIGN_ADD
+
+
+class Part(NamedTuple):
+    """A native run, if there is anything for one to do, and then some host ops.
+
+    Attributes:
+        unread: The feeds of `request` that only order it, and whose values do not matter.
+    """
+
+    request: Request | None
+    unread: frozenset[Node]
+    calls: tuple[Tensor, ...]
+
+
+def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
+    """The parts in order, or none if the run has no host op."""
+    run = Pruned(request)
+    unfed = (x for x in run.nodes if isinstance(x, Tensor) and x not in run.fed)
+    hosts = dict.fromkeys(x for x in unfed if x.op.kind is Kind.HOST)
+    if not hosts:
+        return []
+    follows: dict[Node, set[Node]] = {}  # The nearest host ops that each node needs.
+    drawn: set[Node] = set()
+    for node in run.nodes:
+        needed = run.needs(node)
+        follows[node] = set().union(*({x} if x in hosts else follows[x] for x in needed))
+        if node.op in (state.DRAW, state.IS_LAST) or not drawn.isdisjoint(needed):
+            drawn.add(node)
+    batches = _in_batches(hosts, follows, waits)
+    after: dict[Node, int] = {x: number for number, batch in enumerate(batches, 1) for x in batch}
+    level = {node: max((after[x] for x in follows[node]), default=0) for node in run.nodes}
+
+    inputs = (x for host in hosts for x in host.inputs if x not in run.fed)
+    wanted = [*request.fetches, *(x for x in inputs if x.op is not sources.CONSTANT)]
+    wanted = [x for x in wanted if x not in hosts]
+    controls = (*request.targets, *(x for node in run.running for x in node.controls))
+    others = [x for x in run.running if x.op is state.CHECK]
+    others += [x for x in controls if x.op.kind not in (Kind.EFFECT, Kind.HOST)]
+    early = {x for x in drawn if isinstance(x, Tensor) and not level[x] and x.op not in _WRITES}
+    early.difference_update(hosts)
+    # A scan runs whole in one part, and has its own checks.
+    early = {x for x in early if not x.scans and x.op is not scan_nodes.SCAN}
+    others = [x for x in others if not x.scans]
+
+    parts: list[Part] = []
+    carried: list[Tensor] = []
+    for number in reversed(range(len(batches) + 1)):
+        fetches = [x for x in wanted if level[x] == number]
+        targets: list[Node] = [x for x in others if level[x] == number]
+        is_last = number == len(batches)
+        if is_last:
+            targets += (write for writes in run.writes.values() for write in writes)
+        if number == 0:
+            fetches += carried
+            targets += sorted(run.advancing | run.side.draws, key=lambda draw: draw.index)
+        given = {*run.fed, *hosts, *(early if number else ())}
+        feeds, unread = _frontier(run, [*fetches, *targets], given)
+        carried += (x for x in feeds if number and x in early)
+        draws = frozenset(() if number else run.advancing)
+        side = Side(frozenset(() if number else run.side.draws), is_last and run.side.resets)
+        native = Request(
+            request.graph,
+            tuple(dict.fromkeys(fetches)),
+            tuple(dict.fromkeys(targets)),
+            feeds,
+            request.dry or not is_last,
+            draws,
+            side,
+            request.by_hook,
+        )
+        calls = () if is_last else batches[number]
+        parts.append(Part(native if fetches or targets or side.resets else None, unread, calls))
+    return parts[::-1]
+
+
+def _in_batches(
+    hosts: Collection[Tensor], follows: dict[Node, set[Node]], waits: Callable[[Node], bool]
+) -> list[tuple[Tensor, ...]]:
+    """A wait comes as late as it can, because what it waits for may be in the same run."""
+    batches: list[tuple[Tensor, ...]] = []
+    done: set[Node] = set()
+    while ready := [x for x in hosts if x not in done and follows[x] <= done]:
+        batches.append(tuple(x for x in ready if not waits(x)) or (ready[0],))
+        done.update(batches[-1])
+    return batches
+
+
+def _frontier(
+    run: Pruned, roots: Iterable[Node], given: set[Node]
+) -> tuple[tuple[Tensor, ...], frozenset[Node]]:
+    """Those of `given` that `roots` reach, and those of them that are only controls."""
+    reached = ancestors(roots, lambda node: () if node in given else run.needs(node))
+    feeds = tuple(x for x in reached if x in given and isinstance(x, Tensor))
+    read = {*roots, *(x for node in reached if node not in given for x in node.inputs)}
+    return feeds, frozenset(x for x in feeds if x not in read)

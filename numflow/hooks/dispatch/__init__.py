@@ -1,0 +1,1 @@
+"""The monitored session, and how it decides which hooks to call and calls them."""

@@ -1,0 +1,178 @@
+"""A hook, registered with pluggy."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import difflib
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import pluggy
+
+from numflow.errors import InvalidArgumentError
+from numflow.hooks.dispatch import interrupts
+from numflow.hooks.logger import TensorLogger
+from numflow.hooks.spec import PROJECT, Hook, hookimpl
+from numflow.hooks.triggered import TriggeredHook
+from numflow.hooks.watcher import is_built_in
+
+_SPECS = [name for name in vars(Hook) if not name.startswith("_")]
+_STATE_METHODS = "state_dict", "load_state_dict"
+_STEPS_BEFORE_WARNING = 3
+_TENSORFLOW = {
+    "after_create_session": "after_session_creation",
+    "before_run": "before_session_run",
+    "after_run": "after_session_run",
+}
+_DEFAULT_OPTIONS = getattr(hookimpl(lambda: None), f"{PROJECT}_impl")
+
+
+class _Manager(pluggy.PluginManager):
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
+        if name in _STATE_METHODS:  # They are called directly, marked or not.
+            return None
+        options = super().parse_hookimpl_opts(plugin, name)
+        if options is None and isinstance(plugin, Hook) and name in _SPECS:
+            is_inherited = inspect.getattr_static(plugin, name) is vars(Hook)[name]
+            return None if is_inherited else _DEFAULT_OPTIONS.copy()
+        return options
+
+
+def _refuse_misspellings(hook: Hook) -> None:
+    """An unmarked method with nearly a hookspec's name would never be called."""
+    known = [*_SPECS, *_STATE_METHODS, "on_trigger", "on_first_trigger"]
+    for name, _ in inspect.getmembers_static(type(hook), inspect.isfunction):
+        near = difflib.get_close_matches(_TENSORFLOW.get(name, name), known, 1, cutoff=0.9)
+        # One slip is too large a part of a short name for that, and `send` is no slip for `end`.
+        letters = sorted(name.lower().removeprefix("on_").removesuffix("s"))
+        near += [spec for spec in ("begin", "end") if sorted(spec) == letters]
+        if near and near[0] != name and not name.startswith("_"):
+            raise InvalidArgumentError(
+                f"The hook {type(hook).__name__} has a method {name}; did you mean {near[0]}?"
+            )
+
+
+def _direct(caller: pluggy.HookCaller, spec: str) -> Callable[..., Any]:
+    """The hook's method as a function of the hookspec's arguments.
+
+    A lone method is called without pluggy's loop, which takes as long as a tenth of a small step,
+    and which passes nothing to an argument that has a default.
+    """
+    names = list(inspect.signature(getattr(Hook, spec)).parameters)[1:]
+    method, *others = caller.get_hookimpls()
+    if others or method.wrapper or method.hookwrapper:
+        return lambda *values: caller(**dict(zip(names, values, strict=True)))
+    function, wanted = method.function, [*method.argnames]
+    wanted += itertools.takewhile(names.__contains__, method.kwargnames)
+    if wanted == names:
+        return function
+    places = [names.index(name) for name in wanted]
+    if len(places) == 1:
+        return lambda *values: function(values[places[0]])
+    return lambda *values: function(*[values[place] for place in places])
+
+
+class Registered:
+    """Each hook has a plugin manager to itself.
+
+    A shared one would call hooks in reverse, drop results that are `None` so that the rest could
+    not be paired with their hooks, and refuse two hooks that are equal.
+    """
+
+    def __init__(self, hook: object, name: str | None = None) -> None:
+        self.hook, self.name = hook, name or type(hook).__name__
+        if isinstance(hook, type):
+            raise InvalidArgumentError(
+                f"Pass an instance of the hook {hook.__name__}, not the class."
+            )
+        if isinstance(hook, Hook):
+            _refuse_misspellings(hook)
+        if isinstance(hook, TriggeredHook):
+            hook._reset()
+        manager = _Manager(PROJECT)
+        manager.add_hookspecs(Hook)
+        try:
+            manager.register(hook, self.name)
+            manager.check_pending()
+        except pluggy.PluginValidationError as error:
+            raise InvalidArgumentError(f"The hook {self.name} is not valid: {error}") from None
+        callers = {spec: getattr(manager.hook, spec) for spec in _SPECS}
+        self._callers = {s: _direct(c, s) for s, c in callers.items() if c.get_hookimpls()}
+        if not self._callers and name is None and not isinstance(hook, Hook):
+            raise InvalidArgumentError(
+                f"{hook!r} is not a hook: subclass nf.hooks.Hook, or mark methods with nf.hookimpl."
+            )
+        self.is_stateful = all(callable(getattr(hook, name, None)) for name in _STATE_METHODS)
+        if any(hasattr(hook, name) for name in _STATE_METHODS) and not self.is_stateful:
+            raise InvalidArgumentError(
+                f"The hook {self.name} has only one of state_dict and load_state_dict, so a "
+                "resumed job would lose its state. Define both methods, or neither."
+            )
+        self.is_scheduled = self.implements("next_due")
+        self.sees_every_run = not self.is_scheduled and (
+            self.implements("before_session_run") or self.implements("after_session_run")
+        )
+        # Cutting off one of these would cost the checkpoint, and they soon return.
+        self.defers_ctrl_c = isinstance(hook, TensorLogger) or (
+            is_built_in(hook) and self.is_scheduled
+        )
+        self.last_asked: tuple[Any, ...] = (None,) * 4  # For MergedRun.
+        self.may_warn = name is not None  # Nobody chose to have an installed plugin in this job.
+        self._streak = 0, -2  # How many steps in a row it has been due on, and the last of them.
+
+    @property
+    def specs(self) -> list[str]:
+        return list(self._callers)
+
+    def implements(self, spec: str) -> bool:
+        return spec in self._callers
+
+    def call(self, spec: str, *arguments: Any) -> Any:
+        """`arguments` are all of the hookspec's, in order."""
+        caller = self._callers.get(spec)
+        try:
+            return caller and caller(*arguments)
+        except Exception as error:
+            error.add_note(f"  in {spec} of the hook {self.name}")
+            raise
+        except KeyboardInterrupt as error:
+            if spec != "next_due" and not getattr(self.hook, "_is_repeatable", False):
+                interrupts.mark(error, f"{spec} of the hook {self.name}")
+            raise
+
+    def answering(self, args: Any) -> Registered:
+        """A stand-in for one run, whose `before_session_run` has been called and gave `args`."""
+        return self._with_before(lambda context: args)
+
+    def without_feeds(self) -> Registered:
+        """A stand-in for a run that takes no new data, which ignores the hook's feeds."""
+
+        def before(context: Any) -> Any:
+            with contextlib.suppress(StopIteration):
+                args = self._callers["before_session_run"](context)
+                return args and dataclasses.replace(args, feeds=None)
+            return None
+
+        return self._with_before(before) if self.implements("before_session_run") else self
+
+    def _with_before(self, method: Callable[[Any], Any]) -> Registered:
+        stand_in = copy.copy(self)
+        stand_in._callers = self._callers | {"before_session_run": method}
+        return stand_in
+
+    def note_due_after(self, step: int) -> None:
+        """Warns once of an installed plugin that keeps the loop from staying native."""
+        length, last = self._streak
+        self._streak = length + step - last if step - last in (0, 1) else 1, step
+        if self.sees_every_run or self._streak[0] >= _STEPS_BEFORE_WARNING:
+            self.may_warn = False
+            warnings.warn(
+                f"The installed plugin {self.name!r} is due on every step, which slows training. "
+                "Give it a next_due that skips steps, or pass plugins=False.",
+                stacklevel=2,
+            )

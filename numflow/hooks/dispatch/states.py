@@ -1,0 +1,135 @@
+"""Matching the hooks' states in a checkpoint with the hooks of the session that resumes it."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from numflow.errors import FailedPreconditionError
+from numflow.graph.graph import Names
+from numflow.graph.node import Node
+from numflow.hooks.dispatch.adapter import Registered
+from numflow.runtime.engine import Stateful
+
+_INDEX, _PREFIX = "hooks", "hooks/"
+
+
+class _About(TypedDict):
+    """What tells a hook from others.
+
+    Attributes:
+        kind: The name of its class or plugin.
+        watches: The metric or tensor that it watches. A state never goes to a hook that differs.
+        texts, numbers: Its constructor's arguments, which tell hooks apart if nothing else does.
+    """
+
+    kind: str
+    watches: list[str]
+    texts: list[str]
+    numbers: list[str]
+
+
+def parts_for(hooks: Sequence[Registered]) -> dict[str, Stateful]:
+    """The stateful hooks by their names in a checkpoint, and an index that describes them."""
+    names = Names()
+    found = {_PREFIX + names.claim(x.name): x for x in hooks if x.is_stateful}
+    parts: dict[str, Any] = {name: x.hook for name, x in found.items()}
+    return (
+        parts | {_INDEX: _Index({name: _describe(x) for name, x in found.items()})} if found else {}
+    )
+
+
+class _Index:
+    """The part of a checkpoint that says which hook each state belongs to."""
+
+    def __init__(self, hooks: dict[str, _About]) -> None:
+        self._hooks = hooks
+
+    def state_dict(self) -> dict[str, _About]:
+        return self._hooks
+
+    def load_state_dict(self, state: Any, /) -> None:
+        """There is nothing to load: `match` has used it."""
+
+    def match(self, states: dict[str, Any]) -> dict[str, Any]:
+        """`states`, with each hook's state under the name that its hook has in this session."""
+        stored = [name for name in states if name.startswith(_PREFIX)]
+        index = states.get(_INDEX)
+        pairs = self._in_order(stored) if index is None else self._by_description(index)
+        others = {name: state for name, state in states.items() if name not in stored}
+        return others | {new: states[old] for old, new in pairs}
+
+    def _in_order(self, stored: list[str]) -> list[tuple[str, str]]:
+        """For format version 1, which has only the names `Kind`, `Kind_1` and so on."""
+        pairs: list[tuple[str, str]] = []
+        for new in _grouped(self._hooks, list(self._hooks), ["kind"]).values():
+            kind = self._hooks[new[0]]["kind"]
+            old = [x for x in stored if re.fullmatch(rf"{re.escape(_PREFIX + kind)}(_\d+)?", x)]
+            if old and len(old) != len(new):
+                raise _ambiguous(
+                    kind, old, new, "Train on once with the hooks that it was saved with"
+                )
+            pairs += zip(old, new, strict=False)
+        return pairs
+
+    def _by_description(self, index: dict[str, _About]) -> list[tuple[str, str]]:
+        """Pairs hooks that agree in everything first, and then those that agree in less."""
+        pairs: dict[str, str] = {}
+        keys = ["kind", "watches", "texts", "numbers"]
+        for size in 4, 3, 2:
+            old = _grouped(index, [x for x in index if x not in pairs], keys[:size])
+            left = [x for x in self._hooks if x not in pairs.values()]
+            for key, new in _grouped(self._hooks, left, keys[:size]).items():
+                kind = self._hooks[new[0]]["kind"]
+                kinds = [x["kind"] for x in (*index.values(), *self._hooks.values())]
+                if size == 2 and kinds.count(kind) > 2:
+                    continue  # Among several of a kind, one with other texts is another hook.
+                if len(old[key]) == len(new):
+                    pairs.update(zip(old[key], new, strict=True))
+                elif old[key] and size == 3:
+                    advice = "Keep those hooks, or give each a `monitor` attribute of its own"
+                    raise _ambiguous(kind, old[key], new, advice)
+        return list(pairs.items())
+
+
+def _grouped(
+    hooks: Mapping[str, Any], names: list[str], keys: list[str]
+) -> defaultdict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[repr([hooks[name][key] for key in keys])].append(name)
+    return groups
+
+
+def _ambiguous(kind: str, old: list[str], new: list[str], advice: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"The checkpoint has the state of {len(old)} {kind} and this session has {len(new)}, and "
+        f"nothing says which belongs to which. {advice}; or restore only variables, with "
+        "session.restore(path, variables=...)."
+    )
+
+
+def _describe(registered: Registered) -> _About:
+    hook = registered.hook
+    watches = [_text(getattr(hook, name, None)) for name in ("monitor", "mode")]
+    if getattr(hook, "_watches_loss", False):
+        watches = [_text(getattr(hook, "loss", None))]
+    arguments = inspect.signature(type(hook).__init__).parameters
+    values = {name: getattr(hook, name, getattr(hook, f"_{name}", None)) for name in arguments}
+    values.setdefault("fetches", getattr(hook, "fetches", None))
+    return {
+        "kind": registered.name,
+        "watches": [text for text in watches if text],
+        "texts": [f"{name}={text}" for name, x in values.items() if (text := _text(x))],
+        "numbers": [f"{name}={x}" for name, x in values.items() if isinstance(x, int | float)],
+    }
+
+
+def _text(value: Any) -> str | None:
+    """A string or a tensor's given name. Default names change as the graph does."""
+    if isinstance(value, Node):
+        return None if value.name.endswith(f":{value.index}") else value.name
+    return value if isinstance(value, str) else None

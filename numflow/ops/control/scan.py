@@ -1,0 +1,213 @@
+"""`nf.scan`, and its gradient, which is a scan the other way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+from numflow import _nest
+from numflow._arguments import integer
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context
+from numflow.graph.build import blaming, checking, substitute
+from numflow.graph.dtypes import FLOAT64
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, ancestors, explain, operands
+from numflow.graph.op import Kind
+from numflow.graph.shapes import Mismatch
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import sources
+from numflow.ops.control import scan_nodes
+from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT, RULE
+from numflow.ops.math import elementwise
+from numflow.ops.shape import indexing, views
+from numflow.ops.stateful import hashing, state
+from numflow.transforms import reverse as autodiff
+
+_SHORT_SCAN = 2048  # Up to so many steps, gradients can be summed one by one in float32.
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    initial: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+    name: str | None = None,
+) -> tuple[Any, Any]:
+    """Runs `carry, y = step(carry, x)` for each row `x` of `xs`. Gives `(carry, the ys stacked)`.
+
+    The carry, `xs` and `y` are tensors, `None`, or lists, tuples and dicts of them. The carry keeps
+    its nesting, dtypes and shapes. `step` is called once, to build the loop; it may use any tensor,
+    variable or layer, and its random ops draw afresh at each step.
+
+    Args:
+        length: The number of steps, if there are no `xs`.
+        reverse: Starts from the last row. Each `y` stays in the row of its `x`.
+    """
+    graph = context.graph_of(_nest.leaves([initial, xs]))
+    with graph:
+        initial, xs = _nest.map_leaves(sources.as_tensor, (initial, xs))
+        with checking("scan", name, *_nest.leaves(xs)):
+            if not callable(step):
+                raise Mismatch(f"its first argument must be a function, not {step!r}")
+            size = _length(_nest.leaves(xs), length)
+        loop = scan_nodes.Builder(sources.iota([size], graph), bool(reverse))
+        carry = _nest.map_leaves(loop.carry, initial)
+        carries = _nest.leaves(carry)
+        rows = _nest.map_leaves(lambda x: loop.row(_sized(x, size, *sources.shape(x)[1:])), xs)
+        returned = step(carry, rows)
+        try:
+            if not isinstance(returned, tuple | list) or len(returned) != 2:
+                raise Mismatch(f"must return (carry, y), not {returned!r}")
+            new, y = _nest.map_leaves(sources.as_tensor, returned)
+            nexts = _matched(_nest.refill(initial, carries), new)
+        except Mismatch as reason:
+            raise InvalidArgumentError(blaming("The step of scan", name)(str(reason))) from None
+        results = [*nexts, *_nest.leaves(y)]
+        context.graph_of([loop.step, *results])
+        results = _drawing_afresh(loop, results, graph)
+        loop.nexts |= zip(carries, results, strict=False)
+        outputs = results[len(nexts) :]
+        node = loop.close(outputs, _checks(loop, results), name)
+        return (
+            _nest.refill(initial, (scan_nodes.final(node, carry) for carry in carries)),
+            _nest.refill(y, (scan_nodes.stacked(node, output) for output in outputs)),
+        )
+
+
+def _length(xs: list[Tensor], length: int | None) -> int | Tensor:
+    if any(not x.ndim for x in xs):
+        raise Mismatch("a scalar has no rows to go through")
+    known = {x.shape[0] for x in xs} | {None if length is None else integer("length", length)}
+    if len(sizes := sorted(size for size in known if size is not None)) > 1:
+        raise Mismatch(f"the lengths differ: {sizes}")
+    if not sizes and not xs:
+        raise Mismatch("it needs xs or a length")
+    return sizes[0] if sizes else sources.size_of(xs[0], 0)
+
+
+def _sized(x: Tensor, *sizes: int | Tensor) -> Tensor:
+    """`x`, in a run that fails unless its run-time sizes are these."""
+    return views.broadcast_to(x, sizes)
+
+
+def _matched(old: Any, new: Any) -> list[Tensor]:
+    """The next value of each carry. A dict's keys may come in another order."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() == new.keys():
+        return [x for key in old for x in _matched(old[key], new[key])]
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) == len(new):
+        return [x for pair in zip(old, new, strict=True) for x in _matched(*pair)]
+    if old is None and new is None:
+        return []
+    if isinstance(old, Tensor) and isinstance(new, Tensor) and type_of(old) == type_of(new):
+        return [_sized(new, *sources.shape(old))]
+    got, gave = (str(_nest.map_leaves(type_of, x)).replace("'", "") for x in (old, new))
+    raise Mismatch(f"must return a carry like the one that it gets, but turns {got} into {gave}")
+
+
+def _made_in(
+    loop: scan_nodes.Builder, results: Sequence[Tensor], rules: bool = False
+) -> list[Node]:
+    """The nodes that the step built and that its results need, or with `rules` their gradients."""
+
+    def edges(node: Node) -> list[Node]:
+        inputs = node.inputs if rules and node.op in (CUSTOM_GRADIENT, RULE) else operands(node)
+        return [x for x in inputs + node.controls if x.index > loop.number]
+
+    return [node for node in ancestors(results, edges) if node.index > loop.number]
+
+
+def _has_effect(node: Node) -> bool:
+    if node.op.kind is Kind.HOST:  # But for a stream's batch, which is the same at every step.
+        return not any(x.op is state.DRAW for x in node.inputs)
+    return node.op.kind is Kind.EFFECT and node.op not in (state.CHECK, state.GROUP, state.DRAW)
+
+
+def _checks(loop: scan_nodes.Builder, results: Sequence[Tensor]) -> list[Tensor]:
+    """The step's `nf.check`s, as tensors. It can have no other effect."""
+    checks, nodes = [], _made_in(loop, results)
+    inner = {node.attrs["scan"] for node in nodes if node.op is scan_nodes.SCAN}
+    for node in nodes:
+        if node.op is state.CHECK and not node.scans & inner:
+            text = node.attrs["message"].rstrip(".").replace("{", "{{").replace("}", "}}")
+            with context.setting(context.SOURCE, node):
+                checks.append(elementwise.require(node.inputs[0], f"failed: {text}"))
+        elif _has_effect(node):
+            complaint = "cannot be in the step of a scan; keep the value in the carry"
+            raise InvalidArgumentError(explain(node, complaint))
+    return checks
+
+
+def _drawing_afresh(loop: scan_nodes.Builder, results: list[Tensor], graph: Graph) -> list[Tensor]:
+    """`results`, with the step's number in the key of each random op that the step made."""
+    batches = {draw for draw, _ in graph._readers.values()}
+    nodes = _made_in(loop, results, rules=True)
+    draws = [x for x in nodes if isinstance(x, Tensor) and x.op is state.DRAW]
+    changes = {draw: hashing.mix(draw, loop.step) for draw in draws if draw not in batches}
+    return substitute(results, changes, lambda node: node.index > loop.number)
+
+
+def backward(
+    node: Tensor, gradients: Mapping[Tensor, Tensor], path: Container[Tensor]
+) -> list[tuple[Tensor, Tensor]]:
+    """Given the `gradients` for a scan's results, those for the tensors on `path` that it uses."""
+    forward = scan_nodes.parts(node)
+    firsts, nexts = (dict(zip(forward.carries, xs, strict=True)) for xs in forward[2:4])
+
+    def is_inside(x: Node) -> bool:
+        return bool(x.scans - node.scans)
+
+    def edges(x: Node) -> Sequence[Node]:
+        if isinstance(x, Tensor) and x in nexts:
+            return [nexts[x]]
+        return operands(x) if is_inside(x) else ()
+
+    nodes = ancestors([result.inputs[1] for result in gradients], edges)
+    carries = [x for x in nodes if isinstance(x, Tensor) and x in nexts and x.dtype.kind == "f"]
+    outer = [x for x in nodes if isinstance(x, Tensor) and x in path and not is_inside(x)]
+    body = autodiff.between({*carries, *outer}, nodes)
+    # The gradient for a step's row of `xs` is a row too, where others are sums over the steps.
+    step = forward.carries[0]
+    rows = [x for x in body if x.op is indexing.GATHER and x.inputs[1] is step]
+    rows = [x for x in rows if not is_inside(x.inputs[0])]
+
+    loop = scan_nodes.Builder(forward.steps, not node.attrs["reverse"])
+    totals: dict[Tensor, Tensor] = {}
+    lasts: dict[Tensor, Tensor] = {}
+    for result, gradient in gradients.items():
+        if result.op is scan_nodes.FINAL:
+            autodiff.add_to(lasts, result.inputs[1], gradient)
+        elif result.inputs[1] in body:
+            autodiff.add_to(totals, result.inputs[1], loop.row(gradient))
+    passed = {x: loop.carry(lasts[x] if x in lasts else sources.zeros_like(x)) for x in carries}
+    for x in carries:
+        if nexts[x] in body:
+            autodiff.add_to(totals, nexts[x], passed[x])
+    ends = {*outer, *rows}
+    autodiff.walk_back([x for x in body if x not in ends], body, totals)
+
+    length = forward.steps.shape[0]
+    is_long = length is None or length > _SHORT_SCAN
+    sums = {
+        x: loop.carry(sources.zeros_like(x, FLOAT64 if is_long else x.dtype))
+        for x in outer
+        if x in totals
+    }
+    rows = [x for x in rows if x in totals]
+    results = [totals[x] if x in totals else sources.zeros_like(x) for x in carries]
+    results += [*(total + totals[x] for x, total in sums.items()), *(totals[x] for x in rows)]
+    # The forward scan keeps each step's carries and products; the rest is computed again.
+    products = [x for x in nodes if x.op.kind is Kind.MATMUL and x.scans == step.scans]
+    kept = [*forward.carries[1:], *([] if node.scans else products)]
+    saved = {x: loop.row(scan_nodes.stacked(node, x)) for x in kept if isinstance(x, Tensor)}
+    results = substitute(results, saved | {step: loop.step}, lambda x: step.scans <= x.scans)
+    loop.nexts |= zip([*passed.values(), *sums.values()], results, strict=False)
+    outputs = results[len(passed) + len(sums) :]
+    back = loop.close(outputs, _checks(loop, results))
+    return [
+        *((firsts[x], scan_nodes.final(back, passed[x])) for x in carries if firsts[x] in path),
+        *((x, scan_nodes.final(back, total).astype(x.dtype)) for x, total in sums.items()),
+        *((x.inputs[0], scan_nodes.stacked(back, dx)) for x, dx in zip(rows, outputs, strict=True)),
+    ]

@@ -1,0 +1,66 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numflow.graph import shapes
+from numflow.graph.build import apply, checking
+from numflow.graph.dtypes import BOOL, INT64
+from numflow.graph.op import Kind, Op
+from numflow.graph.shapes import Mismatch, Shape
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.math import elementwise, scalars
+from numflow.ops.shape import views
+
+
+def _shape(a: Shape, b: Shape) -> Shape:
+    shapes.same(a[-1], b[-2])
+    return (*shapes.broadcast(a[:-2], b[:-2]), a[-2], b[-1])
+
+
+def is_tall(y: Tensor) -> bool:
+    """Whether `y` is a stack of matrices times one matrix, which runs as a single product."""
+    return y.op is MATMUL and y.ndim > 2 and y.inputs[1].ndim == 2 and all(y.inputs[1].shape)
+
+
+def tall(x: Tensor) -> Tensor:
+    """A stack of matrices as one."""
+    return views.reshape(x, (-1, sources.shape(x)[-1]))
+
+
+def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
+    a, b = y.inputs
+    if i == 1 and is_tall(y):  # One product, and not a sum of many.
+        return tall(a).T @ tall(dy)
+    return dy @ views.swapaxes(b, -1, -2) if i == 0 else views.swapaxes(a, -1, -2) @ dy
+
+
+MATMUL = Op(
+    "matmul",
+    Kind.MATMUL,
+    _shape,
+    np.matmul,
+    _grad,
+    rows=lambda y: (True, False) if y.ndim == 2 else scalars.broadcast_rows(y),
+    expand=lambda a, b: a * b if a.shape[-1] == b.shape[-2] == 1 else None,  # It fuses better.
+)
+
+
+def matmul(a: Any, b: Any, *, name: str | None = None) -> Tensor:
+    """The matrix product over the last two axes; the others broadcast. Vectors are as in NumPy."""
+    a, b = elementwise.promote("matmul", a, b)
+    with checking("matmul", name, a, b):
+        if not a.ndim or not b.ndim:
+            raise Mismatch("a scalar is not a matrix; use *")
+        _shape(a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1))
+    if a.dtype == BOOL:
+        return elementwise.greater(a.astype(INT64) @ b.astype(INT64), 0, name=name)
+    if b.ndim == 1:
+        return views.squeeze(a @ views.expand_dims(b, 1), -1, name=name)
+    if a.ndim == 1:
+        return views.squeeze(views.expand_dims(a, 0) @ b, -2, name=name)
+    return apply(MATMUL, [a, b], a.dtype, name)

@@ -1,0 +1,1 @@
+"""Scalar functions, elementwise ops and reductions."""

@@ -1,0 +1,53 @@
+"""Running sums, as a tree of additions in place (Brent and Kung's): two for each element."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numflow.graph import shapes
+from numflow.graph.build import apply, checking
+from numflow.graph.dtypes import INT64
+from numflow.graph.op import Kind, Op
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.shape import slicing, views
+
+# Stands for a run-time length. The levels that turn out to be empty launch nothing.
+_LONGEST = 2**40
+
+
+def _pieces(y: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Upwards, a block's last element gets the block's sum; downwards, the sum of all before."""
+    axis = y.attrs["axis"]
+    length = _LONGEST if y.shape[axis] is None else y.shape[axis]
+    gaps = [1 << level for level in range(length.bit_length())]
+    steps = [(gap - 1, gap) for gap in gaps] + [(2 * gap - 1, gap) for gap in reversed(gaps)]
+    return [(y.inputs[0], y)] + [
+        (
+            slicing.along(y, axis, (first, -gap, 2 * gap)),
+            slicing.along(y, axis, (first + gap, None, 2 * gap)),
+        )
+        for first, gap in steps
+        if first + gap < length
+    ]
+
+
+def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
+    axis, backwards = y.attrs["axis"], (None, None, -1)
+    return slicing.along(cumsum(slicing.along(dy, axis, backwards), axis), axis, backwards)
+
+
+CUMSUM = Op("cumsum", Kind.JOIN, lambda x, axis: x, np.cumsum, _grad, pieces=_pieces, adds=True)
+
+
+def cumsum(x: Any, axis: int | None = None, *, name: str | None = None) -> Tensor:
+    """The running sums along `axis`, or of the flattened `x`. Integers sum as int64."""
+    x = sources.as_tensor(x)
+    if axis is None:
+        x, axis = views.reshape(x, -1), 0
+    with checking("cumsum", name, x):
+        axis = shapes.one_axis(axis, x.ndim)
+    x = x if x.dtype.kind == "f" else x.astype(INT64)
+    return apply(CUMSUM, [x], x.dtype, name, axis=axis)

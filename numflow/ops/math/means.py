@@ -1,0 +1,223 @@
+"""Finding the weight of a mean, so that means of unequal batches can be averaged again.
+
+A mean is recognised by its form: a sum divided by a sum of weights, as `nn.weighted_mean` builds
+it, or by run-time sizes, as `mean` does. It keeps its weight when it is scaled, and when a term
+that reads no batch, such as a penalty on the variables, is added to it.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import NamedTuple
+
+import numpy as np
+
+from numflow.graph.build import apply
+from numflow.graph.node import Node, ancestors, operands
+from numflow.graph.op import REGISTRY, Kind
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.math import reductions, scalars
+from numflow.ops.shape import views
+
+# Ops that pass on the value of their one operand.
+_COPIES = tuple(REGISTRY[x] for x in ("cast", "reshape", "identity", "stop_gradient", "after"))
+# Ops that keep a divisor from being 0, when all other operands are constants.
+_GUARDS = scalars.ADD, scalars.MAXIMUM, scalars.WHERE
+_SCALINGS = scalars.NEGATIVE, scalars.MULTIPLY, scalars.DIVIDE
+_LINEAR = *_COPIES, *_SCALINGS, scalars.ADD, scalars.SUBTRACT
+_PRODUCTS = scalars.CAST, scalars.MULTIPLY
+
+
+class Term(NamedTuple):
+    """A scalar, and its weight among the values that it has in other runs, if that is known."""
+
+    value: Tensor
+    weight: Tensor | None
+
+
+def terms(x: Tensor) -> list[Term]:
+    """Scalars that add up to the scalar `x`, each of which can be averaged by its own weight.
+
+    There are several only if `x` adds means whose weights differ.
+    """
+    found = _Means([x])
+    if len(found.weights) < 2:
+        return [Term(x, next(iter(found.weights.values()), None))]
+    return [Term(part, found.weights.get(group)) for group, part in found.split().items()]
+
+
+def weights_of(losses: list[Tensor]) -> list[Tensor | None]:
+    """The distinct weights of the means in the scalars `losses`; `None` for an unknown weight."""
+    return list(_Means(losses).weights.values())
+
+
+class _Means:
+    """The reductions of a batch that the scalars `roots` are computed from, grouped by weight.
+
+    Attributes:
+        weights: For each group, its weight. A group of weighted means is named by their total
+            weight, and one of plain means by its first. `None` names the first group of plain
+            means, which all other reductions join.
+    """
+
+    def __init__(self, roots: list[Tensor]) -> None:
+        self._nodes = [n for n in ancestors(roots, _scalar_operands) if isinstance(n, Tensor)]
+        leaves = [node for node in self._nodes if not _scalar_operands(node)]
+        from_data = _from_data(roots)
+        # Any tensor may be fed, so where nothing reads a batch, each mean may stand for one.
+        leaves = [n for n in leaves if n in from_data] or [n for n in leaves if _is_mean(n)]
+        self.weights: dict[Tensor | None, Tensor | None] = {}
+        self._groups: dict[Tensor, Tensor | None] = {}
+        plain: list[Tensor] = []  # The first mean of each group of plain ones.
+        for leaf in leaves:
+            group = weight = None
+            if (total := _total_weight(leaf)) is not None:
+                known = (t for t in self.weights if t is not None and _are_equal(t, total))
+                group = next(known, total)
+                weight = views.reshape(group, ())
+            elif sizes := _count(leaf):
+                if (first := next((x for x in plain if _count_alike(x, leaf)), leaf)) is leaf:
+                    plain.append(leaf)
+                if first is not plain[0]:
+                    group, weight = first, functools.reduce(operator.mul, sizes)
+            self._groups[leaf], self.weights[group] = group, weight
+        counts = [_count(leaf) for leaf in leaves if self._groups[leaf] is None]
+        if counts and all(counts):
+            self.weights[None] = functools.reduce(operator.mul, counts[-1])
+
+    def split(self) -> dict[Tensor | None, Tensor]:
+        """Each group's share of the last root. What is not linear in the means goes to `None`."""
+        shares = {leaf: {group: leaf} for leaf, group in self._groups.items()}
+        for node in self._nodes:
+            given = [shares[x] for x in _scalar_operands(node) if x in shares]
+            if len(groups := dict.fromkeys(group for share in given for group in share)) == 1:
+                shares[node] = dict.fromkeys(groups, node)
+            elif groups and node.op in (scalars.ADD, scalars.SUBTRACT):
+                a, b = (shares.get(x, {next(iter(groups)): x}) for x in node.inputs)
+                b = b if node.op is scalars.ADD else {group: -x for group, x in b.items()}
+                shares[node] = a | b | {group: a[group] + b[group] for group in a if group in b}
+            elif groups and node.op.kind is Kind.JOIN:
+                pieces = [(shares.get(x, {next(iter(groups)): x}), x) for x in node.inputs]
+                shares[node] = {
+                    group: _with_inputs(
+                        node, [p.get(group, sources.zeros_like(x)) for p, x in pieces]
+                    )
+                    for group in groups
+                }
+            elif len(given) == 1 and _is_linear(node, node.inputs[0] in shares):
+                shares[node] = {
+                    group: _with_inputs(node, [part if x in shares else x for x in node.inputs])
+                    for group, part in given[0].items()
+                }
+            elif groups:
+                shares[node] = {None: node}
+        return shares[self._nodes[-1]]
+
+
+def _is_linear(node: Tensor, in_first_input: bool) -> bool:
+    ops = *_COPIES, *_SCALINGS, reductions.SUM
+    return node.op in ops and (in_first_input or node.op is scalars.MULTIPLY)
+
+
+def _with_inputs(node: Tensor, inputs: list[Tensor]) -> Tensor:
+    return apply(node.op, inputs, node.dtype, controls=node.controls, **node.attrs)
+
+
+def _is_scalar(x: Tensor) -> bool:
+    return all(size == 1 for size in x.shape)
+
+
+def _scalar_operands(node: Node) -> tuple[Tensor, ...]:
+    """The operands of arithmetic on scalars, stacked or not. A mean or other reduction has none."""
+    xs = operands(node)
+    if isinstance(node, Tensor) and _is_mean(node):
+        return ()
+    stacked = (y for x in xs for y in (operands(x) if x.op.kind is Kind.JOIN else (x,)))
+    return xs if all(map(_is_scalar, stacked)) else ()
+
+
+def _batches_in(roots: list[Tensor]) -> list[Node]:
+    """The ancestors that are a dataset's draw or a fed array. A fed scalar is only a setting."""
+    draws = {draw for draw, _ in roots[0].graph._readers.values()}
+
+    def is_fed(node: Node) -> bool:
+        is_input = node.op is sources.PLACEHOLDER or node.op.kind is Kind.HOST
+        return is_input and isinstance(node, Tensor) and not _is_scalar(node)
+
+    return [node for node in ancestors(roots, operands) if node in draws or is_fed(node)]
+
+
+def _from_data(roots: list[Tensor]) -> set[Node]:
+    """The ancestors that read a batch."""
+    found = set(_batches_in(roots))
+    for node in ancestors(roots, operands):
+        if not found.isdisjoint(operands(node)):
+            found.add(node)
+    return found
+
+
+def _count_alike(a: Tensor, b: Tensor) -> bool:
+    """Whether two plain means are over as many run-time axes of the same data."""
+    shared = set(_batches_in([a])).intersection(_batches_in([b]))
+    return len(_count(a)) == len(_count(b)) and bool(shared)
+
+
+def _is_mean(x: Tensor) -> bool:
+    return _total_weight(x) is not None or bool(_count(x))
+
+
+def _divisor(x: Tensor) -> Tensor | None:
+    """The divisor of `x`, if `x` is a scalar that divides sums, perhaps scaled, by something."""
+    if x.op is not scalars.DIVIDE or not _is_scalar(x):
+        return None
+    parts = ancestors([x.inputs[0]], lambda n: operands(n) if n.op in _LINEAR else ())
+    return x.inputs[1] if any(part.op is reductions.SUM for part in parts) else None
+
+
+def _total_weight(x: Tensor) -> Tensor | None:
+    """The sum of weights that the weighted mean `x` divides by."""
+    total = _divisor(x)
+    while total is not None and total.op in (*_COPIES, *_GUARDS, scalars.DIVIDE):
+        given = operands(total)[1:] if total.op is scalars.WHERE else operands(total)
+        varying = [y for y in given if _sizes_in(y) is None]
+        total = varying[0] if len(varying) == 1 else None
+    return total if total is not None and total.op is reductions.SUM else None
+
+
+def _count(x: Tensor) -> list[Tensor]:
+    """The run-time sizes that the plain mean `x` divides by; none if it is no such mean."""
+    divisor = _divisor(x)
+    return [] if divisor is None else _sizes_in(divisor) or []
+
+
+def _sizes_in(x: Tensor) -> list[Tensor] | None:
+    """The run-time sizes in a product of sizes and constants, or `None` if `x` is no such."""
+    factors = ancestors([x], lambda n: operands(n) if n.op in _PRODUCTS else ())
+    if all(factor.op in (*_PRODUCTS, sources.SIZE, sources.CONSTANT) for factor in factors):
+        return [n for n in factors if isinstance(n, Tensor) and n.op is sources.SIZE]
+    return None
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    """Whether two sums add up the same expression, although it may have been written twice."""
+    pending, seen = [(a, b)], set()
+    while pending:
+        x, y = map(_uncast, pending.pop())
+        if x is y or (x.index, y.index) in seen:
+            continue
+        seen.add((x.index, y.index))
+        if x.op is not y.op or x.shape != y.shape:
+            return False
+        if x.op is sources.CONSTANT:
+            if not np.array_equal(x.attrs["value"], y.attrs["value"]):
+                return False
+        elif not x.inputs or len(x.inputs) != len(y.inputs) or x.attrs != y.attrs:
+            return False
+        pending += zip(operands(x), operands(y), strict=True)
+    return True
+
+
+def _uncast(x: Tensor) -> Tensor:
+    return x.inputs[0] if x.op is scalars.CAST and x.dtype.kind == "f" else x

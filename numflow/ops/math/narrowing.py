@@ -1,0 +1,26 @@
+"""The checked cast, for conversions that numflow makes without being asked."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from numflow.graph.dtypes import DType
+from numflow.graph.tensor import Tensor
+from numflow.ops.math import elementwise
+
+
+def narrowed(x: Tensor, dtype: DType, name: str | None = None) -> Tensor:
+    """`x` as `dtype`, which is of its kind or a higher one. A number out of range fails the run.
+
+    A cast that cannot overflow has no check. `name` is the check's, which its error shows.
+    """
+    y = x.astype(dtype)
+    if np.can_cast(x.dtype, dtype) or (dtype.kind == "f" and x.dtype.kind != "f"):
+        return y
+    if dtype.kind == "f":
+        fits = elementwise.isinf(y) == elementwise.isinf(x)
+        ok = elementwise.require(fits, f"got a number too large for {dtype}", name=name)
+    else:
+        message = f"got {{value}}, which does not fit {dtype}; to wrap it around, cast it first"
+        ok = elementwise.require(y == x, message, x, name=name)
+    return elementwise.where(ok, y, 0)

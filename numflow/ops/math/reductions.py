@@ -1,0 +1,234 @@
+"""Reductions. The four primitives keep the reduced axes, with size 1."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numflow.graph import shapes
+from numflow.graph.build import apply, checking
+from numflow.graph.dtypes import BOOL, FLOAT64, INT64
+from numflow.graph.op import Kind, Op
+from numflow.graph.shapes import Mismatch, Shape
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.math import elementwise, scalars
+from numflow.ops.shape import views
+
+Axes = tuple[int, ...]
+
+
+def _kept(x: Shape, axes: Axes) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x))
+
+
+def _kept_nonempty(x: Shape, axes: Axes) -> Shape:
+    if 0 in [x[axis] for axis in axes]:
+        raise Mismatch("an empty axis has no largest or smallest element")
+    return _kept(x, axes)
+
+
+def _primitive(
+    name: str,
+    shape: Callable[..., Shape],
+    function: Callable[..., Any],
+    grad: Callable[[Tensor, Tensor, Tensor, Axes], Tensor],
+) -> Op:
+    def expand(x: Tensor, axes: Axes) -> Tensor | None:
+        """A kernel reduces one run of neighbouring axes; more are reduced one after the other."""
+        if not axes:
+            return x
+        cut = builtins.max(i for i, axis in enumerate(axes) if axis - 1 not in axes)
+        if cut == 0:
+            return None
+        return apply(op, [apply(op, [x], x.dtype, axes=axes[cut:])], x.dtype, axes=axes[:cut])
+
+    op = Op(
+        name,
+        Kind.REDUCE,
+        shape,
+        lambda x, axes: function(x, axes, keepdims=True),
+        lambda dy, y, i: grad(dy, y, y.inputs[0], y.attrs["axes"]),
+        rows=lambda y: (0 not in y.attrs["axes"],),
+        expand=expand,
+    )
+    return op
+
+
+def _extreme_grad(dy: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    """Split evenly among ties."""
+    hits = (x == y).astype(x.dtype)
+    return scalars.chain(hits, dy / sum(hits, axes, keepdims=True))
+
+
+def _prod_grad(dy: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    """The product of the other elements, with the zeros set aside so that none is divided by."""
+    where, is_zero = elementwise.where, x == 0
+    nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
+    other_zeros = sum(is_zero, axes, keepdims=True) - is_zero
+    # A lone other zero is kept as a factor: the value is 0, but the second derivative is not.
+    lone_zero = where(other_zeros == 1, sum(zero, axes, keepdims=True) - zero, 0)
+    others = prod(nonzero, axes, keepdims=True) / nonzero * where(other_zeros == 0, 1, lone_zero)
+    return scalars.chain(dy, others)
+
+
+SUM = _primitive("sum", _kept, np.sum, lambda dy, y, x, _: views.broadcast_to(dy, sources.shape(x)))
+PROD = _primitive("prod", _kept, np.prod, _prod_grad)
+MAX = _primitive("max", _kept_nonempty, np.max, _extreme_grad)
+MIN = _primitive("min", _kept_nonempty, np.min, _extreme_grad)
+
+
+def _position(name: str, extreme: Op, function: Callable[..., Any]) -> Op:
+    def expand(x: Tensor, axes: Axes) -> Tensor:
+        hit = x == apply(extreme, [x], x.dtype, axes=axes)
+        if x.dtype.kind == "f":
+            hit = hit | elementwise.isnan(x)
+        candidates = elementwise.where(hit, sources.positions(x, axes[0]), np.iinfo(INT64).max)
+        return apply(MIN, [candidates], INT64, axes=axes)
+
+    def reference(x: Any, axes: Axes) -> Any:
+        return function(x, axes[0], keepdims=True)
+
+    return Op(name, Kind.COMPOSITE, _kept_nonempty, reference, expand=expand)
+
+
+ARGMAX = _position("argmax", MAX, np.argmax)
+ARGMIN = _position("argmin", MIN, np.argmin)
+
+
+def _axes(what: str, x: Tensor, axis: Any, name: str | None) -> Axes:
+    with checking(what, name, x):
+        return tuple(sorted(shapes.many_axes(axis, x.ndim)))
+
+
+def _reduce(op: Op, x: Any, axis: Any, keepdims: bool, name: str | None) -> Tensor:
+    x = sources.as_tensor(x)
+    axes = _axes(op.name, x, axis, name)
+    if op in (SUM, PROD) and x.dtype.kind != "f":
+        x = x.astype(INT64)
+    dtype = INT64 if op in (ARGMAX, ARGMIN) else x.dtype
+    if keepdims:
+        return apply(op, [x], dtype, name, axes=axes)
+    return views.squeeze(apply(op, [x], dtype, axes=axes), axes, name=name)
+
+
+def sum(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
+    """The pairwise sum over `axis`: one, several, or by default all. Integers sum as int64."""
+    return _reduce(SUM, x, axis, keepdims, name)
+
+
+def prod(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
+    """The product over `axis`. Integers multiply as int64."""
+    return _reduce(PROD, x, axis, keepdims, name)
+
+
+def max(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
+    """The largest element over `axis`, or NaN if there is one."""
+    return _reduce(MAX, x, axis, keepdims, name)
+
+
+def min(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
+    """The smallest element over `axis`, or NaN if there is one."""
+    return _reduce(MIN, x, axis, keepdims, name)
+
+
+def _count(x: Tensor, axes: Axes) -> Any:
+    sizes = sources.shape(x)
+    count = functools.reduce(operator.mul, [sizes[axis] for axis in axes], 1)
+    return count.astype(x.dtype) if isinstance(count, Tensor) else count
+
+
+def _as_float(x: Any) -> Tensor:
+    tensor = sources.as_tensor(x)
+    return tensor if tensor.dtype.kind == "f" else tensor.astype(FLOAT64)
+
+
+def mean(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
+    """The mean over `axis`. That of integers or booleans is float64."""
+    x = _as_float(x)
+    axes = _axes("mean", x, axis, name)
+    return elementwise.divide(sum(x, axes, keepdims=keepdims), _count(x, axes), name=name)
+
+
+class Moments(NamedTuple):
+    """The mean of some elements, their deviations from it, and the sum of those squared."""
+
+    mean: Tensor
+    deviations: Tensor
+    squares: Tensor
+
+
+def moments(x: Tensor, axes: Axes) -> Moments:
+    """The corrected two-pass algorithm, over `axes`, which keep a size of 1.
+
+    The rounding error of a large mean can exceed the spread around it. That error is the mean of
+    the deviations, so it is measured and taken off. In exact arithmetic it is 0 for any `x`, so it
+    has no gradient.
+    """
+    rough = mean(x, axes, keepdims=True)
+    offsets = x - rough
+    error = mean(elementwise.stop_gradient(offsets), axes, keepdims=True)
+    squares = sum(elementwise.square(offsets), axes, keepdims=True)
+    excess = elementwise.minimum(squares, _count(x, axes) * elementwise.square(error))
+    excess = elementwise.where(elementwise.isfinite(excess), excess, 0)
+    return Moments(rough + error, offsets - error, squares - elementwise.stop_gradient(excess))
+
+
+def var(
+    x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """The sum of squared deviations over `axis`, divided by the count less `ddof`."""
+    x = _as_float(x)
+    axes = _axes("var", x, axis, name)
+    total = sum(moments(x, axes).deviations ** 2, axes, keepdims=keepdims)
+    count = _count(x, axes) - ddof
+    count = elementwise.relu(count) if isinstance(count, Tensor) else builtins.max(count, 0)
+    return elementwise.divide(total, count, name=name)
+
+
+def std(
+    x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """The square root of `var`."""
+    return elementwise.sqrt(var(x, axis, ddof=ddof, keepdims=keepdims), name=name)
+
+
+def any(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
+    """Whether some element over `axis` is not zero."""
+    return elementwise.greater(
+        sum(elementwise.cast(x, BOOL), axis, keepdims=keepdims), 0, name=name
+    )
+
+
+def all(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
+    """Whether no element over `axis` is zero."""
+    return elementwise.equal(sum(elementwise.logical_not(x), axis, keepdims=keepdims), 0, name=name)
+
+
+def _locate(op: Op, x: Any, axis: int | None, keepdims: bool, name: str | None) -> Tensor:
+    x = sources.as_tensor(x)
+    if axis is None:
+        flat = _reduce(op, views.reshape(x, -1), 0, False, None)
+        return views.reshape(flat, [1] * x.ndim if keepdims else (), name=name)
+    with checking(op.name, name, x):
+        axis = shapes.one_axis(axis, x.ndim)
+    return _reduce(op, x, axis, keepdims, name)
+
+
+def argmax(
+    x: Any, axis: int | None = None, *, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """The int64 position of the first largest element, or of the first NaN."""
+    return _locate(ARGMAX, x, axis, keepdims, name)
+
+
+def argmin(
+    x: Any, axis: int | None = None, *, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """The int64 position of the first smallest element, or of the first NaN."""
+    return _locate(ARGMIN, x, axis, keepdims, name)

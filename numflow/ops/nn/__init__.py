@@ -1,0 +1,1 @@
+"""The composite ops of neural networks."""

@@ -1,0 +1,1 @@
+"""Ops that reshape, slice, join, index and pad tensors."""

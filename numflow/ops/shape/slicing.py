@@ -1,0 +1,259 @@
+"""Slices and concatenation, each the gradient of the other's kind."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.graph import shapes
+from numflow.graph.build import apply, checking
+from numflow.graph.op import Kind, Op
+from numflow.graph.shapes import Mismatch, Shape, Size
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.math import elementwise
+from numflow.ops.shape import views
+
+Entry = int | tuple[Size, Size, Size]  # A position, which drops the axis, or (start, stop, step).
+Index = tuple[Entry, ...]  # One for each axis.
+WHOLE = (None, None, None)
+# A part whose start is a run-time size refers to all the parts before it, so many join as a tree.
+_MAX_RUN_TIME_PARTS = 32
+
+
+def _numpy_index(index: Index) -> Any:
+    return tuple(item if isinstance(item, int) else slice(*item) for item in index)
+
+
+def _slice_shape(x: Shape, index: Index) -> Shape:
+    result: list[Size] = []
+    for axis, (size, item) in enumerate(zip(x, index, strict=True)):
+        if not isinstance(item, int):
+            result.append(None if size is None else len(range(size)[slice(*item)]))
+        elif size is not None and not -size <= item < size:
+            raise Mismatch(f"index {item} is out of range for axis {axis}")
+    return tuple(result)
+
+
+def _slice_view(strides: Shape, result: Shape, x: Shape, index: Index) -> tuple[Size, Shape]:
+    offsets, kept = [], []
+    for size, stride, item in zip(x, strides, index, strict=True):
+        if isinstance(item, int):
+            start = None if size is None else item % size
+        else:
+            start = None if size is None else max(slice(*item).indices(size)[0], 0)
+            kept.append(shapes.product([stride, item[2] or 1]))
+        offsets.append(shapes.product([start, stride]))
+    return _total(offsets), tuple(kept)
+
+
+def _total(sizes: Sequence[Size]) -> Size:
+    return None if None in sizes else sum(size or 0 for size in sizes)
+
+
+def _unslice(x: Array, like: Array, index: Index) -> Array:
+    result = np.zeros(like.shape, x.dtype)
+    result[_numpy_index(index)] = x
+    return result
+
+
+def _unslice_shape(x: Shape, like: Shape, index: Index) -> Shape:
+    for have, want in zip(x, _slice_shape(like, index), strict=True):
+        shapes.same(have, want)
+    return like
+
+
+SLICE = Op(
+    "slice",
+    Kind.VIEW,
+    _slice_shape,
+    lambda x, index: x[_numpy_index(index)],
+    lambda dy, y, i: apply(UNSLICE, [dy, y.inputs[0]], dy.dtype, **y.attrs),
+    rows=lambda y: (y.attrs["index"][0] == WHOLE,),
+    view=_slice_view,
+)
+# Zeros in the shape of the second input, with the first at `index`.
+UNSLICE: Op = Op(
+    "unslice",
+    Kind.JOIN,
+    _unslice_shape,
+    _unslice,
+    lambda dy, y, i: sliced(dy, y.attrs["index"]),
+    reads=1,
+    pieces=lambda y: [
+        (sources.scalar(0, y.dtype, y.graph), y),
+        (y.inputs[0], sliced(y, y.attrs["index"])),
+    ],
+)
+
+
+def _unslices_shape(*xs: Shape, indices: tuple[Index, ...]) -> Shape:
+    for x, index in zip(xs[:-1], indices, strict=True):
+        _unslice_shape(x, xs[-1], index)
+    return xs[-1]
+
+
+def _unslices(*xs: Array, indices: tuple[Index, ...]) -> Any:
+    return sum(_unslice(x, xs[-1], index) for x, index in zip(xs[:-1], indices, strict=True))
+
+
+# The sum of several `UNSLICE`s in the shape of the last input, at the cost of one.
+UNSLICES = Op(
+    "unslices",
+    Kind.JOIN,
+    _unslices_shape,
+    _unslices,
+    lambda dy, y, i: sliced(dy, y.attrs["indices"][i]),
+    reads=-1,
+    pieces=lambda y: [
+        (sources.scalar(0, y.dtype, y.graph), y),
+        *((x, sliced(y, index)) for x, index in zip(y.inputs, y.attrs["indices"], strict=False)),
+    ],
+    adds=True,
+)
+
+
+def add_unslices(terms: Sequence[Tensor]) -> Tensor:
+    """The sum of the gradients of some slices of one tensor."""
+    if len(terms) == 1:
+        return terms[0]
+    inputs = [*(term.inputs[0] for term in terms), terms[0].inputs[1]]
+    indices = tuple(term.attrs["index"] for term in terms)
+    return apply(UNSLICES, inputs, terms[0].dtype, indices=indices)
+
+
+def sliced(x: Tensor, index: Index) -> Tensor:
+    return apply(SLICE, [x], x.dtype, index=index)
+
+
+def along(x: Tensor, axis: int, entry: Entry) -> Tensor:
+    """`x` indexed on one axis."""
+    return sliced(x, tuple(entry if i == axis else WHOLE for i in range(x.ndim)))
+
+
+def _joined_shape(*xs: Shape, axis: int) -> Shape:
+    if any(len(x) != len(xs[0]) for x in xs):
+        raise Mismatch("they differ in their number of axes")
+    return tuple(
+        _total(sizes) if i == axis else functools.reduce(shapes.same, sizes)
+        for i, sizes in enumerate(zip(*xs, strict=True))
+    )
+
+
+def _part_shape(x: Shape, *lenders: Shape, axis: int) -> Shape:
+    needed, size = _total([lender[axis] for lender in lenders]), x[axis]
+    if needed is not None and size is not None and needed > size:
+        raise Mismatch(f"axis {axis} is shorter than its parts, which need {needed}")
+    return (*x[:axis], lenders[-1][axis], *x[axis + 1 :])
+
+
+def _part_view(strides: Shape, result: Shape, x: Shape, *lenders: Shape, axis: int) -> Any:
+    start = _total([lender[axis] for lender in lenders[:-1]])
+    return shapes.product([start, strides[axis]]), strides
+
+
+def _part(x: Array, *lenders: Array, axis: int) -> Array:
+    return np.split(x, np.cumsum([lender.shape[axis] for lender in lenders]), axis)[-2]
+
+
+def _unpart(dy: Tensor, y: Tensor, i: int) -> Tensor:
+    """`dy` between zeros: as many before it as the earlier parts hold, and the rest after it."""
+    (x, *lenders), axis = y.inputs, y.attrs["axis"]
+    padded = concatenate([*map(sources.zeros_like, lenders[:-1]), dy, sources.zeros_like(x)], axis)
+    return apply(PART, [padded, x], dy.dtype, axis=axis)
+
+
+# A stretch of one axis whose bounds are run-time sizes: it is as long as the last input there, and
+# starts after the inputs between.
+PART = Op(
+    "part",
+    Kind.VIEW,
+    _part_shape,
+    _part,
+    _unpart,
+    reads=1,
+    rows=lambda y: (y.attrs["axis"] != 0,),
+    view=_part_view,
+)
+
+
+def _parts(whole: Tensor, joined: Tensor, wanted: Iterable[int]) -> list[Tensor]:
+    """The stretches of `whole` that the given inputs of the concatenation `joined` fill."""
+    axis = joined.attrs["axis"]
+    if joined.shape[axis] is None:
+        inputs = joined.inputs
+        return [apply(PART, [whole, *inputs[: i + 1]], whole.dtype, axis=axis) for i in wanted]
+    stops = [0, *itertools.accumulate(x.shape[axis] or 0 for x in joined.inputs)]
+    return [along(whole, axis, (stops[i], stops[i + 1], None)) for i in wanted]
+
+
+CONCATENATE = Op(
+    "concatenate",
+    Kind.JOIN,
+    _joined_shape,
+    lambda *xs, axis: np.concatenate(xs, axis),
+    lambda dy, y, i: _parts(dy, y, [i])[0],
+    pieces=lambda y: list(zip(y.inputs, _parts(y, y, range(len(y.inputs))), strict=True)),
+)
+
+
+def concatenate(tensors: Iterable[Any], axis: int | None = 0, *, name: str | None = None) -> Tensor:
+    """`tensors` joined along `axis`, or flattened and joined if it is `None`."""
+    values = list(tensors)
+    with checking("concatenate", name):
+        if not values:
+            raise Mismatch("it needs at least one tensor")
+    xs = elementwise.promote("concatenate", *values)
+    if axis is None:
+        xs, axis = [views.reshape(x, -1) for x in xs], 0
+    with checking("concatenate", name, *xs):
+        axis = shapes.one_axis(axis, xs[0].ndim)
+    while len(xs) > _MAX_RUN_TIME_PARTS and any(x.shape[axis] is None for x in xs):
+        starts = range(0, len(xs), _MAX_RUN_TIME_PARTS)
+        xs = [concatenate(xs[start : start + _MAX_RUN_TIME_PARTS], axis) for start in starts]
+    return apply(CONCATENATE, xs, xs[0].dtype, name, axis=axis)
+
+
+def stack(tensors: Iterable[Any], axis: int = 0, *, name: str | None = None) -> Tensor:
+    """`tensors`, which have one shape, joined along a new axis."""
+    values = list(tensors)
+    with checking("stack", name):
+        if not values:
+            raise Mismatch("it needs at least one tensor")
+    xs = elementwise.promote("stack", *values)
+    with checking("stack", name, *xs):
+        axis = shapes.one_axis(axis, xs[0].ndim + 1)
+        _joined_shape(*((1, *x.shape) for x in xs), axis=0)
+    return concatenate([views.expand_dims(x, axis) for x in xs], axis, name=name)
+
+
+def split(
+    x: Any, indices_or_sections: Any, axis: int = 0, *, name: str | None = None
+) -> list[Tensor]:
+    """`x` cut along `axis`: into a number of equal parts, or before each of a list of positions.
+
+    The parts are named `<name>/0`, `<name>/1` and so on.
+    """
+    x, cuts = sources.as_tensor(x), indices_or_sections
+    with checking("split", name, x):
+        axis = shapes.one_axis(axis, x.ndim)
+        size = x.shape[axis]
+        entries: list[Entry]
+        if isinstance(cuts, list | tuple | range) or getattr(cuts, "ndim", 0) == 1:
+            bounds = [None, *(shapes.whole(cut, "a position") for cut in cuts), None]
+            entries = [(start, stop, None) for start, stop in itertools.pairwise(bounds)]
+        elif (count := shapes.whole(cuts, "the number of parts")) < 1 or (size or 0) % count:
+            raise Mismatch(f"axis {axis} does not divide into {count} equal parts")
+        elif size is None:
+            sizes = sources.shape(x)
+            x = views.reshape(x, (*sizes[:axis], count, -1, *sizes[axis + 1 :]))
+            entries = list(range(count))
+        else:
+            entries = [(i * size // count, (i + 1) * size // count, None) for i in range(count)]
+    parts = [along(x, axis, entry) for entry in entries]
+    return [sources.named(part, name and f"{name}/{i}") for i, part in enumerate(parts)]

@@ -1,0 +1,168 @@
+"""Ops that move no data: they give their input's memory another shape and other strides."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numflow.graph import context, shapes
+from numflow.graph.build import apply, checking
+from numflow.graph.op import Kind, Op
+from numflow.graph.shapes import Mismatch, Shape, is_unit
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.math import reductions, scalars
+
+
+def _reshape_shape(x: Shape, *lenders: Shape, shape: sources.Template) -> Shape:
+    sizes = sources.resolve(shape, lenders)
+    if sizes.count(-1) > 1:
+        raise Mismatch("only one size can be -1")
+    given = [size for size in sizes if size != -1]
+    have, want = shapes.product(x), shapes.product(given)
+    if have is None or want is None:
+        return tuple(None if size == -1 else size for size in sizes)
+    if (want == 0 or have % want) if -1 in sizes else have != want:
+        raise Mismatch(f"{have} elements do not make the shape {shapes.show(sizes)}")
+    return tuple(have // want if size == -1 else size for size in sizes)
+
+
+def only_moves_units(before: Shape, after: Shape) -> bool:
+    """Whether a reshape just adds and drops axes of size 1, so that it suits any strides."""
+    kept = [size for size in before if not is_unit(size)]
+    return kept == [size for size in after if not is_unit(size)] and kept.count(None) < 2
+
+
+def _reshape_view(strides: Shape, result: Shape, x: Shape, *_: Shape, **attrs: Any) -> Any:
+    if not only_moves_units(x, result):
+        return 0, shapes.row_major(result)  # The compiler has made the input dense.
+    kept = (stride for stride, size in zip(strides, x, strict=True) if not is_unit(size))
+    return 0, tuple(0 if is_unit(size) else next(kept) for size in result)
+
+
+def _reshape_rows(y: Tensor) -> tuple[bool, ...]:
+    x = y.inputs[0]
+    row = shapes.product(x.shape[1:])
+    return (x.ndim > 0 and bool(row) and row == shapes.product(y.shape[1:]),)
+
+
+def _broadcast_shape(x: Shape, *lenders: Shape, shape: sources.Template) -> Shape:
+    sizes = sources.resolve(shape, lenders)
+    if len(x) > len(sizes):
+        raise Mismatch(f"the shape {shapes.show(sizes)} has fewer axes")
+    for have, want in zip(reversed(x), reversed(sizes), strict=False):
+        if not is_unit(have):
+            shapes.same(have, want, f" in the shape {shapes.show(sizes)}")
+    return sizes
+
+
+def stretch(strides: Shape, shape: Shape, rank: int) -> Shape:
+    """The strides of an array that is broadcast to `rank` axes."""
+    own = (0 if is_unit(size) else stride for stride, size in zip(strides, shape, strict=True))
+    return (*[0] * (rank - len(shape)), *own)
+
+
+RESHAPE = Op(
+    "reshape",
+    Kind.VIEW,
+    _reshape_shape,
+    lambda x, *lenders, shape: x.reshape(sources.resolve_arrays(shape, lenders)),
+    lambda dy, y, i: reshape(dy, sources.shape(y.inputs[0])),
+    reads=1,
+    rows=_reshape_rows,
+    view=_reshape_view,
+)
+TRANSPOSE = Op(
+    "transpose",
+    Kind.VIEW,
+    lambda x, axes: tuple(x[axis] for axis in axes),
+    lambda x, axes: x.transpose(axes),
+    lambda dy, y, i: transpose(dy, np.argsort(y.attrs["axes"])),
+    rows=lambda y: (y.attrs["axes"][0] == 0,),
+    view=lambda strides, result, x, axes: (0, tuple(strides[axis] for axis in axes)),
+)
+BROADCAST_TO = Op(
+    "broadcast_to",
+    Kind.VIEW,
+    _broadcast_shape,
+    lambda x, *lenders, shape: np.broadcast_to(x, sources.resolve_arrays(shape, lenders)),
+    lambda dy, y, i: dy,  # The walk sums every gradient to the shape of its input.
+    reads=1,
+    rows=lambda y: scalars.broadcast_rows(y)[:1],
+    view=lambda strides, result, x, *lenders, shape: (0, stretch(strides, x, len(result))),
+)
+
+
+def _to_shape(op: Op, x: Any, shape: Any, name: str | None, lowest: int) -> Tensor:
+    x = sources.as_tensor(x, context.graph_of([x, *shapes.as_tuple(shape)]))
+    with checking(op.name, name, x):
+        template, lenders = sources.template(shape, lowest=lowest)
+    if template == x.shape:
+        return sources.named(x, name)
+    return apply(op, [x, *lenders], x.dtype, name, shape=template)
+
+
+def reshape(x: Any, shape: Any, *, name: str | None = None) -> Tensor:
+    """The elements of `x` in another shape, in which one size may be -1."""
+    return _to_shape(RESHAPE, x, shape, name, lowest=-1)
+
+
+def broadcast_to(x: Any, shape: Any, *, name: str | None = None) -> Tensor:
+    """`x` repeated along new axes and axes of size 1."""
+    return _to_shape(BROADCAST_TO, x, shape, name, lowest=0)
+
+
+def transpose(x: Any, axes: Any = None, *, name: str | None = None) -> Tensor:
+    """`x` with its axes in the order `axes`, by default reversed."""
+    x = sources.as_tensor(x)
+    with checking("transpose", name, x):
+        order = shapes.many_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+        if len(order) != x.ndim:
+            raise Mismatch(f"{axes} does not list all {x.ndim} axes")
+    return apply(TRANSPOSE, [x], x.dtype, name, axes=order)
+
+
+def swapaxes(x: Any, axis1: int, axis2: int, *, name: str | None = None) -> Tensor:
+    """`x` with two axes exchanged."""
+    x = sources.as_tensor(x)
+    with checking("swapaxes", name, x):
+        a, b = shapes.one_axis(axis1, x.ndim), shapes.one_axis(axis2, x.ndim)
+    return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)], name=name)
+
+
+def expand_dims(x: Any, axis: Any, *, name: str | None = None) -> Tensor:
+    """`x` with axes of size 1 at the given positions of the result."""
+    x = sources.as_tensor(x)
+    rank = x.ndim + len(shapes.as_tuple(axis))
+    with checking("expand_dims", name, x):
+        new = shapes.many_axes(shapes.as_tuple(axis), rank)
+    old = iter(sources.shape(x))
+    return reshape(x, [1 if axis in new else next(old) for axis in range(rank)], name=name)
+
+
+def squeeze(x: Any, axis: Any = None, *, name: str | None = None) -> Tensor:
+    """`x` without the given axes of size 1, by default all that are known to be 1."""
+    x = sources.as_tensor(x)
+    with checking("squeeze", name, x):
+        axes = shapes.many_axes(axis, x.ndim)
+        if axis is None:
+            axes = tuple(i for i in axes if x.shape[i] == 1)
+        elif any(x.shape[i] not in (1, None) for i in axes):
+            raise Mismatch(f"axis {axis} is not of size 1")
+    return reshape(x, [size for i, size in enumerate(sources.shape(x)) if i not in axes], name=name)
+
+
+def sum_to(gradient: Tensor, x: Tensor) -> Tensor:
+    """`gradient` summed over the axes along which `x` was broadcast, in the shape of `x`."""
+    if gradient.shape == x.shape:
+        return gradient
+    extra = gradient.ndim - x.ndim
+    axes = [
+        axis
+        for axis, size in enumerate(gradient.shape)
+        if not is_unit(size) and (axis < extra or is_unit(x.shape[axis - extra]))
+    ]
+    if axes:
+        gradient = reductions.sum(gradient, axes, keepdims=True)
+    return reshape(gradient, sources.shape(x))

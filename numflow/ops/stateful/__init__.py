@@ -1,0 +1,1 @@
+"""Variables, counters, and the random numbers that are drawn from counters."""

@@ -1,0 +1,116 @@
+"""The counter-based functions behind random numbers and shuffling.
+
+They hold no state, so a draw is the same on any thread or device, and after a resume. Their NumPy
+references define them bit for bit.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.graph.build import apply
+from numflow.graph.dtypes import INT64, DType
+from numflow.graph.graph import Graph
+from numflow.graph.tensor import Tensor
+from numflow.ops.math import elementwise, scalars
+
+# Threefry-2x32 with 20 rounds: Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
+THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+THREEFRY_PARITY = 0x1BD11BDA
+
+SHUFFLE_ROUNDS = 8
+SHUFFLE_MULTIPLIERS = (0x9E3779B1, 0x85EBCA6B)
+SHUFFLE_MAX_ROWS = 2**32 - 1
+# A smaller grid gives some orders of a few rows more often than others.
+SHUFFLE_MIN_SIDE = 8
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    return x.astype(np.uint32), (x >> 32).astype(np.uint32)
+
+
+def threefry_rounds(k0: Any, k1: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """The cipher on uint32 words, of any type that has the operators."""
+    keys = (k0, k1, k0 ^ k1 ^ THREEFRY_PARITY)
+    a, b = a + k0, b + k1
+    for block in range(1, 6):
+        for bits in THREEFRY_ROTATIONS[(block - 1) % 2]:
+            a = a + b
+            b = ((b << bits) | (b >> (32 - bits))) ^ a
+        a, b = a + keys[block % 3], b + keys[(block + 1) % 3] + block
+    return a, b
+
+
+def _threefry(key: Array, counter: Array) -> Array:
+    low, high = threefry_rounds(*_halves(key), *_halves(counter))
+    return np.asarray(low.astype(INT64) | (high.astype(INT64) << 32))
+
+
+def _unit_interval(bits: Array, dtype: str) -> Array:
+    digits = np.finfo(dtype).nmant
+    return np.asarray((bits & (2**digits - 1)) / 2**digits, dtype)
+
+
+def shuffle_rounds(x: Any, shift: Any, height: Any, k0: Any, k1: Any, minimum: Any) -> Any:
+    """A Feistel permutation of a grid `2**shift` wide and `height` high, on uint32 words."""
+    mask = ((shift * 0 + 1) << shift) - 1
+    column, row = x & mask, x >> shift
+    first, second = SHUFFLE_MULTIPLIERS
+    for turn in range(SHUFFLE_ROUNDS):
+        mixed = ((column if turn % 2 else row) + k0 + (turn << 16)) * first
+        mixed = (((mixed >> 15) ^ mixed ^ k1) * second) >> 16
+        if turn % 2:
+            row = row + ((mixed * height) >> 16)
+            row = minimum(row, row - height)  # Unsigned, so this is modulo the height.
+        else:
+            column = (column + ((mixed * (mask + 1)) >> 16)) & mask
+    return (row << shift) | column
+
+
+def _shuffle(position: Array, key: Array, count: Array, shift: Array, height: Array) -> Array:
+    """Applies the permutation until it lands below `count`, which keeps it one to one."""
+    position = np.where(position < count, position, 0)
+    x, shift, height = (np.atleast_1d(v).astype(np.uint32) for v in (position, shift, height))
+    pending = np.ones(np.broadcast(x, key).shape, bool)
+    while pending.any():
+        x = np.where(pending, shuffle_rounds(x, shift, height, *_halves(key), np.minimum), x)
+        pending = x >= count
+    return x.astype(INT64).reshape(np.broadcast(position, key).shape)
+
+
+THREEFRY = scalars.scalar_op("threefry", _threefry)
+UNIT_INTERVAL = scalars.scalar_op("unit_interval", _unit_interval)
+SHUFFLE = scalars.scalar_op("shuffle", _shuffle)
+
+
+def mix(key: Any, counter: Any) -> Tensor:
+    """64 random bits for each int64 `key` and `counter`."""
+    return apply(THREEFRY, elementwise.promote("threefry", key, counter), INT64)
+
+
+def path_key(path: str) -> int:
+    """An int64 hash of the name of a random op or dataset."""
+    digest = hashlib.sha256(path.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
+
+
+def stream_key(graph: Graph, path: str) -> Tensor:
+    """The key of the random op at `path`, under the session's seed."""
+    return mix(graph._seed_slot, path_key(path))
+
+
+def unit_interval(bits: Tensor, dtype: DType) -> Tensor:
+    """Random bits as floats from 0 up to 1."""
+    return apply(UNIT_INTERVAL, [bits], dtype, dtype=dtype.name)
+
+
+def shuffle(positions: Tensor, key: Tensor, count: int) -> Tensor:
+    """The entries at `positions` of the permutation of `range(count)` that `key` picks."""
+    shift = ((max(count, SHUFFLE_MIN_SIDE**2) - 1).bit_length() + 1) // 2
+    height = max(-(-count // 2**shift), SHUFFLE_MIN_SIDE)
+    inputs = elementwise.promote("shuffle", positions, key, count, shift, height)
+    return apply(SHUFFLE, inputs, INT64)

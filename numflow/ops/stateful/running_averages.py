@@ -1,0 +1,72 @@
+"""Running averages that a layer measures, and that the optimizer of its loss commits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from numflow import _nest
+from numflow.graph import context
+from numflow.graph.node import Node, ancestors, predecessors, written_by_user
+from numflow.graph.tensor import Tensor
+from numflow.ops.math import elementwise
+from numflow.ops.stateful.state import Variable
+
+
+class _Sample(NamedTuple):
+    value: Tensor
+    when: Tensor | bool
+
+
+class RunningAverage(Variable):
+    """`average' = momentum average + (1 - momentum) sample`, for each sample that is finite.
+
+    `is_frozen` is asked when an optimizer's op is made.
+    """
+
+    __slots__ = ("_ask_frozen", "_momentum", "_samples", "_steps")
+
+    def __init__(
+        self, initial: Any, name: str, momentum: float, is_frozen: Callable[[], bool]
+    ) -> None:
+        super().__init__(initial, name, trainable=False)
+        self._momentum, self._ask_frozen = momentum, is_frozen
+        self._samples: dict[Node, _Sample] = {}
+        self._steps: dict[tuple[Node, Node], tuple[Tensor, Tensor]] = {}
+
+    def _is_frozen(self) -> bool:
+        return self._ask_frozen()
+
+    def offer(self, result: Tensor, sample: Tensor, when: Tensor | bool) -> None:
+        """`sample` counts in the updates on any loss that depends on `result`."""
+        self._samples[result] = _Sample(sample, when)
+
+    def _updates(self, used: set[Node]) -> Iterable[Node]:
+        """Samples count one after the other. Optimizers share the ops, so none counts twice."""
+        average: Tensor = self
+        for result, (sample, when) in self._samples.items():
+            if result not in used:
+                continue
+            if (key := (average, result)) not in self._steps:
+                with context.setting(context.SOURCE, result):
+                    change = (1 - self._momentum) * (sample - average)
+                    # A change that would be rounded away closes the gap, which is then tiny.
+                    change = elementwise.where(
+                        average + change == average, sample - average, change
+                    )
+                    change = elementwise.where(elementwise.isfinite(sample) & when, change, 0)
+                    self._steps[key] = average + change, self.assign_add(change)
+            average, update = self._steps[key]
+            yield update
+
+
+def updates_for(gradients: Any) -> list[Node]:
+    """The ops that update the running averages behind the loss of some nested `gradients`."""
+    roots = [leaf for leaf in _nest.leaves(gradients) if isinstance(leaf, Tensor)]
+    state = roots[0].graph._state
+    averages = [v for v in state if isinstance(v, RunningAverage) and not v._is_frozen()]
+    if not averages:
+        return []
+    # A gradient need not read its loss, but it names the loss as its source.
+    used = set(ancestors(roots, lambda n: (*predecessors(n), written_by_user(n))))
+    return [update for average in averages for update in average._updates(used)]

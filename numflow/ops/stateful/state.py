@@ -1,0 +1,226 @@
+"""Variables, the ops that write them, and the counters behind datasets and random ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numflow import _nest
+from numflow._arguments import optional_name
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context, dtypes, shapes
+from numflow.graph.build import apply, blaming, checking
+from numflow.graph.dtypes import BOOL, INT64
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
+from numflow.graph.op import Kind, Op
+from numflow.graph.shapes import Mismatch
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import sources
+from numflow.ops.math import elementwise, narrowing
+from numflow.ops.shape import views
+
+VARIABLE = Op("variable", Kind.SOURCE, lambda: ())
+# Inputs: the variable, the value, and optionally a boolean scalar without which nothing is written.
+ASSIGN = Op(
+    "assign",
+    Kind.EFFECT,
+    lambda variable, *rest: variable,
+    grad=lambda dy, y, i: dy if i == 1 else None,
+)
+# Those that are ticks add 1, and a run counts only one of a variable's ticks.
+ASSIGN_ADD = Op(
+    "assign_add",
+    Kind.EFFECT,
+    lambda variable, *rest, is_tick=False: variable,
+    grad=lambda dy, y, i: dy,
+)
+# Inputs: the variable, rows, their indices as for `indexing.put`, and optionally a predicate.
+ASSIGN_ROWS = Op("assign_rows", Kind.EFFECT, lambda variable, *rest: ())
+# The number of the draw that this run sees. The compiler decides whether the counter advances.
+DRAW = Op("draw", Kind.EFFECT, lambda counter, path: ())
+# Whether the run draws the last batch of one of `datasets`, which are (path, number of batches).
+# It does not bring into the run a dataset whose batch is fed: its inputs, which say the same of
+# streams, count only if the run has their draws anyway.
+IS_LAST = Op("is_last", Kind.EFFECT, lambda *streams, datasets: (), reads=0)
+# The gradient waits for the same ops, so a check on a loss also guards the runs that train on it.
+AFTER = Op(
+    "after",
+    Kind.COMPOSITE,
+    lambda x: x,
+    lambda x: x,
+    lambda dy, y, i: after(y.controls, dy),
+    expand=lambda x: x,
+)
+GROUP = Op("group", Kind.EFFECT, lambda: ())
+CHECK = Op("check", Kind.EFFECT, lambda condition, message: ())
+
+
+class Variable(Tensor):
+    """A tensor whose value a session keeps between runs.
+
+    `initial` is an array, or a tensor that each session evaluates once. A run reads a variable as
+    it was when the run began. Optimizers update the float variables that are `trainable`.
+    """
+
+    __slots__ = ("_initial", "_is_sparse", "_trainable")
+
+    def __init__(self, initial: Any, name: str | None = None, trainable: bool = True) -> None:
+        graph, blame = context.graph_of([initial]), blaming("variable", optional_name(name))
+        if not isinstance(initial, Tensor):
+            initial = sources.snapshot(dtypes.to_array(initial, blame), blame)
+        elif None in initial.shape:
+            raise InvalidArgumentError(blame(f"needs a known shape, not {type_of(initial)}"))
+        elif fed := [x for x in ancestors([initial], operands) if x.op is sources.PLACEHOLDER]:
+            raise InvalidArgumentError(blame(f"cannot start from the placeholder {fed[0].name!r}"))
+        super().__init__(VARIABLE, (), {}, initial.dtype, initial.shape)
+        self._initial, self._trainable = initial, bool(trainable)
+        self._is_sparse = False  # Whether optimizers take its gradient row by row.
+        scope = context.SCOPE.get()
+        graph._add(self, name and scope + name, default_name=scope + "variable")
+        graph._state.append(self)
+        graph._revision += 1
+
+    @property
+    def trainable(self) -> bool:
+        """Whether optimizers update it. After changing it, call `minimize` again."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self.graph._freezing.note_switch(self, bool(value))
+        self._trainable = bool(value)
+        if self in self.graph._freezing.ignored:  # Sessions must check even a repeated run again.
+            self.graph._revision += 1
+
+    def _is_frozen(self) -> bool:
+        return not self._trainable
+
+    def assign(self, value: Any, *, name: str | None = None) -> Tensor:
+        """An op that stores `value`, and yields it."""
+        return write(ASSIGN, self, value, name)
+
+    def assign_add(self, value: Any, *, name: str | None = None) -> Tensor:
+        """An op that adds `value`, and yields the old value plus it. Several in one run sum."""
+        return write(ASSIGN_ADD, self, value, name)
+
+
+class Slot(Variable):
+    """State that belongs to numflow: the session's seed, or a counter."""
+
+    __slots__ = ()
+
+
+class Totals(Variable):
+    """A metric's running totals. Writing them is not training, unless training reads them."""
+
+    __slots__ = ("_writes",)
+
+    def __init__(self, initial: Any, name: str) -> None:
+        super().__init__(initial, name, trainable=False)
+        self._writes: list[Node] = []
+
+
+def only_measures(variable: Node) -> bool:
+    """Whether `variable` holds a metric's totals that training does not read."""
+    return isinstance(variable, Totals) and variable not in variable.graph._trained
+
+
+def write(
+    op: Op, variable: Variable, value: Any, name: str | None = None, when: Tensor | None = None
+) -> Tensor:
+    """`op`, which is an assign or an add. With `when`, runs where that is false skip the write."""
+    graph = context.graph_of([variable, value, when])
+    if not isinstance(value, Node):
+        blame = blaming(f"{op.name} to", variable.name)
+        array = dtypes.convert(value, variable.dtype, blame)
+        value = sources.hold(sources.snapshot(array, blame), graph)
+    value = sources.as_tensor(value)
+    with checking(f"{op.name} to", variable.name, value):
+        if not dtypes.casts_within_kind(value.dtype, variable.dtype):
+            raise Mismatch(f"the variable is {type_of(variable)}; cast first")
+        if value.ndim and not (value.ndim == variable.ndim and _agrees(value, variable)):
+            raise Mismatch(f"the variable is {type_of(variable)}")
+    value = narrowing.narrowed(value, variable.dtype, f"{variable.name}/{op.name}")
+    value = views.broadcast_to(value, variable.shape)
+    inputs = [variable, value, *([] if when is None else [views.reshape(when.astype(BOOL), ())])]
+    node = apply(op, inputs, variable.dtype, name)
+    if isinstance(variable, Totals):
+        variable._writes.append(node)
+    if not only_measures(variable):
+        note_training(graph, node)
+    return node
+
+
+def write_rows(
+    variable: Variable, indices: Tensor, rows: Tensor, when: Tensor | None = None
+) -> Operation:
+    """An operation that stores `rows` at `indices`, in place, and touches no other row."""
+    inputs = (variable, rows, indices, *([] if when is None else [when]))
+    node = context.graph_of(inputs)._add(Operation(ASSIGN_ROWS, inputs, {}), None)
+    note_training(node.graph, node)
+    return node
+
+
+def _agrees(value: Tensor, variable: Variable) -> bool:
+    return shapes.fits([size or 0 for size in variable.shape], value.shape)
+
+
+def note_training(graph: Graph, node: Node) -> None:
+    """Record what a write depends on. It changes how those datasets and random ops advance."""
+    known = graph._trained
+
+    def edges(n: Node) -> list[Node]:
+        earlier = n._writes if isinstance(n, Totals) else predecessors(n)
+        return [x for x in earlier if x not in known]
+
+    found = ancestors([node], edges)
+    known.update(found)
+    graph._trained_draws += (n for n in found if n.op is DRAW)
+    if any(n.op is DRAW or isinstance(n, Totals) for n in found):
+        graph._revision += 1
+
+
+def measured_draws(graph: Graph) -> set[Node]:
+    """The draws that the updates of metrics depend on."""
+    writes = [write for v in graph._state if isinstance(v, Totals) for write in v._writes]
+    return {node for node in ancestors(writes) if node.op is DRAW}
+
+
+def tick(counter: Variable, when: Tensor | None = None) -> Tensor:
+    """An op that adds 1 to an int64 `counter`, once in a run however many such ops it has."""
+    inputs = [counter, sources.scalar(1, INT64, counter.graph), *([] if when is None else [when])]
+    return apply(ASSIGN_ADD, inputs, INT64, is_tick=True)
+
+
+def draw(graph: Graph, path: str) -> Tensor:
+    """The number of the current draw, from 0, of a new counter."""
+    with graph, context.setting(context.SCOPE, ""):
+        counter = Slot(0, f"numflow/counters/{path}", trainable=False)
+    return apply(DRAW, [counter], INT64, path=path)
+
+
+def nodes_in(what: str, ops: Any) -> list[Node]:
+    nodes = _nest.leaves(ops)
+    for node in nodes:
+        if not isinstance(node, Node):
+            raise InvalidArgumentError(blaming(what)(f"takes tensors and operations, not {node!r}"))
+    return nodes
+
+
+def group(*ops: Any, name: str | None = None) -> Operation:
+    """An operation that runs all of `ops`, which may be nested in lists."""
+    nodes = nodes_in("group", ops)
+    return context.graph_of(nodes)._add(Operation(GROUP, (), {}, tuple(nodes)), name)
+
+
+def after(ops: Any, value: Any, *, name: str | None = None) -> Tensor:
+    """`value`, in a run that also runs `ops`. It does not see what they write."""
+    nodes = nodes_in("after", ops)
+    value = sources.as_tensor(value, context.graph_of([*nodes, value]))
+    return apply(AFTER, [value], value.dtype, name, controls=nodes)
+
+
+def check(condition: Any, message: str, *, name: str | None = None) -> Operation:
+    """An operation that fails its run with `message` unless all of `condition` is true."""
+    ok = elementwise.cast(condition, BOOL)
+    return ok.graph._add(Operation(CHECK, (ok,), {"message": str(message)}), name)

@@ -1,0 +1,1 @@
+"""Checkpoints: their format, and saving and resuming a session's state."""

@@ -1,0 +1,317 @@
+"""Moving a session's state to and from a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import json
+import math
+import os
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numflow import _memory, _nest
+from numflow._memory import Array
+from numflow.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from numflow.graph import dtypes, shapes
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, ancestors, explain
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops.stateful.state import Slot, Variable, only_measures
+from numflow.runtime import requests
+from numflow.runtime.checkpoint_folder import Folder
+from numflow.runtime.checkpoints import (
+    divergence,
+    file_format,
+    job,
+    migration,
+    packed,
+    resuming,
+    training_data,
+)
+from numflow.runtime.checkpoints.file_format import SAVER, Contents, Kind
+from numflow.runtime.checkpoints.job import weights as weights
+from numflow.runtime.checkpoints.migration import Stored
+from numflow.runtime.engine import Engine
+
+Rename = Mapping[str, Any] | Callable[[str], Any] | None
+
+_OWN, _COUNTERS = "numflow/", "numflow/counters/"
+_ARRAY = "numflow/array"  # In JSON, {_ARRAY: name} stands for the array of that name.
+_SHOWN_NAMES = 5
+_PARTLY = " To take a part of it on purpose, pass `variables`, `rename` or strict=False."
+
+
+class Restored(NamedTuple):
+    """The variables that the file had no value for, and the file's arrays that nothing took."""
+
+    missing: list[str]
+    unused: list[str]
+
+
+def listing(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
+    return ", ".join(map(repr, names[:_SHOWN_NAMES])) + more
+
+
+def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays and notes of a checkpoint."""
+    engine.catch_up()
+    state = engine.graph._state
+    size = sum(math.prod(map(int, filter(None, v.shape))) * v.dtype.itemsize for v in state)
+    _memory.require(size, "Saving {}.".format)
+    arrays = {variable.name: engine.device.read(variable.name) for variable in state}
+    packed.unpack(engine.graph, arrays)
+    notes = {
+        "weights": [variable.name for variable in weights(engine.graph)],
+        "data": [source._asdict() for source in job.identity_of(engine).sources()],
+        "trained_counters": sorted(resuming.trained_counters(engine.graph)),
+        "cycle": engine.cycle,
+        "parts": {
+            name: _to_json(part.state_dict(), name, arrays)
+            for name, part in engine.stateful().items()
+        },
+    }
+    return arrays, notes
+
+
+def fingerprint(graph: Graph, arrays: dict[str, Array], notes: dict[str, Any]) -> int:
+    """Hashes the training state, leaving out what evaluation alone changes."""
+    idle = {v.name for v in graph._state if only_measures(v)}
+    draws = (draw for draw, _ in graph._readers.values() if draw not in graph._trained)
+    streams = {f"resources/{draw.attrs['path']}" for draw in draws}
+    parts = {name: part for name, part in notes["parts"].items() if name not in streams}
+    total = zlib.crc32(json.dumps([notes["cycle"], parts]).encode())
+    for name, array in arrays.items():
+        is_idle_counter = name.startswith(_COUNTERS) and name not in notes["trained_counters"]
+        if not is_idle_counter and name not in idle:
+            total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return total
+
+
+def save(engine: Engine, path: Path) -> None:
+    """Writes a checkpoint, unless that would replace something which it cannot stand in for."""
+    arrays, notes = gather(engine)
+    divergence.require_finite(engine, engine.graph._state, f"save {path}", arrays)
+    if os.access(path, os.R_OK):
+        kind, stored, _ = file_format.header(path)
+        is_others = SAVER in stored and stored[SAVER] != job.identity_of(engine).id
+        if is_others or kind in (Kind.MODEL, Kind.WEIGHTS):
+            what = "another job's checkpoint" if is_others else kind.value
+            raise FailedPreconditionError(
+                f"Will not replace {path}: it is {what}. Use another path."
+            )
+    file_format.write(path, arrays, notes, inputs=training_data.mapped_files(engine.graph))
+
+
+def _to_json(value: Any, owner: str, arrays: dict[str, Array], depth: int = 0) -> Any:
+    """Moves the arrays in `value` to `arrays`."""
+    if depth > _nest.MAX_DEPTH:
+        raise InvalidArgumentError(f"The state of {owner} nests over {_nest.MAX_DEPTH} deep.")
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        name = f"{_OWN}{owner}/{len(arrays)}"
+        arrays[name] = np.asarray(value, value.dtype.newbyteorder("="), order="C")
+        return {_ARRAY: name}
+    if isinstance(value, Mapping) and all(isinstance(k, str) and k != _ARRAY for k in value):
+        return {key: _to_json(item, owner, arrays, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_json(item, owner, arrays, depth + 1) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise InvalidArgumentError(
+        f"The state of {owner} holds {value!r:.80}. A checkpoint takes numbers, strings, None, "
+        "numeric arrays, lists, and dicts whose keys are strings."
+    )
+
+
+def _from_json(value: Any, arrays: Mapping[str, Array]) -> Any:
+    if isinstance(value, list):
+        return [_from_json(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _ARRAY in value:
+        return arrays[value[_ARRAY]]
+    return {key: _from_json(item, arrays) for key, item in value.items()}
+
+
+def find(path: Path) -> tuple[Path, Contents]:
+    """The file at `path`, or the newest sound checkpoint in that folder."""
+    if not path.is_dir():
+        return path, file_format.read(path)
+    if (newest := Folder(path).newest()) is None:
+        raise NotFoundError(f"The folder {path} holds no checkpoint.")
+    return newest
+
+
+def restore(
+    engine: Engine,
+    path: Path,
+    contents: Contents,
+    variables: Iterable[Any] | None = None,
+    rename: Rename = None,
+    strict: bool = True,
+    same_job: bool = False,
+) -> Restored:
+    """Everything is checked before anything is changed.
+
+    With `same_job`, as for a saver, a checkpoint of another model, data or seed is refused, an
+    added optimizer starts afresh, and what is built before the next step is restored too.
+    """
+    graph, (arrays, notes, version) = engine.graph, contents
+    if notes is not None:
+        arrays, notes = _upgraded(graph, path, contents)
+    optional: set[Variable] = set()
+    if variables is not None:
+        wanted = [requests.find_variable(graph, item) for item in _nest.leaves(variables)]
+    elif notes is None:
+        wanted = weights(graph)
+    else:
+        arrays, notes, slots = resuming.adapt(engine, path, arrays, notes, same_job)
+        wanted = _resumed_state(graph, slots)
+        # The totals of a metric, or the variables of a hook, that has been added since.
+        optional = graph._bookkeeping.difference(ancestors(training_data.updates(graph)))
+    sources = _sources(arrays, rename)
+    if notes is not None:  # Of another tool's file, only the arrays that are taken are read.
+        arrays, sources = packed.pack(engine, arrays, sources)
+    missing = [variable for variable in wanted if variable.name not in sources]
+    taken = {sources[variable.name] for variable in wanted if variable.name in sources}
+    unused = [x for x in arrays if x not in taken and not (notes and x.startswith(_OWN))]
+    if same_job and not unused:  # So no optimizer has been replaced, or has had its name shifted.
+        optional = graph._bookkeeping
+    lacking = {*missing} - optional
+    is_other_model = not lacking or not lacking <= graph._bookkeeping
+    way_on = resuming.way_on(path, is_other_model=is_other_model) if same_job else ""
+    if strict and (needed := [variable.name for variable in missing if variable in lacking]):
+        near = difflib.get_close_matches(needed[0], unused, 1, cutoff=0)
+        hint = f" Of its {len(unused)} unused names, the nearest is {near[0]!r}." if near else ""
+        raise NotFoundError(f"{path} has no value for {listing(needed)}.{hint}{way_on}")
+    if strict and variables is None and version is not None:
+        left = set(sources.values()).intersection(notes["weights"] if notes else arrays)
+        if extra := [x for x in unused if x in left and not x.startswith(_OWN)]:
+            raise FailedPreconditionError(
+                f"{path} is of another model: the graph has no place for {listing(extra)}. Layers "
+                "are matched by name, so the others may not be the ones meant. If the program "
+                f"builds these later, build them before the restore.{way_on or _PARTLY}"
+            )
+    values: dict[Tensor, Array] = {
+        variable: _fitted(variable, arrays[source], f"{source!r} in {path}", way_on)
+        for variable in wanted
+        if (source := sources.get(variable.name)) is not None
+    }
+    divergence.note_given(engine, values)
+    if notes is None or variables is not None:
+        engine.write(values)
+    else:
+        _resume(engine, values, _from_json(notes["parts"], arrays))
+        engine.cycle = engine.cycle_to_resume = notes["cycle"] and tuple(notes["cycle"])
+    job.identity_of(engine).jumps.append(engine.step)
+    if same_job:
+        engine.after_growth = _LateRestore(engine, path, values)
+    return Restored([variable.name for variable in missing], unused)
+
+
+class _LateRestore:
+    """Restores the optimizers and datasets that a program builds after its session has resumed.
+
+    It acts only until the step changes: what is built after that is new to the job.
+    """
+
+    def __init__(self, engine: Engine, path: Path, restored: Iterable[Tensor]) -> None:
+        # A weak reference, so that a session which is never closed is still freed at once.
+        self._engine, self._path, self._restored = weakref.proxy(engine), path, set(restored)
+        self._moment, self._size = self._now(), self._graph_size()
+
+    def _now(self) -> tuple[int, int]:
+        return self._engine.step, len(job.identity_of(self._engine).jumps)
+
+    def _graph_size(self) -> tuple[int, int]:
+        return len(self._engine.graph._state), len(self._engine.graph._trained_draws)
+
+    def __call__(self) -> None:
+        engine, path = self._engine, self._path
+        if self._now() != self._moment or self._graph_size() == self._size:
+            return
+        arrays, notes = _upgraded(engine.graph, path, file_format.read(path))
+        arrays, _, slots = resuming.adapt(engine, path, arrays, notes, same_job=True)
+        arrays, _ = packed.pack(engine, arrays, _sources(arrays, None))
+        values: dict[Tensor, Array] = {
+            variable: _fitted(variable, arrays[variable.name], f"its value in {path}", "")
+            for variable in _resumed_state(engine.graph, slots)
+            if variable.name in arrays and variable not in self._restored
+        }
+        engine.write(values)
+        self._restored.update(values)
+        self._size = self._graph_size()
+
+
+def _upgraded(
+    graph: Graph, path: Path, contents: Contents
+) -> tuple[dict[str, Array], dict[str, Any]]:
+    """A checkpoint's arrays and notes in the current format version."""
+    arrays, notes = dict(contents.arrays), contents.notes or {}
+    migration.upgrade(Stored(arrays, notes, path, graph), contents.version or 1)
+    return arrays, notes
+
+
+def _resumed_state(graph: Graph, slots: set[str]) -> list[Variable]:
+    return [x for x in graph._state if not isinstance(x, Slot) or x.name in slots]
+
+
+def require_same_job(engine: Engine, path: Path, contents: Contents) -> None:
+    """Refuses the checkpoint of a second saver's folder if another model, data or seed made it."""
+    graph = engine.graph
+    arrays, notes = _upgraded(graph, path, contents)
+    resuming.adapt(engine, path, arrays, notes, same_job=True)
+    stored = {name: arrays[name].shape for name in notes["weights"]}
+    if stored != {variable.name: variable.shape for variable in weights(graph)}:
+        way_on = resuming.way_on(path, is_other_model=True)
+        raise FailedPreconditionError(f"{path} is of another model.{way_on}")
+
+
+def _sources(names: Iterable[str], rename: Rename) -> dict[str, str]:
+    """For each variable's name, the name in the file."""
+    if not (rename is None or isinstance(rename, Mapping) or callable(rename)):
+        raise InvalidArgumentError(f"rename must be a dict or a function, not {rename!r}.")
+    sources: dict[str, str] = {}
+    for name in names:
+        new = rename(name) if callable(rename) else (rename or {}).get(name, name)
+        new = new.name if isinstance(new, Node) else new
+        if new is not None and name.startswith(_OWN):
+            # A layer's counters hold its name, so a renamed one may meet one that is left over.
+            sources[new] = name if new != name else sources.get(new, name)
+        elif new is not None and sources.setdefault(new, name) != name:
+            raise InvalidArgumentError(f"Both {sources[new]!r} and {name!r} would go to {new!r}.")
+    return sources
+
+
+def _fitted(variable: Variable, array: Array, source: str, way_on: str) -> Array:
+    if array.shape != variable.shape:
+        hint = ", which is its transpose" if array.shape[::-1] == variable.shape else ""
+        complaint = f"is {type_of(variable)}, but {source} is {shapes.show(array.shape)}{hint}"
+        raise InvalidArgumentError(explain(variable, complaint) + way_on)
+    return dtypes.convert(array, variable.dtype, lambda c: explain(variable, f"from {source} {c}"))
+
+
+def _resume(engine: Engine, values: dict[Tensor, Array], states: dict[str, Any]) -> None:
+    for part in engine.parts.values():  # Hooks' states are matched by what each hook watches.
+        states = part.match(states) if hasattr(part, "match") else states
+    with contextlib.ExitStack() as undo:
+        for name, part in engine.stateful().items():
+            if name in states:
+                arrays: dict[str, Array] = {}
+                before = _to_json(part.state_dict(), name, arrays)
+                copies = {key: array.copy() for key, array in arrays.items()}
+                undo.callback(part.load_state_dict, _from_json(before, copies))
+                try:
+                    part.load_state_dict(states[name])
+                except Exception as error:
+                    error.add_note(f"  in load_state_dict of {name}")
+                    raise
+        undo.pop_all()
+    engine.write(values)

@@ -1,0 +1,207 @@
+"""Host ops: nodes that Python carries out between the native parts of a run, and that may wait."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.compiler.passes import counters
+from numflow.compiler.passes.lower import Request
+from numflow.compiler.passes.split_host import Part
+from numflow.errors import (
+    CancelledError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NumflowError,
+)
+from numflow.graph import shapes
+from numflow.graph.build import apply
+from numflow.graph.dtypes import BOOL, DType
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, explain, label
+from numflow.graph.op import Kind, Op
+from numflow.graph.shapes import Shape
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops.stateful import state
+from numflow.runtime.accumulators.waits import Canceller
+
+if TYPE_CHECKING:
+    from numflow.runtime.engine import Engine
+    from numflow.runtime.recorder import Recorder
+
+
+class Stopped(CancelledError):
+    """A loop's wait was ended by a request to stop."""
+
+
+class Resource:
+    """What a session keeps for host ops, outside its variables."""
+
+    def state_dict(self) -> Any:
+        """Its part of a checkpoint, or `None`."""
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+    def note_write(self, values: Mapping[Tensor, Any]) -> None:
+        """Variables have been set from outside a run."""
+
+    def note_failure(self, error: BaseException) -> None:
+        """Training has failed, or has been `Stopped`."""
+
+    def close(self) -> None: ...
+
+
+class Handler(NamedTuple):
+    """`call(run, node, *inputs)` gives the result. If it `acts`, a dry run repeats its last one."""
+
+    call: Callable[..., Any]
+    waits: bool
+    acts: bool
+
+
+_HANDLERS: dict[Op, Handler] = {}
+
+
+def define(name: str, call: Callable[..., Any], *, waits: bool = False, acts: bool = True) -> Op:
+    op = Op(name, Kind.HOST, lambda *inputs, shape, **attrs: shape)
+    _HANDLERS[op] = Handler(call, waits, acts)
+    return op
+
+
+def waits(node: Node) -> bool:
+    return _HANDLERS[node.op].waits
+
+
+def build(
+    op: Op,
+    graph: Graph,
+    resource: str,
+    inputs: Sequence[Tensor] = (),
+    result: tuple[DType, Shape] = (BOOL, ()),
+    *,
+    after: Any = (),
+    name: str | None = None,
+    **attrs: Any,
+) -> Tensor:
+    """A node of a host op. With `trains=True`, a run of it counts as training, as a write does."""
+    controls = state.nodes_in(op.name, after)
+    attrs |= {"resource": resource, "shape": result[1]}
+    node = apply(op, inputs, result[0], name, graph=graph, controls=controls, **attrs)
+    if attrs.get("trains"):
+        state.note_training(graph, node)
+    return node
+
+
+class HostRun:
+    """One run that has host ops. Its thread holds the engine's lock, but for its waits.
+
+    Attributes:
+        advanced: The draws whose own counters it has advanced.
+    """
+
+    advanced: frozenset[Node] = frozenset()
+
+    def __init__(
+        self, engine: Engine, request: Request, timeout: float | None, recorder: Recorder | None
+    ) -> None:
+        self.engine, self.canceller, self._recorder = engine, Canceller(), recorder
+        self._request = request
+        self._timeout, self._start = timeout, time.monotonic()
+
+    def resource(self, node: Node) -> Any:
+        return self.engine.resource(node.attrs["resource"])
+
+    @contextlib.contextmanager
+    def waiting(self, timeout: float | None) -> Iterator[float | None]:
+        """Lets other runs have the session. Gives the shorter of `timeout` and the run's own."""
+        if self._timeout is not None:
+            left = round(max(self._timeout - (time.monotonic() - self._start), 0), 3)
+            timeout = left if timeout is None else min(timeout, left)
+        # As threading.Condition does it: at any depth, and Ctrl-C cannot keep it from coming back.
+        lock: Any = self.engine.lock
+        start = time.monotonic_ns() if self._recorder else 0
+        depth = lock._release_save()
+        try:
+            yield timeout
+        finally:
+            lock._acquire_restore(depth)
+        if self._recorder:
+            self._recorder.note_wait(start)
+        self.engine.catch_up()
+
+    def execute(self, parts: list[Part], arrays: Sequence[Array]) -> list[Any]:
+        request = self._request
+        values: dict[Node, Any] = dict(zip(request.feeds, arrays, strict=True))
+        drawn: dict[str, Array] = {}  # The counters that it has advanced, and their values then.
+        try:
+            for native, unread, calls in parts:
+                if native:
+                    feeds = [self._feed(x, values[x], x in unread) for x in native.feeds]
+                    results = (self._recorder or self.engine).run_natively(native, feeds)
+                    values.update(zip(native.fetches, results, strict=True))
+                    self.advanced = native.draws or self.advanced
+                    names = [draw.inputs[0].name for draw in native.draws or ()]
+                    for draw in native.side.draws if native.side else ():
+                        names.append(counters.offset_name(draw, native.by_hook))
+                    for name in names:
+                        drawn[name] = self.engine.device.read(name)
+                for node in calls:
+                    start = time.monotonic_ns() if self._recorder else 0
+                    values[node] = self._call(node, values, request.dry)
+                    if self._recorder:
+                        self._recorder.note_call(node, values[node], start)
+        except BaseException as error:
+            self._undo(drawn, [node for part in parts for node in part.calls], error)
+            raise
+        last = {x: position for position, x in enumerate(request.fetches)}
+        return [
+            values[x] if last[x] == i else _copy(values[x]) for i, x in enumerate(request.fetches)
+        ]
+
+    def _call(self, node: Tensor, values: dict[Node, Any], is_dry: bool) -> Any:
+        call, _, acts = _HANDLERS[node.op]
+        last_results = self.engine.last_results
+        if is_dry and acts:
+            if node not in last_results:
+                complaint = "has not run yet, and a hook's last firing may not make it"
+                raise FailedPreconditionError(explain(node, complaint))
+            return _copy(last_results[node])
+        inputs = [values[x] if x in values else x.attrs["value"] for x in node.inputs]
+        try:
+            result = call(self, node, *inputs)
+        except NumflowError as error:
+            if "\n  built at " not in str(error):
+                error.args = (f"{label(node)}: {error}\n  built at {node.origin}",)
+            raise
+        if self.engine.keeps_results:
+            last_results[node] = _copy(result)
+        return result
+
+    def _feed(self, x: Tensor, value: Any, is_unread: bool) -> Array:
+        if is_unread:
+            return np.zeros([size or 0 for size in x.shape], x.dtype)
+        if not isinstance(value, np.ndarray | np.generic):
+            raise InvalidArgumentError(explain(x, "can be fetched, but ops cannot work on it"))
+        if not shapes.fits(value.shape, x.shape):
+            complaint = f"is {type_of(x)}, but gave {shapes.show(value.shape)}; declare its shape"
+            raise InvalidArgumentError(explain(x, complaint))
+        return np.asarray(value)
+
+    def _undo(self, drawn: dict[str, Array], calls: list[Tensor], error: BaseException) -> None:
+        """Draws count from the first part, so that a run made during a wait gets other ones."""
+        engine = self.engine
+        if engine.is_closed:
+            return
+        engine.store_by_name({x: n - 1 for x, n in drawn.items() if engine.device.read(x) == n})
+        for node in calls:
+            if node.attrs.get("trains") and node.attrs["resource"] in engine.resources:
+                self.resource(node).note_failure(error)
+
+
+def _copy(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value

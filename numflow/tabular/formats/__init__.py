@@ -1,0 +1,1 @@
+"""Reading CSV, TSV, Parquet, NPZ and IDX files as tables."""

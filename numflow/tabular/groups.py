@@ -1,0 +1,149 @@
+"""Rows that belong together, such as one patient's, and so must be held out together."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.errors import InvalidArgumentError
+from numflow.tabular import cells, personal
+from numflow.tabular.cells import FEW, Spelling
+from numflow.tabular.formats.table import Column, quoted, words
+
+_FEWEST = 8  # Fewer values are categories, whatever their name.
+_ENTITIES = (
+    "patient|subject|subj|participant|person|individual|user|customer|client|member|student|"
+    "employee|speaker|author|writer|donor|animal|household|family|account|device|machine|session|"
+    "case|sample|specimen|recording|video|document|order"
+)
+_NAME = (
+    rf"\b({_ENTITIES})( ?(id|number|num|no|nr|code|name))?$|^id\b|^name$|"
+    r"\b([psu]?id|[ug]uid|identifier|key|mrn|serial( number| no)?)$"
+)
+# Names of things that new rows will have too, so that a model should learn them.
+_CATEGORY = (
+    r"\b(store|shop|branch|product|item|brand|model|category|type|class|grade|level|department|"
+    r"occupation|species|language|country|state|region|county|district|city|town|zip|postcode|"
+    r"year|month|week|day|date|hour|age)( (id|name|code))?$|^(device|key)$"
+)
+_SERIAL = rf"(?i)^([a-z]{{1,3}}|{_ENTITIES})[ _#-]?\d+$|^[a-z]+[_-]?0\d+$"  # P17, unit_0042
+_HASH = r"(?i)^[\da-f-]{16,}$"
+
+
+def numbered(column: Column, spelling: Spelling) -> Array:
+    """For each row, the number of its group. A row whose cell is missing is a group of its own."""
+    texts, codes = cells.texts(column)
+    numbers = {"": 0}
+    groups = np.array([numbers.setdefault(spelling.key(x), len(numbers)) for x in texts])[codes]
+    return np.where(groups > 0, groups, len(numbers) + np.arange(len(groups)))
+
+
+def deciding(
+    columns: Iterable[tuple[int, Column]],
+    values: Array,
+    classes: int,
+    spelling: Spelling,
+    has_others: bool,
+) -> dict[int, bool]:
+    """The places of the identifiers that decide the target, with the widest groups first.
+
+    `values` are the target's: the numbers of `classes` classes, or a quantity if there are none.
+    If the table `has_others` to learn from, any column with many values, of few rows each, counts
+    when it all but fixes the target. Such whole numbers might be measurements, so their places
+    map to False, and they are returned only if there is no surer identifier.
+    """
+    is_known = ~np.isnan(values)
+    known, sure, unsure = values[is_known], {}, {}
+    for place, column in columns:
+        texts = cells.sample(column, spelling)
+        if not texts or cells.share(texts, r"^-?\d*[.,]\d*[1-9]\d*$") > 0.5:
+            continue
+        encoded = column.cells.dictionary_encode(null_encoding="encode")
+        count, codes = len(encoded.dictionary), encoded.indices.to_numpy()
+        name, is_scattered = words(column.name), count > FEW and len(values) <= FEW * count
+        if re.search(_CATEGORY, name) and not (is_scattered and re.search(_NAME, name)):
+            continue
+        is_named = _is_identifier(column.name, texts)
+        if not (is_named or (is_scattered and has_others)) or count > 0.95 * len(values):
+            continue
+        if is_named or cells.share(texts, r"^[^\W\d]") > 0.9:
+            groups = np.unique(numbered(column, spelling)[is_known], return_inverse=True)[1]
+            if _decides(groups, known, classes, 0.5 if is_named else 0.9):
+                sure[place] = groups.max()
+            continue
+        groups = (np.bincount(codes[is_known]) > 0).cumsum()[codes[is_known]] - 1  # With no sort.
+        decides = _decides(groups, known, classes, 0.9)
+        if decides and (numbers := cells.readable_numbers(column, spelling)) is not None:
+            firsts = np.unique(numbers[is_known], return_index=True)[1]
+            if _has_no_order(known[firsts], classes):
+                unsure[place] = groups.max()
+    found = sure or unsure
+    return dict.fromkeys(sorted(found, key=found.__getitem__), bool(sure))
+
+
+def _is_identifier(name: str, texts: list[str]) -> bool:
+    """Judges a column by its name, or by the form of a sample of its cells."""
+    if re.search(_NAME, words(name)) or cells.share(texts, _HASH) > 0.9:
+        return True
+    series = {text.rstrip("0123456789") for text in texts}  # Grades from A1 to G5 have many.
+    is_serial = cells.share(texts, _SERIAL) > 0.9 and len(set(texts)) >= _FEWEST * len(series)
+    return is_serial or personal.is_personal(name, texts)
+
+
+def _decides(groups: Array, values: Array, classes: int, least: float) -> bool:
+    count, repeats = groups.max() + 1, len(groups) - groups.max() - 1
+    # With hardly more values than classes, the column names the class, not an individual.
+    if count < max(_FEWEST, 2 * classes) or repeats < len(groups) / 20:
+        return False
+    return bool(_agreement(groups, values, classes) >= max(least, 3 / np.sqrt(repeats)))
+
+
+def _has_no_order(values: Array, classes: int) -> bool:
+    """Whether neighbouring `values` differ about as much as any two do."""
+    if not classes:
+        return bool(np.square(np.diff(values)).mean() > values.var())
+    shares = np.bincount(values.astype(int)) / len(values)
+    return bool((np.diff(values) != 0).mean() > (1 - shares @ shares) / 2)
+
+
+def _agreement(groups: Array, values: Array, classes: int) -> float:
+    """The intraclass correlation: 1 if a group's rows have one target, 0 if they are unrelated."""
+
+    def variance(groups: Array) -> float:
+        sizes = np.bincount(groups)
+        if classes:  # Of the labels as one-hot vectors.
+            pairs, counts = np.unique(groups * classes + values.astype(int), return_counts=True)
+            squares = len(values) - (counts**2 / sizes[pairs // classes]).sum()
+        else:
+            squares = np.square(values - (np.bincount(groups, values) / sizes)[groups]).sum()
+        return float(squares / (len(values) - len(sizes)))
+
+    return 1 - variance(groups) / variance(np.zeros_like(groups))
+
+
+def split(
+    name: str, groups: Array, values: Array, classes: int, share: float, seed: int
+) -> tuple[Array, Array]:
+    """Rows to train on and rows to hold out, shuffled, with each group wholly in one of them.
+
+    Each class has `share` of its groups held out, and keeps at least one for training.
+    """
+    random = np.random.default_rng(seed % 2**64)
+    rows = random.permutation(np.flatnonzero(~np.isnan(values)))
+    labels = values[rows] if classes else np.zeros(len(rows))
+    _, firsts, groups = np.unique(groups[rows], return_index=True, return_inverse=True)
+    needed = groups[np.unique(labels, return_index=True)[1]]
+    order, is_held = random.permutation(len(firsts)), np.zeros(len(firsts), bool)
+    strata = labels[firsts[order]]
+    for label in np.unique(strata):
+        members = order[strata == label]
+        is_held[members[~np.isin(members, needed)][: max(round(share * len(members)), 1)]] = True
+    if not is_held.any():
+        raise InvalidArgumentError(
+            f"{quoted(name)} has too few groups to hold one out and still train on every class; "
+            "add rows of other groups, or name another column in --group."
+        )
+    return rows[~is_held[groups]], rows[is_held[groups]]

@@ -1,0 +1,183 @@
+"""The graphs of `numflow train`: one that trains, and one that is saved."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import numflow as nf
+from numflow._memory import Array
+from numflow.tabular.examples import Examples
+from numflow.tabular.preprocessing import Preprocessing
+
+_OPTIMIZERS: dict[str, Callable[[float], Any]] = {
+    "adam": nf.optimizers.Adam,
+    "adamw": nf.optimizers.AdamW,
+    "adagrad": nf.optimizers.Adagrad,
+    "rmsprop": nf.optimizers.RMSProp,
+    "sgd": lambda rate: nf.optimizers.SGD(rate, momentum=0.9),
+}
+_FILTERS = 16, 32
+_MOST_CHANNELS = 4
+_EMBEDDING_WIDTH = 16
+_SPARSE_FROM = 500  # Categories. With more, updating all of them would be most of a step.
+_FARTHEST = 1e4  # In standard deviations. Further out, a value could overflow the network.
+EVALUATION_BATCH = 512  # At least.
+_SAMPLE = 4096  # The training rows that the curve is measured on.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options that make one run another, by the names of their flags."""
+
+    model: str
+    hidden: list[int]
+    dropout: float
+    optimizer: str
+    learning_rate: float
+    batch_size: int
+    accumulate: int
+    seed: int
+
+
+class Training(NamedTuple):
+    """`metrics` are of the held-out rows, and `train_loss` is of a sample of the others."""
+
+    graph: nf.Graph
+    train: nf.Operation
+    metrics: dict[str, nf.Tensor]
+    train_loss: nf.Tensor
+    weights: dict[str, nf.Variable]
+    steps_per_epoch: int
+
+
+class _Network:
+    def __init__(self, recipe: Recipe, preprocessing: Preprocessing) -> None:
+        numbers, categories = preprocessing.numbers, preprocessing.categories
+        starts = itertools.accumulate((column.size for column in numbers), initial=0)
+        self._gaps = [at + i for at, x in zip(starts, numbers, strict=False) for i in x.gaps]
+        rows = 1 + sum(len(column.ids) for column in categories)
+        self._embedding = nf.nn.Embedding(
+            rows,
+            _EMBEDDING_WIDTH,
+            sparse=rows >= _SPARSE_FROM,
+            weight_initializer=nf.nn.initializers.normal(0.1),
+        )
+        layers: list[Any] = []
+        if recipe.model == "cnn":
+            if categories or [len(column.shape) for column in numbers] not in ([2], [3]):
+                raise nf.errors.InvalidArgumentError(
+                    "--model cnn takes one array of (rows, height, width) or (rows, height, width, "
+                    "channels), and no other column; use --model mlp, or --ignore the others."
+                )
+            self._gaps, image = [], (-1, *[*numbers[0].shape, 1][:3])
+            layers.append(lambda x: nf.reshape(x, image))
+            if image[1] <= _MOST_CHANNELS < image[3]:  # Channels come first, as in PyTorch.
+                layers.append(lambda x: nf.transpose(x, (0, 2, 3, 1)))
+            for filters in _FILTERS:
+                layers += nf.nn.Conv2D(filters, 3, stride=2, padding="same"), nf.nn.relu
+            layers.append(nf.nn.Flatten())
+        for units in recipe.hidden:
+            layers += nf.nn.Dense(units), nf.nn.relu, nf.nn.Dropout(recipe.dropout)
+        outputs = len(preprocessing.target.classes) or 1
+        self._layers = nf.nn.Sequential(*layers, nf.nn.Dense(outputs))
+
+    @property
+    def weights(self) -> dict[str, nf.Variable]:
+        return {v.name: v for v in (*self._embedding.variables, *self._layers.variables)}
+
+    def __call__(self, batch: Mapping[str, nf.Tensor], training: bool) -> nf.Tensor:
+        parts = []
+        if (x := batch.get("numbers")) is not None:
+            parts.append(nf.where(nf.isnan(x), 0, nf.clip(x, -_FARTHEST, _FARTHEST)))
+            if self._gaps:
+                parts.append(nf.cast(nf.isnan(nf.take(x, self._gaps, 1)), "float32"))
+        if (ids := batch.get("categories")) is not None:
+            vectors = nf.where(nf.expand_dims(ids, -1) > 0, self._embedding(ids), 0)
+            parts.append(nf.reshape(vectors, (-1, (ids.shape[1] or 0) * _EMBEDDING_WIDTH)))
+        joined = nf.concatenate(parts, 1) if len(parts) > 1 else parts[0]
+        outputs: nf.Tensor = self._layers(joined, training=training)
+        return outputs
+
+
+def widths(recipe: Recipe, preprocessing: Preprocessing) -> list[int]:
+    """Roughly how many numbers enter the first dense layer, and how many leave each."""
+    inputs = sum(column.size for column in preprocessing.numbers)
+    if recipe.model == "cnn" and preprocessing.numbers:  # Each convolution halves both sides.
+        pixels = math.prod(sorted(preprocessing.numbers[0].shape)[-2:])
+        inputs = pixels * _FILTERS[-1] // 4 ** len(_FILTERS)
+    inputs += len(preprocessing.categories) * _EMBEDDING_WIDTH
+    return [inputs, *recipe.hidden, len(preprocessing.target.classes) or 1]
+
+
+def build(
+    recipe: Recipe,
+    examples: Examples,
+    worker: int = 0,
+    workers: int = 1,
+    wrap: Callable[[Any], Any] | None = None,
+) -> Training:
+    """The graph for one of several `workers`. `wrap` may put something around the optimizer."""
+    target, batch_size = examples.preprocessing.target, recipe.batch_size
+
+    def losses(batch: dict[str, nf.Tensor], training: bool) -> tuple[nf.Tensor, nf.Tensor]:
+        outputs = network(batch, training)
+        if target.classes:
+            return outputs, nf.nn.softmax_cross_entropy(outputs, batch["target"])
+        return outputs, nf.nn.squared_error(outputs[:, 0], batch["target"])
+
+    def once(arrays: dict[str, Array], name: str) -> Any:
+        return nf.data.Dataset(arrays, name=name).batch(max(batch_size, EVALUATION_BATCH)).next()
+
+    with nf.Graph(seed=recipe.seed) as graph:
+        network = _Network(recipe, examples.preprocessing)
+        data = nf.data.Dataset(examples.training).shard(worker, workers)
+        batch = data.shuffle().repeat().batch(batch_size).next()
+        loss = nf.mean(losses(batch, True)[1], name="loss")
+        optimizer = _OPTIMIZERS[recipe.optimizer](recipe.learning_rate)
+        if recipe.accumulate > 1:
+            optimizer = nf.optimizers.Accumulate(optimizer, recipe.accumulate)
+        train = (wrap(optimizer) if wrap else optimizer).minimize(loss)
+
+        sample = {name: array[:_SAMPLE] for name, array in examples.training.items()}
+        train_loss = losses(once(sample, "sample"), False)[1]
+        batch = once(examples.held_out, "held_out")
+        outputs, held_out_loss = losses(batch, False)
+        metrics = {"val_loss": held_out_loss}
+        if target.classes:
+            is_right = nf.equal(nf.argmax(outputs, 1), batch["target"])
+            metrics["val_accuracy"] = nf.cast(is_right, "float32")
+    rows = len(examples.training["target"])
+    steps_per_epoch = -(-rows // (batch_size * recipe.accumulate * workers))
+    return Training(graph, train, metrics, train_loss, network.weights, steps_per_epoch)
+
+
+def save(
+    path: Path, recipe: Recipe, preprocessing: Preprocessing, weights: dict[str, Array]
+) -> None:
+    """The model takes numbers and gives values in the file's own units."""
+    numbers, target = preprocessing.numbers, preprocessing.target
+    with nf.Graph(seed=0) as graph:
+        network, inputs, batch = _Network(recipe, preprocessing), {}, {}
+        if numbers:
+            mean = np.concatenate([np.broadcast_to(x.mean, x.size) for x in numbers])
+            scale = np.concatenate([np.broadcast_to(x.scale, x.size) for x in numbers])
+            inputs["numbers"] = nf.placeholder("float64", [None, len(mean)], name="numbers")
+            batch["numbers"] = nf.cast((inputs["numbers"] - mean) / scale, "float32")
+        if width := len(preprocessing.categories):
+            ids = nf.placeholder("int32", [None, width], name="categories")
+            inputs["categories"] = batch["categories"] = ids
+        result = network(batch, False)
+        if target.classes:
+            outputs = {"probabilities": nf.nn.softmax(result)}
+        else:
+            outputs = {"value": nf.cast(result[:, 0], "float64") * target.scale + target.mean}
+    with nf.Session(graph, threads=1) as session:
+        session.set({variable: weights[name] for name, variable in network.weights.items()})
+        nf.save(path, session, inputs, outputs, preprocessing=preprocessing.to_json())

@@ -1,0 +1,1 @@
+"""Transformations of graphs and functions: differentiation, and `nf.function`."""

@@ -1,0 +1,71 @@
+"""Forward-mode differentiation, for a model that maps one number in each row to its results.
+
+There it costs what the reverse walk does, but it nests better: a second derivative shares the
+first one's products, where the reverse walk doubles them at each order.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+
+from numflow.errors import InvalidArgumentError
+from numflow.graph import context
+from numflow.graph.build import apply
+from numflow.graph.node import explain, operands
+from numflow.graph.op import Kind
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import sources
+from numflow.ops.math import reductions
+from numflow.ops.shape import slicing, views
+
+
+def _keeps_rows_apart(y: Tensor, path: Mapping[Tensor, None]) -> bool:
+    if y.op is slicing.CONCATENATE:
+        return bool(y.attrs["axis"])
+    is_known = y.op.kind in (Kind.MAP, Kind.MATMUL, Kind.VIEW) or y.op is reductions.SUM
+    if not (is_known and y.ndim and y.op.rows and y.op.grad):
+        return False
+    used = [i for i, x in enumerate(operands(y)) if x in path]
+    is_linear_or_map = y.op.kind is Kind.MAP or used == [0]
+    local = y.op.rows(y)
+    return is_linear_or_map and all(local[i] and y.inputs[i].dtype == y.dtype for i in used)
+
+
+def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None]) -> Tensor | None:
+    """Moves all rows of `x` at once: each row of `y` then shows the slope for its own."""
+    if x.shape[1:] != (1,):
+        raise InvalidArgumentError(explain(x, f"is {type_of(x)}; forward mode needs (rows, 1)"))
+    for node in path:
+        if node is not x and not _keeps_rows_apart(node, path):
+            raise InvalidArgumentError(explain(node, "cannot be differentiated in forward mode"))
+    slopes = x.graph._slopes.setdefault(x, {})
+    for node in path:
+        with context.setting(context.SOURCE, node):
+            if node not in slopes:
+                slope = sources.full_like(x, 1) if node is x else _slope(node, slopes)
+                slopes |= {} if slope is None else {node: slope}
+    if y not in slopes:
+        return None
+    with context.setting(context.SOURCE, y):
+        if y.shape == x.shape:
+            return slopes[y]
+        return views.reshape(reductions.sum(slopes[y], range(1, y.ndim)), sources.shape(x))
+
+
+def _slope(y: Tensor, slopes: Mapping[Tensor, Tensor]) -> Tensor | None:
+    xs = operands(y)
+    if not any(x in slopes for x in xs):
+        return None
+    if y.op.kind is Kind.MAP:  # Its Jacobian is diagonal, so its gradient serves both ways.
+        assert y.op.grad is not None
+        terms = [y.op.grad(slopes[x], y, i) for i, x in enumerate(xs) if x in slopes]
+        if not (found := [term for term in terms if term is not None]):
+            return None
+        total: Tensor = functools.reduce(operator.add, found)
+        return total if total.shape == y.shape else views.broadcast_to(total, sources.shape(y))
+    inputs = [slopes.get(x, x) for x in xs]
+    if y.op is slicing.CONCATENATE:
+        inputs = [slopes[x] if x in slopes else sources.zeros_like(x) for x in xs]
+    return apply(y.op, [*inputs, *y.inputs[len(xs) :]], y.dtype, **y.attrs)
