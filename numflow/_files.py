@@ -2,14 +2,13 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import secrets
-import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from numflow import _system
 from numflow.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -20,8 +19,7 @@ from numflow.errors import (
 AnyPath = str | os.PathLike[str]
 
 DRAFT_SUFFIX = ".part"
-_STEM = 48  # So many characters of any name fit in a draft's.
-_ACL = "system.posix_acl_access"
+_STEM = 48  # How much of a file's name goes into the name of its draft, which must not be too long.
 
 
 @contextlib.contextmanager
@@ -53,7 +51,7 @@ def refuse_input(path: AnyPath, inputs: Iterable[AnyPath]) -> None:
 
 
 def write(path: AnyPath, content: bytes, *, inputs: Iterable[AnyPath] = ()) -> None:
-    """`writing`, for content that is already in memory."""
+    """Replaces the file at `path` with `content`, as `writing` does."""
     with writing(path, "b", inputs=inputs) as file:
         file.write(content)
 
@@ -75,15 +73,15 @@ def writing(
     Args:
         mode: "b" for bytes or "t" for text.
         inputs: The files that the caller reads. Replacing one is a `FailedPreconditionError`.
-        like: The file whose permissions it takes if there is none at `path`.
+        like: The file whose permissions the new one takes if there is no file at `path`.
         options: For `open`, such as `encoding`.
     """
     if mode not in ("b", "t"):
         raise InvalidArgumentError(f"mode must be 'b' or 't', not {mode!r}.")
     path = Path(path)
     refuse_input(path, inputs)
-    is_open = str(path).startswith(("/dev/std", "/dev/fd/"))  # It may be a log, after `>>`.
-    if is_open or (path.exists() and not path.is_file()):
+    # Standard output may be a regular file that must be appended to: a log, after `>>`.
+    if _system.names_open_file(path) or (path.exists() and not path.is_file()):
         with path.open(f"a{mode}", **options) as file:
             yield file
         return
@@ -100,62 +98,22 @@ def writing(
             yield file
             file.flush()
             if old is not None:
-                _copy_permissions(old, file.fileno())
-            os.fsync(file.fileno())
+                _system.copy_permissions(old, file.fileno())
+            _system.sync_file(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    _sync_folder(path.parent)
-
-
-def _copy_permissions(source: AnyPath, descriptor: int) -> None:
-    """Copies the owner, group, ACL and mode, as far as this user and file system allow."""
-    with contextlib.suppress(OSError):  # On failure the file stays private.
-        status = os.stat(source)
-        mode = stat.S_IMODE(status.st_mode) & 0o777
-        for owner, group in (-1, status.st_gid), (status.st_uid, -1):
-            with contextlib.suppress(OSError):
-                os.fchown(descriptor, owner, group)
-        if os.fstat(descriptor).st_gid != status.st_gid:
-            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # Another group gains nothing.
-        elif hasattr(os, "getxattr"):
-            with contextlib.suppress(OSError):  # Most files have no ACL.
-                os.removexattr(descriptor, _ACL)  # The one inherited from the folder.
-            with contextlib.suppress(OSError):
-                os.setxattr(descriptor, _ACL, os.getxattr(source, _ACL))
-        os.fchmod(descriptor, mode)
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes a rename durable, except on shared and write-only folders that cannot be synced."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
-            raise
+    _system.sync_folder(path.parent)
 
 
 @contextlib.contextmanager
 def locking(path: AnyPath, busy: str) -> Iterator[None]:
     """Holds the exclusive lock on an existing file or folder, until the block or process ends.
 
-    If another holds it, raises `FailedPreconditionError(busy)`. On a file system that has no
-    locks, the block runs without one.
+    If someone else holds the lock, raises `FailedPreconditionError(busy)`. On a file system that
+    has no locks, the block runs without one.
     """
-    descriptor, process = os.open(path, os.O_RDONLY), os.getpid()
-    try:
-        with contextlib.suppress(OSError):
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise FailedPreconditionError(busy) from None
+    with _system.try_lock(path) as is_mine:
+        if not is_mine:
+            raise FailedPreconditionError(busy)
         yield
-    finally:
-        if os.getpid() == process:  # Closing is not enough while a forked child has it open.
-            with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)

@@ -5,7 +5,7 @@ import resource
 import psutil
 import pytest
 
-from numflow import _memory
+from numflow import _memory, _system
 from numflow.errors import ResourceExhaustedError
 
 MIB = 2**20
@@ -34,7 +34,7 @@ def version_1(folder, limit, used, cached):
     ],
 )
 def test_the_tightest_control_group_decides(tmp_path, monkeypatch, groups, files, free):
-    monkeypatch.setattr(_memory, "_ROOT", tmp_path)
+    monkeypatch.setattr(_system, "_ROOT", tmp_path)
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (files | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -12,10 +12,11 @@ import contextlib
 import hashlib
 import os
 import re
-import stat
 import tempfile
 import warnings
 from pathlib import Path
+
+from numflow import _system
 
 MAX_ENTRIES = 20_000
 MAX_BYTES = 256 * 2**20
@@ -25,14 +26,10 @@ _SUFFIX = ".numflow"  # The folder may be shared with tools that also name files
 _OWN_FILE = re.compile(r"[0-9a-f]{40}\.numflow(-\w+\.part)?")  # Or a killed writer's draft.
 
 
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
 def _prepare(folder: Path) -> bool:
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        return _is_private(folder.stat()) and os.access(folder, os.W_OK | os.X_OK)
+        return _system.is_private(folder.stat()) and os.access(folder, os.W_OK | os.X_OK)
     except OSError:
         return False
 
@@ -53,7 +50,7 @@ def find_folder() -> Path | None:
         if _prepare(usual := platformdirs.user_cache_path("numflow")):
             return usual
     with contextlib.suppress(OSError):
-        spare = Path(tempfile.gettempdir()) / f"numflow-{os.geteuid()}"
+        spare = Path(tempfile.gettempdir()) / f"numflow-{_system.user_id()}"
         if not spare.is_symlink() and _prepare(spare):  # Anyone could have put a link there.
             return spare
     return None
@@ -67,7 +64,7 @@ def read(folder: Path, key: str) -> bytes | None:
     path = folder / f"{key}{_SUFFIX}"
     try:
         with path.open("rb") as file:
-            content = file.read() if _is_private(os.fstat(file.fileno())) else b""
+            content = file.read() if _system.is_private(os.fstat(file.fileno())) else b""
     except OSError:
         return None
     digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]

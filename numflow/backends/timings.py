@@ -8,7 +8,7 @@ from numflow.compiler.plan import Call, View
 
 
 class Span(NamedTuple):
-    """In nanoseconds of `time.monotonic_ns`. Thread 0 runs the session; a GPU's are streams."""
+    """In nanoseconds of `_system.clock_ns`. Thread 0 runs the session; a GPU's are streams."""
 
     start: int
     end: int

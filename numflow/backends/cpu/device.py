@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from numflow import _memory
+from numflow import _memory, _system
 from numflow._memory import Array, Blame, round_up
-from numflow.backends.cpu.llvm import loader, processor
+from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD
 from numflow.backends.cpu.run.program import Program
 from numflow.backends.cpu.run.thread_team import Team
@@ -31,7 +31,7 @@ class CpuDevice(Device):
     """
 
     def __init__(self, threads: int | None) -> None:
-        cores = processor.cores()
+        cores = _system.cores()
         self.threads = min(threads or cores, cores * THREADS_PER_CORE)
         self.state: dict[str, Array] = {}
         self.team = Team(self.threads)

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from numflow import _memory
+from numflow import _memory, _system
 from numflow._memory import Array
 from numflow.backends.cpu.kernels.accumulate import AddRowsKernel, DenseKernel, DivideRowsKernel
-from numflow.backends.cpu.llvm import loader, processor
+from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD
 from numflow.backends.cpu.run.interpreter import ForkKernel
 from numflow.backends.cpu.run.thread_team import Team
@@ -46,7 +46,7 @@ class _Sum:
         if size < _LARGE:
             return functools.partial(_native(kernel), table)
         if self._team is None:
-            threads = min(processor.cores(), _MAX_SHARES)
+            threads = min(_system.cores(), _MAX_SHARES)
             if (team := _teams.get(threads)) is None:
                 (team := Team(threads)).muster(threads - 1)
                 _teams[threads] = team

@@ -22,7 +22,7 @@ SCRIPT = """
     with nf.Graph() as graph:
         x = nf.placeholder("float32", [None])
     assert nf.Session(graph).run(nf.maximum(x * 2, 3), {x: [1, 2]}).tolist() == [3, 4]
-    counts = nf.backends.cpu.kernels.counts
+    counts = nf.backends.cpu.llvm.loader.counts
     print((counts["compiled"], counts["loaded"], "numba" in sys.modules))
 """
 COLD, WARM = (2, 0, True), (0, 2, False)

@@ -14,9 +14,10 @@ import pytest
 from support import classifier
 
 import numflow as nf
+from numflow import _system
 from numflow.backends import cache, compile_progress
 from numflow.backends.cpu import device
-from numflow.backends.cpu.llvm import loader, parallel_compile, processor
+from numflow.backends.cpu.llvm import loader, parallel_compile
 from numflow.backends.cpu.run.interpreter import NestKernel
 
 
@@ -26,7 +27,7 @@ def started(tmp_path, monkeypatch):
     processes, start = [], parallel_compile._start
     monkeypatch.setattr(loader, "_addresses", {})
     monkeypatch.setattr(loader, "_folder", lambda: tmp_path)
-    monkeypatch.setattr(processor, "cores", lambda: 2)
+    monkeypatch.setattr(_system, "cores", lambda: 2)
     monkeypatch.setattr(parallel_compile, "KERNELS_EACH", 2)
 
     def recording(*arguments):
@@ -92,7 +93,7 @@ def test_an_assistant_stops_when_its_parent_is_gone(started, monkeypatch, tmp_pa
 
 
 def test_each_helper_starts_once_when_only_its_own_kernel_is_missing(started, monkeypatch):
-    monkeypatch.setattr(processor, "cores", lambda: 4)
+    monkeypatch.setattr(_system, "cores", lambda: 4)
     with nf.Graph() as graph:
         x = nf.placeholder("float32", [600, 600])
         y = nf.exp(x)
@@ -198,7 +199,7 @@ def test_the_quota_is_the_least_of_all_control_groups(tmp_path, groups, files, q
         (path := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
         path.with_name("cpu.cfs_period_us").write_text("100000\n")
-    assert processor._quota(tmp_path) == quota
+    assert _system._cpu_quota(tmp_path) == quota
 
 
 @pytest.mark.parametrize(
@@ -208,6 +209,6 @@ def test_the_quota_is_the_least_of_all_control_groups(tmp_path, groups, files, q
 def test_the_thread_count_stays_within_affinity_and_quota(monkeypatch, quota, asked, threads):
     monkeypatch.setattr(device, "THREADS_PER_CORE", 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    monkeypatch.setattr(processor, "_quota", lambda _: quota)
+    monkeypatch.setattr(_system, "_cpu_quota", lambda _: quota)
     with nf.Session(nf.Graph(), threads=asked) as session:
         assert session._engine.device.threads == threads

@@ -13,13 +13,13 @@ import ctypes
 import functools
 import hashlib
 import math
-import os
 import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
 
+from numflow import _system
 from numflow._memory import Array
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.cpu.llvm.values import Value, align, call_external, llvm_type
@@ -32,7 +32,7 @@ SLOT_BYTES = 16 * WORD  # The most lanes, of the widest dtype.
 
 COMPILING = threading.RLock()
 # A child must not inherit a half-made kernel, or Numba's lock held by a thread that is gone.
-os.register_at_fork(
+_system.on_fork(
     before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
 )
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from numflow.graph.dtypes import BOOL, INT32, INT64, UINT8, DType
 WORD = 8
 CACHE_LINE = 64
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
+_C_TYPES = {"int": INT32, "word": INT64}
 _HINTS = ("unroll.disable", "disable_nonforced")
 
 
@@ -154,6 +156,22 @@ class Code:
         """Runs the kernel at an address."""
         signature = ir.FunctionType(ir.VoidType(), [llvm_type(INT64)])
         self.builder.call(self.pointer(kernel, signature), [table.ir])
+
+    def call_c(self, name: str, signature: str, *arguments: Value | int) -> Value:
+        """Calls a function of the C library, whose `signature` reads like "word(int,*)".
+
+        An "int" has 32 bits, a "word" has 64, and "*" is a pointer, which is given as an address.
+        """
+        result, *parameters = re.findall(r"int|word|\*", signature)
+        values = []
+        for kind, argument in zip(parameters, arguments, strict=True):
+            word = argument if isinstance(argument, Value) else self.constant(argument)
+            is_pointer = kind == "*"
+            values.append(
+                self.pointer(word, ir.IntType(8)) if is_pointer else word.astype(_C_TYPES[kind]).ir
+            )
+        returned = call_external(self.builder, name, llvm_type(_C_TYPES[result]), *values)
+        return self.table.wrap(returned, _C_TYPES[result])
 
     def subroutine(self, emit: Callable[..., None], count: int) -> Callable[..., None]:
         """A function of `count` words, whose body `emit(code, *words)` writes once.

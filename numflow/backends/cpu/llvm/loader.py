@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import llvmlite
 from llvmlite import binding
 
+from numflow import _system
 from numflow.backends import cache
 from numflow.backends.cpu import FINGERPRINT
 from numflow.backends.cpu.kernels import user_call
@@ -89,7 +90,7 @@ def _compile_all(kernels: Sequence[Kernel], threads: int) -> None:
     from numflow.backends.cpu.llvm import parallel_compile
 
     with (
-        parallel_compile.compiling(kernels, _usable_folder(), min(threads, processor.cores()) - 1),
+        parallel_compile.compiling(kernels, _usable_folder(), min(threads, _system.cores()) - 1),
         compile_progress.counter(len(kernels)) as report,
     ):
         for done, kernel in enumerate(kernels):

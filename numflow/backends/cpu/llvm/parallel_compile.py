@@ -17,15 +17,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from numflow import _system
 from numflow.backends.cpu.llvm import loader
 
 KERNELS_EACH = 12  # Fewer are compiled before an assistant has imported Numba.
 _MOST = 7
 
-# At a low priority, it takes little besides cores that would be idle.
 _START = f"""
-import os, sys
-os.nice(10)
+import sys
 sys.path[:] = sys.argv[2:]
 from {__name__} import assist
 assist(int(sys.argv[1]))
@@ -44,6 +43,7 @@ def compiling(wanted: Sequence[loader.Kernel], folder: Path | None, cores: int) 
                     process = _start(wanted[::-1][number::count], folder)
                     stack.callback(process.wait)
                     stack.callback(process.kill)
+                    _system.lower_priority(process.pid)
         yield
 
 
@@ -62,7 +62,7 @@ def _start(share: Sequence[loader.Kernel], folder: Path) -> subprocess.Popen[byt
 
 def assist(parent: int) -> None:
     for kernel in pickle.load(sys.stdin.buffer):
-        if os.getppid() != parent:  # It was killed.
+        if _system.is_orphan(parent):
             return
         if not loader.stored(kernel):
             with contextlib.suppress(Exception):  # It may call a custom op, which the parent has.

@@ -10,17 +10,17 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from llvmlite import ir
 
+from numflow import _system
 from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.llvm.builder import WORD, Cell, Code
-from numflow.backends.cpu.llvm.values import UINT32, Value, call_external, llvm_type, select
+from numflow.backends.cpu.llvm.values import UINT32, Value, call_external, select
 from numflow.backends.interface import TIME_SLICE_SECONDS, Exit
-from numflow.graph.dtypes import INT32, INT64
+from numflow.graph.dtypes import INT64
 
 _LINGER_NANOSECONDS = 1_000_000  # How long an idle helper watches its mailbox before it sleeps.
 _SPINS_BEFORE_YIELDING = 500
@@ -68,11 +68,10 @@ class Mailbox:
     WORDS = 16
 
 
-def now(code: Code, which: int = time.CLOCK_MONOTONIC) -> Value:
-    space, clock = code.reserve(2 * WORD), code.constant(which, INT32)
-    pointer = code.pointer(space, llvm_type(INT64))
-    call_external(code.builder, "clock_gettime", llvm_type(INT32), clock.ir, pointer)
-    return code.load(space) * 10**9 + code.load(space + WORD)
+def now(code: Code, of_thread: bool = False) -> Value:
+    """The time in nanoseconds, or the nanoseconds for which this thread has had a core."""
+    nanoseconds: Value = _system.emit_clock(code, of_thread)
+    return nanoseconds
 
 
 @contextlib.contextmanager
@@ -99,7 +98,7 @@ def _relax(code: Code, spins: Cell) -> None:
     if processor.IS_X86:
         call_external(code.builder, "llvm.x86.sse2.pause", ir.VoidType())
     with code.when(spins.get() > _SPINS_BEFORE_YIELDING):
-        call_external(code.builder, "sched_yield", llvm_type(INT32))
+        _system.emit_yield(code)
 
 
 def _run_share(code: Code, share: Value) -> None:
@@ -117,9 +116,7 @@ def _fork(code: Code, mailboxes: Value, shares: Value, count: Value) -> None:
         code.store_release(word(helper, Mailbox.SHARE), code.load(shares + helper * WORD))
         with code.when(code.load_acquire(word(helper, Mailbox.ASLEEP)) != 0, likely=False):
             code.store_release(word(helper, Mailbox.ASLEEP), code.constant(0))
-            pipe = code.load(word(helper, Mailbox.PIPE)).astype(INT32)
-            any_byte, one = code.pointer(shares, ir.IntType(8)), code.constant(1)
-            call_external(code.builder, "write", one.ir.type, pipe.ir, any_byte, one.ir)
+            _system.emit_wake(code, code.load(word(helper, Mailbox.PIPE)), shares)
     _run_share(code, code.load(shares))
     with code.range(1, count) as helper:
         unclaimed = code.exchange(word(helper, Mailbox.SHARE), 0)
@@ -142,7 +139,7 @@ def _resting_when_crowded(code: Code) -> Iterator[Callable[[Value], None]]:
     watched, ran, rest = (
         code.table + position * WORD for position in (Mailbox.WATCHED, Mailbox.RAN, Mailbox.REST)
     )
-    used = functools.partial(now, code, time.CLOCK_THREAD_CPUTIME_ID)
+    used = functools.partial(now, code, of_thread=True)
     since, before = code.cell(now(code) - code.load(watched)), code.cell(used() - code.load(ran))
 
     def review(at: Value) -> None:
@@ -152,7 +149,7 @@ def _resting_when_crowded(code: Code) -> Iterator[Callable[[Value], None]]:
             longer = select(longer < _RESTS[1], longer, longer.like(_RESTS[1]))
             code.store(rest, select(is_crowded, longer, code.load(rest) >> 1))
             with code.when(is_crowded):
-                call_external(code.builder, "usleep", llvm_type(INT32), longer.astype(INT32).ir)
+                _system.emit_sleep(code, longer)
             since.set(now(code))
             before.set(used())
 

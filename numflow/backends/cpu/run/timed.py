@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from numflow import _system
 from numflow._memory import Array
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD, Code
-from numflow.backends.cpu.llvm.values import call_external, llvm_type
 from numflow.backends.cpu.run.interpreter import now
 from numflow.backends.cpu.run.program import Program
 from numflow.backends.cpu.run.tasks import Job, Launch, padded_table
 from numflow.backends.timings import Span, Timing
 from numflow.compiler.plan import Call, Stage, View
-from numflow.graph.dtypes import INT64
 
 if TYPE_CHECKING:
     from numflow.backends.cpu.device import CpuDevice
@@ -44,9 +43,7 @@ class TimerKernel(NamedTuple):
         code.store(log, length)
         with code.when(length <= self.capacity):
             entry = log + length * (_ENTRY_WORDS * WORD)
-            thread = call_external(code.builder, "pthread_self", llvm_type(INT64))
-            code.builder.store(thread, code.pointer(entry + WORD, llvm_type(INT64)))
-            for position, value in (0, number), (2, start), (3, end):
+            for position, value in enumerate((number, _system.emit_thread_id(code), start, end)):
                 code.store(entry + position * WORD, value)
         with code.when(length > self.capacity):
             for position, amount in (4, 1), (5, end - start):

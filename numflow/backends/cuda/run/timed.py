@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 
+from numflow import _system
 from numflow.backends.cuda.codegen.jobs import Job
 from numflow.backends.cuda.driver import Handle
 from numflow.backends.cuda.run.program import Program, Variant
@@ -34,7 +34,7 @@ class TimedProgram(Program):
         self, skip: int, runs: int, updates: int, step: int, seconds: float
     ) -> tuple[int, int, int, int]:
         result = super().launch(skip, runs, updates, step, seconds)
-        self._ended = time.monotonic_ns()
+        self._ended = _system.clock_ns()
         return result
 
     def timings(self) -> list[Timing]:
