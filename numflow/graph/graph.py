@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import itertools
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -12,7 +14,6 @@ import numflow
 from numflow._arguments import optional_name, optional_seed
 from numflow.errors import InvalidArgumentError, NotFoundError
 from numflow.graph import context
-from numflow.graph.freezing import Freezing
 from numflow.graph.node import Node
 from numflow.graph.origin import caller
 from numflow.graph.tensor import Tensor
@@ -38,38 +39,147 @@ class Names:
         return name
 
 
+class GraphContents:
+    """The nodes, names and variables of a graph: the interface for numflow's own packages.
+
+    `contents(graph)` gives it. Change it only through its methods. What a single feature records
+    about a graph belongs in a `Declarations` class of that feature.
+
+    Attributes:
+        seed: The seed that the user gave to the graph, if any.
+        nodes: Every node by its name, in the order of creation.
+        state: All that a session stores: the variables, the seed and the counters.
+        seed_slot: The member of `state` that holds the session's seed.
+        bookkeeping: The variables that are not the model's, such as the step and optimizers' state.
+        optimizers: The optimizers that have been applied.
+        revision: A number that changes whenever open sessions must catch up with the graph.
+    """
+
+    seed_slot: Variable
+
+    def __init__(self, graph: Graph, seed: int | None) -> None:
+        self.seed = seed
+        self.nodes: dict[str, Node] = {}
+        self.state: list[Variable] = []
+        self.bookkeeping: set[Variable] = set()
+        self.optimizers: list[Any] = []
+        self.revision = 0
+        self._graph = graph
+        self._indices = itertools.count()
+        self._names, self._paths = Names(), Names()
+        self._ambiguous: set[str] = set()
+
+    def add(self, node: N, name: str | None = None, *, default_name: str | None = None) -> N:
+        """Names `node` and adds it. A `name` that the user gives twice becomes ambiguous."""
+        self._stamp(node)
+        name = optional_name(name)
+        default_name = default_name or f"{context.SCOPE.get()}{node.op.name}:{node.index}"
+        node.name = self._names.claim(name or default_name)
+        if name and node.name != name:
+            self._ambiguous.add(name)
+        self.nodes[node.name] = node
+        return node
+
+    def add_result(self, tensor: Tensor, name: str | None) -> Tensor:
+        """Adds the result of an op, and returns the tensor to use for it."""
+        return self._graph._add_tensor(tensor, name)
+
+    def add_variable(self, variable: Variable, name: str | None) -> None:
+        """Adds `variable` to the nodes and to the state, with its name in the current scope."""
+        scope = context.SCOPE.get()
+        self.add(variable, name and scope + name, default_name=scope + "variable")
+        self.state.append(variable)
+        self.mark_changed()
+
+    def mark_bookkeeping(self, *variables: Variable) -> None:
+        """Records that `variables` are not part of the model."""
+        self.bookkeeping.update(variables)
+
+    def restrict_state(self, variables: Iterable[Variable]) -> None:
+        """Makes the sessions that open from now on store only `variables`."""
+        self.state = list(variables)
+
+    def add_optimizer(self, optimizer: object) -> None:
+        """Lists `optimizer` in `Graph.optimizers`, unless it is there already."""
+        if optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+
+    def remove_optimizer(self, optimizer: object) -> None:
+        """Takes `optimizer` out of `Graph.optimizers`, if it is there."""
+        if optimizer in self.optimizers:
+            self.optimizers.remove(optimizer)
+
+    def claim_path(self, wanted: str) -> str:
+        """A unique path for a layer, an optimizer, a dataset or a random op."""
+        return self._paths.claim(wanted)
+
+    def reserve_index(self) -> int:
+        """A number above the index of every existing node, and below that of every later one."""
+        return next(self._indices)
+
+    def mark_changed(self) -> None:
+        """Tells open sessions to catch up. Only the owner of a declaration needs to call it."""
+        self.revision += 1
+
+    def _stamp(self, node: Node) -> None:
+        node.graph, node.index, node.source = self._graph, next(self._indices), context.SOURCE.get()
+        node.origin = caller() if node.source is None else node.source.origin
+
+
+def contents(graph: Graph) -> GraphContents:
+    """The internal interface of `graph`."""
+    return graph._contents
+
+
+def _old(module: str, record: str, field: str = "") -> Any:
+    def get(graph: Graph) -> Any:
+        found = getattr(importlib.import_module(f"numflow.{module}"), record).of(graph)
+        return getattr(found, field) if field else found
+
+    return property(get, lambda g, value: get(g).clear())
+
+
+def _own(field: str) -> Any:
+    return property(
+        lambda g: getattr(g._contents, field), lambda g, v: setattr(g._contents, field, v)
+    )
+
+
 class Graph:
     """A computation. Ops made inside `with graph:`, or from its tensors, join it.
 
     `seed` fixes initial weights, shuffling and random ops. Without one, each session picks its own.
     """
 
+    # To be deleted once their users are converted.
+    _seed: int | None = _own("seed")
+    _indices: Iterator[int] = _own("_indices")
+    _nodes: dict[str, Node] = _own("nodes")
+    _paths: Names = _own("_paths")
+    _state: list[Variable] = _own("state")
+    _revision: int = _own("revision")
+    _optimizers: list[Any] = _own("optimizers")
+    _seed_slot: Variable = _own("seed_slot")
+    _bookkeeping: set[Variable] = _own("bookkeeping")
+    _trained: set[Node] = _old("declarations.training", "Trained", "nodes")
+    _trained_draws: list[Node] = _old("declarations.training", "Trained", "draws")
+    _unfeedable: set[Node] = _old("declarations.readers", "Readers", "row_nodes")
+    _readers: dict[Any, tuple[Tensor, Any]] = _old("declarations.readers", "Readers", "by_dataset")
+    _training_calls: list[tuple[range, str, Any]] = _old(
+        "declarations.training", "TrainingCalls", "calls"
+    )
+    _freezing: Any = _old("declarations.freezing", "Freezing")
+    _resources: dict[str, Any] = _old("declarations.resources", "Resources", "by_path")
+
     def __init__(self, seed: int | None = None) -> None:
-        self._seed = optional_seed(seed)
-        self._indices = itertools.count()
-        self._nodes: dict[str, Node] = {}
-        self._names = Names()
-        self._paths = Names()  # Of layers, optimizers, datasets and random ops.
-        self._ambiguous: set[str] = set()
-        self._state: list[Variable] = []  # The variables, the seed and the counters.
-        self._trained: set[Node] = set()  # All that a write depends on, other than a metric's.
-        self._trained_draws: list[Node] = []  # The draws among those, in the order found.
-        self._unfeedable: set[Node] = set()  # What computes the row numbers that datasets trust.
-        self._revision = 0  # Changes whenever open sessions have to catch up.
-        self._slopes: dict[Tensor, dict[Tensor, Tensor]] = {}  # Forward derivatives, for reuse.
-        self._optimizers: list[Any] = []
-        self._freezing = Freezing(self)
-        # For each call of a layer in training mode: its nodes' indices, its path, and `training`.
-        self._training_calls: list[tuple[range, str, Any]] = []
-        self._readers: dict[Any, tuple[Tensor, Any]] = {}  # For a dataset: its counter and batch.
-        # For a predicate that is false until a count of runs fills a window, or the data ends.
+        self._contents = own = GraphContents(self, optional_seed(seed))
+        self._declarations: dict[type, Any] = {}
         self._windows: dict[Tensor, tuple[Tensor, int]] = {}
-        self._resources: dict[str, Any] = {}  # By path: declarations of what host ops work on.
         state = numflow.ops.stateful.state
         with self, context.setting(context.SCOPE, ""):
             self._global_step = state.Variable(np.int64(0), "global_step", trainable=False)
-            self._seed_slot = state.Slot(np.int64(0), "numflow/seed", trainable=False)
-        self._bookkeeping = {self._global_step}  # And optimizers' state: all but the model's own.
+            own.seed_slot = state.Slot(np.int64(0), "numflow/seed", trainable=False)
+        own.mark_bookkeeping(self._global_step)
 
     @property
     def global_step(self) -> Variable:
@@ -100,7 +210,7 @@ class Graph:
 
     def __getitem__(self, name: str) -> Any:
         """The tensor or operation called `name`."""
-        if name in self._ambiguous:
+        if name in self._contents._ambiguous:
             raise InvalidArgumentError(
                 f"The name {name!r} is ambiguous: it was given more than once, first at "
                 f"{self._nodes[name].origin}\n  Use distinct names, or the tensor itself."
@@ -112,20 +222,10 @@ class Graph:
         return self._nodes[name]
 
     def _add(self, node: N, name: str | None, *, default_name: str | None = None) -> N:
-        """Take `node` in. Only a `name` that the user repeats becomes ambiguous."""
-        self._stamp(node)
-        name = optional_name(name)
-        default_name = default_name or f"{context.SCOPE.get()}{node.op.name}:{node.index}"
-        node.name = self._names.claim(name or default_name)
-        if name and node.name != name:
-            self._ambiguous.add(name)
-        self._nodes[node.name] = node
-        return node
+        return self._contents.add(node, name, default_name=default_name)
 
     def _add_tensor(self, tensor: Tensor, name: str | None) -> Tensor:
-        """`_add` for the result of an op. The compiler's graph may answer with another tensor."""
-        return self._add(tensor, name)
+        return self._contents.add(tensor, name)
 
     def _stamp(self, node: Node) -> None:
-        node.graph, node.index, node.source = self, next(self._indices), context.SOURCE.get()
-        node.origin = caller() if node.source is None else node.source.origin
+        self._contents._stamp(node)

@@ -13,12 +13,22 @@ from collections.abc import Mapping
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply
+from numflow.graph.declarations import Declarations
+from numflow.graph.graph import Graph
 from numflow.graph.node import explain, operands
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import sources
 from numflow.ops.math import reductions
 from numflow.ops.shape import slicing, views
+
+
+class _Slopes(Declarations):
+    """The derivatives that were built so far, which higher derivatives reuse."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.by_input: dict[Tensor, dict[Tensor, Tensor]] = {}
 
 
 def _keeps_rows_apart(y: Tensor, path: Mapping[Tensor, None]) -> bool:
@@ -40,7 +50,7 @@ def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None]) -> Tensor | None
     for node in path:
         if node is not x and not _keeps_rows_apart(node, path):
             raise InvalidArgumentError(explain(node, "cannot be differentiated in forward mode"))
-    slopes = x.graph._slopes.setdefault(x, {})
+    slopes = _Slopes.of(x.graph).by_input.setdefault(x, {})
     for node in path:
         with context.setting(context.SOURCE, node):
             if node not in slopes:

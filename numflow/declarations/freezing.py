@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from numflow.errors import FailedPreconditionError
+from numflow.graph.declarations import Declarations
 from numflow.graph.node import Node, ancestors, predecessors, written_by_user
 from numflow.graph.op import Kind
 from numflow.graph.origin import Origin, caller
@@ -28,7 +29,7 @@ class _Update(NamedTuple):
     frozen: set[Variable]
 
 
-class Freezing:
+class Freezing(Declarations):
     """A graph's record of the switches of `trainable` that its optimizers' ops do not follow.
 
     Attributes:
@@ -36,8 +37,8 @@ class Freezing:
     """
 
     def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
         self.ignored: dict[Variable, tuple[Origin, list[Node]]] = {}
-        self._graph = graph
         self._updates: dict[Node, _Update] = {}
         self._have_run: set[Node] = set()
         self._ops_of: dict[Request, set[Node]] = {}
@@ -55,6 +56,7 @@ class Freezing:
         self.ignored.pop(variable, None)
         if ignoring:
             self.ignored[variable] = caller(), ignoring
+            self.mark_changed()  # Sessions must check even a repeated run again.
 
     def note_run(self, request: Request) -> None:
         """Records that training has begun for the optimizers' ops in `request`."""
@@ -80,14 +82,14 @@ class Freezing:
         if (found := self._ops_of.get(request)) is None:
             if len(self._ops_of) == _CACHED_REQUESTS:
                 self._ops_of.clear()
-            ops = {op for optimizer in self._graph._optimizers for op, _ in optimizer._applied}
+            ops = {op for optimizer in self.graph._optimizers for op, _ in optimizer._applied}
             roots = (*request.fetches, *request.targets) if ops and not request.dry else ()
             found = self._ops_of[request] = ops.intersection(ancestors(roots))
         return found
 
     def _add_new_ops(self) -> None:
         """Every switch comes here first, so the settings are still those that a new op saw."""
-        for optimizer in self._graph._optimizers:
+        for optimizer in self.graph._optimizers:
             for op, pairs in optimizer._applied:
                 if op in self._updates:
                     continue
@@ -98,7 +100,7 @@ class Freezing:
                 # A running average takes part through the results that its samples come with.
                 used = [
                     v
-                    for v in self._graph.variables
+                    for v in self.graph.variables
                     if not nodes.isdisjoint(getattr(v, "_samples", [v]))
                 ]
                 self._updates[op] = _Update(
