@@ -12,7 +12,7 @@ from numflow.graph import context
 from numflow.graph.dtypes import DType
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
-from numflow.graph.op import Op
+from numflow.graph.op import RESULT, Op
 from numflow.graph.origin import caller
 from numflow.graph.shapes import MAX_RANK, Mismatch, Shape
 from numflow.graph.tensor import Tensor, type_of
@@ -65,8 +65,39 @@ def apply(
     return graph._add_tensor(tensor, name)
 
 
+def call(op: Op, *inputs: Tensor, name: str | None = None, **attrs: Any) -> Tensor:
+    """Like `apply`, but takes the result's dtype from the op's rule, and runs the op's checks."""
+    dtypes, number = [x.dtype for x in inputs], attrs.get(RESULT, 0)
+    with checking(op.name, name, *inputs):
+        dtype = op.dtype_rule.result(dtypes, number)
+        check(op, inputs, dtype, attrs)
+    return apply(op, inputs, dtype, name, **attrs)
+
+
+def call_all(op: Op, *inputs: Tensor, name: str | None = None, **attrs: Any) -> tuple[Tensor, ...]:
+    """`call` for an op with several results, which are named `<name>/0`, `<name>/1` and so on."""
+    return tuple(
+        call(op, *inputs, name=name and f"{name}/{number}", **attrs, result=number)
+        for number in range(op.results)
+    )
+
+
+def sibling(y: Tensor, number: int) -> Tensor:
+    """Result `number` of the op application that `y` is a result of. A plan computes both once."""
+    dtype = y.op.dtype_rule.result([x.dtype for x in y.inputs], number)
+    return apply(y.op, y.inputs, dtype, **{**y.attrs, RESULT: number})
+
+
+def check(op: Op, inputs: Sequence[Tensor], dtype: DType, attrs: Mapping[str, Any]) -> None:
+    """Raises `Mismatch` unless a node meets its op's dtype rule and its op's own check."""
+    op.dtype_rule.check([x.dtype for x in inputs], dtype, attrs.get(RESULT, 0))
+    if op.check:
+        op.check(*inputs, **{key: value for key, value in attrs.items() if key != RESULT})
+
+
 def infer(tensor: Tensor, input_shapes: Sequence[Shape]) -> Shape:
-    shape = tensor.op.shape(*input_shapes, **tensor.attrs)
+    """The shape that `tensor` has when its inputs have `input_shapes`."""
+    shape: Shape = tensor.op.shape(*input_shapes, **tensor.attrs)
     if len(shape) > MAX_RANK:
         raise Mismatch(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
     return shape

@@ -12,7 +12,7 @@ from numflow.graph.build import apply, blaming, checking
 from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
-from numflow.graph.op import Kind, Op
+from numflow.graph.op import Effect, Kind, Op
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import sources
@@ -26,6 +26,7 @@ ASSIGN = Op(
     Kind.EFFECT,
     lambda variable, *rest: variable,
     grad=lambda dy, y, i: dy if i == 1 else None,
+    effect=Effect.WRITE,
 )
 # Those that are ticks add 1, and a run counts only one of a variable's ticks.
 ASSIGN_ADD = Op(
@@ -33,15 +34,18 @@ ASSIGN_ADD = Op(
     Kind.EFFECT,
     lambda variable, *rest, is_tick=False: variable,
     grad=lambda dy, y, i: dy,
+    effect=Effect.WRITE,
 )
 # Inputs: the variable, rows, their indices as for `indexing.put`, and optionally a predicate.
-ASSIGN_ROWS = Op("assign_rows", Kind.EFFECT, lambda variable, *rest: ())
+ASSIGN_ROWS = Op("assign_rows", Kind.EFFECT, lambda variable, *rest: (), effect=Effect.WRITE)
 # The number of the draw that this run sees. The compiler decides whether the counter advances.
-DRAW = Op("draw", Kind.EFFECT, lambda counter, path: ())
+DRAW = Op("draw", Kind.EFFECT, lambda counter, path: (), effect=Effect.DRAW)
 # Whether the run draws the last batch of one of `datasets`, which are (path, number of batches).
 # It does not bring into the run a dataset whose batch is fed: its inputs, which say the same of
 # streams, count only if the run has their draws anyway.
-IS_LAST = Op("is_last", Kind.EFFECT, lambda *streams, datasets: (), reads=0)
+IS_LAST = Op(
+    "is_last", Kind.EFFECT, lambda *streams, datasets: (), effect=Effect.READ_POSITION, reads=0
+)
 # The gradient waits for the same ops, so a check on a loss also guards the runs that train on it.
 AFTER = Op(
     "after",
@@ -49,10 +53,11 @@ AFTER = Op(
     lambda x: x,
     lambda x: x,
     lambda dy, y, i: after(y.controls, dy),
+    effect=Effect.ORDER,
     expand=lambda x: x,
 )
-GROUP = Op("group", Kind.EFFECT, lambda: ())
-CHECK = Op("check", Kind.EFFECT, lambda condition, message: ())
+GROUP = Op("group", Kind.EFFECT, lambda: (), effect=Effect.ORDER)
+CHECK = Op("check", Kind.EFFECT, lambda condition, message: (), effect=Effect.CHECK)
 
 
 class Variable(Tensor):

@@ -1,0 +1,105 @@
+"""The public op functions. `numflow` exports all of these, and `nn` and `optimizers` build on them.
+
+To export a function, import it here. `name as name` tells type checkers and editors that the name
+is exported, so no `__all__` has to repeat it.
+"""
+
+# ruff: noqa: I001
+from numflow.ops.control.custom import custom_op as custom_op
+from numflow.ops.control.custom_gradient import custom_gradient as custom_gradient
+from numflow.ops.control.scan import scan as scan
+from numflow.ops.linalg.einsum import einsum as einsum
+from numflow.ops.linalg.matmul import matmul as matmul
+from numflow.ops.math.cumsum import cumsum as cumsum
+from numflow.ops.math.elementwise import (
+    abs as abs,
+    add as add,
+    bitwise_and as bitwise_and,
+    bitwise_or as bitwise_or,
+    bitwise_xor as bitwise_xor,
+    cast as cast,
+    ceil as ceil,
+    clip as clip,
+    cos as cos,
+    divide as divide,
+    equal as equal,
+    erf as erf,
+    exp as exp,
+    expm1 as expm1,
+    floor as floor,
+    floor_divide as floor_divide,
+    greater as greater,
+    greater_equal as greater_equal,
+    identity as identity,
+    invert as invert,
+    isfinite as isfinite,
+    isinf as isinf,
+    isnan as isnan,
+    less as less,
+    less_equal as less_equal,
+    log as log,
+    log1p as log1p,
+    logical_and as logical_and,
+    logical_not as logical_not,
+    logical_or as logical_or,
+    logical_xor as logical_xor,
+    maximum as maximum,
+    minimum as minimum,
+    multiply as multiply,
+    negative as negative,
+    not_equal as not_equal,
+    power as power,
+    remainder as remainder,
+    sign as sign,
+    sin as sin,
+    sqrt as sqrt,
+    square as square,
+    stop_gradient as stop_gradient,
+    subtract as subtract,
+    tanh as tanh,
+    where as where,
+)
+from numflow.ops.math.reductions import (
+    all as all,
+    any as any,
+    argmax as argmax,
+    argmin as argmin,
+    max as max,
+    mean as mean,
+    min as min,
+    prod as prod,
+    std as std,
+    sum as sum,
+    var as var,
+)
+from numflow.ops.shape.indexing import take as take
+from numflow.ops.shape.padding import pad as pad
+from numflow.ops.shape.selection import (
+    one_hot as one_hot,
+    scatter_add as scatter_add,
+    top_k as top_k,
+)
+from numflow.ops.shape.slicing import concatenate as concatenate, split as split, stack as stack
+from numflow.ops.shape.views import (
+    broadcast_to as broadcast_to,
+    expand_dims as expand_dims,
+    reshape as reshape,
+    squeeze as squeeze,
+    swapaxes as swapaxes,
+    transpose as transpose,
+)
+from numflow.ops.sources import (
+    constant as constant,
+    ones as ones,
+    ones_like as ones_like,
+    placeholder as placeholder,
+    shape as shape,
+    zeros as zeros,
+    zeros_like as zeros_like,
+)
+from numflow.ops.stateful.state import (
+    Variable as Variable,
+    after as after,
+    check as check,
+    group as group,
+)
