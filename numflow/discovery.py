@@ -1,4 +1,4 @@
-"""Installed plugins, found through the entry-point group `numflow`."""
+"""Finds and loads installed plugins, through the entry-point group `numflow`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,12 @@ from typing import NamedTuple
 
 
 class Plugin(NamedTuple):
-    """`value` is what the entry point names, unless loading it gave `error`."""
+    """An installed plugin: one entry point, and the outcome of loading it.
+
+    Attributes:
+        value: The object that the entry point names, or `None` if loading failed.
+        error: The `repr` of the exception that loading raised, or `None`.
+    """
 
     name: str
     package: str
@@ -20,23 +25,24 @@ class Plugin(NamedTuple):
 
     @property
     def failure(self) -> str:
-        """A clause that names the plugin, its package and `error`."""
+        """A clause for an error message, which names the plugin, its package and `error`."""
         return (
             f"the plugin {self.name!r} of the package {self.package} {self.version} failed to "
             f"load: {self.error}"
         )
 
     def instance(self) -> object:
-        """A class gets a new instance each time, so that sessions share no state."""
+        """The plugin object. A class is instantiated each time, so sessions share no state."""
         return self.value() if isinstance(self.value, type) else self.value
 
 
 def is_on() -> bool:
+    """Whether plugins are enabled. `NUMFLOW_PLUGINS=0` disables them."""
     return os.environ.get("NUMFLOW_PLUGINS") != "0"
 
 
 def installed_plugins() -> list[Plugin]:
-    """Those that load, in the order of their names. Each of the others gives one warning."""
+    """The plugins that load, sorted by name. Each plugin that fails gives one warning."""
     return _loaded() if is_on() else []
 
 
@@ -51,6 +57,7 @@ def _loaded() -> list[Plugin]:
 
 @functools.cache
 def all_plugins() -> list[Plugin]:
+    """Every installed plugin, sorted by name, including those that fail to load."""
     entries = importlib.metadata.entry_points(group="numflow")
     return [_load(entry) for entry in sorted(entries, key=lambda e: (e.name, e.value))]
 

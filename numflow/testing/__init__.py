@@ -19,13 +19,16 @@ if TYPE_CHECKING:
     from numflow.testing.hooks import check_hook
     from numflow.testing.strategies import arrays, shapes, triggers
 else:
-    _HOMES = {"check_gradients": "gradients", "check_hook": "hooks"}
-    _HOMES |= dict.fromkeys(("AccumulatorMachine", "SparseAccumulatorMachine"), "accumulators")
+    _MODULES = {"check_gradients": "gradients", "check_hook": "hooks"}
+    _MODULES |= dict.fromkeys(("AccumulatorMachine", "SparseAccumulatorMachine"), "accumulators")
 
     def __getattr__(name: str) -> Any:
-        """Every run of pytest imports this package, whether Hypothesis is installed or not."""
+        """Imports a tool on first use.
+
+        Every run of pytest imports this package, whether Hypothesis is installed or not.
+        """
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(
-            importlib.import_module(f"{__name__}.{_HOMES.get(name, 'strategies')}"), name
+            importlib.import_module(f"{__name__}.{_MODULES.get(name, 'strategies')}"), name
         )

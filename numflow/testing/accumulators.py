@@ -1,4 +1,4 @@
-"""Hypothesis state machines that hold any accumulator to the rules, by a model that is a list."""
+"""Hypothesis state machines that compare any accumulator with a simple model: a list."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from numflow.runtime.accumulators.sparse import SparseAccumulator
 Gradient = tuple[Array, ...]  # The leading arguments of `apply_grad`; the values come last.
 Sizes = tuple[int, ...]
 
-_PATIENCE_SECONDS = 20.0
+_TIMEOUT_SECONDS = 20.0
 _SEEDS = st.integers(0, 2**16)
-# With small whole values, these make every sum exact, in whatever order it is formed.
+# With small whole values, these weights make every sum exact, in whatever order it is formed.
 _WEIGHTS = st.sampled_from([1.0, 1.0, 2.0, 3.0, 0.25, 0.0])
 _LAGS = st.sampled_from([0, 0, -1, 1, 5])
 
@@ -32,7 +32,13 @@ def _pickled(accumulator: Any) -> Any:
     return pickle.loads(pickle.dumps(accumulator))
 
 
-class _Machine(RuleBasedStateMachine):
+class _BaseMachine(RuleBasedStateMachine):
+    """The rules that dense and sparse accumulators share.
+
+    Each rule makes the same call on the real accumulator and on the model, which is the list of the
+    gradients that are held, with their weights.
+    """
+
     def __init__(self, factory: Callable[..., Any], restore: Callable[[Any], Any] | None) -> None:
         super().__init__()
         self._factory, self._restore = factory, restore
@@ -66,13 +72,16 @@ class _Machine(RuleBasedStateMachine):
 
     @rule(seed=_SEEDS, lag=_LAGS, choice=_SEEDS)
     def apply_wrongly(self, seed: int, lag: int, choice: int) -> None:
-        """Even a stale gradient is checked. The invariant and later takes see any change."""
+        """Applies an invalid gradient or weight, which is refused even if it is stale.
+
+        If the refused call changes anything, the invariant or a later take notices.
+        """
         good = self._gradient(np.random.default_rng(seed))
         wrong = [(good, weight) for weight in (-1.0, np.nan, np.inf)]
         wrong.append(((*good[:-1], np.full(good[-1].shape or 1, "x")), 1.0))
         if self._shape or self._held:
             wrong.append(((*good[:-1], good[-1][..., None]), 1.0))
-        wrong += [(gradient, 1.0) for gradient in self._misfits(good)]
+        wrong += [(gradient, 1.0) for gradient in self._invalid_gradients(good)]
         gradient, weight = wrong[choice % len(wrong)]
         with pytest.raises(InvalidArgumentError):
             self._real.apply_grad(*gradient, local_step=self._step - lag, weight=weight)
@@ -80,12 +89,12 @@ class _Machine(RuleBasedStateMachine):
     @precondition(lambda self: self._held)
     @rule(fewer=st.integers(0, 3))
     def take(self, fewer: int) -> None:
-        self._check_take(self._real.take_grad(max(len(self._held) - fewer, 1), _PATIENCE_SECONDS))
+        self._check_take(self._real.take_grad(max(len(self._held) - fewer, 1), _TIMEOUT_SECONDS))
 
     @rule(seed=_SEEDS)
     def take_in_another_thread(self, seed: int) -> None:
         pool = ThreadPoolExecutor(1)
-        taken = pool.submit(self._real.take_grad, len(self._held) + 1, _PATIENCE_SECONDS)
+        taken = pool.submit(self._real.take_grad, len(self._held) + 1, _TIMEOUT_SECONDS)
         pool.shutdown(wait=False)
         self.apply([(seed, 0, 1.0)])
         self._check_take(taken.result())
@@ -103,7 +112,7 @@ class _Machine(RuleBasedStateMachine):
     def set_step(self, step: int) -> None:
         self._real.set_global_step(step)
         self._step = step
-        self._real.wait_for_step(step, _PATIENCE_SECONDS)
+        self._real.wait_for_step(step, _TIMEOUT_SECONDS)
 
     @precondition(lambda self: self._restore)
     @rule()
@@ -129,7 +138,7 @@ class _Machine(RuleBasedStateMachine):
         self._held, self._step = [], self._step + 1
 
     def _sizes(self, random: np.random.Generator) -> Sizes:
-        """A shape that fits the declared one."""
+        """A random shape that fits the declared one."""
         declared = self._shape or [None] * random.integers(3)
         return tuple(int(random.choice([1, 2, 35])) if s is None else s for s in declared)
 
@@ -137,6 +146,7 @@ class _Machine(RuleBasedStateMachine):
         return np.array(random.integers(-9, 10, sizes), self._dtype)
 
     def _assert_reduces(self, actual: Any, parts: list[tuple[Array, float]]) -> None:
+        """Asserts that `actual` is the weighted mean or sum of `parts`."""
         total = sum(weight for _, weight in parts)
         expected = np.sum([weight * values.astype(float) for values, weight in parts], axis=0)
         expected = np.asarray(expected / total if self._is_mean and total else expected)
@@ -145,23 +155,27 @@ class _Machine(RuleBasedStateMachine):
 
     @abc.abstractmethod
     def _gradient(self, random: np.random.Generator) -> Gradient:
-        """One that the accumulator must accept, if it is fresh."""
+        """A random gradient that the accumulator must accept, unless it is stale."""
 
     @abc.abstractmethod
-    def _misfits(self, good: Gradient) -> list[Gradient]: ...
+    def _invalid_gradients(self, good: Gradient) -> list[Gradient]:
+        """Variations of `good` that the accumulator must refuse."""
 
     @abc.abstractmethod
-    def _compare(self, result: Any) -> None: ...
+    def _compare(self, result: Any) -> None:
+        """Asserts that `result`, from `take_grad`, is the reduction of the held gradients."""
 
 
-class AccumulatorMachine(_Machine):
-    """Run it with `hypothesis.stateful.run_state_machine_as_test(lambda: AccumulatorMachine(f))`.
+class AccumulatorMachine(_BaseMachine):
+    """A state machine that tests a dense accumulator against a simple model.
+
+    Run it with `hypothesis.stateful.run_state_machine_as_test(lambda: AccumulatorMachine(f))`.
 
     Args:
-        factory: `factory(dtype, shape, reduction_type=)` makes what is tested, which has the
-            methods of `nf.Accumulator` and raises its errors.
-        restore: Saves an accumulator and returns one that is restored from that; by default
-            through `pickle`. `None` leaves this untested.
+        factory: `factory(dtype, shape, reduction_type=)` makes the accumulator to test, which has
+            the methods of `nf.Accumulator` and raises its errors.
+        restore: Saves an accumulator and returns a restored one; by default through `pickle`. With
+            `None`, saving is not tested.
     """
 
     def __init__(
@@ -176,7 +190,7 @@ class AccumulatorMachine(_Machine):
         sizes = self._held[0][0][0].shape if self._held else self._sizes(random)
         return (self._values(random, sizes),)
 
-    def _misfits(self, good: Gradient) -> list[Gradient]:
+    def _invalid_gradients(self, good: Gradient) -> list[Gradient]:
         sizes = good[0].shape
         is_fixed = sizes and (self._held or (self._shape and self._shape[0] is not None))
         return [(np.ones((sizes[0] + 1, *sizes[1:]), self._dtype),)] if is_fixed else []
@@ -185,8 +199,8 @@ class AccumulatorMachine(_Machine):
         self._assert_reduces(result, [(values, weight) for (values,), weight in self._held])
 
 
-class SparseAccumulatorMachine(_Machine):
-    """As `AccumulatorMachine`, for what has the methods of `nf.SparseAccumulator`."""
+class SparseAccumulatorMachine(_BaseMachine):
+    """As `AccumulatorMachine`, for a class with the methods of `nf.SparseAccumulator`."""
 
     def __init__(
         self,
@@ -205,10 +219,10 @@ class SparseAccumulatorMachine(_Machine):
         indices = random.integers(5, size=random.integers(6))
         return indices, self._values(random, (len(indices), *row))
 
-    def _misfits(self, good: Gradient) -> list[Gradient]:
+    def _invalid_gradients(self, good: Gradient) -> list[Gradient]:
         two = np.ones((2, *good[1].shape[1:]), self._dtype)
         wrong: list[Any] = [[0], [0, -1], [[0, 1]], [0.0, 1.0]]
-        wrong += [[0, self._length]]  # Past the end, or negative if there is none.
+        wrong += [[0, self._length]]  # Past the end, or negative if the length is unknown.
         return [(np.array(indices), two) for indices in wrong]
 
     def _compare(self, result: Any) -> None:

@@ -1,4 +1,4 @@
-"""The pytest plugin."""
+"""The pytest plugin, which offers a graph and a session as fixtures."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ from collections.abc import Iterator
 
 import pytest
 
-import numflow as nf
+from numflow.graph.graph import Graph
+from numflow.runtime.session import Session
 
 
 @pytest.fixture
-def numflow_graph() -> Iterator[nf.Graph]:
+def numflow_graph() -> Iterator[Graph]:
     """A new graph with the seed 0, entered for the whole test."""
-    with nf.Graph(seed=0) as graph:
+    with Graph(seed=0) as graph:
         yield graph
 
 
 @pytest.fixture
-def numflow_session(numflow_graph: nf.Graph) -> Iterator[nf.Session]:
+def numflow_session(numflow_graph: Graph) -> Iterator[Session]:
     """An open session of `numflow_graph`. The test may go on adding to the graph."""
-    with nf.Session(numflow_graph) as session:
+    with Session(numflow_graph) as session:
         yield session

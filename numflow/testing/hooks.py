@@ -1,4 +1,4 @@
-"""Driving a hook through whatever a training script may do."""
+"""Tests a hook by driving it through whatever a training script may do."""
 
 from __future__ import annotations
 
@@ -14,47 +14,53 @@ import psutil
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-import numflow as nf
+from numflow import data, nn, optimizers
 from numflow._nest import map_leaves
+from numflow.errors import InvalidArgumentError, OutOfRangeError, UnavailableError
+from numflow.graph.graph import Graph
+from numflow.hooks import Hook, SessionRunContext
+from numflow.hooks.dispatch.monitored import MonitoredSession
+from numflow.ops import api as ops
+from numflow.runtime.session import Session
 
 _BATCHES = 24
 _CALLS = st.integers(0, 12) | st.sampled_from(["run", "evaluate", "report", "recover"])
 _ENDINGS = "close", "stop", "end of data", "error", "failed run"
 
 
-class _Planted(Exception):
-    """The script's own error."""
+class _ScriptError(Exception):
+    """The error that the test's training script raises on purpose."""
 
 
-class _Job:
+class _Regression:
     """A small regression with dropout, shuffled data, a short last batch and a second dataset."""
 
     def __init__(self) -> None:
         inputs = np.random.default_rng(0).standard_normal((14, 3), np.float32)
-        rows = nf.data.Dataset((inputs, inputs[:, :1] - inputs[:, 1:2]))
-        with nf.Graph(seed=0) as self.graph:
-            model = nf.nn.Sequential(nf.nn.Dropout(0.25), nf.nn.Dense(1))
+        rows = data.Dataset((inputs, inputs[:, :1] - inputs[:, 1:2]))
+        with Graph(seed=0) as self.graph:
+            model = nn.Sequential(nn.Dropout(0.25), nn.Dense(1))
             x, y = rows.shuffle().repeat(_BATCHES // 4).batch(4).next()
-            self.loss = nf.mean(nf.nn.squared_error(model(x, training=True), y), name="loss")
+            self.loss = ops.mean(nn.squared_error(model(x, training=True), y), name="loss")
             self.batch = {x: inputs[:4], y: inputs[:4, :1]}
-            self.train = nf.optimizers.SGD(0.05).minimize(self.loss, name="train")
-            self.failure = nf.group(self.train, nf.check(self.loss < 0, "planted"))
+            self.train = optimizers.SGD(0.05).minimize(self.loss, name="train")
+            self.failure = ops.group(self.train, ops.check(self.loss < 0, "planted"))
             x, y = rows.batch(4).next()
-            nf.mean(nf.nn.squared_error(model(x, training=False), y), name="val_loss")
+            ops.mean(nn.squared_error(model(x, training=False), y), name="val_loss")
         self.variables = self.graph.variables
 
 
-class _Outage(nf.hooks.Hook):
-    """Fails once before a run, when told to."""
+class _Outage(Hook):
+    """A hook that raises `UnavailableError` before the next run, once `is_armed` is set."""
 
     is_armed = False
 
     def next_due(self, step: int) -> float | None:
         return 0.0 if self.is_armed else None
 
-    def before_session_run(self, run_context: nf.hooks.SessionRunContext) -> None:
+    def before_session_run(self, run_context: SessionRunContext) -> None:
         self.is_armed = False
-        raise nf.errors.UnavailableError("planted")
+        raise UnavailableError("planted")
 
 
 def check_hook(
@@ -88,14 +94,14 @@ def check_hook(
         with tempfile.TemporaryDirectory() as folder:
             saved, resume = Path(folder, "saved.safetensors"), list[Any]()
             for _ in range(2):
-                job, hook, outage = _Job(), factory(), _Outage()
+                job, hook, outage = _Regression(), factory(), _Outage()
                 hooks = [*(make(hook) for make in resume), hook, outage]
                 with (
                     _expecting_planted_errors(),
-                    nf.MonitoredSession(job.graph, hooks, plugins=False, threads=1) as session,
+                    MonitoredSession(job.graph, hooks, plugins=False, threads=1) as session,
                 ):
                     for call in calls:
-                        _play(session, job, call, outage)
+                        _make_call(session, job, call, outage)
                     if not any(call == "report" for call in calls):
                         session.report({"val_loss": 1.0})
                     session.save(saved)
@@ -109,11 +115,13 @@ def check_hook(
     script()
 
 
-class _Resume(nf.hooks.Hook):
+class _Resume(Hook):
+    """A hook that restores a checkpoint, and asserts that `hook` has got its `state` back."""
+
     def __init__(self, path: Path, state: Any, hook: Any) -> None:
         self.path, self.state, self.hook, self.is_done = path, state, hook, False
 
-    def after_session_creation(self, session: nf.Session) -> None:
+    def after_session_creation(self, session: Session) -> None:
         if not self.is_done:
             self.is_done = True
             session.restore(self.path)
@@ -126,13 +134,18 @@ def _open_files() -> set[str]:
 
 
 def _state_of(hook: Any) -> Any:
+    """A copy of the hook's `state_dict`, or `None` if the hook has no state."""
+
     def copy(leaf: Any) -> Any:
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
     return map_leaves(copy, hook.state_dict()) if hasattr(hook, "load_state_dict") else None
 
 
-def _play(session: nf.MonitoredSession, job: _Job, call: int | str, outage: _Outage) -> None:
+def _make_call(
+    session: MonitoredSession, job: _Regression, call: int | str, outage: _Outage
+) -> None:
+    """Makes one of the script's calls. An int is the number of steps of a loop."""
     if isinstance(call, int):
         session.loop(job.train, call)
     elif call == "report":
@@ -144,31 +157,34 @@ def _play(session: nf.MonitoredSession, job: _Job, call: int | str, outage: _Out
         session.run(job.loss, job.batch)
 
 
-def _end(session: nf.MonitoredSession, job: _Job, ending: str) -> None:
+def _end(session: MonitoredSession, job: _Regression, ending: str) -> None:
+    """Ends the script in the way that `ending` names."""
     if ending == "stop":
         session.request_stop()
     if ending in ("stop", "end of data"):
         session.loop(job.train)
     if ending == "failed run" and not session.should_stop:
-        with contextlib.suppress(nf.errors.OutOfRangeError):
+        with contextlib.suppress(OutOfRangeError):
             session.run(job.failure)
     if ending in ("error", "failed run"):
-        raise _Planted
+        raise _ScriptError
 
 
 @contextlib.contextmanager
 def _expecting_planted_errors() -> Iterator[None]:
+    """Suppresses the script's deliberate errors, unless a hook failed while handling one."""
     try:
         yield
-    except (_Planted, nf.errors.InvalidArgumentError) as error:
-        if not isinstance(error, _Planted) and "planted" not in str(error):
+    except (_ScriptError, InvalidArgumentError) as error:
+        if not isinstance(error, _ScriptError) and "planted" not in str(error):
             raise
         if notes := getattr(error, "__notes__", None):
             raise AssertionError(f"The hook failed after the script's error:{notes[0]}") from error
 
 
-def _compare_with_plain_training(session: nf.Session, job: _Job) -> None:
-    with nf.Session(job.graph, threads=1) as plain:
+def _compare_with_plain_training(session: Session, job: _Regression) -> None:
+    """Asserts that a session without hooks trains to the same values in as many steps."""
+    with Session(job.graph, threads=1) as plain:
         plain.loop(job.train, steps := int(session.get("global_step")))
         for variable in job.variables:
             if not np.array_equal(session.get(variable), plain.get(variable)):

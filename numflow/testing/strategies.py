@@ -1,4 +1,4 @@
-"""Hypothesis strategies."""
+"""Hypothesis strategies for shapes, arrays and triggers."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-import numflow as nf
 from numflow._memory import Array
 from numflow.graph.dtypes import as_dtype
+from numflow.hooks import HookTrigger, NoHookTrigger, StepHookTrigger, TimeHookTrigger
 
 _LARGEST = 100
 
@@ -29,8 +29,9 @@ def arrays(
 ) -> st.SearchStrategy[Array]:
     """Arrays of `shape`, which may be a strategy and is by default `shapes()`.
 
-    If `finite`, they hold numbers up to 100 in size, so that sums and products stay finite. If not,
-    any values of the dtype. None is subnormal, since kernels may flush those to zero.
+    If `finite`, the elements are at most 100 in magnitude, so that sums and products stay finite.
+    Otherwise they are any values of the dtype. No element is subnormal, since kernels may flush
+    subnormals to zero.
     """
     dtype = as_dtype(dtype)
     lowest = 0 if dtype == np.uint8 else -_LARGEST
@@ -39,13 +40,13 @@ def arrays(
     return hnp.arrays(dtype, shapes() if shape is None else shape, elements=elements)
 
 
-def triggers(*, max_steps: int = 10, timed: bool = True) -> st.SearchStrategy[nf.hooks.HookTrigger]:
+def triggers(*, max_steps: int = 10, timed: bool = True) -> st.SearchStrategy[HookTrigger]:
     """Built-in triggers. Timed ones fire on every step or only the first, so that tests repeat."""
     steps, starts = st.integers(1, max_steps), st.integers(0, 2 * max_steps)
-    kinds: list[st.SearchStrategy[nf.hooks.HookTrigger]] = [
-        st.builds(nf.hooks.StepHookTrigger, steps, starts),
-        st.just(nf.hooks.NoHookTrigger()),
+    kinds: list[st.SearchStrategy[HookTrigger]] = [
+        st.builds(StepHookTrigger, steps, starts),
+        st.just(NoHookTrigger()),
     ]
     if timed:
-        kinds.append(st.builds(nf.hooks.TimeHookTrigger, st.sampled_from([0, 1e6])))
+        kinds.append(st.builds(TimeHookTrigger, st.sampled_from([0, 1e6])))
     return st.one_of(kinds)

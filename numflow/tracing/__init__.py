@@ -1,1 +1,1 @@
-"""From timed runs to `RunMetadata`, and from that to tables and timelines."""
+"""Tracing: turns timed runs into `RunMetadata`, and `RunMetadata` into tables and timelines."""

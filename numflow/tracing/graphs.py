@@ -1,4 +1,4 @@
-"""A user's graph as a `GraphDef`, under names that TensorFlow's viewers can parse."""
+"""Converts a user's graph to a `GraphDef`, with names that TensorFlow's viewers can parse."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from numflow.compiler.passes.expand import PrimitiveGraph
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import Graph, Names
+from numflow.graph.graph import Graph, Names, contents
 from numflow.graph.node import Node, ancestors, written_by_user
 from numflow.graph.shapes import Shape
 from numflow.graph.tensor import Tensor
@@ -25,71 +25,82 @@ DATA_TYPES: dict[str, Any] = {
     "uint8": "DT_UINT8",
     "bool": "DT_BOOL",
 }
-_SYNTAX = re.compile(r"[:^(),=]")  # These have a meaning in inputs and timeline labels.
+_SYNTAX = re.compile(r"[:^(),=]")  # These characters have a meaning in inputs and labels.
 
 
 def printable(text: str) -> str:
-    """On one line, with escapes for control characters and for what UTF-8 cannot hold."""
+    """`text` on one line, with escapes for control characters and what UTF-8 cannot hold."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def line_of(node: Node) -> str:
-    """The file's name and the line's number. Traces get shared, so they never quote the source."""
+    """Where `node` was built, as `file:line`. Traces get shared, so they quote no source."""
     return printable(f"{os.path.basename(node.origin.file)}:{node.origin.line}")
 
 
 def plain(name: str) -> str:
+    """`name` without the characters that have a meaning in a `GraphDef` or a timeline label."""
     return _SYNTAX.sub("_", printable(name))
 
 
 class Naming:
-    """A distinct name for each node. It stays the same as the graph grows.
+    """Gives each node a distinct name for traces, which stays the same as the graph grows.
 
-    A gradient's nodes go under `gradients/` and the node that they come from. The compiler's nodes
-    have the name of the node that they compute.
+    A gradient's nodes are named `gradients/<forward node>/<op>`. A node that the compiler made has
+    the name of the user's node that it computes.
     """
 
     def __init__(self, graph: Graph) -> None:
         self._names: dict[Node, str] = {}
         self.claim = Names().claim
-        for node in graph._nodes.values():
+        for node in contents(graph).nodes.values():
             self(node)
         self._views: dict[Node, Node] = {}
-        for node in reversed(graph._nodes.values()):
+        for node in reversed(contents(graph).nodes.values()):
             if node.op.view and (node in self._views or _is_named(node)):
                 self._views[node.inputs[0]] = node if _is_named(node) else self._views[node]
 
     def of_work(self, node: Node) -> str:
-        """An op such as `sum` gives the user's name to a view of its result, not a kernel."""
-        node = _uncompiled(node)
+        """The name for the kernel that computes `node`.
+
+        An op such as `sum` gives the user's name to a view of its result, and a view has no kernel.
+        So an unnamed node takes the name of a named view of it, if there is one.
+        """
+        node = _original(node)
         return self(node if _is_named(node) else self._views.get(node, node))
 
     def __call__(self, node: Node) -> str:
-        if (node := _uncompiled(node)) not in self._names:
+        if (node := _original(node)) not in self._names:
             root = written_by_user(node)
             name = node.name if root is node else f"gradients/{root.name}/{node.op.name}"
             self._names[node] = self.claim(plain(name))
         return self._names[node]
 
 
-def _uncompiled(node: Node) -> Node:
+def _original(node: Node) -> Node:
+    """The node of the user's graph from which the compiler derived `node`."""
     while isinstance(node.graph, PrimitiveGraph) and node.source is not None:
         node = node.source
     return node
 
 
 def _is_named(node: Node) -> bool:
+    """Whether `node` was given a name, and does not have its default one."""
     return not node.name.endswith(f"{node.op.name}:{node.index}")
 
 
 def shape_of(shape: Shape) -> Any:
+    """`shape` as the fields of a `TensorShapeProto`."""
     return {"dim": [{"size": -1 if size is None else size} for size in shape]}
 
 
 def describe(node: NodeDef, outputs: list[tuple[DType, Shape]], line: str) -> None:
-    """TensorBoard draws the edges from `_output_shapes`."""
+    """Adds a node's dtype, output shapes and source line to its `NodeDef`.
+
+    TensorBoard draws the edges from the attribute `_output_shapes`.
+    """
     if outputs:
         node.attr["dtype"].type = DATA_TYPES[outputs[0][0].name]
     for _, shape in outputs:
@@ -99,7 +110,7 @@ def describe(node: NodeDef, outputs: list[tuple[DType, Shape]], line: str) -> No
 
 
 def graph_def(graph: Graph, roots: Iterable[Node]) -> GraphDef:
-    """`roots` and all that they need. Arrays, such as a dataset's, are left out."""
+    """A `GraphDef` of `roots` and their ancestors, without arrays such as a dataset's."""
     from numflow.proto.graph_pb2 import GraphDef
 
     result, name = GraphDef(), Naming(graph)

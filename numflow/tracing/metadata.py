@@ -1,4 +1,4 @@
-"""Filling a `RunMetadata` from the flow of a run, and joining those of several runs."""
+"""Fills a `RunMetadata` from the record of one run, and joins the metadata of several runs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from numflow import _system
 from numflow.tracing.flow import Output, Step
 from numflow.tracing.graphs import DATA_TYPES, describe, shape_of
 
@@ -19,13 +20,16 @@ HOST = "CPU:0"
 
 
 @functools.cache
-def _epoch() -> int:
-    """From the monotonic clock to Unix time. It is read once, so that all runs share one clock."""
-    return time.time_ns() - time.monotonic_ns()
+def _clock_offset() -> int:
+    """Unix time minus the kernels' clock. It is read once, so all runs share one clock."""
+    return time.time_ns() - _system.clock_ns()
 
 
 def fill(metadata: RunMetadata, options: RunOptions, steps: list[Step], device: str) -> None:
-    """`device` is where the kernels ran, such as `CPU:0`."""
+    """Adds to `metadata` the timings, costs and partition graphs that `options` ask for.
+
+    `device` is where the kernels ran, such as `CPU:0`.
+    """
     places = {step: _TASK + (HOST if step.is_on_host else device) for step in steps}
     for place in dict.fromkeys([_TASK + device, *places.values()]):
         own = [step for step in steps if places[step] == place]
@@ -45,14 +49,16 @@ def fill(metadata: RunMetadata, options: RunOptions, steps: list[Step], device: 
 
 
 def _add_stats(stats: DeviceStepStats, steps: list[Step]) -> None:
+    """Adds a `NodeExecStats` for each span of time in which a kernel ran on some thread."""
     is_host = stats.device.endswith(HOST)
     allocator = "arena" if is_host else "gpu_arena"
     for step in steps:
         label = f"{step.name} = {step.op}({', '.join(x.name for x in step.inputs)})"
-        outputs = [_described(port, x, allocator) for port, x in enumerate(step.outputs)]
+        outputs = [_output_fields(port, x, allocator) for port, x in enumerate(step.outputs)]
         for number, (start, end, thread) in enumerate(step.spans):
-            start, end = start + _epoch(), end + _epoch()
-            micros = end // 1000 - start // 1000  # So bars that do not overlap still do not.
+            start, end = start + _clock_offset(), end + _clock_offset()
+            # Both ends are rounded, and not the duration, so that rounding makes no spans overlap.
+            micros = end // 1000 - start // 1000
             node = stats.node_stats.add(
                 node_name=step.name,
                 timeline_label=label,
@@ -74,7 +80,8 @@ def _add_stats(stats: DeviceStepStats, steps: list[Step]) -> None:
     stats.node_stats.sort(key=lambda node: node.all_start_nanos)
 
 
-def _described(port: int, x: Output, allocator: str) -> Any:
+def _output_fields(port: int, x: Output, allocator: str) -> Any:
+    """The fields of the `NodeOutput` message for the output `x`."""
     place = {
         "requested_bytes": x.size,
         "allocated_bytes": x.allocated,
@@ -85,7 +92,7 @@ def _described(port: int, x: Output, allocator: str) -> Any:
 
 
 def _add_memory(node: NodeExecStats, step: Step, allocator: str) -> None:
-    """Only a kernel's first span has its memory, so that totals count it once."""
+    """Records a kernel's allocations. Only its first span gets them, so totals count once."""
     node.memory_stats.temp_memory_size = step.scratch
     temporaries = [x for x in step.outputs if x.allocated]
     if total := sum(x.size for x in temporaries):
@@ -94,11 +101,12 @@ def _add_memory(node: NodeExecStats, step: Step, allocator: str) -> None:
         )
         memory.allocation_records.add(alloc_micros=node.all_start_micros, alloc_bytes=total)
         for freed, size in sorted((x.freed or 0, x.size) for x in temporaries):
-            micros = (freed + _epoch()) // 1000
+            micros = (freed + _clock_offset()) // 1000
             memory.allocation_records.add(alloc_micros=micros, alloc_bytes=-size)
 
 
 def _add_costs(graph: CostGraphDef, places: dict[Step, str]) -> None:
+    """Fills the cost graph, given the device of each kernel."""
     ids = {step: number for number, step in enumerate(places)}
     for step, place in places.items():
         node = graph.node.add(
@@ -114,13 +122,13 @@ def _add_costs(graph: CostGraphDef, places: dict[Step, str]) -> None:
         for x in step.outputs:
             dtype, shape = DATA_TYPES[x.dtype.name], shape_of(x.shape)
             node.output_info.add(size=x.size, alias_input_port=-1, dtype=dtype, shape=shape)
-        # TensorFlow's messages have no other place for these that any trace level fills.
+        # Counts go in `cost`: TensorFlow has no other field for them that every trace level fills.
         for unit, amount in (("flops", step.flops), ("bytes", step.moved)) if step.spans else ():
             graph.cost.add(cost=amount, dimension=f"{unit} of {step.name} ({step.line})")
 
 
 def join(runs: Iterable[RunMetadata]) -> RunMetadata:
-    """One timeline for each device, each distinct partition graph once, and costs summed."""
+    """Merges runs: one timeline for each device, distinct partition graphs, and summed costs."""
     from numflow.proto import RunMetadata
 
     whole = RunMetadata()

@@ -1,4 +1,4 @@
-"""One job's history on disk, which only ever holds whole rows in the order of steps."""
+"""One job's history file, which always holds whole rows in the order of their steps."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numflow as nf
 from numflow.errors import DataLossError
-from numflow_history._folder import NO_JOB, Folder
+from numflow_history._folder import NO_JOB, HistoryFolder
 from numflow_history._formats import FORMATS, Row
 
 
 def read(path: Path) -> list[Row]:
-    """The rows, without a last one that a crash cut short."""
+    """The rows of a history file, without a last row that a crash has cut short."""
     if not path.exists() or not path.stat().st_size:
         return []
     format = FORMATS[path.suffix[1:]]
@@ -40,22 +40,24 @@ def read(path: Path) -> list[Row]:
 
 
 class HistoryFile:
-    """The file of `job`, which is at `step`. The caller holds the folder's lock.
+    """Writes the history of `job`, which is now at `step`.
+
+    The caller holds the folder's lock.
 
     Attributes:
-        last_step: That of the last row, or -1.
+        last_step: The step of the last row, or -1 if there are no rows.
     """
 
     last_step: int
 
-    def __init__(self, folder: Folder, suffix: str, job: nf.Job, step: int) -> None:
+    def __init__(self, folder: HistoryFolder, suffix: str, job: nf.Job, step: int) -> None:
         self.job, self._folder, self._format = job.id, folder, FORMATS[suffix[1:]]
         own = folder.find(job.id, suffix)
         older = folder.find(NO_JOB, suffix) if job.predates_ids and not own else None
         rows = read(source) if (source := own or older) else []
         if older and not (rows and rows[-1].step > step):
             folder.assign(own := older, job.id)
-        elif older:  # Its later rows may be another job's, so it stays whole.
+        elif older:  # The old file's later rows may be another job's, so it is left as it is.
             rows = [row for row in rows if row.step <= step]
         self.path = own or folder.claim(job.id, suffix)
         self._resumed_at = step if rows else None
@@ -73,7 +75,7 @@ class HistoryFile:
         """Adds rows of one step: all of them, or none if the disk is full."""
         step, tags = rows[0].step, {row.tag for row in rows}
         if step >= self.last_step and step != self._resumed_at:
-            _extend(self.path, self._format.text_of(rows))
+            _append(self.path, self._format.text_of(rows))
             self.last_step = step
             return
         old = read(self.path)  # An earlier session may have recorded these tags at this step.
@@ -82,17 +84,18 @@ class HistoryFile:
         self._rewrite(sorted(kept + rows, key=lambda row: row.step))
 
     def add_others(self, lines: str) -> None:
-        """Adds to the file of reported values that are not single numbers."""
+        """Appends to the file of reported values that are not single numbers."""
         path = self._folder.path / f"history.{self.job}.others.jsonl"
         if not path.exists():
             self._replace(path, b"")
-        _extend(path, lines)
+        _append(path, lines)
 
     def write_picture(self, png: bytes) -> None:
         path = self._folder.find(self.job, ".png") or self._folder.claim(self.job, ".png")
         self._replace(path, png)
 
     def _set_aside(self, rows: list[Row]) -> None:
+        """Appends `rows` to the job's file of abandoned rows."""
         if rows:
             path = self._folder.path / f"history.{self.job}.abandoned{self.path.suffix}"
             old = path.read_bytes() if path.exists() else _encode(self._format.header)
@@ -103,12 +106,13 @@ class HistoryFile:
         self.last_step = rows[-1].step if rows else -1
 
     def _replace(self, path: Path, content: bytes) -> None:
-        """A new file is no more public than the history."""
+        """Writes a whole file atomically. A new file gets the permissions of the history."""
         with nf.files.writing(path, "b", like=self.path) as file:
             file.write(content)
 
 
-def _extend(path: Path, text: str) -> None:
+def _append(path: Path, text: str) -> None:
+    """Appends all of `text`, or none of it if the disk is full."""
     content = _encode(text)
     with path.open("r+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
@@ -121,5 +125,5 @@ def _extend(path: Path, text: str) -> None:
 
 
 def _encode(text: str) -> bytes:
-    """Bytes that were read from a file and were not UTF-8 go back as they were."""
+    """Encodes `text` as UTF-8, and restores any invalid bytes that were read from a file."""
     return text.encode(errors="surrogateescape")

@@ -14,28 +14,33 @@ NO_JOB = ""  # The owner of a file that was written before jobs had ids.
 _NAME = re.compile(r"history(\.\d+)?\.(csv|jsonl|png)")
 
 
-class Folder:
-    """The job that started last has the plain names, such as history.csv. Others have numbers."""
+class HistoryFolder:
+    """A folder that holds the history files of one or more jobs, and an index of owners.
+
+    The job that started last has the plain names, such as history.csv. Earlier jobs have numbered
+    names, such as history.1.csv.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self._index = path, path / ".history.jobs"
 
     def find(self, job: str, suffix: str) -> Path | None:
-        """The job's file of that kind, if it has one."""
+        """The file of `job` that has `suffix`, if there is one."""
         owners = {f"history{suffix}": NO_JOB} | self._owners()
         paths = (self.path / name for name, owner in owners.items() if owner == job)
         return next((path for path in paths if path.suffix == suffix and path.exists()), None)
 
     def claim(self, job: str, suffix: str) -> Path:
-        """Gives `job` the plain name. The file that has it moves to a numbered one.
+        """Creates an empty file for `job` under the plain name, and returns its path.
 
-        The new file is empty, and has that one's permissions.
+        A file that has the name already moves to a numbered name, and lends the new file its
+        permissions.
         """
         owners, plain = self._owners(), self.path / f"history{suffix}"
         aside = None
         if plain.exists():
             owner = owners.pop(plain.name, NO_JOB)
-            # The number that the owner's other files have comes first.
+            # Prefer the number that the owner's other files already have.
             stems = [Path(name).stem for name in owners if owners[name] == owner]
             numbered = (f"history.{number}" for number in itertools.count(1))
             paths = (self.path / f"{stem}{suffix}" for stem in itertools.chain(stems, numbered))
@@ -47,9 +52,11 @@ class Folder:
             return plain
 
     def assign(self, path: Path, job: str) -> None:
+        """Records that the file at `path` belongs to `job`."""
         self._store(self._owners() | {path.name: job})
 
     def _owners(self) -> dict[str, str]:
+        """The index: for each file's name, the id of the job that owns it."""
         if not self._index.exists():
             return {}
         try:

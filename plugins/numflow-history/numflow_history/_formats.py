@@ -1,4 +1,4 @@
-"""Rows as CSV and as JSON Lines."""
+"""Writes and parses a history's rows, as CSV and as JSON Lines."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 from numflow.errors import InvalidArgumentError
 
 # A spreadsheet may run a cell that starts with one of these, or with spaces and then one of these.
-# The apostrophe that disarms them is itself among them, so that reading can undo it.
+# Such a cell is escaped by an apostrophe. So is one that starts with an apostrophe, so that reading
+# can undo the escape.
 _FORMULA_STARTS = tuple("=+-@'")
 _LONGEST_CELL = 131_072  # What Python's csv module reads by default.
 _TAG_CELL = re.compile(r'([^,"]*),([^,"]*),"(.*)",([^,"]*)', re.DOTALL)
 
 
 class Row(NamedTuple):
+    """One recorded value, with its step and its Unix time."""
+
     step: int
     time: float
     tag: str
@@ -27,6 +30,8 @@ class Row(NamedTuple):
 
 
 class Csv:
+    """The CSV format. Tags are quoted, and escaped so that no spreadsheet runs them."""
+
     header = ",".join(Row._fields) + "\n"
 
     def check_tag(self, tag: str) -> None:
@@ -46,14 +51,18 @@ class Csv:
         return text.getvalue()
 
     def is_whole(self, quotes: int) -> bool:
-        """Whether a newline after so many quotes ends the row. Inside quotes it is the tag's."""
+        """Whether a newline after so many quotes ends the row, or is inside a quoted tag."""
         return quotes % 2 == 0
 
     def is_beginning(self, text: str) -> bool:
+        """Whether `text` could be the start of a row that a crash has cut short."""
         return bool(re.fullmatch(r'[-\d.,]*("([^"]|"")*("[^"\n]*)?)?', text))
 
     def row_of(self, record: str) -> Row:
-        """Not by the csv module, whose limit on a cell an older file's tag may exceed."""
+        """Parses one record.
+
+        The csv module is not used, because a tag in an older file may exceed its limit on a cell.
+        """
         record = record.rstrip("\r\n")
         match = _TAG_CELL.fullmatch(record)
         step, time, tag, value = match.groups() if match else record.split(",")
@@ -62,10 +71,12 @@ class Csv:
 
 
 class JsonLines:
+    """The JSON Lines format, with one object for each row. It has the methods of `Csv`."""
+
     header = ""
 
     def check_tag(self, tag: str) -> None:
-        """JSON holds any string."""
+        """Accepts every tag, since JSON can hold any string."""
 
     def text_of(self, rows: Iterable[Row]) -> str:
         return "".join(f"{json.dumps(self._object_of(row))}\n" for row in rows)
@@ -81,7 +92,7 @@ class JsonLines:
         return Row(int(step), float(time), str(tag), _number(str(value)))
 
     def _object_of(self, row: Row) -> dict[str, Any]:
-        """JSON has no NaN or infinity, so those are strings."""
+        """`row` as a dict. NaN and infinity become strings, since JSON has neither."""
         return row._asdict() | ({} if math.isfinite(row.value) else {"value": str(row.value)})
 
 

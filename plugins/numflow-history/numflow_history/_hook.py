@@ -1,4 +1,4 @@
-"""The hook: what to record, and when."""
+"""The `History` hook, which decides what to record and when."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 import numflow as nf
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow_history._file import HistoryFile, read
-from numflow_history._folder import Folder
+from numflow_history._folder import HistoryFolder
 from numflow_history._formats import FORMATS, Row
 
 
@@ -76,7 +76,10 @@ class History(nf.hooks.TensorLogger):
         self._file, self._is_training = None, False
 
     def next_due(self, step: int) -> int | float | None:
-        """It also sees the first step, and any step that earlier rows lie beyond."""
+        """When the trigger is due, or else the next step if the file has to be prepared.
+
+        The file has to be prepared at the first step, and whenever it has rows of later steps.
+        """
         if self._is_training and self._file and self._file.last_step <= step:
             return super().next_due(step)
         return step + 1
@@ -100,13 +103,13 @@ class History(nf.hooks.TensorLogger):
         self._record(session, step, run_result.values)
 
     def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
-        apart = {f"reported/{t}" if t in self.fetches else t: v for t, v in metrics.items()}
+        tagged = {f"reported/{t}" if t in self.fetches else t: v for t, v in metrics.items()}
         if self._lock:
-            self._record(session, step, apart)
+            self._record(session, step, tagged)
             return
         self._open()  # A hook that opens before this one, or ends after it, is reporting.
         try:
-            self._record(session, step, apart)
+            self._record(session, step, tagged)
         finally:
             self._close()
 
@@ -123,14 +126,17 @@ class History(nf.hooks.TensorLogger):
         return super().__getstate__() | {"_file": None, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release's pickles say in `_records_loss` that no tensors were given."""
+        """Unpickles. In the first release's pickles, `_records_loss` means `tensors=None`."""
         vars(self).update(state | ({"tensors": None} if state.get("_records_loss") else {}))
 
     def _explaining(self) -> contextlib.AbstractContextManager[None]:
         return nf.files.explaining(f"write {self.path or self._plain}")
 
     def _open(self) -> None:
-        """Becomes the only writer. A foreign file is refused now, and not after some training."""
+        """Takes the lock that makes this hook the file's only writer.
+
+        The file is read now, so that one that is not a history is refused before any training.
+        """
         plain = self._plain
         busy = f"Another History is writing {plain}. Give each job a directory of its own."
         with self._explaining(), contextlib.ExitStack() as lock:
@@ -141,14 +147,17 @@ class History(nf.hooks.TensorLogger):
             self._lock, self._file = lock.pop_all(), None
 
     def _file_for(self, session: nf.Session, step: int) -> HistoryFile:
-        """A restore may have made the session another job's."""
+        """The history file of the session's job, which a restore may have changed."""
         job = session.job
         if self._file is None or self._file.job != job.id:
-            self._file = HistoryFile(Folder(self._plain.parent), self._plain.suffix, job, step)
+            self._file = HistoryFile(
+                HistoryFolder(self._plain.parent), self._plain.suffix, job, step
+            )
             self.path = self._file.path
         return self._file
 
     def _record(self, session: nf.Session, step: int, values: Mapping[str, Any]) -> None:
+        """Writes single numbers as rows, and other values to the job's file of others."""
         now, rows, others = round(time.time(), 3), [], ""
         for tag, value in values.items():
             if (number := _number(value)) is None:
@@ -164,12 +173,14 @@ class History(nf.hooks.TensorLogger):
                 self._file_for(session, step).add_others(others)
 
     def _close(self) -> None:
+        """Draws the curves, and releases the lock."""
         lock, self._lock = self._lock, None
         if lock is None:
             return
         with lock, nf.files.explaining(f"draw the curves in {self._plain.parent}"):
             if self._should_plot and self._file and (rows := read(self._file.path)):
-                from numflow_history._plot import png_of  # Every session imports this module.
+                # Matplotlib is imported late, because every session imports this module.
+                from numflow_history._plot import png_of
 
                 self._file.write_picture(png_of(rows))
 
@@ -184,15 +195,16 @@ def _plain_value(value: Any) -> Any:
         return json.loads(
             json.dumps(value, default=convert), parse_constant=lambda x: str(float(x))
         )
-    except (TypeError, ValueError):  # It has a key that is not text, or contains itself.
+    except (TypeError, ValueError):  # The value has a key that is not text, or contains itself.
         return repr(value)
 
 
 def _number(value: Any) -> float | None:
+    """`value` as a Python number, or `None` if it is not a single number."""
     if isinstance(value, list | tuple):
         return None
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
         return None
-    # By way of text, so that a float32 of 0.1 is not written as 0.10000000149011612.
+    # Convert through text, so that a float32 of 0.1 is not written as 0.10000000149011612.
     return float(str(array.flat[0])) if array.dtype.kind == "f" else int(array.flat[0])

@@ -1,4 +1,4 @@
-"""The picture of the curves."""
+"""Draws a history's curves."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _LARGEST = 1e100  # Matplotlib's arithmetic for axes overflows well before float
 
 
 def png_of(rows: Iterable[Row]) -> bytes:
-    """One panel for each tag, in the order that they first appear."""
+    """A PNG image with one panel for each tag, in the order in which the tags first appear."""
     curves = defaultdict(list)
     for row in rows:
         curves[row.tag].append((row.step, row.value))
     tags = list(curves)[:_MOST_PANELS]
     columns = math.ceil(math.sqrt(len(tags))) if len(tags) > 3 else len(tags)
     lines = math.ceil(len(tags) / columns)
-    # Not pyplot: it would choose a back end for the whole process, and keep the figure alive.
+    # pyplot is avoided: it would choose a back end for the whole process, and keep the figure.
     figure = Figure((4.5 * columns, 3.2 * lines), dpi=110, layout="constrained")
     if len(tags) < len(curves):
         figure.suptitle(f"The first {len(tags)} of {len(curves)} tags")
@@ -37,12 +37,15 @@ def png_of(rows: Iterable[Row]) -> bytes:
         _draw(figure.add_subplot(lines, columns, index + 1, sharex=shared), tag, curves[tag])
     png = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # It is drawn as a box.
+        warnings.filterwarnings(
+            "ignore", "Glyph .* missing from"
+        )  # Such a glyph is drawn as a box.
         figure.savefig(png, format="png")
     return png.getvalue()
 
 
 def _draw(axes: Axes, tag: str, points: list[tuple[int, float]]) -> None:
+    """Draws one curve. A value that is NaN or too large is marked by a cross at the top."""
     steps, values = np.array(points, np.float64).T
     is_drawn = np.abs(values) < _LARGEST
     axes.plot(steps, np.where(is_drawn, values, np.nan), marker="." if len(steps) <= 50 else "")
@@ -61,5 +64,6 @@ def _draw(axes: Axes, tag: str, points: list[tuple[int, float]]) -> None:
 
 
 def _title(tag: str) -> str:
+    """`tag` with its control characters escaped, and its start cut off if it is long."""
     text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in tag)
     return text if len(text) <= _LONGEST_TITLE else f"…{text[1 - _LONGEST_TITLE :]}"

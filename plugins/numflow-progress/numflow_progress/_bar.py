@@ -1,4 +1,4 @@
-"""Drawing on the terminal."""
+"""Draws the progress bar on the terminal."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 
-class Bar:
+class TerminalBar:
     """A line of progress, and `values` under it. What the program prints goes above them."""
 
     def __init__(self) -> None:
@@ -20,13 +20,14 @@ class Bar:
         self._live = Live(
             # What the program prints passes through this console, and has to come out unchanged.
             console=Console(file=sys.stderr, markup=False, emoji=False, highlight=False),
-            auto_refresh=False,  # It is a thread, which would work between firings.
+            auto_refresh=False,  # Automatic refreshing is a thread that would run during training.
             redirect_stdout=bool(sys.stdout) and sys.stdout.isatty(),
         )
         self._live.start()
-        self._live.console.show_cursor()  # A process that is killed could not bring it back.
+        self._live.console.show_cursor()  # A killed process could not unhide the cursor.
 
     def show(self, step: int, last_step: int | None, rate: float | None, seconds: float) -> None:
+        """Redraws the bar. `rate` is in steps a second, and `seconds` is the time so far."""
         total = last_step if last_step is not None and step <= last_step else None
         facts = [_clock(seconds)]
         if rate:
@@ -44,7 +45,7 @@ class Bar:
         self._live.refresh()
 
     def close(self) -> None:
-        """Leaves the last state on the screen."""
+        """Stops drawing, and leaves the last state on the screen."""
         self._update()
         self._live.transient = self._line is None
         self._live.stop()
@@ -65,5 +66,5 @@ def _short(number: float) -> str:
 
 
 def _printable(tag: object) -> str:
-    """A terminal would obey a newline or an escape sequence."""
+    """`tag` with its control characters escaped, since a terminal would obey them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(tag))

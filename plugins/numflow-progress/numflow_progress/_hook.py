@@ -1,4 +1,4 @@
-"""The hook: what to show, and when."""
+"""The `Progress` hook, which decides what to show and when."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import numflow as nf
 from numflow.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from numflow_progress._bar import Bar
+    from numflow_progress._bar import TerminalBar
 
-_RATE_WINDOW = 20  # Firings.
+_RATE_WINDOW = 20  # The rate is averaged over this many firings.
 
 
 class Progress(nf.hooks.TensorLogger):
@@ -44,7 +44,7 @@ class Progress(nf.hooks.TensorLogger):
         elif trigger is None:
             trigger = nf.hooks.TimeHookTrigger(seconds)
         super().__init__(tensors, trigger)
-        self._bar: Bar | None = None
+        self._bar: TerminalBar | None = None
 
     def begin(self, graph: nf.Graph) -> None:
         super().begin(graph)
@@ -56,9 +56,10 @@ class Progress(nf.hooks.TensorLogger):
 
     def after_session_creation(self, session: nf.Session) -> None:
         if self._bar is None and _has_free_terminal():
-            from numflow_progress._bar import Bar  # Every session imports this module; rich waits.
+            # rich is imported late, because every session imports this module.
+            from numflow_progress._bar import TerminalBar
 
-            self._bar, self._opened = Bar(), time.monotonic()
+            self._bar, self._opened = TerminalBar(), time.monotonic()
 
     def next_due(self, step: int) -> int | float | None:
         return super().next_due(step) if self._bar else None
@@ -104,7 +105,7 @@ class Progress(nf.hooks.TensorLogger):
         return super().__getstate__() | {"_bar": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release's pickles say in `_shows_loss` that no tensors were given."""
+        """Unpickles. In the first release's pickles, `_shows_loss` means `tensors=None`."""
         vars(self).update(state | ({"tensors": None} if state.get("_shows_loss") else {}))
 
     def _close(self) -> None:
@@ -114,11 +115,14 @@ class Progress(nf.hooks.TensorLogger):
 
 
 def _has_free_terminal() -> bool:
-    """Two live displays would draw over each other, so the first keeps the terminal."""
+    """Whether standard error is a terminal on which rich has no other live display.
+
+    Two live displays would draw over each other, so the first keeps the terminal.
+    """
     return bool(sys.stderr) and sys.stderr.isatty() and not hasattr(sys.stderr, "rich_proxied_file")
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    """What is not a single number was reported for some other hook."""
+    """The single numbers among `values`. Anything else was reported for some other hook."""
     arrays = {t: np.asarray(v) for t, v in values.items() if not isinstance(v, list | tuple)}
     return {tag: x.item() for tag, x in arrays.items() if x.size == 1 and x.dtype.kind in "biuf"}

@@ -1,4 +1,4 @@
-"""The hook: what to write, and when."""
+"""The `TensorBoard` hook, which decides what to write and when."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numflow as nf
 from numflow.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from numflow_tensorboard._writer import Writer
+    from numflow_tensorboard._writer import EventWriter
 
 
 class TensorBoard(nf.hooks.TensorLogger):
@@ -59,7 +59,7 @@ class TensorBoard(nf.hooks.TensorLogger):
         self._directory = Path(directory)
         self._traces = trace
         self._writes_variables = histograms
-        self._writer: Writer | None = None
+        self._writer: EventWriter | None = None
         self._graph: Any = None
 
     def begin(self, graph: nf.Graph) -> None:
@@ -72,7 +72,7 @@ class TensorBoard(nf.hooks.TensorLogger):
         for tag, x in self.fetches.items():
             if not isinstance(x, nf.Tensor):
                 raise InvalidArgumentError(f"TensorBoard writes tensors, but {tag!r} is {x!r}.")
-        # By the declared shape, so that a last batch of one row does not change a tag's kind.
+        # The declared shape decides, so a last batch of one row makes no histogram a scalar.
         self._scalars = {t for t, x in self.fetches.items() if all(n == 1 for n in x.shape)}
 
     def after_session_creation(self, session: nf.Session) -> None:
@@ -83,7 +83,10 @@ class TensorBoard(nf.hooks.TensorLogger):
         self._is_training = False
 
     def next_due(self, step: int) -> int | float | None:
-        """It also sees the first step, and any step that earlier points lie beyond."""
+        """When the trigger is due, or else the next step if the run has to be prepared.
+
+        The run has to be prepared at the first step, and whenever it has points of later steps.
+        """
         if self._is_training and self._writer and self._writer.last_step <= step:
             return super().next_due(step)
         return step + 1
@@ -110,8 +113,8 @@ class TensorBoard(nf.hooks.TensorLogger):
         self._write(session, step, arrays, run_result.run_metadata)
 
     def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
-        apart = {f"reported/{t}" if t in self.fetches else t: v for t, v in metrics.items()}
-        self._write(session, step, {tag: _numbers_or_text(x) for tag, x in apart.items()})
+        tagged = {f"reported/{t}" if t in self.fetches else t: v for t, v in metrics.items()}
+        self._write(session, step, {tag: _numbers_or_text(x) for tag, x in tagged.items()})
 
     def end(self, session: nf.Session) -> None:
         super().end(session)
@@ -123,20 +126,21 @@ class TensorBoard(nf.hooks.TensorLogger):
         return super().__getstate__() | {"_writer": None, "_graph": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release's pickles say in `_writes_loss` that no tensors were given."""
+        """Unpickles. In the first release's pickles, `_writes_loss` means `tensors=None`."""
         vars(self).update(state | ({"tensors": None} if state.get("_writes_loss") else {}))
 
     def _explaining(self) -> contextlib.AbstractContextManager[None]:
         return nf.files.explaining(f"write events to {self.path or self._root}")
 
-    def _writer_for(self, session: nf.Session, step: int) -> Writer:
-        """A restore may have made the session another job's."""
-        from numflow_tensorboard._writer import Writer  # Every session imports this module.
+    def _writer_for(self, session: nf.Session, step: int) -> EventWriter:
+        """The writer of the session's job, which a restore may have changed."""
+        # tensorboard is imported late, because every session imports this module.
+        from numflow_tensorboard._writer import EventWriter
 
         job = session.job
         if self._writer is None or self._writer.job != job.id:
             graph = nf.timeline.graph_def(session.graph) if self._graph is None else self._graph
-            self._writer = Writer(self._root, job, step, graph)
+            self._writer = EventWriter(self._root, job, step, graph)
             self.path = self._writer.directory
         return self._writer
 
@@ -151,6 +155,7 @@ class TensorBoard(nf.hooks.TensorLogger):
 
 
 def _numbers_or_text(value: Any) -> Any:
+    """`value` as a numeric array if it is one, or else as text."""
     with contextlib.suppress(ValueError):  # A ragged list.
         if (array := np.asarray(value)).dtype.kind in "biuf":
             return array

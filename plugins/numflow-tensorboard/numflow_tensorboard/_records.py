@@ -10,12 +10,13 @@ import google_crc32c
 
 
 def framed(record: bytes) -> bytes:
+    """`record` as it is stored in an event file."""
     length = struct.pack("<Q", len(record))
     return length + _checksum(length) + record + _checksum(record)
 
 
 def records_in(path: Path) -> Iterator[bytes]:
-    """Up to the first one that is cut short or damaged, where TensorBoard stops too."""
+    """A file's records, up to the first truncated or damaged one, as in TensorBoard."""
     with path.open("rb") as file:
         while len(length := file.read(8)) == 8 and file.read(4) == _checksum(length):
             record = file.read(*struct.unpack("<Q", length))
@@ -25,5 +26,6 @@ def records_in(path: Path) -> Iterator[bytes]:
 
 
 def _checksum(content: bytes) -> bytes:
+    """The masked CRC-32C that the TFRecord format uses."""
     crc = google_crc32c.value(content)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,4 +1,4 @@
-"""Arrays and text as TensorBoard's summaries."""
+"""Converts arrays and text to TensorBoard's summaries."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _FRACTIONS = np.linspace(0, 1, 31)  # TensorBoard draws 30 buckets.
 
 
 def summary_of(tag: object, array: NDArray[Any] | str) -> Any:
-    """A scalar, a histogram if `array` has axes, or an entry of the Text tab."""
+    """A `Summary.Value`: a scalar, a histogram if `array` has axes, or text for a string."""
     text = str(tag).encode(errors="backslashreplace").decode()
     if isinstance(array, str):
         tensor = {"dtype": "DT_STRING", "string_val": [array.encode(errors="backslashreplace")]}
@@ -25,12 +25,12 @@ def summary_of(tag: object, array: NDArray[Any] | str) -> Any:
 
 
 def _histogram(values: NDArray[np.float64]) -> Any:
-    """Of the finite values: a diverging model should not end in an error from its logger."""
+    """A histogram of the finite values. A diverging model must not make its logger fail."""
     values = np.sort(values[np.isfinite(values)])
     if not values.size:
         return HistogramProto()
     low, high = values[0], values[-1]
-    # Not np.histogram, which fails when high - low overflows or is a few ulps.
+    # np.histogram is avoided, because it fails when high - low overflows or is a few ulps.
     limits = np.unique(np.clip(low * (1 - _FRACTIONS) + high * _FRACTIONS, low, high)[1:])
     with np.errstate(invalid="ignore"):
         total, squares = values.sum(), np.square(values).sum()

@@ -1,7 +1,7 @@
-"""One session's event file, in a run's directory.
+"""Writes one session's event file, in the directory of a TensorBoard run.
 
 TensorBoard's own writer starts a thread, imports TensorFlow if it is installed, and computes
-checksums in Python, so only its messages are used.
+checksums in Python, so only TensorBoard's message classes are used.
 """
 
 from __future__ import annotations
@@ -21,15 +21,17 @@ import numflow as nf
 from numflow_tensorboard._records import framed, records_in
 from numflow_tensorboard._summaries import summary_of
 
-_JOB = re.compile(r"\.([0-9a-f]{16})$")  # The end of a file's name, since jobs have had ids.
+_JOB = re.compile(r"\.([0-9a-f]{16})$")  # The job's id ends a file's name. Old files have none.
 
 
-class Writer:
-    """Writes for `job`, which is at `step`. The file is open only during a write.
+class EventWriter:
+    """Writes the events of `job`, which is now at `step`.
+
+    The file is open only during a write.
 
     Attributes:
         directory: The job's run: `root`, or a folder in it if `root` is another job's.
-        last_step: That of the last point that TensorBoard shows, or -1.
+        last_step: The step of the last point that TensorBoard shows, or -1.
     """
 
     def __init__(self, root: Path, job: nf.Job, step: int, graph_def: Any) -> None:
@@ -43,7 +45,8 @@ class Writer:
         self._graph = Event(graph_def=graph_def.SerializeToString())
         self.last_step = max((event.step for event in self._shown()), default=-1)
         self._resumed_at = step if self.last_step >= 0 else None
-        # A run's first START purges nothing, so it is used up here, on nothing.
+        # TensorBoard discards nothing at a run's first START event. So a harmless one is written
+        # here, and later ones take effect.
         _append(self._path, [self._graph, _start(max(self.last_step, 0) + 1)])
 
     def train_from(self, step: int) -> None:
@@ -57,6 +60,7 @@ class Writer:
             self._resumed_at = self.last_step = step
 
     def add_summaries(self, step: int, arrays: Mapping[str, NDArray[Any] | str]) -> None:
+        """Writes the values of one step, in place of earlier ones with the same step and tag."""
         values = [summary_of(tag, array) for tag, array in arrays.items()]
         if step >= self.last_step and step != self._resumed_at:
             _append(self._path, [Event(step=step, summary={"value": values})])
@@ -72,7 +76,10 @@ class Writer:
         self.last_step = max(self.last_step, step)
 
     def add_trace(self, step: int, run_metadata: Any) -> None:
-        """A file holds each tag once, so a step that is made again keeps its first trace."""
+        """Writes a step's trace.
+
+        A file may hold each tag only once, so a step that is repeated keeps its first trace.
+        """
         if (tag := f"step_{step}") not in self._tags:
             tagged = TaggedRunMetadata(tag=tag, run_metadata=run_metadata.SerializeToString())
             _append(self._path, [Event(step=step, tagged_run_metadata=tagged)])
@@ -95,19 +102,23 @@ def _event_files(directory: Path) -> list[Path]:
 
 
 def _jobs_in(directory: Path) -> set[str | None]:
+    """The ids of the jobs with events in `directory`. `None` stands for files with no id."""
     matches = (_JOB.search(path.name) for path in _event_files(directory))
     return {match[1] if match else None for match in matches}
 
 
 def _is_taken(root: Path, job: nf.Job) -> bool:
-    """Whether the events in `root` are another job's. Those with no id may be an old job's own."""
+    """Whether the events in `root` are another job's.
+
+    Events with no id may belong to `job` itself, if it began before jobs had ids.
+    """
     jobs = _jobs_in(root)
     is_free = jobs <= ({None} if job.predates_ids else set()) and not (root / job.id).is_dir()
     return not (job.id in jobs or is_free)
 
 
 def _new_file(directory: Path, job: str) -> Path:
-    """It has the permissions of the run's last file."""
+    """Creates an event file for `job`, with the permissions of the run's last file."""
     directory.mkdir(parents=True, exist_ok=True)
     # TensorBoard reads files in the order of their names, and a restart can take under 1 s.
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
@@ -134,5 +145,5 @@ def _append(path: Path, events: list[Any]) -> None:
 
 
 def _start(step: int) -> Any:
-    """Tells TensorBoard to forget all that it has read from `step` on."""
+    """A START event, which makes TensorBoard discard all that it has read from `step` on."""
     return Event(step=step, session_log=SessionLog(status=SessionLog.START))
