@@ -12,6 +12,7 @@ from typing import Any
 from numflow._arguments import optional_name
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import checking
+from numflow.graph.graph import contents
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
 from numflow.ops import sources
@@ -31,7 +32,7 @@ def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) 
         positions = sources.iota(shape, graph)
         cast = [elementwise.promote(what, sources.zeros((), dtype), s)[1] for s in settings]
         cast = [views.broadcast_to(s, sources.shape(positions)) if s.ndim else s for s in cast]
-    path = graph._paths.claim(context.SCOPE.get() + (optional_name(name) or what))
+    path = contents(graph).claim_path(context.SCOPE.get() + (optional_name(name) or what))
     key = hashing.mix(hashing.stream_key(graph, path), state.draw(graph, path))
     return [key, positions, *(setting.astype(dtype) for setting in cast)]
 

@@ -10,7 +10,7 @@ from numflow._memory import Blame
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
 from numflow.graph.op import RESULT, Op
 from numflow.graph.origin import caller
@@ -62,7 +62,7 @@ def apply(
     tensor = Tensor(op, tuple(inputs), attrs, result_dtype, (), tuple(controls))
     with checking(op.name, name, *operands(tensor)):
         tensor.shape = infer(tensor, [x.shape for x in inputs])
-    return graph._add_tensor(tensor, name)
+    return contents(graph).add_result(tensor, name)
 
 
 def call(op: Op, *inputs: Tensor, name: str | None = None, **attrs: Any) -> Tensor:
@@ -120,5 +120,7 @@ def substitute(
             if isinstance(node, Tensor):
                 new[node] = apply(node.op, inputs, node.dtype, controls=controls, **node.attrs)
             else:
-                new[node] = node.graph._add(Operation(node.op, inputs, node.attrs, controls), None)
+                new[node] = contents(node.graph).add(
+                    Operation(node.op, inputs, node.attrs, controls)
+                )
     return [new.get(root, root) for root in roots]

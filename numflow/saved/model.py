@@ -10,6 +10,7 @@ from numflow._files import explaining
 from numflow._memory import Array
 from numflow.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from numflow.graph.dtypes import DType
+from numflow.graph.graph import contents
 from numflow.graph.node import explain
 from numflow.graph.shapes import Shape, as_tuple
 from numflow.graph.tensor import Tensor
@@ -74,8 +75,8 @@ class SavedModel:
         self._session.set(dict(zip(self._counters(), counters, strict=True)))
 
     def _counters(self) -> list[Tensor]:
-        graph = self._decoded.graph
-        return [x for x in graph._state if isinstance(x, Slot) and x is not graph._seed_slot]
+        own = contents(self._decoded.graph)
+        return [x for x in own.state if isinstance(x, Slot) and x is not own.seed_slot]
 
     @property
     def inputs(self) -> dict[str, Spec]:

@@ -20,7 +20,7 @@ from numflow.errors import DataLossError, FailedPreconditionError, NotFoundError
 from numflow.graph import shapes
 from numflow.graph.build import apply
 from numflow.graph.dtypes import DType, as_dtype
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node, Operation, ancestors, operands
 from numflow.graph.op import REGISTRY, Op
 from numflow.graph.origin import Origin
@@ -116,11 +116,11 @@ class _Reader:
         for own in stored:
             self.place = f"the {own.op!r:.80} node {own.name!r:.80}"
             expect(own.name not in self._nodes, "a name of its own")
-            known = len(self.graph._nodes)
+            known = len(contents(self.graph).nodes)
             self._nodes[own.name] = node = self._node(own)
             line = _StoredLine(printable(own.attr["line"].s.decode(errors="replace")), 0)
-            new = reversed(self.graph._nodes.values())
-            for _, made in zip(range(len(self.graph._nodes) - known), new, strict=False):
+            new = reversed(contents(self.graph).nodes.values())
+            for _, made in zip(range(len(contents(self.graph).nodes) - known), new, strict=False):
                 made.origin, made.name = line, made.name if made is not node else own.name
         self.place = "its inputs and outputs"
         inputs, outputs = (
@@ -175,7 +175,7 @@ class _Reader:
                 attrs[key] = parse(stored[key], xs)
             self.place = place
             if is_operation:
-                return self.graph._add(Operation(op, tuple(xs), attrs, controls), None)
+                return contents(self.graph).add(Operation(op, tuple(xs), attrs, controls))
             if op is sources.PLACEHOLDER:
                 y = sources.placeholder(dtype, _shape_of(own))
             else:

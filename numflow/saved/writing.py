@@ -13,6 +13,8 @@ from numflow import _nest
 from numflow._memory import Array
 from numflow.compiler.passes.lower import Pruned, Request
 from numflow.compiler.passes.scans import refuse_insiders
+from numflow.declarations.readers import Readers
+from numflow.declarations.training import TrainingCalls
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph, Names
 from numflow.graph.node import Node, ancestors, explain
@@ -37,8 +39,9 @@ def _needed(graph: Graph, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -
     request = Request(graph, tuple(outputs), feeds=tuple(inputs), dry=True)
     refuse_insiders(request)
     pruned = Pruned(request)
-    batches = {x for _, batch in graph._readers.values() for x in _nest.leaves(batch)}
-    draws = {draw for draw, _ in graph._readers.values()}
+    readers = Readers.of(graph)
+    batches = {x for _, batch in readers.by_dataset.values() for x in _nest.leaves(batch)}
+    draws = readers.draws
     for node in reversed(pruned.nodes):  # What is nearest the outputs says most.
         if node in pruned.fed:
             continue
@@ -68,7 +71,7 @@ def _refuse_training(engine: Engine, pruned: Pruned) -> None:
             effect = "makes the result for a row depend on the rest of its batch"
         else:
             continue
-        for indices, path, training in engine.graph._training_calls:
+        for indices, path, training in TrainingCalls.of(engine.graph).calls:
             if node.index not in indices:
                 continue
             if isinstance(training, Tensor) and (  # An input leaves the choice to each call.

@@ -14,7 +14,7 @@ from numflow.backends.timings import Span, Timing
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.plan import Call, Space, View
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
@@ -188,7 +188,7 @@ class Flow:
             return [self._values[x]]
         if view.space is Space.STATE and view.place in self._graph:  # Not a side counter.
             if view.place not in self._given:
-                variable = self._graph._nodes[view.place]
+                variable = contents(self._graph).nodes[view.place]
                 assert isinstance(variable, Tensor)
                 output = self._given[view.place] = self._ready(variable, "variable", variable.shape)
                 output.owner.persistent = output.size

@@ -13,6 +13,7 @@ from typing import Any
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply, blaming, substitute
+from numflow.graph.graph import contents
 from numflow.graph.node import Node, ancestors, explain, label, operands, scans_of
 from numflow.graph.op import Kind, Op
 from numflow.graph.tensor import Tensor, type_of
@@ -90,7 +91,7 @@ def custom_gradient(
         blame = blaming("custom_gradient", getattr(function, "__name__", None))
         with context.graph_of([*arguments, *options.values()]) as graph:
             xs = [sources.as_tensor(x) for x in arguments]
-            start = next(graph._indices)
+            start = contents(graph).reserve_index()
             match function(*xs, **options):
                 case (Tensor() as y, gradient) if callable(gradient):
                     stand_in = apply(INCOMING, [y], y.dtype)

@@ -7,6 +7,7 @@ from typing import Any
 
 from numflow import _nest
 from numflow._arguments import integer
+from numflow.declarations.readers import Readers
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import blaming, checking, substitute
@@ -142,7 +143,7 @@ def _checks(loop: scan_nodes.Builder, results: Sequence[Tensor]) -> list[Tensor]
 
 def _drawing_afresh(loop: scan_nodes.Builder, results: list[Tensor], graph: Graph) -> list[Tensor]:
     """`results`, with the step's number in the key of each random op that the step made."""
-    batches = {draw for draw, _ in graph._readers.values()}
+    batches = Readers.of(graph).draws
     nodes = _made_in(loop, results, rules=True)
     draws = [x for x in nodes if isinstance(x, Tensor) and x.op is state.DRAW]
     changes = {draw: hashing.mix(draw, loop.step) for draw in draws if draw not in batches}

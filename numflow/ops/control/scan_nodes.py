@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from numflow.graph.build import apply
 from numflow.graph.dtypes import FLOAT32
+from numflow.graph.graph import contents
 from numflow.graph.node import Node, scans_of
 from numflow.graph.op import Kind, Op
 from numflow.graph.tensor import Tensor
@@ -78,7 +79,8 @@ class Builder:
     """
 
     def __init__(self, steps: Tensor, reverse: bool) -> None:
-        self.steps, self.reverse, self.number = steps, reverse, next(steps.graph._indices)
+        self.steps, self.reverse = steps, reverse
+        self.number = contents(steps.graph).reserve_index()
         self.firsts: dict[Tensor, Tensor] = {}
         length = sources.size_of(steps, 0)
         self.step = self.carry(length - 1 if reverse else sources.zeros_like(length))

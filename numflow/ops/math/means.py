@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numflow.declarations.readers import Readers
 from numflow.graph.build import apply
 from numflow.graph.node import Node, ancestors, operands
 from numflow.graph.op import REGISTRY, Kind
@@ -140,7 +141,7 @@ def _scalar_operands(node: Node) -> tuple[Tensor, ...]:
 
 def _batches_in(roots: list[Tensor]) -> list[Node]:
     """The ancestors that are a dataset's draw or a fed array. A fed scalar is only a setting."""
-    draws = {draw for draw, _ in roots[0].graph._readers.values()}
+    draws = Readers.of(roots[0].graph).draws
 
     def is_fed(node: Node) -> bool:
         is_input = node.op is sources.PLACEHOLDER or node.op.kind is Kind.HOST

@@ -14,7 +14,7 @@ import numpy as np
 from numflow._memory import Array
 from numflow.graph.build import apply
 from numflow.graph.dtypes import INT64, DType
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.tensor import Tensor
 from numflow.ops.math import elementwise, scalars
 
@@ -100,7 +100,7 @@ def path_key(path: str) -> int:
 
 def stream_key(graph: Graph, path: str) -> Tensor:
     """The key of the random op at `path`, under the session's seed."""
-    return mix(graph._seed_slot, path_key(path))
+    return mix(contents(graph).seed_slot, path_key(path))
 
 
 def unit_interval(bits: Tensor, dtype: DType) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from numflow import _nest
 from numflow.graph import context
+from numflow.graph.graph import contents
 from numflow.graph.node import Node, ancestors, predecessors, written_by_user
 from numflow.graph.tensor import Tensor
 from numflow.ops.math import elementwise
@@ -63,7 +64,7 @@ class RunningAverage(Variable):
 def updates_for(gradients: Any) -> list[Node]:
     """The ops that update the running averages behind the loss of some nested `gradients`."""
     roots = [leaf for leaf in _nest.leaves(gradients) if isinstance(leaf, Tensor)]
-    state = roots[0].graph._state
+    state = contents(roots[0].graph).state
     averages = [v for v in state if isinstance(v, RunningAverage) and not v._is_frozen()]
     if not averages:
         return []

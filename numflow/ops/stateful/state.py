@@ -6,11 +6,13 @@ from typing import Any
 
 from numflow import _nest
 from numflow._arguments import optional_name
+from numflow.declarations.freezing import Freezing
+from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import apply, blaming, checking
 from numflow.graph.dtypes import BOOL, INT64
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
 from numflow.graph.op import Effect, Kind, Op
 from numflow.graph.shapes import Mismatch
@@ -80,10 +82,7 @@ class Variable(Tensor):
         super().__init__(VARIABLE, (), {}, initial.dtype, initial.shape)
         self._initial, self._trainable = initial, bool(trainable)
         self._is_sparse = False  # Whether optimizers take its gradient row by row.
-        scope = context.SCOPE.get()
-        graph._add(self, name and scope + name, default_name=scope + "variable")
-        graph._state.append(self)
-        graph._revision += 1
+        contents(graph).add_variable(self, name)
 
     @property
     def trainable(self) -> bool:
@@ -92,10 +91,8 @@ class Variable(Tensor):
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        self.graph._freezing.note_switch(self, bool(value))
+        Freezing.of(self.graph).note_switch(self, bool(value))
         self._trainable = bool(value)
-        if self in self.graph._freezing.ignored:  # Sessions must check even a repeated run again.
-            self.graph._revision += 1
 
     def _is_frozen(self) -> bool:
         return not self._trainable
@@ -107,6 +104,26 @@ class Variable(Tensor):
     def assign_add(self, value: Any, *, name: str | None = None) -> Tensor:
         """An op that adds `value`, and yields the old value plus it. Several in one run sum."""
         return write(ASSIGN_ADD, self, value, name)
+
+
+def initial_value(variable: Variable) -> Any:
+    """The array that `variable` starts from, or the tensor that each session evaluates for it."""
+    return variable._initial
+
+
+def set_initial_value(variable: Variable, value: Any) -> None:
+    """Makes the sessions that open from now on start `variable` from `value`."""
+    variable._initial = value
+
+
+def has_sparse_gradient(variable: Variable) -> bool:
+    """Whether optimizers update only the rows of `variable` that a step reads."""
+    return variable._is_sparse
+
+
+def set_sparse_gradient(variable: Variable, is_sparse: bool) -> None:
+    """Sets what `has_sparse_gradient` returns for `variable`."""
+    variable._is_sparse = is_sparse
 
 
 class Slot(Variable):
@@ -127,7 +144,7 @@ class Totals(Variable):
 
 def only_measures(variable: Node) -> bool:
     """Whether `variable` holds a metric's totals that training does not read."""
-    return isinstance(variable, Totals) and variable not in variable.graph._trained
+    return isinstance(variable, Totals) and variable not in Trained.of(variable.graph).nodes
 
 
 def write(
@@ -161,7 +178,7 @@ def write_rows(
 ) -> Operation:
     """An operation that stores `rows` at `indices`, in place, and touches no other row."""
     inputs = (variable, rows, indices, *([] if when is None else [when]))
-    node = context.graph_of(inputs)._add(Operation(ASSIGN_ROWS, inputs, {}), None)
+    node = contents(context.graph_of(inputs)).add(Operation(ASSIGN_ROWS, inputs, {}))
     note_training(node.graph, node)
     return node
 
@@ -172,7 +189,8 @@ def _agrees(value: Tensor, variable: Variable) -> bool:
 
 def note_training(graph: Graph, node: Node) -> None:
     """Record what a write depends on. It changes how those datasets and random ops advance."""
-    known = graph._trained
+    trained = Trained.of(graph)
+    known = trained.nodes
 
     def edges(n: Node) -> list[Node]:
         earlier = n._writes if isinstance(n, Totals) else predecessors(n)
@@ -180,14 +198,14 @@ def note_training(graph: Graph, node: Node) -> None:
 
     found = ancestors([node], edges)
     known.update(found)
-    graph._trained_draws += (n for n in found if n.op is DRAW)
+    trained.draws += (n for n in found if n.op is DRAW)
     if any(n.op is DRAW or isinstance(n, Totals) for n in found):
-        graph._revision += 1
+        trained.mark_changed()
 
 
 def measured_draws(graph: Graph) -> set[Node]:
     """The draws that the updates of metrics depend on."""
-    writes = [write for v in graph._state if isinstance(v, Totals) for write in v._writes]
+    writes = [write for v in contents(graph).state if isinstance(v, Totals) for write in v._writes]
     return {node for node in ancestors(writes) if node.op is DRAW}
 
 
@@ -215,7 +233,7 @@ def nodes_in(what: str, ops: Any) -> list[Node]:
 def group(*ops: Any, name: str | None = None) -> Operation:
     """An operation that runs all of `ops`, which may be nested in lists."""
     nodes = nodes_in("group", ops)
-    return context.graph_of(nodes)._add(Operation(GROUP, (), {}, tuple(nodes)), name)
+    return contents(context.graph_of(nodes)).add(Operation(GROUP, (), {}, tuple(nodes)), name)
 
 
 def after(ops: Any, value: Any, *, name: str | None = None) -> Tensor:
@@ -228,4 +246,4 @@ def after(ops: Any, value: Any, *, name: str | None = None) -> Tensor:
 def check(condition: Any, message: str, *, name: str | None = None) -> Operation:
     """An operation that fails its run with `message` unless all of `condition` is true."""
     ok = elementwise.cast(condition, BOOL)
-    return ok.graph._add(Operation(CHECK, (ok,), {"message": str(message)}), name)
+    return contents(ok.graph).add(Operation(CHECK, (ok,), {"message": str(message)}), name)
