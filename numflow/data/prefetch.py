@@ -192,7 +192,7 @@ class Reader(host_ops.Resource):
         """A producer that has the batch, or that ended before it."""
         wanted, consumes = [number], self._draw in run.advanced
         if not consumes:
-            wanted.append(max(int(run.engine.device.read(self._counter.name)) - 1, 0))
+            wanted.append(max(int(run.engine.state.read(self._counter)) - 1, 0))
             self._require_room(wanted[1], number)
         self._awaited += wanted
         try:

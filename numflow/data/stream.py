@@ -71,10 +71,10 @@ class _Declaration(NamedTuple):
     draw: Tensor
 
     @property
-    def _opens_with_session(self) -> bool:
+    def opens_with_session(self) -> bool:
         return False
 
-    def _open(self, engine: Engine) -> Reader:
+    def open(self, engine: Engine) -> Reader:
         source = functools.partial(self.stream._from, [None])
         return Reader(engine, self.draw, source, self.stream._prefetch)
 

@@ -1,211 +1,148 @@
-"""The state behind a session, and its caches of plans."""
+"""The engine behind a session, which ties its state, its plan cache and its stops together."""
 
 from __future__ import annotations
 
-import collections
-import functools
-import secrets
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from numflow._memory import Array
 from numflow.backends import registry
-from numflow.compiler.passes import counters
-from numflow.compiler.passes.lower import Pruned, Request
-from numflow.compiler.passes.partial_feeds import MixedBatch, mixed_batches
-from numflow.compiler.passes.split_host import Part, cut
-from numflow.compiler.pipeline import compile_plan
-from numflow.compiler.plan import Plan
+from numflow.compiler.passes.lower import Request
 from numflow.errors import CancelledError, FailedPreconditionError
-from numflow.graph.dtypes import INT64
 from numflow.graph.graph import Graph
-from numflow.graph.node import Node, ancestors, explain
-from numflow.graph.op import Kind
+from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
-from numflow.ops.shape import views
-from numflow.ops.stateful import state
-from numflow.runtime import host_ops
-from numflow.runtime.executable import Executable
+from numflow.runtime.host_ops import HostResults, HostRun, Resource
+from numflow.runtime.plan_cache import CACHE_ENTRIES as CACHE_ENTRIES  # OLD
+from numflow.runtime.plan_cache import PlanCache
+from numflow.runtime.prepared import PreparedRun, RunEffects
 from numflow.runtime.recorder import Recorder, recording
+from numflow.runtime.state import SessionState
+from numflow.runtime.stops import Stopped, Stops
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
 
-V = TypeVar("V")
-Turns = tuple[tuple[Request, int], ...]  # The runs of a cycle, each with how often it repeats.
-# The checks that are to join a run, given its nodes and a test of whether it can compute another.
-Guard = Callable[[Sequence[Node], Callable[[Node], bool]], Iterable[Node]]
-
-CACHE_ENTRIES = 64
-_INPUTS = sources.PLACEHOLDER, state.DRAW
+Survey = RunEffects  # OLD
 
 
 class Stateful(Protocol):
+    """An object whose state goes into checkpoints."""
+
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> None: ...
 
 
-class Survey(NamedTuple):
-    """What a run does, found without compiling it."""
+class CyclePosition:
+    """The position of an unfinished training loop in its cycle of runs, for checkpoints.
 
-    trains: bool  # Updating a metric is not training.
-    advance: int | None  # The most that it adds to the global step, if that is known.
-    conditions: tuple[Tensor, ...]  # The predicates of its writes to the step.
-    draws: frozenset[Node]
-    advancing: frozenset[Node] = frozenset()  # The draws whose own counters it advances.
-    fed: frozenset[Node] = frozenset()  # The feeds that it needs.
-    mixed: tuple[MixedBatch, ...] = ()  # The batches that it reads only partly from feeds.
-    request: Request | None = None  # One object for all equal requests, for caches by identity.
+    Attributes:
+        current: The cycle's length and the position in it, or `None` if no loop is unfinished.
+    """
 
+    def __init__(self) -> None:
+        self.current: tuple[int, ...] | None = None
+        self._restored: tuple[int, ...] | None = None
 
-def _survey(request: Request) -> Survey:
-    pruned = Pruned(request)
-    draws = frozenset(node for node in pruned.nodes if node.op is state.DRAW)
-    steps = pruned.writes.get(request.graph.global_step, [])
-    conditions = tuple(x for write in steps for x in write.inputs[2:])
-    return Survey(
-        pruned.trains,
-        pruned.advance,
-        conditions if len(conditions) == len(steps) else (),
-        draws,
-        frozenset(pruned.advancing),
-        frozenset(pruned.fed.keys() & pruned.nodes),
-        tuple(mixed_batches(pruned)),
-        request,
-    )
+    def record(self, length: int, position: int | None) -> None:
+        """Records where a loop is. `None` means that the loop has finished."""
+        self.current = None if position is None else (length, position)
 
+    def restore(self, stored: Sequence[int] | None) -> None:
+        """Takes a checkpoint's position, from which the next training loop will start."""
+        self.current = self._restored = tuple(stored) if stored else None
 
-def _recall(cache: collections.OrderedDict[Any, V], key: Hashable, make: Callable[[], V]) -> V:
-    """A bounded cache that drops what was used longest ago."""
-    if (value := cache.get(key)) is not None:
-        cache.move_to_end(key)
-        return value
-    cache[key] = value = make()
-    if len(cache) > CACHE_ENTRIES:
-        cache.popitem(last=False)
-    return value
+    def take_restored(self, length: int) -> int | None:
+        """Returns, only once after a restore, where a cycle of `length` runs is to start."""
+        restored, self._restored = self._restored, None
+        return None if restored is None else restored[1] if restored[0] == length else 0
 
 
 class Engine:
-    """A monitored session and the bare session that its hooks get share one engine.
+    """Runs the requests of one graph on one device. It is what is inside a `Session`.
 
-    Callers hold `lock`, and call `catch_up` before anything else.
+    A monitored session and the session that its hooks get share one engine. Callers hold `lock`,
+    and call `catch_up` before anything else.
+
+    Attributes:
+        state: The values of the variables and counters.
+        plans: The caches of prepared runs and executables.
+        stops: The stop requests.
+        host_results: The latest results of host ops, for dry runs.
+        cycle: Where an unfinished loop is.
     """
 
     def __init__(self, graph: Graph, device: str, threads: int | None, seed: int | None) -> None:
         self.graph, self.lock = graph, threading.RLock()
         self.device_name, self.device = device, registry.open_device(device, threads)
+        self.state = SessionState(graph, self.device, seed)
+        self.plans = PlanCache(self.state)
+        self.stops, self.host_results, self.cycle = Stops(), HostResults(), CyclePosition()
         self.is_closed = False
-        self.stop_requests = 0
-        self.parts: dict[str, Stateful] = {}  # What else goes into checkpoints.
-        self.resources: dict[str, host_ops.Resource] = {}
-        self.last_results: dict[Node, Any] = {}  # Of host ops, for a hook's last firing.
-        self.keeps_results = False
-        self.shared_updates = 0  # How many the session has taken over from a group of workers.
-        self._host_runs: dict[
-            host_ops.HostRun, int | None
-        ] = {}  # With the stops that each ignores.
-        self._cuts: collections.OrderedDict[Request, list[Part]] = collections.OrderedDict()
-        self.guards: list[Guard] = []
-        self.after_growth: Callable[[], None] = lambda: None  # Called once new state has values.
-        self.cycle: tuple[int, ...] | None = None  # The length and position of an unfinished cycle.
-        self.cycle_to_resume: tuple[int, ...] | None = None  # The same, from a checkpoint.
-        self._seed = next(s for s in (seed, graph._seed, secrets.randbits(63)) if s is not None)
-        self._surveys: collections.OrderedDict[Request, Survey] = collections.OrderedDict()
-        self._plans: collections.OrderedDict[Request, Plan] = collections.OrderedDict()
-        self._executables: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
-        self._latest: tuple[Node | Request, Executable] | None = None
-        self._revision, self._initialised, self._generation = -1, 0, 0
-        self._trained_draws = len(graph._trained_draws)
-        self._side_counters: set[str] = set()  # Those that the device has, by name.
+        self._checkpoint_parts: dict[str, Stateful] = {}
+        self._open_resources: dict[str, Resource] = {}
+        self._after_growth: Callable[[], None] = lambda: None
+        self._revision_seen = -1
+        self.shared_updates = 0  # OLD
         self.catch_up()
 
     @property
     def step(self) -> int:
+        """The global step."""
         return self.device.step
 
+    @property
+    def resources(self) -> Mapping[str, Resource]:
+        """The resources that have been opened, by path."""
+        return self._open_resources
+
+    @property
+    def checkpoint_parts(self) -> Mapping[str, Stateful]:
+        """The objects, other than resources, whose state goes into checkpoints, by name."""
+        return self._checkpoint_parts
+
+    def add_checkpoint_parts(self, parts: Mapping[str, Stateful]) -> None:
+        self._checkpoint_parts |= parts
+
+    def call_after_growth(self, function: Callable[[], None]) -> None:
+        """Sets the function that is called whenever new variables have got their values."""
+        self._after_growth = function
+
     def catch_up(self, wanted: Sequence[Node] = ()) -> None:
-        """Check that the session is open, and give values to any variables added since."""
+        """Checks that the session is open, and takes in whatever the graph has gained.
+
+        `wanted` are the nodes that the caller is about to use; an error names the first.
+        """
         if self.is_closed:
             about = f" for {wanted[0].name!r}" if wanted else ""
             raise FailedPreconditionError(f"The session is closed and cannot be used{about}.")
-        if (revision := self.graph._revision) != self._revision:
-            self._forget()
-            for variable in self.graph._state[self._initialised :]:
-                self._initialise(variable)
-                self._initialised += 1
-            # Runs made before any training was built on a counter have not used up its draws.
-            draws = self.graph._trained_draws[self._trained_draws :]
-            self.store({draw.inputs[0]: 0 for draw in draws})
-            self._trained_draws += len(draws)
+        if (revision := self.graph._revision) != self._revision_seen:
+            self.plans.clear()
+            self.state.initialise_new_variables()
             for path, declared in self.graph._resources.items():
-                if declared._opens_with_session:
+                if getattr(declared, "opens_with_session", None) or getattr(
+                    declared, "_opens_with_session", False
+                ):  # OLD
                     self.resource(path)
-            self.after_growth()
-            self._revision = revision
+            self._after_growth()
+            self._revision_seen = revision
 
-    def resource(self, path: str) -> host_ops.Resource:
-        if path not in self.resources:
-            self.resources[path] = self.graph._resources[path]._open(self)
-        return self.resources[path]
-
-    def stateful(self) -> dict[str, Stateful]:
-        """What a checkpoint holds besides variables, by name."""
-        return self.parts | {f"resources/{p}": self.resource(p) for p in self.graph._resources}
-
-    def has_value(self, variable: Tensor) -> bool:
-        return (
-            not self.is_closed and variable.index <= self.graph._state[self._initialised - 1].index
-        )
+    def resource(self, path: str) -> Resource:
+        """Returns the resource that the graph declares at `path`, opening it on first use."""
+        if path not in self._open_resources:
+            declared = self.graph._resources[path]
+            self._open_resources[path] = (getattr(declared, "open", None) or declared._open)(
+                self
+            )  # OLD
+        return self._open_resources[path]
 
     def write(self, values: Mapping[Tensor, Any]) -> None:
-        """Sets variables on the user's behalf."""
-        self.store(values)
-        for draw in self.graph._trained_draws if self._side_counters else ():
-            if draw.inputs[0] in values or self.graph.global_step in values:  # Both make stamps.
-                offsets = {counters.offset_name(draw, by_hook) for by_hook in (False, True)}
-                for name in offsets & self._side_counters:
-                    self.device.write(name, 0)
-        for resource in self.resources.values():
+        """Sets variables on the user's behalf, and tells what depends on their values."""
+        self.state.store(values)
+        self.state.reset_side_counters(values)
+        for resource in self._open_resources.values():
             resource.note_write(values)
-
-    def store(self, values: Mapping[Tensor, Any]) -> None:
-        """Stores all of `values`, even if Ctrl-C comes in the middle."""
-        self.store_by_name({variable.name: value for variable, value in values.items()})
-
-    def store_by_name(self, values: Mapping[str, Any]) -> None:
-        def store() -> None:
-            for name, value in values.items():
-                self.device.write(name, value)
-
-        try:
-            store()
-        except KeyboardInterrupt:
-            store()
-            raise
-
-    def survey(self, request: Request) -> Survey:
-        return _recall(self._surveys, request, lambda: _survey(request))
-
-    def executable(self, turns: Turns, arrays: Sequence[Array], timed: bool = False) -> Executable:
-        if self.graph._freezing.ignored:
-            for request, _ in turns:
-                self.graph._freezing.check(request)
-        key = turns, tuple([array.shape for array in arrays]) if arrays else (), timed
-        if (executable := self._executables.get(key)) is not None:
-            self._executables.move_to_end(key)
-        else:
-            plans = [(self._plan(request), repeat) for request, repeat in turns]
-            executable = Executable(self.device, plans, turns[0][0].feeds, key[1], timed)
-            _recall(self._executables, key, lambda: executable)
-        if self.device.generation != self._generation:  # The others hold outgrown memory.
-            self._generation = self.device.generation
-            self._executables.clear()
-            self._latest = None
-            self._executables[key] = executable
-        return executable
 
     def run(
         self,
@@ -213,132 +150,114 @@ class Engine:
         arrays: Sequence[Array],
         options: RunOptions | None = None,
         metadata: RunMetadata | None = None,
-        stops_ignored: int | None = None,
-        recorder: Recorder | None = None,
     ) -> list[Any]:
-        """For a loop's run, a stop beyond the first `stops_ignored` ends a wait with `Stopped`."""
-        if metadata is not None:
-            with recording(self, options, metadata) as recorder:
-                return self.run(request, arrays, options, None, stops_ignored, recorder)
-        if self._latest is not None and self._latest[0] is request and not recorder:
-            return self._latest[1].run(arrays)
-        if not (self.graph._resources and (parts := self.parts_of(request))):
-            if recorder:
-                return recorder.run_natively(request, arrays)
-            executable = self.executable(((request, 1),), arrays)
-            if not arrays:
-                self._latest = request, executable
-            return executable.run(arrays)
-        if self.graph._freezing.ignored:
-            self.graph._freezing.check(request)
-        timeout = options.timeout_in_ms / 1000 or None if options else None
-        run = host_ops.HostRun(self, request, timeout, recorder)
-        try:
-            self._host_runs[run] = stops_ignored
-            self._cancel_stopped()
-            return run.execute(parts, arrays)
-        finally:
-            del self._host_runs[run]
+        """Prepares `request` and executes it."""
+        return self.execute(self.plans.prepare(request), arrays, options, metadata)
 
-    def run_natively(self, request: Request, arrays: Sequence[Array]) -> list[Any]:
-        return self.executable(((request, 1),), arrays).run(arrays)
+    def execute(
+        self,
+        run: PreparedRun,
+        arrays: Sequence[Array],
+        options: RunOptions | None = None,
+        metadata: RunMetadata | None = None,
+        stops_ignored: int | None = None,
+    ) -> list[Any]:
+        """Makes one run, with `arrays` as its feeds, and returns the values of its fetches.
 
-    def parts_of(self, request: Request) -> list[Part]:
-        """Its host ops and the native runs between them; none if it is one native run."""
-        return _recall(self._cuts, request, lambda: cut(self._checked(request), host_ops.waits))
+        A loop passes `stops_ignored`: any further stop request ends the run's waits with `Stopped`.
+        """
+        if run.executable is not None and not arrays and metadata is None:
+            return run.executable.run(arrays)  # The usual case: a native run is repeated.
+        if metadata is None:
+            return self._execute(run, arrays, options, stops_ignored, None)
+        with recording(self.graph, self.device.label, options, metadata) as recorder:
+            return self._execute(run, arrays, options, stops_ignored, recorder)
 
-    def run_alone(self, node: Node) -> Any:
-        """`run` of one node with no feeds. Repeats, as in a Python loop, skip the caches."""
-        if self._latest is None or self._latest[0] is not node:
-            fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
-            request = Request(self.graph, fetches, targets)
-            if self.graph._resources and self.parts_of(request):
-                return next(iter(self.run(request, ())), None)
-            self._latest = node, self.executable(((request, 1),), ())
-        results = self._latest[1].run(())
-        return results[0] if results else None
-
-    def request_stop(self) -> None:
-        """It takes no lock, so any thread or signal handler may call it."""
-        self.stop_requests += 1
-        self._cancel_stopped()
-
-    def cancel_waits(self, error: CancelledError) -> None:
-        """It takes no lock."""
-        for run in self._host_runs.copy():
-            run.canceller.cancel(error)
+    def run_natively(
+        self, request: Request, arrays: Sequence[Array], recorder: Recorder | None
+    ) -> list[Any]:
+        """Makes a run that has no host ops, such as one native part of a run that has some."""
+        if recorder:
+            executable = self.plans.executable(((request, 1),), arrays, timed=True)
+            return recorder.run(executable, request, arrays)
+        return self.plans.run_natively(self.plans.prepare(request), arrays)
 
     def note_end(self, error: BaseException | None = None) -> None:
-        """Tells those who wait for this session of `error`, or else of a stop if there was one."""
-        if self.resources and (error or self.stop_requests):
-            for resource in list(self.resources.values()):
-                resource.note_failure(error or host_ops.Stopped())
-
-    def _cancel_stopped(self) -> None:
-        for run, ignored in self._host_runs.copy().items():
-            if ignored is not None and self.stop_requests > ignored:
-                run.canceller.cancel(host_ops.Stopped("A stop was requested."))
-
-    def add_guard(self, guard: Guard) -> None:
-        if guard not in self.guards:
-            self.guards.append(guard)
-            self._forget()
+        """Tells other sessions that wait for this one of `error`, or else of a stop, if any."""
+        if self._open_resources and (error or self.stops.count):
+            for resource in list(self._open_resources.values()):
+                resource.note_failure(error or Stopped())
 
     def close(self) -> None:
+        """Cancels the runs that are waiting, closes the resources, and frees the device."""
         self.device.require_idle()
         self.is_closed = True
-        self.cancel_waits(CancelledError("The session was closed."))
-        while self.resources:
-            self.resources.popitem()[1].close()
-        self.last_results.clear()
-        self._forget()
+        self.stops.cancel_waits(CancelledError("The session was closed."))
+        while self._open_resources:
+            self._open_resources.popitem()[1].close()
+        self.host_results.clear()
+        self.plans.clear()
         self.device.close()
 
-    def _forget(self) -> None:
-        for cache in self._surveys, self._cuts, self._plans, self._executables:
-            cache.clear()
-        self._latest = None
+    def _execute(
+        self,
+        run: PreparedRun,
+        arrays: Sequence[Array],
+        options: RunOptions | None,
+        stops_ignored: int | None,
+        recorder: Recorder | None,
+    ) -> list[Any]:
+        run = self.plans.refresh(run)
+        if not (parts := self.plans.parts(run)):
+            if recorder:
+                return self.run_natively(run.request, arrays, recorder)
+            return self.plans.run_natively(run, arrays)
+        if self.graph._freezing.ignored:
+            self.graph._freezing.check(run.request)
+        timeout = options.timeout_in_ms / 1000 or None if options else None
+        host_run = HostRun(self, run.request, timeout, recorder)
+        try:
+            self.stops.watch(host_run.canceller, stops_ignored)
+            return host_run.execute(parts, arrays)
+        finally:
+            self.stops.unwatch(host_run.canceller)
 
-    def _plan(self, request: Request) -> Plan:
-        plan = _recall(self._plans, request, lambda: compile_plan(self._checked(request)))
-        for name in sorted(counters.names_in(plan) - self._side_counters):
-            self.device.add_state(name, (), INT64, "A counter {}.".format)
-            self.device.write(name, 0)
-            self._side_counters.add(name)
-        return plan
+    # OLD
+    @property
+    def stop_requests(self) -> int:
+        return self.stops.count
 
-    def _checked(self, request: Request) -> Request:
-        """`request` with the guards' checks, unless it is refused for feeding a part of a batch."""
-        if request.feeds and self.graph._readers and request.draws is None:
-            for batch in self.survey(request).mixed:
-                raise batch.error()
-        self.graph._freezing.note_run(request)
-        return self._guarded(request)
+    @stop_requests.setter
+    def stop_requests(self, n: int) -> None:
+        self.stops.count = n
 
-    def _guarded(self, request: Request) -> Request:
-        """With the guards' checks. They may not bring in another feed, draw or host op."""
-        if not self.guards or request.dry or request.draws is not None:
-            return request
-        run = Pruned(request)
-        known = set(run.nodes)
+    @property
+    def parts(self) -> dict[str, Stateful]:
+        return self._checkpoint_parts
 
-        def adds_no_input(node: Node) -> bool:
-            needed = ancestors([node], run.needs)
-            new = (x.op for x in needed if x not in known and x not in run.fed)
-            return not any(op in _INPUTS or op.kind is Kind.HOST for op in new)
+    @parts.setter
+    def parts(self, parts: dict[str, Stateful]) -> None:
+        self._checkpoint_parts = parts
 
-        checks = [check for guard in self.guards for check in guard(run.running, adds_no_input)]
-        return request._replace(targets=(*request.targets, *checks))
+    @property
+    def keeps_results(self) -> bool:
+        return self.host_results._is_keeping
 
-    def _initialise(self, variable: state.Variable) -> None:
-        shape: Any = variable.shape
-        blame = functools.partial(explain, variable)
-        self.device.add_state(variable.name, shape, variable.dtype, blame)
-        value: Any = self._seed if variable is self.graph._seed_slot else variable._initial
-        is_fill = isinstance(value, Tensor) and value.op is views.BROADCAST_TO
-        if is_fill and (fill := value.inputs[0]).op is sources.CONSTANT and not fill.shape:
-            value = fill.attrs["value"]  # Such as an optimizer's zeros, which need no plan.
-        if isinstance(value, Tensor):
-            plan = compile_plan(Request(self.graph, (value,), dry=True))
-            [value] = Executable(self.device, [(plan, 1)], (), ()).run(())
-        self.device.write(variable.name, value)
+    @keeps_results.setter
+    def keeps_results(self, keep: bool) -> None:
+        self.host_results._is_keeping = keep
+
+    def survey(self, request: Request) -> RunEffects:
+        return self.plans.prepare(request).effects
+
+    def store(self, values: Mapping[Tensor, Any]) -> None:
+        self.state.store(values)
+
+    def add_guard(self, guard: Any) -> None:
+        self.plans.add_guard(guard)
+
+    def cancel_waits(self, error: CancelledError) -> None:
+        self.stops.cancel_waits(error)
+
+    def executable(self, turns: Any, arrays: Any, timed: bool = False) -> Any:
+        return self.plans.executable(turns, arrays, timed)

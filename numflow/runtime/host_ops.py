@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from numflow.compiler.passes import counters
 from numflow.compiler.passes.lower import Request
 from numflow.compiler.passes.split_host import Part
 from numflow.errors import (
-    CancelledError,
     FailedPreconditionError,
     InvalidArgumentError,
     NumflowError,
@@ -29,18 +29,23 @@ from numflow.graph.shapes import Shape
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops.stateful import state
 from numflow.runtime.accumulators.waits import Canceller
-
-if TYPE_CHECKING:
-    from numflow.runtime.engine import Engine
-    from numflow.runtime.recorder import Recorder
-
-
-class Stopped(CancelledError):
-    """A loop's wait was ended by a request to stop."""
+from numflow.runtime.recorder import Recorder
+from numflow.runtime.state import SessionState
+from numflow.runtime.stops import Stopped as Stopped  # OLD
 
 
 class Resource:
-    """What a session keeps for host ops, outside its variables."""
+    """What a session keeps for host ops, outside its variables.
+
+    A graph declares a resource by an object with `opens_with_session: bool` and a method
+    `open(engine) -> Resource`.
+
+    Attributes:
+        updates_received: How many updates the resource has brought in from other sessions. A loop
+            whose host ops set the global step counts these as its steps.
+    """
+
+    updates_received = 0
 
     def state_dict(self) -> Any:
         """Its part of a checkpoint, or `None`."""
@@ -97,6 +102,50 @@ def build(
     return node
 
 
+class HostResults:
+    """The latest result of each host op, which a dry run repeats in place of calling the op.
+
+    A hook's last firing is such a dry run. Results are copied, so they are kept only on request.
+    """
+
+    def __init__(self) -> None:
+        self._is_keeping = False
+        self._results: dict[Node, Any] = {}
+
+    def start_keeping(self) -> None:
+        self._is_keeping = True
+
+    def record(self, node: Node, result: Any) -> None:
+        if self._is_keeping:
+            self._results[node] = _copy(result)
+
+    def repeat(self, node: Node) -> Any:
+        if node not in self._results:
+            complaint = "has not run yet, and a hook's last firing may not make it"
+            raise FailedPreconditionError(explain(node, complaint))
+        return _copy(self._results[node])
+
+    def clear(self) -> None:
+        self._results.clear()
+
+
+class HostEngine(Protocol):
+    """The members of `Engine` that a run with host ops uses."""
+
+    lock: threading.RLock
+    state: SessionState
+    host_results: HostResults
+    is_closed: bool
+
+    @property
+    def resources(self) -> Mapping[str, Resource]: ...
+    def resource(self, path: str) -> Resource: ...
+    def catch_up(self) -> None: ...
+    def run_natively(
+        self, request: Request, arrays: Sequence[Array], recorder: Recorder | None
+    ) -> list[Any]: ...
+
+
 class HostRun:
     """One run that has host ops. Its thread holds the engine's lock, but for its waits.
 
@@ -107,7 +156,7 @@ class HostRun:
     advanced: frozenset[Node] = frozenset()
 
     def __init__(
-        self, engine: Engine, request: Request, timeout: float | None, recorder: Recorder | None
+        self, engine: HostEngine, request: Request, timeout: float | None, recorder: Recorder | None
     ) -> None:
         self.engine, self.canceller, self._recorder = engine, Canceller(), recorder
         self._request = request
@@ -142,14 +191,14 @@ class HostRun:
             for native, unread, calls in parts:
                 if native:
                     feeds = [self._feed(x, values[x], x in unread) for x in native.feeds]
-                    results = (self._recorder or self.engine).run_natively(native, feeds)
+                    results = self.engine.run_natively(native, feeds, self._recorder)
                     values.update(zip(native.fetches, results, strict=True))
                     self.advanced = native.draws or self.advanced
                     names = [draw.inputs[0].name for draw in native.draws or ()]
                     for draw in native.side.draws if native.side else ():
                         names.append(counters.offset_name(draw, native.by_hook))
                     for name in names:
-                        drawn[name] = self.engine.device.read(name)
+                        drawn[name] = self.engine.state.device.read(name)
                 for node in calls:
                     start = time.monotonic_ns() if self._recorder else 0
                     values[node] = self._call(node, values, request.dry)
@@ -165,12 +214,8 @@ class HostRun:
 
     def _call(self, node: Tensor, values: dict[Node, Any], is_dry: bool) -> Any:
         call, _, acts = _HANDLERS[node.op]
-        last_results = self.engine.last_results
         if is_dry and acts:
-            if node not in last_results:
-                complaint = "has not run yet, and a hook's last firing may not make it"
-                raise FailedPreconditionError(explain(node, complaint))
-            return _copy(last_results[node])
+            return self.engine.host_results.repeat(node)
         inputs = [values[x] if x in values else x.attrs["value"] for x in node.inputs]
         try:
             result = call(self, node, *inputs)
@@ -178,8 +223,7 @@ class HostRun:
             if "\n  built at " not in str(error):
                 error.args = (f"{label(node)}: {error}\n  built at {node.origin}",)
             raise
-        if self.engine.keeps_results:
-            last_results[node] = _copy(result)
+        self.engine.host_results.record(node, result)
         return result
 
     def _feed(self, x: Tensor, value: Any, is_unread: bool) -> Array:
@@ -197,7 +241,8 @@ class HostRun:
         engine = self.engine
         if engine.is_closed:
             return
-        engine.store_by_name({x: n - 1 for x, n in drawn.items() if engine.device.read(x) == n})
+        read = engine.state.device.read
+        engine.state.store_by_name({x: n - 1 for x, n in drawn.items() if read(x) == n})
         for node in calls:
             if node.attrs.get("trains") and node.attrs["resource"] in engine.resources:
                 self.resource(node).note_failure(error)

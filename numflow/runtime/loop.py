@@ -13,8 +13,10 @@ from numflow.compiler.passes.lower import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
-from numflow.runtime.engine import Engine, Turns
+from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
+from numflow.runtime.plan_cache import LoopRequests
+from numflow.runtime.prepared import PreparedRun
 
 # Python's locks are not fair: without a pause, a loop would take its lock again before a waiting
 # thread had woken.
@@ -33,7 +35,7 @@ class Loop:
     def __init__(
         self,
         engine: Engine,
-        turns: Turns,
+        turns: LoopRequests,
         feeds: dict[Tensor, Array],
         steps: int | None,
         in_hook: bool,
@@ -44,11 +46,9 @@ class Loop:
         self.has_limit = steps is not None
         self.limit = INT64_MAX if steps is None else integer("steps", steps)
         self.requests = [request for request, repeat in turns for _ in range(repeat)]
-        surveys = [engine.survey(request) for request, _ in turns]
-        self.surveys = [
-            s for s, (_, repeat) in zip(surveys, turns, strict=True) for _ in range(repeat)
-        ]
-        cuts = [engine.parts_of(request) for request, _ in turns] if engine.graph._resources else []
+        self.runs = [engine.plans.prepare(request) for request in self.requests]
+        self.surveys = surveys = [run.effects for run in self.runs]  # OLD
+        cuts = [engine.plans.parts(engine.plans.prepare(request)) for request, _ in turns]
         calls = [node for parts in cuts for part in parts for node in part.calls]
         self._has_host_ops = bool(calls)
         self._is_replica = any(node.attrs.get("sets_step") for node in calls)
@@ -63,7 +63,7 @@ class Loop:
         # A stop ends the loops that it finds running, and training for good. A hook's last
         # evaluation comes after the stop, and may still keep its totals in variables.
         trains = self.advance != 0 if in_hook else any(survey.trains for survey in surveys)
-        self._stops_ignored = 0 if trains else engine.stop_requests
+        self._stops_ignored = 0 if trains else engine.stops.count
         self._keeps_place = trains and len(self.requests) > 1  # In its cycle, for checkpoints.
         self.position = self.done = 0
         self._resume_cycle()
@@ -71,7 +71,12 @@ class Loop:
 
     @property
     def is_over(self) -> bool:
-        return self.done >= self.limit or self.engine.stop_requests > self._stops_ignored
+        return self.done >= self.limit or self.engine.stops.count > self._stops_ignored
+
+    def next_run(self) -> PreparedRun:
+        """Returns the prepared run at the loop's position."""
+        run = self.runs[self.position] = self.engine.plans.refresh(self.runs[self.position])
+        return run
 
     def ends_with(self, error: EndOfData) -> bool:
         """Whether `error` is the end of the loop's own data."""
@@ -83,7 +88,7 @@ class Loop:
             self.position = (self.position + runs) % len(self.requests)
             if self._keeps_place:
                 goes_on = self.done < self.limit
-                self.engine.cycle = (len(self.requests), self.position) if goes_on else None
+                self.engine.cycle.record(len(self.requests), self.position if goes_on else None)
 
     def go_back(self, steps: int) -> None:
         """The session has gone back to a checkpoint, and `steps` are to be made again."""
@@ -93,22 +98,29 @@ class Loop:
         self._resume_cycle()
 
     def _resume_cycle(self) -> None:
-        if self._keeps_place and self.engine.cycle_to_resume:
-            (length, position), self.engine.cycle_to_resume = self.engine.cycle_to_resume, None
-            self.position = position if length == len(self.requests) else 0
+        if self._keeps_place:
+            position = self.engine.cycle.take_restored(len(self.requests))
+            self.position = self.position if position is None else position
 
     def run_once(
-        self, request: Request, arrays: Sequence[Array], options: Any, metadata: Any = None
+        self, run: PreparedRun, arrays: Sequence[Array], options: Any, metadata: Any = None
     ) -> list[Any]:
-        """The next run, as `request`, to which hooks may have added."""
+        """Makes the loop's next run as `run`, which is `next_run()` with what hooks have added."""
         engine = self.engine
-        # A worker that was late catches up on several updates at once.
-        before = engine.shared_updates if self._is_replica else engine.device.step
-        results = engine.run(request, arrays, options, metadata, self._stops_ignored)
-        self.count(
-            1, engine.shared_updates - before if self._is_replica else engine.device.step != before
-        )
+        if isinstance(run, Request):  # OLD
+            run = engine.plans.prepare(run)
+        before = self._updates_received() if self._is_replica else engine.device.step
+        results = engine.execute(run, arrays, options, metadata, self._stops_ignored)
+        if self._is_replica:  # A worker that was late catches up on several updates at once.
+            self.count(1, self._updates_received() - before)
+        else:
+            self.count(1, engine.device.step != before)
         return results
+
+    def _updates_received(self) -> int:
+        return self.engine.shared_updates + sum(
+            x.updates_received for x in self.engine.resources.values()
+        )  # OLD
 
     def run_natively(
         self, max_step: int = INT64_MAX, seconds: float = TIME_SLICE_SECONDS, runs: int = INT64_MAX
@@ -116,10 +128,10 @@ class Loop:
         """From one to `runs` runs, until the step reaches `max_step` or the time is up."""
         arrays, left = list(self.feeds.values()), self.limit - self.done
         if self._has_host_ops:
-            self.run_once(self.requests[self.position], arrays, None)
+            self.run_once(self.next_run(), arrays, None)
             return
         max_runs = left if self.advance == 0 else runs
-        executable = self.engine.executable(self.turns, arrays)
+        executable = self.engine.plans.executable(self.turns, arrays)
         seconds = min(seconds, TIME_SLICE_SECONDS)
         runs, updates, _ = executable.launch(
             arrays, self.position, max_runs, left, max_step, seconds

@@ -12,26 +12,26 @@ import numpy as np
 from numflow._memory import Array
 from numflow.backends.timings import Span
 from numflow.compiler.passes.lower import Request
+from numflow.graph.graph import Graph
 from numflow.graph.tensor import Tensor
+from numflow.runtime.executable import Executable
 from numflow.runtime.options import asks_for_metadata
 from numflow.tracing import metadata
 from numflow.tracing.flow import Flow, HostCall, Launch, Step
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
-    from numflow.runtime.engine import Engine
 
 
 class Recorder:
     """While the run lasts it only collects times, so that a trace does not show its own making."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self._events: list[Launch | HostCall] = []
         self._waits: list[Span] = []
 
-    def run_natively(self, request: Request, arrays: Sequence[Array]) -> list[Any]:
-        executable = self._engine.executable(((request, 1),), arrays, timed=True)
+    def run(self, executable: Executable, request: Request, arrays: Sequence[Array]) -> list[Any]:
+        """Runs a timed executable, records its kernels, and returns what it fetches."""
         results = executable.run(arrays)
         timings, views = executable.timings()
         fed = [(x, array.shape) for x, array in zip(request.feeds, arrays, strict=True)]
@@ -49,8 +49,8 @@ class Recorder:
         self._events.append(HostCall(node, span, self._waits, shape))
         self._waits = []
 
-    def steps(self) -> list[Step]:
-        flow = Flow(self._engine.graph)
+    def steps(self, graph: Graph) -> list[Step]:
+        flow = Flow(graph)
         for event in self._events:
             if isinstance(event, Launch):
                 flow.add_launch(event)
@@ -61,12 +61,12 @@ class Recorder:
 
 @contextlib.contextmanager
 def recording(
-    engine: Engine, options: RunOptions | None, run_metadata: RunMetadata
+    graph: Graph, device_label: str, options: RunOptions | None, run_metadata: RunMetadata
 ) -> Iterator[Recorder | None]:
     """Around a run. It gives a recorder if `options` ask for anything."""
     run_metadata.Clear()
     if options is None or not asks_for_metadata(options):
         yield None
     else:
-        yield (recorder := Recorder(engine))
-        metadata.fill(run_metadata, options, recorder.steps(), engine.device.label)
+        yield (recorder := Recorder())
+        metadata.fill(run_metadata, options, recorder.steps(graph), device_label)

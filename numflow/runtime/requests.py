@@ -17,7 +17,7 @@ from numflow.graph.graph import Graph
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops.stateful.state import Variable
-from numflow.runtime.engine import Turns
+from numflow.runtime.plan_cache import LoopRequests
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ def find_parts(
     return nodes, tensors, others
 
 
-def make_turns(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> Turns:
+def for_loop(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> LoopRequests:
     items = targets.targets if isinstance(targets, Cycle) else (targets,)
     requests = [Request(graph, (), find_all(graph, item), tuple(feeds)) for item in items]
     if not all(request.targets for request in requests):

@@ -21,13 +21,40 @@ from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import Job
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
-from numflow.runtime.host_ops import Stopped
 from numflow.runtime.loop import Loop
+from numflow.runtime.stops import Stopped
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
 
 MAX_THREADS = 1024
+NO_TARGETS = ()  # The default of `targets`.
+
+
+class SessionDelegate:
+    """The points at which the hooks' machinery takes part in a session's methods.
+
+    This base class is the delegate of a session without hooks. `attach` installs another.
+
+    Attributes:
+        by_hook: Whether the session's runs are a hook's own. Such a run, if it only reads, sees
+            the last training draw, and has side counters of its own.
+    """
+
+    by_hook = False
+
+    def advance(self, loop: Loop) -> None:
+        """Makes one or more of a loop's runs. The caller holds the engine's lock."""
+        loop.run_natively()
+
+    def data_ended(self, error: EndOfData) -> None:
+        """Called when the data of a loop's own targets has ended."""
+
+    def before_rewind(self, draw: Tensor) -> None:
+        """Called before the dataset of `draw` goes back to its start."""
+
+    def after_restore(self) -> None:
+        """Called after all of the session's state has come from a checkpoint."""
 
 
 class Session:
@@ -40,7 +67,8 @@ class Session:
         seed: Replaces the graph's seed.
     """
 
-    _belongs_to_hooks = False
+    _belongs_to_hooks = False  # OLD
+    _delegate = SessionDelegate()
 
     def __init__(
         self,
@@ -52,7 +80,8 @@ class Session:
     ) -> None:
         threads, seed = check_settings(graph, device, threads, seed)
         self._engine = Engine(graph, device, threads, seed)
-        self._engine.parts[job.PART] = job.Identity(graph, graph._seed if seed is None else seed)
+        identity = job.Identity(graph, graph._seed if seed is None else seed)
+        self._engine.add_checkpoint_parts({job.PART: identity})
 
     @property
     def graph(self) -> Graph:
@@ -65,8 +94,7 @@ class Session:
         engine = self._engine
         with engine.lock:
             engine.catch_up()
-            seed = int(engine.device.read(engine.graph._seed_slot.name))
-            return job.identity_of(engine).job(seed)
+            return job.identity_of(engine).job(engine.state.seed)
 
     def run(
         self,
@@ -84,15 +112,19 @@ class Session:
         would compute them. A run that fails changes no variable. `options.timeout_in_ms` limits
         its waits. `run_metadata` is cleared, and then filled with what `options` ask for.
         """
-        engine = self._engine
+        engine, by_hook = self._engine, self._delegate.by_hook
         if options is not None or run_metadata is not None:
             run_options.check(options, run_metadata)
-        elif feeds is None and isinstance(fetches, Node) and type(targets) is tuple and not targets:
-            requests.find(engine.graph, fetches)
-            with engine.lock:
+        is_one_node = feeds is None and isinstance(fetches, Node) and targets is NO_TARGETS
+        if is_one_node and fetches.graph is engine.graph and not by_hook:
+            with engine.lock:  # The usual call, as in a Python loop, builds no request.
                 engine.catch_up((fetches,))
-                return engine.run_alone(fetches)
+                run = engine.plans.prepare_node(fetches)
+                results = engine.execute(run, (), options, run_metadata)
+            return results[0] if results else None
         request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
+        if by_hook:
+            request = request._replace(by_hook=True)
         with engine.lock:
             engine.catch_up(nodes or request.targets)
             results = engine.run(request, list(values.values()), options, run_metadata)
@@ -108,11 +140,13 @@ class Session:
         """
         engine = self._engine
         values = requests.values_for(engine.graph, feeds)
-        turns = requests.make_turns(engine.graph, targets, values)
+        turns = requests.for_loop(engine.graph, targets, values)
         first = turns[0][0].targets
         with engine.lock:
             engine.catch_up(first)
-            loop = Loop(engine, turns, values, steps, self._belongs_to_hooks)
+            loop = Loop(
+                engine, turns, values, steps, self._belongs_to_hooks or self._delegate.by_hook
+            )
         try:
             while not loop.is_over:
                 with engine.lock:
@@ -134,7 +168,7 @@ class Session:
         found = [requests.find_variable(engine.graph, item) for item in _nest.leaves(variables)]
         with engine.lock:
             # Trained values stay readable even if a variable added since cannot be made.
-            if not found or not all(map(engine.has_value, found)):
+            if not found or engine.is_closed or not all(map(engine.state.has_value, found)):
                 engine.catch_up(found)
             return _nest.refill(variables, (engine.device.read(v.name)[()] for v in found))
 
@@ -209,7 +243,7 @@ class Session:
 
     def request_stop(self) -> None:
         """Ends any loop that is running, and any later one that trains. Any thread may call it."""
-        self._engine.request_stop()
+        self._engine.stops.request()
 
     def close(self) -> None:
         """Frees the session's memory and threads, and cancels any run of it that is waiting."""
@@ -230,16 +264,31 @@ class Session:
         return None
 
     def _continue(self, loop: Loop) -> None:
-        loop.run_natively()
+        self._delegate.advance(loop)
 
     def _data_ended(self, error: EndOfData, advance: int | None) -> None:
-        """The data of a loop's own targets has ended."""
+        self._delegate.data_ended(error)
 
     def _rewinding(self, draw: Tensor) -> None:
-        """A dataset is about to go back to its start."""
+        self._delegate.before_rewind(draw)
 
     def _resumed(self) -> None:
-        """All state has come from a checkpoint."""
+        self._delegate.after_restore()
+
+
+def engine_of(session: Session) -> Engine:
+    """Returns the engine inside `session`."""
+    return session._engine
+
+
+def delegate_of(session: Session) -> SessionDelegate:
+    """Returns the delegate of `session`."""
+    return session._delegate
+
+
+def attach(session: Session, engine: Engine, delegate: SessionDelegate) -> None:
+    """Sets up a subclass's instance over an existing engine, in place of `Session.__init__`."""
+    session._engine, session._delegate = engine, delegate
 
 
 def check_settings(

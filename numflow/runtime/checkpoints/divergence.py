@@ -49,15 +49,16 @@ def note_given(engine: Engine, values: Mapping[Tensor, Array]) -> None:
 
 def require_finite(
     engine: Engine,
-    variables: Iterable[Tensor],
+    variables: Iterable[Tensor] | None,
     action: str,
     values: Mapping[str, Array] | None = None,
 ) -> None:
     """Raises `NonFiniteError`, "Will not <action>: ...", if training has ruined any of `variables`.
 
-    `values` are their current values by name, for a caller that has already read them.
+    `variables=None` checks all state. `values` are the current values by name, for a caller
+    that has already read them.
     """
-    for variable in variables:
+    for variable in engine.graph._state if variables is None else variables:
         if isinstance(variable, Variable) and variable.dtype.kind == "f":
             array = engine.device.read(variable.name) if values is None else values[variable.name]
             if (found := _non_finite(array)) and (found := found - _allowed(engine, variable)):

@@ -90,7 +90,7 @@ class Identity:
 
 
 def identity_of(engine: Engine) -> Identity:
-    return cast(Identity, engine.parts[PART])
+    return cast(Identity, engine.checkpoint_parts[PART])
 
 
 def weights(graph: Graph) -> list[Variable]:

@@ -37,7 +37,7 @@ from numflow.runtime.checkpoints import (
 from numflow.runtime.checkpoints.file_format import SAVER, Contents, Kind
 from numflow.runtime.checkpoints.job import weights as weights
 from numflow.runtime.checkpoints.migration import Stored
-from numflow.runtime.engine import Engine
+from numflow.runtime.engine import Engine, Stateful
 
 Rename = Mapping[str, Any] | Callable[[str], Any] | None
 
@@ -59,6 +59,12 @@ def listing(names: list[str]) -> str:
     return ", ".join(map(repr, names[:_SHOWN_NAMES])) + more
 
 
+def _stateful_objects(engine: Engine) -> dict[str, Stateful]:
+    """Returns what a checkpoint holds besides variables, by name."""
+    resources = {f"resources/{path}": engine.resource(path) for path in engine.graph._resources}
+    return {**engine.checkpoint_parts, **resources}
+
+
 def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
     """The arrays and notes of a checkpoint."""
     engine.catch_up()
@@ -71,10 +77,10 @@ def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
         "weights": [variable.name for variable in weights(engine.graph)],
         "data": [source._asdict() for source in job.identity_of(engine).sources()],
         "trained_counters": sorted(resuming.trained_counters(engine.graph)),
-        "cycle": engine.cycle,
+        "cycle": engine.cycle.current,
         "parts": {
             name: _to_json(part.state_dict(), name, arrays)
-            for name, part in engine.stateful().items()
+            for name, part in _stateful_objects(engine).items()
         },
     }
     return arrays, notes
@@ -209,10 +215,10 @@ def restore(
         engine.write(values)
     else:
         _resume(engine, values, _from_json(notes["parts"], arrays))
-        engine.cycle = engine.cycle_to_resume = notes["cycle"] and tuple(notes["cycle"])
+        engine.cycle.restore(notes["cycle"])
     job.identity_of(engine).jumps.append(engine.step)
     if same_job:
-        engine.after_growth = _LateRestore(engine, path, values)
+        engine.call_after_growth(_LateRestore(engine, path, values))
     return Restored([variable.name for variable in missing], unused)
 
 
@@ -299,10 +305,10 @@ def _fitted(variable: Variable, array: Array, source: str, way_on: str) -> Array
 
 
 def _resume(engine: Engine, values: dict[Tensor, Array], states: dict[str, Any]) -> None:
-    for part in engine.parts.values():  # Hooks' states are matched by what each hook watches.
+    for part in engine.checkpoint_parts.values():  # Hooks' states are matched by what each hook watches.
         states = part.match(states) if hasattr(part, "match") else states
     with contextlib.ExitStack() as undo:
-        for name, part in engine.stateful().items():
+        for name, part in _stateful_objects(engine).items():
             if name in states:
                 arrays: dict[str, Array] = {}
                 before = _to_json(part.state_dict(), name, arrays)

@@ -1,0 +1,175 @@
+"""A session's bounded caches of prepared runs and of linked executables."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+from numflow._memory import Array
+from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.split_host import Part, cut
+from numflow.compiler.pipeline import compile_plan
+from numflow.compiler.plan import Plan
+from numflow.graph.node import Node, ancestors
+from numflow.graph.op import Kind
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.stateful.state import DRAW
+from numflow.runtime import host_ops
+from numflow.runtime.executable import Executable
+from numflow.runtime.prepared import PreparedRun
+from numflow.runtime.state import SessionState
+
+# The runs of a loop's cycle, each with the number of times that it repeats.
+LoopRequests = tuple[tuple[Request, int], ...]
+# Gives the checks to add to a run, from the run's nodes and a test of whether it may add a node.
+Guard = Callable[[Sequence[Node], Callable[[Node], bool]], Iterable[Node]]
+
+CACHE_ENTRIES = 64
+_INPUTS = sources.PLACEHOLDER, DRAW
+
+
+class PlanCache:
+    """Compiles and links requests, and keeps the most recently used results."""
+
+    def __init__(self, state: SessionState) -> None:
+        self._state, self._graph, self._device = state, state.graph, state.device
+        self._guards: list[Guard] = []
+        self._runs: dict[Request, PreparedRun] = {}
+        self._runs_by_node: dict[Node, PreparedRun] = {}
+        self._executables: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
+        self._clock = self._generation = 0
+
+    def prepare(self, request: Request) -> PreparedRun:
+        """Returns the one prepared run for all requests that equal `request`."""
+        if (run := self._runs.get(request)) is None:
+            if len(self._runs) >= CACHE_ENTRIES:
+                self._drop(min(self._runs.values(), key=lambda run: run.last_used))
+            run = self._runs[request] = PreparedRun(request)
+        run.last_used = self._clock = self._clock + 1
+        return run
+
+    def prepare_node(self, node: Node) -> PreparedRun:
+        """Returns the prepared run of one node of the graph, without feeds."""
+        if (run := self._runs_by_node.get(node)) is None:
+            fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
+            run = self._runs_by_node[node] = self.prepare(Request(self._graph, fetches, targets))
+        run.last_used = self._clock = self._clock + 1
+        return run
+
+    def refresh(self, run: PreparedRun) -> PreparedRun:
+        """Returns `run` or, if the cache has dropped it, its replacement. This counts as a use."""
+        if not run.is_current:
+            return self.prepare(run.request)
+        run.last_used = self._clock = self._clock + 1
+        return run
+
+    def extend(
+        self, run: PreparedRun, fetches: tuple[Tensor, ...], targets: tuple[Node, ...]
+    ) -> PreparedRun:
+        """Returns `run` with a hook's `fetches` and `targets` after its own."""
+        request = run.request
+        return self.prepare(
+            request._replace(
+                fetches=request.fetches + fetches,
+                targets=request.targets + targets,
+                own=request.own or (len(request.fetches), len(request.targets)),
+            )
+        )
+
+    def extend_by_node(self, run: PreparedRun, node: Node) -> PreparedRun:
+        """As `extend`, for one node of the graph. Asking again builds no request."""
+        if (extended := run.extensions.get(node)) is None or not extended.is_current:
+            fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
+            if len(run.extensions) >= CACHE_ENTRIES:
+                run.extensions.clear()
+            extended = run.extensions[node] = self.extend(run, fetches, targets)
+        return extended
+
+    def parts(self, run: PreparedRun) -> list[Part]:
+        """Returns a run's host ops and the native runs between them; none if it has no host op."""
+        if run.parts is None:
+            has_host_ops = bool(self._graph._resources)
+            run.parts = cut(self._checked(run), host_ops.waits) if has_host_ops else []
+        return run.parts
+
+    def run_natively(self, run: PreparedRun, arrays: Sequence[Array]) -> list[Any]:
+        """Runs a current prepared run that has no host ops, and returns what it fetches."""
+        shapes = [array.shape for array in arrays]
+        if run.executable is None or shapes != run.feed_shapes:
+            executable = self.executable(((run.request, 1),), arrays)
+            run.executable, run.feed_shapes = executable, shapes
+        return run.executable.run(arrays)
+
+    def executable(
+        self, requests: LoopRequests, arrays: Sequence[Array], timed: bool = False
+    ) -> Executable:
+        """Returns the runs of `requests`, linked for the shapes of the feeds `arrays`."""
+        if self._graph._freezing.ignored:
+            for request, _ in requests:
+                self._graph._freezing.check(request)
+        shapes = tuple([array.shape for array in arrays]) if arrays else ()
+        key = requests, shapes, timed
+        if (executable := self._executables.get(key)) is not None:
+            self._executables.move_to_end(key)
+        else:
+            plans = [(self._plan(self.prepare(request)), repeat) for request, repeat in requests]
+            executable = Executable(self._device, plans, requests[0][0].feeds, shapes, timed)
+            self._executables[key] = executable
+            if len(self._executables) > CACHE_ENTRIES:
+                self._executables.popitem(last=False)
+        if self._device.generation != self._generation:
+            # The device has a larger arena now, and the other executables keep the old one alive.
+            self._generation = self._device.generation
+            self._executables = collections.OrderedDict({key: executable})
+            for run in self._runs.values():
+                run.executable = None
+        return executable
+
+    def add_guard(self, guard: Guard) -> None:
+        """Makes `guard` add its checks to every later run that may write variables."""
+        if guard not in self._guards:
+            self._guards.append(guard)
+            self.clear()
+
+    def clear(self) -> None:
+        for run in self._runs.values():
+            run.expire()
+        for cache in self._runs, self._runs_by_node, self._executables:
+            cache.clear()
+
+    def _drop(self, run: PreparedRun) -> None:
+        run.expire()
+        del self._runs[run.request]
+        self._runs_by_node = {x: run for x, run in self._runs_by_node.items() if run.is_current}
+
+    def _plan(self, run: PreparedRun) -> Plan:
+        if run.plan is None:
+            run.plan = compile_plan(self._checked(run))
+        self._state.add_side_counters(run.plan)
+        return run.plan
+
+    def _checked(self, run: PreparedRun) -> Request:
+        """Returns the request with the guards' checks. Refuses one that feeds part of a batch."""
+        request = run.request
+        if request.feeds and self._graph._readers and request.draws is None:
+            for batch in run.effects.mixed:
+                raise batch.error()
+        self._graph._freezing.note_run(request)
+        return self._guarded(request)
+
+    def _guarded(self, request: Request) -> Request:
+        """Adds the guards' checks, which may not bring in another feed, draw or host op."""
+        if not self._guards or request.dry or request.draws is not None:
+            return request
+        pruned = Pruned(request)
+        known = set(pruned.nodes)
+
+        def adds_no_input(node: Node) -> bool:
+            needed = ancestors([node], pruned.needs)
+            new = (x.op for x in needed if x not in known and x not in pruned.fed)
+            return not any(op in _INPUTS or op.kind is Kind.HOST for op in new)
+
+        checks = [check for guard in self._guards for check in guard(pruned.running, adds_no_input)]
+        return request._replace(targets=(*request.targets, *checks))

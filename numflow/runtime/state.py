@@ -1,0 +1,113 @@
+"""The values of a session's variables and counters, which live on its device."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from numflow._memory import Array
+from numflow.backends.interface import Device
+from numflow.compiler.passes import counters
+from numflow.compiler.passes.lower import Request
+from numflow.compiler.pipeline import compile_plan
+from numflow.compiler.plan import Plan
+from numflow.graph.dtypes import INT64
+from numflow.graph.graph import Graph
+from numflow.graph.node import explain
+from numflow.graph.tensor import Tensor
+from numflow.ops import sources
+from numflow.ops.shape import views
+from numflow.ops.stateful.state import Variable
+from numflow.runtime.executable import Executable
+
+
+class SessionState:
+    """Allocates, initialises, reads and stores the state of one graph on one device.
+
+    The state is the graph's variables, and the side counters that plans need: the positions that
+    runs which do not train have reached in the training data and in its random streams.
+    """
+
+    def __init__(self, graph: Graph, device: Device, seed: int | None) -> None:
+        self.graph, self.device = graph, device
+        self._first_seed = next(
+            s for s in (seed, graph._seed, secrets.randbits(63)) if s is not None
+        )
+        self._initialised = 0  # How many of the graph's variables have values.
+        self._trained_draws_seen = len(graph._trained_draws)
+        self._side_counters: set[str] = set()  # The names of those that the device has.
+
+    @property
+    def seed(self) -> int:
+        """The seed in use, which a checkpoint may have replaced."""
+        return int(self.read(self.graph._seed_slot))
+
+    def has_value(self, variable: Tensor) -> bool:
+        return variable.index <= self.graph._state[self._initialised - 1].index
+
+    def read(self, variable: Tensor) -> Array:
+        """Returns a copy of a variable's value."""
+        return self.device.read(variable.name)
+
+    def store(self, values: Mapping[Tensor, Any]) -> None:
+        """Stores all of `values`, even if Ctrl-C comes in the middle.
+
+        Nothing else is told of the change. `Engine.write` sets variables on the user's behalf.
+        """
+        self.store_by_name({variable.name: value for variable, value in values.items()})
+
+    def store_by_name(self, values: Mapping[str, Any]) -> None:
+        """As `store`, by name, so that it reaches the side counters too."""
+
+        def store() -> None:
+            for name, value in values.items():
+                self.device.write(name, value)
+
+        try:
+            store()
+        except KeyboardInterrupt:
+            store()
+            raise
+
+    def initialise_new_variables(self) -> None:
+        """Gives their initial values to the variables that the graph has gained."""
+        for variable in self.graph._state[self._initialised :]:
+            self._initialise(variable)
+            self._initialised += 1
+        # Runs made before any training was built on a counter have not used up its draws.
+        draws = self.graph._trained_draws[self._trained_draws_seen :]
+        self.store({draw.inputs[0]: 0 for draw in draws})
+        self._trained_draws_seen += len(draws)
+
+    def add_side_counters(self, plan: Plan) -> None:
+        """Allocates the side counters that `plan` uses and the device lacks."""
+        for name in sorted(counters.names_in(plan) - self._side_counters):
+            self.device.add_state(name, (), INT64, "A counter {}.".format)
+            self.device.write(name, 0)
+            self._side_counters.add(name)
+
+    def reset_side_counters(self, written: Mapping[Tensor, Any]) -> None:
+        """Zeroes the side counters that count from a variable in `written`.
+
+        A side counter is an offset from its draw's counter, valid at one global step.
+        """
+        for draw in self.graph._trained_draws if self._side_counters else ():
+            if draw.inputs[0] in written or self.graph.global_step in written:
+                offsets = {counters.offset_name(draw, by_hook) for by_hook in (False, True)}
+                for name in offsets & self._side_counters:
+                    self.device.write(name, 0)
+
+    def _initialise(self, variable: Variable) -> None:
+        shape: Any = variable.shape
+        blame = functools.partial(explain, variable)
+        self.device.add_state(variable.name, shape, variable.dtype, blame)
+        value: Any = self._first_seed if variable is self.graph._seed_slot else variable._initial
+        is_fill = isinstance(value, Tensor) and value.op is views.BROADCAST_TO
+        if is_fill and (fill := value.inputs[0]).op is sources.CONSTANT and not fill.shape:
+            value = fill.attrs["value"]  # Such as an optimizer's zeros, which need no plan.
+        if isinstance(value, Tensor):
+            plan = compile_plan(Request(self.graph, (value,), dry=True))
+            [value] = Executable(self.device, [(plan, 1)], (), ()).run(())
+        self.device.write(variable.name, value)
