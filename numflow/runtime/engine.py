@@ -247,6 +247,10 @@ class Engine:
     def keeps_results(self, keep: bool) -> None:
         self.host_results._is_keeping = keep
 
+    @property
+    def guards(self) -> Any:
+        return self.plans._guards
+
     def survey(self, request: Request) -> RunEffects:
         return self.plans.prepare(request).effects
 
