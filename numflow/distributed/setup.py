@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numflow as nf
 from numflow.compiler.passes.lower import Pruned, Request
+from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.build import apply
 from numflow.graph.dtypes import INT64
@@ -114,6 +115,8 @@ class Parts:
         owner._applied.append((self.compute, pairs))  # So that NanGuard finds the gradients.
         if train in owner._losses:
             owner._losses[self.compute] = owner._losses[train]
+        records = TrainingOps.of(graph).all
+        records += [record._replace(op=self.compute) for record in records if record.op is train]
         self.nodes = set(run.nodes)
         held = {graph.global_step, *given}
         self.constants = [v for v in graph.variables if v in self.nodes and v not in held]

@@ -10,6 +10,7 @@ import numpy as np
 
 import numflow as nf
 from numflow._arguments import integer
+from numflow.declarations.training_ops import AccumulationWindow
 from numflow.errors import FailedPreconditionError
 from numflow.graph import context
 from numflow.graph.build import apply
@@ -119,6 +120,8 @@ class Accumulate(Wrapper):
         ends = is_full | _is_last_batch([x for t in terms for x in (*t.tensors, t.weight)], graph)
         is_due = is_full if self._drops_remainder else ends
         graph._windows[is_due] = window.count_, self._every
+        close = window.clear if self._drops_remainder else window.flush
+        self._last = AccumulationWindow(window.count_, self._every, is_due, close)
         is_held = ~is_due
         added = [mean.add(t, is_held, ends) for mean, t in zip(window.means, terms, strict=True)]
         return [

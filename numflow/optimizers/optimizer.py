@@ -11,6 +11,7 @@ import numpy as np
 
 import numflow as nf
 from numflow._arguments import optional_name
+from numflow.declarations.training_ops import AccumulationWindow, TrainingOp, TrainingOps
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import blaming
@@ -37,6 +38,7 @@ class Optimizer(abc.ABC):
         self.loss: Tensor | None = None
         self._name = optional_name(name) or type(self).__name__.lower()
         self._home: tuple[Graph, str] | None = None
+        self._last: AccumulationWindow | None = None
         self._state: dict[str, Variable] = {}
         self._applied: list[tuple[Operation, Pairs]] = []  # One for each `apply_gradients`.
         self._losses: dict[Operation, Tensor] = {}  # For those of them whose loss is known.
@@ -130,6 +132,11 @@ class Optimizer(abc.ABC):
             self._losses[operation] = losses[0]
         if self not in graph._optimizers:  # A wrapper has taken its place, but it works alone too.
             graph._optimizers.append(self)
+        records = TrainingOps.of(graph).all
+        records.append(
+            TrainingOp(operation, self, checked, self._losses.get(operation), self._last)
+        )
+        records.sort(key=lambda record: graph.optimizers.index(record.optimizer))
         return operation
 
     @abc.abstractmethod
