@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 from numflow._memory import Array
 from numflow.backends import registry
 from numflow.compiler.passes.lower import Request
+from numflow.declarations.resources import Resources
 from numflow.errors import CancelledError, FailedPreconditionError
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
+from numflow.ops.stateful.state import Variable
 from numflow.runtime.host_ops import HostResults, HostRun, Resource
 from numflow.runtime.plan_cache import CACHE_ENTRIES as CACHE_ENTRIES  # OLD
 from numflow.runtime.plan_cache import PlanCache
@@ -65,6 +67,10 @@ class Engine:
     A monitored session and the session that its hooks get share one engine. Callers hold `lock`,
     and call `catch_up` before anything else.
 
+    Args:
+        only: For a parameter server: the engine holds just the global step and these variables,
+            which start as zeros, and opens no resources.
+
     Attributes:
         state: The values of the variables and counters.
         plans: The caches of prepared runs and executables.
@@ -73,17 +79,26 @@ class Engine:
         cycle: Where an unfinished loop is.
     """
 
-    def __init__(self, graph: Graph, device: str, threads: int | None, seed: int | None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        device: str,
+        threads: int | None,
+        seed: int | None,
+        *,
+        only: Sequence[Variable] | None = None,
+    ) -> None:
         self.graph, self.lock = graph, threading.RLock()
         self.device_name, self.device = device, registry.open_device(device, threads)
-        self.state = SessionState(graph, self.device, seed)
+        self.state = SessionState(graph, self.device, seed, only)
         self.plans = PlanCache(self.state)
         self.stops, self.host_results, self.cycle = Stops(), HostResults(), CyclePosition()
         self.is_closed = False
         self._checkpoint_parts: dict[str, Stateful] = {}
         self._open_resources: dict[str, Resource] = {}
         self._after_growth: Callable[[], None] = lambda: None
-        self._revision_seen = -1
+        self._graph_contents, self._revision_seen = contents(graph), -1
+        self._declared = Resources.of(graph).by_path if only is None else {}
         self.shared_updates = 0  # OLD
         self.catch_up()
 
@@ -117,10 +132,10 @@ class Engine:
         if self.is_closed:
             about = f" for {wanted[0].name!r}" if wanted else ""
             raise FailedPreconditionError(f"The session is closed and cannot be used{about}.")
-        if (revision := self.graph._revision) != self._revision_seen:
+        if (revision := self._graph_contents.revision) != self._revision_seen:
             self.plans.clear()
             self.state.initialise_new_variables()
-            for path, declared in self.graph._resources.items():
+            for path, declared in self._declared.items():
                 if getattr(declared, "opens_with_session", None) or getattr(
                     declared, "_opens_with_session", False
                 ):  # OLD
@@ -131,7 +146,7 @@ class Engine:
     def resource(self, path: str) -> Resource:
         """Returns the resource that the graph declares at `path`, opening it on first use."""
         if path not in self._open_resources:
-            declared = self.graph._resources[path]
+            declared = self._declared[path]
             self._open_resources[path] = (getattr(declared, "open", None) or declared._open)(
                 self
             )  # OLD
@@ -212,8 +227,7 @@ class Engine:
             if recorder:
                 return self.run_natively(run.request, arrays, recorder)
             return self.plans.run_natively(run, arrays)
-        if self.graph._freezing.ignored:
-            self.graph._freezing.check(run.request)
+        self.plans.check_freezing(run.request)
         timeout = options.timeout_in_ms / 1000 or None if options else None
         host_run = HostRun(self, run.request, timeout, recorder)
         try:

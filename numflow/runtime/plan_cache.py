@@ -11,6 +11,9 @@ from numflow.compiler.passes.lower import Pruned, Request
 from numflow.compiler.passes.split_host import Part, cut
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Plan
+from numflow.declarations.freezing import Freezing
+from numflow.declarations.readers import Readers
+from numflow.declarations.resources import Resources
 from numflow.graph.node import Node, ancestors
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
@@ -35,6 +38,7 @@ class PlanCache:
 
     def __init__(self, state: SessionState) -> None:
         self._state, self._graph, self._device = state, state.graph, state.device
+        self._freezing = Freezing.of(state.graph)
         self._guards: list[Guard] = []
         self._runs: dict[Request, PreparedRun] = {}
         self._runs_by_node: dict[Node, PreparedRun] = {}
@@ -90,7 +94,7 @@ class PlanCache:
     def parts(self, run: PreparedRun) -> list[Part]:
         """Returns a run's host ops and the native runs between them; none if it has no host op."""
         if run.parts is None:
-            has_host_ops = bool(self._graph._resources)
+            has_host_ops = bool(Resources.of(self._graph).by_path)
             run.parts = cut(self._checked(run), host_ops.waits) if has_host_ops else []
         return run.parts
 
@@ -106,9 +110,8 @@ class PlanCache:
         self, requests: LoopRequests, arrays: Sequence[Array], timed: bool = False
     ) -> Executable:
         """Returns the runs of `requests`, linked for the shapes of the feeds `arrays`."""
-        if self._graph._freezing.ignored:
-            for request, _ in requests:
-                self._graph._freezing.check(request)
+        for request, _ in requests:
+            self.check_freezing(request)
         shapes = tuple([array.shape for array in arrays]) if arrays else ()
         key = requests, shapes, timed
         if (executable := self._executables.get(key)) is not None:
@@ -126,6 +129,11 @@ class PlanCache:
             for run in self._runs.values():
                 run.executable = None
         return executable
+
+    def check_freezing(self, request: Request) -> None:
+        """Refuses a training op that was built before a variable was frozen or unfrozen."""
+        if self._freezing.ignored:
+            self._freezing.check(request)
 
     @property
     def has_guards(self) -> bool:
@@ -157,10 +165,10 @@ class PlanCache:
     def _checked(self, run: PreparedRun) -> Request:
         """Returns the request with the guards' checks. Refuses one that feeds part of a batch."""
         request = run.request
-        if request.feeds and self._graph._readers and request.draws is None:
+        if request.feeds and Readers.of(self._graph).by_dataset and request.draws is None:
             for batch in run.effects.mixed:
                 raise batch.error()
-        self._graph._freezing.note_run(request)
+        self._freezing.note_run(request)
         return self._guarded(request)
 
     def _guarded(self, request: Request) -> Request:

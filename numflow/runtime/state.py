@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numflow._memory import Array
@@ -13,8 +13,9 @@ from numflow.compiler.passes import counters
 from numflow.compiler.passes.lower import Request
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Plan
+from numflow.declarations.training import Trained
 from numflow.graph.dtypes import INT64
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
 from numflow.ops import sources
@@ -28,24 +29,31 @@ class SessionState:
 
     The state is the graph's variables, and the side counters that plans need: the positions that
     runs which do not train have reached in the training data and in its random streams.
+    With `only`, the state is just the global step and those variables, and starts as zeros.
     """
 
-    def __init__(self, graph: Graph, device: Device, seed: int | None) -> None:
+    def __init__(
+        self, graph: Graph, device: Device, seed: int | None, only: Sequence[Variable] | None
+    ) -> None:
         self.graph, self.device = graph, device
+        self._graph_contents, self._trained = contents(graph), Trained.of(graph)
+        self._is_partial = only is not None
+        # The graph's own list grows with the graph.
+        self._variables = contents(graph).state if only is None else [graph.global_step, *only]
         self._first_seed = next(
-            s for s in (seed, graph._seed, secrets.randbits(63)) if s is not None
+            s for s in (seed, contents(graph).seed, secrets.randbits(63)) if s is not None
         )
         self._initialised = 0  # How many of the graph's variables have values.
-        self._trained_draws_seen = len(graph._trained_draws)
+        self._trained_draws_seen = len(self._trained.draws)
         self._side_counters: set[str] = set()  # The names of those that the device has.
 
     @property
     def seed(self) -> int:
         """The seed in use, which a checkpoint may have replaced."""
-        return int(self.read(self.graph._seed_slot))
+        return int(self.read(self._graph_contents.seed_slot))
 
     def has_value(self, variable: Tensor) -> bool:
-        return variable.index <= self.graph._state[self._initialised - 1].index
+        return variable.index <= self._variables[self._initialised - 1].index
 
     def read(self, variable: Tensor) -> Array:
         """Returns a copy of a variable's value."""
@@ -73,11 +81,11 @@ class SessionState:
 
     def initialise_new_variables(self) -> None:
         """Gives their initial values to the variables that the graph has gained."""
-        for variable in self.graph._state[self._initialised :]:
+        for variable in self._variables[self._initialised :]:
             self._initialise(variable)
             self._initialised += 1
         # Runs made before any training was built on a counter have not used up its draws.
-        draws = self.graph._trained_draws[self._trained_draws_seen :]
+        draws = self._trained.draws[self._trained_draws_seen :]
         self.store({draw.inputs[0]: 0 for draw in draws})
         self._trained_draws_seen += len(draws)
 
@@ -93,7 +101,7 @@ class SessionState:
 
         A side counter is an offset from its draw's counter, valid at one global step.
         """
-        for draw in self.graph._trained_draws if self._side_counters else ():
+        for draw in self._trained.draws if self._side_counters else ():
             if draw.inputs[0] in written or self.graph.global_step in written:
                 offsets = {counters.offset_name(draw, by_hook) for by_hook in (False, True)}
                 for name in offsets & self._side_counters:
@@ -103,7 +111,8 @@ class SessionState:
         shape: Any = variable.shape
         blame = functools.partial(explain, variable)
         self.device.add_state(variable.name, shape, variable.dtype, blame)
-        value: Any = self._first_seed if variable is self.graph._seed_slot else variable._initial
+        is_seed = variable is self._graph_contents.seed_slot
+        value: Any = 0 if self._is_partial else self._first_seed if is_seed else variable._initial
         is_fill = isinstance(value, Tensor) and value.op is views.BROADCAST_TO
         if is_fill and (fill := value.inputs[0]).op is sources.CONSTANT and not fill.shape:
             value = fill.attrs["value"]  # Such as an optimizer's zeros, which need no plan.
