@@ -15,7 +15,9 @@ import numflow as nf
 from numflow.backends.cpu import device as cpu_device
 from numflow.compiler.passes.lower import Request
 from numflow.compiler.pipeline import compile_plan
+from numflow.graph.graph import contents
 from numflow.graph.node import ancestors
+from numflow.runtime.session import engine_of
 
 ROOT = Path(__file__).parent.parent
 cpu_device.THREADS_PER_CORE = 64  # So that a small machine tests every way to share the work.
@@ -39,11 +41,11 @@ def evaluate(tensors, given):
 
 def run_poisoned(session, fetches, feeds=None, targets=()):
     """A run that starts with NaN in all of the arena and scratch space."""
-    variables = session.graph._state
+    variables = contents(session.graph).state
     before = session.get(variables)
     session.run(fetches, feeds, targets=targets)
     session.set(dict(zip(variables, before, strict=True)))
-    device = session._engine.device
+    device = engine_of(session).device
     for memory in device.arena, *device._scratch:
         memory[...] = 0xFF
     return session.run(fetches, feeds, targets=targets)
@@ -93,7 +95,7 @@ def classifier(rows=100, batch=16, epochs=None, widths=(8, 16, 3), dropout=0.25,
 
 def state_of(session):
     """Every variable, data position and random counter."""
-    return session.get(session.graph._state)
+    return session.get(contents(session.graph).state)
 
 
 def plan_for(*targets, fetches=(), feeds=()):

@@ -1,8 +1,8 @@
-"""A session's reader of a stream: the batch of any number, from a thread that runs ahead.
+"""Prefetching a stream: a background thread reads batches, and runs ask for them by number.
 
-The position is the dataset's counter, as for arrays. Going back, after a rewind or a restore,
-starts the iterable again and skips to the batch. Runs that do not train may read ahead of training;
-the reader then holds every batch in between, so that training gets them all.
+A stream's position is its dataset's counter, as for arrays. Going back, after a rewind or a
+restore, starts the iterable again and skips to the batch. Runs that do not train may read ahead of
+training; every batch in between is then kept, so that training gets them all.
 """
 
 from __future__ import annotations
@@ -23,31 +23,36 @@ from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
 from numflow.runtime import host_ops
 from numflow.runtime.accumulators.waits import Wait
-from numflow.runtime.engine import Engine
+from numflow.runtime.unlocking import unlocked
 
-# A look at whether a batch is the last asks for the next, and a failed run goes back by one.
+# How many batches before the wanted one stay in the buffer. The test for the last batch asks for
+# the next one, and a failed run goes back by one.
 _KEPT_BEHIND = 2
 CLOSE_SECONDS = 10  # How long closing waits for the user's code to give a batch.
-MAX_HELD_BYTES = 256 * 2**20  # Of the batches that runs which do not train have read ahead.
-BATCH_OVERHEAD_BYTES = 1024  # Python's objects for one batch.
+MAX_HELD_BYTES = 256 * 2**20  # The limit on what runs that do not train may read ahead.
+BATCH_OVERHEAD_BYTES = 1024  # The memory of Python's objects for one batch.
 
 
 class Epoch(NamedTuple):
+    """One pass over a stream."""
+
     number: int
     start: int  # The number of its first batch.
 
 
-class Batch(NamedTuple):
+class BufferedBatch(NamedTuple):
+    """A batch in the buffer."""
+
     epoch: Epoch
     arrays: list[Array]
     bytes_before: int  # The memory of the earlier batches that its producer has made.
 
 
-class Start(NamedTuple):
-    """Where a producer begins.
+class StartPoint(NamedTuple):
+    """Where a producer thread begins to read.
 
     Attributes:
-        epoch: The first that it reads.
+        epoch: The first epoch that it reads.
         first: The number of the first batch that is wanted.
         rows: The size that the earlier batches had, if it is known and did not vary.
     """
@@ -58,25 +63,30 @@ class Start(NamedTuple):
 
 
 def rows_in(arrays: list[Array]) -> int:
+    """Returns the number of rows in a batch."""
     return len(arrays[0]) if arrays[0].ndim else 1
 
 
-# It yields each batch's epoch, and a function that makes its arrays.
-Source = Callable[[Start], Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]]
+# Yields, for each batch, its epoch and a function that makes its arrays. Skipped ones are not made.
+ReadBatches = Callable[[StartPoint], Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]]
 
 
 class _Producer(threading.Thread):
-    """Keeps the batches from `floor` to `ceiling`. It shares no lock with its readers."""
+    """The thread that reads the iterable and buffers the batches from `floor` to `ceiling`.
 
-    def __init__(self, source: Source, start: Start, before: _Producer | None) -> None:
+    It shares no lock with the runs that wait for it. It starts reading only after the producer
+    `before` has ended.
+    """
+
+    def __init__(self, source: ReadBatches, start: StartPoint, before: _Producer | None) -> None:
         super().__init__(name="numflow-prefetch", daemon=True)
-        self.batches: dict[int, Batch] = {}
+        self.batches: dict[int, BufferedBatch] = {}
         self.floor = self.ceiling = max(start.first - _KEPT_BEHIND, start.epoch.start)
         self.waits: set[Wait] = set()
         self.error: BaseException | None = None
         self.is_done = self.is_stopped = self.has_reported = False
         self._source, self._start, self._before = source, start, before
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def run(self) -> None:
         try:
@@ -87,7 +97,7 @@ class _Producer(threading.Thread):
                 number, size = self._start.epoch.start, 0
                 while self._may_make(number) and (found := next(batches, None)):
                     if number >= self.floor:
-                        batch = self.batches[number] = Batch(found[0], found[1](), size)
+                        batch = self.batches[number] = BufferedBatch(found[0], found[1](), size)
                         size += BATCH_OVERHEAD_BYTES + sum(x.nbytes for x in batch.arrays)
                         self._wake_readers()
                     number += 1
@@ -97,11 +107,13 @@ class _Producer(threading.Thread):
         self._wake_readers()
 
     def can_answer(self, number: int) -> bool:
-        is_lost = not self.is_alive() and not self.is_done  # In a `fork()`.
+        """Whether this producer has batch `number`, or will give it or say that there is none."""
+        is_lost = not self.is_alive() and not self.is_done  # Threads do not survive a `fork()`.
         is_spent = (self.has_reported or is_lost) and number not in self.batches
         return number >= self.floor and not (self.is_stopped or is_spent)
 
     def move(self, floor: int, ceiling: int) -> None:
+        """Moves the buffer's range forward, dropping the batches below `floor`."""
         old, self.floor, self.ceiling = (
             self.floor,
             max(floor, self.floor),
@@ -109,17 +121,18 @@ class _Producer(threading.Thread):
         )
         for number in range(old, self.floor):
             self.batches.pop(number, None)
-        if not self.is_done and self._bell.empty():
-            self._bell.put(None)
+        if not self.is_done and self._wakeups.empty():
+            self._wakeups.put(None)
 
     def stop(self) -> None:
         self.is_stopped = True
-        self._bell.put(None)
+        self._wakeups.put(None)
         self._wake_readers()
 
     def _may_make(self, number: int) -> bool:
+        """Waits until batch `number` is within the buffer's range. Returns False if stopped."""
         while number > self.ceiling and not self.is_stopped:
-            self._bell.get()
+            self._wakeups.get()
         return not self.is_stopped
 
     def _wake_readers(self) -> None:
@@ -127,24 +140,32 @@ class _Producer(threading.Thread):
             wait.wake()
 
 
-class Reader(host_ops.Resource):
-    """Its callers hold the engine's lock."""
+class Prefetcher(host_ops.Resource):
+    """One session's access to a stream. Its callers hold `lock`, which is the engine's."""
 
-    def __init__(self, engine: Engine, draw: Node, source: Source, prefetch: int) -> None:
-        self._lock: Any = engine.lock
+    def __init__(
+        self, lock: threading.RLock, draw: Node, source: ReadBatches, prefetch: int
+    ) -> None:
+        self._lock = lock
         self._draw, self._source, self._prefetch = draw, source, prefetch
         self._counter = draw.inputs[0]
         self._producer: _Producer | None = None
         self._stop: Callable[[], Any] = lambda: None
-        self._epoch = Epoch(0, 0)  # A recent one, so that a resume need not read all before it.
-        self._sizes: set[int] = set()  # Up to two of the batch sizes so far, but for epochs' last.
-        self._awaited: list[int] = []
+        self._epoch = Epoch(0, 0)  # A recent epoch, so that a resume need not read earlier ones.
+        self._sizes: set[int] = (
+            set()
+        )  # Up to two batch sizes seen, leaving out epochs' last batches.
+        self._awaited: list[int] = []  # The numbers of the batches that runs now need.
 
-    def batch(self, run: host_ops.HostRun, number: int) -> Batch | None:
-        """`None` after the last. After an error from the iterable, the next call starts it anew."""
+    def batch(self, run: host_ops.HostRun, number: int) -> BufferedBatch | None:
+        """Waits for batch `number` and returns it, or `None` if the stream has ended.
+
+        An error from the iterable is raised here, and the next call starts the iterable again.
+        """
         producer = self._await(run, number)
         if number not in producer.batches and producer.error:
-            producer.has_reported |= self._draw in run.advanced  # Else training must see it too.
+            # An error that only a side run has seen is kept, since training must see it too.
+            producer.has_reported |= self._draw in run.advanced
             raise producer.error
         if (batch := producer.batches.get(number)) and self._draw in run.advanced:
             if number == 0:
@@ -155,7 +176,10 @@ class Reader(host_ops.Resource):
         return batch
 
     def is_last(self, run: host_ops.HostRun, number: int, of_epoch: bool) -> bool:
-        """An error in making the next batch is for the run that needs that batch."""
+        """Whether batch `number` is the last, of the stream or of its epoch.
+
+        An error in making the next batch is left for the run that needs that batch.
+        """
         batch, producer = self.batch(run, number), self._await(run, number + 1)
         if (following := producer.batches.get(number + 1)) is None:
             return producer.error is None
@@ -176,11 +200,8 @@ class Reader(host_ops.Resource):
         self._stop()
         if self._producer is None or self._producer is threading.current_thread():
             return
-        depth = self._lock._release_save()  # The user's generator may be asking for the session.
-        try:
+        with unlocked(self._lock):  # The user's generator may be waiting for the session.
             self._producer.join(CLOSE_SECONDS)
-        finally:
-            self._lock._acquire_restore(depth)
         if self._producer.is_alive():  # Python cannot interrupt a thread.
             warnings.warn(
                 f"Closing waited {CLOSE_SECONDS} s for the dataset {self._draw.attrs['path']!r}, "
@@ -189,7 +210,7 @@ class Reader(host_ops.Resource):
             )
 
     def _await(self, run: host_ops.HostRun, number: int) -> _Producer:
-        """A producer that has the batch, or that ended before it."""
+        """Waits until a producer has batch `number` or has ended before it, and returns it."""
         wanted, consumes = [number], self._draw in run.advanced
         if not consumes:
             wanted.append(max(int(run.engine.state.read(self._counter)) - 1, 0))
@@ -210,7 +231,7 @@ class Reader(host_ops.Resource):
         return producer
 
     def _require_room(self, trained: int, number: int) -> None:
-        """Refuses batch `number` if it cannot be held for training, whose last is `trained`."""
+        """Refuses batch `number` if it cannot be kept for training, which is at batch `trained`."""
         batches = self._producer.batches if self._producer else {}
         first, last = batches.get(trained), batches.get(number - 1)
         if number > trained and not self._prefetch:
@@ -226,6 +247,7 @@ class Reader(host_ops.Resource):
         )
 
     def _producer_for(self, number: int) -> _Producer:
+        """Returns the current producer, or starts a new one if it cannot give batch `number`."""
         old = self._producer
         if old and old.can_answer(number):
             return old
@@ -233,7 +255,7 @@ class Reader(host_ops.Resource):
         first = min(self._awaited)
         epoch = self._epoch if self._epoch.start <= first else Epoch(0, 0)
         rows = min(self._sizes) if len(self._sizes) == 1 else None
-        producer = _Producer(self._source, Start(epoch, first, rows), old)
+        producer = _Producer(self._source, StartPoint(epoch, first, rows), old)
         self._stop = weakref.finalize(self, producer.stop)  # Also for a session never closed.
         producer.start()
         self._producer = producer
@@ -241,6 +263,7 @@ class Reader(host_ops.Resource):
 
 
 def _wait(run: host_ops.HostRun, producer: _Producer, number: int) -> None:
+    """Waits for batch `number` without the engine's lock, until a timeout or a cancellation."""
     wait = Wait(is_take=False, goal=number)
     try:
         producer.waits.add(wait)

@@ -1,4 +1,4 @@
-"""Batches from a Python iterable, as host ops that take the number of the draw."""
+"""Batches from a Python iterable. A host op takes the number of a batch and returns an array."""
 
 from __future__ import annotations
 
@@ -8,19 +8,20 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, GeneratorType
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from numflow import _nest
 from numflow._arguments import INT64_MAX, integer, optional_name
-from numflow._memory import Array
-from numflow.data.dataset import Dataset
-from numflow.data.prefetch import Epoch, Reader, Start, rows_in
+from numflow._memory import Array, Blame
+from numflow.data.prefetch import Epoch, Prefetcher, StartPoint, rows_in
+from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
+from numflow.graph.node import Node
 from numflow.graph.origin import caller
 from numflow.graph.shapes import Shape
 from numflow.graph.tensor import Tensor
@@ -28,13 +29,15 @@ from numflow.ops import sources
 from numflow.ops.math import elementwise
 from numflow.ops.stateful import state
 from numflow.runtime import host_ops
+from numflow.runtime.datasets import BatchSource, SourceContents
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import end_of_data
 
 
 def _read(run: host_ops.HostRun, node: Tensor, number: Any) -> Array:
-    reader: Reader = run.resource(node)
-    if (batch := reader.batch(run, int(number))) is None:
+    """The host op that returns one array of batch `number`."""
+    prefetcher: Prefetcher = run.resource(node)
+    if (batch := prefetcher.batch(run, int(number))) is None:
         draw = node.inputs[0]
         raise end_of_data(draw, is_side=draw not in run.advanced)
     return batch.arrays[int(node.attrs["column"])]
@@ -57,6 +60,8 @@ def _can_return(generator: CodeType) -> bool:
 
 @dataclass(frozen=True)
 class _Column:
+    """The dtype and shape of one of a batch's arrays."""
+
     dtype: DType
     shape: Shape
 
@@ -64,143 +69,159 @@ class _Column:
         return f"{self.dtype}{shapes.show(self.shape)}"
 
 
-class _Declaration(NamedTuple):
-    """What a session needs to open a reader."""
+def _parsed(spec: Any, blame: Blame, depth: int = 0) -> Any:
+    """Converts the user's `spec` to tuples and dicts of columns."""
+    is_sequence = isinstance(spec, tuple | list)
+    if is_sequence and len(spec) == 2 and not isinstance(spec[0], tuple | list | Mapping):
+        dtype, shape = spec
+        if isinstance(shape, tuple | list) and len(shape) <= shapes.MAX_RANK:
+            sizes = tuple(size if size is None else integer("A size", size) for size in shape)
+            return _Column(dtypes.as_dtype(dtype), sizes)
+    elif (is_sequence or isinstance(spec, Mapping)) and spec and depth < _nest.MAX_DEPTH:
+        if isinstance(spec, Mapping):
+            return {key: _parsed(item, blame, depth + 1) for key, item in spec.items()}
+        return tuple(_parsed(item, blame, depth + 1) for item in spec)
+    complaint = f"needs a spec of (dtype, shape) pairs, in tuples or dicts, not {spec!r}"
+    raise InvalidArgumentError(blame(complaint))
 
-    stream: Stream
+
+class _DeclaredStream(NamedTuple):
+    """A stream as a graph's resource, from which each session opens its own prefetcher."""
+
+    stream: StreamSource
     draw: Tensor
+    opens_with_session: bool = False
 
-    @property
-    def opens_with_session(self) -> bool:
-        return False
-
-    def open(self, engine: Engine) -> Reader:
-        source = functools.partial(self.stream._from, [None])
-        return Reader(engine, self.draw, source, self.stream._prefetch)
+    def open(self, engine: Engine) -> Prefetcher:
+        read = functools.partial(self.stream.read_from, [None])
+        return Prefetcher(engine.lock, self.draw, read, self.stream.prefetch)
 
 
-class Stream(Dataset):
-    """What `Dataset.from_iterable` makes. Its length is not known."""
+@dataclass(eq=False, kw_only=True, repr=False)
+class StreamSource(BatchSource):
+    """The batches of a Python iterable, whose number is not known in advance.
 
-    _is_stream = True
-    _is_endless = False  # Whether its latest iterator is known to have no end.
+    Attributes:
+        spec: The dtype and shape of each array, nested as a batch is.
+        prefetch: How many batches the background thread may read ahead.
+    """
 
-    def __init__(
-        self, make_iterable: Callable[[], Iterable[Any]], spec: Any, prefetch: int, name: str | None
-    ) -> None:
-        self._name, origin = optional_name(name) or "dataset", caller()
-        self._blame = lambda text: f"The dataset {self._name!r} {text}.\n  built at {origin}"
+    make_iterable: Callable[[], Iterable[Any]]
+    spec: Any
+    prefetch: int
+    _has_endless_iterator: bool = False  # Whether the latest iterator is known to have no end.
+
+    @classmethod
+    def of(
+        cls, make_iterable: Callable[[], Iterable[Any]], spec: Any, prefetch: int, name: str | None
+    ) -> Self:
+        """Checks the arguments of `Dataset.from_iterable`, and returns their source."""
+        name, origin = optional_name(name) or "dataset", caller()
+
+        def blame(complaint: str) -> str:
+            return f"The dataset {name!r} {complaint}.\n  built at {origin}"
+
         if not callable(make_iterable):
             complaint = f"needs a function that makes the iterable, not {make_iterable!r}"
-            raise InvalidArgumentError(self._blame(complaint))
-        self._make_iterable, self._spec = make_iterable, self._parsed(spec, 0)
-        self._prefetch = integer("prefetch", prefetch)
-        self._epochs, self._rows = 1, range(INT64_MAX)  # Here the rows are an epoch's batches.
-
-    def shuffle(self, seed: int | None = None) -> Self:
-        self._refuse("cannot be shuffled; shuffle in the iterable")
-
-    def batch(self, n: int, drop_remainder: bool = False) -> Self:
-        self._refuse("is already batched")
+            raise InvalidArgumentError(blame(complaint))
+        return cls(
+            name=name,
+            blame=blame,
+            shard=range(INT64_MAX),
+            make_iterable=make_iterable,
+            spec=_parsed(spec, blame),
+            prefetch=integer("prefetch", prefetch),
+        )
 
     @property
-    def steps_per_epoch(self) -> int:
-        self._refuse("is a stream, whose length is not known")
+    def is_known_endless(self) -> bool:
+        return self._has_endless_iterator
 
-    def __repr__(self) -> str:
-        return f"<Dataset {self._name!r} from an iterable>"
+    def is_last_batch(self, draw: Tensor, *, of_epoch: bool = False) -> Tensor:
+        """Builds the test for the last batch. A run that needs it waits for the next batch too."""
+        return host_ops.build(IS_LAST, draw.graph, draw.attrs["path"], [draw], of_epoch=of_epoch)
 
-    def _refuse(self, complaint: str) -> NoReturn:
-        raise InvalidArgumentError(self._blame(complaint))
+    def contents(self) -> SourceContents:
+        return SourceContents(spec=repr(self.spec))
 
-    def _join(self, graph: Graph) -> tuple[Tensor, Any]:
-        path = graph._paths.claim(self._name)
+    def build(self, graph: Graph) -> tuple[Tensor, Any, Iterable[Node]]:
+        path = contents(graph).claim_path(self.name)
         draw, numbers = state.draw(graph, path), itertools.count()
-        graph._resources[path] = _Declaration(self, draw)
+        Resources.of(graph).declare(path, _DeclaredStream(self, draw))
 
         def read(column: _Column) -> Tensor:
             result = column.dtype, column.shape
             held = host_ops.build(READ, graph, path, [draw], result, column=next(numbers))
-            return elementwise.identity(held)  # So that a fetch is a copy.
+            return elementwise.identity(held)  # So that a fetch is a copy of the buffered array.
 
         with context.setting(context.SCOPE, f"{path}/"):
-            return draw, _nest.map_leaves(read, self._spec)
+            return draw, _nest.map_leaves(read, self.spec), ()
 
-    def _is_last(self, draw: Tensor, *, of_epoch: bool = False) -> Tensor:
-        """A run that needs it waits for the following batch too."""
-        return host_ops.build(IS_LAST, draw.graph, draw.attrs["path"], [draw], of_epoch=of_epoch)
+    def __repr__(self) -> str:
+        return f"<Dataset {self.name!r} from an iterable>"
 
-    def _parsed(self, spec: Any, depth: int) -> Any:
-        is_sequence = isinstance(spec, tuple | list)
-        if is_sequence and len(spec) == 2 and not isinstance(spec[0], tuple | list | Mapping):
-            dtype, shape = spec
-            if isinstance(shape, tuple | list) and len(shape) <= shapes.MAX_RANK:
-                sizes = tuple(size if size is None else integer("A size", size) for size in shape)
-                return _Column(dtypes.as_dtype(dtype), sizes)
-        elif (is_sequence or isinstance(spec, Mapping)) and spec and depth < _nest.MAX_DEPTH:
-            if isinstance(spec, Mapping):
-                return {key: self._parsed(item, depth + 1) for key, item in spec.items()}
-            return tuple(self._parsed(item, depth + 1) for item in spec)
-        self._refuse(f"needs a spec of (dtype, shape) pairs, in tuples or dicts, not {spec!r}")
-
-    def _from(
-        self, latest: list[Any], start: Start
+    def read_from(
+        self, latest: list[Any], start: StartPoint
     ) -> Generator[tuple[Epoch, Callable[[], list[Array]]], None, None]:
-        """A `prefetch.Source`, once given `latest`, which holds the session's last iterator."""
+        """Yields the batches from the epoch `start.epoch` on, as `prefetch.ReadBatches` describes.
+
+        `latest` is a list of one item, in which the session keeps its latest iterator.
+        """
         epoch = start.epoch
         old_rows = start.rows if start.first > epoch.start else None
-        while self._epochs is None or epoch.number < self._epochs:
+        while self.epochs is None or epoch.number < self.epochs:
             count, iterator = 0, self._iterator()
             # Another library's loader may be its own iterator, and start again when asked to.
             if iterator is latest[0] and type(iterator).__module__ in ("builtins", "itertools"):
-                self._refuse(
+                raise self.error(
                     "must start again, but its function returned the same iterator again. Make a "
                     "new one in each call, as in from_iterable(lambda: batches(), spec)"
                 )
             latest[0] = iterator
             try:
-                for batch in itertools.islice(iterator, self._rows.start, None, self._rows.step):
+                for batch in itertools.islice(iterator, self.shard.start, None, self.shard.step):
                     if old_rows is not None:
                         self._check_rows(batch, old_rows)
                         old_rows = None
-                    yield epoch, functools.partial(self._arrays_of, self._spec, batch, count)
+                    yield epoch, functools.partial(self._arrays_of, self.spec, batch, count)
                     count += 1
             finally:
                 if isinstance(iterator, Generator):
                     iterator.close()
-            if not count and self._epochs != 1:
-                self._refuse(f"repeats, but its iterable has no batch in epoch {epoch.number}")
-            if self._epochs == 1 and count < start.first:
-                self._refuse(
+            if not count and self.epochs != 1:
+                raise self.error(f"repeats, but its iterable has no batch in epoch {epoch.number}")
+            if self.epochs == 1 and count < start.first:
+                raise self.error(
                     f"now has {count} batches, but {start.first} were read before. Make its "
                     "function give the same batches, or start over with session.rewind(dataset)"
                 )
             epoch = Epoch(epoch.number + 1, epoch.start + count)
 
     def _check_rows(self, batch: Any, before: int) -> None:
-        """Skipping as many batches of another size would miss or repeat rows."""
-        if (rows := rows_in(self._arrays_of(self._spec, batch, 0))) != before:
-            self._refuse(
+        """Refuses a changed batch size, since skipping by count would then miss or repeat rows."""
+        if (rows := rows_in(self._arrays_of(self.spec, batch, 0))) != before:
+            raise self.error(
                 f"now has batches of {rows} rows, but had {before} when its position was counted. "
                 "Use the old size, or start its data again with session.rewind(dataset)"
             )
 
     def _iterator(self) -> Iterator[Any]:
-        iterable = self._make_iterable()
+        """Starts an epoch by calling the user's function."""
+        iterable = self.make_iterable()
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
-            self._refuse(f"has a function that returns {iterable!r}, which is not iterable")
+            raise self.error(f"has a function that returns {iterable!r}, which is not iterable")
         iterator = iter(iterable)
         if isinstance(iterator, GeneratorType):
-            self._is_endless = not _can_return(iterator.gi_code)
+            self._has_endless_iterator = not _can_return(iterator.gi_code)
         else:
-            self._is_endless = isinstance(iterator, itertools.cycle | itertools.count)
+            self._has_endless_iterator = isinstance(iterator, itertools.cycle | itertools.count)
         return iterator
 
     def _arrays_of(self, spec: Any, value: Any, number: int) -> list[Array]:
-        """Copies, because a generator may fill the same arrays again."""
+        """Checks a batch against `spec`, and copies its arrays, which a generator may reuse."""
 
         def blame(complaint: str) -> str:
-            return self._blame(f"expects {spec}, but in batch {number} that {complaint}")
+            return self.blame(f"expects {spec}, but in batch {number} that {complaint}")
 
         if isinstance(spec, _Column):
             array = dtypes.convert(value, spec.dtype, blame)

@@ -17,7 +17,7 @@ from numflow._files import DRAFT_SUFFIX, explaining
 from numflow._memory import Array
 from numflow.errors import DataLossError, FailedPreconditionError
 from numflow.runtime.checkpoints import file_format
-from numflow.runtime.checkpoints.file_format import SAVER, Contents, Kind
+from numflow.runtime.checkpoints.file_format import SAVER, Contents, FileKind
 
 _NAME = r"checkpoint-(-?[0-9]+)\.safetensors"
 _NO_ID = ""  # The owner of a saver's file of format version 1.
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 class Folder:
-    """Its writer lists it once, and then keeps track of its own changes."""
+    """A folder of checkpoints. It is listed once, and the list follows the writer's changes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -43,7 +43,7 @@ class Folder:
         return self.path / f"checkpoint-{step:0{digits}}.safetensors"
 
     def entries(self) -> list[Entry]:
-        """The checkpoints, sound or damaged, oldest first. Other tools' files are left out."""
+        """Lists the checkpoints, damaged ones too, oldest first, without other tools' files."""
         if self._entries is None:
             with explaining(f"list {self.path}"):
                 matches = [(re.fullmatch(_NAME, file.name), file) for file in self.path.iterdir()]
@@ -52,18 +52,19 @@ class Folder:
         return self._entries
 
     def _entry(self, step: int, file: Path) -> Entry | None:
+        """Returns the entry for `file`, or `None` if the file is not a checkpoint."""
         has_savers_name = file == self.file_for(step)
         try:
             kind, notes, version = file_format.header(file)
-        except FailedPreconditionError:  # It may not be read, which matters only if it is needed.
+        except FailedPreconditionError:  # An unreadable file matters only if it is needed.
             return Entry(step, file, None)
-        if kind is Kind.CHECKPOINT:
+        if kind is FileKind.CHECKPOINT:
             is_old_savers = version == "1" and has_savers_name
             return Entry(step, file, _NO_ID if is_old_savers else notes.get(SAVER))
-        return Entry(step, file, None) if kind is Kind.UNKNOWN and has_savers_name else None
+        return Entry(step, file, None) if kind is FileKind.UNKNOWN and has_savers_name else None
 
     def newest(self) -> tuple[Path, Contents] | None:
-        """The newest sound checkpoint, or `None` if the folder has none of any kind."""
+        """Reads the newest undamaged checkpoint. Returns `None` if the folder has no checkpoint."""
         damaged: dict[Path, str] = {}
         for _, file, _ in reversed(self.entries()):
             try:
@@ -73,7 +74,7 @@ class Folder:
                 continue
             for other, complaint in damaged.items():
                 warnings.warn(f"{complaint} Using {file.name} in its place.", stacklevel=2)
-                if self._lock is not None:  # Or it would count as one of those to keep.
+                if self._lock is not None:  # Left in place, the file would count towards `keep`.
                     self._entries = None
                     _set_aside(other, "damaged")
             return file, contents
@@ -85,7 +86,7 @@ class Folder:
         return None
 
     def claim(self) -> None:
-        """Becomes the one writer. The system lets go of the lock if the process dies."""
+        """Locks the folder for this writer. The system releases the lock if the process dies."""
         busy = (
             f"Another CheckpointSaver is writing to {self.path}. Close its session, or choose "
             "another folder."
@@ -113,9 +114,9 @@ class Folder:
         tip: Path | None,
         fork: int,
     ) -> Path:
-        """Writes the newest checkpoint, and sets aside those of a course that was given up.
+        """Writes the newest checkpoint, and sets aside the checkpoints of abandoned training.
 
-        Those are the ones after `fork`, the step to which the session went back, and the ones of
+        Those are the files after `fork`, the step to which the session went back, and the files of
         this step or later. `tip` is the file that the session's state comes from, which may be
         replaced.
         """
@@ -132,7 +133,7 @@ class Folder:
                 file_format.write(file, arrays, notes | {SAVER: owner}, like=like)
                 undo.pop_all()
             for other in later:
-                # One that was saved by hand at this step stays: the saver's own takes precedence.
+                # A file saved by hand at this step stays: the saver's own takes precedence.
                 if other.path != file and (other.step != step or other.owner is not None):
                     _set_aside(other.path, "abandoned")
             entries[at:] = [Entry(step, file, owner)]
@@ -152,18 +153,20 @@ class Folder:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[list[Entry]]:
-        """A change that fails or is interrupted leaves the list to be made again."""
+        """Yields the list to change. After a failure or Ctrl-C, the folder will be listed again."""
         entries, self._entries = self.entries(), None
         yield entries
         self._entries = entries
 
     def release(self) -> None:
+        """Unlocks the folder."""
         if self._lock is not None:
             self._lock.close()
             self._lock = None
 
 
 def _age(entry: Entry) -> tuple[int, bool, Path]:
+    """The sort key of entries. Of two files of one step, the saver's counts as the newer."""
     return entry.step, entry.owner is not None, entry.path
 
 

@@ -1,40 +1,125 @@
-"""What the runtime, the hooks and the optimizers may know of the datasets in a graph."""
+"""What the runtime, the hooks and the optimizers know of the datasets that a graph reads.
+
+A `Dataset` is a thin public wrapper around a `BatchSource`. `numflow.data` defines two kinds of
+source: arrays in memory, and a stream from a Python iterable.
+"""
 
 from __future__ import annotations
 
+import abc
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from numflow._memory import Blame
+from numflow.declarations.readers import Readers
 from numflow.errors import InvalidArgumentError
+from numflow.graph.declarations import Declarations
 from numflow.graph.graph import Graph
+from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
 
 
+class SourceContents(NamedTuple):
+    """What a checkpoint recognises a source by.
+
+    Attributes:
+        arrays: The nested arrays; empty for a stream.
+        spec: A stream's dtypes and shapes, as text.
+        order: `None` if the rows are not shuffled, else the shuffle's own seed or "session".
+        batch_size: The number of rows in a full batch; 0 for a stream.
+    """
+
+    arrays: Any = ()
+    spec: str = ""
+    order: int | str | None = None
+    batch_size: int = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class BatchSource(abc.ABC):
+    """Where a dataset's batches come from. The defaults are those of a source of unknown length.
+
+    Attributes:
+        blame: Turns a complaint about the dataset into a message that names it.
+        shard: The items of each epoch that are used: rows of arrays, or batches of a stream.
+        epochs: The number of passes over the data, or `None` if it repeats without end.
+    """
+
+    name: str
+    blame: Blame
+    shard: range
+    epochs: int | None = 1
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether the number of batches is unknown until they have been read."""
+        return self.steps_per_epoch is None
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """The number of batches in one epoch; `None` for a stream."""
+        return None
+
+    @property
+    def total_batches(self) -> int | None:
+        """The number of batches in all epochs, at most `INT64_MAX`; `None` for a stream."""
+        return None
+
+    @property
+    def is_known_endless(self) -> bool:
+        """Whether a single epoch is known never to end."""
+        return False
+
+    def is_last_batch(self, draw: Tensor, *, of_epoch: bool = False) -> Tensor | None:
+        """Builds a stream's test of whether batch `draw` is the last, of all or of its epoch.
+
+        Other sources return `None`, since their batch counts tell.
+        """
+        return None
+
+    def error(self, complaint: str) -> InvalidArgumentError:
+        """Returns an error that names the dataset and goes on with `complaint`."""
+        return InvalidArgumentError(self.blame(complaint))
+
+    @abc.abstractmethod
+    def contents(self) -> SourceContents: ...
+
+    @abc.abstractmethod
+    def build(self, graph: Graph) -> tuple[Tensor, Any, Iterable[Node]]:
+        """Adds the nodes that read a batch to `graph`.
+
+        Returns the draw, the nested tensors of the batch, and the nodes that may not be fed.
+        """
+
+
 class DatasetInGraph(NamedTuple):
+    """A dataset that a graph reads, its source, the number of its current batch, and that batch."""
+
     dataset: Any
+    source: BatchSource
     draw: Tensor
     batch: Any
 
-    @property
-    def source(self) -> Any:
-        return _Old(self.dataset)
+
+class _Sources(Declarations):
+    """The source of each dataset in the graph's `Readers`, which lower layers have no type for."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.by_dataset: dict[Any, DatasetInGraph] = {}
 
 
-class _Old:
-    def __init__(self, d: Any) -> None:
-        self.d, self.is_stream, self.epochs = d, d._is_stream, d._epochs
-        self.steps_per_epoch = None if d._is_stream else d.steps_per_epoch
-        self.total_batches = None if d._is_stream else d._batches
-
-    @property
-    def is_known_endless(self) -> Any:
-        return self.d._is_stream and self.d._is_endless
-
-    def is_last_batch(self, draw: Tensor, *, of_epoch: bool = False) -> Any:
-        return self.d._is_last(draw, of_epoch=of_epoch) if self.is_stream else None
-
-    def error(self, complaint: str) -> InvalidArgumentError:
-        return InvalidArgumentError(self.d._blame(complaint))
+def read_in(graph: Graph, dataset: Any, source: BatchSource) -> DatasetInGraph:
+    """Makes `graph` read `dataset` from `source`, unless it already does."""
+    known = _Sources.of(graph).by_dataset
+    if dataset not in known:
+        draw, batch, unfeedable = source.build(graph)
+        Readers.of(graph).add(dataset, draw, batch, unfeedable)
+        known[dataset] = DatasetInGraph(dataset, source, draw, batch)
+    return known[dataset]
 
 
 def datasets_in(graph: Graph) -> list[DatasetInGraph]:
-    return [DatasetInGraph(data, *reader) for data, reader in graph._readers.items()]
+    """Returns the datasets that `graph` reads, in the order in which they were added."""
+    return list(_Sources.of(graph).by_dataset.values())

@@ -20,7 +20,7 @@ from numflow.runtime.plan_cache import CACHE_ENTRIES as CACHE_ENTRIES  # OLD
 from numflow.runtime.plan_cache import PlanCache
 from numflow.runtime.prepared import PreparedRun, RunEffects
 from numflow.runtime.recorder import Recorder, recording
-from numflow.runtime.state import SessionState
+from numflow.runtime.session_state import SessionState
 from numflow.runtime.stops import Stopped, Stops
 
 if TYPE_CHECKING:

@@ -14,10 +14,13 @@ from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.cycle import Turn
 from numflow.compiler.passes import counters
 from numflow.compiler.plan import Plan, View
+from numflow.declarations.readers import Readers
+from numflow.declarations.training import Trained
+from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import InvalidArgumentError, NonFiniteError, NumflowError, OutOfRangeError
 from numflow.graph.node import Node, ancestors, explain
+from numflow.graph.op import Effect
 from numflow.graph.tensor import Tensor
-from numflow.ops.stateful import state
 
 _FAULT = int(Exit.FAULT)  # Looking up an enum's member takes as long as a small kernel.
 
@@ -27,12 +30,13 @@ class EndOfData(OutOfRangeError):
 
     Attributes:
         dataset: The draw of that dataset.
-        is_side: It was a side counter that reached the end. Training may still have batches.
+        is_side: Whether a run that does not train reached the end. Training may have batches left.
+        is_callers: Whether the data is known to be the caller's own, and not a hook's.
     """
 
     dataset: Node | None = None
     is_side = False
-    is_callers = False  # Known to be data that the caller asked for, and not a hook's.
+    is_callers = False
 
     @property
     def is_training_data(self) -> bool:
@@ -44,24 +48,22 @@ class EndOfData(OutOfRangeError):
         if self.dataset is None or self.is_side:
             return False
         graph = self.dataset.graph
-        updates = [op for optimizer in graph._optimizers for op, _ in optimizer._applied]
-        updates += (
-            node
-            for node in graph._trained
-            if node.attrs.get("trains") or (_is_write(node) and node.inputs[0] is graph.global_step)
-        )
-        used = {draw for draw, _ in graph._readers.values()}.intersection(ancestors(updates))
-        return self.dataset in (used if used or graph._optimizers else graph._trained)
+        trained = Trained.of(graph).nodes
+        updates: list[Node] = [training.op for training in TrainingOps.of(graph).all]
+        updates += (node for node in trained if node.attrs.get("trains") or _writes_step(node))
+        used = Readers.of(graph).draws.intersection(ancestors(updates))
+        return self.dataset in (used if used or graph.optimizers else trained)
 
     def __reduce__(self) -> Any:
         return OutOfRangeError, self.args  # A node does not pickle.
 
 
-def _is_write(node: Node) -> bool:
-    return node.op in (state.ASSIGN, state.ASSIGN_ADD)
+def _writes_step(node: Node) -> bool:
+    return node.op.effect is Effect.WRITE and node.inputs[0] is node.graph.global_step
 
 
 def end_of_data(draw: Node, is_side: bool) -> EndOfData:
+    """Returns the error for the end of the dataset of `draw`."""
     advice = "; to read it again, use repeat() or session.rewind(dataset)"
     if is_side:
         advice = (
@@ -77,7 +79,11 @@ def end_of_data(draw: Node, is_side: bool) -> EndOfData:
 
 
 class Executable:
-    """Runs its plans in turn, each as often as its count says. If `timed`, it has `timings`."""
+    """One or more plans, linked into a device's program for given feed shapes.
+
+    The plans run in turn, each as often as its count says. A plan whose batch size varies is bound
+    and linked again for each new size. With `timed`, the program records `timings`.
+    """
 
     def __init__(
         self,
@@ -88,18 +94,18 @@ class Executable:
         timed: bool = False,
     ) -> None:
         self._device, self._is_timed = device, timed
-        self._turns = [Turn(plan, shapes, repeat) for plan, repeat in plans]
-        self._order = [turn for turn in self._turns for _ in range(turn.repeat)]
+        self._entries = [Turn(plan, shapes, repeat) for plan, repeat in plans]
+        self._order = [entry for entry in self._entries for _ in range(entry.repeat)]
         self._feeds = [
             (shape, x.dtype, functools.partial(explain, x))
             for x, shape in zip(fed, shapes, strict=True)
         ]
-        self._fetches = plans[0][0].fetches  # Only a lone run has any.
-        self._program = device.link(self._turns, self._feeds, None, timed)
-        self._choice = 0
+        self._fetches = plans[0][0].fetches  # A loop's plans have none.
+        self._program = device.link(self._entries, self._feeds, None, timed)
+        self._choice = 0  # Which batch size's variant the last run used.
 
     def run(self, arrays: Sequence[Array]) -> list[Any]:
-        """One run of the first plan, and copies of its results. Scalars are NumPy scalars."""
+        """Runs the first plan once, and returns copies of its results, scalars as NumPy's."""
         return self.launch(arrays, 0, 1, 1, INT64_MAX)[2]
 
     def launch(
@@ -111,7 +117,7 @@ class Executable:
         max_step: int,
         seconds: float = TIME_SLICE_SECONDS,
     ) -> tuple[int, int, list[Any]]:
-        """At least one run, from `position` in the cycle.
+        """Makes at least one run, from `position` in the cycle, and more until a limit is reached.
 
         Returns how many runs and updates it did, and what the last run fetched.
         """
@@ -135,10 +141,11 @@ class Executable:
             device.is_busy = False
 
     def timings(self) -> tuple[list[Timing], tuple[View, ...]]:
-        """The kernels of the last run, and where they left its fetches."""
+        """Returns the timings of the last run's kernels, and the views of its fetches."""
         return cast(Timed, self._program).timings(), self._views()
 
     def _failure(self, check: Tensor, value: int, limit: int) -> NumflowError:
+        """Returns the error for a check that failed in native code."""
         if check.source is not None and check.source.attrs.get("guards_update"):
             return NonFiniteError(
                 f"{check.source.attrs['message']} at step {self._device.step + 1}; that update "
@@ -148,20 +155,21 @@ class Executable:
         return InvalidArgumentError(explain(check, complaint))
 
     def _views(self) -> tuple[View, ...]:
-        return list(self._turns[0].variants.values())[self._choice].fetches
+        return list(self._entries[0].variants.values())[self._choice].fetches
 
-    def _bind_next_batch(self, turn: Turn) -> None:
-        assert turn.prelude is not None
-        sizes = tuple(map(int, self._program.results(turn.prelude.fetches)))
+    def _bind_next_batch(self, entry: Turn) -> None:
+        """Binds a plan for the next batch's size and links again, or raises `EndOfData`."""
+        assert entry.prelude is not None
+        sizes = tuple(map(int, self._program.results(entry.prelude.fetches)))
         if 0 in sizes:
-            draw = turn.plan.extents[sizes.index(0)].dataset
+            draw = entry.plan.extents[sizes.index(0)].dataset
             offsets = {counters.offset_name(draw, by_hook) for by_hook in (False, True)}
-            raise end_of_data(draw, not offsets.isdisjoint(counters.names_in(turn.plan)))
-        turn.bind(sizes)
+            raise end_of_data(draw, not offsets.isdisjoint(counters.names_in(entry.plan)))
+        entry.bind(sizes)
         try:
             self._program = self._device.link(
-                self._turns, self._feeds, self._program, self._is_timed
+                self._entries, self._feeds, self._program, self._is_timed
             )
         except NumflowError:
-            del turn.variants[sizes]
+            del entry.variants[sizes]
             raise

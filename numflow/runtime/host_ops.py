@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from numflow import _system
 from numflow._memory import Array
 from numflow.compiler.passes import counters
 from numflow.compiler.passes.lower import Request
@@ -30,8 +31,9 @@ from numflow.graph.tensor import Tensor, type_of
 from numflow.ops.stateful import state
 from numflow.runtime.accumulators.waits import Canceller
 from numflow.runtime.recorder import Recorder
-from numflow.runtime.state import SessionState
+from numflow.runtime.session_state import SessionState
 from numflow.runtime.stops import Stopped as Stopped  # OLD
+from numflow.runtime.unlocking import unlocked
 
 
 class Resource:
@@ -48,21 +50,27 @@ class Resource:
     updates_received = 0
 
     def state_dict(self) -> Any:
-        """Its part of a checkpoint, or `None`."""
+        """Returns the resource's part of a checkpoint, or `None`."""
 
     def load_state_dict(self, state: Any, /) -> None: ...
 
     def note_write(self, values: Mapping[Tensor, Any]) -> None:
-        """Variables have been set from outside a run."""
+        """Called after variables have been set from outside a run."""
 
     def note_failure(self, error: BaseException) -> None:
-        """Training has failed, or has been `Stopped`."""
+        """Called when training has failed, or has been `Stopped`."""
 
     def close(self) -> None: ...
 
 
 class Handler(NamedTuple):
-    """`call(run, node, *inputs)` gives the result. If it `acts`, a dry run repeats its last one."""
+    """The Python side of a host op.
+
+    Attributes:
+        call: `call(run, node, *inputs)` carries out the op and returns its result.
+        waits: Whether the op may block.
+        acts: Whether the op has a side effect. A dry run then repeats its last result instead.
+    """
 
     call: Callable[..., Any]
     waits: bool
@@ -73,6 +81,7 @@ _HANDLERS: dict[Op, Handler] = {}
 
 
 def define(name: str, call: Callable[..., Any], *, waits: bool = False, acts: bool = True) -> Op:
+    """Defines a host op. The other arguments are those of `Handler`."""
     op = Op(name, Kind.HOST, lambda *inputs, shape, **attrs: shape)
     _HANDLERS[op] = Handler(call, waits, acts)
     return op
@@ -93,7 +102,10 @@ def build(
     name: str | None = None,
     **attrs: Any,
 ) -> Tensor:
-    """A node of a host op. With `trains=True`, a run of it counts as training, as a write does."""
+    """Adds a node of a host op, which works on the resource at the path `resource`.
+
+    With `trains=True`, a run of the node counts as training, as a write does.
+    """
     controls = state.nodes_in(op.name, after)
     attrs |= {"resource": resource, "shape": result[1]}
     node = apply(op, inputs, result[0], name, graph=graph, controls=controls, **attrs)
@@ -147,10 +159,11 @@ class HostEngine(Protocol):
 
 
 class HostRun:
-    """One run that has host ops. Its thread holds the engine's lock, but for its waits.
+    """One run that has host ops. Its thread holds the engine's lock, except while it waits.
 
     Attributes:
-        advanced: The draws whose own counters it has advanced.
+        advanced: The draws whose own counters the run has advanced.
+        canceller: Ends the run's waits.
     """
 
     advanced: frozenset[Node] = frozenset()
@@ -163,30 +176,27 @@ class HostRun:
         self._timeout, self._start = timeout, time.monotonic()
 
     def resource(self, node: Node) -> Any:
+        """Returns the resource that the host op `node` works on."""
         return self.engine.resource(node.attrs["resource"])
 
     @contextlib.contextmanager
     def waiting(self, timeout: float | None) -> Iterator[float | None]:
-        """Lets other runs have the session. Gives the shorter of `timeout` and the run's own."""
+        """Unlocks the session for a wait. Yields the shorter of `timeout` and the run's own."""
         if self._timeout is not None:
             left = round(max(self._timeout - (time.monotonic() - self._start), 0), 3)
             timeout = left if timeout is None else min(timeout, left)
-        # As threading.Condition does it: at any depth, and Ctrl-C cannot keep it from coming back.
-        lock: Any = self.engine.lock
-        start = time.monotonic_ns() if self._recorder else 0
-        depth = lock._release_save()
-        try:
+        start = _system.clock_ns() if self._recorder else 0
+        with unlocked(self.engine.lock):
             yield timeout
-        finally:
-            lock._acquire_restore(depth)
         if self._recorder:
             self._recorder.note_wait(start)
         self.engine.catch_up()
 
     def execute(self, parts: list[Part], arrays: Sequence[Array]) -> list[Any]:
+        """Runs `parts` in order, with `arrays` as the feeds, and returns the fetched values."""
         request = self._request
         values: dict[Node, Any] = dict(zip(request.feeds, arrays, strict=True))
-        drawn: dict[str, Array] = {}  # The counters that it has advanced, and their values then.
+        drawn: dict[str, Array] = {}  # The counters advanced so far, and their new values.
         try:
             for native, unread, calls in parts:
                 if native:
@@ -200,7 +210,7 @@ class HostRun:
                     for name in names:
                         drawn[name] = self.engine.state.device.read(name)
                 for node in calls:
-                    start = time.monotonic_ns() if self._recorder else 0
+                    start = _system.clock_ns() if self._recorder else 0
                     values[node] = self._call(node, values, request.dry)
                     if self._recorder:
                         self._recorder.note_call(node, values[node], start)
@@ -213,6 +223,7 @@ class HostRun:
         ]
 
     def _call(self, node: Tensor, values: dict[Node, Any], is_dry: bool) -> Any:
+        """Carries out one host op, and adds the node's name and origin to its errors."""
         call, _, acts = _HANDLERS[node.op]
         if is_dry and acts:
             return self.engine.host_results.repeat(node)
@@ -227,6 +238,7 @@ class HostRun:
         return result
 
     def _feed(self, x: Tensor, value: Any, is_unread: bool) -> Array:
+        """Checks a value that a native part is to be fed. One that it never reads is zeros."""
         if is_unread:
             return np.zeros([size or 0 for size in x.shape], x.dtype)
         if not isinstance(value, np.ndarray | np.generic):
@@ -237,7 +249,11 @@ class HostRun:
         return np.asarray(value)
 
     def _undo(self, drawn: dict[str, Array], calls: list[Tensor], error: BaseException) -> None:
-        """Draws count from the first part, so that a run made during a wait gets other ones."""
+        """Puts a failed run's counters back, and tells its training resources of `error`.
+
+        Counters advance in the first part, so that a run made during a wait gets other draws. A
+        counter that such a run has advanced further is left alone.
+        """
         engine = self.engine
         if engine.is_closed:
             return

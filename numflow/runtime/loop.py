@@ -10,6 +10,8 @@ from numflow._arguments import INT64_MAX, integer
 from numflow._memory import Array
 from numflow.backends.interface import TIME_SLICE_SECONDS
 from numflow.compiler.passes.lower import Request
+from numflow.declarations.readers import Readers
+from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
 from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
@@ -24,47 +26,49 @@ _GIVE_WAY_SECONDS = 2e-4
 
 
 class Loop:
-    """A loop's place in its cycle of runs, and its count of what it has done.
+    """A loop's position in its cycle of runs, and its count of what it has done.
 
     Attributes:
-        done: Updates, if the loop can advance the global step, or else runs.
+        runs: The prepared run at each position of the cycle.
+        done: The number of updates, if the loop can advance the global step, or else of runs.
+        limit: The value of `done` at which the loop ends.
         advance: The most that one of its runs adds to the step; `None` if that is not known.
-        draws: Those of its own data, whose end is the loop's end.
+        draws: The draws of the loop's own data, whose end is the loop's end.
     """
 
     def __init__(
         self,
         engine: Engine,
-        turns: LoopRequests,
+        cycle: LoopRequests,
         feeds: dict[Tensor, Array],
         steps: int | None,
         in_hook: bool,
     ) -> None:
         if in_hook:
-            turns = tuple((request._replace(by_hook=True), repeat) for request, repeat in turns)
-        self.engine, self.turns, self.feeds = engine, turns, feeds
+            cycle = tuple((request._replace(by_hook=True), repeat) for request, repeat in cycle)
+        self.engine, self.cycle, self.feeds = engine, cycle, feeds
         self.has_limit = steps is not None
         self.limit = INT64_MAX if steps is None else integer("steps", steps)
-        self.requests = [request for request, repeat in turns for _ in range(repeat)]
+        self.requests = [request for request, repeat in cycle for _ in range(repeat)]
         self.runs = [engine.plans.prepare(request) for request in self.requests]
-        self.surveys = surveys = [run.effects for run in self.runs]  # OLD
-        cuts = [engine.plans.parts(engine.plans.prepare(request)) for request, _ in turns]
+        self.surveys = effects = [run.effects for run in self.runs]  # OLD
+        cuts = [engine.plans.parts(engine.plans.prepare(request)) for request, _ in cycle]
         calls = [node for parts in cuts for part in parts for node in part.calls]
         self._has_host_ops = bool(calls)
         self._is_replica = any(node.attrs.get("sets_step") for node in calls)
-        advances = [survey.advance for survey in surveys]
+        advances = [effect.advance for effect in effects]
         self.advance = None if None in advances else max(filter(None, advances), default=0)
         # A loop that trains on a dataset must not end quietly because its test data did.
-        datasets = {draw for draw, _ in engine.graph._readers.values()} & engine.graph._trained
-        self._trained = frozenset().union(*(survey.advancing & datasets for survey in surveys))
-        self.draws = self._trained or frozenset().union(*(survey.draws for survey in surveys))
+        datasets = Readers.of(engine.graph).draws & Trained.of(engine.graph).nodes
+        self._trained = frozenset().union(*(effect.advancing & datasets for effect in effects))
+        self.draws = self._trained or frozenset().union(*(effect.draws for effect in effects))
         if self.advance != 0 and (step := engine.graph.global_step) in feeds:
             raise InvalidArgumentError(explain(step, "cannot be fed to a loop that counts by it"))
-        # A stop ends the loops that it finds running, and training for good. A hook's last
+        # A stop ends the loops that are running, and all later training. A hook's last
         # evaluation comes after the stop, and may still keep its totals in variables.
-        trains = self.advance != 0 if in_hook else any(survey.trains for survey in surveys)
+        trains = self.advance != 0 if in_hook else any(effect.trains for effect in effects)
         self._stops_ignored = 0 if trains else engine.stops.count
-        self._keeps_place = trains and len(self.requests) > 1  # In its cycle, for checkpoints.
+        self._records_position = trains and len(self.requests) > 1  # Checkpoints hold its position.
         self.position = self.done = 0
         self._resume_cycle()
         self._gave_way = time.monotonic()
@@ -83,22 +87,23 @@ class Loop:
         return error.dataset in self.draws and not (error.is_side and self._trained)
 
     def count(self, runs: int, updates: int) -> None:
+        """Records that the loop has made `runs` more runs, of which `updates` changed the step."""
         self.done += runs if self.advance == 0 else updates
         if len(self.requests) > 1:
             self.position = (self.position + runs) % len(self.requests)
-            if self._keeps_place:
+            if self._records_position:
                 goes_on = self.done < self.limit
                 self.engine.cycle.record(len(self.requests), self.position if goes_on else None)
 
     def go_back(self, steps: int) -> None:
-        """The session has gone back to a checkpoint, and `steps` are to be made again."""
+        """Takes `steps` off the count, after the session has gone back to a checkpoint."""
         if steps and self.advance:
             self.done -= steps // self.advance
             self.position = 0
         self._resume_cycle()
 
     def _resume_cycle(self) -> None:
-        if self._keeps_place:
+        if self._records_position:
             position = self.engine.cycle.take_restored(len(self.requests))
             self.position = self.position if position is None else position
 
@@ -125,13 +130,13 @@ class Loop:
     def run_natively(
         self, max_step: int = INT64_MAX, seconds: float = TIME_SLICE_SECONDS, runs: int = INT64_MAX
     ) -> None:
-        """From one to `runs` runs, until the step reaches `max_step` or the time is up."""
+        """Makes from one to `runs` runs, until the step reaches `max_step` or the time is up."""
         arrays, left = list(self.feeds.values()), self.limit - self.done
         if self._has_host_ops:
             self.run_once(self.next_run(), arrays, None)
             return
         max_runs = left if self.advance == 0 else runs
-        executable = self.engine.plans.executable(self.turns, arrays)
+        executable = self.engine.plans.executable(self.cycle, arrays)
         seconds = min(seconds, TIME_SLICE_SECONDS)
         runs, updates, _ = executable.launch(
             arrays, self.position, max_runs, left, max_step, seconds
@@ -139,7 +144,7 @@ class Loop:
         self.count(runs, updates)
 
     def give_way(self) -> None:
-        """Called without the lock, between the parts of the loop."""
+        """Lets other threads have the engine's lock now and then. Call it without the lock."""
         if time.monotonic() - self._gave_way >= TIME_SLICE_SECONDS:
             time.sleep(_GIVE_WAY_SECONDS)
             self._gave_way = time.monotonic()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def check(options: Any, run_metadata: Any = None) -> None:
+    """Checks the `options` and `run_metadata` that a user gave."""
     from numflow.proto import RunMetadata, RunOptions
 
     if not isinstance(options, RunOptions | None):
@@ -26,7 +27,7 @@ def check(options: Any, run_metadata: Any = None) -> None:
 
 
 def merge(parts: Iterable[RunOptions]) -> RunOptions:
-    """Trace levels and flags are ORed, and the shortest timeout wins. `parts` stay as they are."""
+    """Merges `parts` into new options. Trace levels and flags are ORed; the least timeout wins."""
     from numflow.proto import RunOptions
 
     merged = RunOptions()

@@ -22,7 +22,7 @@ from numflow.ops.stateful.state import DRAW
 from numflow.runtime import host_ops
 from numflow.runtime.executable import Executable
 from numflow.runtime.prepared import PreparedRun
-from numflow.runtime.state import SessionState
+from numflow.runtime.session_state import SessionState
 
 # The runs of a loop's cycle, each with the number of times that it repeats.
 LoopRequests = tuple[tuple[Request, int], ...]

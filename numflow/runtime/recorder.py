@@ -1,14 +1,14 @@
-"""One traced run: its native parts, its host ops and their waits."""
+"""Recording a traced run: its native parts, its host ops and their waits."""
 
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from numflow import _system
 from numflow._memory import Array
 from numflow.backends.timings import Span
 from numflow.compiler.passes.lower import Request
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Recorder:
-    """While the run lasts it only collects times, so that a trace does not show its own making."""
+    """Collects the times of one run. They are analysed afterwards, so as not to distort them."""
 
     def __init__(self) -> None:
         self._events: list[Launch | HostCall] = []
@@ -39,12 +39,12 @@ class Recorder:
         return results
 
     def note_wait(self, start: int) -> None:
-        """A host op has been waiting since `start`."""
-        self._waits.append(Span(start, time.monotonic_ns()))
+        """Records that a host op has waited from `start` until now."""
+        self._waits.append(Span(start, _system.clock_ns()))
 
     def note_call(self, node: Tensor, result: Any, start: int) -> None:
-        """A host op has been running since `start`."""
-        span = Span(start, time.monotonic_ns())
+        """Records that a host op has run from `start` until now."""
+        span = Span(start, _system.clock_ns())
         shape = result.shape if isinstance(result, np.ndarray) else ()
         self._events.append(HostCall(node, span, self._waits, shape))
         self._waits = []
@@ -63,7 +63,7 @@ class Recorder:
 def recording(
     graph: Graph, device_label: str, options: RunOptions | None, run_metadata: RunMetadata
 ) -> Iterator[Recorder | None]:
-    """Around a run. It gives a recorder if `options` ask for anything."""
+    """Wraps a run, and fills `run_metadata` after it. Yields a recorder if `options` need one."""
     run_metadata.Clear()
     if options is None or not asks_for_metadata(options):
         yield None

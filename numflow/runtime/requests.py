@@ -1,4 +1,4 @@
-"""From what a caller passes to a session to checked nodes and arrays."""
+"""Checking the arguments of a session's methods, and converting them to nodes and arrays."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from numflow.runtime.plan_cache import LoopRequests
 
 @dataclass(frozen=True, eq=False)
 class Cycle:
+    """The targets that a loop runs in turn. `cycle` makes one."""
+
     targets: tuple[Any, ...]
 
 
@@ -37,7 +39,7 @@ def cycle(*targets: Any) -> Cycle:
 
 
 def find(graph: Graph, item: Any) -> Node:
-    """The node that `item` is or names."""
+    """Returns the node that `item` is or names."""
     if isinstance(item, Node):
         if item.graph is not graph:
             raise InvalidArgumentError(explain(item, "belongs to another graph than the session's"))
@@ -50,6 +52,7 @@ def find(graph: Graph, item: Any) -> Node:
 
 
 def find_all(graph: Graph, nest: Any) -> tuple[Node, ...]:
+    """Returns the nodes that the leaves of `nest` are or name."""
     if isinstance(nest, Node):  # The usual cases come first: this is on every run's path.
         return (find(graph, nest),)
     if nest is None or (type(nest) is tuple and not nest):
@@ -65,7 +68,7 @@ def find_variable(graph: Graph, item: Any) -> Variable:
 
 
 def values_for(graph: Graph, values: Any) -> dict[Tensor, Array]:
-    """Feeds, or new values for variables, in the dtypes of their tensors."""
+    """Checks feeds, or new values for variables, and converts them to their tensors' dtypes."""
     if values is None:
         return {}
     if not isinstance(values, Mapping):
@@ -90,7 +93,7 @@ def values_for(graph: Graph, values: Any) -> dict[Tensor, Array]:
 def prepare(
     graph: Graph, fetches: Any, feeds: Any, targets: Any
 ) -> tuple[Request, tuple[Node, ...], dict[Tensor, Array]]:
-    """The arguments of a run as its request, the fetched nodes in order, and the feeds."""
+    """Checks a run's arguments. Returns its request, the fetched nodes in order, and the feeds."""
     nodes, tensors, others = find_parts(graph, fetches, targets)
     values = {} if feeds is None else values_for(graph, feeds)
     return Request(graph, tensors, others, tuple(values)), nodes, values
@@ -99,7 +102,7 @@ def prepare(
 def find_parts(
     graph: Graph, fetches: Any, targets: Any
 ) -> tuple[tuple[Node, ...], tuple[Tensor, ...], tuple[Node, ...]]:
-    """The fetched nodes in order, the tensors among them, and all that is only to be run."""
+    """Returns the fetched nodes in order, the tensors among them, and the nodes only to be run."""
     if (
         isinstance(fetches, Node)
         and fetches.graph is graph
@@ -115,6 +118,7 @@ def find_parts(
 
 
 def for_loop(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> LoopRequests:
+    """Returns the requests of a loop over `targets`, with consecutive equal ones counted."""
     items = targets.targets if isinstance(targets, Cycle) else (targets,)
     requests = [Request(graph, (), find_all(graph, item), tuple(feeds)) for item in items]
     if not all(request.targets for request in requests):
@@ -125,7 +129,7 @@ def for_loop(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> LoopR
 
 
 def shape_results(fetches: Any, nodes: tuple[Node, ...], values: list[Any]) -> Any:
-    """The values of the tensors among `nodes` in the nesting of `fetches`."""
+    """Nests the `values` of the tensors among `nodes` like `fetches`. Operations give `None`."""
     if isinstance(fetches, Node):
         return values[0] if isinstance(fetches, Tensor) else None
     remaining = iter(values)

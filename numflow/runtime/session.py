@@ -1,4 +1,4 @@
-"""The session."""
+"""The public `Session`, and the functions by which other packages reach inside one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numflow import _nest
 from numflow._arguments import integer, optional_seed
 from numflow.backends import registry
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
 from numflow.runtime import options as run_options
@@ -19,6 +19,7 @@ from numflow.runtime import requests
 from numflow.runtime.checkpoints import divergence, job, training_data, transfer
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import Job
+from numflow.runtime.datasets import datasets_in
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
@@ -62,8 +63,8 @@ class Session:
 
     Args:
         device: "cpu", or an NVIDIA GPU: "cuda", "cuda:1", or "cuda+tf32" for TF32 matmuls.
-        threads: The most that a run may use; by default, one per core. Small runs use one. Results
-            do not depend on it.
+        threads: The most threads that a run may use; by default, one per core. Small runs use one.
+            Results do not depend on it.
         seed: Replaces the graph's seed.
     """
 
@@ -80,17 +81,17 @@ class Session:
     ) -> None:
         threads, seed = check_settings(graph, device, threads, seed)
         self._engine = Engine(graph, device, threads, seed)
-        identity = job.Identity(graph, graph._seed if seed is None else seed)
+        identity = job.Identity(graph, contents(graph).seed if seed is None else seed)
         self._engine.add_checkpoint_parts({job.PART: identity})
 
     @property
     def graph(self) -> Graph:
-        """The graph that it runs."""
+        """The graph that the session runs."""
         return self._engine.graph
 
     @property
     def job(self) -> Job:
-        """The job that it is running. Resuming from a checkpoint makes it the checkpoint's job."""
+        """The job that the session is running. After a resume, that is the checkpoint's job."""
         engine = self._engine
         with engine.lock:
             engine.catch_up()
@@ -135,17 +136,17 @@ class Session:
     ) -> int:
         """Runs `targets` natively until `steps` are done, their data ends or a stop is requested.
 
-        Returns how many steps it did. They are updates if the targets can advance the global step,
-        and runs if not. Ctrl-C ends it between runs.
+        Returns the number of steps done. Steps are updates if the targets can advance the global
+        step, and runs if not. Ctrl-C ends the loop between runs.
         """
         engine = self._engine
         values = requests.values_for(engine.graph, feeds)
-        turns = requests.for_loop(engine.graph, targets, values)
-        first = turns[0][0].targets
+        cycle = requests.for_loop(engine.graph, targets, values)
+        first = cycle[0][0].targets
         with engine.lock:
             engine.catch_up(first)
             loop = Loop(
-                engine, turns, values, steps, self._belongs_to_hooks or self._delegate.by_hook
+                engine, cycle, values, steps, self._belongs_to_hooks or self._delegate.by_hook
             )
         try:
             while not loop.is_over:
@@ -163,14 +164,14 @@ class Session:
         return max(loop.done, 0)
 
     def get(self, variables: Any) -> Any:
-        """Copies of the current values of `variables` (or their names), in the same nesting."""
+        """Returns copies of the values of `variables` (or their names), in the same nesting."""
         engine = self._engine
         found = [requests.find_variable(engine.graph, item) for item in _nest.leaves(variables)]
         with engine.lock:
             # Trained values stay readable even if a variable added since cannot be made.
             if not found or engine.is_closed or not all(map(engine.state.has_value, found)):
                 engine.catch_up(found)
-            return _nest.refill(variables, (engine.device.read(v.name)[()] for v in found))
+            return _nest.refill(variables, (engine.state.read(v)[()] for v in found))
 
     def set(self, values: Mapping[Any, Any]) -> None:
         """Gives new values to variables: all of them, or none if one does not fit."""
@@ -187,7 +188,7 @@ class Session:
     def rewind(self, dataset: Any) -> None:
         """Takes `dataset` back to its first batch. A shuffled one repeats its orders."""
         engine = self._engine
-        draw = next((d for key, (d, _) in engine.graph._readers.items() if key is dataset), None)
+        draw = next((x.draw for x in datasets_in(engine.graph) if x.dataset is dataset), None)
         if draw is None:
             raise InvalidArgumentError(
                 f"The graph does not read {dataset!r}; pass the dataset whose next() was called."
@@ -230,11 +231,11 @@ class Session:
             strict: Makes it an error for a variable to get no value. Without `variables`, it is
                 also an error for numflow's own file to hold model weights that nothing takes.
         """
-        file, contents = transfer.find(as_path(path))
+        file, stored = transfer.find(as_path(path))
         with self._engine.lock:
             self._engine.catch_up()
-            result = transfer.restore(self._engine, file, contents, variables, rename, strict)
-            if contents.notes is not None and variables is None:
+            result = transfer.restore(self._engine, file, stored, variables, rename, strict)
+            if stored.notes is not None and variables is None:
                 self._resumed()
         return result
 
@@ -246,7 +247,7 @@ class Session:
         self._engine.stops.request()
 
     def close(self) -> None:
-        """Frees the session's memory and threads, and cancels any run of it that is waiting."""
+        """Frees the session's memory and threads, and cancels any of its runs that is waiting."""
         with self._engine.lock:
             self._engine.close()
 
@@ -294,7 +295,7 @@ def attach(session: Session, engine: Engine, delegate: SessionDelegate) -> None:
 def check_settings(
     graph: Any, device: Any, threads: Any, seed: Any
 ) -> tuple[int | None, int | None]:
-    """The thread count and the seed, once all settings are known to be sound."""
+    """Checks a session's settings, and returns the thread count and the seed."""
     if not isinstance(graph, Graph):
         raise InvalidArgumentError(f"A session needs a Graph, not {graph!r}.")
     registry.check_name(device)

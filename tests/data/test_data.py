@@ -71,7 +71,7 @@ def test_arrays_may_be_nested_strided_mapped_or_narrow(tmp_path):
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
     arrays = {"x": mapped, "more": (np.arange(8, dtype="int16")[::2], [0.5, 1, 2, 3])}
     data = nf.data.Dataset(arrays)
-    assert np.shares_memory(data._arrays["x"], mapped)
+    assert np.shares_memory(data._source.arrays["x"], mapped)
     _, last = drain(data.batch(3))
     assert np.array_equal(last["x"], mapped[3:])
     assert [(a.tolist(), a.dtype) for a in last["more"]] == [([6], "int32"), ([3], "float32")]

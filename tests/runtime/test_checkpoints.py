@@ -18,6 +18,7 @@ from numflow.errors import (
     InvalidArgumentError,
     NotFoundError,
 )
+from numflow.graph.graph import contents
 from numflow.runtime.checkpoints import file_format
 
 
@@ -161,7 +162,7 @@ def test_anyones_weights_are_widened_and_training_state_is_left_alone(path):
         assert sorted(unused) == ["global_step", "mask"]
         first = job.model.variables[:2]
         assert_identical(session.get(first), [a.astype("f") for a in list(arrays.values())[:2]])
-        pairs = zip(job.graph._state, before, state_of(session), strict=True)
+        pairs = zip(contents(job.graph).state, before, state_of(session), strict=True)
         assert [v.name for v, a, b in pairs if np.any(a != b)] == [v.name for v in first]
         with pytest.raises(InvalidArgumentError, match=r"Both 'fc.* and 'fc.* would go to"):
             session.restore(path, rename=dict.fromkeys(["fc.bias", "fc.weights"], first[0]))

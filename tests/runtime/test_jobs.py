@@ -184,7 +184,7 @@ def test_a_shifted_epoch_drops_its_remainder_and_a_rewind_undoes_the_shift(tmp_p
 
 
 def test_a_team_of_another_size_goes_on_from_as_far_into_the_epoch():
-    old = training_data.Source("rows", True, "", "", shard=(0, 2), batch=2, steps=10)
+    old = training_data.DataDescription("rows", True, "", "", shard=(0, 2), batch=2, steps=10)
     state = {"counter": 16, "shift": 0, "shifted_epoch": 0}  # 24 of 40 rows into the second epoch.
     arrays = {training_data.slot_name("rows", role): np.array(x) for role, x in state.items()}
     moved = training_data.position(old, old._replace(shard=(0, 4), steps=5), arrays, rows=10)

@@ -27,7 +27,7 @@ from numflow.errors import (
     NotFoundError,
 )
 
-VERSION = 2  # Of checkpoints.
+VERSION = 2  # The format version of checkpoints.
 _MODEL_CONTAINER_VERSION = 1  # A saved model keeps its own version in its notes.
 MODEL = "model"  # In the notes of a saved model, the version of its format.
 SAVER = "saver"  # In the notes of a file that a CheckpointSaver wrote, the id of its job.
@@ -37,7 +37,7 @@ _METADATA, _MAX_HEADER_BYTES = "__metadata__", 100_000_000  # Safetensors sets t
 _PLAIN_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{k}{n}" for k in "IU" for n in (8, 16, 32, 64))}
 
 
-class Kind(enum.Enum):
+class FileKind(enum.Enum):
     """What a path holds. The values are for messages."""
 
     CHECKPOINT = "a checkpoint"
@@ -48,15 +48,19 @@ class Kind(enum.Enum):
 
 
 class Header(NamedTuple):
-    kind: Kind
+    """What a file's header says: its kind, its JSON notes and its format version."""
+
+    kind: FileKind
     notes: dict[str, Any]
     version: str | None = None
 
 
 class Contents(NamedTuple):
-    """`notes` is `None` for a file that holds weights and nothing to resume from.
+    """What a file holds.
 
-    `version` is that of numflow's format, and `None` for another tool's file.
+    Attributes:
+        notes: The JSON notes; `None` for a file that holds weights and nothing to resume from.
+        version: The version of numflow's format; `None` for another tool's file.
     """
 
     arrays: Mapping[str, Array]
@@ -65,13 +69,17 @@ class Contents(NamedTuple):
 
 
 def as_path(path: Any) -> Path:
+    """Checks a path that the user gave, and expands `~` in it."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InvalidArgumentError(f"Expected a path, not {path!r}.")
     return Path(path).expanduser()
 
 
 def _checksum(arrays: Mapping[str, Array], version: str, notes: str) -> str:
-    """It must stay the same in later versions, so that a newer file is told from a damaged one."""
+    """Hashes a file's contents.
+
+    Later versions must hash in the same way, so that a newer file is told from a damaged one.
+    """
     digest = hashlib.sha256(json.dumps([version, notes]).encode())
     for name, array in sorted(arrays.items()):
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
@@ -87,8 +95,9 @@ def write(
     inputs: Iterable[_files.AnyPath] = (),
     like: Path | None = None,
 ) -> None:
-    """Streams the arrays to the file, since safetensors' own writer copies them all twice.
+    """Writes a checkpoint or a saved model atomically.
 
+    The arrays are streamed to the file, since safetensors' own writer copies them all twice.
     `inputs` and `like` are as for `_files.writing`.
     """
     if _METADATA in arrays:
@@ -108,7 +117,7 @@ def write(
 
 
 def _encoded_header(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> bytes:
-    """Safetensors' header: its length in 8 bytes, then JSON padded to a multiple of 8."""
+    """Returns safetensors' header: its length in 8 bytes, then JSON padded to a multiple of 8."""
     table: dict[str, Any] = {_METADATA: metadata}
     end = 0
     for name, array in arrays.items():
@@ -131,7 +140,7 @@ def _encoded_header(path: Path, arrays: dict[str, Array], metadata: dict[str, st
 
 
 class _Lazy(Mapping[str, Array]):
-    """Reads only the arrays that are asked for: a model may need a few of a large file's."""
+    """A file's arrays, each read when it is asked for. A model may need few of a large file's."""
 
     def __init__(self, path: Path, file: Any) -> None:
         self._path, self._file, self._names = path, file, dict.fromkeys(file.keys())
@@ -173,40 +182,42 @@ def _parsed(path: Path, notes: str) -> dict[str, Any]:
 
 
 def header(path: Path) -> Header:
-    """What the file says that it is, without reading its arrays or checking its checksum."""
+    """Reads a file's header, without reading its arrays or checking its checksum."""
     try:
         metadata = _open(path).metadata() or {}
     except DataLossError:
-        return Header(Kind.UNKNOWN, {})
+        return Header(FileKind.UNKNOWN, {})
     except (InvalidArgumentError, NotFoundError):
-        return Header(Kind.NO_FILE, {})
+        return Header(FileKind.NO_FILE, {})
     if not _OWN_KEYS & metadata.keys():
-        return Header(Kind.WEIGHTS, {})
+        return Header(FileKind.WEIGHTS, {})
     try:
         notes = _parsed(path, metadata.get(_NOTES, ""))
     except DataLossError:
         notes = {}
-    return Header(Kind.MODEL if MODEL in notes else Kind.CHECKPOINT, notes, metadata.get(_VERSION))
+    return Header(
+        FileKind.MODEL if MODEL in notes else FileKind.CHECKPOINT, notes, metadata.get(_VERSION)
+    )
 
 
 def is_model(path: Path) -> bool:
     """Whether the file's header is that of a saved model."""
-    return header(path).kind is Kind.MODEL
+    return header(path).kind is FileKind.MODEL
 
 
 def read(path: Path) -> Contents:
-    """To a session, a saved model is its weights."""
+    """Reads a file for a session to restore. A saved model counts as plain weights."""
     contents = _read(path)
     return contents._replace(notes=None) if MODEL in (contents.notes or ()) else contents
 
 
 def read_whole(path: Path) -> tuple[Mapping[str, Array], dict[str, Any] | None]:
-    """The arrays and the notes, whether of a checkpoint or of a saved model."""
+    """Reads the arrays and the notes, whether of a checkpoint or of a saved model."""
     return _read(path)[:2]
 
 
 def _read(path: Path) -> Contents:
-    """Raises `DataLossError` for a file that is damaged, or is not safetensors."""
+    """Reads and verifies a file. Raises `DataLossError` if it is damaged, or is not safetensors."""
     file = _open(path)
     metadata, arrays = file.metadata() or {}, _Lazy(path, file)
     if not _OWN_KEYS & metadata.keys():

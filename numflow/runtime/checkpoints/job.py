@@ -10,11 +10,11 @@ from typing import Any, cast
 
 from numflow._arguments import INT64_MAX
 from numflow.errors import DataLossError
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.tensor import type_of
 from numflow.ops.stateful.state import Variable
 from numflow.runtime.checkpoints import training_data
-from numflow.runtime.checkpoints.training_data import Source, digest
+from numflow.runtime.checkpoints.training_data import DataDescription, digest
 from numflow.runtime.engine import Engine
 from numflow.runtime.replicas import SEED_STRIDE
 
@@ -48,6 +48,7 @@ class Identity:
     """The part of a session's state that says which job it is running.
 
     Attributes:
+        given_seed: The seed that the user gave, if any.
         jumps: Each step to which a restore or a new global step has moved the session.
     """
 
@@ -57,18 +58,21 @@ class Identity:
         self.jumps: list[int] = []
         self._graph = graph
         self._checksums: training_data.Checksums = {}
-        self._described: tuple[int, list[Source], str, str] = -1, [], "", ""
+        # The graph's size, and what `_describe` gave at that size.
+        self._described: tuple[int, list[DataDescription], str, str] = -1, [], "", ""
 
     def state_dict(self) -> dict[str, Any]:
         return {"id": self.id, "predates_ids": self.predates_ids, "given_seed": self.given_seed}
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
-        if not re.fullmatch(f"[0-9a-f]{{{_ID_DIGITS}}}", str(state["id"])):  # It names files.
+        if not re.fullmatch(
+            f"[0-9a-f]{{{_ID_DIGITS}}}", str(state["id"])
+        ):  # It goes into file names.
             raise DataLossError(f"The checkpoint is damaged: {state['id']!r:.80} is no job id.")
         self.id, self.predates_ids = state["id"], state["predates_ids"]
 
-    def sources(self) -> list[Source]:
-        """The graph's data. Each array is read once in a session."""
+    def sources(self) -> list[DataDescription]:
+        """Describes the graph's data. Each array is read only once in a session."""
         return self._describe()[0]
 
     def job(self, seed: int) -> Job:
@@ -80,9 +84,10 @@ class Identity:
             return True
         return any((given + n * SEED_STRIDE) & INT64_MAX == seed for n in range(_MAX_REPLICAS))
 
-    def _describe(self) -> tuple[list[Source], str, str]:
+    def _describe(self) -> tuple[list[DataDescription], str, str]:
+        """Returns the descriptions of the data, and the digests of the model and of the data."""
         graph = self._graph
-        if self._described[0] != (size := len(graph._nodes)):
+        if self._described[0] != (size := len(contents(graph).nodes)):
             found = training_data.describe(graph, self._checksums)
             model = digest(sorted((v.name, type_of(v)) for v in weights(graph)))
             self._described = size, found, model, digest([x.sample for x in found if x.trains])
@@ -90,9 +95,10 @@ class Identity:
 
 
 def identity_of(engine: Engine) -> Identity:
+    """Returns the identity of the job that `engine` is running."""
     return cast(Identity, engine.checkpoint_parts[PART])
 
 
 def weights(graph: Graph) -> list[Variable]:
-    """The model's own variables: not the step, and not an optimizer's, a metric's or a hook's."""
-    return [variable for variable in graph.variables if variable not in graph._bookkeeping]
+    """Returns the model's variables, without the step and optimizers', metrics' or hooks' state."""
+    return [variable for variable in graph.variables if variable not in contents(graph).bookkeeping]

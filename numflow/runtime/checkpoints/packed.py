@@ -13,7 +13,7 @@ import numpy as np
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
 from numflow.graph.dtypes import INT64
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.ops.stateful.state import Variable
 from numflow.runtime.engine import Engine
 
@@ -29,7 +29,7 @@ class Packed(Variable):
 
 
 def _vectors(graph: Graph) -> list[Packed]:
-    return [variable for variable in graph._state if isinstance(variable, Packed)]
+    return [variable for variable in contents(graph).state if isinstance(variable, Packed)]
 
 
 def unpack(graph: Graph, arrays: dict[str, Array]) -> None:
@@ -41,15 +41,16 @@ def unpack(graph: Graph, arrays: dict[str, Array]) -> None:
 def pack(
     engine: Engine, arrays: Mapping[str, Array], sources: Mapping[str, str]
 ) -> tuple[dict[str, Array], dict[str, str]]:
-    """A file's `arrays`, and the `sources` that name one for each variable, with vectors joined.
+    """Joins a file's scalars into vectors, and returns the new `arrays` and `sources`.
 
-    An element that the file lacks keeps the value that it has in the session.
+    `sources` maps variables' names to names in the file. An element that the file lacks keeps the
+    value that it has in the session.
     """
     arrays, sources = dict(arrays), dict(sources)
     for vector in _vectors(engine.graph):
         found = {i: sources.pop(name) for i, name in enumerate(vector.names) if name in sources}
         if found:
-            values = engine.device.read(vector.name)
+            values = engine.state.read(vector)
             for i, source in found.items():
                 if (value := arrays.pop(source)).shape or value.dtype.kind not in "iu":
                     raise InvalidArgumentError(f"{source!r} in the file is not one whole number.")

@@ -16,13 +16,17 @@ import numpy as np
 
 from numflow import _nest
 from numflow._memory import Array
-from numflow.graph.graph import Graph
+from numflow.declarations.training import Trained
+from numflow.declarations.training_ops import TrainingOps
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node, ancestors
+from numflow.graph.op import Effect
 from numflow.graph.tensor import Tensor
 from numflow.ops import sources
 from numflow.ops.stateful import state
+from numflow.runtime.datasets import datasets_in
 
-# The parts of a dataset's state. `Dataset._rows_of` says what they do.
+# The parts of a dataset's state. `ArraySource._row_numbers` says what they do.
 ROLES = "counter", "key", "shift", "shifted_epoch"
 _DIGEST_DIGITS = 16
 _SAMPLE_BLOCKS, _BLOCK_BYTES = 256, 2**14
@@ -32,7 +36,7 @@ _WHOLE_MAPPED_BYTES, _WHOLE_OWNED_BYTES = 2**26, 2**30  # A larger array is only
 Checksums = dict[int, tuple[Array, int, int | None]]
 
 
-class Source(NamedTuple):
+class DataDescription(NamedTuple):
     """A dataset, or a constant that takes the place of one, as a checkpoint describes it.
 
     Attributes:
@@ -53,65 +57,62 @@ class Source(NamedTuple):
     batch: int = 0
     steps: int = 0
 
-    def has_rows_of(self, other: Source) -> bool:
+    def has_rows_of(self, other: DataDescription) -> bool:
+        """Whether the two have the same content, as far as their digests tell."""
         return self.sample == other.sample and (
             self.whole == other.whole or None in (self.whole, other.whole)
         )
 
 
 def digest(value: Any) -> str:
-    """A short hash of a JSON value."""
+    """Returns a short hash of a JSON value."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:_DIGEST_DIGITS]
 
 
 def slot_name(path: str, role: str = "counter") -> str:
-    """The name of a dataset's count of batches, or of another part of its state."""
+    """Returns the name of a dataset's count of batches, or of another part of its state."""
     return f"numflow/counters/{path}" if role == "counter" else f"numflow/data/{path}/{role}"
 
 
 def position_slots(draw: Tensor) -> list[Tensor]:
-    """The state that says where a dataset is. It is at its start when all of it is 0."""
+    """Returns the slots that hold a dataset's position. At the start, all of them are 0."""
     shift = slot_name(draw.attrs["path"], "shift")
     return [draw.inputs[0], *([draw.graph[shift]] if shift in draw.graph else [])]
 
 
 def updates(graph: Graph) -> list[Node]:
-    """The ops that train the model: those of optimizers, or else writes to its variables."""
-    sends = [node for node in graph._trained if node.attrs.get("trains")]
-    applied = [op for optimizer in graph.optimizers for op, _ in optimizer._applied]
-    kinds = state.ASSIGN, state.ASSIGN_ADD, state.ASSIGN_ROWS
-    writes = (x for x in graph._trained if x.op in kinds and x.inputs[0] not in graph._bookkeeping)
-    return [*sends, *(applied or writes)]
+    """Returns the ops that train the model: optimizers' ops, or else writes to its variables."""
+    trained, bookkeeping = Trained.of(graph).nodes, contents(graph).bookkeeping
+    gradient_sends = [node for node in trained if node.attrs.get("trains")]
+    applied = [training.op for training in TrainingOps.of(graph).all]
+    writes = (x for x in trained if x.op.effect is Effect.WRITE and x.inputs[0] not in bookkeeping)
+    return [*gradient_sends, *(applied or writes)]
 
 
-def describe(graph: Graph, checksums: Checksums) -> list[Source]:
-    """Every dataset of `graph`, and the constants that hold its training data."""
+def describe(graph: Graph, checksums: Checksums) -> list[DataDescription]:
+    """Describes every dataset of `graph`, and the constants that hold its training data."""
     used, found = ancestors(updates(graph)), []
     draws = {node for node in used if node.op is state.DRAW}
-    for dataset, (draw, _) in graph._readers.items():
-        path, trains = draw.attrs["path"], draw in draws
-        shard = dataset._rows.start, dataset._rows.step
-        if dataset._is_stream:
-            found.append(Source(path, trains, digest(repr(dataset._spec)), None, shard))
-            continue
-        seed = "session" if dataset._seed is None else dataset._seed
-        order, batch = seed if dataset._shuffles else None, dataset._batch or 1
-        digests = _digests(dataset._arrays, checksums)
-        found.append(Source(path, trains, *digests, shard, order, batch, dataset.steps_per_epoch))
+    for _, source, draw, _ in datasets_in(graph):
+        arrays, spec, order, batch = source.contents()
+        digests = (digest(spec), None) if source.is_stream else _digests(arrays, checksums)
+        path, shard = draw.attrs["path"], (source.shard.start, source.shard.step)
+        steps = source.steps_per_epoch or 0
+        found.append(DataDescription(path, draw in draws, *digests, shard, order, batch, steps))
     is_fed = any(x.op is sources.PLACEHOLDER and isinstance(x, Tensor) and x.shape for x in used)
     constants = _constants(graph, used)
     if is_fed or any(source.trains for source in found):
         # Then a constant is data only if a dataset may hold the numbers of its rows.
-        sets = (d for d, (draw, _) in graph._readers.items() if draw in draws and not d._is_stream)
-        own = [x for dataset in sets for x in _nest.leaves(dataset._arrays)]
+        read = (x.source.contents().arrays for x in datasets_in(graph) if x.draw in draws)
+        own = [x for arrays in read for x in _nest.leaves(arrays)]
         lengths, ids = {len(x) for x in own if x.dtype.kind in "iu"}, {id(x) for x in own}
         constants = (x for x in constants if len(x) in lengths and id(x) not in ids)
-    return found + [Source(None, True, *_digests(x, checksums)) for x in constants]
+    return found + [DataDescription(None, True, *_digests(x, checksums)) for x in constants]
 
 
 def _constants(graph: Graph, used: list[Node]) -> Iterator[Array]:
-    """The arrays behind the gradients, which leaves out the tables of a learning-rate schedule."""
-    pairs = [pair for o in graph.optimizers for _, given in o._applied for pair in given]
+    """Yields the arrays that the gradients depend on, and so no learning-rate schedule's table."""
+    pairs = [pair for training in TrainingOps.of(graph).all for pair in training.gradients]
     gradients = [x for gradient, _ in pairs for x in _nest.leaves(gradient) if isinstance(x, Node)]
     for node in ancestors(gradients) if pairs else used:
         if node.op is sources.CONSTANT and node.source is None and node.attrs["value"].size > 1:
@@ -119,6 +120,7 @@ def _constants(graph: Graph, used: list[Node]) -> Iterator[Array]:
 
 
 def _digests(nest: Any, checksums: Checksums) -> tuple[str, str | None]:
+    """Returns the digests of a sample of nested arrays and, unless too large, of all of them."""
     arrays = _nest.leaves(dict(sorted(nest.items(), key=str)) if isinstance(nest, dict) else nest)
     for array in arrays:
         if id(array) not in checksums:
@@ -131,6 +133,7 @@ def _digests(nest: Any, checksums: Checksums) -> tuple[str, str | None]:
 
 
 def _checksums(array: Array) -> tuple[int, int | None]:
+    """Returns the checksums of a sample of `array` and, unless it is too large, of all of it."""
     content, owner = array.reshape(-1).view(np.uint8), array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
@@ -145,17 +148,19 @@ def _checksums(array: Array) -> tuple[int, int | None]:
     return sample, whole
 
 
-def pair_up(then: list[Source], now: list[Source], any_shard: bool) -> list[tuple[Source, Source]]:
-    """The sources of a checkpoint, each with the present one that gives the same rows in order."""
+def pair_up(
+    then: list[DataDescription], now: list[DataDescription], any_shard: bool
+) -> list[tuple[DataDescription, DataDescription]]:
+    """Pairs each of a checkpoint's sources with the present one that has its rows and order."""
 
-    def alike(a: Source, b: Source) -> bool:
+    def alike(a: DataDescription, b: DataDescription) -> bool:
         is_same_use = (a.trains, a.order, a.path is None) == (b.trains, b.order, b.path is None)
         return is_same_use and a.has_rows_of(b) and (any_shard or a.shard == b.shard)
 
     pairs, left = [], list(then)
     for new in now:
         if candidates := [old for old in left if alike(old, new)]:
-            # Copies of one dataset go by their names if those are unchanged, and else in order.
+            # Copies of one dataset are paired by name if the names are unchanged, else in order.
             names = [{x.path for x in group if alike(x, new)} for group in (then, now)]
             named = [old for old in candidates if old.path == new.path and names[0] == names[1]]
             pairs.append((old := (named or candidates)[0], new))
@@ -163,8 +168,10 @@ def pair_up(then: list[Source], now: list[Source], any_shard: bool) -> list[tupl
     return pairs
 
 
-def position(old: Source, new: Source, arrays: Mapping[str, Array], rows: int) -> dict[str, Array]:
-    """The state with which `new`, of `rows` rows, goes on from the row that `old` had reached."""
+def position(
+    old: DataDescription, new: DataDescription, arrays: Mapping[str, Array], rows: int
+) -> dict[str, Array]:
+    """Returns the slots with which `new`, of `rows` rows, goes on from where `old` had got."""
     assert old.path is not None
     assert new.path is not None
     stored = {r: int(arrays[name]) for r in ROLES if (name := slot_name(old.path, r)) in arrays}
@@ -177,16 +184,16 @@ def position(old: Source, new: Source, arrays: Mapping[str, Array], rows: int) -
             left = (rows - row) // new.batch if drops_remainder else -(-(rows - row) // new.batch)
             index = new.steps - left
             shift = row - index * new.batch if left else 0
-        else:  # A team of another size goes on from the batch that is as far into the epoch.
+        else:  # With another number of shards, go on from the batch that is as far into the epoch.
             index, shift = min(row * old.shard[1] // (new.batch * new.shard[1]), new.steps), 0
         stored |= {"counter": epoch * new.steps + index, "shift": shift, "shifted_epoch": epoch}
     return {slot_name(new.path, role): np.array(value, np.int64) for role, value in stored.items()}
 
 
 def mapped_files(graph: Graph) -> Iterator[str]:
-    """The files behind the graph's memory-mapped datasets."""
-    for dataset in graph._readers:
-        for array in () if dataset._is_stream else _nest.leaves(dataset._arrays):
+    """Yields the files behind the graph's memory-mapped datasets."""
+    for dataset in datasets_in(graph):
+        for array in _nest.leaves(dataset.source.contents().arrays):
             while isinstance(array, np.ndarray) and not getattr(array, "filename", None):
                 array = array.base
             if isinstance(array, np.memmap):

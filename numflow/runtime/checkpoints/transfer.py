@@ -17,9 +17,12 @@ import numpy as np
 
 from numflow import _memory, _nest
 from numflow._memory import Array
+from numflow.declarations.readers import Readers
+from numflow.declarations.resources import Resources
+from numflow.declarations.training import Trained
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from numflow.graph import dtypes, shapes
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node, ancestors, explain
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops.stateful.state import Slot, Variable, only_measures
@@ -34,9 +37,9 @@ from numflow.runtime.checkpoints import (
     resuming,
     training_data,
 )
-from numflow.runtime.checkpoints.file_format import SAVER, Contents, Kind
+from numflow.runtime.checkpoints.file_format import SAVER, Contents, FileKind
 from numflow.runtime.checkpoints.job import weights as weights
-from numflow.runtime.checkpoints.migration import Stored
+from numflow.runtime.checkpoints.migration import StoredCheckpoint
 from numflow.runtime.engine import Engine, Stateful
 
 Rename = Mapping[str, Any] | Callable[[str], Any] | None
@@ -55,23 +58,26 @@ class Restored(NamedTuple):
 
 
 def listing(names: list[str]) -> str:
+    """Formats the first few of `names` for a message."""
     more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
     return ", ".join(map(repr, names[:_SHOWN_NAMES])) + more
 
 
 def _stateful_objects(engine: Engine) -> dict[str, Stateful]:
     """Returns what a checkpoint holds besides variables, by name."""
-    resources = {f"resources/{path}": engine.resource(path) for path in engine.graph._resources}
+    resources = {
+        f"resources/{path}": engine.resource(path) for path in Resources.of(engine.graph).by_path
+    }
     return {**engine.checkpoint_parts, **resources}
 
 
 def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The arrays and notes of a checkpoint."""
+    """Collects the session's state as the arrays and the JSON notes of a checkpoint."""
     engine.catch_up()
-    state = engine.graph._state
+    state = contents(engine.graph).state
     size = sum(math.prod(map(int, filter(None, v.shape))) * v.dtype.itemsize for v in state)
     _memory.require(size, "Saving {}.".format)
-    arrays = {variable.name: engine.device.read(variable.name) for variable in state}
+    arrays = {variable.name: engine.state.read(variable) for variable in state}
     packed.unpack(engine.graph, arrays)
     notes = {
         "weights": [variable.name for variable in weights(engine.graph)],
@@ -88,8 +94,8 @@ def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
 
 def fingerprint(graph: Graph, arrays: dict[str, Array], notes: dict[str, Any]) -> int:
     """Hashes the training state, leaving out what evaluation alone changes."""
-    idle = {v.name for v in graph._state if only_measures(v)}
-    draws = (draw for draw, _ in graph._readers.values() if draw not in graph._trained)
+    idle = {v.name for v in contents(graph).state if only_measures(v)}
+    draws = Readers.of(graph).draws - Trained.of(graph).nodes
     streams = {f"resources/{draw.attrs['path']}" for draw in draws}
     parts = {name: part for name, part in notes["parts"].items() if name not in streams}
     total = zlib.crc32(json.dumps([notes["cycle"], parts]).encode())
@@ -101,13 +107,13 @@ def fingerprint(graph: Graph, arrays: dict[str, Array], notes: dict[str, Any]) -
 
 
 def save(engine: Engine, path: Path) -> None:
-    """Writes a checkpoint, unless that would replace something which it cannot stand in for."""
+    """Writes a checkpoint. Refuses to replace a model, foreign weights or another job's file."""
     arrays, notes = gather(engine)
-    divergence.require_finite(engine, engine.graph._state, f"save {path}", arrays)
+    divergence.require_finite(engine, contents(engine.graph).state, f"save {path}", arrays)
     if os.access(path, os.R_OK):
         kind, stored, _ = file_format.header(path)
         is_others = SAVER in stored and stored[SAVER] != job.identity_of(engine).id
-        if is_others or kind in (Kind.MODEL, Kind.WEIGHTS):
+        if is_others or kind in (FileKind.MODEL, FileKind.WEIGHTS):
             what = "another job's checkpoint" if is_others else kind.value
             raise FailedPreconditionError(
                 f"Will not replace {path}: it is {what}. Use another path."
@@ -116,7 +122,7 @@ def save(engine: Engine, path: Path) -> None:
 
 
 def _to_json(value: Any, owner: str, arrays: dict[str, Array], depth: int = 0) -> Any:
-    """Moves the arrays in `value` to `arrays`."""
+    """Converts the state of `owner` to JSON data, moving the arrays in it to `arrays`."""
     if depth > _nest.MAX_DEPTH:
         raise InvalidArgumentError(f"The state of {owner} nests over {_nest.MAX_DEPTH} deep.")
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -137,6 +143,7 @@ def _to_json(value: Any, owner: str, arrays: dict[str, Array], depth: int = 0) -
 
 
 def _from_json(value: Any, arrays: Mapping[str, Array]) -> Any:
+    """The inverse of `_to_json`."""
     if isinstance(value, list):
         return [_from_json(item, arrays) for item in value]
     if not isinstance(value, dict):
@@ -147,7 +154,7 @@ def _from_json(value: Any, arrays: Mapping[str, Array]) -> Any:
 
 
 def find(path: Path) -> tuple[Path, Contents]:
-    """The file at `path`, or the newest sound checkpoint in that folder."""
+    """Reads the file at `path`, or the newest undamaged checkpoint in that folder."""
     if not path.is_dir():
         return path, file_format.read(path)
     if (newest := Folder(path).newest()) is None:
@@ -158,20 +165,20 @@ def find(path: Path) -> tuple[Path, Contents]:
 def restore(
     engine: Engine,
     path: Path,
-    contents: Contents,
+    stored: Contents,
     variables: Iterable[Any] | None = None,
     rename: Rename = None,
     strict: bool = True,
     same_job: bool = False,
 ) -> Restored:
-    """Everything is checked before anything is changed.
+    """Restores the contents of the file at `path`. All is checked before anything is changed.
 
     With `same_job`, as for a saver, a checkpoint of another model, data or seed is refused, an
     added optimizer starts afresh, and what is built before the next step is restored too.
     """
-    graph, (arrays, notes, version) = engine.graph, contents
+    graph, (arrays, notes, version) = engine.graph, stored
     if notes is not None:
-        arrays, notes = _upgraded(graph, path, contents)
+        arrays, notes = _upgraded(graph, path, stored)
     optional: set[Variable] = set()
     if variables is not None:
         wanted = [requests.find_variable(graph, item) for item in _nest.leaves(variables)]
@@ -180,33 +187,33 @@ def restore(
     else:
         arrays, notes, slots = resuming.adapt(engine, path, arrays, notes, same_job)
         wanted = _resumed_state(graph, slots)
-        # The totals of a metric, or the variables of a hook, that has been added since.
-        optional = graph._bookkeeping.difference(ancestors(training_data.updates(graph)))
+        # The file may lack the variables of a metric or a hook that was added after the save.
+        optional = contents(graph).bookkeeping.difference(ancestors(training_data.updates(graph)))
     sources = _sources(arrays, rename)
     if notes is not None:  # Of another tool's file, only the arrays that are taken are read.
         arrays, sources = packed.pack(engine, arrays, sources)
     missing = [variable for variable in wanted if variable.name not in sources]
     taken = {sources[variable.name] for variable in wanted if variable.name in sources}
     unused = [x for x in arrays if x not in taken and not (notes and x.startswith(_OWN))]
-    if same_job and not unused:  # So no optimizer has been replaced, or has had its name shifted.
-        optional = graph._bookkeeping
+    if same_job and not unused:  # Then no optimizer has been replaced or renumbered.
+        optional = contents(graph).bookkeeping
     lacking = {*missing} - optional
-    is_other_model = not lacking or not lacking <= graph._bookkeeping
-    way_on = resuming.way_on(path, is_other_model=is_other_model) if same_job else ""
+    is_other_model = not lacking or not lacking <= contents(graph).bookkeeping
+    advice = resuming.other_job_advice(path, is_other_model=is_other_model) if same_job else ""
     if strict and (needed := [variable.name for variable in missing if variable in lacking]):
         near = difflib.get_close_matches(needed[0], unused, 1, cutoff=0)
         hint = f" Of its {len(unused)} unused names, the nearest is {near[0]!r}." if near else ""
-        raise NotFoundError(f"{path} has no value for {listing(needed)}.{hint}{way_on}")
+        raise NotFoundError(f"{path} has no value for {listing(needed)}.{hint}{advice}")
     if strict and variables is None and version is not None:
         left = set(sources.values()).intersection(notes["weights"] if notes else arrays)
         if extra := [x for x in unused if x in left and not x.startswith(_OWN)]:
             raise FailedPreconditionError(
                 f"{path} is of another model: the graph has no place for {listing(extra)}. Layers "
                 "are matched by name, so the others may not be the ones meant. If the program "
-                f"builds these later, build them before the restore.{way_on or _PARTLY}"
+                f"builds these later, build them before the restore.{advice or _PARTLY}"
             )
     values: dict[Tensor, Array] = {
-        variable: _fitted(variable, arrays[source], f"{source!r} in {path}", way_on)
+        variable: _fitted(variable, arrays[source], f"{source!r} in {path}", advice)
         for variable in wanted
         if (source := sources.get(variable.name)) is not None
     }
@@ -234,10 +241,11 @@ class _LateRestore:
         self._moment, self._size = self._now(), self._graph_size()
 
     def _now(self) -> tuple[int, int]:
+        """Returns a value that changes with any step, restore or new global step."""
         return self._engine.step, len(job.identity_of(self._engine).jumps)
 
     def _graph_size(self) -> tuple[int, int]:
-        return len(self._engine.graph._state), len(self._engine.graph._trained_draws)
+        return len(contents(self._engine.graph).state), len(Trained.of(self._engine.graph).draws)
 
     def __call__(self) -> None:
         engine, path = self._engine, self._path
@@ -257,31 +265,32 @@ class _LateRestore:
 
 
 def _upgraded(
-    graph: Graph, path: Path, contents: Contents
+    graph: Graph, path: Path, stored: Contents
 ) -> tuple[dict[str, Array], dict[str, Any]]:
-    """A checkpoint's arrays and notes in the current format version."""
-    arrays, notes = dict(contents.arrays), contents.notes or {}
-    migration.upgrade(Stored(arrays, notes, path, graph), contents.version or 1)
+    """Returns a checkpoint's arrays and notes in the current format version."""
+    arrays, notes = dict(stored.arrays), stored.notes or {}
+    migration.upgrade(StoredCheckpoint(arrays, notes, path, graph), stored.version or 1)
     return arrays, notes
 
 
 def _resumed_state(graph: Graph, slots: set[str]) -> list[Variable]:
-    return [x for x in graph._state if not isinstance(x, Slot) or x.name in slots]
+    """Returns the state that a resume restores: all variables, and the internal `slots`."""
+    return [x for x in contents(graph).state if not isinstance(x, Slot) or x.name in slots]
 
 
-def require_same_job(engine: Engine, path: Path, contents: Contents) -> None:
+def require_same_job(engine: Engine, path: Path, stored: Contents) -> None:
     """Refuses the checkpoint of a second saver's folder if another model, data or seed made it."""
     graph = engine.graph
-    arrays, notes = _upgraded(graph, path, contents)
+    arrays, notes = _upgraded(graph, path, stored)
     resuming.adapt(engine, path, arrays, notes, same_job=True)
-    stored = {name: arrays[name].shape for name in notes["weights"]}
-    if stored != {variable.name: variable.shape for variable in weights(graph)}:
-        way_on = resuming.way_on(path, is_other_model=True)
-        raise FailedPreconditionError(f"{path} is of another model.{way_on}")
+    shapes_then = {name: arrays[name].shape for name in notes["weights"]}
+    if shapes_then != {variable.name: variable.shape for variable in weights(graph)}:
+        advice = resuming.other_job_advice(path, is_other_model=True)
+        raise FailedPreconditionError(f"{path} is of another model.{advice}")
 
 
 def _sources(names: Iterable[str], rename: Rename) -> dict[str, str]:
-    """For each variable's name, the name in the file."""
+    """Applies `rename`, and returns a map from each variable's name to its name in the file."""
     if not (rename is None or isinstance(rename, Mapping) or callable(rename)):
         raise InvalidArgumentError(f"rename must be a dict or a function, not {rename!r}.")
     sources: dict[str, str] = {}
@@ -289,23 +298,27 @@ def _sources(names: Iterable[str], rename: Rename) -> dict[str, str]:
         new = rename(name) if callable(rename) else (rename or {}).get(name, name)
         new = new.name if isinstance(new, Node) else new
         if new is not None and name.startswith(_OWN):
-            # A layer's counters hold its name, so a renamed one may meet one that is left over.
+            # A counter's name includes its layer's, so a renamed counter may collide with one that
+            # was not renamed. The renamed one wins.
             sources[new] = name if new != name else sources.get(new, name)
         elif new is not None and sources.setdefault(new, name) != name:
             raise InvalidArgumentError(f"Both {sources[new]!r} and {name!r} would go to {new!r}.")
     return sources
 
 
-def _fitted(variable: Variable, array: Array, source: str, way_on: str) -> Array:
+def _fitted(variable: Variable, array: Array, source: str, advice: str) -> Array:
+    """Checks the shape of `array` against `variable`, and converts it to the same dtype."""
     if array.shape != variable.shape:
         hint = ", which is its transpose" if array.shape[::-1] == variable.shape else ""
         complaint = f"is {type_of(variable)}, but {source} is {shapes.show(array.shape)}{hint}"
-        raise InvalidArgumentError(explain(variable, complaint) + way_on)
+        raise InvalidArgumentError(explain(variable, complaint) + advice)
     return dtypes.convert(array, variable.dtype, lambda c: explain(variable, f"from {source} {c}"))
 
 
 def _resume(engine: Engine, values: dict[Tensor, Array], states: dict[str, Any]) -> None:
-    for part in engine.checkpoint_parts.values():  # Hooks' states are matched by what each hook watches.
+    """Loads the hooks' and resources' `states`, then `values`. A failure undoes the loads."""
+    # Hooks' states are matched by what each hook watches.
+    for part in engine.checkpoint_parts.values():
         states = part.match(states) if hasattr(part, "match") else states
     with contextlib.ExitStack() as undo:
         for name, part in _stateful_objects(engine).items():

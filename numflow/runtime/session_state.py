@@ -20,7 +20,7 @@ from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
 from numflow.ops import sources
 from numflow.ops.shape import views
-from numflow.ops.stateful.state import Variable
+from numflow.ops.stateful.state import Variable, initial_value
 from numflow.runtime.executable import Executable
 
 
@@ -112,7 +112,9 @@ class SessionState:
         blame = functools.partial(explain, variable)
         self.device.add_state(variable.name, shape, variable.dtype, blame)
         is_seed = variable is self._graph_contents.seed_slot
-        value: Any = 0 if self._is_partial else self._first_seed if is_seed else variable._initial
+        value: Any = (
+            0 if self._is_partial else self._first_seed if is_seed else initial_value(variable)
+        )
         is_fill = isinstance(value, Tensor) and value.op is views.BROADCAST_TO
         if is_fill and (fill := value.inputs[0]).op is sources.CONSTANT and not fill.shape:
             value = fill.attrs["value"]  # Such as an optimizer's zeros, which need no plan.
