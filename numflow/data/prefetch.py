@@ -23,7 +23,7 @@ from numflow.graph.node import Node
 from numflow.graph.tensor import Tensor
 from numflow.runtime import host_ops
 from numflow.runtime.accumulators.waits import Wait
-from numflow.runtime.unlocking import unlocked
+from numflow.runtime.unlocking import call_unlocked
 
 # How many batches before the wanted one stay in the buffer. The test for the last batch asks for
 # the next one, and a failed run goes back by one.
@@ -200,8 +200,8 @@ class Prefetcher(host_ops.Resource):
         self._stop()
         if self._producer is None or self._producer is threading.current_thread():
             return
-        with unlocked(self._lock):  # The user's generator may be waiting for the session.
-            self._producer.join(CLOSE_SECONDS)
+        # The user's generator may be waiting for the session.
+        call_unlocked(self._lock, self._producer.join, CLOSE_SECONDS)
         if self._producer.is_alive():  # Python cannot interrupt a thread.
             warnings.warn(
                 f"Closing waited {CLOSE_SECONDS} s for the dataset {self._draw.attrs['path']!r}, "
@@ -265,18 +265,21 @@ class Prefetcher(host_ops.Resource):
 def _wait(run: host_ops.HostRun, producer: _Producer, number: int) -> None:
     """Waits for batch `number` without the engine's lock, until a timeout or a cancellation."""
     wait = Wait(is_take=False, goal=number)
+
+    def block(timeout: float | None) -> None:
+        start = time.monotonic()
+        while not (number in producer.batches or producer.is_done or producer.is_stopped):
+            if error := wait.error or run.canceller.error:
+                raise error
+            left = None if timeout is None else timeout - (time.monotonic() - start)
+            if left is not None and left <= 0:
+                raise DeadlineExceededError(f"Batch {number} did not come within {timeout} s.")
+            wait.sleep(left)
+
     try:
         producer.waits.add(wait)
         run.canceller.waits.add(wait)
-        with run.waiting(None) as timeout:
-            start = time.monotonic()
-            while not (number in producer.batches or producer.is_done or producer.is_stopped):
-                if error := wait.error or run.canceller.error:
-                    raise error
-                left = None if timeout is None else timeout - (time.monotonic() - start)
-                if left is not None and left <= 0:
-                    raise DeadlineExceededError(f"Batch {number} did not come within {timeout} s.")
-                wait.sleep(left)
+        run.wait(None, block)
     finally:
         producer.waits.discard(wait)
         run.canceller.waits.discard(wait)

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -33,7 +33,9 @@ from numflow.runtime.accumulators.waits import Canceller
 from numflow.runtime.recorder import Recorder
 from numflow.runtime.session_state import SessionState
 from numflow.runtime.stops import Stopped as Stopped  # OLD
-from numflow.runtime.unlocking import unlocked
+from numflow.runtime.unlocking import call_unlocked
+
+V = TypeVar("V")
 
 
 class Resource:
@@ -179,6 +181,21 @@ class HostRun:
         """Returns the resource that the host op `node` works on."""
         return self.engine.resource(node.attrs["resource"])
 
+    def wait(self, timeout: float | None, function: Callable[[float | None], V]) -> V:
+        """Calls `function`, which may block, while other runs can have the session.
+
+        Its argument is the shorter of `timeout` and the time that the run has left.
+        """
+        if self._timeout is not None:
+            left = round(max(self._timeout - (time.monotonic() - self._start), 0), 3)
+            timeout = left if timeout is None else min(timeout, left)
+        start = _system.clock_ns() if self._recorder else 0
+        result = call_unlocked(self.engine.lock, function, timeout)
+        if self._recorder:
+            self._recorder.note_wait(start)
+        self.engine.catch_up()
+        return result
+
     @contextlib.contextmanager
     def waiting(self, timeout: float | None) -> Iterator[float | None]:
         """Unlocks the session for a wait. Yields the shorter of `timeout` and the run's own."""
@@ -186,8 +203,12 @@ class HostRun:
             left = round(max(self._timeout - (time.monotonic() - self._start), 0), 3)
             timeout = left if timeout is None else min(timeout, left)
         start = _system.clock_ns() if self._recorder else 0
-        with unlocked(self.engine.lock):
+        lock: Any = self.engine.lock  # OLD
+        depth = lock._release_save()
+        try:
             yield timeout
+        finally:
+            lock._acquire_restore(depth)
         if self._recorder:
             self._recorder.note_wait(start)
         self.engine.catch_up()

@@ -43,7 +43,8 @@ class PlanCache:
         self._runs: dict[Request, PreparedRun] = {}
         self._runs_by_node: dict[Node, PreparedRun] = {}
         self._executables: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
-        self._clock = self._generation = 0
+        self._clock = 0  # Only `prepare` advances it, since only `prepare` drops a run.
+        self._generation = 0
 
     def prepare(self, request: Request) -> PreparedRun:
         """Returns the one prepared run for all requests that equal `request`."""
@@ -51,7 +52,8 @@ class PlanCache:
             if len(self._runs) >= CACHE_ENTRIES:
                 self._drop(min(self._runs.values(), key=lambda run: run.last_used))
             run = self._runs[request] = PreparedRun(request)
-        run.last_used = self._clock = self._clock + 1
+        self._clock += 1
+        run.last_used = self._clock
         return run
 
     def prepare_node(self, node: Node) -> PreparedRun:
@@ -59,14 +61,14 @@ class PlanCache:
         if (run := self._runs_by_node.get(node)) is None:
             fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
             run = self._runs_by_node[node] = self.prepare(Request(self._graph, fetches, targets))
-        run.last_used = self._clock = self._clock + 1
+        run.last_used = self._clock
         return run
 
     def refresh(self, run: PreparedRun) -> PreparedRun:
         """Returns `run` or, if the cache has dropped it, its replacement. This counts as a use."""
         if not run.is_current:
             return self.prepare(run.request)
-        run.last_used = self._clock = self._clock + 1
+        run.last_used = self._clock
         return run
 
     def extend(

@@ -69,7 +69,7 @@ class Session:
     """
 
     _belongs_to_hooks = False  # OLD
-    _delegate = SessionDelegate()
+    _delegate = SessionDelegate()  # OLD
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Session:
         seed: int | None = None,
     ) -> None:
         threads, seed = check_settings(graph, device, threads, seed)
-        self._engine = Engine(graph, device, threads, seed)
+        self._engine, self._delegate = Engine(graph, device, threads, seed), SessionDelegate()
         identity = job.Identity(graph, contents(graph).seed if seed is None else seed)
         self._engine.add_checkpoint_parts({job.PART: identity})
 
@@ -113,18 +113,23 @@ class Session:
         would compute them. A run that fails changes no variable. `options.timeout_in_ms` limits
         its waits. `run_metadata` is cleared, and then filled with what `options` ask for.
         """
-        engine, by_hook = self._engine, self._delegate.by_hook
+        engine = self._engine
         if options is not None or run_metadata is not None:
             run_options.check(options, run_metadata)
-        is_one_node = feeds is None and isinstance(fetches, Node) and targets is NO_TARGETS
-        if is_one_node and fetches.graph is engine.graph and not by_hook:
-            with engine.lock:  # The usual call, as in a Python loop, builds no request.
+        if (  # The usual call, as in a Python loop, needs no request to be built.
+            feeds is None
+            and targets is NO_TARGETS
+            and isinstance(fetches, Node)
+            and fetches.graph is engine.graph
+            and not self._delegate.by_hook
+        ):
+            with engine.lock:
                 engine.catch_up((fetches,))
                 run = engine.plans.prepare_node(fetches)
                 results = engine.execute(run, (), options, run_metadata)
             return results[0] if results else None
         request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
-        if by_hook:
+        if self._delegate.by_hook:
             request = request._replace(by_hook=True)
         with engine.lock:
             engine.catch_up(nodes or request.targets)

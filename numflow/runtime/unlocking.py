@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
+V = TypeVar("V")
 _NEVER_RETURNED = object()
 
 
-@contextlib.contextmanager
-def unlocked(lock: threading.RLock) -> Iterator[None]:
-    """Releases `lock` as often as this thread holds it, and takes it as often after the block.
+def call_unlocked(lock: threading.RLock, function: Callable[..., V], *arguments: object) -> V:
+    """Calls `function` with `lock` fully released, and then takes the lock as deeply as before.
 
     Ctrl-C must not upset the count, or the lock would stay held or be released too often. Python
     runs signal handlers only between bytecodes and inside a blocking call. So each release and
     acquisition is made and counted by `list.extend`, in C, which keeps what it appended before
     an error. An interruption of the final wait for the lock is raised once the lock is back.
+    This is no context manager, because Ctrl-C can keep an `__exit__` from starting.
     """
     released: list[object] = []
     acquired: list[bool] = []
@@ -27,7 +28,7 @@ def unlocked(lock: threading.RLock) -> Iterator[None]:
             released.extend(iter(lock.release, _NEVER_RETURNED))
         except RuntimeError:  # This thread no longer holds the lock.
             pass
-        yield
+        return function(*arguments)
     finally:
         while True:
             try:

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from numflow.runtime.unlocking import unlocked
+from numflow.runtime.unlocking import call_unlocked
 
 
 def is_free(lock):
@@ -31,14 +31,13 @@ def assert_held(lock, depth):
 
 
 @pytest.mark.parametrize("depth", [0, 1, 5])
-def test_the_lock_is_free_in_the_block_and_held_as_deeply_after_an_error(depth):
+def test_the_lock_is_free_during_the_call_and_held_as_deeply_after_an_error(depth):
     lock = threading.RLock()
     for _ in range(depth):
         lock.acquire()
-    with unlocked(lock):
-        assert is_free(lock)
-    with pytest.raises(KeyError), unlocked(lock):
-        raise KeyError
+    assert call_unlocked(lock, is_free, lock)
+    with pytest.raises(KeyError):
+        call_unlocked(lock, {}.pop, "absent")
     assert_held(lock, depth)
 
 
@@ -55,10 +54,9 @@ def test_ctrl_c_while_another_thread_has_the_lock_is_raised_once_the_lock_is_bac
             time.sleep(0.2)
 
     def wait():
-        with unlocked(lock):
-            thread.start()
-            has_lock.wait()
-            is_leaving.set()
+        thread.start()
+        has_lock.wait()
+        is_leaving.set()
 
     thread = threading.Thread(target=hold_and_interrupt)
     lock.acquire()
@@ -66,7 +64,7 @@ def test_ctrl_c_while_another_thread_has_the_lock_is_raised_once_the_lock_is_bac
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            wait()
+            call_unlocked(lock, wait)
     finally:
         thread.join()
         signal.signal(signal.SIGINT, handler)
