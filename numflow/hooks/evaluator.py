@@ -1,4 +1,4 @@
-"""Measuring the model on other data."""
+"""The hook that measures the model on held-out data."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ import numpy as np
 from numflow import _nest
 from numflow.compiler.passes.lower import Pruned, Request
 from numflow.compiler.passes.partial_feeds import mixed_batches
+from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
-from numflow.hooks import logger, lookup
+from numflow.hooks import logger
 from numflow.hooks.run import SessionRunResult
+from numflow.hooks.support import lookup
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
 from numflow.ops import sources
@@ -23,9 +25,10 @@ from numflow.ops.math import means
 from numflow.ops.stateful import state
 from numflow.runtime import requests
 from numflow.runtime.checkpoints import training_data
+from numflow.runtime.datasets import datasets_in
 from numflow.runtime.session import Session
 
-MAX_STREAM_BATCHES = 1_000_000  # An iterable that has more is taken to be endless.
+MAX_STREAM_BATCHES = 1_000_000  # A stream with more batches is taken to be endless.
 
 
 class Evaluator(TriggeredHook):
@@ -57,8 +60,10 @@ class Evaluator(TriggeredHook):
 
     def begin(self, graph: Graph) -> None:
         self.values, self._feeds = {}, requests.values_for(graph, self.feeds)
-        # For each metric, the terms that add up to it. Each is its values, and perhaps weights.
-        self._parts = {name: [_parts(graph, name, item)] for name, item in self.metrics.items()}
+        # For each metric, the terms that add up to it. A term is [values] or [values, weights].
+        self._parts = {
+            name: [_values_and_weights(graph, name, item)] for name, item in self.metrics.items()
+        }
         tensors = tuple(_nest.leaves(self._parts))
         run = Pruned(Request(graph, tensors, (), tuple(self._feeds)))
         for variable in run.writes:
@@ -66,26 +71,28 @@ class Evaluator(TriggeredHook):
         for mixed in mixed_batches(run):
             raise mixed.error()
         draws = {node for node in run.nodes if node.op is state.DRAW}
-        self._counters = [draw.inputs[0] for draw in draws - graph._trained]
-        readers = [(data, *reader) for data, reader in graph._readers.items() if reader[0] in draws]
+        self._counters = [draw.inputs[0] for draw in draws - Trained.of(graph).nodes]
+        readers = [x for x in datasets_in(graph) if x.draw in draws]
         if len(readers) > 1:
             raise InvalidArgumentError(f"An Evaluator reads one dataset, not {len(readers)}.")
         self._batches, self._rows, self._is_last, self._start = 1, None, None, {}
         self._stream: Any = None
-        for dataset, draw, batch in readers:
-            if draw in graph._trained:
+        for reader in readers:
+            dataset, draw, source = reader.dataset, reader.draw, reader.source
+            if draw in Trained.of(graph).nodes:
                 raise InvalidArgumentError(
                     f"The Evaluator's metrics read {dataset!r}, which is training data. Call the "
                     "model on a batch of another Dataset, or feed the batch."
                 )
-            self._batches = MAX_STREAM_BATCHES if dataset._is_stream else dataset.steps_per_epoch
-            if dataset._is_stream:
-                self._stream, self._is_last = dataset, dataset._is_last(draw, of_epoch=True)
+            batches = source.steps_per_epoch
+            self._batches = MAX_STREAM_BATCHES if batches is None else batches
+            if source.is_stream:
+                self._stream, self._is_last = source, source.is_last_batch(draw, of_epoch=True)
             if not self._batches:
                 raise InvalidArgumentError(f"The Evaluator's {dataset!r} has no batch.")
             self._start = dict.fromkeys(training_data.position_slots(draw), 0)
             self._counters += self._start.keys() - self._counters
-            first = _nest.leaves(batch)[0]
+            first = _nest.leaves(reader.batch)[0]
             self._rows = sources.size_of(first, 0) if first.shape[:1] == (None,) else None
             self._parts = {name: _terms(*parts) for name, [parts] in self._parts.items()}
 
@@ -118,11 +125,11 @@ class Evaluator(TriggeredHook):
 
     def _require_an_end(self, count: int) -> None:
         """Refuses a stream that has gone on for `count` batches, if it seems to be endless."""
-        if self._stream._is_endless or count == self._batches:
+        if self._stream.is_known_endless or count == self._batches:
             cause = f"has not ended after {count:,} batches"
-            self._stream._refuse(
-                f"{'never ends' if self._stream._is_endless else cause}, but an Evaluator reads "
-                "it to its end. Take a part, as in lambda: itertools.islice(batches(), 100)"
+            raise self._stream.error(
+                f"{'never ends' if self._stream.is_known_endless else cause}, but an Evaluator "
+                "reads it to its end. Take a part, as in lambda: itertools.islice(batches(), 100)"
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -136,7 +143,8 @@ class Evaluator(TriggeredHook):
         return vars(self) | found | given
 
 
-def _parts(graph: Graph, name: str, metric: Any) -> list[Tensor]:
+def _values_and_weights(graph: Graph, name: str, metric: Any) -> list[Tensor]:
+    """A metric as it was given to the hook, as the list [values] or [values, weights]."""
     parts = metric if isinstance(metric, tuple | list) else [metric]
     if len(parts) not in (1, 2):
         raise InvalidArgumentError(f"The metric {name!r} must be a tensor, or (values, weights).")
@@ -144,7 +152,7 @@ def _parts(graph: Graph, name: str, metric: Any) -> list[Tensor]:
 
 
 def _terms(values: Tensor, weights: Tensor | None = None) -> list[list[Tensor]]:
-    """Splits a scalar into terms that each have the weight by which they are averaged."""
+    """Splits a scalar metric into terms, each with the weight by which it is averaged."""
     if weights is not None:
         return [[values, weights]]
     if any(size != 1 for size in values.shape) or values.dtype.kind != "f":

@@ -1,4 +1,4 @@
-"""Hooks that put values into runs, and take them out at the end."""
+"""Hooks that feed values to runs, and that fetch values when the session ends."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from typing import Any
 
 from numflow._memory import Array
 from numflow.compiler.passes.lower import Request
+from numflow.declarations.training import Trained
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 from numflow.graph.graph import Graph
 from numflow.graph.node import explain
 from numflow.graph.tensor import Tensor
-from numflow.hooks import lookup
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
+from numflow.hooks.support import lookup
 from numflow.runtime import requests
-from numflow.runtime.session import Session
+from numflow.runtime.session import Session, engine_of
 
 
 class FeedFn(Hook):
@@ -35,26 +36,26 @@ class FeedFn(Hook):
     def begin(self, graph: Graph) -> None:
         self._feeds: dict[Tensor, Array] = {}
         self._is_used_up = True
-        self._readers: set[Request] = set()  # The runs on this batch since training's last.
-        self._reader: Request | None = None  # The current run, if it is one of those.
+        self._readers: set[Request] = set()  # The runs that have read this batch, without training.
+        self._reader: Request | None = None  # The current run, if it is such a run.
 
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
         graph, self._reader = run_context.session.graph, None
-        uses_up, known = self._uses_up(run_context), self._feeds.keys()
-        if self._is_used_up and uses_up:
-            self._feeds = requests.values_for(graph, self._next(run_context))
+        consumes, known = self._consumes_feeds(run_context), self._feeds.keys()
+        if self._is_used_up and consumes:
+            self._feeds = requests.values_for(graph, self._next_feeds(run_context))
             self._is_used_up = False
-            uses_up = self._feeds.keys() == known or self._uses_up(run_context)
-        if uses_up:
+            consumes = self._feeds.keys() == known or self._consumes_feeds(run_context)
+        if consumes:
             return SessionRunArgs(feeds=self._feeds)
         own = dict.fromkeys(requests.find(graph, x) for x in run_context.args.feeds or ())
-        self._check_reader(run_context, own)
+        self._check_rereading(run_context, own)
         return SessionRunArgs(feeds={x: a for x, a in self._feeds.items() if x not in own})
 
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        if self._uses_up(run_context):
+        if self._consumes_feeds(run_context):
             self._is_used_up = True
             self._readers.clear()
         elif self._reader:
@@ -63,36 +64,43 @@ class FeedFn(Hook):
     def __getstate__(self) -> dict[str, Any]:
         return {"feed_fn": self.feed_fn}
 
-    def _uses_up(self, run_context: SessionRunContext) -> bool:
-        if run_context._survey.trains or not self._feeds:
+    def _consumes_feeds(self, run_context: SessionRunContext) -> bool:
+        """Whether the run uses up the current feeds, so that the next run needs new ones."""
+        if run_context.trains or not self._feeds:
             return True
-        if not run_context.session.graph._trained.isdisjoint(self._feeds):
+        if not Trained.of(run_context.session.graph).nodes.isdisjoint(self._feeds):
             return False
         # A fetch that needs none of the feeds, such as a metric's value, leaves them for later.
-        return run_context.args.fetches is None or bool(self._survey(run_context)[1])
+        return run_context.args.fetches is None or bool(self._callers_run(run_context)[1])
 
-    def _survey(self, run_context: SessionRunContext) -> tuple[Request, list[Tensor]]:
-        """The caller's run once it has these feeds, and those of them that it needs."""
+    def _callers_run(self, run_context: SessionRunContext) -> tuple[Request, list[Tensor]]:
+        """The caller's request with the hook's feeds added, and the feeds that it needs."""
         session, args = run_context.session, run_context.args
         request, _, _ = requests.prepare(session.graph, args.fetches, None, args.targets)
         own: list[Any] = [requests.find(session.graph, x) for x in args.feeds or ()]
         request = request._replace(feeds=tuple(dict.fromkeys([*own, *self._feeds])))
-        needed = session._engine.survey(request).fed
+        needed = engine_of(session).plans.prepare(request).effects.fed
         return request, [x for x in self._feeds if x in needed]
 
-    def _next(self, run_context: SessionRunContext) -> Mapping[Any, Any]:
+    def _next_feeds(self, run_context: SessionRunContext) -> Mapping[Any, Any]:
+        """Calls `feed_fn`. The end of data that training does not need is an error in training."""
         try:
             return self.feed_fn()
         except StopIteration:
-            is_held_out = self._feeds and run_context.session.graph._trained.isdisjoint(self._feeds)
-            if is_held_out and run_context._survey.trains:
+            is_held_out = self._feeds and Trained.of(run_context.session.graph).nodes.isdisjoint(
+                self._feeds
+            )
+            if is_held_out and run_context.trains:
                 complaint = "has no value left from its FeedFn, and training does not depend on it"
                 raise OutOfRangeError(explain(next(iter(self._feeds)), complaint)) from None
             raise
 
-    def _check_reader(self, run_context: SessionRunContext, own: dict[Any, None]) -> None:
-        """Checks a run that does not train. Calling `feed_fn` early could change training."""
-        request, needed = self._survey(run_context)
+    def _check_rereading(self, run_context: SessionRunContext, own: dict[Any, None]) -> None:
+        """Refuses a run that does not train, if the last batch would give it wrong results.
+
+        Such a run cannot have a new batch, since calling `feed_fn` early could change training.
+        """
+        request, needed = self._callers_run(run_context)
         batch = [x for x in needed if x.ndim]
         if not (unfed := ", ".join(repr(x.name) for x in batch if x not in own)):
             return
@@ -113,7 +121,7 @@ class FinalOps(Hook):
     """Runs `fetches` once, when the session ends cleanly.
 
     Attributes:
-        values: Their values after that, and `None` before.
+        values: The values of `fetches` once the session has ended, and `None` before.
     """
 
     def __init__(self, fetches: Any, feeds: Mapping[Any, Any] | None = None) -> None:

@@ -1,18 +1,20 @@
-"""Stopping at the first NaN or infinity."""
+"""The hook that stops training at the first NaN or infinity."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from numflow.declarations.training_ops import TrainingOps
 from numflow.graph import context
+from numflow.graph.graph import contents
 from numflow.graph.node import Node, Operation
 from numflow.graph.tensor import Tensor
 from numflow.hooks.spec import Hook
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.stateful import state
 from numflow.runtime.accumulators.sparse import IndexedSlices
-from numflow.runtime.session import Session
+from numflow.runtime.session import Session, engine_of
 
 
 class NanGuard(Hook):
@@ -27,27 +29,29 @@ class NanGuard(Hook):
 
     def after_session_creation(self, session: Session) -> None:
         self._checks = {}
-        session._engine.add_guard(self._checks_for)
+        engine_of(session).plans.add_guard(self._checks_for)
 
     def _checks_for(
         self, running: Sequence[Node], can_compute: Callable[[Node], bool]
     ) -> Iterator[Node]:
-        nodes = set(running)
-        optimizers = running[0].graph.optimizers if running else []
-        updates = [(o, op, pairs) for o in optimizers for op, pairs in o._applied if op in nodes]
-        for optimizer, op, pairs in updates:
-            is_last = op is optimizer._applied[-1][0]
-            loss = optimizer._losses.get(op, optimizer.loss if is_last else None)
+        """The check ops to add to a run of the nodes `running`. Each is built only once."""
+        nodes, built = set(running), TrainingOps.of(running[0].graph).all if running else []
+        last_ops = {update.optimizer: update.op for update in built}
+        updates = [update for update in built if update.op in nodes]
+        for update in updates:
+            op, loss = update.op, update.loss
+            if loss is None and op is last_ops[update.optimizer]:
+                loss = update.optimizer.loss
             loss = loss if loss is not None and can_compute(loss) else None
             if (key := (op, loss is None)) not in self._checks:
-                self._checks[key] = list(_update_checks(pairs, loss))
+                self._checks[key] = list(_update_checks(update.gradients, loss))
             yield from self._checks[key]
         for node in () if updates else running:
             variable: Any = node.op in (state.ASSIGN, state.ASSIGN_ADD) and node.inputs[0]
             if isinstance(node, Tensor) and variable is not False and variable.trainable:
                 if node not in self._checks:
-                    about = f"The new value of {variable.name!r}"
-                    self._checks[node] = [_check(node, about, elementwise.isfinite(node))]
+                    subject = f"The new value of {variable.name!r}"
+                    self._checks[node] = [_check(node, subject, elementwise.isfinite(node))]
                 yield from self._checks[node]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,18 +59,21 @@ class NanGuard(Hook):
 
 
 def _update_checks(pairs: Sequence[tuple[Any, Tensor]], loss: Tensor | None) -> Iterator[Node]:
-    # A bad loss spoils the gradients, which may be computed first. It is the one to name.
-    is_excused: Any = False
+    """Builds the checks of one update: of its loss, if given, and of each gradient."""
+    # A bad loss spoils the gradients, whose checks may run first. The error should name the loss,
+    # so a gradient's check passes if the loss is bad.
+    is_loss_bad: Any = False
     if loss is not None:
-        is_excused = ~reductions.all(is_finite := elementwise.isfinite(loss))
+        is_loss_bad = ~reductions.all(is_finite := elementwise.isfinite(loss))
         yield _check(loss, f"The loss {loss.name!r}", is_finite)
     for given, variable in pairs:
         gradient = given.values if isinstance(given, IndexedSlices) else given
-        is_fine = elementwise.isfinite(gradient) | is_excused
-        yield _check(gradient, f"The gradient of {variable.name!r}", is_fine)
+        is_valid = elementwise.isfinite(gradient) | is_loss_bad
+        yield _check(gradient, f"The gradient of {variable.name!r}", is_valid)
 
 
-def _check(x: Tensor, about: str, is_fine: Tensor) -> Operation:
-    attrs = {"message": f"{about} is NaN or infinite", "guards_update": True}
+def _check(x: Tensor, subject: str, is_valid: Tensor) -> Operation:
+    """Builds an op that fails the run, with an error about `x`, unless `is_valid` is all true."""
+    attrs = {"message": f"{subject} is NaN or infinite", "guards_update": True}
     with context.setting(context.SOURCE, x):
-        return x.graph._add(Operation(state.CHECK, (is_fine,), attrs), None)
+        return contents(x.graph).add(Operation(state.CHECK, (is_valid,), attrs))

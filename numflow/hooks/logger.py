@@ -1,4 +1,4 @@
-"""Hooks that log."""
+"""Hooks that log tensors, the loss, the step rate and workers' counts."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from numflow.declarations.resources import Resources
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.tensor import Tensor
-from numflow.hooks import lookup
-from numflow.hooks.dispatch.updates import Updates, losses
 from numflow.hooks.run import SessionRunResult
+from numflow.hooks.support import lookup
+from numflow.hooks.support.task_scope import TaskScope, losses
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
 from numflow.runtime import requests
 from numflow.runtime.replicas import Replica, Tally
-from numflow.runtime.session import Session
+from numflow.runtime.session import Session, engine_of
 
 _EDGE = 3  # How many entries are shown at each end of a long axis.
 
@@ -29,10 +30,10 @@ if _logger.level == logging.NOTSET:
 
 
 def log(line: str) -> None:
-    """Logs at INFO under `numflow`; where logging is not set up, to standard error."""
+    """Logs at INFO under the logger `numflow`, or to standard error if logging is not set up."""
     if not _logger.isEnabledFor(logging.INFO):
         return
-    if _logger.hasHandlers():  # Not by `info`, which spends time searching the stack.
+    if _logger.hasHandlers():  # `Logger.info` is avoided: it spends time searching the stack.
         _logger.handle(
             _logger.makeRecord(_logger.name, logging.INFO, __file__, 0, "%s", (line,), None)
         )
@@ -41,16 +42,17 @@ def log(line: str) -> None:
 
 
 def one_line(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{tag} = {_short(np.asarray(value))}" for tag, value in values.items())
+    """`values` as `tag = value, ...`, with long arrays abridged."""
+    return ", ".join(f"{tag} = {_format_array(np.asarray(value))}" for tag, value in values.items())
 
 
-def _short(array: Any) -> str:
-    """As NumPy summarises an array. Its own formatting takes as long as ten small steps."""
+def _format_array(array: Any) -> str:
+    """Abridges an array as NumPy does. NumPy's own code takes as long as ten small steps."""
     if array.ndim == 0:
         return f"{array.item():.6g}" if array.dtype.kind == "f" else str(array.item())
     if len(array) <= 2 * _EDGE:
-        return f"[{', '.join(map(_short, array))}]"
-    return f"{_short(array[:_EDGE])[:-1]}, ..., {_short(array[-_EDGE:])[1:]}"
+        return f"[{', '.join(map(_format_array, array))}]"
+    return f"{_format_array(array[:_EDGE])[:-1]}, ..., {_format_array(array[-_EDGE:])[1:]}"
 
 
 class TensorLogger(TriggeredHook):
@@ -93,14 +95,14 @@ class TensorLogger(TriggeredHook):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"tensors": lookup.as_names(self.tensors), "fetches": None}
 
-    def _fetches_for(self, updates: Updates, fed: frozenset[Tensor]) -> Any:
+    def _fetches_for(self, scope: TaskScope, fed: frozenset[Tensor]) -> Any:
         if not (isinstance(self.fetches, dict) and self.fetches):
-            return super()._fetches_for(updates, fed)
-        others = updates.other_losses if self.tensors is None else set()
+            return super()._fetches_for(scope, fed)
+        others = scope.other_losses if self.tensors is None else set()
         return {
             tag: x
             for tag, x in self.fetches.items()
-            if not (isinstance(x, Tensor) and x in others) and not updates.lacks_inputs(x, fed)
+            if not (isinstance(x, Tensor) and x in others) and not scope.lacks_inputs(x, fed)
         } or None
 
 
@@ -125,7 +127,7 @@ class LossLogger(TensorLogger):
 
 
 class StepRateLogger(TriggeredHook):
-    """Logs and reports `steps_per_second`, the updates a second since its last firing.
+    """Logs and reports `steps_per_second`, the scope a second since its last firing.
 
     The first firing only starts the clock, so that compiling is not counted.
     """
@@ -167,13 +169,15 @@ class ReplicaLogger(TriggeredHook):
         super().__init__(trigger, trigger_at_end)
 
     def begin(self, graph: Graph) -> None:
-        if not any(isinstance(x, Replica | Tally) for x in graph._resources.values()):
+        if not any(isinstance(x, Replica | Tally) for x in Resources.of(graph).by_path.values()):
             raise FailedPreconditionError("ReplicaLogger needs a graph that uses SyncReplicas.")
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
-        tallies = [x.counts() for x in session._engine.resources.values() if isinstance(x, Tally)]
+        tallies = [
+            x.counts() for x in engine_of(session).resources.values() if isinstance(x, Tally)
+        ]
         counts = {name: sum(tally[i] for tally in tallies) for i, name in enumerate(self._reports)}
         log(f"step {step}: {one_line(counts)}")
         session.report(counts)

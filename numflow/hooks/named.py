@@ -8,7 +8,7 @@ from typing import Any
 
 from numflow import discovery
 from numflow.errors import InvalidArgumentError, NotFoundError
-from numflow.hooks.dispatch.adapter import Registered
+from numflow.hooks.dispatch.adapter import HookAdapter
 from numflow.hooks.guard import NanGuard
 from numflow.hooks.logger import LossLogger, StepRateLogger
 from numflow.hooks.plateau import EarlyStopping, ReduceOnPlateau
@@ -36,7 +36,7 @@ def _step_rate(every: int = 100) -> StepRateLogger:
     return StepRateLogger(StepHookTrigger(every))
 
 
-# Their options are plain values, which the command line converts by the annotations.
+# The factories take plain values, which the command line converts by the type annotations.
 BUILT_IN: dict[str, Factory] = {
     "checkpoint": _checkpoint,
     "early_stopping": EarlyStopping,
@@ -56,6 +56,7 @@ def create(name: str, /, **options: Any) -> Any:
 
 
 def make(name: str, options: dict[str, Any], with_plugins: bool) -> Any:
+    """Creates the hook `name`. Options that its factory does not take are an error."""
     found = factory(name, with_plugins)
     try:
         inspect.signature(found).bind(**options)
@@ -69,7 +70,7 @@ def factory(name: str, with_plugins: bool = True) -> Factory:
     offers = {"numflow": BUILT_IN}
     for plugin in discovery.installed_plugins() if with_plugins else ():
         offers[f"{plugin.name} ({plugin.package})"] = offered_by(
-            Registered(plugin.instance(), plugin.name)
+            HookAdapter(plugin.instance(), plugin.name)
         )
     owners = [owner for owner, factories in offers.items() if name in factories]
     if not owners:
@@ -89,7 +90,8 @@ def factory(name: str, with_plugins: bool = True) -> Factory:
     return offers[owners[0]][name]
 
 
-def offered_by(plugin: Registered) -> dict[str, Factory]:
+def offered_by(plugin: HookAdapter) -> dict[str, Factory]:
+    """The hook factories that an installed plugin offers, by name."""
     offers = plugin.call("numflow_hooks") or {}
     if not isinstance(offers, Mapping) or not all(map(callable, offers.values())):
         raise InvalidArgumentError(
@@ -99,6 +101,6 @@ def offered_by(plugin: Registered) -> dict[str, Factory]:
 
 
 def options_of(factory: Factory) -> str:
-    """Its parameters with their defaults, in brackets."""
+    """The factory's parameters with their defaults, in brackets."""
     plain = [p.replace(annotation=p.empty) for p in inspect.signature(factory).parameters.values()]
     return f"({', '.join(map(str, plain))})"

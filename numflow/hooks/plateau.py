@@ -10,16 +10,15 @@ import numpy as np
 from numflow._arguments import real
 from numflow._memory import Array
 from numflow.errors import FailedPreconditionError
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node
-from numflow.hooks.dispatch import monitoring
-from numflow.hooks.dispatch.bare import is_closing
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext
 from numflow.hooks.stopping import Stopper
-from numflow.hooks.watcher import Watcher, promised
+from numflow.hooks.support.bare import has_stopped, state_of
+from numflow.hooks.watcher import Watcher, built_in_metrics
 from numflow.runtime.checkpoints import transfer
-from numflow.runtime.session import Session
+from numflow.runtime.session import Session, engine_of
 
 Weights = dict[str, Array]
 
@@ -32,14 +31,16 @@ class EarlyStopping(Watcher, Stopper):
     training has stopped, for whatever reason. If it goes on, it does so from the last ones.
     """
 
-    _weights: Weights  # At the best report.
+    _weights: Weights  # The weights at the best report.
     _trained: Weights | None  # The last weights, while the best ones are in their place.
-    _shown: Weights | None = None  # What was put in their place, if that is known.
-    _left: tuple[int, Weights] | None = None  # The step and weights from which training went on.
-    _before_closing: dict[str, Any] | None  # The state before the report that a stop brought.
+    _shown: Weights | None = None  # The weights that were put in place of the last, if known.
+    # The step at which training went on after a stop, and the weights that were in place then.
+    _left: tuple[int, Weights] | None = None
+    # The state before a report that was made only because training stopped, and that report's step.
+    _before_closing: dict[str, Any] | None
     _closing_step: int | None = None
-    _reported_at: int | None = None
-    _reporter = "caller"  # Of the last report: "hook", "caller" or "caller after a stop".
+    _reported_at: int | None = None  # The step of the last report.
+    _reporter = "caller"  # Who made the last report: "hook", "caller" or "caller after a stop".
 
     def __init__(
         self,
@@ -61,39 +62,40 @@ class EarlyStopping(Watcher, Stopper):
             self._stop()
 
     def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
-        if (value := self._value(session, step, metrics)) is None or self._has_stopped:
+        if (value := self._watched_value(session, step, metrics)) is None or self._has_stopped:
             return
-        if monitoring.of(session).is_about_best:
+        if state_of(session).is_about_best:
             return
-        self._catch_up(step)
-        if is_closing(session):
+        self._forget_earlier_stop(step)
+        if state_of(session).is_closing:
             self._before_closing, self._closing_step = self.state_dict(), step
-        if not monitoring.of(session).is_callers_report:
+        if not state_of(session).is_callers_report:
             self._reporter = "hook"
         else:
-            self._reporter = "caller after a stop" if monitoring.has_stopped(session) else "caller"
+            self._reporter = "caller after a stop" if has_stopped(session) else "caller"
         self._reported_at = step
-        if self._improves(value, step):
-            if self.restore_best:  # Another may have just stopped, and put its own best in place.
+        if self._record_if_best(value, step):
+            # Another stopper may just have put its own best weights in place of the last ones.
+            if self.restore_best:
                 self._weights, self._left = self._trained or _weights_of(session), None
-        elif not is_closing(session):
+        elif not state_of(session).is_closing:
             self._waited += 1
             if self._waited >= self.patience:
-                log(f"step {step}: stopping; {self._verdict()}")
+                log(f"step {step}: stopping; {self._describe_best()}")
                 self._stop()
                 self.restore(session)
 
     def end(self, session: Session) -> None:
         super().end(session)
-        if self is keeper(session) and not shows_best(session):
+        if self is deciding_stopper(session) and not best_weights_are_in_place(session):
             self.restore(session)
 
     def next_due(self, step: int) -> float | None:
         return None if self._trained is None else 0.0
 
     def before_session_run(self, run_context: SessionRunContext) -> None:
-        """Puts the last weights back for a job that goes on, but for any that have been set."""
-        if self._trained is None or not run_context._survey.trains:
+        """Puts the last weights back if training goes on, except those that the user has set."""
+        if self._trained is None or not run_context.trains:
             return
         session, last = run_context.session, self._trained
         now = _weights_of(session)
@@ -105,14 +107,14 @@ class EarlyStopping(Watcher, Stopper):
 
     def restore(self, session: Session) -> None:
         """Sets the model's variables to those of the best report, if they were kept."""
-        self._catch_up(session._engine.step)
+        self._forget_earlier_stop(engine_of(session).step)
         if not (best := self._left[1] if self._left and self.restore_best else self._weights):
             return
         stoppers = self, *_stoppers(session)
         last = next((x._trained for x in stoppers if x._trained is not None), None)
         last = _weights_of(session) if last is None else last
         _set_weights(session, best)
-        for stopper in stoppers:  # A later session may have any one of them.
+        for stopper in stoppers:  # A later session may have any one of these hooks.
             stopper._trained, stopper._shown = last, best
 
     def state_dict(self) -> dict[str, Any]:
@@ -130,50 +132,54 @@ class EarlyStopping(Watcher, Stopper):
         self._weights, self._trained, self._reporter = {}, None, "caller"
         self._shown = self._left = self._before_closing = self._reported_at = None
 
-    def _catch_up(self, step: int) -> None:
-        """Forgets an earlier stop, and the report that it brought, once training has moved on."""
+    def _forget_earlier_stop(self, step: int) -> None:
+        """Forgets an earlier stop, and the report that it caused, once the step has changed."""
         if self._before_closing and step != self._closing_step:
             self.load_state_dict(self.state_dict())
         if self._left and step != self._left[0]:
             self._left = None
 
-    def _awaits_report(self, session: Session, is_asked: bool) -> bool:
+    def _awaits_report(self, session: Session, is_reading: bool) -> bool:
         """Whether the caller may yet evaluate the last weights, which have to stay until then.
 
-        `is_asked` says that the caller is reading the weights or `should_stop`. That ends the
-        wait, unless it is the caller's habit to report after a stop, as in a loop over epochs.
+        `is_reading` says that the caller is reading the weights or `should_stop`. That ends the
+        wait, unless the caller's last report also came after a stop, as in a loop over epochs.
         """
-        is_by_hook = self._reporter == "hook" or self.monitor in promised(session)
-        if is_by_hook or self._reported_at == session._engine.step:
+        is_by_hook = self._reporter == "hook" or self.monitor in built_in_metrics(session)
+        if is_by_hook or self._reported_at == engine_of(session).step:
             return False
-        return self._reporter == "caller after a stop" or not is_asked
+        return self._reporter == "caller after a stop" or not is_reading
 
-    def _verdict(self) -> str:
+    def _describe_best(self) -> str:
         if self.best is None:
             return f"{self.monitor} was never finite"
         return f"the best {self.monitor} was {self.best:.6g}, at step {self.best_step}"
 
 
 def _stoppers(session: Session) -> list[EarlyStopping]:
-    return [hook for hook in monitoring.of(session).hooks if isinstance(hook, EarlyStopping)]
+    return [hook for hook in state_of(session).hooks if isinstance(hook, EarlyStopping)]
 
 
-def keeper(session: Session) -> EarlyStopping | None:
-    """The hook that chooses the weights: the one that stopped training, or else the last listed."""
+def deciding_stopper(session: Session) -> EarlyStopping | None:
+    """The hook that chooses the weights: the one that stopped, or else the last listed."""
     found = [stopper for stopper in reversed(_stoppers(session)) if stopper.restore_best]
     return max(found, key=lambda x: (x._has_stopped, bool(x._weights)), default=None)
 
 
-def shows_best(session: Session) -> bool:
-    """Whether the best weights are in the place of the last ones."""
+def best_weights_are_in_place(session: Session) -> bool:
+    """Whether the variables hold the best weights, and not the last ones."""
     return any(stopper._trained is not None for stopper in _stoppers(session))
 
 
-def is_no_evaluation(session: Session, fetches: Iterable[Node]) -> bool:
-    """Notes a caller's `fetches`, and says whether its earlier reports did without some of them."""
-    fetched = monitoring.of(session).fetched
+def fetches_something_new(session: Session, fetches: Iterable[Node]) -> bool:
+    """Records the caller's `fetches`, and says whether they include a new tensor of the model.
+
+    Once the caller has reported a metric, such a run is not its usual evaluation, so it should see
+    the best weights.
+    """
+    fetched = state_of(session).fetched
     fetched |= (new := {*fetches} - fetched)
-    is_about_model = not new <= session.graph._bookkeeping
+    is_about_model = not new <= contents(session.graph).bookkeeping
     return is_about_model and any(x._reported_at is not None for x in _stoppers(session))
 
 
@@ -215,10 +221,10 @@ class ReduceOnPlateau(Watcher):
             raise FailedPreconditionError("ReduceOnPlateau needs a graph with an optimizer.")
 
     def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
-        value = self._value(session, step, metrics)
-        if value is None or is_closing(session) or monitoring.of(session).is_about_best:
+        value = self._watched_value(session, step, metrics)
+        if value is None or state_of(session).is_closing or state_of(session).is_about_best:
             return
-        if self._improves(value, step):
+        if self._record_if_best(value, step):
             return
         self._waited += 1
         if self._waited >= self.patience:

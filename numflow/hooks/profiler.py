@@ -1,4 +1,4 @@
-"""Tracing steps of training to files."""
+"""The hook that traces steps of training to files."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ MAX_RUNS_IN_A_STEP = 256  # A job that never advances the step must not be trace
 class Profiler(Hook):
     """Traces the step that fires `trigger`, and those after it up to `steps` in all.
 
-    A step is every training run since the last update, such as each of its micro-batches.
-    It writes `trace-<first step>.pb`, which is a `RunMetadata`, and `trace-<first step>.json`,
-    which is a Chrome trace, to `directory`. A trigger that comes during a trace is passed over.
-    An earlier trace of that step moves to `trace-<first step>.1.pb`, or the next free number.
+    A step is every training run since the last update, such as each of its micro-batches. The hook
+    writes `trace-<first step>.pb`, which is a `RunMetadata`, and `trace-<first step>.json`, which
+    is a Chrome trace, to `directory`. A trigger that fires during a trace is ignored. An earlier
+    trace of that step moves to `trace-<first step>.1.pb`, or the next free number.
     """
 
-    _room: int  # For more runs before the next update.
+    _room: int  # How many more runs may be traced before the next update.
 
     def __init__(
         self, directory: str | os.PathLike[str], trigger: HookTrigger, *, steps: int = 1
@@ -61,13 +61,12 @@ class Profiler(Hook):
 
     def next_due(self, step: int) -> int | float | None:
         due = self._due(step)
-        # A deadline that has passed also brings the runs that lead up to the step.
+        # A deadline in the past also makes the hook due for the micro-batches before the update.
         is_next = isinstance(due, numbers.Integral) and due <= step + 1
         return 0.0 if is_next and self._room else due
 
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
-        survey = run_context._survey
-        if not survey.trains or (survey.advance == 0 and not self._room):
+        if not run_context.trains or (run_context.max_advance == 0 and not self._room):
             return None
         everything = options.full_trace()
         everything.output_partition_graphs = True
@@ -76,11 +75,13 @@ class Profiler(Hook):
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        step, due = run_context.session._engine.step, self._due(run_context.step)
+        step, due = run_context.current_step, self._due(run_context.step)
         has_advanced = step != run_context.step
         if run_result.run_metadata is None or not (has_advanced or self._room):
             return
-        self._runs.append(copy.deepcopy(run_result.run_metadata))  # It may be the caller's.
+        self._runs.append(
+            copy.deepcopy(run_result.run_metadata)
+        )  # The caller may own and reuse it.
         self._room = MAX_RUNS_IN_A_STEP - 1 if has_advanced else self._room - 1
         if not has_advanced:
             return
@@ -102,6 +103,7 @@ class Profiler(Hook):
         return step + 1 if self._traced else self.trigger.next_due(step, self._last_fired)
 
     def _write(self, session: Session) -> None:
+        """Joins the runs of the current trace, and writes the trace's two files."""
         whole, stem = metadata.join(self._runs), f"trace-{self._traced[0]}"
         self._clear()
         whole.session_metadata.name = session.job.id
@@ -117,7 +119,7 @@ class Profiler(Hook):
         self._last_fired = time.monotonic()
 
     def _clear(self) -> None:
-        self._traced: list[int] = []  # The steps so far.
+        self._traced: list[int] = []  # The steps of the current trace.
         self._runs: list[RunMetadata] = []
         self._room = MAX_RUNS_IN_A_STEP - 1
 

@@ -1,4 +1,4 @@
-"""What hooks are given, and give back, around a run."""
+"""The arguments and results that hooks exchange with a session around each run."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from numflow.hooks.dispatch import lookahead, monitoring
-from numflow.runtime.engine import Survey
-from numflow.runtime.session import Session
+from numflow.runtime.prepared import RunEffects
+from numflow.runtime.session import Session, engine_of
 
 if TYPE_CHECKING:
     from numflow.proto import RunOptions
@@ -27,7 +26,7 @@ class SessionRunArgs:
     options: RunOptions | None = None
     want_metadata: bool = False
 
-    # The generated one takes three times as long, and these are made on every step.
+    # A frozen dataclass's own `__init__` takes three times as long, and this runs on every step.
     def __init__(
         self,
         fetches: Any = None,
@@ -48,7 +47,7 @@ class SessionRunResult:
     Attributes:
         values: The hook's own fetches, in their nesting. They are the hook's to keep.
         run_metadata: `None`, unless this hook asked for it.
-        options: Those of the caller and all hooks, merged; `None` if nobody gave any.
+        options: The options of the caller and all hooks, merged; `None` if nobody gave any.
     """
 
     values: Any = None
@@ -71,30 +70,46 @@ class SessionRunContext:
         step: The global step before the run.
     """
 
-    _survey = Survey(trains=True, advance=None, conditions=(), draws=frozenset())
-    _plan: tuple[Any, ...] | None = None  # The hooks, the caller's request and its loop.
+    # A context that is made by hand, as in a test, describes a training run and predicts nothing.
+    _effects = RunEffects(trains=True, advance=None, conditions=(), draws=frozenset())
     _has_other_tasks = False  # Whether the run leaves out some update of the graph.
-    _passed_over: tuple[int, ...] = ()  # The ids of hooks whose fetches belong to another run.
+    _skipped_hooks: tuple[int, ...] = ()  # The ids of hooks whose fetches belong to another run.
 
     def __init__(self, args: SessionRunArgs, session: Session, step: int) -> None:
         self.args, self.session, self.step = args, session, step
 
     @property
+    def trains(self) -> bool:
+        """Whether the caller's run trains: writes a variable other than a metric's totals."""
+        return self._effects.trains
+
+    @property
+    def max_advance(self) -> int | None:
+        """The most that the caller's run can add to the global step, or `None` if that is unknown.
+
+        It is 0 for a run that cannot change the step, such as an evaluation.
+        """
+        return self._effects.advance
+
+    @property
+    def current_step(self) -> int:
+        """The global step now. In `after_session_run`, it is the step after the run."""
+        return engine_of(self.session).device.step
+
+    @property
     def last_step(self) -> int | None:
         """Where training should end, by `StopAtStep`, the loop's `steps` or the data, if known."""
-        return lookahead.last_step(self.session._engine, *self._plan) if self._plan else None
+        return None
 
     @property
     def optimizers(self) -> list[Any]:
         """The optimizers that this run applies. There are none if it does not train."""
-        if self._plan is None:
-            return []
-        return list(monitoring.of(self.session).updates(self._plan[1]).optimizers)
+        return []
 
     @property
     def stop_requested(self) -> bool:
         """Whether anyone has asked the session to stop."""
-        return self.session._engine.stop_requests > 0
+        return engine_of(self.session).stops.count > 0
 
     def request_stop(self) -> None:
         """Ends training. This run still completes, and the other hooks still see it."""

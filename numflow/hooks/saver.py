@@ -1,4 +1,4 @@
-"""Saving checkpoints as training goes, and resuming from them."""
+"""The hook that saves checkpoints during training, and resumes from them."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from typing import Any
 
 from numflow._arguments import integer
 from numflow.errors import CancelledError, DataLossError
-from numflow.hooks.dispatch import interrupts, sigterm
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunResult
+from numflow.hooks.support import interrupts, sigterm
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
 from numflow.runtime.checkpoint_folder import Folder
 from numflow.runtime.checkpoints import divergence, transfer
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import identity_of
-from numflow.runtime.session import Session
+from numflow.runtime.session import Session, delegate_of, engine_of
 
 
 class CheckpointSaver(TriggeredHook):
@@ -31,8 +31,9 @@ class CheckpointSaver(TriggeredHook):
     `NonFiniteError` in place of saving weights that have diverged.
     """
 
-    _is_repeatable = True
-    # The file that the session's state follows from, and the session's count of jumps at the time.
+    _is_safe_to_interrupt = True
+    # The checkpoint from which the session's state descends, and how many times the user had set
+    # the global step when that checkpoint was saved or restored.
     _tip: tuple[Path | None, int] = None, 0
 
     def __init__(
@@ -43,10 +44,10 @@ class CheckpointSaver(TriggeredHook):
         self.keep = None if keep is None else integer("keep", keep, 1)
         self._session: Session | None = None
         self._folder = Folder(self.directory)
-        self._saved: int | None = None  # The fingerprint of what needs no saving.
+        self._saved: int | None = None  # The fingerprint of the state last saved or restored.
 
     def next_due(self, step: int) -> int | float | None:
-        self._exit_if_terminated()  # This is asked between runs, once all hooks are done.
+        self._exit_if_terminated()  # `next_due` is called between runs, when the state is whole.
         return super().next_due(step)
 
     def on_trigger(
@@ -59,33 +60,36 @@ class CheckpointSaver(TriggeredHook):
         self._exit_if_terminated()
 
     def on_error(self, session: Session, error: BaseException) -> None:
-        if self._session is not session or self._saved is None:  # It never got to restoring.
+        if self._session is not session or self._saved is None:  # The session never opened.
             return
         if isinstance(error, SystemExit) and sigterm.has_arrived:
-            self._save(session)  # Another saver was the first to see it.
+            self._save(session)  # Another saver was the first to see the SIGTERM.
         elif isinstance(error, KeyboardInterrupt):
             if (cut_off := interrupts.cut_off(error)) is None:
                 self._save(session)
             outcome = f"not saved: Ctrl-C cut off {cut_off}" if cut_off else "saved after Ctrl-C"
-            log(f"step {session._engine.step}: {outcome} ({self.directory})")
+            log(f"step {engine_of(session).step}: {outcome} ({self.directory})")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None, "_folder": Folder(self.directory)}
 
     def _exit_if_terminated(self) -> None:
+        """Saves and ends the process, if SIGTERM has arrived."""
         if sigterm.has_arrived and self._session is not None:
             self._save(self._session)
-            log(f"step {self._session._engine.step}: saved to {self.directory} after SIGTERM")
+            step = engine_of(self._session).step
+            log(f"step {step}: saved to {self.directory} after SIGTERM")
             sigterm.leave(self)
 
     def _save(self, session: Session, even_unchanged: bool = False) -> None:
-        # The step does not tell of a change: accumulation leaves it alone, as does setting weights.
-        engine, folder = session._engine, self._folder
+        """Writes a checkpoint if the state has changed, and removes old checkpoints."""
+        # A fingerprint detects changes: accumulating and setting weights leave the step alone.
+        engine, folder = engine_of(session), self._folder
         arrays, notes = transfer.gather(engine)
         fingerprint = transfer.fingerprint(engine.graph, arrays, notes)
         if fingerprint == self._saved and not even_unchanged:
             return
-        divergence.require_finite(engine, engine.graph._state, f"save to {folder.path}", arrays)
+        divergence.require_finite(engine, None, f"save to {folder.path}", arrays)
         identity, (tip, seen) = identity_of(engine), self._tip
         jumps = identity.jumps[seen:]
         fork = min(jumps, default=engine.step)
@@ -95,20 +99,20 @@ class CheckpointSaver(TriggeredHook):
         if self.keep is not None:
             folder.prune(identity.id, identity.predates_ids, self.keep)
 
-    def _claim(self, session: Session) -> int:
-        """Takes the folder, and returns the step of its newest file."""
+    def _claim_folder(self, session: Session) -> int:
+        """Locks the folder for `session`, and returns the step of its newest file, or -1."""
         if self._session is not session:
             folder = Folder(self.directory)
             folder.claim()
             self._folder, self._session, self._saved = folder, session, None
             self._tip = None, 0
             sigterm.watch(
-                self, lambda: session._engine.cancel_waits(CancelledError("SIGTERM came."))
+                self, lambda: engine_of(session).stops.cancel_waits(CancelledError("SIGTERM came."))
             )
         self._folder.forget()
         return max((entry.step for entry in self._folder.entries()), default=-1)
 
-    def _release(self, session: Session) -> None:
+    def _release_folder(self, session: Session) -> None:
         if self._session is session:
             self._session = None
             self._folder.release()
@@ -116,21 +120,28 @@ class CheckpointSaver(TriggeredHook):
 
 
 def restore_newest(savers: Sequence[CheckpointSaver], session: Session) -> None:
-    """Comes before any hook's `after_session_creation`."""
+    """Locks the savers' folders, and restores the newest checkpoint among them.
+
+    The session calls this before any hook's `after_session_creation`.
+    """
     if not savers:
         return
-    engine, furthest = session._engine, max(savers, key=lambda saver: saver._claim(session))
+    engine, furthest = (
+        engine_of(session),
+        max(savers, key=lambda saver: saver._claim_folder(session)),
+    )
     if newest := furthest._folder.newest():
         engine.catch_up()
         transfer.restore(engine, *newest, same_job=True)
-        session._resumed()
+        delegate_of(session).after_restore()
         log(f"step {engine.step}: restored {newest[0]}")
         furthest._tip = newest[0], len(identity_of(engine).jumps)
     for saver in savers:
-        with contextlib.suppress(DataLossError):  # The job goes on from the furthest alone.
+        with contextlib.suppress(DataLossError):  # Only the furthest folder has to be sound.
             if saver is not furthest and (own := saver._folder.newest()):
                 transfer.require_same_job(engine, *own)
-    if newest or furthest._saved is None:  # Not so in a recovery that had nothing to go back to.
+    # After a recovery that found no checkpoint, the state in memory still needs saving.
+    if newest or furthest._saved is None:
         fingerprint = transfer.fingerprint(engine.graph, *transfer.gather(engine))
         for saver in savers:
             saver._saved = fingerprint

@@ -1,7 +1,7 @@
 """The hookspecs: when each method of a hook runs, and what its result means.
 
 Hooks are called in the order listed, then installed plugins by name. An implementation may leave
-out arguments. An exception in one reaches the caller with a note that names the hook.
+out arguments. An exception in a hook's method reaches the caller with a note that names the hook.
 """
 
 from __future__ import annotations
@@ -27,11 +27,12 @@ class Hook:
     state is made of JSON's types and NumPy arrays.
     """
 
-    _is_reporter = False  # Its `end` comes first, while the hooks that listen are still open.
+    # Whether the hook reports metrics. If so it ends first, while its listeners are still open.
+    _is_reporter = False
 
     @_hookspec(firstresult=True)
     def numflow_hooks(self) -> dict[str, Callable[..., Any]] | None:
-        """In an installed plugin: factories, by name, of hooks that are used only when named."""
+        """Returns an installed plugin's hook factories, by the names that users ask for."""
         return None
 
     @_hookspec
@@ -47,19 +48,21 @@ class Hook:
 
     @_hookspec(firstresult=True)
     def next_due(self, step: int) -> int | float | None:
-        """When the hook next needs to see a run, given the global step now. It is asked often.
+        """Returns when the hook next needs to see a run, given the global step now.
 
         An int is a step: the hook sees the run that brings the global step to or past it. A float
-        is a deadline on the clock of `time.monotonic`: it sees the first run that starts after it.
-        `None` is never. Until then, a loop stays in native code.
+        is a deadline on the clock of `time.monotonic`: the hook sees the first run that starts
+        after it. `None` is never. Until some hook is due, a loop stays in native code. This method
+        is called often.
 
-        A hook without this method, but with one of the next two, sees every run.
+        A hook without this method, but with `before_session_run` or `after_session_run`, sees every
+        run.
         """
         return None
 
     @_hookspec(firstresult=True)
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
-        """Called before a run for which the hook is due. What it returns joins that run."""
+        """Called before a run for which the hook is due. The result is merged into that run."""
         return None
 
     @_hookspec

@@ -8,33 +8,36 @@ from typing import Any
 from numflow._arguments import integer, real
 from numflow.errors import FailedPreconditionError
 from numflow.graph.graph import Graph
-from numflow.hooks import lookup
 from numflow.hooks.run import SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
+from numflow.hooks.support import lookup
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
-from numflow.runtime.session import Session
+from numflow.runtime.session import Session, engine_of
 
 
 class Stopper(Hook):
-    """A hook whose stop follows from the state, and so is taken back if a recovery goes back."""
+    """The base class of hooks whose decision to stop follows from the session's state.
+
+    If a recovery takes the session back to an earlier state, the hook withdraws its stop request.
+    """
 
     _session: Session | None = None
     _has_stopped = False
 
     def after_session_creation(self, session: Session) -> None:
         other = self._session
-        is_taken = other is not None and other is not session and not other._engine.is_closed
+        is_taken = other is not None and other is not session and not engine_of(other).is_closed
         if is_taken and not isinstance(self, StopAtStep):
             raise FailedPreconditionError(
                 f"This {type(self).__name__} serves a session that is still open."
             )
         if self._has_stopped and session is self._session:
-            session._engine.stop_requests -= 1
+            engine_of(session).stops.withdraw()
         self._session, self._has_stopped = session, False
 
     def _stop(self) -> None:
-        # Only once: another request would end an evaluation that is under way.
+        # Request the stop only once: a second request would end an evaluation that is under way.
         if self._session is not None and not self._has_stopped:
             self._has_stopped = True
             self._session.request_stop()
@@ -46,17 +49,15 @@ class Stopper(Hook):
 class StopAtStep(Stopper):
     """Stops when the global step reaches `last_step`. If it is there already, nothing trains."""
 
-    _sets_last_step = True
-
     def __init__(self, last_step: int) -> None:
         self.last_step = integer("last_step", last_step)
 
     def after_session_creation(self, session: Session) -> None:
         super().after_session_creation(session)
-        self.next_due(session._engine.step)
+        self.next_due(engine_of(session).step)
 
     def next_due(self, step: int) -> int:
-        # Checked whenever it is asked, because the step can also be set between runs.
+        # The check is made here, and not only after runs, because the step can be set between runs.
         if step >= self.last_step:
             self._stop()
         return self.last_step
@@ -64,11 +65,11 @@ class StopAtStep(Stopper):
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        self.next_due(run_context.session._engine.step)
+        self.next_due(run_context.current_step)
 
 
-class OwnStopAtStep(StopAtStep):
-    """One session's stand-in for a `StopAtStep`, which several workers may have been given."""
+class SessionStopAtStep(StopAtStep):
+    """One session's proxy for a `StopAtStep`, which several workers' sessions may share."""
 
     def __init__(self, shared: StopAtStep) -> None:
         self._shared = shared
@@ -92,7 +93,7 @@ class StopAfterSeconds(Hook):
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        if run_context._survey.trains:
+        if run_context.trains:
             self._deadline = None
             run_context.request_stop()
 
@@ -100,13 +101,14 @@ class StopAfterSeconds(Hook):
 class StopOnLossChange(Stopper, TriggeredHook):
     """Stops once the loss has stayed level from one firing to the next, `patience` times in a row.
 
-    Level is a change of at most `absolute` + `relative` * |the earlier loss|. `loss` is by default
-    that of the graph's optimizer. A batch's loss is noisy: with batches, use `EarlyStopping`.
+    The loss is level if it changes by at most `absolute` + `relative` * |the earlier loss|. `loss`
+    is by default that of the graph's optimizer. A batch's loss is noisy: with batches, use
+    `EarlyStopping`.
     """
 
     _watches_loss = True
-    _previous: float | None
-    _level: int
+    _previous: float | None  # The loss at the last firing.
+    _level: int  # How many firings in a row have found the loss level.
 
     def __init__(
         self,
@@ -143,11 +145,11 @@ class StopOnLossChange(Stopper, TriggeredHook):
             self._stop()
 
     def state_dict(self) -> dict[str, Any]:
-        """For a checkpoint: what it has seen of the loss."""
+        """The state for a checkpoint: the last loss, and for how many firings it has been level."""
         return {"previous": self._previous, "level": self._level}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Goes on from what `state_dict` gave."""
+        """Restores the state that `state_dict` returned."""
         self._previous, self._level = state["previous"], state["level"]
 
     def __getstate__(self) -> dict[str, Any]:

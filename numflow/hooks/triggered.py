@@ -1,4 +1,4 @@
-"""The base of hooks that do something now and then."""
+"""The base class of hooks that act whenever a trigger fires."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from typing import Any
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph.tensor import Tensor
-from numflow.hooks import lookup
-from numflow.hooks.dispatch import monitoring
-from numflow.hooks.dispatch.bare import BareSession
-from numflow.hooks.dispatch.updates import Updates
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
+from numflow.hooks.support import lookup
+from numflow.hooks.support.bare import fetch_on_last_batch, state_of
+from numflow.hooks.support.task_scope import TaskScope, scope_of
 from numflow.hooks.triggers import HookTrigger
-from numflow.runtime.session import Session
+from numflow.runtime.session import Session, engine_of
 
 Elapsed = tuple[float, int] | None
 
@@ -35,9 +34,10 @@ class TriggeredHook(Hook):
     """
 
     fetches: Any = None
-    _is_owed = False  # Whether it has had to pass over a run that fired its trigger.
-    _missed: frozenset[Any] = frozenset()  # Other tasks' keys of `fetches` that it waits for.
-    _triggered_at = 0  # The step at which the trigger last fired, in a graph with several tasks.
+    # The next three attributes matter only in a graph with several tasks.
+    _is_owed = False  # The trigger has fired on a run that could not compute `fetches`.
+    _missed: frozenset[Any] = frozenset()  # The keys of `fetches` that await other tasks' runs.
+    _triggered_at = 0  # The step at which the trigger last fired.
 
     def __init__(self, trigger: HookTrigger, trigger_at_end: bool = True) -> None:
         if not isinstance(trigger, HookTrigger):
@@ -45,7 +45,7 @@ class TriggeredHook(Hook):
                 f"Expected a trigger, such as StepHookTrigger(100), not {trigger!r}."
             )
         self.trigger, self.trigger_at_end = trigger, trigger_at_end
-        self._reset()
+        self._reset_for_session()
 
     def on_first_trigger(self, run_context: SessionRunContext) -> None:
         """Called once, before the run that first fires."""
@@ -64,23 +64,22 @@ class TriggeredHook(Hook):
         return self.trigger.next_due(step, self._last and self._last[0])
 
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
-        if run_context._survey.advance == 0:
+        if run_context.max_advance == 0:
             return None
-        self._announce(run_context)
+        self._call_on_first_trigger(run_context)
         return SessionRunArgs(self.fetches)
 
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        session = run_context.session
-        step, missed = session._engine.device.step, self._missed
-        if step == run_context.step or run_context._survey.advance == 0:
+        session, step, missed = run_context.session, run_context.current_step, self._missed
+        if step == run_context.step or run_context.max_advance == 0:
             return
         if missed:
             self._missed = frozenset()  # So that `next_due` says whether the trigger fires.
         due = self.next_due(run_context.step)
         if due is not None and (time.monotonic() if isinstance(due, float) else step) >= due:
-            self._is_owed = run_context._has_other_tasks and id(self) in run_context._passed_over
+            self._is_owed = run_context._has_other_tasks and id(self) in run_context._skipped_hooks
             if self._is_owed:
                 return
             if run_context._has_other_tasks and isinstance(run_result.values, dict):
@@ -96,44 +95,53 @@ class TriggeredHook(Hook):
         self._fire_at_end(session)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tensors in `fetches` travel as their names."""
+        """The state to pickle, with the tensors in `fetches` replaced by their names."""
         return vars(self) | {"fetches": lookup.as_names(self.fetches)}
 
-    def _reset(self) -> None:
-        """Each session calls this itself, so that a subclass has no `super()` call to forget."""
+    def _reset_for_session(self) -> None:
+        """Prepares the hook for a new session.
+
+        The session calls this itself, so that a subclass has no `super().begin()` to forget.
+        """
         self._is_announced = False
         self._forget_firings()
 
+    @property
+    def _has_fired(self) -> bool:
+        return self._last is not None
+
     def _forget_firings(self) -> None:
+        """Forgets the earlier firings, when a session opens or recovers from a failure."""
         self._last: tuple[float, int] | None = None  # The time and step of the last firing.
         self._is_owed, self._missed, self._triggered_at = False, frozenset(), 0
 
     def _recent_keys(self, session: Session) -> frozenset[Any]:
         """The keys of `fetches` that belong to the runs made since the trigger last fired."""
-        state = monitoring.of(session)
+        state = state_of(session)
         runs = (run for run, step in state.ran_at.items() if step >= self._triggered_at)
-        parts = (self._fetches_for(state.updates(run), frozenset(run.feeds)) for run in runs)
+        parts = (self._fetches_for(scope_of(session, run), frozenset(run.feeds)) for run in runs)
         return frozenset(key for part in parts if isinstance(part, dict) for key in part)
 
-    def _fetches_for(self, updates: Updates, fed: frozenset[Tensor]) -> Any:
-        """The part of `fetches` that belongs to a run with `updates`, or `None` if none does."""
-        return None if updates.lacks_inputs(self.fetches, fed) else self.fetches
+    def _fetches_for(self, scope: TaskScope, fed: frozenset[Tensor]) -> Any:
+        """The part of `fetches` that belongs to a run with `scope`, or `None` if none does."""
+        return None if scope.lacks_inputs(self.fetches, fed) else self.fetches
 
     def _fire_at_end(self, session: Session) -> None:
-        if not self.trigger_at_end or not isinstance(session, BareSession):
+        """Makes the final firing, unless it is turned off, no step ran or the last step fired."""
+        if not self.trigger_at_end:
             return
-        step, state = session._engine.step, monitoring.of(session)
+        step, state = engine_of(session).step, state_of(session)
         feeds, fetches = state.last_feeds, self.fetches
         if feeds is None or (self._last and self._last[1] == step):
             return
         if fetches is not None and state.last_request is not None:
-            updates = state.updates(state.last_request)
-            if (fetches := self._fetches_for(updates, frozenset(feeds))) is None:
+            scope = scope_of(session, state.last_request)
+            if (fetches := self._fetches_for(scope, frozenset(feeds))) is None:
                 return
-        self._announce(SessionRunContext(SessionRunArgs(feeds=feeds), session, step))
-        self._fire(step, SessionRunResult(session._replay(fetches)), session)
+        self._call_on_first_trigger(SessionRunContext(SessionRunArgs(feeds=feeds), session, step))
+        self._fire(step, SessionRunResult(fetch_on_last_batch(session, fetches)), session)
 
-    def _announce(self, run_context: SessionRunContext) -> None:
+    def _call_on_first_trigger(self, run_context: SessionRunContext) -> None:
         if not self._is_announced:
             self._is_announced = True
             self.on_first_trigger(run_context)

@@ -15,8 +15,8 @@ class HookTrigger(abc.ABC):
     def next_due(self, step: int, last_fired: float | None) -> int | float | None:
         """The next firing after `step`: a step (int), a deadline (float) or never (`None`).
 
-        Deadlines and `last_fired`, which is `None` before the first firing, are on the clock of
-        `time.monotonic`.
+        `last_fired` is the time of the last firing, or `None` before the first. Times and deadlines
+        are on the clock of `time.monotonic`.
         """
 
 

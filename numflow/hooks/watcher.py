@@ -1,4 +1,4 @@
-"""The base of hooks that watch a reported metric."""
+"""The base class of hooks that watch a reported metric."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ import numpy as np
 from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph
-from numflow.hooks import metric_names
-from numflow.hooks.dispatch import monitoring
 from numflow.hooks.evaluator import Evaluator
 from numflow.hooks.logger import ReplicaLogger, StepRateLogger
 from numflow.hooks.spec import Hook
+from numflow.hooks.support import metric_names
+from numflow.hooks.support.bare import state_of
 from numflow.hooks.triggered import TriggeredHook
 from numflow.runtime.session import Session
 
-ROUNDS = 5  # A metric that this many evaluations have lacked is taken to be one that never comes.
+# A metric that this many evaluations have lacked is taken to be one that is never reported.
+MAX_MISSED_EVALUATIONS = 5
 
 
 class Watcher(Hook):
@@ -35,10 +36,10 @@ class Watcher(Hook):
 
     best: float | None
     best_step: int | None
-    _waited: int
-    _heard: set[str]
+    _waited: int  # The number of reports since the best.
+    _heard: set[str]  # The names of all metrics that have been reported.
     _rounds: set[int]  # The steps of the evaluations that lacked `monitor`.
-    _slip_step: int | None  # When a name much like `monitor` was first reported.
+    _slip_step: int | None  # The step at which a name much like `monitor` was first reported.
 
     def __init__(self, monitor: str, patience: int, mode: str | None, min_delta: float) -> None:
         if not isinstance(monitor, str):
@@ -53,19 +54,19 @@ class Watcher(Hook):
 
     def after_session_creation(self, session: Session) -> None:
         super().after_session_creation(session)
-        if self._is_slip_for(promised(session)):
+        if self._is_misspelling_of(built_in_metrics(session)):
             self._require_reports(session)
 
     def end(self, session: Session) -> None:
-        if self._heard or monitoring.of(session).last_feeds is not None:
+        if self._heard or state_of(session).last_feeds is not None:
             self._require_reports(session)
 
     def state_dict(self) -> dict[str, Any]:
-        """For a checkpoint: the best value so far, and how long it has stood."""
+        """The state for a checkpoint: the best value so far, and the number of reports since."""
         return {"best": self.best, "best_step": self.best_step, "waited": self._waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Goes on from what `state_dict` gave."""
+        """Restores the state that `state_dict` returned."""
         self.best, self.best_step, self._waited = state["best"], state["best_step"], state["waited"]
 
     def _forget(self) -> None:
@@ -74,7 +75,7 @@ class Watcher(Hook):
 
     def _require_reports(self, session: Session) -> None:
         """Raises unless `monitor` has been reported in this job, or a built-in hook reports it."""
-        names = self._heard | promised(session)
+        names = self._heard | built_in_metrics(session)
         if self.monitor not in names and self.best is None and not self._waited:
             known = f"The metrics are {sorted(names, key=str)}" if names else "There are no metrics"
             raise InvalidArgumentError(
@@ -83,21 +84,24 @@ class Watcher(Hook):
                 "reported seldom, report it once before training."
             )
 
-    def _is_slip_for(self, names: Iterable[Any]) -> bool:
-        return any(metric_names.is_slip(self.monitor, str(name)) for name in names)
+    def _is_misspelling_of(self, names: Iterable[Any]) -> bool:
+        return any(metric_names.is_misspelling(self.monitor, str(name)) for name in names)
 
-    def _value(self, session: Session, step: int, metrics: dict[str, Any]) -> float | None:
-        """The value of `monitor` in a report, if it has one."""
+    def _watched_value(self, session: Session, step: int, metrics: dict[str, Any]) -> float | None:
+        """The value of `monitor` in a report, or `None` if the report lacks it.
+
+        Raises if the reports so far show that `monitor` is misspelt or is never reported.
+        """
         is_new = not self._heard.issuperset(metrics)
         self._heard.update(metrics)
         if self.monitor not in self._heard:
-            if is_new and self._slip_step is None and self._is_slip_for(metrics):
+            if is_new and self._slip_step is None and self._is_misspelling_of(metrics):
                 self._slip_step = step
-            if len(self._rounds) < ROUNDS and _is_evaluation(session, metrics):
+            if len(self._rounds) < MAX_MISSED_EVALUATIONS and _is_evaluation(session, metrics):
                 self._rounds.add(step)
-            # A later report of the same step may yet have it.
-            has_missed_rounds = len(self._rounds) == ROUNDS and step not in self._rounds
-            if self._slip_step not in (None, step) or (has_missed_rounds and _all_fired(session)):
+            # Wait for the next step, since a later report of this step may yet have `monitor`.
+            is_overdue = len(self._rounds) == MAX_MISSED_EVALUATIONS and step not in self._rounds
+            if self._slip_step not in (None, step) or (is_overdue and _all_fired(session)):
                 self._require_reports(session)
         if self.monitor not in metrics:
             return None
@@ -106,8 +110,8 @@ class Watcher(Hook):
             raise InvalidArgumentError(f"The metric {self.monitor!r} is {value!r}, not a number.")
         return float(value.item())
 
-    def _improves(self, value: float, step: int) -> bool:
-        """Takes `value` as the best if it is. NaN never is."""
+    def _record_if_best(self, value: float, step: int) -> bool:
+        """Records `value` if it is the best so far, and says whether it is. NaN never is."""
         sign = 1 if self.mode == "min" else -1
         if sign * value < (math.inf if self.best is None else sign * self.best - self.min_delta):
             self.best, self.best_step, self._waited = value, step, 0
@@ -116,8 +120,8 @@ class Watcher(Hook):
 
 
 def _is_evaluation(session: Session, metrics: dict[str, Any]) -> bool:
-    """Whether a report is on held-out data. Others, such as a batch's loss, are more frequent."""
-    evaluators = (hook for hook in monitoring.of(session).hooks if isinstance(hook, Evaluator))
+    """Whether a report is on held-out data. Others, such as a batch's loss, come more often."""
+    evaluators = (hook for hook in state_of(session).hooks if isinstance(hook, Evaluator))
     return any(metrics.keys() == hook.metrics.keys() for hook in evaluators) or any(
         metric_names.is_held_out(str(name)) for name in metrics
     )
@@ -126,20 +130,21 @@ def _is_evaluation(session: Session, metrics: dict[str, Any]) -> bool:
 def _all_fired(session: Session) -> bool:
     """Whether each triggered hook that is not built in has had a chance to report."""
     return all(
-        hook._last is not None or is_built_in(hook)
-        for hook in monitoring.of(session).hooks
+        hook._has_fired or is_built_in(hook)
+        for hook in state_of(session).hooks
         if isinstance(hook, TriggeredHook)
     )
 
 
 def is_built_in(hook: object) -> bool:
+    """Whether the class of `hook` is one of numflow's own, and not a subclass of one."""
     return type(hook).__module__.startswith(f"{__package__}.")
 
 
-def promised(session: Session) -> set[str]:
-    """The metrics that the session's built-in hooks report."""
+def built_in_metrics(session: Session) -> set[str]:
+    """The names of the metrics that the session's built-in hooks report."""
     names: set[str] = set()
-    for hook in monitoring.of(session).hooks:
+    for hook in state_of(session).hooks:
         if isinstance(hook, Evaluator):
             names.update(hook.metrics)
         elif isinstance(hook, StepRateLogger | ReplicaLogger):

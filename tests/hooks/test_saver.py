@@ -16,7 +16,7 @@ from support import assert_identical, classifier, run_python, start_python, stat
 import numflow as nf
 from numflow.errors import DataLossError, FailedPreconditionError, NonFiniteError, UnavailableError
 from numflow.hooks import CheckpointSaver, StepHookTrigger, StopAtStep
-from numflow.hooks.dispatch import monitored
+from numflow.hooks.dispatch import dispatcher
 from numflow.testing import check_hook
 
 
@@ -249,7 +249,7 @@ class Flaky(nf.hooks.Hook):
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(monitored, "RETRY_PAUSES", (0,) * 5)
+    monkeypatch.setattr(dispatcher, "RETRY_PAUSES", (0,) * 5)
 
 
 @pytest.mark.usefixtures("no_pauses")

@@ -16,6 +16,7 @@ import numflow as nf
 from numflow.backends.cpu.run import timed
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.hooks import Profiler, StepHookTrigger
+from numflow.runtime.session import engine_of
 from numflow.testing import check_hook
 
 EVERYTHING = nf.RunOptions(trace_level="FULL_TRACE", output_partition_graphs=True)
@@ -113,7 +114,7 @@ def test_the_three_views_of_a_training_step_agree():
     job = classifier()
     with nf.Session(job.graph, threads=1) as session:
         metadata = traced(session, [job.loss, job.train])
-        arena = session._engine.device.arena.size
+        arena = engine_of(session).device.arena.size
     [graph], seen = metadata.partition_graphs, {}
     for node, cost in zip(graph.node, metadata.cost_graph.node, strict=True):
         assert node.name == cost.name not in seen

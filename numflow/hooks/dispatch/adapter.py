@@ -1,4 +1,4 @@
-"""A hook, registered with pluggy."""
+"""The adapter through which a session validates one hook with pluggy, and calls it."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from typing import Any
 import pluggy
 
 from numflow.errors import InvalidArgumentError
-from numflow.hooks.dispatch import interrupts
 from numflow.hooks.logger import TensorLogger
 from numflow.hooks.spec import PROJECT, Hook, hookimpl
+from numflow.hooks.support import interrupts
 from numflow.hooks.triggered import TriggeredHook
 from numflow.hooks.watcher import is_built_in
 
 _SPECS = [name for name in vars(Hook) if not name.startswith("_")]
 _STATE_METHODS = "state_dict", "load_state_dict"
 _STEPS_BEFORE_WARNING = 3
-_TENSORFLOW = {
+_TENSORFLOW_NAMES = {
     "after_create_session": "after_session_creation",
     "before_run": "before_session_run",
     "after_run": "after_session_run",
@@ -32,9 +32,11 @@ _TENSORFLOW = {
 _DEFAULT_OPTIONS = getattr(hookimpl(lambda: None), f"{PROJECT}_impl")
 
 
-class _Manager(pluggy.PluginManager):
+class _HookManager(pluggy.PluginManager):
+    """A plugin manager that also takes the unmarked methods of a `Hook` subclass."""
+
     def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
-        if name in _STATE_METHODS:  # They are called directly, marked or not.
+        if name in _STATE_METHODS:  # Checkpoints call these directly, marked or not.
             return None
         options = super().parse_hookimpl_opts(plugin, name)
         if options is None and isinstance(plugin, Hook) and name in _SPECS:
@@ -44,11 +46,12 @@ class _Manager(pluggy.PluginManager):
 
 
 def _refuse_misspellings(hook: Hook) -> None:
-    """An unmarked method with nearly a hookspec's name would never be called."""
+    """Refuses a method with nearly a hookspec's name, since it would never be called."""
     known = [*_SPECS, *_STATE_METHODS, "on_trigger", "on_first_trigger"]
     for name, _ in inspect.getmembers_static(type(hook), inspect.isfunction):
-        near = difflib.get_close_matches(_TENSORFLOW.get(name, name), known, 1, cutoff=0.9)
-        # One slip is too large a part of a short name for that, and `send` is no slip for `end`.
+        near = difflib.get_close_matches(_TENSORFLOW_NAMES.get(name, name), known, 1, cutoff=0.9)
+        # One typo changes too much of a short name for that test, and a lower cutoff would take
+        # `send` for `end`. So the short names are compared as anagrams.
         letters = sorted(name.lower().removeprefix("on_").removesuffix("s"))
         near += [spec for spec in ("begin", "end") if sorted(spec) == letters]
         if near and near[0] != name and not name.startswith("_"):
@@ -57,11 +60,11 @@ def _refuse_misspellings(hook: Hook) -> None:
             )
 
 
-def _direct(caller: pluggy.HookCaller, spec: str) -> Callable[..., Any]:
-    """The hook's method as a function of the hookspec's arguments.
+def _direct_caller(caller: pluggy.HookCaller, spec: str) -> Callable[..., Any]:
+    """The hook's method as a function of all of the hookspec's arguments, in order.
 
-    A lone method is called without pluggy's loop, which takes as long as a tenth of a small step,
-    and which passes nothing to an argument that has a default.
+    A single implementation is called without pluggy's loop, which takes as long as a tenth of a
+    small step, and which passes nothing to an argument that has a default.
     """
     names = list(inspect.signature(getattr(Hook, spec)).parameters)[1:]
     method, *others = caller.get_hookimpls()
@@ -77,11 +80,20 @@ def _direct(caller: pluggy.HookCaller, spec: str) -> Callable[..., Any]:
     return lambda *values: function(*[values[place] for place in places])
 
 
-class Registered:
-    """Each hook has a plugin manager to itself.
+class HookAdapter:
+    """One validated hook, with what the session needs to know in order to call it.
 
-    A shared one would call hooks in reverse, drop results that are `None` so that the rest could
-    not be paired with their hooks, and refuse two hooks that are equal.
+    Each hook has a plugin manager to itself. A shared manager would call hooks in reverse, drop
+    results that are `None` so that the rest could not be paired with their hooks, and refuse two
+    hooks that are equal.
+
+    Attributes:
+        name: The name of the installed plugin, or else of the hook's class.
+        is_stateful: Whether the hook has a state for checkpoints.
+        is_scheduled: Whether the hook has `next_due`.
+        sees_every_run: Whether the hook takes part in runs and has no `next_due`.
+        defers_ctrl_c: Whether a Ctrl-C waits until the hook has seen the run.
+        may_warn: Whether to warn if the hook is due on every step.
     """
 
     def __init__(self, hook: object, name: str | None = None) -> None:
@@ -93,8 +105,8 @@ class Registered:
         if isinstance(hook, Hook):
             _refuse_misspellings(hook)
         if isinstance(hook, TriggeredHook):
-            hook._reset()
-        manager = _Manager(PROJECT)
+            hook._reset_for_session()
+        manager = _HookManager(PROJECT)
         manager.add_hookspecs(Hook)
         try:
             manager.register(hook, self.name)
@@ -102,7 +114,7 @@ class Registered:
         except pluggy.PluginValidationError as error:
             raise InvalidArgumentError(f"The hook {self.name} is not valid: {error}") from None
         callers = {spec: getattr(manager.hook, spec) for spec in _SPECS}
-        self._callers = {s: _direct(c, s) for s, c in callers.items() if c.get_hookimpls()}
+        self._callers = {s: _direct_caller(c, s) for s, c in callers.items() if c.get_hookimpls()}
         if not self._callers and name is None and not isinstance(hook, Hook):
             raise InvalidArgumentError(
                 f"{hook!r} is not a hook: subclass nf.hooks.Hook, or mark methods with nf.hookimpl."
@@ -117,23 +129,23 @@ class Registered:
         self.sees_every_run = not self.is_scheduled and (
             self.implements("before_session_run") or self.implements("after_session_run")
         )
-        # Cutting off one of these would cost the checkpoint, and they soon return.
+        # Interrupting a hook costs the checkpoint, and these hooks are known to return soon.
         self.defers_ctrl_c = isinstance(hook, TensorLogger) or (
             is_built_in(hook) and self.is_scheduled
         )
-        self.last_asked: tuple[Any, ...] = (None,) * 4  # For MergedRun.
         self.may_warn = name is not None  # Nobody chose to have an installed plugin in this job.
         self._streak = 0, -2  # How many steps in a row it has been due on, and the last of them.
 
     @property
     def specs(self) -> list[str]:
+        """The names of the hookspecs that the hook implements."""
         return list(self._callers)
 
     def implements(self, spec: str) -> bool:
         return spec in self._callers
 
     def call(self, spec: str, *arguments: Any) -> Any:
-        """`arguments` are all of the hookspec's, in order."""
+        """Calls the hook's `spec`, if it has one, with all of the hookspec's arguments in order."""
         caller = self._callers.get(spec)
         try:
             return caller and caller(*arguments)
@@ -141,16 +153,16 @@ class Registered:
             error.add_note(f"  in {spec} of the hook {self.name}")
             raise
         except KeyboardInterrupt as error:
-            if spec != "next_due" and not getattr(self.hook, "_is_repeatable", False):
+            if spec != "next_due" and not getattr(self.hook, "_is_safe_to_interrupt", False):
                 interrupts.mark(error, f"{spec} of the hook {self.name}")
             raise
 
-    def answering(self, args: Any) -> Registered:
-        """A stand-in for one run, whose `before_session_run` has been called and gave `args`."""
+    def answering(self, args: Any) -> HookAdapter:
+        """A copy for one run, for which `before_session_run` has already returned `args`."""
         return self._with_before(lambda context: args)
 
-    def without_feeds(self) -> Registered:
-        """A stand-in for a run that takes no new data, which ignores the hook's feeds."""
+    def without_feeds(self) -> HookAdapter:
+        """A copy for a run that takes no new data, which ignores the hook's feeds."""
 
         def before(context: Any) -> Any:
             with contextlib.suppress(StopIteration):
@@ -160,13 +172,16 @@ class Registered:
 
         return self._with_before(before) if self.implements("before_session_run") else self
 
-    def _with_before(self, method: Callable[[Any], Any]) -> Registered:
-        stand_in = copy.copy(self)
-        stand_in._callers = self._callers | {"before_session_run": method}
-        return stand_in
+    def _with_before(self, method: Callable[[Any], Any]) -> HookAdapter:
+        adapter = copy.copy(self)
+        adapter._callers = self._callers | {"before_session_run": method}
+        return adapter
 
     def note_due_after(self, step: int) -> None:
-        """Warns once of an installed plugin that keeps the loop from staying native."""
+        """Records that the hook is due for the run after `step`.
+
+        Warns once if that has been so for several steps, since the loop then cannot stay native.
+        """
         length, last = self._streak
         self._streak = length + step - last if step - last in (0, 1) else 1, step
         if self.sees_every_run or self._streak[0] >= _STEPS_BEFORE_WARNING:
@@ -176,3 +191,6 @@ class Registered:
                 "Give it a next_due that skips steps, or pass plugins=False.",
                 stacklevel=2,
             )
+
+
+Registered = HookAdapter  # OLD

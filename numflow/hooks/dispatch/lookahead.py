@@ -1,52 +1,61 @@
-"""What can be told of runs before they are made."""
+"""Predictions about runs that have not been made yet: where training ends, and when it updates."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
-from numflow.compiler.passes.lower import Request
-from numflow.runtime.engine import Engine, Survey
+from numflow.declarations.training_ops import TrainingOps
+from numflow.hooks.stopping import StopAtStep
+from numflow.runtime.datasets import datasets_in
+from numflow.runtime.engine import Engine
 from numflow.runtime.loop import Loop
+from numflow.runtime.prepared import RunEffects
 
 
 def last_step(
-    engine: Engine, hooks: Iterable[Any], request: Request, loop: Loop | None
+    engine: Engine, hooks: Iterable[object], effects: RunEffects, loop: Loop | None
 ) -> int | None:
-    limits = [x.hook.last_step for x in hooks if hasattr(x.hook, "_sets_last_step")]
-    survey = engine.survey(request)
+    """The earliest known step at which a `StopAtStep`, the loop or the data ends training."""
+    limits = [hook.last_step for hook in hooks if isinstance(hook, StopAtStep)]
     if loop and loop.advance and loop.has_limit:
         limits.append(engine.step + (loop.limit - loop.done) * loop.advance)
-    windows = _windows(engine, survey)
-    is_regular = len(windows) == len(survey.conditions) <= 1
-    if survey.advance and is_regular and (loop is None or len(loop.requests) == 1):
+    windows = _windows(engine, effects)
+    is_regular = len(windows) == len(effects.conditions) <= 1
+    if effects.advance and is_regular and (loop is None or len(loop.runs) == 1):
         [(held, every)] = windows or [(0, 1)]
-        for left in (n for n in _batches_left(engine, survey) if n is not None):
-            limits.append(engine.step + -(-(held + left) // every) * survey.advance)
+        for left in (n for n in _batches_left(engine, effects) if n is not None):
+            limits.append(engine.step + -(-(held + left) // every) * effects.advance)
     return min(limits, default=None)
 
 
-def quiet_runs(engine: Engine, survey: Survey) -> int:
-    """How many such runs will only accumulate, and leave the step alone."""
-    windows = _windows(engine, survey)
-    if not windows or len(windows) < len(survey.conditions):
+def runs_before_update(engine: Engine, effects: RunEffects) -> int:
+    """How many runs with `effects` are sure to only accumulate, and leave the step alone."""
+    windows = _windows(engine, effects)
+    if not windows or len(windows) < len(effects.conditions):
         return 0
     runs = [every - held for held, every in windows]
-    return max(min(runs + [left or 0 for left in _batches_left(engine, survey)]) - 1, 0)
+    return max(min(runs + [left or 0 for left in _batches_left(engine, effects)]) - 1, 0)
 
 
-def _windows(engine: Engine, survey: Survey) -> list[tuple[int, int]]:
-    """How many runs each holds, and how many fill it."""
-    found = filter(None, map(engine.graph._windows.get, survey.conditions))
-    return [(int(engine.device.read(count.name)), every) for count, every in found]
+def is_endless(loop: Loop) -> bool:
+    """Whether a loop trains until it is stopped."""
+    sources = (x.source for x in datasets_in(loop.engine.graph) if x.draw in loop.draws)
+    return loop.advance != 0 and not loop.has_limit and all(x.epochs is None for x in sources)
 
 
-def _batches_left(engine: Engine, survey: Survey) -> list[int | None]:
-    """Of each dataset that has an end. A stream's may come at any time."""
-    return [
-        None
-        if dataset._is_stream
-        else dataset._batches - int(engine.device.read(draw.inputs[0].name))
-        for dataset, (draw, _) in engine.graph._readers.items()
-        if draw in survey.draws and dataset._epochs is not None
-    ]
+def _windows(engine: Engine, effects: RunEffects) -> list[tuple[int, int]]:
+    """For each accumulation window that gates the step: the runs that it holds, and its size."""
+    updates = TrainingOps.of(engine.graph).all
+    windows = {x.window.is_due: x.window for x in updates if x.window}
+    gating = [windows[x] for x in effects.conditions if x in windows]
+    return [(int(engine.device.read(x.held.name)), x.every) for x in gating]
+
+
+def _batches_left(engine: Engine, effects: RunEffects) -> list[int | None]:
+    """The batches left in each finite dataset that a run reads, or `None` for a stream."""
+    found: list[int | None] = []
+    for x in datasets_in(engine.graph):
+        if x.draw in effects.draws and x.source.epochs is not None:
+            total, position = x.source.total_batches, x.draw.inputs[0]
+            found.append(None if total is None else total - int(engine.device.read(position.name)))
+    return found

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from numflow.hooks.dispatch.bare import BareSession, Training
 from numflow.hooks.dispatch.monitored import MonitoredSession
 from numflow.runtime.engine import Engine
 from numflow.runtime.loop import Loop
-from numflow.runtime.session import Session
+from numflow.runtime.session import Session, SessionDelegate, attach
 
 
 class RemoteSession(MonitoredSession):
@@ -19,7 +18,7 @@ class RemoteSession(MonitoredSession):
     @property
     def engine(self) -> Engine:
         """The engine, into which the caller copies the state that other processes have made."""
-        return self._engine
+        return self._dispatcher.engine
 
     def drive(self, loop: Loop) -> None:
         """Calls the hooks around the updates that `loop` makes, until the loop is over.
@@ -29,19 +28,20 @@ class RemoteSession(MonitoredSession):
         `UnavailableError`, the session goes back to its newest checkpoint and carries on.
         """
         while not loop.is_over:
-            with self._engine.lock:
-                self._engine.catch_up()
-                self._continue(loop)
+            with self.engine.lock:
+                self.engine.catch_up()
+                self._dispatcher.advance(loop)
             loop.give_way()
 
     def end_hooks(self) -> Session:
         """Calls each hook's `end`, and returns a session without hooks that keeps the state."""
-        with self._engine.lock:
-            self._training.is_closing = True  # From now on, `close` leaves the engine open.
-            self._roster.close(self._bare, None)
-            self._engine.stop_requests = 0
-        result = BareSession(self._engine, Training(lambda metrics: None))
-        result._belongs_to_hooks = False
+        dispatcher = self._dispatcher
+        with self.engine.lock:
+            dispatcher.state.is_closing = True  # From now on, `close` leaves the engine open.
+            dispatcher.hooks.close(dispatcher.bare, None)
+            self.engine.stops.withdraw_all()
+        result = Session.__new__(Session)
+        attach(result, self.engine, SessionDelegate())
         return result
 
     def resume(self, has_gone_back: bool) -> None:
@@ -49,11 +49,12 @@ class RemoteSession(MonitoredSession):
 
         If the step `has_gone_back`, the hooks start afresh, as they do after any recovery.
         """
-        with self._engine.lock:
+        dispatcher = self._dispatcher
+        with self.engine.lock:
             if has_gone_back:
-                self._roster.open(self._bare)
-            self._training.ended.clear()
+                dispatcher.hooks.open(dispatcher.bare)
+            dispatcher.state.ended.clear()
 
     def finish(self, error: BaseException | None) -> None:
         """Closes the session. Each hook gets `on_error` if there is an `error`, or else `end`."""
-        self._finish(error)
+        self._dispatcher.finish(error)

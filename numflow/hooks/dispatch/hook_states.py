@@ -1,4 +1,4 @@
-"""Matching the hooks' states in a checkpoint with the hooks of the session that resumes it."""
+"""Matches the hooks' states in a checkpoint with the hooks of the session that resumes it."""
 
 from __future__ import annotations
 
@@ -11,19 +11,20 @@ from typing import Any, TypedDict
 from numflow.errors import FailedPreconditionError
 from numflow.graph.graph import Names
 from numflow.graph.node import Node
-from numflow.hooks.dispatch.adapter import Registered
+from numflow.hooks.dispatch.adapter import HookAdapter
 from numflow.runtime.engine import Stateful
 
 _INDEX, _PREFIX = "hooks", "hooks/"
 
 
-class _About(TypedDict):
-    """What tells a hook from others.
+class _HookDescription(TypedDict):
+    """What tells a hook from the others in a checkpoint.
 
     Attributes:
-        kind: The name of its class or plugin.
-        watches: The metric or tensor that it watches. A state never goes to a hook that differs.
-        texts, numbers: Its constructor's arguments, which tell hooks apart if nothing else does.
+        kind: The name of the hook's class or plugin.
+        watches: The metric or tensor that the hook watches. A state never goes to a hook that
+            watches something else.
+        texts, numbers: The constructor's arguments, which tell hooks apart if nothing else does.
     """
 
     kind: str
@@ -32,27 +33,29 @@ class _About(TypedDict):
     numbers: list[str]
 
 
-def parts_for(hooks: Sequence[Registered]) -> dict[str, Stateful]:
+def checkpoint_parts(hooks: Sequence[HookAdapter]) -> dict[str, Stateful]:
     """The stateful hooks by their names in a checkpoint, and an index that describes them."""
     names = Names()
     found = {_PREFIX + names.claim(x.name): x for x in hooks if x.is_stateful}
     parts: dict[str, Any] = {name: x.hook for name, x in found.items()}
     return (
-        parts | {_INDEX: _Index({name: _describe(x) for name, x in found.items()})} if found else {}
+        parts | {_INDEX: _StateIndex({name: _describe(x) for name, x in found.items()})}
+        if found
+        else {}
     )
 
 
-class _Index:
+class _StateIndex:
     """The part of a checkpoint that says which hook each state belongs to."""
 
-    def __init__(self, hooks: dict[str, _About]) -> None:
+    def __init__(self, hooks: dict[str, _HookDescription]) -> None:
         self._hooks = hooks
 
-    def state_dict(self) -> dict[str, _About]:
+    def state_dict(self) -> dict[str, _HookDescription]:
         return self._hooks
 
     def load_state_dict(self, state: Any, /) -> None:
-        """There is nothing to load: `match` has used it."""
+        """Does nothing: `match` has already used the stored index."""
 
     def match(self, states: dict[str, Any]) -> dict[str, Any]:
         """`states`, with each hook's state under the name that its hook has in this session."""
@@ -63,7 +66,7 @@ class _Index:
         return others | {new: states[old] for old, new in pairs}
 
     def _in_order(self, stored: list[str]) -> list[tuple[str, str]]:
-        """For format version 1, which has only the names `Kind`, `Kind_1` and so on."""
+        """Pairs stored and new names by order. Format version 1 has only `Kind`, `Kind_1` etc."""
         pairs: list[tuple[str, str]] = []
         for new in _grouped(self._hooks, list(self._hooks), ["kind"]).values():
             kind = self._hooks[new[0]]["kind"]
@@ -75,8 +78,8 @@ class _Index:
             pairs += zip(old, new, strict=False)
         return pairs
 
-    def _by_description(self, index: dict[str, _About]) -> list[tuple[str, str]]:
-        """Pairs hooks that agree in everything first, and then those that agree in less."""
+    def _by_description(self, index: dict[str, _HookDescription]) -> list[tuple[str, str]]:
+        """Pairs stored and new names: first hooks that agree in everything, then in less."""
         pairs: dict[str, str] = {}
         keys = ["kind", "watches", "texts", "numbers"]
         for size in 4, 3, 2:
@@ -98,6 +101,7 @@ class _Index:
 def _grouped(
     hooks: Mapping[str, Any], names: list[str], keys: list[str]
 ) -> defaultdict[str, list[str]]:
+    """Groups `names` by the values that their descriptions have for `keys`."""
     groups = defaultdict(list)
     for name in names:
         groups[repr([hooks[name][key] for key in keys])].append(name)
@@ -112,8 +116,8 @@ def _ambiguous(kind: str, old: list[str], new: list[str], advice: str) -> Failed
     )
 
 
-def _describe(registered: Registered) -> _About:
-    hook = registered.hook
+def _describe(adapter: HookAdapter) -> _HookDescription:
+    hook = adapter.hook
     watches = [_text(getattr(hook, name, None)) for name in ("monitor", "mode")]
     if getattr(hook, "_watches_loss", False):
         watches = [_text(getattr(hook, "loss", None))]
@@ -121,7 +125,7 @@ def _describe(registered: Registered) -> _About:
     values = {name: getattr(hook, name, getattr(hook, f"_{name}", None)) for name in arguments}
     values.setdefault("fetches", getattr(hook, "fetches", None))
     return {
-        "kind": registered.name,
+        "kind": adapter.name,
         "watches": [text for text in watches if text],
         "texts": [f"{name}={text}" for name, x in values.items() if (text := _text(x))],
         "numbers": [f"{name}={x}" for name, x in values.items() if isinstance(x, int | float)],
@@ -129,7 +133,7 @@ def _describe(registered: Registered) -> _About:
 
 
 def _text(value: Any) -> str | None:
-    """A string or a tensor's given name. Default names change as the graph does."""
+    """A string, or the name that a tensor was given. Default names change with the graph."""
     if isinstance(value, Node):
         return None if value.name.endswith(f":{value.index}") else value.name
     return value if isinstance(value, str) else None

@@ -1,15 +1,20 @@
-"""Ctrl-C in a monitored session: whether it leaves the hooks consistent with the variables.
+"""Ctrl-C in a monitored session, and whether it leaves the hooks consistent with the variables.
 
 Python raises `KeyboardInterrupt` as soon as native code returns, which is after a step has been
 made and before the loop has counted it or any hook has seen it. A `Deferral` postpones the
-exception past that gap. An interrupt that still cuts a hook off is marked, and no saver saves it.
+exception past that gap. An interrupt that still cuts a hook off is marked, and no checkpoint is
+saved after a marked interrupt.
 """
 
 from __future__ import annotations
 
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
+
+from numflow import _system
 
 _LONGEST_DELAY = 0.5  # Seconds. A native call that takes longer is a wait, or a very long run.
 _MARK = "_numflow_cut_off"
@@ -45,12 +50,13 @@ class Deferral:
         _swap_handler(signal.default_int_handler, _on_sigint)
 
     def uninstall(self) -> None:
+        """Gives SIGINT back to Python's own handler, once no other session needs it."""
         _deferrals.discard(self)
         if not _deferrals:
             _swap_handler(_on_sigint, signal.default_int_handler)
 
     def leave(self) -> None:
-        """Called when the native call has returned."""
+        """Ends the postponing of interrupts, once the native call has returned."""
         self.thread = None
         if self._timer:
             self._timer.cancel()
@@ -63,11 +69,15 @@ class Deferral:
         raise error
 
     def _postpones(self) -> bool:
-        """A second signal, from the user or from the timer, is not postponed."""
+        """Handles a SIGINT, and says whether it is postponed.
+
+        A second signal, from the user or from the timer, is not postponed.
+        """
         self.is_pending = self.thread == threading.get_ident() and not self.is_pending
         if self.is_pending:
-            again = self.thread, signal.SIGINT
-            self._timer = threading.Timer(_LONGEST_DELAY, signal.pthread_kill, again)
+            self._timer = threading.Timer(
+                _LONGEST_DELAY, _system.signal_main_thread, [signal.SIGINT]
+            )
             self._timer.start()
         return self.is_pending
 
@@ -77,7 +87,7 @@ def _on_sigint(number: int, frame: FrameType | None) -> None:
         raise KeyboardInterrupt
 
 
-def _swap_handler(old: object, new: signal._HANDLER) -> None:
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    if is_main_thread and signal.getsignal(signal.SIGINT) is old:
+def _swap_handler(old: object, new: Callable[[int, FrameType | None], Any]) -> None:
+    """Makes `new` the handler of SIGINT, if `old` is its handler now."""
+    if _system.is_main_thread() and signal.getsignal(signal.SIGINT) is old:
         signal.signal(signal.SIGINT, new)

@@ -9,21 +9,21 @@ from collections.abc import Sequence
 
 from numflow._arguments import INT64_MAX
 from numflow.errors import InvalidArgumentError
-from numflow.hooks.dispatch.adapter import Registered
+from numflow.hooks.dispatch.adapter import HookAdapter
 
 
-class Schedule:
+class DueTimes:
     """The hooks' answers to `next_due` at one step.
 
-    `advance` is the most that a run adds to the step. If it is `None`, that cannot be known in
-    advance, and a hook that waits for a step sees every run.
+    In the methods, `advance` is the most that a run adds to the step. If it is `None`, that cannot
+    be known beforehand, and a hook that waits for a step sees every run.
     """
 
-    def __init__(self, hooks: Sequence[Registered], step: int) -> None:
+    def __init__(self, hooks: Sequence[HookAdapter], step: int) -> None:
         self._hooks, self._step = hooks, step
-        self._steps: dict[Registered, int] = {}
-        self._deadlines: dict[Registered, float] = {}
-        self._always: list[Registered] = []
+        self._steps: dict[HookAdapter, int] = {}
+        self._deadlines: dict[HookAdapter, float] = {}
+        self._always: list[HookAdapter] = []
         for hook in hooks:
             if hook.sees_every_run:
                 self._always.append(hook)
@@ -43,7 +43,8 @@ class Schedule:
             ):
                 hook.note_due_after(step)
 
-    def due(self, advance: int | None) -> list[Registered]:
+    def due(self, advance: int | None) -> list[HookAdapter]:
+        """The hooks that are due for the next run, in order."""
         if not self._steps and not self._deadlines:
             return self._always
         now = time.monotonic() if self._deadlines else 0.0
@@ -57,7 +58,7 @@ class Schedule:
         ]
 
     def last_free_step(self, advance: int | None) -> int:
-        """The step from which one more run could reach a hook's step."""
+        """The step at which a native loop must return, since one more run could make a hook due."""
         if advance == 0 or not self._steps:
             return INT64_MAX
         return (
@@ -65,4 +66,5 @@ class Schedule:
         )
 
     def seconds_left(self) -> float:
+        """The time until the earliest deadline."""
         return min(self._deadlines.values(), default=math.inf) - time.monotonic()

@@ -1,4 +1,4 @@
-"""What a metric's name says: which direction is better, and whether it is a slip for another."""
+"""What a metric's name implies: which direction is better, and whether it is a misspelling."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WORDS = {
 }
 _MODES = {word: mode for mode, words in _WORDS.items() for word in words.split()}
 _HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev", "held"}
-# These may follow the word that decides, as in `error_rate`, `accuracy/test` and `recall_at_10`.
+# Words that may follow the deciding word, as in `error_rate`, `accuracy/test` and `recall_at_10`.
 _NEUTRAL = re.compile(
     "|".join(_HELD_OUT) + r"|train|training|out|score|rate|mean|avg|average|macro|micro|weighted"
     r"|total|epoch|ema|at|k|top\d*|\d+"
@@ -24,7 +24,7 @@ _REVERSING = {"neg", "negative", "negated", "minus", "inv", "inverse", "non", "n
 
 
 def mode_for(monitor: str, mode: str | None) -> str:
-    """`mode` if it is given, or else "min" or "max" by the last telling word of `monitor`."""
+    """`mode` if it is given, or else "min" or "max" by the last meaningful word of `monitor`."""
     if mode not in ("min", "max", None):
         raise InvalidArgumentError(f"mode must be 'min' or 'max', not {mode!r}.")
     if mode:
@@ -48,11 +48,12 @@ def is_held_out(name: str) -> bool:
 
 
 def _words(name: str) -> list[str]:
+    """Splits a name in snake case or camel case into lowercase words."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower()
     return re.findall(r"[^\W_]+", re.sub(r"cross[\W_]entropy", "crossentropy", spaced))
 
 
-def is_slip(name: str, reported: str) -> bool:
+def is_misspelling(name: str, reported: str) -> bool:
     """Whether `name` is most likely `reported`, misspelt or cut short. `top5` is not `top1`."""
     a, b = sorted((name.lower(), reported.lower()), key=len)
     if re.findall(r"\d+", a) != re.findall(r"\d+", b):

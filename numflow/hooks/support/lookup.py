@@ -1,4 +1,7 @@
-"""The tensors that built-in hooks are given. They pickle as names, to be found in another graph."""
+"""Finds and checks the tensors that built-in hooks are given.
+
+Hooks pickle their tensors as names, so that the tensors can be found again in another graph.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,22 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, explain
 from numflow.graph.tensor import Tensor, type_of
-from numflow.hooks.dispatch import updates
+from numflow.hooks.support import task_scope
 from numflow.runtime import requests
 
 
 def as_names(nest: Any) -> Any:
+    """`nest` with each node replaced by its name."""
     return _nest.map_leaves(lambda x: x.name if isinstance(x, Node) else x, nest)
 
 
 def keys_as_names(feeds: Mapping[Any, Any] | None) -> dict[str, Any] | None:
+    """`feeds` with each node among its keys replaced by its name."""
     return None if feeds is None else {as_names(x): value for x, value in feeds.items()}
 
 
 def tagged(hook: object, tensors: Any) -> dict[str, Any]:
+    """A copy of the dict from tags to tensors that `hook` was given. Refuses anything else."""
     if not isinstance(tensors, Mapping):
         raise InvalidArgumentError(
             f"{type(hook).__name__} takes a dict such as {{'loss': loss}}, not {tensors!r}."
@@ -31,6 +37,7 @@ def tagged(hook: object, tensors: Any) -> dict[str, Any]:
 
 
 def tensor(graph: Graph, item: Any) -> Tensor:
+    """The tensor that `item` is or names. Refuses an operation."""
     node = requests.find(graph, item)
     if not isinstance(node, Tensor):
         raise InvalidArgumentError(explain(node, "is an operation, and has no value"))
@@ -38,9 +45,9 @@ def tensor(graph: Graph, item: Any) -> Tensor:
 
 
 def loss(hook: object, graph: Graph, given: Any) -> Tensor:
-    """`given`, or else the one loss that the graph's optimizers minimise."""
+    """The scalar tensor `given`, or by default the one loss that the optimizers minimise."""
     if given is None:
-        losses = list(updates.losses(graph).values())
+        losses = list(task_scope.losses(graph).values())
         if len(losses) != 1:
             raise FailedPreconditionError(
                 f"{type(hook).__name__} needs loss=: the graph's optimizers have {len(losses)} "

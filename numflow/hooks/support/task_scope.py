@@ -1,0 +1,80 @@
+"""Which optimizers a run applies, and which of a hook's fetches belong to other runs.
+
+A graph may have several tasks, each with its own loss and placeholders. A hook that is due for one
+task's run must not make that run compute another task's tensors.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numflow import _nest
+from numflow.compiler.passes.lower import Pruned, Request
+from numflow.declarations.training_ops import TrainingOp, TrainingOps, closing_ops
+from numflow.graph.graph import Graph
+from numflow.graph.node import Node, ancestors
+from numflow.graph.tensor import Tensor
+from numflow.ops.sources import PLACEHOLDER
+from numflow.runtime import requests
+from numflow.runtime.session import Session, engine_of
+
+
+def losses(graph: Graph) -> dict[str, Tensor]:
+    """The optimizers' losses by tag: `loss`, or `loss/0`, `loss/1` and so on."""
+    found = [*map(_loss_of, TrainingOps.of(graph).all), *(o.loss for o in graph.optimizers)]
+    unique = dict.fromkeys(loss for loss in found if loss is not None)
+    return {"loss" if len(unique) == 1 else f"loss/{i}": x for i, x in enumerate(unique)}
+
+
+def _loss_of(update: TrainingOp) -> Tensor | None:
+    return update.optimizer.loss if update.loss is None else update.loss
+
+
+class TaskScope:
+    """The task that a request trains, as against the graph's other tasks.
+
+    Attributes:
+        optimizers: The optimizers that the run applies.
+        other_losses: The losses of updates that this run leaves out, and that advance the step in
+            runs of their own. A discriminator's update that leaves the step alone is not one.
+        other_inputs: The placeholders that some update or loss needs, and this run does not.
+        has_other_tasks: Whether there are any such losses or placeholders.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.graph = graph = request.graph
+        run, updates = Pruned(request), TrainingOps.of(graph).all
+        running = set(run.running)
+        own = [x for x in updates if x.op in running]
+        self.other_losses = {
+            loss
+            for x in (updates if own else ())
+            if x.op not in running
+            and (loss := _loss_of(x)) is not None
+            and Pruned(Request(graph, (), (x.op,))).advance != 0
+        }.difference(map(_loss_of, own))
+        needed = set(ancestors([*(x.op for x in updates), *losses(graph).values()]))
+        self.other_inputs = {x for x in needed.difference(run.nodes) if x.op is PLACEHOLDER}
+        self.has_other_tasks = bool(self.other_losses or self.other_inputs)
+        closing = [o for o, ops in closing_ops(updates, needed).items() if running & set(ops)]
+        self.optimizers = list(dict.fromkeys([*(x.optimizer for x in own), *closing]))
+        self._is_unfed: dict[tuple[Node, frozenset[Tensor]], bool] = {}
+
+    def lacks_inputs(self, fetches: Any, fed: frozenset[Tensor]) -> bool:
+        """Whether `fetches` need a placeholder of another task that is not among `fed`."""
+        nodes = (requests.find(self.graph, item) for item in _nest.leaves(fetches))
+        return bool(self.other_inputs) and any(self._lacks_inputs(node, fed) for node in nodes)
+
+    def _lacks_inputs(self, node: Node, fed: frozenset[Tensor]) -> bool:
+        if (node, fed) not in self._is_unfed:
+            needed = Pruned(Request(self.graph, (), (node,), tuple(fed))).nodes
+            self._is_unfed[node, fed] = bool(self.other_inputs.intersection(needed) - fed)
+        return self._is_unfed[node, fed]
+
+
+def scope_of(session: Session, request: Request) -> TaskScope:
+    """The scope of `request` in the graph as it is now. The session caches it."""
+    engine = engine_of(session)
+    with engine.lock:
+        engine.catch_up()
+        return engine.plans.prepare(request).derive(TaskScope)
