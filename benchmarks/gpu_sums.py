@@ -14,9 +14,8 @@ from rich.console import Console
 from rich.table import Table
 
 import numflow as nf
-from numflow.backends.cuda.driver import Queue
+from numflow.backends.cuda.driver import Queue, gpu
 from numflow.backends.cuda.running_sums import dense_pass
-from numflow.backends.registry import find_gpu
 
 TARGET = 0.9
 COPY = "copy on the device"
@@ -25,7 +24,7 @@ COPY = "copy on the device"
 def measure(size, rounds, repeats):
     """For each contestant, its GB/s in each round."""
     gradient = np.random.default_rng(0).standard_normal(size, np.float32)
-    queue, accumulator = Queue(find_gpu("cuda")), nf.Accumulator("float32", device="cuda")
+    queue, accumulator = Queue(gpu(0)), nf.Accumulator("float32", device="cuda")
     total, out = buffers = [queue.gpu.allocate(gradient.nbytes, str) for _ in range(2)]
     add, divide = (
         dense_pass(how, gradient.dtype, size, total.value, out.value, 0.75)

@@ -10,7 +10,7 @@ INT64_MAX = 2**63 - 1
 
 
 def integer(what: str, value: Any, low: int = 0, high: int = INT64_MAX) -> int:
-    """`value` as an int from `low` to `high`, both included."""
+    """Checks and returns an int from `low` to `high`, both included. `what` names the argument."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InvalidArgumentError(f"{what} must be an integer, not {value!r}.")
     number = int(value)
@@ -21,7 +21,7 @@ def integer(what: str, value: Any, low: int = 0, high: int = INT64_MAX) -> int:
 
 
 def real(what: str, value: Any, low: float = 0.0, below: float = math.inf) -> float:
-    """`value` as a float that is at least `low` and less than `below`."""
+    """Checks and returns a float that is at least `low` and less than `below`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InvalidArgumentError(f"{what} must be a number, not {value!r}.")
     if not low <= float(value) < below:
@@ -31,7 +31,7 @@ def real(what: str, value: Any, low: float = 0.0, below: float = math.inf) -> fl
 
 
 def optional_seed(value: Any) -> int | None:
-    """A seed of up to 64 bits, as the int64 with those bits."""
+    """Checks a seed of up to 64 bits, or `None`, and returns the int64 with the same bits."""
     if value is None:
         return None
     seed = integer("seed", value, -(2**63), 2**64 - 1)
@@ -39,6 +39,7 @@ def optional_seed(value: Any) -> int | None:
 
 
 def optional_name(value: Any) -> str | None:
+    """Checks and returns a non-empty string, or `None`."""
     if value is not None and not (isinstance(value, str) and value):
         raise InvalidArgumentError(f"A name must be a non-empty string, not {value!r}.")
     return value

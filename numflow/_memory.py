@@ -1,4 +1,4 @@
-"""Host memory, checked before it is allocated.
+"""Allocating host memory, after checking that there is enough.
 
 The system grants far more than it has and kills the process when the pages are touched, so
 waiting for a `MemoryError` is not enough.
@@ -42,7 +42,7 @@ def require(size: int, blame: Blame) -> None:
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], blame: Blame) -> Array:
-    """A zeroed array that starts on a cache line. Kernels may read a little past its end."""
+    """Allocates zeros that start on a cache line. Kernels may read a little past their end."""
     size = math.prod(shape) * dtype.itemsize
     require(size, blame)
     try:

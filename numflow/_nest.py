@@ -1,4 +1,4 @@
-"""Nested lists, tuples and dicts."""
+"""Walking nests: lists, tuples and dicts inside each other, whose other items are the leaves."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ def map_leaves(
     containers: tuple[type, ...] = (list, tuple, Mapping),
     depth: int = 0,
 ) -> Any:
-    """The same nesting with `function` applied to each leaf. `None` is an empty nest."""
+    """Copies a nest, with `function` applied to each leaf. `None` is an empty nest."""
     if nest is None:
         return None
     if not isinstance(nest, containers):
@@ -33,12 +33,13 @@ def map_leaves(
 
 
 def leaves(nest: Any) -> list[Any]:
+    """Lists the leaves of a nest, in order."""
     found: list[Any] = []
     map_leaves(found.append, nest)
     return found
 
 
 def refill(nest: Any, values: Iterable[Any]) -> Any:
-    """`nest` with its leaves replaced by `values`, in order."""
+    """Copies `nest`, with its leaves replaced by `values`, in order."""
     remaining = iter(values)
     return map_leaves(lambda _: next(remaining), nest)

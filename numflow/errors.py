@@ -16,7 +16,7 @@ __all__ = [
 
 
 class NumflowError(Exception):
-    """The base of every error below."""
+    """The base class of all of numflow's errors."""
 
 
 class InvalidArgumentError(NumflowError, ValueError):
@@ -36,7 +36,7 @@ class CancelledError(NumflowError):
 
 
 class NotFoundError(NumflowError):
-    """Nothing has the given name."""
+    """A name or a file does not exist."""
 
 
 class FailedPreconditionError(NumflowError):
@@ -44,7 +44,7 @@ class FailedPreconditionError(NumflowError):
 
 
 class ResourceExhaustedError(NumflowError):
-    """There is not enough memory."""
+    """There is not enough memory or disk space."""
 
 
 class DataLossError(NumflowError):

@@ -1,1 +1,4 @@
-"""Back ends: the kernels for a plan, and what runs them."""
+"""Back ends, which make the kernels for a plan and run them.
+
+`interface.py` says what a back end must provide, and `registry.py` finds one by a device's name.
+"""

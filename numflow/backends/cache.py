@@ -1,9 +1,9 @@
-"""Compiled kernels on disk.
+"""The disk cache of compiled kernels.
 
 An entry is a SHA-256 digest and the bytes that it covers, in a file named by its key. It is written
 under another name and then renamed, so writers cannot mix. An entry that is damaged, or that
 another user could have written, counts as missing. A cache that cannot be used only costs time.
-When it outgrows its limits, the entries that were last used longest ago are deleted.
+When the cache outgrows its limits, the least recently used entries are deleted.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ _OWN_FILE = re.compile(r"[0-9a-f]{40}\.numflow(-\w+\.part)?")  # Or a killed wri
 
 
 def _prepare(folder: Path) -> bool:
+    """Creates `folder` if need be, and returns whether it is private and writable."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         return _system.is_private(folder.stat()) and os.access(folder, os.W_OK | os.X_OK)
@@ -35,7 +36,7 @@ def _prepare(folder: Path) -> bool:
 
 
 def find_folder() -> Path | None:
-    """`NUMFLOW_CACHE_DIR`, or else the user's cache folder, or else one in the temporary folder."""
+    """Finds a usable folder: `NUMFLOW_CACHE_DIR`, the user's cache folder, or a temporary one."""
     if chosen := os.environ.get("NUMFLOW_CACHE_DIR"):
         if _prepare(Path(chosen)):
             return Path(chosen)
@@ -61,6 +62,7 @@ def _digest(key: str, payload: bytes) -> bytes:
 
 
 def read(folder: Path, key: str) -> bytes | None:
+    """Returns an entry's payload, or `None` if the entry is missing or cannot be trusted."""
     path = folder / f"{key}{_SUFFIX}"
     try:
         with path.open("rb") as file:
@@ -76,6 +78,7 @@ def read(folder: Path, key: str) -> bytes | None:
 
 
 def write(folder: Path, key: str, payload: bytes) -> None:
+    """Stores an entry, or does nothing if the file system refuses."""
     name = f"{key}{_SUFFIX}"
     with contextlib.suppress(OSError):
         descriptor, draft = tempfile.mkstemp(".part", f"{name}-", folder)
@@ -90,6 +93,7 @@ def write(folder: Path, key: str, payload: bytes) -> None:
 
 
 def _prune(folder: Path) -> None:
+    """Deletes the least recently used entries that are beyond the limits."""
     files = []
     for name in filter(_OWN_FILE.fullmatch, os.listdir(folder)):
         with contextlib.suppress(OSError):  # Another process may be pruning too.

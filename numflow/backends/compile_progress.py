@@ -15,10 +15,10 @@ _LINE = "numflow: compiling kernels, {} of {} done"
 
 @contextlib.contextmanager
 def counter(total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the number done.
+    """Shows the progress of compiling. Yields a function to call with the number of kernels done.
 
-    On a terminal the line counts up and is then wiped. A log or a notebook gets it once, and so
-    does a progress bar that has put its own stream in the terminal's place.
+    On a terminal the line counts up and is then erased. It is written only once to a log, to a
+    notebook, or to a stream that a progress bar has put in the terminal's place.
     """
     due, width = time.monotonic() + PATIENCE_SECONDS, 0
     is_wanted, is_terminal = os.environ.get("NUMFLOW_PROGRESS") != "0", False
@@ -39,7 +39,7 @@ def counter(total: int) -> Iterator[Callable[[int], None]]:
 
 
 def _harmless() -> contextlib.suppress:
-    """Standard error may be `None`, closed or a broken pipe."""
+    """Ignores the errors of a standard error that is `None`, closed or a broken pipe."""
     return contextlib.suppress(AttributeError, ValueError, OSError)
 
 

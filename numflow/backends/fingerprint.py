@@ -2,7 +2,7 @@
 
 The key must describe the code that this process runs, and the files on disk may be newer: numflow
 can be upgraded under an open notebook. So a `Fingerprint` is taken before its modules are imported,
-and a process leaves the disk cache alone from the moment that one of their files changes.
+and a process stops using the disk cache as soon as one of their files changes.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class Fingerprint:
     Args:
         modules: The names of modules that are not imported yet. Their files are hashed.
         values: Modules, enums and constants that are imported already. They are hashed as they are
-            in memory; of a module, that is its own functions and its constants.
+            in memory. For a module, that means the functions and constants that it defines.
     """
 
     def __init__(self, modules: Iterable[str], *values: object) -> None:
@@ -39,23 +39,25 @@ class Fingerprint:
     def is_current(self) -> bool:
         """Whether the digest still describes the modules. Ask before each read or write of a cache.
 
-        Ask after compiling too, because that may have imported one of them.
+        Ask after compiling too, because compiling may have imported one of the modules.
         """
         if any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
             self._is_valid = False
         return self._is_valid
 
     def _content(self, name: str) -> bytes | None:
-        """The module's file, or else its bytecode; `None` if its loader gives neither."""
+        """Reads the module's source, or else its bytecode; `None` if its loader gives neither."""
         if (spec := importlib.util.find_spec(name)) is None:
             return None
         loader: Any = spec.loader
-        if path := getattr(loader, "archive", spec.origin):  # A zip file has the first.
+        if path := getattr(loader, "archive", spec.origin):  # Only a zip importer has one.
             self._stamps[path] = _stamp(path)
         with contextlib.suppress(AttributeError, OSError):  # A frozen application has no files.
             content: bytes = loader.get_data(spec.origin)
             # Python takes bytecode for current if the source's size and whole seconds are the same.
-            is_suspect = spec.cached and 0 < _modified(spec.cached) < _modified(spec.origin)
+            # A loader without `get_code`, such as pytest's, does not use Python's bytecode file.
+            is_older = spec.cached and 0 < _modified(spec.cached) < _modified(spec.origin)
+            is_suspect = is_older and hasattr(loader, "get_code")
             if not is_suspect or loader.get_code(name) == loader.source_to_code(content, name):
                 return content
         with contextlib.suppress(AttributeError, ImportError, OSError):
@@ -65,7 +67,7 @@ class Fingerprint:
 
 
 def installed_version(package: str) -> str | None:
-    """`None` if the package has no metadata, as in a frozen application or a system's toolkit."""
+    """A package's version, or `None` without metadata (a frozen application, a system toolkit)."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -73,6 +75,7 @@ def installed_version(package: str) -> str | None:
 
 
 def _stamp(path: Any) -> tuple[int, int, int]:
+    """Numbers that change when a file is edited or replaced."""
     try:
         status = os.stat(path)
     except OSError:

@@ -1,13 +1,19 @@
-"""What the runtime asks of a back end."""
+"""What the runtime asks of a back end.
+
+A `Backend` stands for a device name, and opens a `Device` for each session. The device holds the
+session's state, and links bound plans into a `Program`, which runs them.
+"""
 
 from __future__ import annotations
 
 import abc
 import enum
+import re
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from numflow._memory import Array, Blame
+from numflow.backends.running_sums import DenseSum, SparseSum
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.cycle import Turn
 from numflow.compiler.plan import View
@@ -22,15 +28,15 @@ class Exit(enum.IntEnum):
     """Why a native loop returned."""
 
     RUNNING = 0
-    LIMIT = 1
-    TIME = 2
-    FAULT = 3
-    UNBOUND = 4  # A choice found no stage for the batch sizes.
+    LIMIT = 1  # The loop reached its limit of runs, updates or steps.
+    TIME = 2  # The time slice is over.
+    FAULT = 3  # A check failed.
+    UNBOUND = 4  # The plan has not been bound for the next batch sizes yet.
     PAUSED = 5  # In the middle of a long run, so that Python can handle signals.
 
 
 class Program(Protocol):
-    """A cycle of runs, ready to launch."""
+    """A repeating cycle of runs, linked for one device and ready to launch."""
 
     def feed(self, arrays: Sequence[Array]) -> None:
         """Sets the feeds for the next launch."""
@@ -40,48 +46,58 @@ class Program(Protocol):
     ) -> tuple[int, int, int, int]:
         """Skips `skip` runs of the cycle, then runs until one of the limits, but at least once.
 
-        Returns the exit, how many runs and updates it did, and which stage the last choice took.
+        Returns the `Exit`, the numbers of runs and of updates made, and the number of the binding
+        that the last run chose for its batch sizes.
         """
 
     def fault(self) -> tuple[Tensor, int, int]:
-        """The check that failed, and the two values for its message.
+        """Returns the check that failed, and the two values for its message.
 
         If a custom op's function raised an exception, this raises `custom.failure` of it instead.
         """
 
     def results(self, views: tuple[View, ...]) -> list[Any]:
-        """Copies of dense views of the arena. Scalars are NumPy scalars."""
+        """Returns copies of dense views of the arena. Scalars are NumPy scalars."""
 
 
 class Device(abc.ABC):
-    """A session's memory: its state, by name, and what its programs share.
+    """One session's use of a device: its state, by name, and the memory that its programs share.
 
     Attributes:
-        label: Its name in a trace.
+        label: The name of the device in a trace, such as "CPU:0".
         generation: Changes when the shared memory is replaced by a larger one. Older programs still
             work, but keep the old memory alive.
-        is_busy: A run's feeds or results are in the shared memory.
+        is_busy: Whether a run's feeds or results are in the shared memory.
     """
 
-    label = "CPU:0"
+    label: str
     generation = 0
     is_busy = False
 
     @property
     @abc.abstractmethod
     def step(self) -> int:
-        """The state called `global_step`. It is asked for around every monitored run."""
+        """The value of the state `global_step`. It is read around every monitored run."""
 
     @abc.abstractmethod
-    def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> None: ...
+    def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> None:
+        """Allocates a variable or counter. Its value is written before it is read."""
 
     @abc.abstractmethod
     def read(self, name: str) -> Array:
-        """A copy of some state."""
+        """Returns a host copy of a variable or counter."""
 
     @abc.abstractmethod
     def write(self, name: str, value: Any) -> None:
-        """`value` has the state's shape, or is a scalar."""
+        """Sets a variable or counter to `value`, which has its shape or is a scalar."""
+
+    def offers(self, node: Tensor) -> bool:
+        """Whether the device has a kernel to use in place of this composite node's expansion.
+
+        If so, the plan has one call of the kind `COMPOSITE`, with dense inputs and a dense output
+        for each of the op's results. The answer must be the same for all of those results.
+        """
+        return False
 
     @abc.abstractmethod
     def link(
@@ -91,13 +107,14 @@ class Device(abc.ABC):
         earlier: Any,
         timed: bool = False,
     ) -> Program:
-        """A program for `turns`. It may extend `earlier`, a program for fewer of their bindings.
+        """Makes a program for `turns`. `earlier` is one for fewer bindings, which may be extended.
 
-        If `timed`, it is also a `timings.Timed`.
+        If `timed`, the program is also a `timings.Timed`.
         """
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the memory and ends the threads. It may be called again."""
 
     def require_idle(self) -> None:
         if self.is_busy:
@@ -105,3 +122,45 @@ class Device(abc.ABC):
                 "The session is in the middle of a run. A signal handler may call its get and "
                 "request_stop, but may not run or close it."
             )
+
+
+BACKENDS: dict[str, type[Backend]] = {}  # By kind.
+
+
+class Backend(abc.ABC):
+    """A back end, for one device name. Defining `class Toy(Backend, kind="toy")` registers it.
+
+    Making an instance must not open any hardware.
+
+    Attributes:
+        name: The device name that the user gave: the kind, and then a suffix.
+        suffix: A regular expression for the suffixes, which start with ":" or "+".
+        uses_gpu: Whether a cluster must reserve a GPU for each worker that uses the device.
+    """
+
+    suffix: ClassVar[str] = ""
+    uses_gpu: ClassVar[bool] = False
+
+    def __init_subclass__(cls, *, kind: str) -> None:
+        if not re.fullmatch(r"\w+", kind):
+            raise ValueError(f"A back end's kind must be one word, not {kind!r}.")
+        if BACKENDS.setdefault(kind, cls) is not cls:
+            raise ValueError(f"There is already a back end of the kind {kind!r}.")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def check(self) -> None:  # noqa: B027 (A back end that is always usable needs no check.)
+        """Raises `UnavailableError` if this machine cannot use the device."""
+
+    @abc.abstractmethod
+    def open(self, threads: int | None) -> Device:
+        """Makes a session's device. `threads` limits the CPU threads, if the back end uses any."""
+
+    @abc.abstractmethod
+    def dense_sum(self, dtype: DType) -> DenseSum:
+        """Makes an empty sum for an accumulator. It takes no memory before its first add."""
+
+    @abc.abstractmethod
+    def sparse_sum(self, dtype: DType) -> SparseSum:
+        """Makes an empty sum for a sparse accumulator."""

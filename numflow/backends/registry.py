@@ -1,47 +1,66 @@
-"""From the name that a user gives to a device."""
+"""Finding the back end for a device name, such as "cpu" or "cuda:1".
+
+A back end registers itself when its `Backend` subclass is defined. If a name's back end is not
+registered yet, its module is imported: a built-in one, or the one that an installed package names
+in the entry-point group `numflow.backends`.
+"""
 
 from __future__ import annotations
 
+import importlib
+import importlib.metadata
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from numflow.backends.cpu.device import CpuDevice
-from numflow.backends.interface import Device
-from numflow.errors import InvalidArgumentError
+# Imported with numflow, so that upgrading numflow under a running process cannot mix two versions.
+import numflow.backends.cpu.backend  # noqa: F401
+from numflow import discovery
+from numflow.backends.interface import BACKENDS, Backend
+from numflow.errors import InvalidArgumentError, UnavailableError
 
-if TYPE_CHECKING:
-    from numflow.backends.cuda.driver import Gpu
-
-_GPU_NAME = re.compile(r"cuda(?::([0-9]{1,4}))?(?:\+tf32)?")
-
-
-def parse_name(name: Any) -> int | None:
-    """The number of the GPU, or `None` for the CPU."""
-    if isinstance(name, str) and name == "cpu":
-        return None
-    if not isinstance(name, str) or not (match := _GPU_NAME.fullmatch(name)):
-        raise InvalidArgumentError(
-            f"There is no device {name!r}; use one like 'cpu', 'cuda', 'cuda:1' or 'cuda+tf32'."
-        )
-    return int(match[1] or 0)
+_ON_DEMAND = {"cuda": "numflow.backends.cuda.backend"}  # Only its users pay for the import.
+_BUILT_IN = "cpu", *_ON_DEMAND
 
 
-def find_gpu(name: Any) -> Gpu | None:
-    """`None` for the CPU. Refuses a device that does not exist or cannot be used."""
-    if (number := parse_name(name)) is None:
-        return None
-    from numflow.backends.cuda import driver  # Only a GPU's users pay for the import.
+def find(name: Any) -> Backend:
+    """The back end for a device name. This opens no hardware, so the process may still fork."""
+    if isinstance(name, str):
+        kind = re.split(r"[:+]", name)[0]
+        if kind not in BACKENDS:
+            _import_backend(kind)
+        if kind in BACKENDS and re.fullmatch(BACKENDS[kind].suffix, name.removeprefix(kind)):
+            return BACKENDS[kind](name)
+    others = sorted({*BACKENDS, *_installed()} - {*_BUILT_IN})
+    raise InvalidArgumentError(
+        f"There is no device {name!r}; use one like 'cpu', 'cuda', 'cuda:1' or 'cuda+tf32'."
+        + (f" Other back ends: {', '.join(others)}." if others else "")
+    )
 
-    return driver.gpu(number)
+
+def _installed() -> dict[str, importlib.metadata.EntryPoint]:
+    entries = importlib.metadata.entry_points(group="numflow.backends") if discovery.is_on() else ()
+    return {entry.name: entry for entry in entries}
+
+
+def _import_backend(kind: str) -> None:
+    if kind in _ON_DEMAND:
+        importlib.import_module(_ON_DEMAND[kind])
+    elif entry := _installed().get(kind):
+        what = f"The back end {kind!r} ({entry.value})"
+        try:
+            entry.load()
+        except Exception as error:
+            raise UnavailableError(f"{what} failed to load: {error!r}") from error
+        if kind not in BACKENDS:
+            raise UnavailableError(f"{what} defines no subclass of Backend with kind={kind!r}.")
+
+
+parse_name = find
 
 
 def check_name(name: Any) -> None:
-    find_gpu(name)
+    find(name).check()
 
 
-def open_device(name: str, threads: int | None) -> Device:
-    if (gpu := find_gpu(name)) is None:
-        return CpuDevice(threads)
-    from numflow.backends.cuda.device import CudaDevice
-
-    return CudaDevice(gpu, allows_tf32=name.endswith("+tf32"))
+def open_device(name: str, threads: int | None) -> Any:
+    return find(name).open(threads)

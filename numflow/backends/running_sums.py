@@ -1,51 +1,52 @@
-"""What an accumulator asks of a device: to hold a running sum, add to it and divide it.
+"""What an accumulator asks of a back end: to hold a running sum, add to it and divide it.
 
-A sum knows nothing of counts, steps or threads; its accumulator calls it from one thread at a time,
-with checked, C-contiguous host arrays. Sums and values have the sum's dtype, float32 or float64,
-and positions are int64. Weights and divisors are positive, and are rounded to that dtype. Each
-product, sum and quotient is rounded by itself, so that NumPy gives the same bits.
+A sum knows nothing of counts, steps or threads. Its accumulator calls it from one thread at a time,
+with checked, C-contiguous host arrays. Values have the sum's dtype, float32 or float64, and
+positions are int64. Weights and divisors are positive, and are rounded to the sum's dtype. Each
+product, sum and quotient is rounded separately, so that NumPy gives the same bits.
 
-The reset after a take costs no pass over memory: the next add overwrites. So dividing changes
-nothing, a take that is interrupted can be undone, and a checkpoint is a division by 1.
+Resetting a sum after a take costs no pass over memory, because the next add overwrites it. Dividing
+therefore changes nothing: an interrupted take can be undone, and a checkpoint is a division by 1.
 """
 
 from __future__ import annotations
 
-import functools
+import importlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numflow._memory import Array
-from numflow.backends import registry
-from numflow.backends.cpu import running_sums as cpu
-from numflow.graph.dtypes import DType
 
-# An add has two halves. The method does all that can fail (compile, allocate, copy to the device)
-# and leaves the sum as it was. The accumulator then counts the gradient and calls the commit, which
-# must not fail, nor be stopped half-way by Ctrl-C. The arguments live until it returns.
+# An add has two halves. The method `add` does all that can fail (compiling, allocating, copying to
+# the device), leaves the sum as it was, and returns a commit function. The accumulator then counts
+# the gradient and calls the commit, which must not fail or be stopped half-way by Ctrl-C. The
+# arguments of `add` stay alive until the commit returns.
 Commit = Callable[[], object]
 
 
 class DenseSum(Protocol):
+    """A running sum of arrays of one shape."""
+
     def add(self, values: Array, weight: float, is_first: bool) -> Commit:
-        """sum += weight * values. The first overwrites the sum, and may give it a new shape."""
+        """sum += weight * values. The first add overwrites the sum, and may change its shape."""
 
     def divided(self, divisor: float) -> Array:
         """sum / divisor, as a host array that belongs to the caller."""
 
 
 class SparseSum(Protocol):
-    """A matrix that grows by rows. The accumulator decides which index has which row."""
+    """A running sum of rows, in a growing matrix. The accumulator maps indices to its rows."""
 
     def add(
         self, values: Array, order: Array, bounds: Array, rows: Array, held: int, weight: float
     ) -> Commit:
-        """For each i and, in turn, each j in order[bounds[i]:bounds[i + 1]]:
+        """Adds rows of `values`. For each i, and each j of order[bounds[i]:bounds[i + 1]] in order:
 
             sum[rows[i]] += weight * values[j]
 
-        `rows` are distinct, and each has some j. Those from `held` on are new: they follow the held
-        ones without a gap, and their first add overwrites. If none is held, the width may change.
+        The `rows` are distinct, and each has at least one j. Rows from `held` on are new: they
+        follow the held ones without a gap, and their first add overwrites. If `held` is 0, the
+        width may change.
         """
 
     def divided(self, rows: Array, divisors: Array) -> Array:
@@ -53,15 +54,10 @@ class SparseSum(Protocol):
 
 
 class Sums(NamedTuple):
-    """A device's makers of empty sums. They are cheap: memory is taken by the first add."""
-
-    dense: Callable[[DType], DenseSum]
-    sparse: Callable[[DType], SparseSum]
+    dense: Callable[[Any], DenseSum]
+    sparse: Callable[[Any], SparseSum]
 
 
 def sums_on(device: str) -> Sums:
-    if (gpu := registry.find_gpu(device)) is None:
-        return Sums(cpu.DenseSum, cpu.SparseSum)
-    from numflow.backends.cuda import running_sums as cuda
-
-    return Sums(functools.partial(cuda.DenseSum, gpu), functools.partial(cuda.SparseSum, gpu))
+    backend = importlib.import_module("numflow.backends.registry").find(device)
+    return Sums(backend.dense_sum, backend.sparse_sum)

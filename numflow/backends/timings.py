@@ -8,7 +8,10 @@ from numflow.compiler.plan import Call, View
 
 
 class Span(NamedTuple):
-    """In nanoseconds of `_system.clock_ns`. Thread 0 runs the session; a GPU's are streams."""
+    """A period of work, in nanoseconds of `_system.clock_ns`.
+
+    Thread 0 is the one that runs the session. On a GPU, `thread` is the number of a stream.
+    """
 
     start: int
     end: int
@@ -16,12 +19,12 @@ class Span(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """A kernel that ran.
+    """When one kernel ran, and what it computed.
 
     Attributes:
-        calls: What it computes: one call, unless the back end packs several.
+        calls: What the kernel computes: one call, unless the back end packs several.
         spans: In order, one for each launch and each part of the work.
-        scratch: The bytes that it needs for itself.
+        scratch: The bytes of scratch memory that the kernel needs.
     """
 
     calls: tuple[Call[View], ...]
@@ -31,5 +34,7 @@ class Timing(NamedTuple):
 
 
 class Timed(Protocol):
+    """A program that records when its kernels run."""
+
     def timings(self) -> list[Timing]:
-        """The kernels of the last launch, which was one run, each after those that it needs."""
+        """The kernels of the last launch, which was one run, in an order of their dependencies."""

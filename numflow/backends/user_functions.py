@@ -1,6 +1,6 @@
 """Compiling a user's function, and the Numba functions that it calls, with numflow's own options.
 
-Their own options could bring a stale cache, fast-math or a second pool of threads into a run.
+The user's options could bring a stale cache, fast-math or a second pool of threads into a run.
 """
 
 from __future__ import annotations
@@ -18,17 +18,19 @@ from numflow.ops.control.custom import Variant
 
 
 def code_in(code: CodeType) -> Iterator[CodeType]:
+    """Yields `code`, and the code of the functions that are nested in it."""
     yield code
     for inner in code.co_consts:
         yield from code_in(inner) if isinstance(inner, CodeType) else ()
 
 
 def rebuilt(function: FunctionType, jit: Callable[[FunctionType], Any]) -> Any:
-    """`jit` of a copy of `function`, in which each Numba function that it names is such a copy."""
+    """Applies `jit` to a copy of `function`, and to copies of the Numba functions that it calls."""
     done: dict[FunctionType, Any] = {}
 
     def swap(value: Any) -> Any:
-        # One with declared types keeps them, and so stays as it is.
+        # A Numba function with declared types must keep them, so it is not copied. Numba has no
+        # public way to tell.
         is_lazy = getattr(value, "_can_compile", False) is True and not value.locals
         return copy(value.py_func) if is_lazy else value
 
@@ -54,7 +56,7 @@ def refusal(variant: Variant, device: str, reason: object) -> InvalidArgumentErr
 
 
 def argument_types(variant: Variant, types: Any) -> tuple[Any, ...]:
-    """In the terms of `types`, which is Numba's module or numba-cuda's."""
+    """The types of the function's arguments. `types` is Numba's module or numba-cuda's."""
     given = variant.inputs if variant.ranks is None else (*variant.inputs, variant.result)
     numbers = [types.boolean if dtype == BOOL else getattr(types, dtype.name) for dtype in given]
     if variant.ranks is None:
@@ -64,7 +66,7 @@ def argument_types(variant: Variant, types: Any) -> tuple[Any, ...]:
 
 
 def check_result(variant: Variant, returned: Any) -> None:
-    """`returned` is the type that Numba has inferred."""
+    """Raises `TypeError` unless the return type that Numba inferred suits the op."""
     name = str(getattr(returned, "literal_type", returned))
     if variant.ranks is not None:
         if name != "none":

@@ -1,20 +1,26 @@
 """The CPU back end.
 
 Every kernel is a single-threaded Numba `cfunc` that takes the address of a table of int64 words.
-Threads get tables for different slices of the same call.
+Threads get tables for different slices of the same call. `kernels/` generates the kernels, `llvm/`
+compiles and loads them, and `run/` divides the work among threads and runs it.
 """
 
 import pkgutil
 
-from numflow import _system
+from numflow import _memory, _system
+from numflow.backends import interface
 from numflow.backends.fingerprint import Fingerprint
-from numflow.backends.interface import Exit
+from numflow.ops.control import custom
 from numflow.ops.stateful import hashing
 
-# Taken here, before any module of the package or of its subpackages is imported.
+# Taken here, before any module of this package or of its subpackages is imported. Whatever else
+# shapes a kernel's code must be listed after the modules.
 FINGERPRINT = Fingerprint(
     (module.name for module in pkgutil.walk_packages(__path__, f"{__name__}.")),
-    Exit,
+    interface.Exit,
+    interface.TIME_SLICE_SECONDS,
+    custom.RETURNS,
     hashing,
+    _memory,
     _system,
 )

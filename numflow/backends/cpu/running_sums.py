@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,48 +13,53 @@ import numpy as np
 
 from numflow import _memory, _system
 from numflow._memory import Array
-from numflow.backends.cpu.kernels.accumulate import AddRowsKernel, DenseKernel, DivideRowsKernel
+from numflow.backends.cpu.kernels.accumulators import AddRowsKernel, DenseKernel, DivideRowsKernel
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD
 from numflow.backends.cpu.run.interpreter import ForkKernel
-from numflow.backends.cpu.run.thread_team import Team
+from numflow.backends.cpu.run.thread_team import ThreadTeam
 from numflow.graph.dtypes import DType
 
-MIN_SHARE_BYTES = 2**20  # Less is done before a sleeping helper has woken.
-_MAX_SHARES = 16  # They wait for memory, which a few cores keep busy.
+MIN_SHARE_BYTES = 2**20  # A smaller share is done before a sleeping helper has woken.
+_MAX_SHARES = 16  # The work is bound by memory bandwidth, which a few cores saturate.
 _LARGE = 2 * MIN_SHARE_BYTES
 
 _Function = ctypes.CFUNCTYPE(None)
 _blame = "An accumulator {}.".format
 _dense_table = struct.Struct("5qd").pack
-_teams: weakref.WeakValueDictionary[int, Team] = weakref.WeakValueDictionary()
+_teams: weakref.WeakValueDictionary[int, ThreadTeam] = weakref.WeakValueDictionary()
 
 
 def _native(kernel: loader.Kernel) -> Any:
-    """It drops the GIL, and takes its table as bytes, which ctypes passes faster than an int."""
+    """The kernel as a Python function, which runs without the GIL.
+
+    The function takes its table as bytes, which ctypes passes faster than an address.
+    """
     return _Function(loader.obtain(kernel))
 
 
 class _Sum:
+    """The memory of a sum, and the threads that work on it if it is large."""
+
     def __init__(self, dtype: DType) -> None:
         self._sum: Array = np.empty((0, 0), dtype)
-        self._team: Team | None = None  # All large sums share one, which ends with the last.
+        self._team: ThreadTeam | None = None  # All large sums share one, which ends with the last.
 
     def _launch(self, kernel: loader.Kernel, table: bytes, size: int) -> Callable[[], object]:
-        """One native call that runs `kernel`, on several threads if `size` bytes are worth it."""
+        """Prepares a native call of `kernel`, on several threads if `size` bytes are worth it."""
         if size < _LARGE:
             return functools.partial(_native(kernel), table)
         if self._team is None:
             threads = min(_system.cores(), _MAX_SHARES)
             if (team := _teams.get(threads)) is None:
-                (team := Team(threads)).muster(threads - 1)
+                (team := ThreadTeam(threads)).start_helpers(threads - 1)
                 _teams[threads] = team
             self._team = team
         shares = min(size // MIN_SHARE_BYTES, len(self._team.mailboxes))
         return functools.partial(_native(ForkKernel()), _forked(kernel, table, shares, self._team))
 
 
-def _forked(kernel: loader.Kernel, table: bytes, shares: int, team: Team) -> Any:
+def _forked(kernel: loader.Kernel, table: bytes, shares: int, team: ThreadTeam) -> Any:
     """A table for `ForkKernel`, followed by all that it points to."""
     own = memoryview(table).cast("q")[2:].tolist()
     first, each = 4 + shares, 5 + len(own)
@@ -68,12 +72,22 @@ def _forked(kernel: loader.Kernel, table: bytes, shares: int, team: Team) -> Any
     return words
 
 
-class DenseSum(_Sum):
+class _Loan:
+    """Lends memory to NumPy. Every array that views the memory keeps the loan alive."""
+
+    def __init__(self, memory: Array) -> None:
+        self._memory, self.__array_interface__ = memory, memory.__array_interface__
+
+
+class CpuDenseSum(_Sum):
+    """A `DenseSum` in host memory."""
+
     def __init__(self, dtype: DType) -> None:
         super().__init__(dtype)
         self._kernels = [DenseKernel(how, dtype.name) for how in ("add", "scale", "divide")]
         self._small: list[Any] = []  # Those kernels, once loaded, if the sum is small.
-        self._result = self._sum
+        self._result = self._sum  # The memory of the last large result.
+        self._loan: Callable[[], _Loan | None] = lambda: None  # A weak reference to its loan.
 
     def add(self, values: Array, weight: float, is_first: bool) -> Callable[[], object]:
         if is_first and (values.shape != self._sum.shape or not self._small):
@@ -97,16 +111,21 @@ class DenseSum(_Sum):
         return out
 
     def _recycled(self) -> Array:
-        """The last result's memory, if nobody has it any more: new pages cost more than a take."""
+        """An array for a large result. It reuses the last one's memory if no view of that is left.
+
+        Touching new pages costs more than the division itself.
+        """
         total = self._sum
-        # Every view refers to the owner of the memory, and the sum's has no view but itself.
-        is_free = sys.getrefcount(self._result.base) == sys.getrefcount(total.base)
-        if self._result.shape != total.shape or not is_free:
+        if self._result.shape != total.shape or self._loan() is not None:
             self._result = _memory.allocate(total.shape, total.dtype, _blame)
-        return self._result.view()
+        loan = _Loan(self._result)
+        self._loan = weakref.ref(loan)
+        return np.asarray(loan)
 
 
-class SparseSum(_Sum):
+class CpuSparseSum(_Sum):
+    """A `SparseSum` in host memory."""
+
     def add(
         self, values: Array, order: Array, bounds: Array, rows: Array, held: int, weight: float
     ) -> Callable[[], object]:

@@ -1,7 +1,8 @@
 """The CUDA back end.
 
-A bound plan becomes jobs (`jobs.py`), the jobs become a few kernels and cuBLAS calls
-(`schedule.py`, `run.py`), and those are captured as a graph that `program.py` replays.
+A bound plan becomes jobs (`codegen/jobs.py`). The jobs are packed into a few kernels and cuBLAS
+calls (`codegen/packing.py`, `run/launches.py`), which `run/program.py` captures as a CUDA graph and
+replays.
 """
 
 from numflow.backends.fingerprint import Fingerprint

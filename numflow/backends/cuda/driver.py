@@ -1,7 +1,7 @@
 """Every call to the CUDA driver and to cuBLAS.
 
-All are made in the GPU's primary context, which PyTorch, CuPy and JAX use too. It is pushed and
-popped around them, so the calling thread's current device stays as it was.
+The calls use the GPU's primary context, as PyTorch, CuPy and JAX do. The context is pushed and
+popped around the calls, so the calling thread's current device stays as it was.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import numpy as np
 from numflow._memory import Array, Blame
 from numflow.backends import compile_progress
 from numflow.backends.cuda.codegen import loader
-from numflow.backends.cuda.codegen.source import Kernel, Launch
+from numflow.backends.cuda.codegen.source import GridLaunch, KernelSource
 from numflow.errors import ResourceExhaustedError, UnavailableError
 from numflow.graph.dtypes import FLOAT32, DType
 
@@ -38,8 +38,8 @@ _CAPTURE_PAUSES = 0, 0.001, 0.004, 0.016, 0.064, 0.25, 1  # Seconds before each 
 _C_TYPES = {"int64": c_int64, "float32": c_float, "float64": c_double}
 
 
-class Matrix(NamedTuple):
-    """Column-major, as cuBLAS has it. The strides count elements."""
+class BlasMatrix(NamedTuple):
+    """A batch of column-major matrices, as cuBLAS takes them. The strides count elements."""
 
     address: int
     column_stride: int
@@ -48,20 +48,20 @@ class Matrix(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """c = a @ b, `batch` times, where c is m by n."""
+    """A product for cuBLAS: c = a @ b, `batch` times, where c is m by n."""
 
     dtype: DType
     batch: int
     m: int
     n: int
     k: int
-    a: Matrix
-    b: Matrix
-    c: Matrix
+    a: BlasMatrix
+    b: BlasMatrix
+    c: BlasMatrix
 
 
 class Handle:
-    """Device memory, or a graph. It is given back some time after the last reference goes."""
+    """Device memory, a graph or an event, which is freed some time after its last reference."""
 
     def __init__(self, value: Any, size: int = 0) -> None:
         self.value, self.size = value, size
@@ -75,7 +75,7 @@ def _bindings() -> Any:
 
 
 def _call(name: str, *arguments: Any) -> Any:
-    """The call's last result. The bindings return a tuple, with the status first."""
+    """Calls the driver, raises if the status is an error, and returns the call's last result."""
     status, *results = getattr(_bindings(), name)(*arguments)
     if status:
         raise _error(name, status)
@@ -146,7 +146,7 @@ def _count_gpus() -> int:
 
 
 class Gpu:
-    """What the users of one GPU share. Its context is current inside `with`."""
+    """One GPU, shared by all sessions and accumulators. Its context is current inside `with`."""
 
     def __init__(self, number: int) -> None:
         if number >= (count := _count_gpus()):
@@ -170,7 +170,7 @@ class Gpu:
         self.number = number
         self.lock = threading.RLock()  # Nothing is freed during a capture.
         self._context, self._process = _call("cuDevicePrimaryCtxRetain", device), os.getpid()
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[KernelSource, Any] = {}
         self._garbage: collections.deque[Callable[[], object]] = collections.deque()
 
     def __enter__(self) -> None:
@@ -187,12 +187,13 @@ class Gpu:
         weakref.finalize(owner, self._garbage.append, release).atexit = False
 
     def collect(self) -> None:
+        """Frees the resources whose owners are gone."""
         with self, self.lock:
             while self._garbage:
                 self._garbage.popleft()()
 
     def allocate(self, size: int, blame: Blame) -> Handle:
-        """Memory that starts at a multiple of 256. Its value is its address."""
+        """Allocates memory that is aligned to 256 bytes. The handle's value is the address."""
         self.collect()
         with self:
             try:
@@ -207,7 +208,7 @@ class Gpu:
         self.own(memory, _bindings().cuMemFree, memory.value)
         return memory
 
-    def load(self, wanted: Iterable[Kernel]) -> None:
+    def load(self, wanted: Iterable[KernelSource]) -> None:
         """Loads kernels, with a line of progress if compiling them takes long."""
         missing = [kernel for kernel in dict.fromkeys(wanted) if kernel not in self._functions]
         with compile_progress.counter(len(missing)) as report:
@@ -215,7 +216,8 @@ class Gpu:
                 report(done)
                 self.function(kernel)
 
-    def function(self, kernel: Kernel) -> Any:
+    def function(self, kernel: KernelSource) -> Any:
+        """The driver's handle for a kernel, which is compiled and loaded on first use."""
         if kernel not in self._functions:
             name, image = loader.machine_code(kernel, self.capability)
             with self:
@@ -233,7 +235,7 @@ gpu = functools.cache(Gpu)
 
 
 class Queue:
-    """Work for a GPU, done in order. One thread at a time may use it.
+    """A queue of work for a GPU, which is done in order. One thread at a time may use it.
 
     Graphs are captured on two streams of their own, so that a signal handler can copy meanwhile.
     """
@@ -250,7 +252,7 @@ class Queue:
         gpu.own(self, _bindings().cuEventDestroy, self._event)
 
     def upload(self, address: int, array: Array, waits: bool = True) -> None:
-        """`array` is C-contiguous. Unless this `waits`, it must last until something else has."""
+        """Copies a C-contiguous array to the GPU. Without `waits`, keep it until the next wait."""
         with self.gpu:
             if array.size:
                 _call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._stream)
@@ -273,21 +275,21 @@ class Queue:
         with self.gpu:
             _call("cuStreamSynchronize", self._stream)
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: GridLaunch) -> None:
         with self.gpu:
             self._launch(launch, self._stream)
 
     def replay(self, graphs: Iterable[Handle], one_by_one: bool = False) -> None:
-        """With `one_by_one`, each graph is queued when the last is done, so Ctrl-C can stop it."""
+        """Launches graphs. With `one_by_one` it waits between them, so that Ctrl-C can stop it."""
         with self.gpu:
             for number, graph in enumerate(graphs):
                 if one_by_one and number:
                     _call("cuStreamSynchronize", self._stream)
                 _call("cuGraphLaunch", graph.value, self._stream)
 
-    def prepare(self, levels: Sequence[Sequence[Launch | Gemm]]) -> None:
-        """Loads all that `capture` will need. cuBLAS loads by running, so each product is made."""
-        self.gpu.load(x.kernel for level in levels for x in level if isinstance(x, Launch))
+    def prepare(self, levels: Sequence[Sequence[GridLaunch | Gemm]]) -> None:
+        """Loads all that `capture` will need. cuBLAS loads lazily, so each product is run once."""
+        self.gpu.load(x.kernel for level in levels for x in level if isinstance(x, GridLaunch))
         with self.gpu:
             for level in levels:
                 for number, work in enumerate(level):
@@ -296,7 +298,7 @@ class Queue:
                         _call("cuStreamSynchronize", self._tracks[number % 2])
 
     def timer(self) -> Handle:
-        """An event that keeps the time."""
+        """Makes an event that records a time."""
         with self.gpu:
             event = Handle(_call("cuEventCreate", 0))
         self.gpu.own(event, _bindings().cuEventDestroy, event.value)
@@ -308,10 +310,10 @@ class Queue:
 
     def capture(
         self,
-        levels: Sequence[Sequence[Launch | Gemm]],
+        levels: Sequence[Sequence[GridLaunch | Gemm]],
         timers: Sequence[tuple[Handle, Handle]] = (),
     ) -> Handle:
-        """A graph that does the levels in order, and the work of each side by side.
+        """Captures a graph that runs the levels in order, and each level's work in parallel.
 
         Each pair of `timers` is recorded before and after one piece of work.
         """
@@ -335,7 +337,7 @@ class Queue:
         )
 
     def _try_capture(
-        self, levels: Sequence[Sequence[Launch | Gemm]], timers: Sequence[tuple[Handle, Handle]]
+        self, levels: Sequence[Sequence[GridLaunch | Gemm]], timers: Sequence[tuple[Handle, Handle]]
     ) -> Any:
         """The graph's template, or `None` if a device-wide wait on some thread invalidated it."""
         bindings, main = _bindings(), self._tracks[0]
@@ -355,7 +357,7 @@ class Queue:
         return template
 
     def _record(
-        self, levels: Sequence[Sequence[Launch | Gemm]], timers: Sequence[tuple[Handle, Handle]]
+        self, levels: Sequence[Sequence[GridLaunch | Gemm]], timers: Sequence[tuple[Handle, Handle]]
     ) -> None:
         pairs, (main, side) = iter(timers), self._tracks
         for level in levels:
@@ -365,7 +367,7 @@ class Queue:
                 track, pair = self._tracks[number % 2], next(pairs, None)
                 if pair:
                     _call("cuEventRecordWithFlags", pair[0].value, track, _AS_NODE)
-                if isinstance(work, Launch):
+                if isinstance(work, GridLaunch):
                     self._launch(work, track)
                 else:
                     self._gemm(work, number % 2)
@@ -375,17 +377,18 @@ class Queue:
                 self._follow(main, side)
 
     def _follow(self, waiter: Any, leader: Any) -> None:
+        """Makes the stream `waiter` wait for the work that is queued on `leader`."""
         _call("cuEventRecord", self._event, leader)
         _call("cuStreamWaitEvent", waiter, self._event, 0)
 
-    def _launch(self, launch: Launch, stream: Any) -> None:
+    def _launch(self, launch: GridLaunch, stream: Any) -> None:
         kernel, blocks, arguments = launch
         typed = arguments, tuple(_C_TYPES.get(kind, c_void_p) for kind in kernel.types)
         grid, block = (blocks, 1, 1), (kernel.threads, 1, 1)
         _call("cuLaunchKernel", self.gpu.function(kernel), *grid, *block, 0, stream, typed, 0)
 
     def _blas_handle(self, track: int) -> c_void_p:
-        """A workspace for each stream is also what makes cuBLAS's results repeat."""
+        """The cuBLAS handle of a stream. Each has its own workspace, which makes results repeat."""
         while len(self._blas_handles) <= track:
             handle, stream = c_void_p(), self._tracks[len(self._blas_handles)]
             self._workspaces.append(

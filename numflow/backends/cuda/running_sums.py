@@ -1,7 +1,7 @@
 """Accumulators' sums on a GPU. `backends/running_sums.py` describes their methods.
 
-An add works out the new sums beside the old ones. So its commit, which must not fail, has nothing
-to ask of the GPU.
+An add computes the new sums in a second buffer. So its commit, which must not fail, makes no call
+to the GPU.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from numflow import _memory
 from numflow._memory import Array
 from numflow.backends.cuda.codegen import scalar_table, source
-from numflow.backends.cuda.codegen.source import Launch, Source
+from numflow.backends.cuda.codegen.source import GridLaunch, SourceBuilder
 from numflow.backends.cuda.driver import Gpu, Handle, Queue
 from numflow.graph.dtypes import INT64, DType
 
@@ -22,9 +22,15 @@ _PER_THREAD = 4  # Loads in flight. One is too few to keep the memory busy.
 _blame = "An accumulator {}.".format
 
 
-def dense_pass(how: str, dtype: DType, size: int, total: int, out: int, factor: float) -> Launch:
-    """The "add" is out = total + factor * out; "scale" has no total; "divide" is total / factor."""
-    code, threads = Source(), source.THREADS
+def dense_pass(
+    how: str, dtype: DType, size: int, total: int, out: int, factor: float
+) -> GridLaunch:
+    """Generates a kernel that makes one pass over a dense sum.
+
+    `how` says what `out` becomes: "add" is total + factor * out, "scale" is factor * out, and
+    "divide" is total / factor.
+    """
+    code, threads = SourceBuilder(), source.THREADS
     stop, number = code.parameter(size), code.parameter(factor, dtype)
     old, new = code.pointer(total, dtype), code.pointer(out, dtype)
 
@@ -48,6 +54,8 @@ def dense_pass(how: str, dtype: DType, size: int, total: int, out: int, factor: 
 
 
 class _Sum:
+    """What both kinds of sum have: a GPU, a dtype, and a queue that is made on first use."""
+
     def __init__(self, gpu: Gpu, dtype: DType) -> None:
         self._gpu, self._dtype = gpu, dtype
 
@@ -59,7 +67,9 @@ class _Sum:
         return self._queue.download(_memory.allocate(shape, self._dtype, _blame), memory.value)
 
 
-class DenseSum(_Sum):
+class CudaDenseSum(_Sum):
+    """A `DenseSum` in a GPU's memory."""
+
     def __init__(self, gpu: Gpu, dtype: DType) -> None:
         super().__init__(gpu, dtype)
         self._shape: tuple[int, ...] = ()
@@ -83,12 +93,15 @@ class DenseSum(_Sum):
         self._queue.launch(dense_pass(how, self._dtype, math.prod(self._shape), total, out, factor))
 
 
-class SparseSum(_Sum):
+class CudaSparseSum(_Sum):
+    """A `SparseSum` in a GPU's memory."""
+
     def __init__(self, gpu: Gpu, dtype: DType) -> None:
         super().__init__(gpu, dtype)
         self._width = 0
         self._memory: dict[str, Handle] = {"sum": Handle(0)}
-        self._unsettled: list[Launch] = []  # Stores of an add's rows. Repeating one does no harm.
+        # Committed adds whose rows are not in the sum yet. Repeating such a store does no harm.
+        self._unsettled: list[GridLaunch] = []
 
     def add(
         self, values: Array, order: Array, bounds: Array, rows: Array, held: int, weight: float
@@ -124,6 +137,7 @@ class SparseSum(_Sum):
         return self._download((len(rows), self._width), self._memory["out"])
 
     def _settle(self) -> None:
+        """Stores the rows of committed adds in the sum."""
         for store in self._unsettled:
             self._queue.launch(store)
         self._unsettled.clear()
@@ -138,21 +152,25 @@ class SparseSum(_Sum):
             self._memory["sum"] = larger
 
     def _room(self, name: str, size: int) -> int:
+        """The address of the buffer `name`, which is replaced if it has under `size` bytes."""
         if name not in self._memory or size > self._memory[name].size:
             self._queue.wait()  # For what still uses the memory that this replaces.
             self._memory[name] = self._gpu.allocate(size + size // 2, _blame)
         return int(self._memory[name].value)
 
-    def _send(self, code: Source, name: str, array: Array) -> str:
+    def _send(self, code: SourceBuilder, name: str, array: Array) -> str:
         self._queue.upload(address := self._room(name, array.nbytes), array)
         return code.pointer(address, array.dtype)
 
-    def _at(self, code: Source, name: str, index: str) -> str:
+    def _at(self, code: SourceBuilder, name: str, index: str) -> str:
         return f"{code.pointer(self._memory[name].value, self._dtype)}[{index}]"
 
-    def _begin(self, rows: Array, are_sent: bool = False) -> tuple[Source, str, str, str]:
-        """A kernel with a thread for each `point` of `rows`; its row, column and place."""
-        code, points = Source(), len(rows) * self._width
+    def _begin(self, rows: Array, are_sent: bool = False) -> tuple[SourceBuilder, str, str, str]:
+        """Starts a kernel with a thread for each element, called `point`, of the given rows.
+
+        Also returns the names of the thread's index in `rows`, its column and its index in the sum.
+        """
+        code, points = SourceBuilder(), len(rows) * self._width
         self._room("out", points * self._dtype.itemsize)
         if not are_sent:
             self._queue.upload(self._room("rows", rows.nbytes), rows)
@@ -166,5 +184,5 @@ class SparseSum(_Sum):
         i, column = code.let(f"quotient(point, {width})"), code.let(f"modulo(point, {width})")
         return code, i, column, code.let(f"{numbers}[{i}] * {width} + {column}")
 
-    def _finish(self, code: Source, rows: Array) -> Launch:
+    def _finish(self, code: SourceBuilder, rows: Array) -> GridLaunch:
         return code.finish(len(rows) * self._width // source.THREADS + 1)

@@ -129,6 +129,14 @@ def test_stale_bytecode_does_not_get_the_fingerprint_of_the_newer_source(generat
     assert stale.digest != fingerprint.Fingerprint(["generator"]).digest
 
 
+def test_old_bytecode_does_not_matter_to_a_loader_that_never_reads_it(generator, monkeypatch):
+    os.utime(py_compile.compile(generator), (1000, 1000))
+    loader = SimpleNamespace(get_data=lambda path: Path(path).read_bytes())  # Like pytest's.
+    spec = importlib.util.spec_from_file_location("generator", generator, loader=loader)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: spec)
+    assert fingerprint.Fingerprint(["generator"]).is_current()
+
+
 def test_modules_without_files_are_told_apart_by_their_bytecode(monkeypatch):
     def digest(source):
         code = compile(source, "frozen", "exec")

@@ -23,7 +23,7 @@ from numflow.backends.cpu.run.interpreter import NestKernel
 
 @pytest.fixture
 def started(tmp_path, monkeypatch):
-    """The assistants that get started, in a process that has no kernels and two cores."""
+    """The compile workers that get started, in a process that has no kernels and two cores."""
     processes, start = [], parallel_compile._start
     monkeypatch.setattr(loader, "_addresses", {})
     monkeypatch.setattr(loader, "_folder", lambda: tmp_path)
@@ -47,7 +47,7 @@ def run_three_kernels(threads=None, first=nf.negative):
     assert [r.tolist() for r in results] == [[3, 4, 5], [0, 3], [[0, -1, -2], [-3, -4, -5]]]
 
 
-def test_an_assistant_compiles_all_but_the_custom_ops(started, monkeypatch):
+def test_a_worker_compiles_all_but_the_custom_ops(started, monkeypatch):
     compiling, compiled = parallel_compile.compiling, []
 
     @contextlib.contextmanager
@@ -66,7 +66,7 @@ def test_an_assistant_compiles_all_but_the_custom_ops(started, monkeypatch):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-def test_no_assistant_outlives_an_error_and_the_next_run_works(started, monkeypatch, error):
+def test_no_worker_outlives_an_error_and_the_next_run_works(started, monkeypatch, error):
     def failing(total):
         raise error
 
@@ -79,13 +79,13 @@ def test_no_assistant_outlives_an_error_and_the_next_run_works(started, monkeypa
     assert len(started) == 1
 
 
-def test_an_assistant_that_cannot_start_is_not_missed(started, monkeypatch, tmp_path):
+def test_a_worker_that_cannot_start_is_not_missed(started, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
     run_three_kernels()
     assert not started
 
 
-def test_an_assistant_stops_when_its_parent_is_gone(started, monkeypatch, tmp_path):
+def test_a_worker_stops_when_its_parent_is_gone(started, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setattr(os, "getpid", os.getppid)
         process = parallel_compile._start([NestKernel()], tmp_path)

@@ -21,7 +21,7 @@ from numflow.backends import compile_progress
 from numflow.backends.cuda import driver
 from numflow.backends.cuda.codegen import jobs, packing
 from numflow.backends.cuda.run import program, temporaries
-from numflow.backends.cuda.run.batch_sizes import Forecast
+from numflow.backends.cuda.run.batch_sizes import BatchSizeForecast
 from numflow.ops.math import scalars
 from numflow.testing.accumulators import AccumulatorMachine, SparseAccumulatorMachine
 
@@ -412,10 +412,10 @@ def test_the_device_refuses_a_run_that_was_queued_for_other_sizes(small, long_qu
     session = nf.Session(graph, device="cuda")
     session.loop(add, 3)
 
-    def stubborn(self, position, count, stretches=Forecast.stretches):
+    def stubborn(self, position, count, stretches=BatchSizeForecast.stretches):
         yield *next(stretches(self, position, count))[:2], count
 
-    with mock.patch.object(Forecast, "stretches", stubborn):
+    with mock.patch.object(BatchSizeForecast, "stretches", stubborn):
         assert session.loop(add, 30) == 30
     assert session.get(total) == 11 * 10
 

@@ -43,7 +43,7 @@ TILE_BUFFER_BYTES = 8 * 1024
 IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing.
 
 
-class Settings(NamedTuple):
+class MatmulSettings(NamedTuple):
     """The words between a table's sizes and its matrices, which are A, B and the epilogue's.
 
     An indirect A is followed by the offsets of its rows.
@@ -95,7 +95,7 @@ def choose_settings(
     vector_bytes: int,
     uneven: Mapping[int, bool],
     b_has_margin: bool,
-) -> tuple[Settings, int]:
+) -> tuple[MatmulSettings, int]:
     """Blocking for an (M, N, K) product, and the bytes of scratch space that it needs.
 
     `uneven` has the numbers of the epilogue's matrices whose rows do not follow each other in
@@ -134,7 +134,7 @@ def choose_settings(
         is_deep * row_block * partial_stride * FLOAT64.itemsize // itemsize,
     ):
         offsets.append(offsets[-1] + round_up(size, CACHE_LINE))
-    settings = Settings(
+    settings = MatmulSettings(
         depth=depth,
         a_depth_stride=a_strides[1],
         b_depth_stride=b_strides[0],
@@ -180,10 +180,12 @@ class Product:
         self.lanes = code.vector_bytes // dtype.itemsize
         self.panel = TILE_VECTORS * self.lanes
         self.rows, self.columns = code.read(2)
-        self.s = Settings(*code.read(len(Settings._fields)))
+        self.s = MatmulSettings(*code.read(len(MatmulSettings._fields)))
         self.is_indirect, self.factors = is_indirect, code.read_matrices(2 + is_indirect)
         self.a, self.b = self.factors[0], self.factors[-1]
-        self.matrices = code.table + WORD * (2 + len(Settings._fields) + 3 * len(self.factors))
+        self.matrices = code.table + WORD * (
+            2 + len(MatmulSettings._fields) + 3 * len(self.factors)
+        )
         self.scratch = code.load(self.s.scratch)
         self.copy = block_copier(code, dtype)
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numflow._memory import round_up
-from numflow.backends.cpu.kernels.matmul import Product, Settings
+from numflow.backends.cpu.kernels.matmul import MatmulSettings, Product
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD, Code
 from numflow.backends.cpu.llvm.values import Value, fma, lesser, select
 from numflow.graph.dtypes import INT64, DType
@@ -39,12 +39,12 @@ def _chunk(vector_bytes: int) -> int:
 
 
 def with_skipping(
-    settings: Settings,
+    settings: MatmulSettings,
     sizes: tuple[int, int, int],
     strides: tuple[tuple[int, int], tuple[int, int]],
     dtype: DType,
     vector_bytes: int,
-) -> tuple[Settings, int] | None:
+) -> tuple[MatmulSettings, int] | None:
     """The settings with this kernel's words and its scratch bytes, unless it could never gain."""
     (rows, columns, depth), item = sizes, dtype.itemsize
     lanes, chunk = vector_bytes // item, _chunk(vector_bytes)

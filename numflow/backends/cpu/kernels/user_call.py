@@ -56,7 +56,7 @@ def _addresses(variant: custom.Variant) -> list[int]:
         if variant.name not in _compiled:
             from numflow.backends.cpu.kernels import user_jit  # Only now is Numba needed.
 
-            function, entry = user_jit.compile_variant(variant)
+            function, entry = user_jit.compile_variant(variant, SLOT_BYTES, suspect(variant.result))
             callback = _Callback(functools.partial(_note_exception, variant, function))
             binding.add_symbol(_symbol(variant), entry.address)
             binding.add_symbol(f"{_symbol(variant)}_raised", _address_of(callback))

@@ -10,7 +10,6 @@ from numba import types
 from numba.extending import intrinsic
 
 from numflow.backends import user_functions
-from numflow.backends.cpu.kernels.user_call import SLOT_BYTES, suspect
 from numflow.graph import dtypes
 from numflow.ops.control.custom import Variant
 
@@ -53,15 +52,18 @@ def _array(address: str, shape: str, dtype: np.dtype[Any]) -> str:
     return f"carray(pointer({address}), {shape}, np.{dtype.name.replace('bool', 'bool_')})"
 
 
-def compile_variant(variant: Variant) -> tuple[Any, Any]:
-    """The compiled function, for Python to call, and a `cfunc` around it for kernels."""
+def compile_variant(variant: Variant, slot_bytes: int, suspect: Any) -> tuple[Any, Any]:
+    """The compiled function, for Python to call, and a `cfunc` around it for kernels.
+
+    `slot_bytes` and `suspect` are the calling convention, which `user_call.py` describes.
+    """
     jit = numba.njit(error_model="numpy", boundscheck=True)
     inputs, word = user_functions.argument_types(variant, types), types.int64
     scope = {"np": np, "carray": numba.carray, "pointer": intrinsic(_pointer), "__name__": __name__}
-    scope |= {"result": variant.result.type, "suspect": suspect(variant.result)}
+    scope |= {"result": variant.result.type, "suspect": suspect}
     names = [f"x{i}" for i in range(len(variant.inputs))]
     if variant.ranks is None:
-        text, signature = _scalar_entry(variant, names), types.void(word, word)
+        text, signature = _scalar_entry(variant, names, slot_bytes), types.void(word, word)
     else:
         text, signature = _array_entry(variant, variant.ranks, names), word(word)
     exec(text, scope)
@@ -76,11 +78,11 @@ def compile_variant(variant: Variant) -> tuple[Any, Any]:
         raise user_functions.refusal(variant, "the CPU", error) from None
 
 
-def _scalar_entry(variant: Variant, names: list[str]) -> str:
+def _scalar_entry(variant: Variant, names: list[str], slot_bytes: int) -> str:
     kinds = enumerate((*variant.inputs, variant.result, dtypes.BOOL))
     return _SCALAR.format(
         names=", ".join(names),
-        arrays=", ".join(_array(f"space + {i * SLOT_BYTES}", "lanes", t) for i, t in kinds),
+        arrays=", ".join(_array(f"space + {i * slot_bytes}", "lanes", t) for i, t in kinds),
         elements=", ".join(f"{name}[i]" for name in names),
     )
 

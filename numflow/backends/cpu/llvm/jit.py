@@ -1,7 +1,9 @@
-"""Compiling a kernel with Numba. Imported only when one is missing from the cache.
+"""Compiling a kernel with Numba. This is imported only when a kernel is missing from the cache.
 
-A kernel's body is already typed, vector code. So it gets a target of its own, without what Numba's
-usual one holds for other programs: that takes longer to load than twenty kernels take to compile.
+A kernel is not Python code. Numba compiles a stub, and the kernel's `emit` writes the stub's body
+in LLVM IR that is already typed and vectorised. The stub gets a Numba target of its own, without
+the registries of the usual one: those take longer to load than twenty kernels take to compile.
+Numba has no public interface for that, so this module subclasses its internal classes.
 """
 
 from __future__ import annotations
@@ -55,7 +57,7 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
         manager.run(self._final_module, builder)
 
     def _finalize_final_module(self) -> None:
-        """Numba would load the code too, with a callback from LLVM that swallows Ctrl-C."""
+        """Only emits the code. Numba would load it too, with a callback that swallows Ctrl-C."""
         self.object_code = self.codegen._tm.emit_object(self._final_module)
         self._finalized = True
 
@@ -91,10 +93,10 @@ class _Context(cpu.CPUContext):  # type: ignore[misc]
         pass
 
     def post_lowering(self, module: Any, library: Any) -> None:
-        """A kernel allocates nothing, so Numba's runtime is not linked in."""
+        """Leaves out Numba's runtime, because a kernel allocates nothing."""
 
     def create_cfunc_wrapper(self, library: Any, function: Any, *_: Any) -> None:
-        """A kernel cannot raise, so this needs no symbol of Numba's, and loads without it."""
+        """Writes a wrapper without error handling, so that the kernel loads without Numba."""
         module, word = self.create_module("wrapper"), self.get_value_type(types.int64)
         signature = self.call_conv.get_function_type(function.restype, function.argtypes)
         body = ir.Function(module, signature, function.llvm_func_name)
@@ -141,7 +143,7 @@ def _lower_body(context: _Context, builder: Any, signature: Any, arguments: Any)
 
 
 def compile_kernel(name: str, emit: Callable[[Code], None], vector_bytes: int) -> tuple[str, bytes]:
-    """The symbol and object code of a `cfunc` whose body `emit` writes. Callers take turns."""
+    """Compiles a `cfunc` whose body `emit` writes, to (symbol, object code). Not thread-safe."""
 
     def kernel(table: int) -> None:
         _body(table)

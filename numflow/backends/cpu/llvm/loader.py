@@ -1,4 +1,8 @@
-"""From the description of a kernel to its address: in this process, on disk, or by compiling."""
+"""Finding a kernel's machine code: in this process, in the disk cache, or by compiling it.
+
+When a program first lacks a kernel, the program is assembled once more as a dry run, in which
+missing kernels get the address 0 and are noted. They can then be compiled in parallel.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ from numflow.backends.fingerprint import installed_version
 
 
 class Kernel(Protocol):
-    """A tuple of plain values. With its class, they decide all of the code that `emit` writes."""
+    """A kernel's description: a named tuple whose class and values decide what `emit` writes."""
 
     def emit(self, code: Code) -> None: ...
 
@@ -41,24 +45,24 @@ _folder = functools.cache(cache.find_folder)
 class _Linking(threading.local):
     """The program that this thread is assembling, if any."""
 
-    rehearse: Callable[[], object] | None = None
+    dry_run: Callable[[], object] | None = None
     threads = 1
     folder: Callable[[], Path | None] | None = None  # For reading; it is looked up once.
-    missing: dict[str, Kernel] | None = None  # Only during a rehearsal.
+    missing: dict[str, Kernel] | None = None  # Only during a dry run.
 
 
 _linking = _Linking()
 
 
 def address(kernel: Kernel) -> int:
-    """During a rehearsal it may be 0, so only the program may keep it."""
+    """The kernel's address. In a dry run it may be 0, so only that run's program may keep it."""
     if found := _addresses.get((type(kernel), kernel)) or _fetch(kernel):
         return found
     if _linking.missing is not None:
         _linking.missing[_key(kernel)] = kernel
         return 0
-    if _linking.rehearse:
-        _compile_all(_rehearsed(_linking.rehearse), _linking.threads)
+    if _linking.dry_run:
+        _compile_all(_missing_in(_linking.dry_run), _linking.threads)
     return obtain(kernel)
 
 
@@ -68,19 +72,20 @@ def function(kernel: Kernel) -> Function:
 
 
 @contextlib.contextmanager
-def together(rehearse: Callable[[], object], threads: int) -> Iterator[None]:
-    """At the first kernel that is missing, compiles all that `rehearse` asks for, side by side."""
+def together(dry_run: Callable[[], object], threads: int) -> Iterator[None]:
+    """At the first kernel that is missing, compiles all that `dry_run` asks for, in parallel."""
     try:
-        _linking.rehearse, _linking.threads = rehearse, threads
+        _linking.dry_run, _linking.threads = dry_run, threads
         _linking.folder = functools.cache(_usable_folder)
         yield
     finally:
-        _linking.rehearse = _linking.missing = _linking.folder = None
+        _linking.dry_run = _linking.missing = _linking.folder = None
 
 
-def _rehearsed(rehearse: Callable[[], object]) -> list[Kernel]:
-    _linking.rehearse, _linking.missing = None, (missing := dict[str, Kernel]())
-    rehearse()
+def _missing_in(dry_run: Callable[[], object]) -> list[Kernel]:
+    """Calls `dry_run`, and returns the kernels that it asked for and that need compiling."""
+    _linking.dry_run, _linking.missing = None, (missing := dict[str, Kernel]())
+    dry_run()
     _linking.missing = None
     return list(missing.values())
 
@@ -89,13 +94,19 @@ def _compile_all(kernels: Sequence[Kernel], threads: int) -> None:
     from numflow.backends import compile_progress
     from numflow.backends.cpu.llvm import parallel_compile
 
+    storable = list(filter(_is_built_in, kernels))
     with (
-        parallel_compile.compiling(kernels, _usable_folder(), min(threads, _system.cores()) - 1),
+        parallel_compile.compiling(storable, _usable_folder(), min(threads, _system.cores()) - 1),
         compile_progress.counter(len(kernels)) as report,
     ):
         for done, kernel in enumerate(kernels):
             report(done)
             obtain(kernel)
+
+
+def _is_built_in(kernel: Kernel) -> bool:
+    """Whether the fingerprint covers the kernel's generator. Only then is it cached on disk."""
+    return type(kernel).__module__.startswith("numflow.backends.cpu.")
 
 
 def _usable_folder() -> Path | None:
@@ -117,28 +128,31 @@ def _fingerprint() -> str:
 
 
 def _key(kernel: Kernel) -> str:
-    return hashlib.sha256(f"{_fingerprint()}{kernel!r}".encode()).hexdigest()[:40]
+    owner = "" if _is_built_in(kernel) else id(type(kernel))  # Two classes may have one name.
+    return hashlib.sha256(f"{_fingerprint()}{owner}{kernel!r}".encode()).hexdigest()[:40]
 
 
 def stored(kernel: Kernel) -> bytes | None:
     """The kernel's entry in the cache: its symbol, a zero, and its object code."""
     folder = (_linking.folder or _usable_folder)()
-    return cache.read(folder, _key(kernel)) if folder else None
+    return cache.read(folder, _key(kernel)) if folder and _is_built_in(kernel) else None
 
 
 def compile_and_store(kernel: Kernel) -> bytes:
+    """Compiles the kernel, writes its entry to the cache, and returns the entry."""
     from numflow.backends.cpu.llvm import jit  # With a warm cache, Numba is never imported.
 
     key = _key(kernel)
     name = f"{type(kernel).__name__}_{key}"
     symbol, code = jit.compile_kernel(name, kernel.emit, processor.vector_bytes())
     entry = symbol.encode() + b"\0" + code
-    if folder := _usable_folder():
+    if _is_built_in(kernel) and (folder := _usable_folder()):
         cache.write(folder, key, entry)
     return entry
 
 
 def _fetch(kernel: Kernel) -> int | None:
+    """The kernel's address, if it is loaded already or can be loaded from the cache."""
     with user_call.COMPILING:
         if (type(kernel), kernel) not in _addresses and (entry := stored(kernel)):
             _load(kernel, entry, "loaded")
@@ -146,7 +160,7 @@ def _fetch(kernel: Kernel) -> int | None:
 
 
 def obtain(kernel: Kernel) -> int:
-    """The address, compiled now if need be."""
+    """The kernel's real address, also in a dry run. The kernel is compiled now if need be."""
     if found := _addresses.get((type(kernel), kernel)):
         return found
     with user_call.COMPILING:
@@ -155,6 +169,7 @@ def obtain(kernel: Kernel) -> int:
 
 @functools.cache
 def _engine() -> Any:
+    """LLVM's execution engine, which loads the kernels' object code."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()

@@ -1,9 +1,9 @@
-"""Processes that compile kernels into the cache, while the one that needs them does the same.
+"""Worker processes that compile kernels into the cache, while their parent compiles them too.
 
-Threads would not do: llvmlite lets one at a time into LLVM. An assistant is a new interpreter that
-never sees the user's program, so threads, notebooks and `__main__` do not matter to it. It works
-from the end of the list and its parent from the start, which ends it when done. So one that is
-slow, starved or unable to start holds nothing up.
+Threads would not help, because llvmlite lets only one thread at a time into LLVM. A worker is a new
+interpreter that never sees the user's program, so threads, notebooks and `__main__` do not matter
+to it. Workers start from the end of the list and the parent from its start, and the parent kills
+them when it has all kernels. So a worker that is slow, starved or unable to start delays nothing.
 """
 
 from __future__ import annotations
@@ -18,22 +18,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from numflow import _system
-from numflow.backends.cpu.llvm import loader
 
-KERNELS_EACH = 12  # Fewer are compiled before an assistant has imported Numba.
+KERNELS_EACH = 12  # Fewer are compiled before a worker has imported Numba.
 _MOST = 7
 
-_START = f"""
+_START = """
 import sys
 sys.path[:] = sys.argv[2:]
-from {__name__} import assist
-assist(int(sys.argv[1]))
+from numflow.backends.cpu.llvm.compile_worker import main
+main(int(sys.argv[1]))
 """
 
 
 @contextlib.contextmanager
-def compiling(wanted: Sequence[loader.Kernel], folder: Path | None, cores: int) -> Iterator[None]:
-    """Up to `cores` assistants work on `wanted` until the block ends, however it ends."""
+def compiling(wanted: Sequence[object], folder: Path | None, cores: int) -> Iterator[None]:
+    """Has up to `cores` workers compile the kernels `wanted`, until the block ends in any way."""
     count = min(cores, len(wanted) // KERNELS_EACH, _MOST)
     with contextlib.ExitStack() as stack:
         # In a frozen application, `sys.executable` is the application.
@@ -47,7 +46,7 @@ def compiling(wanted: Sequence[loader.Kernel], folder: Path | None, cores: int) 
         yield
 
 
-def _start(share: Sequence[loader.Kernel], folder: Path) -> subprocess.Popen[bytes]:
+def _start(share: Sequence[object], folder: Path) -> subprocess.Popen[bytes]:
     with tempfile.TemporaryFile(dir=folder) as orders:  # A full pipe would make the parent wait.
         pickle.dump(share, orders)
         orders.seek(0)
@@ -58,12 +57,3 @@ def _start(share: Sequence[loader.Kernel], folder: Path) -> subprocess.Popen[byt
             stderr=subprocess.DEVNULL,
             env=os.environ | {"NUMFLOW_CACHE_DIR": str(folder), "OPENBLAS_NUM_THREADS": "1"},
         )
-
-
-def assist(parent: int) -> None:
-    for kernel in pickle.load(sys.stdin.buffer):
-        if _system.is_orphan(parent):
-            return
-        if not loader.stored(kernel):
-            with contextlib.suppress(Exception):  # It may call a custom op, which the parent has.
-                loader.compile_and_store(kernel)

@@ -28,5 +28,6 @@ def target() -> tuple[str, str]:
 
 @functools.cache
 def vector_bytes() -> int:
+    """The size of the target's widest vector register."""
     features = target()[1].split(",")
     return 64 if "+avx512f" in features else 32 if "+avx" in features else 16

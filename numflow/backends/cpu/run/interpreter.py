@@ -1,4 +1,4 @@
-"""The native loop, which walks a table of instructions, and the loop of its helper threads.
+"""The interpreter: a native loop over a table of instructions, and its helper threads' loop.
 
 Only the calling thread follows the instructions. At a fork it posts a share of the work in each
 helper's mailbox, does its own, and then takes back any share that nobody has started. So a helper
@@ -31,30 +31,33 @@ _FLUSH_SUBNORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR. Arm has no sl
 
 
 class Opcode(enum.IntEnum):
-    """An instruction is four words: this, and a, b, c. Jumps count instructions from the next."""
+    """What an instruction does. An instruction is four words: the opcode, and a, b and c.
 
-    CALL = 0  # Kernel a, with table b.
-    FORK = 1  # b shares, listed at a. A share is a count, then (kernel, table) pairs.
+    Jumps count instructions, starting from the next one.
+    """
+
+    CALL = 0  # Call kernel a with table b.
+    FORK = 1  # Run b shares, listed at a. A share is a count, then (kernel, table) pairs.
     UNLESS = 2  # Jump by c unless the word at a is b.
     SET = 3  # Store b at a.
     REPEAT = 4  # Count down the word at a, and jump by c while it is positive. Polls with b.
-    JUMP = 5  # By c.
+    JUMP = 5  # Jump by c.
     GATE = 6  # Leave if a check has failed.
-    BEGIN = 7  # A run. Jump by c, past its end, if it is to be skipped.
-    END = 8
-    LEAVE = 9  # With exit a.
-    POLL = 10  # Count a cycles of work, and pause if the run has overstayed.
+    BEGIN = 7  # Begin a run. Jump by c, past its end, if it is to be skipped.
+    END = 8  # Count a run, and leave if a limit is reached.
+    LEAVE = 9  # Leave with the `Exit` a.
+    POLL = 10  # Count a cycles of work, and pause if the run is far past its deadline.
 
 
 INSTRUCTION_WORDS = 4
 
 
-class Control:
-    """Positions in the runner's table."""
+class LoopControl:
+    """Positions in the interpreter's table."""
 
     INSTRUCTIONS, GLOBAL_STEP, MAILBOXES = range(3)
-    NANOSECONDS, SKIP, MAX_RUNS, MAX_UPDATES, MAX_STEP = range(3, 8)  # Set for each entry.
-    EXIT, RUNS, UPDATES, CHOICE = range(8, 12)  # Results. An entry that finds `PAUSED` resumes.
+    NANOSECONDS, SKIP, MAX_RUNS, MAX_UPDATES, MAX_STEP = range(3, 8)  # Set for each launch.
+    EXIT, RUNS, UPDATES, CHOICE = range(8, 12)  # Results. If `PAUSED`, the next call resumes.
     FAULT = 12  # The number of the failed check, from 1, then two values for its message.
     PAUSED_AT, FIRST_STEP = 15, 16  # Of a paused run: its next instruction, and its global step.
     WORDS = 17
@@ -64,7 +67,7 @@ class Mailbox:
     """Positions in a helper's mailbox, which has cache lines to itself."""
 
     SHARE, BUSY, ASLEEP, PIPE = range(4)
-    WATCHED, RAN, REST = range(8, 11)  # The helper's own: see `_resting_when_crowded`.
+    WATCHED, RAN, REST = range(8, 11)  # Private: see `_resting_when_crowded`.
     WORDS = 16
 
 
@@ -76,6 +79,7 @@ def now(code: Code, of_thread: bool = False) -> Value:
 
 @contextlib.contextmanager
 def _flushing_subnormals(code: Code) -> Iterator[None]:
+    """Makes the code in the block treat subnormal numbers as zero, which is much faster on x86."""
     if not processor.IS_X86:
         yield
         return
@@ -94,6 +98,7 @@ def _flushing_subnormals(code: Code) -> Iterator[None]:
 
 
 def _relax(code: Code, spins: Cell) -> None:
+    """Emits one iteration of a spin wait, which yields the core once it has gone on for long."""
     spins.add(1)
     if processor.IS_X86:
         call_external(code.builder, "llvm.x86.sse2.pause", ir.VoidType())
@@ -108,6 +113,8 @@ def _run_share(code: Code, share: Value) -> None:
 
 
 def _fork(code: Code, mailboxes: Value, shares: Value, count: Value) -> None:
+    """Emits code that runs `count` shares, with the helpers, and waits until all are done."""
+
     def word(helper: Value, position: int) -> Value:
         return mailboxes + ((helper - 1) * Mailbox.WORDS + position) * WORD
 
@@ -131,10 +138,11 @@ def _fork(code: Code, mailboxes: Value, shares: Value, count: Value) -> None:
 
 @contextlib.contextmanager
 def _resting_when_crowded(code: Code) -> Iterator[Callable[[Value], None]]:
-    """Gives a helper a function to call with the time, between shares.
+    """Makes a helper back off on a busy machine. Yields a function to call between shares.
 
-    A helper that loses its core in the middle of a share holds up the caller. So one that ran for
-    under two thirds of its time awake takes a rest, twice as long each time, and leaves its shares.
+    A helper that loses its core in the middle of a share holds up the calling thread. So a helper
+    that had a core for under two thirds of its time awake sleeps, twice as long each time, and the
+    calling thread takes its shares. The function takes the current time.
     """
     watched, ran, rest = (
         code.table + position * WORD for position in (Mailbox.WATCHED, Mailbox.RAN, Mailbox.REST)
@@ -159,7 +167,7 @@ def _resting_when_crowded(code: Code) -> Iterator[Callable[[Value], None]]:
 
 
 class HelperKernel(NamedTuple):
-    """Its table is a mailbox. It returns when it has been idle for a while."""
+    """The loop of a helper thread. Its table is a mailbox. It returns when idle for long."""
 
     linger: int = _LINGER_NANOSECONDS
 
@@ -187,27 +195,27 @@ class HelperKernel(NamedTuple):
         code.store_release(code.table + Mailbox.ASLEEP * WORD, code.constant(1))
 
 
-class RunnerKernel(NamedTuple):
-    """Its table is laid out as `Control` says. It leaves only between runs, or before a commit.
+class InterpreterKernel(NamedTuple):
+    """The native loop. Its table is a `LoopControl`. It returns between runs, or before a commit.
 
-    A run that is still computing a whole time slice after the deadline pauses. It has written no
-    state by then, so the caller may either resume it or give it up.
+    A run that is still computing a whole time slice after the deadline pauses. The run has written
+    no state by then, so the caller may either resume it or give it up.
     """
 
     def emit(self, code: Code) -> None:
         first, global_step, mailboxes, nanoseconds, *limits = code.read(8)
         skip, max_runs, max_updates, max_step = code.cell(limits[0]), *limits[1:]
-        size, fault = INSTRUCTION_WORDS * WORD, code.table + Control.FAULT * WORD
+        size, fault = INSTRUCTION_WORDS * WORD, code.table + LoopControl.FAULT * WORD
         at, exit_, runs, updates, step = map(code.cell, (first, Exit.RUNNING, 0, 0, 0))
         deadline = now(code) + nanoseconds
         grace, until_poll = int(TIME_SLICE_SECONDS * 1e9), code.cell(POLL_CYCLES)
         saved = {
-            Control.EXIT: exit_,
-            Control.RUNS: runs,
-            Control.UPDATES: updates,
-            Control.SKIP: skip,
-            Control.PAUSED_AT: at,
-            Control.FIRST_STEP: step,
+            LoopControl.EXIT: exit_,
+            LoopControl.RUNS: runs,
+            LoopControl.UPDATES: updates,
+            LoopControl.SKIP: skip,
+            LoopControl.PAUSED_AT: at,
+            LoopControl.FIRST_STEP: step,
         }
 
         def poll(cycles: Value) -> None:
@@ -217,7 +225,7 @@ class RunnerKernel(NamedTuple):
                 with code.when(now(code) - deadline >= grace):
                     exit_.set(Exit.PAUSED)
 
-        was_paused = code.load(code.table + Control.EXIT * WORD) == Exit.PAUSED
+        was_paused = code.load(code.table + LoopControl.EXIT * WORD) == Exit.PAUSED
         with code.either(was_paused) as (resume, start):
             with resume:
                 for position, cell in saved.items():
@@ -268,7 +276,7 @@ class RunnerKernel(NamedTuple):
 
 
 class ForkKernel(NamedTuple):
-    """One fork, outside any plan. If another thread has the helpers, it does every share itself.
+    """Runs shares in parallel outside any plan, or serially if another thread has the helpers.
 
     Table: the address of the team's claim word, the mailboxes, the list of shares, their number.
     """

@@ -1,11 +1,11 @@
-"""A bound stage assembled into the runner's instructions, with all the memory that they name."""
+"""Assembling a bound stage into the interpreter's instructions and the kernels' tables."""
 
 from __future__ import annotations
 
 import itertools
 import struct
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,40 +13,41 @@ from numflow._memory import Array
 from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD
-from numflow.backends.cpu.run.calls import make_job
-from numflow.backends.cpu.run.interpreter import POLL_CYCLES, Control, Opcode, RunnerKernel
+from numflow.backends.cpu.run.calls import make_task
+from numflow.backends.cpu.run.interpreter import POLL_CYCLES, InterpreterKernel, LoopControl, Opcode
+from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.partition import Phase, make_phases
-from numflow.backends.cpu.run.tasks import Job, Launch, padded_table
+from numflow.backends.cpu.run.tasks import Invocation, Task, padded_table
 from numflow.backends.interface import Exit
 from numflow.compiler.plan import Call, Order, Space, Stage, View
 from numflow.graph.tensor import Tensor
 from numflow.ops.control import custom
 
-if TYPE_CHECKING:
-    from numflow.backends.cpu.device import CpuDevice
-
 Instruction = tuple[int, int, int, int]
 
-_set_limits, _LIMITS_AT = struct.Struct("6q").pack_into, Control.NANOSECONDS * WORD
-_get_results, _RESULTS_AT = struct.Struct("4q").unpack_from, Control.EXIT * WORD
+_set_limits, _LIMITS_AT = struct.Struct("6q").pack_into, LoopControl.NANOSECONDS * WORD
+_get_results, _RESULTS_AT = struct.Struct("4q").unpack_from, LoopControl.EXIT * WORD
 _PAUSED = int(Exit.PAUSED)
 _CALL_CYCLES = 50  # For an instruction that is too small to have a `POLL` of its own.
 
 
-class Program:
-    """Runs `root` over and over, until a limit. `base.Program` describes its public methods."""
+class CpuProgram:
+    """Runs the stage `root` over and over, until a limit. It keeps alive all that its tables name.
 
-    def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
+    `interface.Program` and `TaskContext` describe its public methods.
+    """
+
+    def __init__(self, device: CpuMemory, root: Stage[View], feeds: Sequence[Array]) -> None:
         self._feeds, self._device, self.arena = feeds, device, device.arena
         self._arena_address = device.arena.ctypes.data
         self._kept: list[Any] = []
         self._checks: list[Tensor] = []
-        self._control = padded_table([0] * Control.WORDS)
+        self._control = padded_table([0] * LoopControl.WORDS)
         self._control_address = self._control.buffer_info()[0]
-        self.fault_address = self._control_address + Control.FAULT * WORD
-        self._control[Control.GLOBAL_STEP] = device.state["global_step"].ctypes.data
-        self._control[Control.MAILBOXES] = device.team.mailboxes.ctypes.data
-        self._run = loader.function(RunnerKernel())
+        self.fault_address = self._control_address + LoopControl.FAULT * WORD
+        self._control[LoopControl.GLOBAL_STEP] = device.state["global_step"].ctypes.data
+        self._control[LoopControl.MAILBOXES] = device.team.mailboxes.ctypes.data
+        self._run = loader.function(InterpreterKernel())
         self._assembled: dict[tuple[Call[View], ...], list[Instruction]] = {}
         self._results: tuple[object, list[Array]] = None, []
         self.load(root)
@@ -56,7 +57,7 @@ class Program:
         instructions = self._assemble(root)
         instructions.append((Opcode.JUMP, 0, 0, -len(instructions) - 1))
         table = padded_table(itertools.chain(*instructions))
-        self._control[Control.INSTRUCTIONS], self._instructions = table.buffer_info()[0], table
+        self._control[LoopControl.INSTRUCTIONS], self._instructions = table.buffer_info()[0], table
 
     def feed(self, arrays: Sequence[Array]) -> None:
         for buffer, array in zip(self._feeds, arrays, strict=True):
@@ -68,12 +69,14 @@ class Program:
         _set_limits(self._control, _LIMITS_AT, int(seconds * 1e9), skip, runs, updates, step, 0)
         self._run(self._control_address)
         while (results := _get_results(self._control, _RESULTS_AT))[0] == _PAUSED:
-            self._control[Control.NANOSECONDS] = 0  # Python runs its signal handlers in this loop.
+            self._control[LoopControl.NANOSECONDS] = (
+                0  # Python runs its signal handlers in this loop.
+            )
             self._run(self._control_address)
         return results
 
     def fault(self) -> tuple[Tensor, int, int]:
-        number, value, limit = self._control[Control.FAULT : Control.FAULT + 3]
+        number, value, limit = self._control[LoopControl.FAULT : LoopControl.FAULT + 3]
         check = self._checks[number - 1]
         if error := user_call.take_exception(self.fault_address, check):
             raise custom.failure(check, error)
@@ -112,7 +115,7 @@ class Program:
         return self._device.scratch(share, size)
 
     def _assemble(self, stage: Stage[View], then: Sequence[Instruction] = ()) -> list[Instruction]:
-        """`then` follows the stage, under the stage's predicate."""
+        """Returns the stage's instructions, followed by `then` under the stage's predicate."""
         code = self._body(stage)
         if stage.order is Order.COMMIT:
             code = [(Opcode.GATE, 0, 0, 0), *code]
@@ -131,10 +134,11 @@ class Program:
         return code
 
     def _body(self, stage: Stage[View]) -> list[Instruction]:
+        """Returns the instructions for one pass over the stage's parts."""
         code: list[Instruction] = []
         if stage.order is Order.CHOICE:
             code.append((Opcode.LEAVE, Exit.UNBOUND, 0, 0))
-            choice = self._control_address + Control.CHOICE * WORD
+            choice = self._control_address + LoopControl.CHOICE * WORD
             for number, option in reversed(list(enumerate(stage.body))):
                 done = [(Opcode.SET, choice, number, 0), (Opcode.JUMP, 0, 0, len(code))]
                 code = self._assemble(cast(Stage[View], option), done) + code
@@ -148,30 +152,30 @@ class Program:
 
     def _calls(self, order: Order, calls: tuple[Call[View], ...]) -> list[Instruction]:
         if calls not in self._assembled:
-            phases = make_phases(order, list(map(self._job, calls)), self._device.threads)
-            is_foreign = any(map(user_call.is_in, calls))  # Its cost is not known.
+            phases = make_phases(order, list(map(self._task, calls)), self._device.threads)
+            is_foreign = any(map(user_call.is_in, calls))  # A user's function has no known cost.
             code: list[Instruction] = []
             for phase in phases:
                 code += self._phase(phase)
-                cycles = int(sum(job.cost for job in phase[0])) + is_foreign * POLL_CYCLES // 4
+                cycles = int(sum(task.cost for task in phase[0])) + is_foreign * POLL_CYCLES // 4
                 if order is not Order.COMMIT and cycles >= POLL_CYCLES // 4:
                     code.append((Opcode.POLL, cycles, 0, 0))
             self._assembled[calls] = code
         return self._assembled[calls]
 
-    def _job(self, call: Call[View]) -> Job:
-        return make_job(call, self)
+    def _task(self, call: Call[View]) -> Task:
+        return make_task(call, self)
 
-    def _launch(self, job: Job, share: int) -> Launch | None:
-        return job.launch(self, share)
+    def _launch(self, task: Task, share: int) -> Invocation | None:
+        return task.launch(self, share)
 
     def _phase(self, phase: Phase) -> list[Instruction]:
         shares = [
-            [launch for job in jobs if (launch := self._launch(job, share))]
-            for share, jobs in enumerate(phase)
+            [launch for task in tasks if (launch := self._launch(task, share))]
+            for share, tasks in enumerate(phase)
         ]
         if len(shares) == 1:
             return [(Opcode.CALL, *launch, 0) for launch in shares[0]]
-        self._device.team.muster(len(shares) - 1)
+        self._device.team.start_helpers(len(shares) - 1)
         lists = [self.table([len(share), *itertools.chain(*share)]) for share in shares]
         return [(Opcode.FORK, self.table(lists), len(lists), 0)]

@@ -1,8 +1,8 @@
-"""From jobs to kernel tables.
+"""From tasks to kernel tables.
 
-Whatever its kind, a call becomes a job: a space of independent results, and for each array an
-address and a stride along each axis of that space. So one piece of code slices any job for a
-thread, merges its axes, and loops over those beyond the two that a kernel takes.
+Every kind of call becomes a task: an iteration space of independent results, and for each array an
+address and a stride along each axis of that space. So one piece of code slices any task for a
+thread, merges its axes, and loops over the axes beyond the two that a kernel takes.
 """
 
 from __future__ import annotations
@@ -24,50 +24,64 @@ _CACHED_POINTS = 4096
 _FEW_ROWS = 4
 
 
-class Context(Protocol):
-    """What a job needs from the program that it is part of."""
+class TaskContext(Protocol):
+    """What a task needs from the program that it is part of."""
 
-    fault_address: int
+    fault_address: int  # Where a kernel records the first check that fails.
 
-    def address(self, view: View) -> int: ...
-    def table(self, words: Iterable[int]) -> int: ...
-    def check_numbers(self, call: Call[View]) -> list[int]: ...
-    def scratch(self, share: int, size: int) -> int: ...
+    def address(self, view: View) -> int:
+        """The address of the memory that `view` is a view of, without the view's offset."""
+
+    def table(self, words: Iterable[int]) -> int:
+        """Stores a table for as long as the program lives, and returns its address."""
+
+    def check_numbers(self, call: Call[View]) -> list[int]:
+        """Gives each of the call's checks a number, which its kernel reports on failure."""
+
+    def scratch(self, share: int, size: int) -> int:
+        """The address of a word that points to at least `size` bytes for this share's own use."""
 
 
 class Strided(NamedTuple):
+    """An array as a task sees it: a stride, in bytes, for each axis of the iteration space."""
+
     address: int
-    strides: Sizes  # In bytes.
+    strides: Sizes
 
 
-class Launch(NamedTuple):
+class Invocation(NamedTuple):
+    """The addresses of a kernel and of the table to call it with."""
+
     kernel: int
     table: int
 
 
 @dataclass(frozen=True)
-class Job:
-    """Attributes:
-    own_axes: How many axes at the end mean something to the kernel, and are never merged.
-    prepare: Given the job cut to two axes and the share's number, the kernel and its own words.
-    cycles: A guess at the time for each point of the space.
-    turns: Whether the kernel takes the last two axes in the other order.
-    common_bytes: How much it reads for any rows, however few.
+class Task:
+    """The work of one call, or a part of it, as an iteration space over strided arrays.
+
+    Attributes:
+        own_axes: How many axes at the end mean something to the kernel, and are never merged.
+        prepare: Takes the task cut to two axes and the share's number. Returns the kernel, and the
+            words of its table that come between the sizes and the arrays.
+        cycles: An estimate of the processor cycles for each point of the space.
+        transposed: Whether the kernel takes the last two axes in the other order.
+        common_bytes: The bytes that every slice of rows reads, such as a product's right factor.
     """
 
     shape: Sizes
     arrays: tuple[Strided, ...]
     own_axes: int
-    prepare: Callable[[Job, int], tuple[loader.Kernel, Iterable[int]]]
+    prepare: Callable[[Task, int], tuple[loader.Kernel, Iterable[int]]]
     cycles: float
-    turns: bool = False
+    transposed: bool = False
     common_bytes: int = 0
 
     @property
     def cost(self) -> float:
         return math.prod(self.shape) * self.cycles
 
-    def part(self, axis: int, share: int, shares: int, unit: int = 1) -> Job:
+    def part(self, axis: int, share: int, shares: int, unit: int = 1) -> Task:
         """One of `shares` slices along `axis`, cut at multiples of `unit`."""
         size = self.shape[axis]
         start, stop = (min(-(-size // unit) * i // shares * unit, size) for i in (share, share + 1))
@@ -75,7 +89,7 @@ class Job:
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
         return replace(self, shape=shape, arrays=arrays)
 
-    def merged(self) -> Job:
+    def merged(self) -> Task:
         """The same work over as few axes as possible, but at least two."""
         columns = [list(strides) for _, strides in self.arrays]
         shape = list(self.shape)
@@ -95,21 +109,24 @@ class Job:
         arrays = tuple(Strided(old.address, (*[0] * pad, *new)) for old, new in pairs)
         return replace(self, shape=(*[1] * pad, *shape), arrays=arrays)
 
-    def _reordered(self, *axes: int) -> Job:
+    def _reordered(self, *axes: int) -> Task:
         order = operator.itemgetter(*axes)
         arrays = tuple(Strided(address, order(strides)) for address, strides in self.arrays)
         return replace(self, shape=order(self.shape), arrays=arrays)
 
-    def _tiled(self, axis: int, size: int) -> Job:
-        """With `axis` as two, of which the second has `size` places."""
+    def _tiled(self, axis: int, size: int) -> Task:
+        """The same work with `axis` split in two, of which the inner one has `size` elements."""
         arrays = tuple(Strided(at, (*s[:axis], s[axis] * size, *s[axis:])) for at, s in self.arrays)
         shape = *self.shape[:axis], self.shape[axis] // size, size, *self.shape[axis + 1 :]
         return replace(self, shape=shape, arrays=arrays)
 
-    def _in_kernel_order(self) -> Job:
-        """A map gets as its rows the longest axis of a block that stays in the cache."""
+    def _in_kernel_order(self) -> Task:
+        """Moves the axes that the kernel loops over to the end.
+
+        For a map, the kernel's rows are the longest axis of a block that stays in the cache.
+        """
         *axes, rows, columns = range(len(self.shape))
-        if self.turns:
+        if self.transposed:
             return self._reordered(*axes, columns, rows)
         if self.own_axes or not axes:
             return self
@@ -118,7 +135,7 @@ class Job:
             fitting = range(1, min(most, self.shape[axis]) + 1)
             size = max((n for n in fitting if self.shape[axis] % n == 0), default=0)
             if size < self.shape[axis]:
-                # Memory is then read out of order, which only the shortest loops make up for.
+                # Memory is then read out of order, which pays only if the rows were very few.
                 if size > _FEW_ROWS >= self.shape[rows]:
                     others = (a for a in range(columns + 1) if a != axis + 1)
                     return self._tiled(axis, size)._reordered(*others, axis + 1, columns + 1)
@@ -126,31 +143,33 @@ class Job:
             rows = max(rows, axis, key=self.shape.__getitem__)
         return self._reordered(*(a for a in range(columns) if a != rows), rows, columns)
 
-    def launch(self, context: Context, share: int) -> Launch | None:
+    def launch(self, context: TaskContext, share: int) -> Invocation | None:
+        """Builds the task's tables, with a `NestKernel` for each outer axis. `None` if empty."""
         if 0 in self.shape:
             return None
-        job = self.merged()._in_kernel_order()
-        planes = tuple(Strided(address, strides[-2:]) for address, strides in job.arrays)
-        kernel, words = job.prepare(replace(job, shape=job.shape[-2:], arrays=planes), share)
-        head = (*job.shape[-2:], *words)
+        task = self.merged()._in_kernel_order()
+        planes = tuple(Strided(address, strides[-2:]) for address, strides in task.arrays)
+        kernel, words = task.prepare(replace(task, shape=task.shape[-2:], arrays=planes), share)
+        head = (*task.shape[-2:], *words)
         table = context.table([*head, *plane_words(planes)])
-        launch = Launch(loader.address(kernel), table)
-        for axis in reversed(range(len(job.shape) - 2)):
+        launch = Invocation(loader.address(kernel), table)
+        for axis in reversed(range(len(task.shape) - 2)):
             moves = [
                 word
-                for i, (_, strides) in enumerate(job.arrays)
+                for i, (_, strides) in enumerate(task.arrays)
                 if strides[axis]
                 for word in (table + (len(head) + 3 * i) * WORD, strides[axis])
             ]
-            nest = context.table([*launch, job.shape[axis], len(moves) // 2, *moves])
-            launch = Launch(loader.address(NestKernel()), nest)
+            nest = context.table([*launch, task.shape[axis], len(moves) // 2, *moves])
+            launch = Invocation(loader.address(NestKernel()), nest)
         return launch
 
 
 def plane_words(planes: Iterable[Strided]) -> list[int]:
+    """The words of two-dimensional arrays, which a kernel reads as `Matrix` records."""
     return [word for address, strides in planes for word in (address, *strides)]
 
 
 def padded_table(words: Iterable[int]) -> array.array[int]:
-    """Kernels write to some tables, so two must not share a cache line."""
+    """Makes a table, padded so that two never share a cache line: kernels write to some of them."""
     return array.array("q", [*words, *[0] * (CACHE_LINE // WORD)])

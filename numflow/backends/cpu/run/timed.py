@@ -1,11 +1,11 @@
-"""A program that logs when each kernel ran. Other programs hold no trace of this."""
+"""A program that logs when each kernel ran. Ordinary programs have no timing code at all."""
 
 from __future__ import annotations
 
 import collections
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,11 @@ from numflow._memory import Array
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.cpu.run.interpreter import now
-from numflow.backends.cpu.run.program import Program
-from numflow.backends.cpu.run.tasks import Job, Launch, padded_table
+from numflow.backends.cpu.run.memory import CpuMemory
+from numflow.backends.cpu.run.program import CpuProgram
+from numflow.backends.cpu.run.tasks import Invocation, Task, padded_table
 from numflow.backends.timings import Span, Timing
 from numflow.compiler.plan import Call, Stage, View
-
-if TYPE_CHECKING:
-    from numflow.backends.cpu.device import CpuDevice
 
 MAX_SPANS = 2**17  # For each thread, in one run. Pages that are never written take no memory.
 _ENTRY_WORDS = 4
@@ -29,8 +27,8 @@ _ENTRY_WORDS = 4
 class TimerKernel(NamedTuple):
     """Runs a kernel, and logs (number, thread, start, end). A log's first row holds its length.
 
-    Table: the kernel, its table, its number, the log, and then the count and the nanoseconds of its
-    launches that found the log full. Each share has a log, so none needs a lock.
+    Table: the kernel, its table, its number, the log, and then the count and the nanoseconds of the
+    launches that found the log full. Each share has its own log, so no lock is needed.
     """
 
     capacity: int
@@ -51,17 +49,18 @@ class TimerKernel(NamedTuple):
                 code.store(word, code.load(word) + amount)
 
 
-class TimedProgram(Program):
-    """The same kernels, tables and shares, with a timer around each.
+class TimedCpuProgram(CpuProgram):
+    """A program with the usual kernels, tables and shares, and a timer around each kernel.
 
     The launches of a kernel that do not fit in the log become one span, as long as all of them.
     """
 
-    def __init__(self, device: CpuDevice, root: Stage[View], feeds: Sequence[Array]) -> None:
+    def __init__(self, device: CpuMemory, root: Stage[View], feeds: Sequence[Array]) -> None:
         self._logs: dict[int, Array] = {}
-        self._calls_by_job: dict[object, Call[View]] = {}  # By `prepare`, which a job's parts keep.
-        self._parts: list[Call[View]] = []  # By number.
-        self._timers: list[tuple[int, Any]] = []  # By number: the share, and the timer's table.
+        # The key is the task's `prepare`, which all parts of a task share.
+        self._calls_by_task: dict[object, Call[View]] = {}
+        self._parts: list[Call[View]] = []  # By the number of the timer.
+        self._timers: list[tuple[int, Any]] = []  # Each timer's share and table.
         self._scratch: dict[Call[View], dict[int, int]] = collections.defaultdict(dict)  # By share.
         self._scratch_bytes = 0
         super().__init__(device, root, feeds)
@@ -100,19 +99,19 @@ class TimedProgram(Program):
         self._scratch_bytes = size
         return super().scratch(share, size)
 
-    def _job(self, call: Call[View]) -> Job:
-        job = super()._job(call)
-        self._calls_by_job[job.prepare] = call
-        return job
+    def _task(self, call: Call[View]) -> Task:
+        task = super()._task(call)
+        self._calls_by_task[task.prepare] = call
+        return task
 
-    def _launch(self, job: Job, share: int) -> Launch | None:
+    def _launch(self, task: Task, share: int) -> Invocation | None:
         self._scratch_bytes = 0
-        if (launch := super()._launch(job, share)) is None:
+        if (launch := super()._launch(task, share)) is None:
             return None
         if share not in self._logs:
             self._logs[share] = np.zeros((MAX_SPANS + 1, _ENTRY_WORDS), np.uint64)
         table = padded_table([*launch, len(self._parts), self._logs[share].ctypes.data, 0, 0])
         self._timers.append((share, table))
-        self._parts.append(call := self._calls_by_job[job.prepare])
+        self._parts.append(call := self._calls_by_task[task.prepare])
         self._scratch[call][share] = max(self._scratch[call].get(share, 0), self._scratch_bytes)
-        return Launch(loader.address(TimerKernel(MAX_SPANS)), table.buffer_info()[0])
+        return Invocation(loader.address(TimerKernel(MAX_SPANS)), table.buffer_info()[0])

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 from numflow.backends.cuda.codegen import library
-from numflow.backends.cuda.codegen.source import Kernel
+from numflow.backends.cuda.codegen.source import KernelSource
 from numflow.graph.dtypes import DTYPES
 
 
@@ -111,7 +111,7 @@ NAMES: dict[str, Any] = {
 }
 
 
-def compile_ptx(kernel: Kernel, name: str, capability: tuple[int, int]) -> tuple[str, str]:
+def compile_ptx(kernel: KernelSource, name: str, capability: tuple[int, int]) -> tuple[str, str]:
     """The name of the entry point, which holds `name`, and the PTX."""
     scope: dict[str, Any] = NAMES | {"__name__": "numflow"}
     exec(compile(kernel.text, f"<{name}>", "exec"), scope)

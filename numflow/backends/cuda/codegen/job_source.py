@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from numflow.backends.cuda.codegen import scalar_table, source, user_call
-from numflow.backends.cuda.codegen.jobs import Job
-from numflow.backends.cuda.codegen.source import Source
+from numflow.backends.cuda.codegen.jobs import GridJob
+from numflow.backends.cuda.codegen.source import SourceBuilder
 from numflow.compiler.plan import View
 from numflow.graph.dtypes import BOOL, DType
 from numflow.graph.shapes import Dynamic, is_unit
@@ -23,11 +23,11 @@ _COMBINE = {"dot": "add", "sum": "add", "prod": "multiply", "max": "maximum", "m
 class Effects(Protocol):
     """What a job needs from the run that it is part of."""
 
-    def report(self, code: Source, check: Tensor, value: str, limit: str) -> None: ...
-    def store(self, code: Source, view: View, index: str, value: str) -> None: ...
+    def report(self, code: SourceBuilder, check: Tensor, value: str, limit: str) -> None: ...
+    def store(self, code: SourceBuilder, view: View, index: str, value: str) -> None: ...
 
 
-class Span(NamedTuple):
+class PointRange(NamedTuple):
     """The points that a block has, and whether they are known to be few enough for one round."""
 
     start: str
@@ -35,7 +35,7 @@ class Span(NamedTuple):
     is_short: bool
 
     @contextlib.contextmanager
-    def rounds(self, code: Source, width: int) -> Iterator[str]:
+    def rounds(self, code: SourceBuilder, width: int) -> Iterator[str]:
         """The first point of each round. A loop, once unrolled, is several times the code."""
         if self.is_short:
             yield self.start
@@ -55,7 +55,9 @@ def _identity(method: str, dtype: DType) -> str:
     return f"{dtype}({limits.max if method == 'min' else f'{limits.min + 1} - 1'})"
 
 
-def evaluate(code: Source, job: Job, point: str, effects: Effects, *first: str) -> list[str]:
+def evaluate(
+    code: SourceBuilder, job: GridJob, point: str, effects: Effects, *first: str
+) -> list[str]:
     """The names of the formula's results at `point`. `first` is what it starts from."""
     loads = (code.load(view, code.index(point, job.shape, view.strides)) for view in job.operands)
     values = [*first, *map(code.let, loads)]
@@ -75,20 +77,20 @@ def evaluate(code: Source, job: Job, point: str, effects: Effects, *first: str) 
     return [values[i] for i in job.formula.results]
 
 
-def _finish(code: Source, job: Job, point: str, effects: Effects, *first: str) -> None:
+def _finish(code: SourceBuilder, job: GridJob, point: str, effects: Effects, *first: str) -> None:
     """Every load comes before the first store, because an output may be an operand too."""
     for view, value in zip(job.outputs, evaluate(code, job, point, effects, *first), strict=True):
         effects.store(code, view, code.index(point, job.shape, view.strides), value)
 
 
-def _start(code: Source, job: Job, point: str, view: View) -> Callable[[str], str]:
+def _start(code: SourceBuilder, job: GridJob, point: str, view: View) -> Callable[[str], str]:
     """Gives the index of each term of `view` at `point`."""
     start = code.let(code.index(point, job.shape, view.strides))
     return lambda term: f"{start} + {code.times(term, view.strides[-1])}"
 
 
 @contextlib.contextmanager
-def _terms(code: Source, job: Job, part: str) -> Iterator[str]:
+def _terms(code: SourceBuilder, job: GridJob, part: str) -> Iterator[str]:
     """Every `split`-th term from `part`. A loop of a known length can be unrolled."""
     if isinstance(job.terms, Dynamic) or job.terms % job.split:
         with code.range(part, code.number(job.terms), job.split) as term:
@@ -98,7 +100,7 @@ def _terms(code: Source, job: Job, part: str) -> Iterator[str]:
             yield turn if job.split == 1 else code.let(f"{turn} * {job.split} + {part}")
 
 
-def _fold(code: Source, job: Job, point: str, part: str, total: str) -> None:
+def _fold(code: SourceBuilder, job: GridJob, point: str, part: str, total: str) -> None:
     if not job.terms and not isinstance(job.terms, Dynamic):
         return
     indices = [_start(code, job, point, view) for view in job.inputs]
@@ -110,12 +112,12 @@ def _fold(code: Source, job: Job, point: str, part: str, total: str) -> None:
         code.line(f"{total} = {scalar_table.apply(function, job.inputs[0].dtype, *values, total)}")
 
 
-def _new_total(code: Source, job: Job) -> str:
+def _new_total(code: SourceBuilder, job: GridJob) -> str:
     code.line(f"{(total := code.name())} = {_identity(job.method, job.inputs[0].dtype)}")
     return total
 
 
-def _fold_together(code: Source, job: Job, span: Span, effects: Effects) -> None:
+def _fold_together(code: SourceBuilder, job: GridJob, span: PointRange, effects: Effects) -> None:
     """Each point has `split` threads. All of the block's threads reach each barrier."""
     dtype, width = job.inputs[0].dtype, source.THREADS // job.split
     # Neighbouring threads should read neighbouring elements. The order of the sum is the same.
@@ -140,7 +142,7 @@ def _fold_together(code: Source, job: Job, span: Span, effects: Effects) -> None
         code.line("cuda.syncthreads()")
 
 
-def _scatter(code: Source, job: Job, point: str) -> None:
+def _scatter(code: SourceBuilder, job: GridJob, point: str) -> None:
     (updates, indices), (out,) = job.inputs, job.outputs
     owner = code.let(code.index(point, job.shape, (0, 1, 0)))
     update_at, out_at = _start(code, job, point, updates), _start(code, job, point, out)
@@ -157,7 +159,7 @@ def _scatter(code: Source, job: Job, point: str) -> None:
             code.store(out, index, scalar_table.apply("add", out.dtype, *values))
 
 
-def emit(code: Source, job: Job, span: Span, effects: Effects) -> None:
+def emit(code: SourceBuilder, job: GridJob, span: PointRange, effects: Effects) -> None:
     if job.split > 1:
         _fold_together(code, job, span, effects)
         return

@@ -33,7 +33,7 @@ _SCATTER_THREADS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class GridJob:
     """Views have a stride for each axis of `shape`. Those of `inputs` have one more, for the terms.
 
     Attributes:
@@ -75,8 +75,8 @@ def _reshaped(dense: View, shape: Sizes) -> View:
     return dense._replace(shape=shape, strides=dense_strides(shape))
 
 
-def _copy(value: View, target: View) -> Job:
-    return Job("map", target.shape, operands=(value,), outputs=(target,))
+def _copy(value: View, target: View) -> GridJob:
+    return GridJob("map", target.shape, operands=(value,), outputs=(target,))
 
 
 def _split(terms: int, width: int) -> int:
@@ -89,18 +89,22 @@ def _split(terms: int, width: int) -> int:
     return 1 << max(min(most, source.THREADS >> (width - 1).bit_length()), 1).bit_length() - 1
 
 
-def _reduce(function: str, x: View, out: View, first: int, after: int, places: Places) -> list[Job]:
+def _reduce(
+    function: str, x: View, out: View, first: int, after: int, places: Places
+) -> list[GridJob]:
     outer, terms, inner = x.shape[:first], product(x.shape[first:after]), product(x.shape[after:])
     split = _split(terms, inner if isinstance(inner, Dynamic) else min(inner, _WARP))
     x = _strided(x, *dense_strides((*outer, terms, inner))[:first], 1, inner)
     if terms <= (chunk := split * TERMS_PER_THREAD):
         out = _strided(out, *dense_strides((*outer, inner)))
-        return [Job(function, (*outer, inner), (x,), outputs=(out,), terms=terms, split=split)]
+        return [GridJob(function, (*outer, inner), (x,), outputs=(out,), terms=terms, split=split)]
     # Whole chunks, then the rest, which may be empty; then the partial results of them all.
     whole, rest = map(Dynamic, divmod(terms, chunk))
     partial = places.temporary(x.dtype, (*outer, Dynamic(whole + 1), inner))
     x = _strided(x, *x.strides[:first], product([chunk, inner]), 1, inner)
-    chunks = Job(function, (*outer, whole, inner), (x,), (), (partial,), terms=chunk, split=split)
+    chunks = GridJob(
+        function, (*outer, whole, inner), (x,), (), (partial,), terms=chunk, split=split
+    )
     tail = replace(
         chunks,
         shape=(*outer, 1, inner),
@@ -111,7 +115,7 @@ def _reduce(function: str, x: View, out: View, first: int, after: int, places: P
     return [chunks, tail, *_reduce(function, partial, out, first, first + 1, places)]
 
 
-def _gather(call: Call[View]) -> list[Job]:
+def _gather(call: Call[View]) -> list[GridJob]:
     (x, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
     if not x.shape[axis]:  # Even the 0 that replaces a bad index is out of range.
         return []
@@ -120,10 +124,10 @@ def _gather(call: Call[View]) -> list[Job]:
         _strided(x, *before, *[0] * len(indices.shape), *after, x.strides[axis]),
         _strided(indices, *[0] * len(before), *indices.strides, *[0] * len(after)),
     )
-    return [Job("gather", out.shape, inputs, outputs=(out,))]
+    return [GridJob("gather", out.shape, inputs, outputs=(out,))]
 
 
-def _scatter(call: Call[View], places: Places) -> list[Job]:
+def _scatter(call: Call[View], places: Places) -> list[GridJob]:
     """A thread owns every so many rows of a column, and adds to them in the indices' order."""
     (updates, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
     outer, size, inner = product(out.shape[:axis]), out.shape[axis], product(out.shape[axis + 1 :])
@@ -136,9 +140,9 @@ def _scatter(call: Call[View], places: Places) -> list[Job]:
     sums = places.temporary(FLOAT64, out.shape) if is_long else out
     target = _strided(sums, product([size, inner]), 0, 1, inner)
     if puts:
-        return [Job("put", shape, inputs, outputs=(target,), terms=count)]
-    zeros = Job("sum", out.shape, (sums,), outputs=(sums,), terms=0)
-    adds = Job("scatter", shape, inputs, outputs=(target,), terms=count)
+        return [GridJob("put", shape, inputs, outputs=(target,), terms=count)]
+    zeros = GridJob("sum", out.shape, (sums,), outputs=(sums,), terms=0)
+    adds = GridJob("scatter", shape, inputs, outputs=(target,), terms=count)
     return [zeros, adds, _copy(sums, out)] if is_long else [zeros, adds]
 
 
@@ -166,12 +170,12 @@ def blas_layout(view: View) -> tuple[int, int, bool] | None:
     return None
 
 
-def _gemm(a: View, b: View, out: View, places: Places) -> Iterator[Job]:
+def _gemm(a: View, b: View, out: View, places: Places) -> Iterator[GridJob]:
     """The jobs that put `a @ b` in the dense `out`. All three have the same batch axes."""
     if (depth := a.shape[-1]) <= MAX_BLAS_DEPTH:
         factors = [x if blas_layout(x) else places.temporary(x.dtype, x.shape) for x in (a, b)]
         yield from (_copy(x, y) for x, y in zip((a, b), factors, strict=True) if x is not y)
-        yield Job("gemm", out.shape, tuple(factors), outputs=(out,), terms=depth)
+        yield GridJob("gemm", out.shape, tuple(factors), outputs=(out,), terms=depth)
         return
     # A batch of whole chunks, then the rest; then the sum of their products.
     whole, rest = map(Dynamic, divmod(depth, MAX_BLAS_DEPTH))
@@ -191,7 +195,7 @@ def _chunks(factor: View, axis: int, first: int, count: int, terms: int) -> View
     return factor._replace(offset=offset, shape=(count, *shape), strides=(step, *factor.strides))
 
 
-def _matmul(job: Job, call: Call[View], places: Places) -> Iterator[Job]:
+def _matmul(job: GridJob, call: Call[View], places: Places) -> Iterator[GridJob]:
     *batch, _, columns = job.shape
     (a, matrix), unfolding = call.inputs, []
     if "summed" in call.node.attrs:  # A tensordot's first factor is copied, to be dense matrices.
@@ -225,10 +229,10 @@ def _matmul(job: Job, call: Call[View], places: Places) -> Iterator[Job]:
         yield replace(job, operands=(out, *job.operands))
 
 
-def make_jobs(placed: Placed, places: Places) -> list[Job]:
+def make_jobs(placed: Placed, places: Places) -> list[GridJob]:
     call, stage, when = placed
     shape, commits = (*call.outputs, *call.operands)[0].shape, stage.order is Order.COMMIT
-    job = Job("map", shape, (), call.operands, call.outputs, call.formula, call.checks)
+    job = GridJob("map", shape, (), call.operands, call.outputs, call.formula, call.checks)
     job = replace(job, when=when, commits=commits)
     if call.kind is Kind.MATMUL:
         jobs = list(_matmul(job, call, places))
@@ -236,8 +240,10 @@ def make_jobs(placed: Placed, places: Places) -> list[Job]:
         axes, function = call.node.attrs["axes"], call.node.op.name
         jobs = _reduce(function, call.inputs[0], call.outputs[0], axes[0], axes[-1] + 1, places)
     elif call.kind is Kind.CUSTOM:
-        zeros = Job("sum", shape, call.outputs, outputs=call.outputs, terms=0)
-        own = Job(call.node.op.name, (1,), call.inputs, outputs=call.outputs, checks=(call.node,))
+        zeros = GridJob("sum", shape, call.outputs, outputs=call.outputs, terms=0)
+        own = GridJob(
+            call.node.op.name, (1,), call.inputs, outputs=call.outputs, checks=(call.node,)
+        )
         jobs = [zeros, own]
     elif call.kind is Kind.GATHER:
         jobs = _gather(call)

@@ -10,7 +10,7 @@ import os
 from numflow.backends import cache
 from numflow.backends.cuda import FINGERPRINT
 from numflow.backends.cuda.codegen import user_call
-from numflow.backends.cuda.codegen.source import Kernel
+from numflow.backends.cuda.codegen.source import KernelSource
 from numflow.backends.fingerprint import installed_version
 from numflow.errors import UnavailableError
 
@@ -32,7 +32,7 @@ def _fingerprint() -> str:
     return repr(facts)
 
 
-def machine_code(kernel: Kernel, capability: tuple[int, int]) -> tuple[str, bytes]:
+def machine_code(kernel: KernelSource, capability: tuple[int, int]) -> tuple[str, bytes]:
     """The name of the entry point, and an image for the driver to load."""
     key = hashlib.sha256(f"{_fingerprint()}{capability}{kernel!r}".encode()).hexdigest()[:40]
     folder = _folder() if FINGERPRINT.is_current() and not user_call.is_in(kernel) else None

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from numflow.backends.cuda.codegen import source
-from numflow.backends.cuda.codegen.jobs import Job
+from numflow.backends.cuda.codegen.jobs import GridJob
 from numflow.backends.cuda.run.temporaries import Places
 from numflow.compiler.plan import Space
 from numflow.graph.shapes import is_unit
@@ -33,16 +33,16 @@ class Lane:
     """
 
     kind: str
-    jobs: dict[Job, int] = field(default_factory=dict)
+    jobs: dict[GridJob, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class Level:
+class KernelLevel:
     lanes: list[Lane] = field(default_factory=list)
-    gemms: list[Job] = field(default_factory=list)
+    gemms: list[GridJob] = field(default_factory=list)
     weight: int = 0
 
-    def take(self, job: Job, needs: list[Job]) -> bool:
+    def take(self, job: GridJob, needs: list[GridJob]) -> bool:
         """Adds `job` after `needs`, which are in this level, if it can."""
         if job.method == "gemm":
             self.gemms += [] if needs else [job]
@@ -59,11 +59,11 @@ class Level:
         return True
 
 
-def _weight(job: Job) -> int:
+def _weight(job: GridJob) -> int:
     return 4 + len(job.formula.steps) + len(job.reads) + len(job.outputs) + 8 * len(job.inputs)
 
 
-def _lane_kind(job: Job) -> str:
+def _lane_kind(job: GridJob) -> str:
     def suits_block(points: int, rounds: int) -> bool:
         threads = source.THREADS
         return points * job.split <= rounds * threads and points * job.terms <= _MAX_TERMS * threads
@@ -73,14 +73,14 @@ def _lane_kind(job: Job) -> str:
     return "block" if suits_block(job.points, _MAX_ROUNDS // 8) else "spread"
 
 
-def _joins(job: Job, lane: Lane, needs: list[Job]) -> bool:
+def _joins(job: GridJob, lane: Lane, needs: list[GridJob]) -> bool:
     if lane.kind == "rows":
         other = next(iter(lane.jobs))
         return other.rows is job.rows and other.shape[0] == job.shape[0]
     return lane.kind == "block" and any(other in lane.jobs for other in needs)
 
 
-class Schedule:
+class Packing:
     """Attributes:
     scalars: Jobs that compute one number from the state alone. In the first kernel, each thread
         works out those that it needs, which spares them a kernel of their own.
@@ -88,26 +88,26 @@ class Schedule:
     gate: The first level after every check, and never the first. No commit comes before it.
     """
 
-    def __init__(self, prelude: list[Job], jobs: list[Job], places: Places) -> None:
-        self.scalars: list[Job] = []
-        self.levels, self.gate = [Level(), Level()], 1
+    def __init__(self, prelude: list[GridJob], jobs: list[GridJob], places: Places) -> None:
+        self.scalars: list[GridJob] = []
+        self.levels, self.gate = [KernelLevel(), KernelLevel()], 1
         self._places = places
         self._held: set[int] = set()  # The places of the results of `scalars`.
         self._last_compute = 0  # Commits wait for it, so that they are not spread over kernels.
-        self._level_of: dict[Job, int] = {}
-        self._writer: dict[object, Job] = {}
-        self._readers: dict[object, list[Job]] = {}
+        self._level_of: dict[GridJob, int] = {}
+        self._writer: dict[object, GridJob] = {}
+        self._readers: dict[object, list[GridJob]] = {}
         self._writes = collections.Counter(x for job in jobs for x in places.cells(job.outputs))
         for job in *prelude, *jobs:
             has_room = job in prelude or self.levels[0].weight < MAX_KERNEL_WEIGHT // 2
             self._place(job, self._needs(job), has_room and self._is_scalar(job))
-        self.levels += [Level()] if self.gate == len(self.levels) else []
+        self.levels += [KernelLevel()] if self.gate == len(self.levels) else []
 
-    def first_level_of(self, jobs: Iterable[Job]) -> int:
+    def first_level_of(self, jobs: Iterable[GridJob]) -> int:
         """The number of the first level that has one of `jobs`, or else of the last level."""
         return min((self._level_of[job] for job in jobs), default=len(self.levels) - 1)
 
-    def _needs(self, job: Job) -> list[Job]:
+    def _needs(self, job: GridJob) -> list[GridJob]:
         """The jobs that must come before this one, which is then noted for those after it."""
         reads, writes = self._places.cells(job.reads), self._places.cells(job.outputs)
         needs = [self._writer[cell] for cell in reads | writes if cell in self._writer]
@@ -117,7 +117,7 @@ class Schedule:
         self._writer |= dict.fromkeys(writes, job)
         return needs
 
-    def _is_scalar(self, job: Job) -> bool:
+    def _is_scalar(self, job: GridJob) -> bool:
         return (
             job.method == "map"
             and not (job.checks or job.when or job.commits)
@@ -127,7 +127,7 @@ class Schedule:
             and all(x.space is not Space.ARENA or x.place in self._held for x in job.operands)
         )
 
-    def _place(self, job: Job, needs: list[Job], is_scalar: bool) -> None:
+    def _place(self, job: GridJob, needs: list[GridJob], is_scalar: bool) -> None:
         earliest = max(self.gate, self._last_compute) if job.commits else 0
         number = max([earliest, *(self._level_of[other] for other in needs)])
         if is_scalar:
@@ -138,7 +138,7 @@ class Schedule:
             if job.method != "gemm":
                 needs = [other for other in needs if other not in self.scalars]
             while True:
-                self.levels += [Level()] if number == len(self.levels) else []
+                self.levels += [KernelLevel()] if number == len(self.levels) else []
                 near = [other for other in needs if self._level_of[other] == number]
                 if self.levels[number].take(job, near):
                     break

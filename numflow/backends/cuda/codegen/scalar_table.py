@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from numflow.backends.cuda.codegen import user_call
-from numflow.backends.cuda.codegen.source import Source
+from numflow.backends.cuda.codegen.source import SourceBuilder
 from numflow.graph.dtypes import BOOL, FLOAT32, DType
 from numflow.ops.control import custom
 
@@ -103,7 +103,7 @@ def _cast(x: str, given: DType, dtype: DType) -> str:
     )
 
 
-def _divide_floats(source: Source, function: str, dtype: DType, a: str, b: str) -> str:
+def _divide_floats(source: SourceBuilder, function: str, dtype: DType, a: str, b: str) -> str:
     """As in NumPy: the quotient rounds down, and the remainder has the divisor's sign."""
     rest = source.let(_fill("libdevice.fmod{f}({0}, {1})", dtype, a, b))
     overshot = _fill("({0} != {T}(0)) & (({0} < {T}(0)) != ({1} < {T}(0)))", dtype, rest, b)
@@ -115,7 +115,7 @@ def _divide_floats(source: Source, function: str, dtype: DType, a: str, b: str) 
 
 
 def evaluate(
-    source: Source, function: str, dtype: DType, given: DType, arguments: Sequence[str]
+    source: SourceBuilder, function: str, dtype: DType, given: DType, arguments: Sequence[str]
 ) -> str:
     """The name of the function's result, of `dtype`. The last argument is of dtype `given`."""
     if function in custom.VARIANTS:

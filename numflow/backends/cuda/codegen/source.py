@@ -18,7 +18,7 @@ from numflow.graph.shapes import Dynamic, is_unit
 THREADS = 256  # In every block.
 
 
-class Kernel(NamedTuple):
+class KernelSource(NamedTuple):
     """`text` defines `kernel`. Each of `types` is a dtype's name, with "*" for a pointer."""
 
     text: str
@@ -26,8 +26,8 @@ class Kernel(NamedTuple):
     threads: int
 
 
-class Launch(NamedTuple):
-    kernel: Kernel
+class GridLaunch(NamedTuple):
+    kernel: KernelSource
     blocks: int
     arguments: tuple[int | float, ...]
 
@@ -43,7 +43,7 @@ def stored_as(dtype: DType) -> DType:
     return UINT8 if dtype == BOOL else dtype
 
 
-class Source:
+class SourceBuilder:
     """The text may use `t` and `block`, and the names that `jit.py` lists.
 
     Attributes:
@@ -63,10 +63,12 @@ class Source:
         self._indent = ""
         self._names = 0
 
-    def finish(self, blocks: int) -> Launch:
+    def finish(self, blocks: int) -> GridLaunch:
         parameters = ", ".join(f"p{i}" for i in range(len(self._types)))
         text = "\n    ".join([f"def kernel({parameters}):", *self._head, *self._lines]) + "\n"
-        return Launch(Kernel(text, tuple(self._types), THREADS), blocks, tuple(self._arguments))
+        return GridLaunch(
+            KernelSource(text, tuple(self._types), THREADS), blocks, tuple(self._arguments)
+        )
 
     def line(self, text: str) -> None:
         self._lines.append(self._indent + text)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numflow.backends.cuda.codegen.source import Kernel, Source, stored_as
+from numflow.backends.cuda.codegen.source import KernelSource, SourceBuilder, stored_as
 from numflow.compiler.plan import View
 from numflow.graph.dtypes import BOOL
 from numflow.graph.tensor import Tensor
@@ -20,7 +20,7 @@ EXCEPTIONS: dict[int, tuple[type[BaseException], tuple[Any, ...]]] = {}
 _PREFIX = "users_function_"
 
 
-def is_in(kernel: Kernel) -> bool:
+def is_in(kernel: KernelSource) -> bool:
     return _PREFIX in kernel.text
 
 
@@ -33,13 +33,13 @@ def exception(check: Tensor, status: int) -> BaseException | None:
     return kind(*arguments)
 
 
-def _call(code: Source, variant: custom.Variant, arguments: Sequence[str]) -> str:
+def _call(code: SourceBuilder, variant: custom.Variant, arguments: Sequence[str]) -> str:
     """The name of the pair of the function's result and its status, which is 0 unless it raised."""
     from numflow.backends.cuda.codegen import jit, user_jit  # Only now is Numba needed.
 
     symbol = _PREFIX + hashlib.sha256(variant.name.encode()).hexdigest()[:32]
     if symbol not in jit.NAMES:
-        user_jit.define(symbol, variant)
+        user_jit.define(symbol, variant, EXCEPTIONS)
     return code.let(f"{symbol}(({', '.join(arguments)},))")
 
 
@@ -50,7 +50,7 @@ def _suspect(variant: custom.Variant) -> str:
     return f"{dtype}({'nan' if dtype.kind == 'f' else np.iinfo(dtype).max})"
 
 
-def evaluate(code: Source, function: str, arguments: Sequence[str]) -> str:
+def evaluate(code: SourceBuilder, function: str, arguments: Sequence[str]) -> str:
     """The name of a scalar function's result, or of whether it gave a result without raising."""
     variant = custom.VARIANTS[function]
     if not function.endswith(custom.RETURNS):
@@ -64,7 +64,7 @@ def evaluate(code: Source, function: str, arguments: Sequence[str]) -> str:
     return ok
 
 
-def call(code: Source, function: str, views: Sequence[View]) -> str:
+def call(code: SourceBuilder, function: str, views: Sequence[View]) -> str:
     """Calls an array function, on one thread, and returns the name of its status."""
 
     def array(view: View) -> str:

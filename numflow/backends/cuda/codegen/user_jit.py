@@ -16,7 +16,6 @@ from numflow.backends import user_functions
 from numflow.backends.cuda.codegen import (
     jit,  # It knows how to import numba-cuda, so it comes first.
 )
-from numflow.backends.cuda.codegen.user_call import EXCEPTIONS
 from numflow.graph.dtypes import BOOL
 from numflow.ops.control.custom import Variant
 
@@ -35,28 +34,34 @@ _FIRST_EXCEPTION = 2**16  # Above the numbers in code that numba-cuda has compil
 class _Numbering:
     """Numbers exceptions across all functions. numba-cuda starts from 1 in each callee."""
 
+    def __init__(self, exceptions: dict[int, Any]) -> None:
+        self._exceptions = exceptions
+
     def _add_exception(self, kind: Any, arguments: Any, location: Any) -> int:
-        number = _FIRST_EXCEPTION + len(EXCEPTIONS)
-        EXCEPTIONS[number] = kind or RuntimeError, arguments or ()
+        number = _FIRST_EXCEPTION + len(self._exceptions)
+        self._exceptions[number] = kind or RuntimeError, arguments or ()
         return number
 
 
 @contextlib.contextmanager
-def _checked_compiler() -> Iterator[None]:
+def _checked_compiler(exceptions: dict[int, Any]) -> Iterator[None]:
     """numba-cuda can check indices, but its target turns that off, and there is no option."""
     with (
         jit.compiling_for(_ANY_GPU),
         mock.patch.object(CUDATargetContext, "enable_boundscheck", True),
-        mock.patch.object(CUDACallConv, "_make_call_helper", return_value=_Numbering()),
+        mock.patch.object(CUDACallConv, "_make_call_helper", return_value=_Numbering(exceptions)),
     ):
         yield
 
 
-def define(symbol: str, variant: Variant) -> None:
-    """Lets kernels write `result, status = symbol(tuple of arguments)`."""
+def define(symbol: str, variant: Variant, exceptions: dict[int, Any]) -> None:
+    """Lets kernels write `result, status = symbol(tuple of arguments)`.
+
+    The class and arguments of each exception that the function can raise go into `exceptions`.
+    """
     device_function = cuda.jit(device=True, debug=False, opt=True)
     try:
-        with _checked_compiler():
+        with _checked_compiler(exceptions):
             function = user_functions.rebuilt(variant.function, device_function)
             compiled = function.compile_device(user_functions.argument_types(variant, types))
             compiled.library.get_asm_strs(cc=_ANY_GPU)  # So that NVVM's errors name the op too.

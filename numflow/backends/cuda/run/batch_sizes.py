@@ -1,7 +1,7 @@
 """The batch sizes of the coming runs, worked out on the host from the datasets' counters.
 
-A graph cannot skip a cuBLAS call, so one with a variant for every batch size would pay for them
-all. Instead the host queues the variant that it foresees, and the device checks each choice.
+A CUDA graph cannot skip a cuBLAS call, so a graph with a branch for every batch size would pay for
+all branches. Instead the host queues the graph for the sizes it predicts, and the GPU checks them.
 """
 
 from __future__ import annotations
@@ -18,9 +18,11 @@ from numflow.graph.node import Node, ancestors
 from numflow.ops.stateful import state
 
 
-class Forecast:
-    """Attributes:
-    order: The number of the turn at each position of the cycle.
+class BatchSizeForecast:
+    """Predicts batch sizes, by evaluating in NumPy the nodes that compute them from counters.
+
+    Attributes:
+        order: The number of the turn at each position of the cycle.
     """
 
     def __init__(self, turns: Sequence[Turn], read: Callable[[str], int]) -> None:
@@ -38,7 +40,7 @@ class Forecast:
         self._advances = {x: np.array([x in own & ticking for own in written]) for x in counters}
 
     def stretches(self, position: int, count: int) -> Iterator[tuple[int, Sizes, int]]:
-        """The next `count` runs, as (turn, batch sizes, repeats). The first is certain."""
+        """Predicts `count` runs, as (turn, batch sizes, repeats). The first run is certain."""
         turns = self.order[(position + np.arange(count)) % len(self.order)]
         counters = {
             name: self._read(name) + np.cumsum(advances[turns]) - advances[turns]

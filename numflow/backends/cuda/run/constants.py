@@ -13,8 +13,8 @@ from numflow.graph import shapes
 _SAMPLE_BLOCKS, _BLOCK_BYTES = 64, 256  # Comparing these takes about a microsecond.
 
 
-class Copy:
-    """An array's copy on the GPU. It keeps the array, which the user may still change."""
+class DeviceCopy:
+    """An array's copy on the GPU. It keeps the host array, which the user may still change."""
 
     def __init__(self, array: Array, gpu: Gpu, upload: Callable[[int, Array], None]) -> None:
         what = f"A dataset or constant of {array.dtype}{shapes.show(array.shape)}"

@@ -1,9 +1,9 @@
 """One run of a plan, for given batch sizes, as kernels that decide for themselves whether to act.
 
-The host queues many runs without waiting. The first kernel of each looks whether the queue has been
-stopped and whether the batch has the sizes that the run was made for, and leaves its verdict for
-the others. The last counts the run, or stops the queue. No kernel reads a word of `Control` that
-one of its other threads may write, so the threads of a block always agree.
+The host queues many runs without waiting. The first kernel of a run checks that the queue has not
+been stopped and that the batch has the sizes that the run was made for, and sets the flag `GO` for
+the other kernels. The last kernel counts the run, or stops the queue. No kernel reads a word of
+`Control` that another of its threads may write, so the threads of a block always agree.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from numflow._arguments import INT64_MAX
 from numflow.backends.cuda.codegen import job_source, source
-from numflow.backends.cuda.codegen.jobs import Job, blas_layout, make_jobs
-from numflow.backends.cuda.codegen.packing import Lane, Level, Schedule
-from numflow.backends.cuda.codegen.source import Launch, Source, product
-from numflow.backends.cuda.driver import Gemm, Matrix
+from numflow.backends.cuda.codegen.jobs import GridJob, blas_layout, make_jobs
+from numflow.backends.cuda.codegen.packing import KernelLevel, Lane, Packing
+from numflow.backends.cuda.codegen.source import GridLaunch, SourceBuilder, product
+from numflow.backends.cuda.driver import BlasMatrix, Gemm
 from numflow.backends.cuda.run.temporaries import Placed, Places
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.cycle import Turn
@@ -31,7 +31,7 @@ _MAX_ROW_BLOCKS = 2048  # A few for each multiprocessor; beyond that, a block ta
 
 
 class Control:
-    """Positions among the device's words. The host sets them all before it queues any run."""
+    """Positions in the device's control words. The host sets them all before it queues any run."""
 
     MAX_UPDATES, MAX_STEP, RUNS, UPDATES, STOP, GO = range(6)
     FAULT = 6  # The least number of a failed check, or one of these:
@@ -39,20 +39,24 @@ class Control:
     WORDS = 7
 
 
-class Run:
-    """Attributes:
-    places: Its temporaries.
-    fetches: Where its results are.
-    checks: By number. Each has two words for its message, which end as the least that failed.
-    writes: The names of the state that it may write.
-    tables: The arrays that it takes rows from, such as datasets.
-    first_commit: The first level that writes state, or else the last. It can be abandoned before.
+class RunKernels:
+    """The kernels and cuBLAS calls of one run, in levels whose members can run in parallel.
+
+    Attributes:
+        places: Where the run's temporaries are.
+        fetches: Where the run's results are.
+        checks: The run's checks, by number. Each has two words for its message, which end up as
+            the smallest values that failed.
+        writes: The names of the state that the run may write.
+        tables: The arrays that the run takes rows from, such as datasets.
+        first_commit: The first level that writes state, or else the last level. The run can be
+            abandoned before that level.
     """
 
     def __init__(self, turn: Turn, sizes: Sizes) -> None:
         self.places = places = Places()
-        self._calls: dict[Job, tuple[int, Call[View]]] = {}  # Numbered in the plan's order.
-        prelude: list[Job] = []
+        self._calls: dict[GridJob, tuple[int, Call[View]]] = {}  # Numbered in the plan's order.
+        prelude: list[GridJob] = []
         self._expected: list[tuple[View, int]] = []
         if turn.prelude and turn.plan.prelude:
             calls, words = places.adopt(turn.plan.prelude, turn.prelude)
@@ -65,39 +69,41 @@ class Run:
         self.writes = {x.place for job in jobs for x in job.outputs if x.space is Space.STATE}
         sources = (job.inputs[0] for job in jobs if job.method == "gather")
         self.tables = [x.place for x in sources if x.space is Space.CONSTANT]
-        self._schedule = Schedule(prelude, jobs, places)
-        self.first_commit = self._schedule.first_level_of(job for job in jobs if job.commits)
+        self._packing = Packing(prelude, jobs, places)
+        self.first_commit = self._packing.first_level_of(job for job in jobs if job.commits)
 
     def levels(
-        self, address: Callable[[View], int], control: int, quotes: int
-    ) -> list[list[Launch | Gemm]]:
-        """The work, given the addresses of memory, of `Control` and of the checks' words."""
-        self._control, self._quotes = control, quotes
-        work: list[list[Launch | Gemm]] = []
-        for number, level in enumerate(self._schedule.levels):
+        self, address: Callable[[View], int], control: int, fault_values: int
+    ) -> list[list[GridLaunch | Gemm]]:
+        """Generates each level's work, given the addresses of views, `Control` and fault values."""
+        self._control, self._fault_values = control, fault_values
+        work: list[list[GridLaunch | Gemm]] = []
+        for number, level in enumerate(self._packing.levels):
             has_kernel = self._has_kernel(number)
-            kernel = [self._kernel(Source(address), number, level)] if has_kernel else []
+            kernel = [self._kernel(SourceBuilder(address), number, level)] if has_kernel else []
             work.append([*kernel, *(_gemm(job, address) for job in level.gemms)])
         return work
 
-    def contents(self) -> Iterator[list[list[Job]]]:
+    def contents(self) -> Iterator[list[list[GridJob]]]:
         """The jobs in each piece of work that `levels` gives."""
-        for number, level in enumerate(self._schedule.levels):
+        for number, level in enumerate(self._packing.levels):
             jobs = [job for lane in level.lanes for job in lane.jobs]
-            jobs += [] if number else self._schedule.scalars
+            jobs += [] if number else self._packing.scalars
             yield [jobs] * self._has_kernel(number) + [[job] for job in level.gemms]
 
-    def calls_of(self, jobs: Iterable[Job]) -> tuple[Call[View], ...]:
+    def calls_of(self, jobs: Iterable[GridJob]) -> tuple[Call[View], ...]:
         return tuple(dict.fromkeys(call for _, call in sorted(self._calls[job] for job in jobs)))
 
-    def report(self, code: Source, check: Tensor, value: str, limit: str) -> None:
-        number, quotes = self._numbers[check], code.pointer(self._quotes, INT64)
+    def report(self, code: SourceBuilder, check: Tensor, value: str, limit: str) -> None:
+        """Emits the code that records a failed check."""
+        number, fault_values = self._numbers[check], code.pointer(self._fault_values, INT64)
         name = code.parameter(number)
         code.line(f"lower({code.pointer(self._control, INT64)}, {Control.FAULT}, {name})")
-        code.line(f"lower({quotes}, 2 * {name}, {value})")
-        code.line(f"lower({quotes}, 2 * {name} + 1, {limit})")
+        code.line(f"lower({fault_values}, 2 * {name}, {value})")
+        code.line(f"lower({fault_values}, 2 * {name} + 1, {limit})")
 
-    def store(self, code: Source, view: View, index: str, value: str) -> None:
+    def store(self, code: SourceBuilder, view: View, index: str, value: str) -> None:
+        """Emits a store. A store to the global step also counts the update and tests the limits."""
         if view.space is Space.STATE and view.place == "global_step":
             updates = self._word(code, Control.UPDATES)
             count = code.let(f"{updates} + int64({value} != {code.load(view, index)})")
@@ -107,31 +113,31 @@ class Run:
                 self._stop(code)
         code.store(view, index, value)
 
-    def _make_jobs(self, calls: list[Placed]) -> list[Job]:
+    def _make_jobs(self, calls: list[Placed]) -> list[GridJob]:
         pairs = [(job, placed.call) for placed in calls for job in make_jobs(placed, self.places)]
         self._calls |= {job: (n, call) for n, (job, call) in enumerate(pairs, len(self._calls))}
         return [job for job, _ in pairs]
 
     def _has_kernel(self, number: int) -> bool:
-        levels = self._schedule.levels
+        levels = self._packing.levels
         return bool(levels[number].lanes) or number in (0, len(levels) - 1)
 
-    def _word(self, code: Source, position: int) -> str:
+    def _word(self, code: SourceBuilder, position: int) -> str:
         return f"{code.pointer(self._control, INT64)}[{position}]"
 
-    def _stop(self, code: Source) -> None:
+    def _stop(self, code: SourceBuilder) -> None:
         code.line(f"lower({code.pointer(self._control, INT64)}, {Control.STOP}, -1)")
 
-    def _kernel(self, code: Source, number: int, level: Level) -> Launch:
-        """In the first and the last kernel, block 0 keeps the books."""
+    def _kernel(self, code: SourceBuilder, number: int, level: KernelLevel) -> GridLaunch:
+        """Generates a level's kernel. In the first and last ones, block 0 updates `Control`."""
         if number == 0:
             go, blocks = self._open(code, level), 1
         else:
             go, blocks = code.let(f"{self._word(code, Control.GO)} != 0"), 0
-        if number >= self._schedule.gate:
+        if number >= self._packing.gate:
             is_sound = code.let(f"{self._word(code, Control.FAULT)} == {Control.NO_FAULT}")
             go = code.let(f"{go} & {is_sound}")
-            if number == len(self._schedule.levels) - 1:
+            if number == len(self._packing.levels) - 1:
                 blocks = 1
                 with code.under("if (block == 0) & (t == 0)"):
                     code.line(f"{self._word(code, Control.RUNS)} += int64({go})")
@@ -141,31 +147,31 @@ class Run:
             blocks = self._lane(code, lane, go, blocks)
         return code.finish(blocks)
 
-    def _open(self, code: Source, level: Level) -> str:
-        """Computes the scalars, and whether the run is to go ahead."""
+    def _open(self, code: SourceBuilder, level: KernelLevel) -> str:
+        """Emits the run's scalar jobs, and returns the name of the flag that the run may go on."""
         read = [x for lane in level.lanes for job in lane.jobs for x in job.reads]
         read += [word for word, _ in self._expected]
         wanted = {view.place for view in read if view.space is Space.ARENA}
-        everyones: list[Job] = []
-        for job in reversed(self._schedule.scalars):
+        in_all_threads: list[GridJob] = []
+        for job in reversed(self._packing.scalars):
             if any(view.place in wanted for view in job.outputs):
-                everyones.insert(0, job)
+                in_all_threads.insert(0, job)
                 wanted |= {view.place for view in job.operands if view.space is Space.ARENA}
 
-        def hold(job: Job) -> None:
+        def hold(job: GridJob) -> None:
             results = job_source.evaluate(code, job, "0", self)
             code.registers |= zip((view.place for view in job.outputs), results, strict=True)
 
         is_running = code.let(f"{self._word(code, Control.STOP)} == 0")
-        for job in everyones:
+        for job in in_all_threads:
             hold(job)
         tests = (f"({code.load(word, '0')} == {code.parameter(n)})" for word, n in self._expected)
         go = code.let(" & ".join([is_running, *tests]))
         with code.under("if (block == 0) & (t == 0)"):
             code.line(f"{self._word(code, Control.GO)} = int64({go})")
-            with code.under(f"if {go}") if self._schedule.scalars else contextlib.nullcontext():
-                for job in self._schedule.scalars:
-                    if job not in everyones:
+            with code.under(f"if {go}") if self._packing.scalars else contextlib.nullcontext():
+                for job in self._packing.scalars:
+                    if job not in in_all_threads:
                         hold(job)
                     for view in job.outputs:
                         code.store(view, "0", code.registers[view.place])
@@ -174,8 +180,8 @@ class Run:
                     code.line(f"{self._word(code, Control.FAULT)} = {Control.OTHER_SIZES}")
         return go
 
-    def _lane(self, code: Source, lane: Lane, go: str, first_block: int) -> int:
-        """Returns the block after its last."""
+    def _lane(self, code: SourceBuilder, lane: Lane, go: str, first_block: int) -> int:
+        """Emits a lane's jobs for the blocks from `first_block`. Returns the next free block."""
         leader = next(iter(lane.jobs))
         if lane.kind == "rows":
             units, share = leader.shape[0], -(-leader.shape[0] // _MAX_ROW_BLOCKS)
@@ -202,17 +208,19 @@ class Run:
                     is_short = is_known and share * each * job.split <= source.THREADS
                     test = " and ".join(f"{code.load(x, '0')} == {n}" for x, n in job.when)
                     with code.under(f"if {test}") if test else contextlib.nullcontext():
-                        job_source.emit(code, job, job_source.Span(start, stop, is_short), self)
+                        job_source.emit(
+                            code, job, job_source.PointRange(start, stop, is_short), self
+                        )
         return first_block + blocks
 
 
-def _gemm(job: Job, address: Callable[[View], int]) -> Gemm:
-    """A row-major matrix is its transpose to cuBLAS, so it is asked for c' = b' a'."""
+def _gemm(job: GridJob, address: Callable[[View], int]) -> Gemm:
+    """The cuBLAS call for a product. cuBLAS is column-major, so it is asked for c' = b' a'."""
 
-    def matrix(view: View) -> Matrix:
+    def matrix(view: View) -> BlasMatrix:
         layout = blas_layout(view)
         assert layout is not None
-        return Matrix(address(view) + view.offset * view.dtype.itemsize, *layout)
+        return BlasMatrix(address(view) + view.offset * view.dtype.itemsize, *layout)
 
     (a, b), (c,), (*batch, rows, columns) = job.inputs, job.outputs, map(int, job.shape)
     sizes = math.prod(batch), columns, rows, int(job.terms)

@@ -1,4 +1,4 @@
-"""A cycle of runs, replayed from captured graphs until a limit."""
+"""Running a cycle of runs on a GPU, by replaying captured CUDA graphs until a limit."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from numflow._arguments import INT64_MAX
 from numflow._memory import Array, Blame
 from numflow.backends.cuda.codegen import user_call
 from numflow.backends.cuda.driver import Handle
-from numflow.backends.cuda.run.batch_sizes import Forecast
-from numflow.backends.cuda.run.launches import Control, Run
+from numflow.backends.cuda.run.batch_sizes import BatchSizeForecast
+from numflow.backends.cuda.run.launches import Control, RunKernels
+from numflow.backends.cuda.run.memory import CudaMemory
 from numflow.backends.interface import TIME_SLICE_SECONDS, Exit
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.cycle import Turn
@@ -25,53 +26,55 @@ from numflow.graph.dtypes import INT64, DType
 from numflow.graph.tensor import Tensor
 from numflow.ops.control import custom
 
-if TYPE_CHECKING:
-    from numflow.backends.cuda.device import CudaDevice
-
-# The work queued at once. It is a quarter of the most allowed, because it goes by past timings.
+# How much work is queued at once: a quarter of a time slice, because past timings may mislead.
 QUEUE_SECONDS = 0.025
 _MAX_QUEUED_RUNS = 4096
 _RUNS_PER_GRAPH = 16, 4, 1
-_MAX_GRAPH_LEVELS = 256  # With this many, a graph's own launch no longer counts.
+_MAX_GRAPH_LEVELS = 256  # With this many, the cost of launching the graph is negligible.
 _LEVELS_PER_PIECE = 8  # Of a slow run. Ctrl-C waits for one piece.
 
 
-class Variant:
-    """A run that is ready on the GPU. It keeps the memory that its graphs refer to.
+class CapturedRun:
+    """A run for given batch sizes, ready on the GPU. It keeps the memory that its graphs refer to.
 
     Attributes:
-        seconds: A guess at its time. The first is so long that it is queued alone.
+        seconds: An estimate of the run's time. It starts so high that the first is queued alone.
+        fault_values: For each check, the two words that its error message quotes.
     """
 
-    def __init__(self, device: CudaDevice, turn: Turn, sizes: Sizes, feeds: list[int]) -> None:
-        self.run, self.seconds = Run(turn, sizes), TIME_SLICE_SECONDS
+    def __init__(self, device: CudaMemory, turn: Turn, sizes: Sizes, feeds: list[int]) -> None:
+        self.kernels, self.seconds = RunKernels(turn, sizes), TIME_SLICE_SECONDS
         self.choice = list(turn.variants).index(sizes)
         self._queue, blame = device.queue, turn.variants[sizes].blame_largest
-        self.arena = device.arena_for(self.run.places.size, blame)
-        self.quotes = device.queue.gpu.allocate(2 * INT64.itemsize * len(self.run.checks), blame)
-        self.reset_quotes()
+        self.arena = device.arena_for(self.kernels.places.size, blame)
+        self.fault_values = device.queue.gpu.allocate(
+            2 * INT64.itemsize * len(self.kernels.checks), blame
+        )
+        self.reset_fault_values()
 
         def address(view: View) -> int:
             if view.space is Space.ARENA:
                 return int(self.arena.value + view.place)
             return feeds[view.place] if view.space is Space.FEED else device.address(view)
 
-        self._levels = self.run.levels(address, device.control.value, self.quotes.value)
+        self._levels = self.kernels.levels(address, device.control.value, self.fault_values.value)
         self._queue.prepare(self._levels)
         self._graphs: dict[int, Handle] = {}
         self._pieces: list[Handle] = []
 
     @property
     def is_slow(self) -> bool:
-        """Whether a run, such as a long scan, may keep Ctrl-C waiting. It is queued alone."""
+        """Whether a run, such as a long scan, may keep Ctrl-C waiting, and is queued alone."""
         return self.seconds >= TIME_SLICE_SECONDS
 
-    def reset_quotes(self) -> None:
-        self._queue.upload(self.quotes.value, np.full(2 * len(self.run.checks), INT64_MAX))
+    def reset_fault_values(self) -> None:
+        self._queue.upload(
+            self.fault_values.value, np.full(2 * len(self.kernels.checks), INT64_MAX)
+        )
 
     def graphs(self, count: int) -> Iterator[Handle]:
         """The graphs for `count` runs. A slow run is cut into pieces, of which the last commits."""
-        starts = range(0, self.run.first_commit + 1, _LEVELS_PER_PIECE)
+        starts = range(0, self.kernels.first_commit + 1, _LEVELS_PER_PIECE)
         if self.is_slow and len(starts) > 1:
             self._pieces = self._pieces or [
                 self._queue.capture(self._levels[start:stop])
@@ -87,34 +90,34 @@ class Variant:
                 count %= runs
 
 
-class Program:
-    """`base.Program` describes its public methods."""
+class CudaProgram:
+    """A program on a GPU. `interface.Program` describes its public methods."""
 
-    _variant_type = Variant
+    _run_type = CapturedRun
 
     def __init__(
-        self, device: CudaDevice, turns: Sequence[Turn], feeds: Sequence[tuple[Sizes, DType, Blame]]
+        self, device: CudaMemory, turns: Sequence[Turn], feeds: Sequence[tuple[Sizes, DType, Blame]]
     ) -> None:
         self._device, self._turns = device, turns
         self._feed_memory, self._feeds = device.feeds_for(feeds)
-        self._forecast = Forecast(turns, device.word)
-        self._variants: dict[tuple[int, Sizes], Variant] = {}
-        self._latest: dict[int, Variant] = {}  # For each turn.
-        self._last: Variant | None = None
+        self._forecast = BatchSizeForecast(turns, device.word)
+        self._captured: dict[tuple[int, Sizes], CapturedRun] = {}
+        self._latest: dict[int, CapturedRun] = {}  # For each turn.
+        self._last: CapturedRun | None = None
         self._unbound: Sizes = ()
         self._fault: tuple[Tensor, int, int] | None = None
         self._advances = False
         self._tables: dict[int, Array] = {}  # By id.
 
     def load(self) -> None:
-        """Makes ready the bindings that are new."""
+        """Prepares a `CapturedRun` for each binding that does not have one yet."""
         for number, turn in enumerate(self._turns):
             for sizes in turn.variants:
-                if (number, sizes) not in self._variants:
-                    variant = self._variant_type(self._device, turn, sizes, self._feeds)
-                    self._variants[number, sizes] = self._latest[number] = variant
-                    self._advances |= "global_step" in variant.run.writes
-                    self._tables |= {id(array): array for array in variant.run.tables}
+                if (number, sizes) not in self._captured:
+                    captured = self._run_type(self._device, turn, sizes, self._feeds)
+                    self._captured[number, sizes] = self._latest[number] = captured
+                    self._advances |= "global_step" in captured.kernels.writes
+                    self._tables |= {id(array): array for array in captured.kernels.tables}
 
     def feed(self, arrays: Sequence[Array]) -> None:
         for address, array in zip(self._feeds, arrays, strict=True):
@@ -163,37 +166,37 @@ class Program:
         start, download = self._last.arena.value, self._device.download
         return [
             download(start + x.place + x.offset * x.dtype.itemsize, x.shape, x.dtype)[()]
-            for x in self._last.run.fetches
+            for x in self._last.kernels.fetches
         ]
 
     def _batch(
         self, position: int, room: int, seconds: float, may_guess: bool
-    ) -> list[tuple[Variant, int]]:
-        """What to queue next, and how often. It is empty if the next batch sizes are not bound."""
+    ) -> list[tuple[CapturedRun, int]]:
+        """Chooses the runs to queue, with their repeats: none if the next sizes are not bound."""
         order = self._forecast.order
         latest = self._latest.get(order[position % len(order)])
         # A skipped run's cuBLAS calls would overwrite the results of the one before it.
         room = 1 if self._turns[0].plan.fetches else room
         if room == 1 and may_guess and latest:
             return [(latest, 1)]
-        batch: list[tuple[Variant, int]] = []
+        batch: list[tuple[CapturedRun, int]] = []
         seconds = min(seconds, QUEUE_SECONDS)
         for turn, sizes, count in self._forecast.stretches(position, min(room, _MAX_QUEUED_RUNS)):
-            if (variant := self._variants.get((turn, sizes))) is None:
+            if (captured := self._captured.get((turn, sizes))) is None:
                 self._unbound = sizes
                 break
-            fitting = min(count, max(int(seconds / variant.seconds), 0 if batch else 1))
+            fitting = min(count, max(int(seconds / captured.seconds), 0 if batch else 1))
             if fitting:
-                batch.append((variant, fitting))
-                self._latest[turn] = variant
+                batch.append((captured, fitting))
+                self._latest[turn] = captured
             if fitting < count:
                 break
-            seconds -= fitting * variant.seconds
+            seconds -= fitting * captured.seconds
         return batch
 
-    def _replay(self, batch: list[tuple[Variant, int]], updates: int, step: int) -> list[int]:
-        """Returns the words of `Control` once all is done."""
-        graphs = [graph for variant, count in batch for graph in variant.graphs(count)]
+    def _replay(self, batch: list[tuple[CapturedRun, int]], updates: int, step: int) -> list[int]:
+        """Queues `batch`, waits for it, updates the time estimates, and returns `Control`."""
+        graphs = [graph for captured, count in batch for graph in captured.graphs(count)]
         start = time.perf_counter()
         limits = min(updates, INT64_MAX), min(step, INT64_MAX)
         settings = *limits, 0, 0, 0, 0, Control.NO_FAULT
@@ -201,21 +204,21 @@ class Program:
             words = self._device.replay(graphs, settings, batch[0][0].is_slow)
         except BaseException:  # Such as Ctrl-C, after a failed check that nobody will report.
             with contextlib.suppress(UnavailableError):
-                for variant in {variant for variant, _ in batch}:
-                    variant.reset_quotes()
+                for captured in {captured for captured, _ in batch}:
+                    captured.reset_fault_values()
             raise
         seconds, left = time.perf_counter() - start, words[Control.RUNS]
         if left == sum(count for _, count in batch):
-            scale = seconds / sum(variant.seconds * count for variant, count in batch)
-            for variant in {variant for variant, _ in batch}:
-                variant.seconds *= scale
-        for self._last, count in batch:  # It ends as the one that was stopped, or else the last.
+            scale = seconds / sum(captured.seconds * count for captured, count in batch)
+            for captured in {captured for captured, _ in batch}:
+                captured.seconds *= scale
+        for self._last, count in batch:  # Finds the run that was stopped, or else the last.
             if (left := left - count) < 0:
                 break
         if Control.OTHER_SIZES < (number := words[Control.FAULT]) < Control.NO_FAULT:
             assert self._last is not None
-            address = self._last.quotes.value + 2 * number * INT64.itemsize
+            address = self._last.fault_values.value + 2 * number * INT64.itemsize
             value, limit = self._device.download(address, (2,), INT64).tolist()
-            self._fault = self._last.run.checks[number], value, limit
-            self._last.reset_quotes()
+            self._fault = self._last.kernels.checks[number], value, limit
+            self._last.reset_fault_values()
         return words

@@ -1,4 +1,4 @@
-"""Where a run's temporaries are on the GPU."""
+"""Placing a run's temporary arrays in the GPU's arena."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from numflow.graph.shapes import Dynamic
 from numflow.graph.tensor import Tensor
 
 ALIGNMENT = 256
-# Buffers that share memory must take turns, which costs kernels. So they share only to save this.
+# Jobs whose buffers share memory cannot run in parallel, which costs kernels. So buffers share
+# memory only if that saves this much.
 WORTH_SHARING_BYTES = 64 * 2**20
 
 
@@ -55,7 +56,7 @@ class Places:
         return view.space is Space.ARENA and self._bytes.get(view.place) == view.dtype.itemsize
 
     def cells(self, views: Iterable[View]) -> frozenset[Hashable]:
-        """The cells of two views meet if their memory may, and a run can write it."""
+        """Keys for the views' writable memory. Views that may overlap have a key in common."""
         found: set[Hashable] = set()
         for view in views:
             if view.space in (Space.ARENA, Space.STATE):
@@ -63,7 +64,7 @@ class Places:
         return frozenset(found)
 
     def adopt(self, plan: Plan, binding: Binding) -> tuple[list[Placed], tuple[View, ...]]:
-        """The binding's calls in order, and its fetches."""
+        """Places a binding's arrays. Returns its calls, with loops unrolled, and its fetches."""
         offsets = self._offsets(binding)
 
         def moved(tensors: Iterable[Tensor], views: Iterable[View]) -> tuple[View, ...]:
@@ -100,13 +101,14 @@ class Places:
         return place
 
     def _offsets(self, binding: Binding) -> dict[Tensor, int]:
+        """Reserves each array's memory, keeping the binding's reuse only if that saves much."""
         arena, offsets = binding.arena, {}
         if sum(arena.bytes.values()) > arena.size + WORTH_SHARING_BYTES:
             start = self._reserve(arena.size)
             large = [x for x, size in arena.bytes.items() if size > x.dtype.itemsize]
             offsets = {x: start + arena.offsets[x] for x in large}
             starts = sorted(set(offsets.values()))
-            for x in sorted(large, key=arena.bytes.__getitem__):  # The longest at a place counts.
+            for x in sorted(large, key=arena.bytes.__getitem__):  # At a place, the largest wins.
                 place, end = offsets[x], offsets[x] + arena.bytes[x]
                 first, stop = bisect.bisect_left(starts, place), bisect.bisect_left(starts, end)
                 self._overlaps[place] = starts[first:stop]
@@ -114,6 +116,7 @@ class Places:
 
 
 def _marked(view: View, place: object) -> View:
+    """`view` at `place`, with the strides that depend on run-time sizes marked as `Dynamic`."""
     pairs = zip(view.strides, view.static_strides, strict=True)
     strides = tuple(Dynamic(stride) if static is None else int(stride) for stride, static in pairs)
     return view._replace(place=place, strides=strides)

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from numflow import _system
-from numflow.backends.cuda.codegen.jobs import Job
+from numflow.backends.cuda.codegen.jobs import GridJob
 from numflow.backends.cuda.driver import Handle
-from numflow.backends.cuda.run.program import Program, Variant
+from numflow.backends.cuda.run.program import CapturedRun, CudaProgram
 from numflow.backends.timings import Span, Timing
 from numflow.graph.dtypes import INT64
 
 
-class TimedVariant(Variant):
-    """Attributes:
-    events: For each kernel of the run, in order, the events before and after it.
+class TimedRun(CapturedRun):
+    """A captured run with an event before and after each kernel.
+
+    Attributes:
+        events: For each kernel of the run, in order, the events before and after it.
     """
 
     def graphs(self, count: int) -> Iterator[Handle]:
@@ -25,10 +27,10 @@ class TimedVariant(Variant):
         yield from [self._graphs[1]] * count
 
 
-class TimedProgram(Program):
-    """The same kernels on the same two streams."""
+class TimedCudaProgram(CudaProgram):
+    """A program that times the usual kernels, on the usual two streams."""
 
-    _variant_type = TimedVariant
+    _run_type = TimedRun
 
     def launch(
         self, skip: int, runs: int, updates: int, step: int, seconds: float
@@ -38,29 +40,32 @@ class TimedProgram(Program):
         return result
 
     def timings(self) -> list[Timing]:
-        """Events tell only the time between them, so the last is put at the host's wake-up."""
-        variant, queue = self._last, self._device.queue
-        assert isinstance(variant, TimedVariant)
-        first = variant.events[0][0]
-        times = [[queue.nanoseconds(first, event) for event in pair] for pair in variant.events]
+        """The kernels of the last run, on the host's clock.
+
+        Events tell only the time between them, so the last event is put where the host woke up.
+        """
+        captured, queue = self._last, self._device.queue
+        assert isinstance(captured, TimedRun)
+        first = captured.events[0][0]
+        times = [[queue.nanoseconds(first, event) for event in pair] for pair in captured.events]
         origin = self._ended - max(end for _, end in times)
         places = [
             (number % 2, jobs)
-            for level in variant.run.contents()
+            for level in captured.kernels.contents()
             for number, jobs in enumerate(level)
         ]
         return [
             Timing(
-                variant.run.calls_of(job for job in jobs if self._has_run(job, variant)),
+                captured.kernels.calls_of(job for job in jobs if self._has_run(job, captured)),
                 [Span(origin + start, origin + end, stream)],
             )
             for (start, end), (stream, jobs) in zip(times, places, strict=True)
         ]
 
-    def _has_run(self, job: Job, variant: Variant) -> bool:
-        """A kernel skips a job whose predicate is false. cuBLAS skips nothing."""
+    def _has_run(self, job: GridJob, captured: CapturedRun) -> bool:
+        """Whether the job ran. A kernel skips one whose predicate is false; cuBLAS skips none."""
         places = ((x.place + x.offset * INT64.itemsize, value) for x, value in job.when)
         return job.method == "gemm" or all(
-            self._device.download(variant.arena.value + at, (), INT64) == value
+            self._device.download(captured.arena.value + at, (), INT64) == value
             for at, value in places
         )

@@ -1,0 +1,87 @@
+"""A session's memory and threads on the CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numflow import _memory
+from numflow._memory import Array, Blame, round_up
+from numflow.backends.cpu.llvm.builder import WORD
+from numflow.backends.cpu.run.thread_team import ThreadTeam
+from numflow.backends.interface import Device
+from numflow.compiler.bind.binding import Binding, Sizes
+from numflow.graph.dtypes import UINT8, DType
+
+
+class CpuMemory(Device):
+    """The part of `CpuDevice` that programs use.
+
+    Runs never overlap, so all of a session's programs share one arena and one space for feeds.
+
+    Attributes:
+        state: The memory of each variable and counter, by name. It never moves.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.state: dict[str, Array] = {}
+        self.team = ThreadTeam(self.threads)
+        self.arena = self._feeds = np.zeros(0, UINT8)
+        self._scratch = [self.arena] * self.threads
+        self._scratch_addresses = np.zeros(self.threads, np.int64)
+
+    @property
+    def step(self) -> int:
+        return self.state["global_step"].item()  # type: ignore[no-any-return]
+
+    def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> None:
+        self.state[name] = _memory.allocate(shape, dtype, blame)
+
+    def read(self, name: str) -> Array:
+        return self.state[name].copy()
+
+    def write(self, name: str, value: Any) -> None:
+        self.state[name][...] = value
+
+    def grow_arena(self, binding: Binding) -> None:
+        """Replaces the arena if it is too small for `binding`."""
+        binding.require_memory(reusable=self.arena.size)
+        self.arena = self._at_least(self.arena, binding.arena.size, binding.blame_largest)
+
+    def feed_arrays(self, feeds: Sequence[tuple[Sizes, DType, Blame]]) -> list[Array]:
+        """Returns an array for each feed, in the shared space, which grows if it is too small."""
+        offsets = [0]
+        for shape, dtype, _ in feeds:
+            offsets.append(offsets[-1] + round_up(math.prod(shape) * dtype.itemsize))
+        if feeds:
+            blame = max(feeds, key=lambda feed: math.prod(feed[0]))[2]
+            self._feeds = self._at_least(self._feeds, offsets[-1], blame)
+        return [
+            np.ndarray(shape, dtype, self._feeds, offset)
+            for (shape, dtype, _), offset in zip(feeds, offsets, strict=False)
+        ]
+
+    def scratch(self, share: int, size: int) -> int:
+        """The address of a word that points to at least `size` bytes for this share's own use."""
+        if size > self._scratch[share].size:
+            larger = _memory.allocate((size,), UINT8, "A kernel's scratch space {}.".format)
+            # One statement with no call after the first store, so that Ctrl-C cannot separate them.
+            self._scratch_addresses[share], self._scratch[share] = larger.ctypes.data, larger
+        return self._scratch_addresses.ctypes.data + share * WORD
+
+    def close(self) -> None:
+        self.team.close()
+        self.state.clear()
+        self._scratch.clear()
+        self.arena = self._feeds = np.zeros(0, UINT8)
+
+    def _at_least(self, memory: Array, size: int, blame: Blame) -> Array:
+        if size <= memory.size:
+            return memory
+        larger = _memory.allocate((size,), UINT8, blame)
+        self.generation += 1
+        return larger
