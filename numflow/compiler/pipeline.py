@@ -1,36 +1,43 @@
-"""The passes, in order."""
+"""The compiler's entry point, which runs the passes in order."""
 
 from __future__ import annotations
 
-from numflow.compiler.passes.counters import Side
+from numflow.compiler.passes.expand import Offers
 from numflow.compiler.passes.fuse import fuse
-from numflow.compiler.passes.lower import Pruned, Request, lower
+from numflow.compiler.passes.lower import lower
 from numflow.compiler.passes.order import arrange
+from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.scans import Scans, refuse_insiders
 from numflow.compiler.plan import Plan
+from numflow.compiler.request import Request, SideUpdate
 
 
-def compile_plan(request: Request) -> Plan:
+def compile_plan(request: Request, offers: Offers = lambda node: False) -> Plan:
+    """Compiles `request` into a plan that holds for any run-time sizes.
+
+    `offers` says whether the device has its own kernel for a composite node. Such a node becomes
+    one call, and every other composite is expanded.
+    """
     refuse_insiders(request)
-    return _compile(Pruned(request))
+    return _compile(Pruned(request), offers)
 
 
-def _compile(pruned: Pruned) -> Plan:
-    lowered = lower(pruned)
+def _compile(pruned: Pruned, offers: Offers) -> Plan:
+    lowered = lower(pruned, offers)
     graph, prelude = lowered.graph, None
-    if lowered.extents:
-        counts = tuple(extent.size for extent in lowered.extents)
+    if lowered.batch_sizes:
+        sizes = tuple(batch.size for batch in lowered.batch_sizes)
         request = pruned.request
-        sizing = Pruned(Request(request.graph, counts, dry=True, by_hook=request.by_hook))
-        # It writes nothing, but sees the same draws.
-        sizing.advancing, sizing.side = pruned.advancing, Side(pruned.side.draws)
-        prelude = _compile(sizing)
+        sizing = Pruned(Request(request.graph, sizes, dry=True, by_hook=request.by_hook))
+        # The prelude writes nothing, but it must see the same draws as the run.
+        sizing.advancing, sizing.side = pruned.advancing, SideUpdate(pruned.side.draws)
+        prelude = _compile(sizing, offers)
     scans = Scans(lowered)
     return Plan(
-        stages=scans.spell_out(arrange(fuse(lowered), graph.layouts)),
+        stages=scans.insert_stages(arrange(fuse(lowered), graph.layouts)),
         fetches=tuple(lowered.fetches),
         layouts=graph.layouts,
         shaped=tuple(graph.shaped),
-        extents=tuple(lowered.extents),
+        batch_sizes=tuple(lowered.batch_sizes),
         prelude=prelude,
     )

@@ -1,4 +1,4 @@
-"""What the compiler hands to a back end.
+"""The plan: the compiler's output, which a back end turns into kernels and runs.
 
 Calls and stages are generic over how they refer to data. In a `Plan` that is a tensor, whose sizes
 may be unknown. Binding replaces each with a `View`, which has concrete sizes and a place.
@@ -11,29 +11,35 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from numflow.graph.core import Node, Tensor
 from numflow.graph.dtypes import DType
-from numflow.graph.node import Node
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Shape
-from numflow.graph.tensor import Tensor
 
 T = TypeVar("T")
 
 
-class Step(NamedTuple):
-    function: str  # A name from the scalar table.
+class Instruction(NamedTuple):
+    """One application of a scalar function in a `Formula`."""
+
+    function: str  # The name of a map op.
     dtype: str
-    arguments: tuple[int, ...]
+    arguments: tuple[int, ...]  # The numbers of earlier values.
 
 
 class Formula(NamedTuple):
     """A fused chain of scalar functions. It holds no size and no constant, so kernels are shared.
 
-    Values are numbered: first the operands (a matmul's product before the others), then the steps.
+    Values are numbered: first the operands (a matmul's product before the others), and then the
+    result of each instruction.
     """
 
-    steps: tuple[Step, ...]
+    instructions: tuple[Instruction, ...]
     results: tuple[int, ...]
+
+    @property
+    def steps(self) -> tuple[Instruction, ...]:  # To be deleted once its users are converted.
+        return self.instructions
 
 
 IDENTITY = Formula((), (0,))
@@ -44,13 +50,15 @@ class Call(Generic[T]):
     """One kernel launch.
 
     Attributes:
-        kind: MAP, MATMUL, REDUCE, GATHER, SCATTER or CUSTOM.
-        node: It has the shape of the results and, unless this is a map, the op's attributes.
-        inputs: The inputs of `node`, unless this is a map.
+        kind: MAP, MATMUL, REDUCE, GATHER, SCATTER or CUSTOM; or COMPOSITE, for a kernel that the
+            device offers in place of an op's expansion.
+        node: The tensor that gives the shape of the results and, unless the call is a map, the op
+            and its attributes. For an op with several results, it is the first.
+        inputs: The inputs that `node` reads, unless the call is a map.
         formula: The whole of a map, or the epilogue of a matmul.
         operands: What the formula reads, broadcast to the shape of `node`.
-        outputs: Where the results go.
-        checks: The `require` steps of the formula, in order.
+        outputs: Where the results go. A composite has one for each result, even an unused one.
+        checks: The `require` nodes of the formula, in order.
         sources: The user's nodes that this call computes.
     """
 
@@ -65,18 +73,18 @@ class Call(Generic[T]):
 
 
 class Order(enum.Enum):
-    """How the parts of a stage relate."""
+    """How the parts of a stage depend on each other, and so how they may be run."""
 
-    SERIAL = enum.auto()  # Each may need all that came before.
-    ROWS = enum.auto()  # Row r of each needs only row r of the earlier ones: no barriers.
+    SERIAL = enum.auto()  # Each part may need all that came before it.
+    ROWS = enum.auto()  # Row r of a part needs only row r of earlier parts: no barriers.
     COMMIT = enum.auto()  # Independent writes that cannot fail; skipped once a check has failed.
-    CHOICE = enum.auto()  # The first whose predicate holds. If none does, back to the host.
+    CHOICE = enum.auto()  # Runs the first part whose predicate holds, or else returns to Python.
     RUN = enum.auto()  # Serial, and one whole run: the native loop counts it and may stop after it.
 
 
 @dataclass(frozen=True, eq=False)
 class Stage(Generic[T]):
-    """Calls or stages that run `repeat` times, if each int64 word in `when` has its value.
+    """Calls or stages that run `repeat` times, if each int64 flag in `when` has its value.
 
     A scan's stage is `over` a vector, and binding makes that vector's length the `repeat`.
     """
@@ -93,12 +101,12 @@ class Stage(Generic[T]):
 
 
 class Layout(NamedTuple):
-    """What is known of a tensor's memory before its sizes are."""
+    """What is known about a tensor's memory before its run-time sizes are known."""
 
     base: Tensor  # The tensor that owns the memory.
     strides: Shape
     dense: bool
-    follows_rows: bool  # Its row r lies within row r of `base`.
+    follows_rows: bool  # Whether the tensor's row r lies within row r of `base`.
 
 
 class Space(enum.Enum):
@@ -123,30 +131,34 @@ class View(NamedTuple):
     static_strides: Shape  # What holds for every binding. Kernels specialise on this alone.
 
 
-class Extent(NamedTuple):
-    """The size of a dataset's batch, which the state decides."""
+class BatchSize(NamedTuple):
+    """The size of a dataset's batch, which is computed from the session's state."""
 
-    node: Tensor
-    size: Tensor  # In the user's graph.
+    node: Tensor  # The vector of that size, in the compiler's graph.
+    size: Tensor  # The scalar that computes the size, in the user's graph.
     dataset: Node  # The dataset's draw, in the user's graph.
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """One kind of run, for any sizes.
+    """The compiled form of one kind of run, which holds for any run-time sizes.
 
     Attributes:
         stages: Compute stages, then commit stages.
         fetches: Dense tensors in the arena that hold the results.
-        layouts: Of every tensor that a call refers to.
+        layouts: The layout of every tensor that a call refers to.
         shaped: The tensors whose shape rules must run again at binding, in order.
-        extents: The batch sizes that binding needs.
-        prelude: A plan that fetches them, if there are any.
+        batch_sizes: The batch sizes that binding needs.
+        prelude: A plan that fetches those batch sizes, if there are any.
     """
 
     stages: tuple[Stage[Tensor], ...]
     fetches: tuple[Tensor, ...]
     layouts: Mapping[Tensor, Layout]
     shaped: tuple[Tensor, ...]
-    extents: tuple[Extent, ...]
+    batch_sizes: tuple[BatchSize, ...]
     prelude: Plan | None
+
+    @property
+    def extents(self) -> tuple[BatchSize, ...]:  # To be deleted once its users are converted.
+        return self.batch_sizes

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from numflow.graph.core import Graph, Node, Tensor
 from numflow.graph.declarations import Declarations
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
 
 
-class Reader(NamedTuple):
+class DatasetTensors(NamedTuple):
     """A dataset's tensors in one graph: the number of the current batch, and the nested batch."""
 
     draw: Tensor
@@ -29,7 +27,7 @@ class Readers(Declarations):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        self.by_dataset: dict[Any, Reader] = {}
+        self.by_dataset: dict[Any, DatasetTensors] = {}
         self.row_nodes: set[Node] = set()
 
     @property
@@ -38,5 +36,5 @@ class Readers(Declarations):
 
     def add(self, dataset: Any, draw: Tensor, batch: Any, row_nodes: Iterable[Node] = ()) -> None:
         """Records that the graph reads `batch` from `dataset`."""
-        self.by_dataset[dataset] = Reader(draw, batch)
+        self.by_dataset[dataset] = DatasetTensors(draw, batch)
         self.row_nodes.update(row_nodes)

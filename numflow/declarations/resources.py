@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from numflow.graph.core import Graph
 from numflow.graph.declarations import Declarations
-from numflow.graph.graph import Graph
 
 
 class Resources(Declarations):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from numflow.graph.core import Graph, Node
 from numflow.graph.declarations import Declarations
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node
 
 
 class Trained(Declarations):

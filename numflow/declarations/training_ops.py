@@ -9,10 +9,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
+from numflow.graph.core import Graph, Node, Operation, Tensor
 from numflow.graph.declarations import Declarations
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node, Operation
-from numflow.graph.tensor import Tensor
 
 
 class AccumulationWindow(NamedTuple):

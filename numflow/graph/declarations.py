@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Self
 
-from numflow.graph.graph import Graph, contents
+from numflow.graph.core import Graph, contents
 
 
 class Declarations:
@@ -20,9 +20,8 @@ class Declarations:
     @classmethod
     def of(cls, graph: Graph) -> Self:
         """The record of `graph`, which is created on first use."""
-        found: Self | None = graph._declarations.get(cls)
-        if found is None:
-            found = graph._declarations.setdefault(cls, cls(graph))
+        records = graph._declarations
+        found: Self = records[cls] if cls in records else records.setdefault(cls, cls(graph))
         return found
 
     def mark_changed(self) -> None:

@@ -21,6 +21,7 @@ _KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
 def as_dtype(dtype: Any) -> DType:
+    """`dtype` as one of `DTYPES`. Raises if numflow does not support it."""
     try:
         found: DType = np.dtype(dtype)
     except (TypeError, ValueError):
@@ -60,13 +61,14 @@ def to_array(value: Any, blame: Blame) -> Array:
 
 
 def _is_python(value: Any) -> bool:
+    """Whether `value` consists of Python numbers, judging by its first element."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return not hasattr(value, "__array__") and not hasattr(value, "__dlpack__")
 
 
 def casts_within_kind(source: DType, target: DType) -> bool:
-    """Whether a value may be cast unasked: float64 to float32 or int to float, not float to int."""
+    """Whether a value casts implicitly: float64 to float32 or int to float, not float to int."""
     return _KIND_RANK[source.kind] <= _KIND_RANK[target.kind]
 
 

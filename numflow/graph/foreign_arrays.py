@@ -13,7 +13,7 @@ _DLPACK_HOST = 1, 0  # The device type kDLCPU, and its number.
 
 
 class _CopyToHost:
-    """Asks an array to export itself to the host. NumPy can ask for that only from 2.1 on."""
+    """A wrapper that makes an array export itself to the host, which NumPy 2.0 cannot ask for."""
 
     def __init__(self, array: Any) -> None:
         self._array = array

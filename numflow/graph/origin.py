@@ -11,6 +11,8 @@ _NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib
 
 
 class Origin(NamedTuple):
+    """A line of a source file. As text, it includes the code on that line."""
+
     file: str
     line: int
 

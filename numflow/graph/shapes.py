@@ -16,7 +16,7 @@ MAX_RANK = 32
 
 
 class Mismatch(Exception):
-    """Raised by a rule with the complaint alone; the caller adds the node and the user's line."""
+    """A rule's refusal of its inputs. The caller adds the node and the user's line to the text."""
 
 
 class Dynamic(int):
@@ -24,6 +24,7 @@ class Dynamic(int):
 
 
 def is_unit(size: Size) -> bool:
+    """Whether an axis of this size broadcasts."""
     return size == 1 and not isinstance(size, Dynamic)
 
 
@@ -32,6 +33,7 @@ def show(shape: Iterable[Size]) -> str:
 
 
 def product(sizes: Iterable[Size]) -> Size:
+    """The product of `sizes`, or `None` if one of them is not known."""
     sizes = list(sizes)
     known = [size for size in sizes if size is not None]
     return math.prod(known) if len(known) == len(sizes) else None
@@ -47,6 +49,7 @@ def same(a: Size, b: Size, note: str = "") -> Size:
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    """The shape that `shapes` broadcast to, by NumPy's rule."""
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -59,6 +62,7 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def fits(concrete: Sequence[int], shape: Shape) -> bool:
+    """Whether an array with the sizes `concrete` has the static shape `shape`."""
     return len(concrete) == len(shape) and all(
         size is None or size == actual for actual, size in zip(concrete, shape, strict=True)
     )
@@ -80,6 +84,7 @@ def whole(value: Any, what: str) -> int:
 
 
 def one_axis(axis: Any, rank: int) -> int:
+    """`axis`, which may count from the end, as a number from 0."""
     number = whole(axis, "an axis")
     if not -rank <= number < rank:
         raise Mismatch(f"axis {number} is out of range for {rank} axes")

@@ -1,7 +1,7 @@
 """Forward-mode differentiation, for a model that maps one number in each row to its results.
 
-There it costs what the reverse walk does, but it nests better: a second derivative shares the
-first one's products, where the reverse walk doubles them at each order.
+For such a model a first derivative costs the same as in reverse mode, but higher ones cost less: a
+second derivative shares the first one's matrix products, which reverse mode doubles at each order.
 """
 
 from __future__ import annotations
@@ -13,11 +13,10 @@ from collections.abc import Mapping
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply
+from numflow.graph.core import Graph, Tensor, operands, type_of
 from numflow.graph.declarations import Declarations
-from numflow.graph.graph import Graph
-from numflow.graph.node import explain, operands
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import explain
 from numflow.ops import sources
 from numflow.ops.math import reductions
 from numflow.ops.shape import slicing, views
@@ -32,6 +31,7 @@ class _Slopes(Declarations):
 
 
 def _keeps_rows_apart(y: Tensor, path: Mapping[Tensor, None]) -> bool:
+    """Whether forward mode can pass through `y`: each row needs only the same row of `path`."""
     if y.op is slicing.CONCATENATE:
         return bool(y.attrs["axis"])
     is_known = y.op.kind in (Kind.MAP, Kind.MATMUL, Kind.VIEW) or y.op is reductions.SUM
@@ -44,7 +44,11 @@ def _keeps_rows_apart(y: Tensor, path: Mapping[Tensor, None]) -> bool:
 
 
 def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None]) -> Tensor | None:
-    """Moves all rows of `x` at once: each row of `y` then shows the slope for its own."""
+    """The gradient of the sum of `y` for the column `x`, or `None` if `y` does not depend on it.
+
+    All rows of `x` are perturbed at once. Rows are independent, so each row of `y` then has the
+    derivative for its own row of `x`.
+    """
     if x.shape[1:] != (1,):
         raise InvalidArgumentError(explain(x, f"is {type_of(x)}; forward mode needs (rows, 1)"))
     for node in path:
@@ -65,6 +69,7 @@ def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None]) -> Tensor | None
 
 
 def _slope(y: Tensor, slopes: Mapping[Tensor, Tensor]) -> Tensor | None:
+    """The derivative of `y`, given the derivatives `slopes` of its operands."""
     xs = operands(y)
     if not any(x in slopes for x in xs):
         return None

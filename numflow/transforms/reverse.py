@@ -6,14 +6,15 @@ from collections.abc import Container, Iterable, Reversible
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
-from numflow.graph.node import Node, ancestors, explain, operands
+from numflow.graph.core import Tensor, operands
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors, explain, graph_of
 from numflow.ops import sources
-from numflow.ops.control import scan, scan_nodes
-from numflow.ops.math import elementwise
-from numflow.ops.shape import slicing, views
-from numflow.transforms import forward
+from numflow.ops.control import scan_nodes
+from numflow.ops.shape import slicing
+from numflow.transforms import forward, scan_gradient
+from numflow.transforms.gradient_path import add_to as add_to
+from numflow.transforms.gradient_path import between as between
 
 
 def gradients(
@@ -31,7 +32,7 @@ def gradients(
     for value in (y, *xs):
         if not isinstance(value, Tensor):
             raise InvalidArgumentError(f"gradients takes tensors, not {value!r}.")
-    context.graph_of([y, *xs])
+    graph_of([y, *xs])
     if y.dtype.kind != "f":
         raise InvalidArgumentError(explain(y, f"is {y.dtype}; only floats have gradients"))
 
@@ -47,29 +48,15 @@ def gradients(
     return [totals.get(x) for x in xs]
 
 
-def between(xs: Container[Node], nodes: Iterable[Node]) -> dict[Tensor, None]:
-    """The float tensors among `nodes` that depend on `xs`, but not through `stop_gradient`."""
-    path: dict[Tensor, None] = {}
-    for node in nodes:
-        is_float = isinstance(node, Tensor) and node.dtype.kind == "f"
-        inputs = () if node.op is elementwise.STOP_GRADIENT else operands(node)
-        if is_float and (node in xs or any(x in path for x in inputs)):
-            assert isinstance(node, Tensor)
-            path[node] = None
-    return path
-
-
-def add_to(totals: dict[Tensor, Tensor], x: Tensor, dx: Tensor) -> None:
-    dx = views.sum_to(dx, x)
-    totals[x] = totals[x] + dx if x in totals else dx
-
-
 def walk_back(
     nodes: Reversible[Tensor], path: Container[Tensor], totals: dict[Tensor, Tensor]
 ) -> None:
     """Passes the gradients in `totals` back through `nodes`, to their inputs that are on `path`."""
-    results: dict[Tensor, dict[Tensor, Tensor]] = {}  # Those of one scan go back together.
-    slices: dict[Tensor, list[Tensor]] = {}  # Added one by one, n of them would cost n wholes.
+    # For each scan, the gradients for its results. One backward scan handles all of them.
+    results: dict[Tensor, dict[Tensor, Tensor]] = {}
+    # For each tensor, the gradients for its slices. They are summed into one buffer, because
+    # padding each to the full size would take quadratic time.
+    slices: dict[Tensor, list[Tensor]] = {}
 
     def add_slices(x: Tensor) -> None:
         with context.setting(context.SOURCE, x):
@@ -80,7 +67,7 @@ def walk_back(
             add_slices(node)
         with context.setting(context.SOURCE, node):
             if node in results:
-                for x, total in scan.backward(node, results[node], path):
+                for x, total in scan_gradient.backward(node, results[node], path, walk_back):
                     add_to(totals, x, total)
             elif node in totals and node.op.kind is Kind.LOOP:
                 results.setdefault(node.inputs[0], {})[node] = totals[node]
@@ -91,5 +78,5 @@ def walk_back(
                             slices.setdefault(x, []).append(dx)
                         else:
                             add_to(totals, x, dx)
-    for x in list(slices):  # Those where the walk through a scan's step ends.
+    for x in list(slices):  # In a scan's body, the sliced tensor may be outside `nodes`.
         add_slices(x)

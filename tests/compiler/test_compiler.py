@@ -20,7 +20,7 @@ from numflow.runtime.executable import Executable
 
 
 def functions_of(call):
-    return [step.function for step in call.formula.steps]
+    return [step.function for step in call.formula.instructions]
 
 
 def test_unused_ops_are_pruned_and_repeated_ones_merged(graph):
@@ -47,7 +47,7 @@ def test_raw_ops_with_sgd_fuse_as_well_as_layers_with_adam(make):
     [rows] = [stage for stage in plan.stages if stage.order is Order.ROWS]
     forward, last, backward = (call for call in rows.body if call.kind is Kind.MATMUL)
     assert functions_of(forward) in (["add", "tanh"], ["add", "relu"])
-    assert all(call.formula.steps for call in (last, backward))
+    assert all(call.formula.instructions for call in (last, backward))
     assert not any(call.kind is Kind.MAP and call.node.shape == (None, 16) for call in rows.body)
     # Each weight's gradient goes straight into its update, and is never stored.
     commits = [call for stage in plan.stages if stage.order is Order.COMMIT for call in stage.body]
@@ -117,7 +117,7 @@ def test_a_chain_of_10000_ops_builds_differentiates_and_runs(graph):
         value, slope = np.sin(value), slope * np.cos(value)
     np.testing.assert_allclose(actual, [value, slope], rtol=1e-9)
     calls = calls_of(plan_for(fetches=wanted, feeds=[x]))
-    assert max(len(call.formula.steps) for call in calls) <= MAX_FUSED_OPS
+    assert max(len(call.formula.instructions) for call in calls) <= MAX_FUSED_OPS
     assert len({call.formula for call in calls}) < 20
 
 

@@ -1,4 +1,4 @@
-"""Placing temporaries in one arena, so that those whose lives do not overlap share memory."""
+"""Memory planning: temporaries whose lifetimes do not overlap share memory in one arena."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from numflow._memory import round_up
 from numflow.compiler.plan import Call, Order, Plan, Stage
+from numflow.graph.core import Tensor
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
 from numflow.ops.control import scan_nodes
 
 
@@ -29,22 +29,23 @@ class Arena:
             return [x for x in bases if x.op.kind is not Kind.SOURCE or x.op is scan_nodes.CARRY]
 
         def used_by(part: Call[Tensor] | Stage[Tensor]) -> list[Tensor]:
-            """A scan counts as one call: all that it touches lives through all of its steps."""
+            """The temporaries that `part` touches. A scan's must live through all of its steps."""
             calls = part.calls() if isinstance(part, Stage) else (part,)
             return temporaries(*(x for c in calls for x in (*c.outputs, *c.inputs, *c.operands)))
 
         uses = [list(map(used_by, stage.body)) for stage in plan.stages]
         self._uses_left = collections.Counter(x for stage in uses for call in stage for x in call)
-        words = [word for stage in plan.stages for word, _ in stage.when]
-        self._uses_left.update(temporaries(*plan.fetches, *words))  # These are never freed.
+        flags = [flag for stage in plan.stages for flag, _ in stage.when]
+        self._uses_left.update(temporaries(*plan.fetches, *flags))  # These are never freed.
         for stage, calls in zip(plan.stages, uses, strict=True):
             self._place_stage(stage.order, calls)
 
     def _place_stage(self, order: Order, calls: list[list[Tensor]]) -> None:
-        """Threads do not meet within a row-local or commit stage, so memory is freed after it.
+        """Places the temporaries of one stage, given those that each of its calls touches.
 
-        Before that, a buffer born in a row-local stage may pass to one with the same rows and row
-        size: each row then stays with the thread that had it.
+        A row-local or commit stage has no barriers, so its memory is freed only at its end. Before
+        that, a buffer first written in a row-local stage may be reused for one with the same number
+        and size of rows, because each row then stays with the thread that had it.
         """
         born: set[Tensor] = set()
         spare: dict[tuple[int, int], list[Tensor]] = collections.defaultdict(list)
@@ -76,7 +77,7 @@ class Arena:
         return round_up(max(self.bytes[x], 1))
 
     def _take(self, x: Tensor) -> int:
-        """The tightest gap that fits, or else the end of the arena."""
+        """Allocates `x` in the smallest gap that fits, or else at the end of the arena."""
         span = self._span(x)
         gaps = [
             (end - start, i) for i, (start, end) in enumerate(self._free) if end - start >= span

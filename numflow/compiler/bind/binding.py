@@ -1,4 +1,4 @@
-"""Binding a plan to concrete sizes: checks them, and gives every tensor a place and strides."""
+"""Binding: checks a plan against concrete sizes, and gives every tensor a place and strides."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from numflow.compiler.plan import Call, Order, Plan, Space, Stage, View
 from numflow.errors import InvalidArgumentError, ResourceExhaustedError
 from numflow.graph import shapes
 from numflow.graph.build import infer, refusal
-from numflow.graph.node import explain, operands
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Tensor, operands, type_of
+from numflow.graph.walk import explain
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.shape.views import stretch
@@ -35,11 +35,11 @@ class Binding:
         arena: The places of the temporaries.
     """
 
-    def __init__(self, plan: Plan, feeds: Sequence[Sizes], extents: Sizes = ()) -> None:
+    def __init__(self, plan: Plan, feeds: Sequence[Sizes], batch_sizes: Sizes = ()) -> None:
         self._plan = plan
         self._shapes: dict[Tensor, Sizes] = {}
         self._views: dict[Tensor, View] = {}
-        counts = {extent.node: count for extent, count in zip(plan.extents, extents, strict=True)}
+        counts = {batch.node: n for batch, n in zip(plan.batch_sizes, batch_sizes, strict=True)}
         for x in plan.shaped:
             if x.op is sources.PLACEHOLDER:
                 shape = feeds[x.attrs["feed"]]
@@ -52,20 +52,21 @@ class Binding:
         self.fetches = tuple(map(self._view, plan.fetches))
 
     def require_memory(self, reusable: int) -> None:
-        """Refuse a run whose arena and results do not fit, given an arena of `reusable` bytes."""
+        """Refuses a run whose arena and results do not fit, given an arena of `reusable` bytes."""
         results = sum(math.prod(view.shape) * view.dtype.itemsize for view in self.fetches)
         _memory.require(max(self.arena.size - reusable, 0) + results, self.blame_largest)
 
     def blame_largest(self, complaint: str) -> str:
+        """An error message about memory that names the largest temporary."""
         if not self.arena.bytes:
             return f"The run {complaint}."
         x = max(self.arena.bytes, key=self.arena.bytes.__getitem__)
         return explain(x, f"is {type_of(x, self._shape(x))}: its run {complaint}")
 
     def _shape(self, x: Tensor) -> Sizes:
-        x = (
-            x.inputs[0] if x.op is scan_nodes.CAPTURED else x
-        )  # It is newer than those that read it.
+        # A captured view is created after its readers, so its own shape may not be inferred yet.
+        if x.op is scan_nodes.CAPTURED:
+            x = x.inputs[0]
         return self._shapes.get(x) or cast(Sizes, x.shape)
 
     def _infer(self, x: Tensor) -> Sizes:
@@ -77,7 +78,7 @@ class Binding:
 
     def _stage(self, stage: Stage[Tensor]) -> Stage[View]:
         body = (self._stage(p) if isinstance(p, Stage) else self._call(p) for p in stage.body)
-        when = tuple((self._view(word), value) for word, value in stage.when)
+        when = tuple((self._view(flag), value) for flag, value in stage.when)
         repeat = stage.repeat if stage.over is None else int(self._shape(stage.over)[0])
         return Stage(stage.order, tuple(body), when, repeat, stage.over)
 
@@ -121,6 +122,7 @@ class Binding:
         return View(*parent[:3], parent.offset + offset, shape, strides, static)
 
     def _home(self, x: Tensor) -> tuple[Space, Any]:
+        """The space and the place of a tensor that is not a view."""
         if x.op is sources.PLACEHOLDER:
             return Space.FEED, x.attrs["feed"]
         if x.op is state.VARIABLE:

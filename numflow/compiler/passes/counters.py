@@ -1,35 +1,22 @@
-"""The counters with which runs that do not train read training's datasets and random ops.
+"""Side counters, which let runs that do not train read training's datasets and random ops.
 
-Such a *side run* sees training's last draw plus an offset, and adds 1 to the offset. Beside the
-offset it stores a stamp, which every training run changes. An offset with an old stamp counts as 0,
-so a training run resets all offsets without writing to them. None of this is in checkpoints.
+Such a *side run* must not move training's own counter. It sees training's last draw plus an offset,
+and adds 1 to the offset. Beside the offset it stores a stamp of training's progress, which every
+training run changes. An offset with an old stamp counts as 0, so a training run resets all offsets
+without writing to them. Checkpoints hold none of this.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from numflow.compiler.plan import Plan
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Node, Tensor
 from numflow.ops.math import elementwise
 
 _OFFSETS = "numflow/counters/(side)/"  # CUDA's forecast expects a run to add 1 to any "counter".
 _STAMPS = "numflow/(side)/"
 RESETS = f"{_STAMPS}resets"  # Counts the training runs that might change no stamp otherwise.
-
-
-class Side(NamedTuple):
-    """What a run does to the side counters.
-
-    Attributes:
-        draws: Those that it takes from a side counter.
-        resets: Whether it adds 1 to `RESETS`.
-    """
-
-    draws: frozenset[Node] = frozenset()
-    resets: bool = False
 
 
 def offset_name(draw: Node, by_hook: bool) -> str:
@@ -50,7 +37,7 @@ def side_draw(
     name = offset_name(draw, by_hook)
     trained, offset = slot(draw.inputs[0].name), slot(name)
     old_stamp = slot(_STAMPS + name.removeprefix(_OFFSETS))
-    # Until training has drawn from a counter, there is no draw of its to go back to.
+    # Until training has drawn from a counter, there is no training draw to go back to.
     progress = trained + slot(draw.graph.global_step.name) + slot(RESETS)
     stamp = elementwise.where(trained > 0, progress, 0)
     ahead = elementwise.where(stamp == old_stamp, offset, 0)

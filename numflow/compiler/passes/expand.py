@@ -1,89 +1,126 @@
-"""The compiler's own graph, which holds only primitives and no expression twice.
+"""Expansion of composite ops and elimination of common subexpressions, in the compiler's own graph.
 
-Ops are applied to it with the ordinary functions. It answers each with an equal tensor that it
-already has, a simpler one, or the op's definition. No rewrite changes a bit of any result, so what
-else a run fetches cannot either.
+Ops are applied to that graph with the ordinary functions. For each op, the graph returns an equal
+tensor that it already has, a simpler tensor, or the op's expansion. No rewrite changes a bit of any
+result, so a result does not depend on what else the run fetches.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from numflow.compiler.plan import Layout
 from numflow.graph import shapes
 from numflow.graph.build import apply
-from numflow.graph.graph import Graph, N
-from numflow.graph.node import operands
-from numflow.graph.op import Kind, Op
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Tensor, contents, operands
+from numflow.graph.op import RESULT, Kind, Op
 from numflow.ops import sources
 from numflow.ops.linalg import matmul
 from numflow.ops.math import scalars
 from numflow.ops.shape import views
+from numflow.ops.stateful import state
+
+# Says whether the device has its own kernel for a composite node. The answer may depend on the
+# node's op, dtypes, static shapes and attributes, but must be the same for all results of one op.
+Offers = Callable[[Tensor], bool]
 
 
 class PrimitiveGraph(Graph):
-    """Attributes:
-    layouts: Of each tensor that was kept.
-    pieces: For each join, its copies as (value, destination).
-    shaped: Each tensor with a run-time size, kept or not, so that no shape check is lost.
+    """The compiler's graph. It keeps only ops that have kernels, and no expression twice.
+
+    Attributes:
+        layouts: The layout of each tensor.
+        pieces: For each join, its copies as (value, destination).
+        offered: For each result of a composite that the device runs whole, all its op's results.
+        shaped: Each tensor with a run-time size, even if it was rewritten, so that binding still
+            checks its shape.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, offers: Offers) -> None:
         self.layouts: dict[Tensor, Layout] = {}
         self.pieces: dict[Tensor, list[tuple[Tensor, Tensor]]] = {}
+        self.offered: dict[Tensor, tuple[Tensor, ...]] = {}
         self.shaped: list[Tensor] = []
+        self._offers = offers
         self._known: dict[Hashable, Tensor] = {}
+        self._slots: dict[str, Tensor] = {}
         super().__init__()
+        contents(self).rewrite = self._simplified
 
     def source(self, op: Op, like: Tensor, **attrs: Any) -> Tensor:
         """A new source with the dtype and shape of `like`."""
-        tensor = self._add(Tensor(op, (), attrs, like.dtype, like.shape), None)
-        self._note_shape(tensor)
-        return tensor
+        return self._keep(Tensor(op, (), attrs, like.dtype, like.shape))
+
+    def slot(self, like: Tensor, name: str | None = None) -> Tensor:
+        """The source that reads the variable `like`, or the state called `name` that is like it."""
+        name = name or like.name
+        if name not in self._slots:
+            self._slots[name] = self.source(state.VARIABLE, like, slot=name)
+        return self._slots[name]
 
     def stored(self, x: Tensor) -> Tensor:
-        """`x` in memory, with any strides."""
+        """`x`, or a copy of it if `x` is an index sequence, which has no memory."""
         return copy(x) if self._is_index(x) else x
 
     def dense(self, x: Tensor) -> Tensor:
+        """`x`, or a copy of it if `x` is not stored densely in row-major order."""
         return x if self.is_dense(x) else copy(x)
 
     def is_dense(self, x: Tensor) -> bool:
         return self.layouts[x].dense and not self._is_index(x)
 
     def temporary(self, x: Tensor) -> Tensor:
-        """`x` dense in the arena, where no commit can change it."""
+        """`x`, or a copy of it, stored densely in the arena, where no commit can change it."""
         return copy(x) if self.layouts[x].base.op.kind is Kind.SOURCE else self.dense(x)
 
     def _is_index(self, x: Tensor) -> bool:
         return self.layouts[x].base.op in (sources.IOTA, sources.EXTENT)
 
-    def _add(self, node: N, name: str | None, *, default_name: str | None = None) -> N:
-        self._stamp(node)
-        node.name = node.op.name
-        if isinstance(node, Tensor):
-            self.layouts[node] = self._layout(node)
-        return node
+    def _keep(self, tensor: Tensor) -> Tensor:
+        contents(self).add_unnamed(tensor)
+        self.layouts[tensor] = self._layout(tensor)
+        if any(None in x.shape for x in (tensor, *tensor.inputs)):
+            self.shaped.append(tensor)
+        return tensor
 
-    def _add_tensor(self, tensor: Tensor, name: str | None) -> Tensor:
+    def _simplified(self, tensor: Tensor) -> Tensor:
         key = _identity(tensor)
         if key not in self._known:
             self._known[key] = self._rewrite(tensor)
         return self._known[key]
 
     def _rewrite(self, tensor: Tensor) -> Tensor:
-        op = tensor.op
-        inputs = (*self._arranged(tensor), *tensor.inputs[len(operands(tensor)) :])
+        op, read = tensor.op, operands(tensor)
+        is_offered = op.kind is Kind.COMPOSITE and self._offers(tensor)
+        arranged = tuple(map(self.dense, read)) if is_offered else self._arranged(tensor)
+        inputs = (*arranged, *tensor.inputs[len(read) :])
         if any(new is not old for new, old in zip(inputs, tensor.inputs, strict=True)):
             return apply(op, inputs, tensor.dtype, **tensor.attrs)
-        self._note_shape(self._add(tensor, None))
-        if op.expand and (expanded := op.expand(*inputs, **tensor.attrs)) is not None:
+        if is_offered:
+            return self._keep_whole(tensor)
+        self._keep(tensor)
+        expanded: Tensor | None = op.expand(*inputs, **tensor.attrs) if op.expand else None
+        if expanded is not None:
             return expanded
         if op.pieces:
             self.pieces[tensor] = op.pieces(tensor)
         return _without_idle_views(tensor)
+
+    def _keep_whole(self, tensor: Tensor) -> Tensor:
+        """Keeps a composite unexpanded, along with the other results that its kernel writes."""
+        op, inputs, results = tensor.op, tensor.inputs, [tensor]
+        if op.results > 1:
+            results = []
+            for number in range(op.results):
+                attrs = {**tensor.attrs, RESULT: number}
+                dtype = op.dtype_rule.result([x.dtype for x in inputs], number)
+                shape = op.shape(*(x.shape for x in inputs), **attrs)
+                results.append(Tensor(op, inputs, attrs, dtype, shape))
+        for result in results:
+            self._known[_identity(result)] = self._keep(result)
+            self.offered[result] = tuple(results)
+        return self._known[_identity(tensor)]
 
     def _arranged(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """The tensor's operands in the layouts that its kernel needs."""
@@ -98,10 +135,6 @@ class PrimitiveGraph(Graph):
         if regroups or kind in (Kind.REDUCE, Kind.GATHER, Kind.SCATTER, Kind.CUSTOM):
             return tuple(map(self.dense, xs))
         return xs
-
-    def _note_shape(self, tensor: Tensor) -> None:
-        if any(None in x.shape for x in (tensor, *tensor.inputs)):
-            self.shaped.append(tensor)
 
     def _layout(self, tensor: Tensor) -> Layout:
         op, compact = tensor.op, shapes.row_major(tensor.shape)
@@ -119,10 +152,12 @@ class PrimitiveGraph(Graph):
 
 
 def copy(x: Tensor) -> Tensor:
+    """A map that copies `x` into dense memory of its own."""
     return scalars.call(scalars.COPY, x)
 
 
 def _identity(tensor: Tensor) -> Hashable:
+    """A key that is equal for tensors that compute the same value in the same way."""
     if tensor.op is sources.CONSTANT:
         value = tensor.attrs["value"]
         return (tensor.dtype, value.tobytes()) if value.ndim == 0 else id(value)
@@ -130,7 +165,7 @@ def _identity(tensor: Tensor) -> Hashable:
 
 
 def _without_idle_views(tensor: Tensor) -> Tensor:
-    """Looks through views that end where they began, because any view stops fusion."""
+    """Skips broadcasts and chains of reshapes that change nothing, since any view stops fusion."""
     x = tensor
     if tensor.op is views.BROADCAST_TO and tensor.inputs[0].shape == tensor.shape:
         return tensor.inputs[0]

@@ -1,8 +1,8 @@
-"""Fusion: from primitives to calls, and which of them write variables in place.
+"""Fusion: groups primitives into calls, and decides which calls write variables in place.
 
-The walk goes from the results back. A map or a matmul sinks into the earliest kernel that uses it,
-if that kernel reads it element by element. Every other user comes later, so no cycle can form,
-and nothing is computed twice. A node that two kernels with opposite predicates use sinks into both.
+The walk goes back from the results. A map or a matmul joins the earliest kernel that uses it, if
+that kernel reads it element by element. Every other user comes later, so no cycle can form, and
+nothing is computed twice. A node that two kernels with opposite predicates use joins both.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from numflow.compiler.passes.expand import PrimitiveGraph
-from numflow.compiler.passes.lower import Lowered, Write
-from numflow.compiler.plan import Call, Formula, Step
+from numflow.compiler.passes.lower import Lowered
+from numflow.compiler.passes.writes import Write
+from numflow.compiler.plan import Call, Formula, Instruction
 from numflow.graph import context
-from numflow.graph.node import ancestors, operands, written_by_user
+from numflow.graph.core import Tensor, operands
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors, written_by_user
 from numflow.ops import sources
 from numflow.ops.linalg import matmul
 from numflow.ops.math import scalars
@@ -28,12 +29,20 @@ MAX_FUSED_OPS = 32
 
 
 class Guarded(NamedTuple):
+    """A call, and the int64 flag that must be 1 for it to run, if it has one."""
+
     call: Call[Tensor]
     when: Tensor | None
 
 
 class Fused(NamedTuple):
-    """Compute calls in a valid order; then writes from them; then writes that are plain copies."""
+    """The calls of a run, in three groups that run in this order.
+
+    Attributes:
+        compute: The calls that write only temporaries, in a valid order.
+        updates: The calls that compute variables' new values and store them in place.
+        copies: The calls that copy or scatter values computed earlier into variables.
+    """
 
     compute: list[Guarded]
     updates: list[Guarded]
@@ -42,18 +51,28 @@ class Fused(NamedTuple):
 
 @dataclass(eq=False)
 class _Kernel:
-    """Nodes that become one call, the last first. It runs in the place of that last one."""
+    """The nodes that become one call.
+
+    Attributes:
+        nodes: The nodes, latest first. The call runs at the position of the latest.
+        core: The one node that is not a map, if there is one.
+        stored: The nodes whose values the call writes to the arena.
+        reads: The tensors that own the memory that the call reads.
+        reads_apart: Those of `reads` that the call does not read element by element.
+        feeds_others: Whether another call, or a predicate, reads one of the call's results.
+    """
 
     nodes: list[Tensor]
     when: Tensor | None
-    core: Tensor | None = None  # The one node that is not a map.
+    core: Tensor | None = None
     stored: dict[Tensor, None] = field(default_factory=dict)
     writes: list[Write] = field(default_factory=list)
-    reads: set[Tensor] = field(default_factory=set)  # The owners of the memory that it reads,
-    reads_apart: set[Tensor] = field(default_factory=set)  # and of that not read in step.
+    reads: set[Tensor] = field(default_factory=set)
+    reads_apart: set[Tensor] = field(default_factory=set)
     feeds_others: bool = False
 
     def admits(self, node: Tensor, graph: PrimitiveGraph) -> bool:
+        """Whether `node`, which the kernel reads, can be computed inside it."""
         return (
             self.nodes[0].op.kind is Kind.MAP
             and (node.op.kind is Kind.MAP or (node.op.kind is Kind.MATMUL and self.core is None))
@@ -64,7 +83,11 @@ class _Kernel:
         )
 
     def _stays_tall(self, node: Tensor, graph: PrimitiveGraph) -> bool:
-        """A stack of matrices times one is a single product, so its epilogue must flatten too."""
+        """Whether, with `node`, the epilogue of a tall product can still be flattened.
+
+        A stack of matrices times one matrix runs as a single product with the leading axes merged,
+        so those axes must also be mergeable in all that the epilogue reads.
+        """
         if self.core is not None:
             maps = [node] if matmul.is_tall(self.core) else []
         else:
@@ -77,6 +100,7 @@ class _Kernel:
 
 
 def fuse(lowered: Lowered) -> Fused:
+    """The calls for `lowered`. A write is in place if no other update reads the old value."""
     kernels = _group(lowered)
     last = {k for k in kernels if k.writes and not k.feeds_others and not _checks(k)}
     readers: dict[Tensor, list[_Kernel]] = collections.defaultdict(list)
@@ -110,6 +134,7 @@ def fuse(lowered: Lowered) -> Fused:
 
 
 def _group(lowered: Lowered) -> list[_Kernel]:
+    """Assigns each needed node to a kernel, and returns the kernels in the order that they run."""
     layouts = lowered.graph.layouts
     predicates = [write.when for write in lowered.writes if write.when is not None]
     kept = {layouts[x].base for x in (*lowered.fetches, *lowered.targets, *predicates)}
@@ -136,6 +161,14 @@ def _group(lowered: Lowered) -> list[_Kernel]:
         assert isinstance(node, Tensor)
         if node.op.kind in (Kind.SOURCE, Kind.VIEW):
             continue
+        if results := lowered.graph.offered.get(node):
+            # An op's results are consecutive nodes, so the users of all of them are known by now.
+            if not (kernels and node in kernels[-1].stored):
+                guards = {user.when for x in results for user in users[x]}
+                when = guards.pop() if len(guards) == 1 and always.isdisjoint(results) else None
+                kernels.append(_Kernel([], when, stored=dict.fromkeys(results), feeds_others=True))
+                take(kernels[-1], node)
+            continue
         has_two = len(users[node]) == 2 and not writes[node] and node not in always
         are_branches = has_two and _are_exclusive(*users[node])
         if are_branches and all(k.admits(node, lowered.graph) for k in users[node]):
@@ -153,12 +186,12 @@ def _group(lowered: Lowered) -> list[_Kernel]:
         has_other_users = bool(users[node] - {kernel})
         if has_other_users or node in kept:
             kernel.stored[node] = None
-        kernel.feeds_others |= has_other_users or any(node is word for word in predicates)
+        kernel.feeds_others |= has_other_users or any(node is flag for flag in predicates)
     return kernels[::-1]
 
 
 def _are_exclusive(a: _Kernel, b: _Kernel) -> bool:
-    """Whether no run has both, because one's predicate is the negation of the other's."""
+    """Whether no run has both kernels, because one's predicate is the negation of the other's."""
     if a.when is None or b.when is None:
         return False
     p, q = sorted((a.when.inputs[0], b.when.inputs[0]), key=lambda flag: flag.index)
@@ -175,12 +208,16 @@ def _copy(value: Tensor, destination: Tensor) -> Call[Tensor]:
 
 
 def _addition(value: Tensor, destination: Tensor) -> Call[Tensor]:
-    formula = Formula((Step(scalars.ADD.name, value.dtype.name, (0, 1)),), (2,))
+    formula = Formula((Instruction(scalars.ADD.name, value.dtype.name, (0, 1)),), (2,))
     return replace(_copy(value, destination), formula=formula, operands=(destination, value))
 
 
 def _calls(kernel: _Kernel, in_place: list[Write], lowered: Lowered) -> list[Call[Tensor]]:
+    """The calls for `kernel`: one for each piece of a join, and otherwise a single call."""
     core = kernel.core
+    if core is not None and core.op.kind is Kind.COMPOSITE:
+        outputs, origin = tuple(kernel.stored), (written_by_user(core),)
+        return [Call(Kind.COMPOSITE, outputs[0], operands(core), outputs=outputs, sources=origin)]
     if core is not None and core.op.kind is Kind.JOIN:
         first, *others = lowered.graph.pieces[core]
         return [_copy(*first), *((_addition if core.op.adds else _copy)(*p) for p in others)]
@@ -215,6 +252,7 @@ def _flattened(call: Call[Tensor]) -> Call[Tensor]:
 
 
 def _formula(kernel: _Kernel, results: list[Tensor]) -> tuple[Formula, tuple[Tensor, ...]]:
+    """The formula that computes `results` in `kernel`, and the operands that it reads."""
     maps = [node for node in reversed(kernel.nodes) if node is not kernel.core]
     inside = set(maps)
     read = [] if kernel.core is None else [kernel.core]
@@ -229,13 +267,13 @@ def _formula(kernel: _Kernel, results: list[Tensor]) -> tuple[Formula, tuple[Ten
                 numbers[x] = slots[node, i] = len(read)
                 read.append(x)
     numbers |= {node: number for number, node in enumerate(maps, len(read))}
-    steps = tuple(
-        Step(
+    instructions = tuple(
+        Instruction(
             node.op.name,
             node.dtype.name,
             tuple(slots.get((node, i), numbers[x]) for i, x in enumerate(node.inputs)),
         )
         for node in maps
     )
-    formula = Formula(steps, tuple(numbers[node] for node in results))
+    formula = Formula(instructions, tuple(numbers[node] for node in results))
     return formula, tuple(read[kernel.core is not None :])

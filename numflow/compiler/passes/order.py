@@ -1,4 +1,8 @@
-"""Ordering calls into stages: row-local ones together, predicated ones apart, commits last."""
+"""Scheduling: orders calls into stages.
+
+Row-local calls share a stage, in which threads need no barrier. Calls with a predicate get stages
+of their own, and the writes to variables come last.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,15 @@ from collections.abc import Iterator, Mapping
 
 from numflow.compiler.passes.fuse import Fused, Guarded
 from numflow.compiler.plan import Call, Layout, Order, Stage
+from numflow.graph.core import Tensor
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
 
 # Moving a call out of the way of a row-local stage keeps its buffers alive for longer.
 MAX_MOVED_CALLS = 8
 
 
 def arrange(fused: Fused, layouts: Mapping[Tensor, Layout]) -> tuple[Stage[Tensor], ...]:
+    """The compute stages for `fused`, followed by its commit stages."""
     stages = [
         Stage(order, tuple(part), when)
         for when, calls in _by_predicate(fused.compute)
@@ -28,7 +33,10 @@ def arrange(fused: Fused, layouts: Mapping[Tensor, Layout]) -> tuple[Stage[Tenso
 def _by_predicate(
     calls: list[Guarded],
 ) -> Iterator[tuple[tuple[tuple[Tensor, int], ...], list[Call[Tensor]]]]:
-    """Calls with no predicate come first; no other depends on one with a different predicate."""
+    """Groups calls by predicate, starting with the calls that have none.
+
+    The order is valid because a call depends only on calls with its own predicate or with none.
+    """
     groups: dict[Tensor | None, list[Call[Tensor]]] = {None: []}
     for call, when in calls:
         groups.setdefault(when, []).append(call)
@@ -38,7 +46,10 @@ def _by_predicate(
 
 
 class _RowGrouping:
-    """Grows a row-local stage for as long as other calls can move to before or after it."""
+    """Splits calls into serial and row-local stages, which are listed in `parts`.
+
+    A row-local stage grows for as long as the other calls can move to before or after it.
+    """
 
     def __init__(self, calls: list[Call[Tensor]], layouts: Mapping[Tensor, Layout]) -> None:
         self.layouts = layouts
@@ -79,6 +90,8 @@ class _RowGrouping:
 
     def _needed_whole(self, call: Call[Tensor]) -> set[Tensor] | None:
         """The buffers that one row needs all of, or `None` if the call is not local to rows."""
+        if call.kind is Kind.COMPOSITE:
+            return None
         node = call.node
         local = () if call.kind is Kind.MAP or not node.op.rows else node.op.rows(node)
         if call.kind is not Kind.MAP and not any(local):

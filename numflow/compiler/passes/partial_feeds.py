@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numflow import _nest
-from numflow.compiler.passes.lower import Pruned
+from numflow.compiler.passes.prune import Pruned
+from numflow.declarations.readers import Readers
 from numflow.errors import InvalidArgumentError
-from numflow.graph.node import ancestors, operands
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor, operands
+from numflow.graph.walk import ancestors
 
 
 class MixedBatch(NamedTuple):
@@ -16,7 +17,7 @@ class MixedBatch(NamedTuple):
 
     dataset: str
     fed: list[Tensor]
-    unfed: dict[Tensor, int]  # With each one's position in the batch.
+    unfed: dict[Tensor, int]  # Each tensor's position in the batch.
 
     def error(self) -> InvalidArgumentError:
         fed = ", ".join(repr(x.name) for x in self.fed)
@@ -33,7 +34,7 @@ def mixed_batches(run: Pruned) -> list[MixedBatch]:
     if not run.fed:
         return []
     found, needed = [], set(run.nodes)
-    for draw, batch in run.request.graph._readers.values():
+    for draw, batch in Readers.of(run.request.graph).by_dataset.values():
         columns = _nest.leaves(batch)
         unfed = {x: i for i, x in enumerate(columns) if x in needed and x not in run.fed}
         if unfed and (fed := [x for x in run.fed if x in needed and _has_rows(x, columns, unfed)]):

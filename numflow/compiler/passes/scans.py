@@ -1,4 +1,4 @@
-"""Scans as stages that repeat.
+"""Compiles each scan into a stage that repeats.
 
 To the graph around it, a scan is one call that reads what its body uses. The body is fused and
 arranged as a small run of its own, whose variables are the carries.
@@ -11,35 +11,42 @@ from collections.abc import Iterable, Sequence
 
 from numflow.compiler.passes.expand import copy
 from numflow.compiler.passes.fuse import fuse
-from numflow.compiler.passes.lower import Lowered, Request, Write
+from numflow.compiler.passes.lower import Lowered
 from numflow.compiler.passes.order import arrange
+from numflow.compiler.passes.writes import Write
 from numflow.compiler.plan import Call, Order, Stage
+from numflow.compiler.request import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply
-from numflow.graph.node import Node, ancestors, explain, operands, written_by_user
+from numflow.graph.core import Node, Tensor, operands
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors, explain, written_by_user
 from numflow.ops.control import scan_nodes
 from numflow.ops.shape import indexing
 
-Part = Call[Tensor] | Stage[Tensor]
+_StagePart = Call[Tensor] | Stage[Tensor]
 
 
 def refuse_insiders(request: Request) -> None:
+    """Raises if `request` fetches, runs or feeds a node that is inside the body of a scan."""
     for node in *request.fetches, *request.targets, *request.feeds:
-        if node.scans:  # If it is a group, one of its members says more.
+        if node.scans:  # For a group, the message names the member that is inside.
             culprit = next(x for x in ancestors([node], lambda x: x.controls) if x.scans)
             raise InvalidArgumentError(explain(culprit, scan_nodes.ESCAPED))
 
 
 class Scans:
-    """Cuts each body loose from the graph around it. That changes the nodes of `lowered`."""
+    """The scans of a lowered run.
+
+    Creating it detaches each body from the graph around it, so that fusion treats the two apart.
+    That rewrites the inputs of nodes in the compiler's graph in place.
+    """
 
     def __init__(self, lowered: Lowered) -> None:
         self._graph = lowered.graph
         self._parts: dict[Tensor, scan_nodes.Parts] = {}
-        self._values: dict[Tensor, Tensor] = {}  # For each result, what it keeps of the body.
+        self._values: dict[Tensor, Tensor] = {}  # The body's tensor behind each result.
         # A body's own checks are among its scan's inputs.
         lowered.checks = [x for x in lowered.checks if not x.scans]
         lowered.targets = [x for x in lowered.targets if not x.scans]
@@ -47,9 +54,9 @@ class Scans:
         for scan in nodes:  # Inner ones come first.
             if scan.op is scan_nodes.SCAN:
                 with context.setting(context.SOURCE, scan):
-                    self._cut(scan, [x for x in nodes if x.inputs[0] is scan])
+                    self._detach(scan, [x for x in nodes if x.inputs[0] is scan])
 
-    def _cut(self, scan: Tensor, results: list[Tensor]) -> None:
+    def _detach(self, scan: Tensor, results: list[Tensor]) -> None:
         parts = scan_nodes.parts(scan)
         used = dict.fromkeys(parts.firsts)
 
@@ -59,9 +66,8 @@ class Scans:
         def from_inside(x: Tensor) -> Tensor:
             if is_inside(x) or x.op.kind is Kind.SOURCE:
                 return x
-            x = (
-                x.inputs[0] if x.op is scan_nodes.CAPTURED else x
-            )  # Copies of a scan share some nodes.
+            if x.op is scan_nodes.CAPTURED:  # Copies of a scan share some nodes.
+                x = x.inputs[0]
             used[x] = None
             return apply(scan_nodes.CAPTURED, [x], x.dtype)
 
@@ -76,11 +82,11 @@ class Scans:
         self._values |= values
         scan.inputs = tuple(used)
 
-    def spell_out(self, stages: Sequence[Stage[Tensor]]) -> tuple[Stage[Tensor], ...]:
+    def insert_stages(self, stages: Sequence[Stage[Tensor]]) -> tuple[Stage[Tensor], ...]:
         """`stages`, with a stage in place of the calls of each scan and of its results."""
         results = [c.node for stage in stages for c in stage.calls() if c.node in self._values]
 
-        def spelt(part: Part) -> Iterable[Part]:
+        def replaced(part: _StagePart) -> Iterable[_StagePart]:
             if isinstance(part, Stage) or part.kind is not Kind.LOOP:
                 return [part]
             if part.node.op is not scan_nodes.SCAN:
@@ -88,18 +94,19 @@ class Scans:
             with context.setting(context.SOURCE, part.node):
                 return [self._stage(part.node, [x for x in results if x.inputs[0] is part.node])]
 
-        bodies = (tuple(new for part in stage.body for new in spelt(part)) for stage in stages)
+        bodies = (tuple(new for part in stage.body for new in replaced(part)) for stage in stages)
         return tuple(dataclasses.replace(s, body=b) for s, b in zip(stages, bodies, strict=True))
 
     def _stage(self, scan: Tensor, results: list[Tensor]) -> Stage[Tensor]:
+        """The stage that sets the carries, repeats the body, and copies out the final carries."""
         graph, parts, origin = self._graph, self._parts[scan], (written_by_user(scan),)
 
         def move(value: Tensor, target: Tensor) -> Call[Tensor]:
             return Call(Kind.MAP, target, operands=(value,), outputs=(target,), sources=origin)
 
-        def arranged(body: Lowered) -> list[Part]:
-            stages = self.spell_out(arrange(fuse(body), graph.layouts))
-            return [  # A carry is no state, so its write is no commit.
+        def arranged(body: Lowered) -> list[_StagePart]:
+            stages = self.insert_stages(arrange(fuse(body), graph.layouts))
+            return [  # A carry is a temporary, so writing it is not a commit.
                 Stage(Order.SERIAL, stage.body) if stage.order is Order.COMMIT else stage
                 for stage in stages
             ]
@@ -109,8 +116,8 @@ class Scans:
             for carry, value in zip(parts.carries, parts.nexts, strict=True)
         )
         values = {x: graph.dense(self._values[x]) for x in results if x.op is scan_nodes.STACKED}
-        before: list[Part] = []  # What is kept of a carry, before the step overwrites it.
-        after: list[Part] = []
+        before: list[_StagePart] = []  # Stack a carry before the step overwrites it.
+        after: list[_StagePart] = []
         for x, value in values.items():
             node = indexing.put(value, count.variable, x)
             put = Call(Kind.SCATTER, node, operands(node), outputs=(x,), sources=origin)

@@ -1,8 +1,8 @@
-"""Cutting a run at its host ops, which Python carries out between native parts.
+"""Splits a run at its host ops, which Python carries out between native parts.
 
-The first part makes every draw and computes all that follows from draws alone. Later parts are fed
-what they need of that, and the host ops' results; they read variables afresh, since a wait may have
-come between. Only the last part writes variables.
+The first part makes every draw, and computes all that depends on a draw but on no host op. Later
+parts are fed the values that they need from the first, and the host ops' results. They read
+variables again, since a host op may have waited for an update. Only the last part writes variables.
 """
 
 from __future__ import annotations
@@ -10,23 +10,22 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from numflow.compiler.passes.counters import Side
-from numflow.compiler.passes.lower import Pruned, Request
-from numflow.graph.node import Node, ancestors
-from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
+from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.request import Request, SideUpdate
+from numflow.graph.core import Node, Tensor
+from numflow.graph.op import Effect, Kind
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
-from numflow.ops.stateful import state
-
-_WRITES = state.ASSIGN, state.ASSIGN_ADD
 
 
 class Part(NamedTuple):
-    """A native run, if there is anything for one to do, and then some host ops.
+    """One part of a split run: a native run, and then some host ops.
 
     Attributes:
-        unread: The feeds of `request` that only order it, and whose values do not matter.
+        request: The native run, or `None` if it would have nothing to do.
+        unread: The feeds of `request` that are only control inputs, so their values do not matter.
+        calls: The host ops.
     """
 
     request: Request | None
@@ -35,7 +34,7 @@ class Part(NamedTuple):
 
 
 def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
-    """The parts in order, or none if the run has no host op."""
+    """The parts of a run in order, or none if it has no host op. `waits` says which ops block."""
     run = Pruned(request)
     unfed = (x for x in run.nodes if isinstance(x, Tensor) and x not in run.fed)
     hosts = dict.fromkeys(x for x in unfed if x.op.kind is Kind.HOST)
@@ -46,7 +45,7 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
     for node in run.nodes:
         needed = run.needs(node)
         follows[node] = set().union(*({x} if x in hosts else follows[x] for x in needed))
-        if node.op in (state.DRAW, state.IS_LAST) or not drawn.isdisjoint(needed):
+        if node.op.effect in (Effect.DRAW, Effect.READ_POSITION) or not drawn.isdisjoint(needed):
             drawn.add(node)
     batches = _in_batches(hosts, follows, waits)
     after: dict[Node, int] = {x: number for number, batch in enumerate(batches, 1) for x in batch}
@@ -56,10 +55,10 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
     wanted = [*request.fetches, *(x for x in inputs if x.op is not sources.CONSTANT)]
     wanted = [x for x in wanted if x not in hosts]
     controls = (*request.targets, *(x for node in run.running for x in node.controls))
-    others = [x for x in run.running if x.op is state.CHECK]
+    others = [x for x in run.running if x.op.kind is Kind.EFFECT and x.op.effect is Effect.CHECK]
     others += [x for x in controls if x.op.kind not in (Kind.EFFECT, Kind.HOST)]
-    early = {x for x in drawn if isinstance(x, Tensor) and not level[x] and x.op not in _WRITES}
-    early.difference_update(hosts)
+    early = {x for x in drawn if isinstance(x, Tensor) and not level[x]}
+    early = {x for x in early if x not in hosts and x.op.effect is not Effect.WRITE}
     # A scan runs whole in one part, and has its own checks.
     early = {x for x in early if not x.scans and x.op is not scan_nodes.SCAN}
     others = [x for x in others if not x.scans]
@@ -79,7 +78,7 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
         feeds, unread = _frontier(run, [*fetches, *targets], given)
         carried += (x for x in feeds if number and x in early)
         draws = frozenset(() if number else run.advancing)
-        side = Side(frozenset(() if number else run.side.draws), is_last and run.side.resets)
+        side = SideUpdate(frozenset(() if number else run.side.draws), is_last and run.side.resets)
         native = Request(
             request.graph,
             tuple(dict.fromkeys(fetches)),
@@ -98,7 +97,10 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
 def _in_batches(
     hosts: Collection[Tensor], follows: dict[Node, set[Node]], waits: Callable[[Node], bool]
 ) -> list[tuple[Tensor, ...]]:
-    """A wait comes as late as it can, because what it waits for may be in the same run."""
+    """Groups the host ops into batches that need no native run in between.
+
+    An op that waits comes as late as it can, because what it waits for may be in the same run.
+    """
     batches: list[tuple[Tensor, ...]] = []
     done: set[Node] = set()
     while ready := [x for x in hosts if x not in done and follows[x] <= done]:
@@ -110,7 +112,7 @@ def _in_batches(
 def _frontier(
     run: Pruned, roots: Iterable[Node], given: set[Node]
 ) -> tuple[tuple[Tensor, ...], frozenset[Node]]:
-    """Those of `given` that `roots` reach, and those of them that are only controls."""
+    """The tensors of `given` that `roots` need, and those of them that are only control inputs."""
     reached = ancestors(roots, lambda node: () if node in given else run.needs(node))
     feeds = tuple(x for x in reached if x in given and isinstance(x, Tensor))
     read = {*roots, *(x for node in reached if node not in given for x in node.inputs)}

@@ -42,7 +42,7 @@ class _Watch(NamedTuple):
 
 
 class Snapshot:
-    """What `function` can read: all that `arguments` hold, and its closure, globals and `self`.
+    """A record of what `function` can read: its `arguments`, closure, globals and `self`.
 
     Outside the arguments, only attributes that the user's code names count, so an unrelated step
     counter causes no retracing. The places in `ignored` are left out.
@@ -59,7 +59,7 @@ class Snapshot:
         self._arrays = [(array, _contents(array)) for array in self._found_arrays]
 
     def is_current(self) -> bool:
-        """Whether nothing has changed since it was taken."""
+        """Whether nothing has changed since the snapshot was taken."""
         try:
             now = [*itertools.chain.from_iterable(map(operator.call, self._readers))]
         except ValueError:  # A variable of the closure was deleted.
@@ -67,7 +67,7 @@ class Snapshot:
         return _are_equal(now, self._values) and all(_contents(x) == c for x, c in self._arrays)
 
     def updated_places(self) -> set[Place]:
-        """The counters, logs and the like that have changed, but not what was filled in lazily."""
+        """The places that have changed, such as counters and logs, but not lazily filled ones."""
         found: set[Place] = {(id(x), _END) for x, old in self._arrays if _contents(x) != old}
         for owner, keys, read, values in self._watches:
             if keys is not None:
@@ -190,7 +190,7 @@ def _are_equal(new: Sequence[Any], old: Sequence[Any]) -> bool:
 
 
 def _is_equal(new: Any, old: Any) -> bool:
-    """Scalars and tuples compare by value, and anything else by identity."""
+    """Compares scalars and tuples by value, and anything else by identity."""
     if new is old or type(new) is not type(old):
         return new is old
     if isinstance(new, float | complex | np.inexact):

@@ -1,0 +1,25 @@
+"""The settings of a `Variable` that numflow's own packages read and change."""
+
+from typing import Any
+
+from numflow.graph.core import Variable
+
+
+def initial_value(variable: Variable) -> Any:
+    """The array that `variable` starts from, or the tensor that each session evaluates for it."""
+    return variable._initial
+
+
+def set_initial_value(variable: Variable, value: Any) -> None:
+    """Makes the sessions that open from now on start `variable` from `value`."""
+    variable._initial = value
+
+
+def has_sparse_gradient(variable: Variable) -> bool:
+    """Whether optimizers update only the rows of `variable` that a step reads."""
+    return variable._is_sparse
+
+
+def set_sparse_gradient(variable: Variable, is_sparse: bool) -> None:
+    """Sets what `has_sparse_gradient` returns for `variable`."""
+    variable._is_sparse = is_sparse
