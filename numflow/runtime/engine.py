@@ -169,6 +169,17 @@ class Engine:
         """Prepares `request` and executes it."""
         return self.execute(self.plans.prepare(request), arrays, options, metadata)
 
+    def run_node(self, node: Node) -> Any:
+        """Catches up, runs one node without feeds, and returns its value, if it has one.
+
+        This is the usual call from a Python loop, so a repeat builds no request.
+        """
+        if self.is_closed or self._graph_contents.revision != self._revision_seen:
+            self.catch_up((node,))
+        run = self.plans.prepare_node(node)
+        results = self.execute(run, ()) if run.executable is None else run.executable.run(())
+        return results[0] if results else None
+
     def execute(
         self,
         run: PreparedRun,

@@ -116,7 +116,7 @@ class Session:
         engine = self._engine
         if options is not None or run_metadata is not None:
             run_options.check(options, run_metadata)
-        if (  # The usual call, as in a Python loop, needs no request to be built.
+        elif (
             feeds is None
             and targets is NO_TARGETS
             and isinstance(fetches, Node)
@@ -124,10 +124,7 @@ class Session:
             and not self._delegate.by_hook
         ):
             with engine.lock:
-                engine.catch_up((fetches,))
-                run = engine.plans.prepare_node(fetches)
-                results = engine.execute(run, (), options, run_metadata)
-            return results[0] if results else None
+                return engine.run_node(fetches)
         request, nodes, values = requests.prepare(engine.graph, fetches, feeds, targets)
         if self._delegate.by_hook:
             request = request._replace(by_hook=True)
