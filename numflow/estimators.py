@@ -1,11 +1,13 @@
-"""Multi-layer perceptrons as scikit-learn estimators. It needs the `sklearn` extra.
+"""Multi-layer perceptrons as scikit-learn estimators. This module needs the `sklearn` extra.
 
-numflow trains them. A fitted one is NumPy arrays, so it pickles and predicts without compiling.
+`numflow.tabular.perceptron` trains them. A fitted estimator holds only NumPy arrays, so it pickles
+and predicts without compiling anything.
 """
 
 from __future__ import annotations
 
 import abc
+import functools
 import itertools
 import math
 import warnings
@@ -24,31 +26,28 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import numflow as nf
 from numflow._arguments import integer, real
-from numflow._memory import Array, require
-from numflow.errors import InvalidArgumentError, NonFiniteError
+from numflow._memory import Array
+from numflow.errors import InvalidArgumentError
 from numflow.graph.shapes import as_tuple
+from numflow.tabular import perceptron
+from numflow.tabular.perceptron import FittedPerceptron, PerceptronSettings
+from numflow.tabular.settings import Hardware
 
 __all__ = ["MLPClassifier", "MLPRegressor"]
 
-# Each on tensors, and on arrays.
-_ACTIVATIONS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "identity": (nf.identity, np.asarray),
-    "logistic": (nf.nn.sigmoid, special.expit),
-    "tanh": (nf.tanh, np.tanh),
-    "relu": (nf.nn.relu, lambda x: np.maximum(x, 0)),
+# `perceptron.ACTIVATIONS` on arrays, for predicting.
+_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "identity": np.asarray,
+    "logistic": special.expit,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
 }
 _AUTO_BATCH = 200
-_STRETCH = 64  # The most epochs between two returns to Python.
-
-
-def _forward(x: Any, weights: Sequence[Any], activation: Callable[[Any], Any]) -> Any:
-    """`weights` has each layer's matrix, then its bias."""
-    for i in range(0, len(weights), 2):
-        x = (activation(x) if i else x) @ weights[i] + weights[i + 1]
-    return x
 
 
 class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
+    """The parameters, validation and fitted attributes that the two estimators share."""
+
     def __init__(
         self,
         hidden_layer_sizes: int | Sequence[int] = (100,),
@@ -84,10 +83,11 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
 
     @abc.abstractmethod
     def _losses(self, outputs: nf.Tensor, targets: nf.Tensor) -> nf.Tensor:
-        """One for each row."""
+        """Builds the loss of each row."""
 
     @abc.abstractmethod
-    def _score(self, outputs: Array, targets: Array) -> float: ...
+    def _score(self, outputs: Array, targets: Array) -> float:
+        """Scores the outputs for held-out rows; higher is better."""
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coefs_")
@@ -101,27 +101,30 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
         check_is_fitted(self)
         X = validate_data(self, X, dtype=np.float64, reset=False)
         weights = [*itertools.chain(*zip(self.coefs_, self.intercepts_, strict=True))]
-        return np.asarray(_forward(X, weights, _ACTIVATIONS[self._fitted_activation][1]))
+        return np.asarray(perceptron.forward(X, weights, _ACTIVATIONS[self._fitted_activation]))
 
-    def _initial_weights(self, inputs: int, outputs: int, rows: int, random: Any) -> list[Array]:
-        """Glorot's uniform weights and biases, if a fit with batches of `rows` has the memory."""
+    def _settings(self, X: Array, outputs: int) -> PerceptronSettings:
+        """Checks the estimator's parameters, and translates them for the library."""
         if self.activation not in list(_ACTIVATIONS):
             known = ", ".join(map(repr, _ACTIVATIONS))
             raise InvalidArgumentError(f"activation must be {known}, not {self.activation!r}.")
         hidden = [integer("hidden_layer_sizes", n, 1) for n in as_tuple(self.hidden_layer_sizes)]
-        layers = list(itertools.pairwise([inputs, *hidden, outputs]))
-        count = sum(map(math.prod, layers))
-        copies = 5 + (2 if self.solver == "adam" else 1) + bool(self.early_stopping)
-        require(
-            4 * (copies * count + rows * (inputs + 2 * sum(hidden) + outputs)),
-            f"Fitting {count:,} weights {{}}; lower hidden_layer_sizes or batch_size.".format,
+        is_auto = isinstance(self.batch_size, str) and self.batch_size == "auto"
+        batch_size = _AUTO_BATCH if is_auto else integer("batch_size", self.batch_size, 1)
+        patience = self.n_iter_no_change
+        return PerceptronSettings(
+            widths=[X.shape[1], *hidden, outputs],
+            activation=self.activation,
+            loss=self._losses,
+            alpha=real("alpha", self.alpha),
+            optimizer=self._optimizer(),
+            batch_size=min(batch_size, len(X)),
+            shuffle=self.shuffle,
+            max_epochs=integer("max_iter", self.max_iter, 1),
+            tol=real("tol", self.tol),
+            patience=patience if patience == math.inf else integer("n_iter_no_change", patience, 1),
+            hardware=Hardware(device=self.device, threads=self.threads),
         )
-        weights = []
-        for shape in layers:
-            bound = math.sqrt((2 if self.activation == "logistic" else 6) / sum(shape))
-            sizes = shape, shape[1]
-            weights += [random.uniform(-bound, bound, size).astype(np.float32) for size in sizes]
-        return weights
 
     def _optimizer(self) -> Any:
         rate = real("learning_rate_init", self.learning_rate_init)
@@ -132,102 +135,46 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
         b1, b2 = real("beta_1", self.beta_1, below=1), real("beta_2", self.beta_2, below=1)
         return nf.optimizers.Adam(rate, b1, b2, real("epsilon", self.epsilon))
 
-    def _step(self, data: Any, weights: list[nf.Variable]) -> tuple[nf.Operation, nf.Variable]:
-        """A training step, and the sum of the losses in each epoch of a stretch."""
-        x, y = data.next()
-        alpha, rows = real("alpha", self.alpha), nf.cast(nf.shape(x)[0], "float32")
-        loss = nf.sum(self._losses(_forward(x, weights, _ACTIVATIONS[self.activation][0]), y))
-        slopes: list[Any] = nf.gradients(loss / rows, weights)
-        loss /= math.prod(y.shape[1:])  # As scikit-learn reports it: a mean over the outputs.
-        if alpha:  # Added by hand, the penalty's gradient fuses into the update.
-            slopes[::2] = (
-                g + alpha / rows * w for g, w in zip(slopes[::2], weights[::2], strict=True)
-            )
-            loss += alpha / 2 * sum(nf.sum(nf.square(w)) for w in weights[::2])
-        totals = nf.Variable(np.zeros(_STRETCH), trainable=False)
-        epoch = x.graph.global_step // data.steps_per_epoch % _STRETCH
-        count = totals.assign_add(nf.where(epoch == np.arange(_STRETCH), loss, 0))
-        update = self._optimizer().apply_gradients(zip(slopes, weights, strict=True))
-        return nf.group(update, count), totals
-
-    def _train(self, X: Array, y: Array, width: int) -> Self:
-        random = check_random_state(self.random_state)
-        is_auto = isinstance(self.batch_size, str) and self.batch_size == "auto"
-        batch = _AUTO_BATCH if is_auto else integer("batch_size", self.batch_size, 1)
-        batch = min(batch, len(X))
-        initial, held = self._initial_weights(X.shape[1], width, batch, random), None
+    def _train(self, X: Array, y: Array, outputs: int) -> Self:
+        """Trains a network with so many `outputs`, and sets the fitted attributes."""
+        random, settings = check_random_state(self.random_state), self._settings(X, outputs)
+        perceptron.require_memory(settings, keeps_best=bool(self.early_stopping))
+        initial, score = perceptron.initial_weights(settings, random), None
         if self.early_stopping:
-            share = real("validation_fraction", self.validation_fraction, below=1)
-            if share * len(y) <= 1:
+            fraction = real("validation_fraction", self.validation_fraction, below=1)
+            if fraction * len(y) <= 1:
                 raise InvalidArgumentError("validation_fraction holds out fewer than two rows.")
             strata = y if is_classifier(self) else None
             X, X_held, y, y_held = train_test_split(
-                X, y, test_size=share, random_state=random, stratify=strata
+                X, y, test_size=fraction, random_state=random, stratify=strata
             )
-            held = X_held, y_held
-        data = nf.data.Dataset((X, y)).repeat().batch(batch)
-        with nf.Graph(seed=int(random.randint(2**31))) as graph:
-            variables = [nf.Variable(array) for array in initial]
-            step, totals = self._step(data.shuffle() if self.shuffle else data, variables)
-        with nf.Session(graph, device=self.device, threads=self.threads) as session:
-
-            def run(done: int, epochs: int) -> list[float]:
-                session.set({totals: np.zeros(_STRETCH)})
-                session.loop(step, epochs * data.steps_per_epoch)
-                return list(map(float, np.roll(session.get(totals), -done)[:epochs] / len(X)))
-
-            weights = self._converge(run, lambda: session.get(variables), held)
-        self._fitted_activation, self.n_outputs_ = self.activation, width
-        self.coefs_, self.intercepts_ = weights[::2], weights[1::2]
+            score = functools.partial(self._held_out_score, X_held, y_held)
+        seed, report = int(random.randint(2**31)), _print_epoch if self.verbose else None
+        fitted = perceptron.train(X, y, initial, settings, seed=seed, score=score, on_epoch=report)
+        if not fitted.converged:
+            message = f"Training reached max_iter={self.max_iter} epochs before it converged."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        losses, scores = fitted.losses, fitted.scores
+        self.loss_curve_, self.loss_, self.n_iter_ = losses, losses[-1], len(losses)
+        self.best_loss_ = None if scores else min(losses)
+        self.best_validation_score_ = max(scores, default=None)
+        self.validation_scores_ = scores or None
+        self._fitted_activation, self.n_outputs_ = self.activation, outputs
+        self.coefs_, self.intercepts_ = fitted.weights[::2], fitted.weights[1::2]
         return self
 
-    def _converge(
-        self, run: Callable[[int, int], list[float]], read: Callable[[], list[Array]], held: Any
-    ) -> list[Array]:
-        """Runs epochs until the loss, or the score on `held`, has stopped improving."""
-        tol, patience = real("tol", self.tol), self.n_iter_no_change
-        patience = patience if patience == math.inf else integer("n_iter_no_change", patience, 1)
-        limit, losses = integer("max_iter", self.max_iter, 1), list[float]()
-        scores, best, best_weights, stalled = [], -math.inf, None, 0
-        for done in range(limit):
-            if done == len(losses):  # So many epochs are sure to come, whatever their losses.
-                sure = min(patience + 1 - stalled, limit - done, _STRETCH)
-                losses += run(done, 1 if held or self.verbose else int(sure))
-            loss = losses[done]
-            weights = read() if held else []
-            self._require_finite(loss, *weights)
-            if held:
-                scores.append(self._held_out_score(weights, *held))
-            if self.verbose:
-                note = f", validation score = {scores[-1]:.6f}" if held else ""
-                print(f"Iteration {done + 1}, loss = {loss:.8f}{note}")
-            merit = scores[-1] if held else -loss
-            stalled = stalled + 1 if merit < best + tol else 0
-            if merit > best:
-                best, best_weights = merit, weights
-            if stalled > patience:
-                break
-        else:
-            message = f"Training reached max_iter={self.max_iter} epochs before it converged."
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
-        self._require_finite(*(weights := best_weights or read()))
-        self.loss_curve_, self.loss_, self.n_iter_ = losses, losses[-1], len(losses)
-        self.best_loss_ = None if held else -best
-        self.best_validation_score_ = best if held else None
-        self.validation_scores_ = scores or None
-        return weights
-
-    def _held_out_score(self, weights: list[Array], X: Array, y: Array) -> float:
-        """Weights that are still finite may already overflow the outputs, or the score."""
+    def _held_out_score(self, X: Array, y: Array, weights: list[Array]) -> float:
+        # Weights that are still finite may already overflow the outputs, or the score.
         with np.errstate(all="ignore"):
-            self._require_finite(outputs := _forward(X, weights, _ACTIVATIONS[self.activation][1]))
-            self._require_finite(score := self._score(outputs, y))
+            outputs = perceptron.forward(X, weights, _ACTIVATIONS[self.activation])
+            perceptron.require_finite(outputs)
+            perceptron.require_finite(score := self._score(outputs, y))
         return score
 
-    @staticmethod
-    def _require_finite(*values: Any) -> None:
-        if not all(np.isfinite(value).all() for value in values):
-            raise NonFiniteError("Training diverged. Scale the data, or lower learning_rate_init.")
+
+def _print_epoch(fitted: FittedPerceptron) -> None:
+    note = f", validation score = {fitted.scores[-1]:.6f}" if fitted.scores else ""
+    print(f"Iteration {len(fitted.losses)}, loss = {fitted.losses[-1]:.8f}{note}")
 
 
 class MLPClassifier(ClassifierMixin, _Perceptron):  # type: ignore[misc]
@@ -246,21 +193,21 @@ class MLPClassifier(ClassifierMixin, _Perceptron):  # type: ignore[misc]
         return self._train(X, labels, count if count > 2 else 1)
 
     def predict(self, X: Any) -> Array:
-        """The most probable label of each row."""
+        """Returns the most probable label of each row."""
         logits = self._logits(self._outputs(X))
         return np.asarray(self.classes_[logits.argmax(1)])
 
     def predict_proba(self, X: Any) -> Array:
-        """For each row, the probability of each of `classes_`."""
+        """Returns, for each row, the probability of each of `classes_`."""
         return np.asarray(special.softmax(self._logits(self._outputs(X)), 1))
 
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of `predict_proba`, without its underflow."""
+        """Returns the logarithm of `predict_proba`, computed so that it does not underflow."""
         return np.asarray(special.log_softmax(self._logits(self._outputs(X)), 1))
 
     @staticmethod
     def _logits(outputs: Array) -> Array:
-        """Two classes have one output, which is the second's lead."""
+        """Gives a logit for each class. With two, the one output is the second's log-odds."""
         return np.pad(outputs, ((0, 0), (1, 0))) if outputs.shape[1] == 1 else outputs
 
     def _losses(self, outputs: nf.Tensor, targets: nf.Tensor) -> nf.Tensor:
@@ -286,7 +233,7 @@ class MLPRegressor(RegressorMixin, _Perceptron):  # type: ignore[misc]
         return self._train(X, targets, targets.shape[1])
 
     def predict(self, X: Any) -> Array:
-        """With as many axes as the `y` that it was fitted on."""
+        """Returns the predicted values, with as many axes as the `y` given to `fit`."""
         outputs = self._outputs(X)
         return outputs[:, 0] if self._is_flat else outputs
 

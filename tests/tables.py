@@ -7,8 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from numflow.cli import arguments, train
+from numflow.cli import arguments
 from numflow.cli.main import main
+from numflow.tabular.examples import read_examples
+from numflow.tabular.settings import ReadingSettings
 
 HEADER = ["id", "Size (cm)", "weight", "town", "zip", "day", "unit", "kind"]
 
@@ -49,7 +51,8 @@ def changed(table, name, change, rows=None):
 
 def read(path, *flags, target="kind"):
     named = ["--target", target] if target else []
-    return train._read(arguments.parse(["train", str(path), *named, "--out", "unused", *flags]))
+    options = arguments.parse(["train", str(path), *named, "--out", "unused", *flags])
+    return read_examples(options.data, arguments.settings(ReadingSettings, options))
 
 
 def succeed(capsys, *words):

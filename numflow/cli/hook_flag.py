@@ -1,4 +1,4 @@
-"""The flag `--hook NAME:KEY=VALUE,...`."""
+"""Parsing the flag `--hook NAME:KEY=VALUE,...`, and making the hook that it names."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numflow.hooks import named
 _TEXT_NAME = r"(^|_)(dir|directory|logdir|folder|path|file|filename|name|tag|prefix|monitor)$"
 
 
-class Settings(dict[str, Any]):
+class HookSettings(dict[str, Any]):
     """A hook's settings as Python would read them. `texts` has them as they were typed."""
 
     def __init__(self, texts: dict[str, str]) -> None:
@@ -22,7 +22,8 @@ class Settings(dict[str, Any]):
         self.texts = texts
 
 
-def parse(text: str) -> tuple[str, Settings]:
+def parse(text: str) -> tuple[str, HookSettings]:
+    """Splits the flag's value into the hook's name and its settings."""
     name, _, rest = text.partition(":")
     texts = {}
     for pair in re.split(r"[,:]\s*(?=\w+=)", rest) if rest else ():
@@ -32,10 +33,10 @@ def parse(text: str) -> tuple[str, Settings]:
         if key.strip() in texts:
             raise argparse.ArgumentTypeError(f"give {key.strip()} only once, in {text!r}")
         texts[key.strip()] = value
-    return name, Settings(texts)
+    return name, HookSettings(texts)
 
 
-def create(name: str, settings: Settings) -> Any:
+def create(name: str, settings: HookSettings) -> Any:
     """Makes the hook. A value stays text if the factory's parameter takes text."""
     parameters = inspect.signature(named.factory(name)).parameters
     options = dict(settings)
@@ -54,7 +55,7 @@ def _literal(text: str) -> Any:
 
 
 def _types(parameter: inspect.Parameter | None, name: str) -> set[str]:
-    """The names of the types that a parameter takes: by its annotation, its default or its name."""
+    """Names the types that a parameter takes, judging by its annotation, default or name."""
     if parameter is not None and parameter.annotation is not parameter.empty:
         text = inspect.formatannotation(parameter.annotation).replace("Optional[", "None|")
         text = re.sub(r"\b(?!Union|Annotated)(\w+)\[[^]]*\]", r"\1", text)  # list[str] is a list.

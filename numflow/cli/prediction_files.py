@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -21,58 +21,51 @@ import pyarrow.parquet as pq
 from numflow import _files
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
-from numflow.tabular.formats.table import Cells, quoted
-from numflow.tabular.preprocessing import Target
+from numflow.tabular.columns.preprocessing import Target
+from numflow.tabular.formats.table import quoted
+from numflow.tabular.prediction import PredictedRows
 
 ENDINGS = ".csv", ".tsv", ".tab", ".csv.gz", ".tsv.gz", ".txt.gz", ".parquet", ".pq"
 _IN_MEMORY = 2**24
 
 
-class Batch(NamedTuple):
-    """Some rows of the output.
+class PredictionWriter(Protocol):
+    """An open file of predictions, to which rows are appended."""
 
-    Attributes:
-        kept: The cells of each column of --keep.
-        outputs: The model's.
-        gaps: For each row, the number of blank lines above it in the input.
-        is_empty: For each row, whether the input had only separators there.
-    """
-
-    kept: list[Cells]
-    outputs: dict[str, Array]
-    gaps: Array
-    is_empty: Array
-
-
-class Writer(Protocol):
-    def add(self, batch: Batch) -> None: ...
+    def add(self, batch: PredictedRows) -> None: ...
 
 
 @contextlib.contextmanager
-def writing(path: Path | None, keep: list[str], target: Target) -> Iterator[Writer]:
-    """Writes in the format that the name says. Nothing appears unless the block succeeds."""
+def writing(path: Path | None, keep: list[str], target: Target) -> Iterator[PredictionWriter]:
+    """Opens a writer for the format that the name implies, or with no `path` for standard output.
+
+    Nothing is written there unless the block succeeds.
+    """
     header = [*keep, "prediction", *(f"probability_{x}" for x in target.classes)]
     name = path.name.lower() if path else ""
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(_whole_or_nothing(path))
         if name.endswith((".parquet", ".pq")):
-            yield _Parquet(file, header, target, stack)
+            yield _ParquetWriter(file, header, target, stack)
             return
         if name.endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
         is_tabbed = name.removesuffix(".gz").endswith((".tsv", ".tab"))
-        yield _Text(file, "\t" if is_tabbed else ",", header, target)
+        yield _DelimitedWriter(file, "\t" if is_tabbed else ",", header, target)
 
 
 @contextlib.contextmanager
 def _whole_or_nothing(path: Path | None) -> Iterator[Any]:
-    """Standard output and pipes cannot be taken back, so their bytes wait in a temporary file."""
+    """Opens a binary file whose bytes reach `path` only if the block succeeds.
+
+    Writes to standard output or a pipe cannot be undone, so their bytes wait in a temporary file.
+    """
     with contextlib.ExitStack() as stack:
         if path is not None:
             stack.enter_context(_files.explaining(f"write {path}"))
             path.resolve().parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(_files.writing(path, "b"))
-            if "a" not in file.mode:  # It is a draft.
+            if "a" not in file.mode:  # A temporary file, which will replace `path` atomically.
                 yield file
                 return
         spool = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
@@ -82,27 +75,30 @@ def _whole_or_nothing(path: Path | None) -> Iterator[Any]:
         if path is not None:
             shutil.copyfileobj(spool, file)
             return
-        if isinstance(sys.stdout, io.TextIOWrapper):  # Whatever the locale.
+        if isinstance(sys.stdout, io.TextIOWrapper):  # The output is UTF-8, whatever the locale.
             sys.stdout.reconfigure(encoding="utf-8")
         text = stack.enter_context(io.TextIOWrapper(spool, "utf-8", newline=""))
         shutil.copyfileobj(text, sys.stdout)
         sys.stdout.flush()
 
 
-class _Text:
+class _DelimitedWriter:
+    """Writes CSV or TSV, with a blank or empty row wherever the input had one."""
+
     def __init__(self, file: IO[bytes], separator: str, header: list[str], target: Target) -> None:
         self._file, self._target = file, target
         # The csv module quotes a cell with a carriage return only if lines end with one.
         self._writer = csv.writer(self, delimiter=separator, lineterminator="\r\n")
-        self._writer.writerow(map(_as_text, header))
+        self._writer.writerow(map(_escape_formula, header))
 
     def write(self, line: str) -> None:
         """Takes a row from the csv module, and ends it with a line feed alone."""
         self._file.write(f"{line[:-2]}\n".encode())
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: PredictedRows) -> None:
         kept = [
-            [_as_text(x or "") for x in cells.cast(pa.string()).to_pylist()] for cells in batch.kept
+            [_escape_formula(x or "") for x in cells.cast(pa.string()).to_pylist()]
+            for cells in batch.kept
         ]
         gaps, is_empty = batch.gaps.tolist(), batch.is_empty.tolist()
         for i, answer in enumerate(self._answers(batch.outputs)):
@@ -113,23 +109,26 @@ class _Text:
 
     def _answers(self, outputs: dict[str, Array]) -> list[list[str]]:
         if not (target := self._target).classes:
-            # The network's seven digits are of the distance from the mean, which may be large.
+            # The network has seven digits of the distance from the mean. A large mean needs more.
             digits = 7 + int(np.log10(1 + abs(target.mean) / target.scale))
             return [[f"{value:.{digits}g}"] for value in outputs["value"].tolist()]
-        labels, chances = [_as_text(x) for x in target.classes], outputs["probabilities"]
-        pairs = zip(chances.argmax(1).tolist(), chances.tolist(), strict=True)
-        return [[labels[best], *(f"{chance:.6g}" for chance in row)] for best, row in pairs]
+        labels, probabilities = (
+            [_escape_formula(x) for x in target.classes],
+            outputs["probabilities"],
+        )
+        pairs = zip(probabilities.argmax(1).tolist(), probabilities.tolist(), strict=True)
+        return [[labels[best], *(f"{p:.6g}" for p in row)] for best, row in pairs]
 
 
-def _as_text(text: str) -> str:
+def _escape_formula(text: str) -> str:
     """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     is_harmless = re.fullmatch(r"[+-]+|[+-]\d*[.,]?\d+([eE][+-]?\d+)?", text)
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not is_harmless
     return f"'{text}" if is_formula else text
 
 
-class _Parquet:
-    """Blank and empty rows become rows of nulls."""
+class _ParquetWriter:
+    """Writes Parquet. The input's blank and empty rows become rows of nulls."""
 
     def __init__(
         self, file: IO[bytes], header: list[str], target: Target, stack: contextlib.ExitStack
@@ -142,10 +141,10 @@ class _Parquet:
         self._file, self._header, self._target, self._stack = file, header, target, stack
         self._writer: Any = None
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: PredictedRows) -> None:
         if classes := self._target.classes:
-            chances = batch.outputs["probabilities"]
-            answers = [pa.array(classes).take(chances.argmax(1)), *chances.T]
+            probabilities = batch.outputs["probabilities"]
+            answers = [pa.array(classes).take(probabilities.argmax(1)), *probabilities.T]
         else:
             answers = [batch.outputs["value"]]
         places = np.cumsum(batch.gaps + 1) - 1

@@ -1,70 +1,49 @@
-"""What training shows as it goes."""
+"""What `numflow train` shows while it trains: a progress bar, and lines of metrics."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from rich.progress import Progress
+from rich.progress import MofNCompleteColumn, Progress
 
 import numflow as nf
+from numflow.tabular.training import Point
 
 
-class Bar(nf.hooks.TriggeredHook):
-    def __init__(self, progress: Progress, steps: int) -> None:
-        super().__init__(nf.hooks.TimeHookTrigger(0.05))
-        self._progress = progress
-        self._task = progress.add_task("compiling", total=steps)
+class TrainingDisplay(nf.hooks.TriggeredHook):
+    """A hook that draws the bar, which is on the screen during `with display.progress:`.
+
+    Args:
+        lines: How many lines of metrics to print in the course of `epochs`.
+        seconds: The time between two updates of the bar.
+    """
+
+    def __init__(self, epochs: int, steps_per_epoch: int, lines: int, seconds: float) -> None:
+        super().__init__(nf.hooks.TimeHookTrigger(seconds))
+        self._steps, self._steps_per_epoch = epochs * steps_per_epoch, steps_per_epoch
+        self._lines, self._has_started = lines, False
+        self.progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn())
+        self._task = self.progress.add_task("compiling", total=self._steps)
 
     def after_session_creation(self, session: nf.Session) -> None:
         if step := int(session.get(session.graph.global_step)):
-            self._progress.update(self._task, completed=step, description="resuming")
+            self.progress.update(self._task, completed=step, description="resuming")
+        if step or self._has_started:  # The hook is called again after each recovery.
+            epoch = step / self._steps_per_epoch
+            self.progress.console.print(f"Resuming at epoch {epoch:g}.", highlight=False)
+        self._has_started = True
 
     def on_trigger(self, step: int, elapsed: Any, run_result: Any, session: nf.Session) -> None:
-        self._progress.update(self._task, completed=step, description="training")
+        self.progress.update(self._task, completed=step, description="training")
 
-
-class Curves(nf.hooks.Hook):
-    """Keeps each epoch's metrics, prints some of them, and ends a run that has diverged.
-
-    Args:
-        lines: How many to print in the course of `epochs`.
-        worst: The training loss that counts as having diverged.
-
-    Attributes:
-        points: `step`, `train_loss` and the held-out metrics, for each evaluation so far.
-    """
-
-    def __init__(
-        self, progress: Progress, epochs: int, steps_per_epoch: int, lines: int, worst: float
-    ) -> None:
-        self._console, self._steps_per_epoch, self._worst = progress.console, steps_per_epoch, worst
-        self._steps, self._lines = epochs * steps_per_epoch, lines
-        self._train_loss = math.nan
-        self.points: list[dict[str, float]] = []
-
-    def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
-        if "train_loss" in metrics:
-            self._train_loss = metrics["train_loss"]
-            if not self._train_loss < self._worst:
-                raise nf.errors.NonFiniteError(f"The loss is {self._train_loss:.3g} at step {step}")
-        if "val_loss" not in metrics:
+    def show_metrics(self, points: list[Point]) -> None:
+        """Prints the newest evaluation, if a line has fallen due since the one before it."""
+        point, before = points[-1], points[-2]["step"] if len(points) > 1 else 0
+        step = point["step"]
+        if step * self._lines // self._steps <= before * self._lines // self._steps:
             return
-        if self.points and self.points[-1]["step"] % self._steps_per_epoch:
-            self.points.pop()  # Where a hook ended an earlier part. Early stopping forgets it too.
-        before = self.points[-1]["step"] if self.points else 0
-        self.points.append({"step": step, "train_loss": self._train_loss, **metrics})
-        if step * self._lines // self._steps > before * self._lines // self._steps:
-            line = (
-                f"step {step:>6}  loss {self._train_loss:.4f}  held out {metrics['val_loss']:.4f}"
-            )
-            if "val_accuracy" in metrics:
-                line += f"  accuracy {metrics['val_accuracy']:.2%}"
-            line += f"  epoch {step / self._steps_per_epoch:g}"
-            self._console.print(line, highlight=False, soft_wrap=True)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"points": self.points}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.points = state["points"]
+        line = f"step {step:>6}  loss {point['train_loss']:.4f}  held out {point['val_loss']:.4f}"
+        if "val_accuracy" in point:
+            line += f"  accuracy {point['val_accuracy']:.2%}"
+        line += f"  epoch {step / self._steps_per_epoch:g}"
+        self.progress.console.print(line, highlight=False, soft_wrap=True)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from numflow.errors import InvalidArgumentError
-from numflow.tabular.cells import Spelling
+from numflow.tabular.columns.cells import Spelling
+from numflow.tabular.columns.preprocessing import Numbers, Preprocessing, Target, Usual
 from numflow.tabular.examples import Examples
-from numflow.tabular.preprocessing import Numbers, Preprocessing, Target, Usual
 
 
 def read(share: float, version: int) -> Examples:

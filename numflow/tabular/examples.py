@@ -1,4 +1,4 @@
-"""From a file to the arrays that training takes."""
+"""Reading a file into examples: the encoded training and held-out arrays."""
 
 from __future__ import annotations
 
@@ -15,14 +15,24 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError, NotFoundError
-from numflow.tabular import features, groups, totals
-from numflow.tabular import target as targets
-from numflow.tabular.cells import Spelling
+from numflow.tabular.columns import features, groups, totals
+from numflow.tabular.columns import target as targets
+from numflow.tabular.columns.cells import Spelling
+from numflow.tabular.columns.preprocessing import Categories, Numbers, Preprocessing, Target
 from numflow.tabular.formats import arrays, splits
-from numflow.tabular.formats.files import open_table
-from numflow.tabular.formats.stored import by_column
-from numflow.tabular.formats.table import Column, Table, count, listing, quoted, spellings
-from numflow.tabular.preprocessing import Categories, Numbers, Preprocessing, Target
+from numflow.tabular.formats.opening import open_table
+from numflow.tabular.formats.table import (
+    VERSION,
+    Column,
+    Table,
+    count,
+    fold,
+    listing,
+    quoted,
+    spellings,
+)
+from numflow.tabular.formats.whole_columns import by_column
+from numflow.tabular.settings import ReadingSettings
 
 ColumnAt = Callable[[int], Column]
 
@@ -32,49 +42,50 @@ _TASKS = {"number": "regression", "text": "classification"}
 
 @dataclass(frozen=True)
 class Examples:
-    """`training` and `held_out` have `target`, and `numbers` (standardised) or `categories`."""
+    """A table that has been split and encoded for training.
+
+    Attributes:
+        training, held_out: Arrays by name: "target", and "numbers" (standardised), "categories"
+            or both.
+        notes: Lines for the user on how the file was read and how each column is used.
+    """
 
     preprocessing: Preprocessing
     training: dict[str, Array]
     held_out: dict[str, Array]
     notes: Sequence[str] = ()
 
+    @property
+    def training_rows(self) -> int:
+        return len(self.training["target"])
+
     def fingerprint(self) -> str:
+        """Hashes the preprocessing and the arrays, to tell whether a run had the same data."""
         digest = hashlib.sha256(json.dumps(self.preprocessing.to_json()).encode())
         for array in *self.training.values(), *self.held_out.values():
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
 
-def read(
-    path: Path,
-    target_name: str | None,
-    *,
-    task: str | None,
-    kinds: Sequence[tuple[str, str]],
-    group: str | None,
-    spelling: Spelling,
-    encoding: str,
-    decimal: str | None,
-    share: float,
-    seed: int,
-    version: int,
-) -> Examples:
-    """Reads, splits and encodes a table, by the rules of a `version` of the run format.
-
-    `kinds` pairs columns with the user's choice of "number", "text" or "ignored".
-    """
+def read_examples(path: Path, settings: ReadingSettings, version: int = VERSION) -> Examples:
+    """Reads, splits and encodes a table, by the rules of that `version` of the run format."""
+    target_name, task, group = settings.target, settings.task, settings.group
+    spelling = _spelling(settings, version)
+    choices = {"number": settings.numeric, "text": settings.categorical, "ignored": settings.ignore}
+    kinds = [(name, kind) for kind, names in choices.items() for name in names]
     with contextlib.ExitStack() as stack:
         wanted = [target_name or "", group or "", *(name for name, _ in kinds)]
         own_part = splits.parsed(target_name)[1] if target_name else "train"
         parts = [own_part, "train"] if version > 1 else []
-        table = stack.enter_context(open_table(path, wanted, encoding, decimal, parts, version))
+        table = stack.enter_context(
+            open_table(path, wanted, settings.encoding, settings.decimal, parts, version)
+        )
         is_idx = table.names == [arrays.IDX_NAME]
         place = None if is_idx else _target_place(table, target_name)
         chosen = _chosen(table, kinds)
         if version > 1 and place in chosen:
             task = _task_for(table.names[place], chosen[place], task)
-        # By name, so that the order of the file's columns changes nothing.
+        # Columns are sorted by name, so that the order of the file's columns changes nothing.
         named = table.find_each([name for name in table.names if name]).values()
         places = sorted(set(named) - {place}, key=lambda i: spellings(table.names[i])[::-1])
         used = [i for i in places if chosen.get(i) != "ignored"]
@@ -88,7 +99,7 @@ def read(
                 task = "classification"
         others = functools.partial(map, column_at, used)
         target, values = targets.read(labels, spelling, task, others, table.notes)
-        identifiers: dict[int, bool] = {}  # True for those that are not to be learnt from.
+        identifiers: dict[int, bool] = {}  # Columns that group the rows; True if left out.
         if version > 1:
             free = _readable(column_at, [i for i in places if chosen.get(i) in (None, "ignored")])
             identifiers = groups.deciding(
@@ -100,9 +111,9 @@ def read(
             identifiers[table.find(group)] = True
         if identifiers:
             by = column_at(next(iter(identifiers)) if group is None else table.find(group))
-            training, held_out = _split_by(by, group is None, target, values, spelling, share, seed)
+            training, held_out = _split_by(by, group is None, target, values, spelling, settings)
         else:
-            training, held_out = targets.split(target, values, share, seed)
+            training, held_out = targets.split(target, values, settings.validation, settings.seed)
         if not target.classes:
             mean, scale = values[training].mean(), values[training].std() or 1
             target = dataclasses.replace(target, mean=float(mean), scale=float(scale))
@@ -150,7 +161,16 @@ def read(
     )
 
 
+def _spelling(settings: ReadingSettings, version: int) -> Spelling:
+    """Combines the settings' words for a missing value with the usual ones."""
+    given = tuple(map(fold, settings.missing))
+    replaces = "" in given or (version == 1 and given)
+    missing = given if replaces else tuple(dict.fromkeys(Spelling.missing + given))
+    return Spelling(missing, settings.date_format, settings.match_case, given)
+
+
 def _target_place(table: Table, name: str | None) -> int:
+    """Finds the target column. A file with x_train and y_train needs no `name`."""
     keras = {splits.parsed(other): other for other in table.names}
     if name is None and ("x", "train") in keras:
         name = keras.get(("y", "train"))
@@ -162,6 +182,7 @@ def _target_place(table: Table, name: str | None) -> int:
 
 
 def _chosen(table: Table, kinds: Sequence[tuple[str, str]]) -> dict[int, str]:
+    """Maps column positions to the kind that the user chose: "number", "text" or "ignored"."""
     chosen: dict[int, str] = {}
     for name, kind in kinds:
         other = chosen.get(place := table.find(name), kind)
@@ -174,7 +195,7 @@ def _chosen(table: Table, kinds: Sequence[tuple[str, str]]) -> dict[int, str]:
 
 
 def _task_for(name: str, kind: str, task: str | None) -> str:
-    """The task, if the user has also chosen a `kind` for the target."""
+    """Returns the task implied by the `kind` that the user chose for the target column."""
     if kind not in _TASKS or task not in (None, _TASKS[kind]):
         other = f"--target of --task {task}" if kind in _TASKS else "--target"
         raise InvalidArgumentError(
@@ -184,14 +205,15 @@ def _task_for(name: str, kind: str, task: str | None) -> str:
 
 
 def _readable(column_at: ColumnAt, places: Iterable[int]) -> Iterator[tuple[int, Column]]:
-    """Passes over a column that is too large to read, since it may be in --ignore."""
+    """Yields the columns at `places`, skipping any too large to read: it may be in --ignore."""
     for place in places:
         with contextlib.suppress(InvalidArgumentError):
             yield place, column_at(place)
 
 
 def _without_totals(table: Table, column_at: ColumnAt, target: int, spelling: Spelling) -> ColumnAt:
-    places = dict.fromkeys([target, *range(min(len(table.names), totals.MOST_COLUMNS))])
+    """Wraps `column_at` so that its columns lack the rows of totals and the closing notes."""
+    places = dict.fromkeys([target, *range(min(len(table.names), totals.MAX_EXAMINED_COLUMNS))])
     columns = (column for _, column in _readable(column_at, places))
     if not (unwanted := totals.find(columns, spelling, table.notes)):
         return column_at
@@ -205,12 +227,12 @@ def _split_by(
     target: Target,
     values: Array,
     spelling: Spelling,
-    share: float,
-    seed: int,
+    settings: ReadingSettings,
 ) -> tuple[Array, Array]:
+    """Splits the rows by whole groups of `column`, and adds a note that says so."""
     numbers, name = groups.numbered(column, spelling), quoted(column.name)
     training, held_out = groups.split(
-        column.name, numbers, values, len(target.classes), share, seed
+        column.name, numbers, values, len(target.classes), settings.validation, settings.seed
     )
     held, others = (len(np.unique(numbers[rows])) for rows in (held_out, training))
     note = f"Held out whole groups of {name}, {held:,} of {held + others:,}"
@@ -224,6 +246,7 @@ def _split_by(
 
 
 def _idx_labels(images: Path, given: str | None) -> Column:
+    """Reads the labels of an IDX file of images, from the `given` file or the one beside it."""
     path = arrays.labels_beside(images) if given is None else Path(given)
     if path == images or not path.exists():
         raise NotFoundError(
@@ -245,7 +268,7 @@ def _require_a_label_for_each(column: Column, labels: Column) -> None:
 
 
 def _describe(table: Table, uses: dict[int, features.Use], column_at: ColumnAt) -> list[str]:
-    """A line for each way in which columns are used, with those that are left out last."""
+    """Writes a line for each way in which columns are used. Left-out columns come last."""
     names: dict[str, list[str]] = {}
     for place, name in enumerate(table.names):
         if place in uses:

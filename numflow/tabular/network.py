@@ -1,4 +1,4 @@
-"""The graphs of `numflow train`: one that trains, and one that is saved."""
+"""The network for a table, and its two graphs: one that trains, and one that is saved."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import numpy as np
 
 import numflow as nf
 from numflow._memory import Array
+from numflow.tabular.columns.preprocessing import Preprocessing
 from numflow.tabular.examples import Examples
-from numflow.tabular.preprocessing import Preprocessing
 
 _OPTIMIZERS: dict[str, Callable[[float], Any]] = {
     "adam": nf.optimizers.Adam,
@@ -24,17 +24,17 @@ _OPTIMIZERS: dict[str, Callable[[float], Any]] = {
     "sgd": lambda rate: nf.optimizers.SGD(rate, momentum=0.9),
 }
 _FILTERS = 16, 32
-_MOST_CHANNELS = 4
+_MAX_CHANNELS = 4
 _EMBEDDING_WIDTH = 16
-_SPARSE_FROM = 500  # Categories. With more, updating all of them would be most of a step.
+_SPARSE_FROM = 500  # With more categories, a dense update of them would be most of a step.
 _FARTHEST = 1e4  # In standard deviations. Further out, a value could overflow the network.
-EVALUATION_BATCH = 512  # At least.
-_SAMPLE = 4096  # The training rows that the curve is measured on.
+EVALUATION_BATCH = 512  # Evaluation uses the training batch size if that is larger.
+_SAMPLE = 4096  # The number of training rows on which the training loss is measured.
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options that make one run another, by the names of their flags."""
+    """The settings that identify a run, with every default resolved. run.json stores them."""
 
     model: str
     hidden: list[int]
@@ -46,8 +46,13 @@ class Recipe:
     seed: int
 
 
-class Training(NamedTuple):
-    """`metrics` are of the held-out rows, and `train_loss` is of a sample of the others."""
+class TrainingGraph(NamedTuple):
+    """A graph that trains a network, and the parts of it that the trainer uses.
+
+    Attributes:
+        metrics: The loss, and for classes the accuracy, of each held-out row.
+        train_loss: The loss of each row in a sample of the training rows, without dropout.
+    """
 
     graph: nf.Graph
     train: nf.Operation
@@ -58,6 +63,11 @@ class Training(NamedTuple):
 
 
 class _Network:
+    """The layers from encoded columns to logits, or to the standardised value of a regression.
+
+    A missing number becomes 0 and sets a flag. Each category is looked up in one embedding table.
+    """
+
     def __init__(self, recipe: Recipe, preprocessing: Preprocessing) -> None:
         numbers, categories = preprocessing.numbers, preprocessing.categories
         starts = itertools.accumulate((column.size for column in numbers), initial=0)
@@ -78,7 +88,7 @@ class _Network:
                 )
             self._gaps, image = [], (-1, *[*numbers[0].shape, 1][:3])
             layers.append(lambda x: nf.reshape(x, image))
-            if image[1] <= _MOST_CHANNELS < image[3]:  # Channels come first, as in PyTorch.
+            if image[1] <= _MAX_CHANNELS < image[3]:  # Channels come first, as in PyTorch.
                 layers.append(lambda x: nf.transpose(x, (0, 2, 3, 1)))
             for filters in _FILTERS:
                 layers += nf.nn.Conv2D(filters, 3, stride=2, padding="same"), nf.nn.relu
@@ -107,7 +117,7 @@ class _Network:
 
 
 def widths(recipe: Recipe, preprocessing: Preprocessing) -> list[int]:
-    """Roughly how many numbers enter the first dense layer, and how many leave each."""
+    """Estimates the input width of the first dense layer, then lists each one's output width."""
     inputs = sum(column.size for column in preprocessing.numbers)
     if recipe.model == "cnn" and preprocessing.numbers:  # Each convolution halves both sides.
         pixels = math.prod(sorted(preprocessing.numbers[0].shape)[-2:])
@@ -116,14 +126,8 @@ def widths(recipe: Recipe, preprocessing: Preprocessing) -> list[int]:
     return [inputs, *recipe.hidden, len(preprocessing.target.classes) or 1]
 
 
-def build(
-    recipe: Recipe,
-    examples: Examples,
-    worker: int = 0,
-    workers: int = 1,
-    wrap: Callable[[Any], Any] | None = None,
-) -> Training:
-    """The graph for one of several `workers`. `wrap` may put something around the optimizer."""
+def build(recipe: Recipe, examples: Examples, worker: int = 0, workers: int = 1) -> TrainingGraph:
+    """Builds the training graph for one of several `workers`, on that worker's shard."""
     target, batch_size = examples.preprocessing.target, recipe.batch_size
 
     def losses(batch: dict[str, nf.Tensor], training: bool) -> tuple[nf.Tensor, nf.Tensor]:
@@ -143,7 +147,7 @@ def build(
         optimizer = _OPTIMIZERS[recipe.optimizer](recipe.learning_rate)
         if recipe.accumulate > 1:
             optimizer = nf.optimizers.Accumulate(optimizer, recipe.accumulate)
-        train = (wrap(optimizer) if wrap else optimizer).minimize(loss)
+        train = optimizer.minimize(loss)
 
         sample = {name: array[:_SAMPLE] for name, array in examples.training.items()}
         train_loss = losses(once(sample, "sample"), False)[1]
@@ -153,15 +157,14 @@ def build(
         if target.classes:
             is_right = nf.equal(nf.argmax(outputs, 1), batch["target"])
             metrics["val_accuracy"] = nf.cast(is_right, "float32")
-    rows = len(examples.training["target"])
-    steps_per_epoch = -(-rows // (batch_size * recipe.accumulate * workers))
-    return Training(graph, train, metrics, train_loss, network.weights, steps_per_epoch)
+    steps_per_epoch = -(-examples.training_rows // (batch_size * recipe.accumulate * workers))
+    return TrainingGraph(graph, train, metrics, train_loss, network.weights, steps_per_epoch)
 
 
 def save(
     path: Path, recipe: Recipe, preprocessing: Preprocessing, weights: dict[str, Array]
 ) -> None:
-    """The model takes numbers and gives values in the file's own units."""
+    """Saves a model for prediction. Its inputs and outputs are in the file's own units."""
     numbers, target = preprocessing.numbers, preprocessing.target
     with nf.Graph(seed=0) as graph:
         network, inputs, batch = _Network(recipe, preprocessing), {}, {}

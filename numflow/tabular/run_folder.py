@@ -1,4 +1,9 @@
-"""The folder that holds one run."""
+"""The run folder: run.json, the checkpoints, the trained model and the plot of its curves.
+
+run.json holds the format's version, the options, a hash of the encoded data, and the preprocessing.
+The options and the hash identify the run. A run of version 1 lacks the preprocessing until it is
+resumed.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ RUN, CHECKPOINTS, MODEL, CURVES = "run.json", "checkpoints", "model", "curves.pn
 
 
 def stored_run(folder: Path) -> dict[str, Any] | None:
-    """What `folder` says of its run, or `None` if it is free. Any other folder is refused."""
+    """Reads run.json. Returns `None` for a new or empty folder, and refuses any other folder."""
     with explaining(f"use {folder} as --out"):
         if not (folder / RUN).exists():
             files = folder.iterdir() if folder.exists() else ()
@@ -42,36 +47,47 @@ def stored_run(folder: Path) -> dict[str, Any] | None:
 
 
 def version_for(folder: Path) -> int:
-    """The run format's version for training in `folder`. A run that has begun keeps its own."""
+    """Returns the format version to train with in `folder`. A run that has begun keeps its own."""
     old = stored_run(folder)
     return int(old["numflow_run"]) if old and _has_begun(folder, old) else VERSION
 
 
 def _has_begun(folder: Path, run: dict[str, Any]) -> bool:
+    """Whether the folder holds work to keep: a model, or checkpoints that did not diverge."""
     has_checkpoint = any((folder / CHECKPOINTS).glob("*")) and not run.get("diverged")
     return has_checkpoint or (folder / MODEL).exists()
 
 
 @contextlib.contextmanager
 def claim(
-    folder: Path, options: dict[str, Any], target: str, data: str, free: Collection[str] = ()
+    folder: Path,
+    options: dict[str, Any],
+    data: str,
+    preprocessing: dict[str, Any],
+    changeable: Collection[str] = (),
 ) -> Iterator[dict[str, Any]]:
-    """Becomes the one writer of a folder that is free, or that holds this very run.
+    """Locks a folder that is empty or that holds this same run, and writes its run.json.
 
-    The options named in `free` may differ from the run's. It yields the run's values of those
-    that do, and records the new ones once the block has succeeded. If training diverges with
-    them, the run gets back the checkpoints that it had.
+    `data` is the hash of the examples. The options named in `changeable` may differ from the
+    stored ones. The block is given the stored values of those that do, and the new values are
+    recorded once it has succeeded. If training diverges with the new values, the run gets back the
+    checkpoints that it had.
     """
     with contextlib.ExitStack() as stack:
         with explaining(f"use {folder} as --out"):
             folder.mkdir(parents=True, exist_ok=True)
             busy = f"Another process is training in {folder}; wait, or give --out another folder."
             stack.enter_context(_files.locking(folder, busy))
-            options = {"target": target} | options
-            run = {"numflow_run": version_for(folder), "options": options, "data": data}
+            run = {
+                "numflow_run": version_for(folder),
+                "options": options,
+                "data": data,
+                "preprocessing": preprocessing,
+            }
             old, earlier = stored_run(folder), {}
             if old and _has_begun(folder, old):
-                earlier = {k: v for k, v in old["options"].items() if k in free and v != options[k]}
+                stored = old["options"].items()
+                earlier = {k: v for k, v in stored if k in changeable and v != options[k]}
             run["options"] = options | earlier
             if old and (difference := _difference(old, run)):
                 if _has_begun(folder, old):
@@ -85,7 +101,7 @@ def claim(
                 stack.enter_context(_undoing_divergence(folder / CHECKPOINTS))
         try:
             yield earlier
-        except NonFiniteError:  # So that the next attempt, with other options, is let in.
+        except NonFiniteError:  # Mark the run, so that an attempt with other options is let in.
             with contextlib.suppress(OSError):
                 _write(folder, run if earlier else run | {"diverged": True})
             raise
@@ -96,7 +112,11 @@ def claim(
 
 @contextlib.contextmanager
 def _undoing_divergence(checkpoints: Path) -> Iterator[None]:
-    """Weights grow too large to train from well before they overflow, and would be saved so."""
+    """Copies the checkpoints, and puts the copy back if training diverges in the block.
+
+    Weights grow too large to train from well before they overflow, so the newest checkpoints of a
+    diverged run are useless even though they are finite.
+    """
     checkpoints.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{CHECKPOINTS}.", dir=checkpoints.parent) as spare:
         copy = shutil.copytree(checkpoints, Path(spare) / CHECKPOINTS)
@@ -110,6 +130,7 @@ def _undoing_divergence(checkpoints: Path) -> Iterator[None]:
 
 
 def _set_aside(checkpoints: Path) -> None:
+    """Renames a folder of checkpoints that are no longer wanted, so that nothing is deleted."""
     if any(checkpoints.glob("*")):
         names = (checkpoints.with_name(f"{CHECKPOINTS}.{i}.abandoned") for i in itertools.count(1))
         checkpoints.rename(next(name for name in names if not name.exists()))
@@ -120,6 +141,7 @@ def _write(folder: Path, run: dict[str, Any]) -> None:
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    """Describes the first difference between two runs as a clause, or returns `None`."""
     for name, value in new["options"].items():
         if (before := old["options"].get(name, value)) != value:
             return f"whose {name.replace('_', ' ')} is {before!r} and not {value!r}"
@@ -127,7 +149,7 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
 
 
 def owner_of(path: Path) -> Path | None:
-    """The folder of the run that has, or will have, one of its own files at `path`."""
+    """Returns the run folder in which `path` is, or would be, one of the run's own files."""
     for file in path.absolute(), path.resolve():
         if file.name in (RUN, MODEL, CURVES, CHECKPOINTS) and (file.parent / RUN).is_file():
             return file.parent
@@ -137,7 +159,7 @@ def owner_of(path: Path) -> Path | None:
 
 
 def model_in(path: Path) -> Path:
-    """The model of the run at `path`, which may also be a model's own file."""
+    """Returns the model file of the run folder `path`, or `path` itself if that is a file."""
     with explaining(f"read {path}"):
         if path.is_file():
             return path

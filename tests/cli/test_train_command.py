@@ -31,10 +31,11 @@ from tables import (
 
 import numflow as nf
 from numflow import _memory
-from numflow.cli import arguments, train
+from numflow.cli import arguments, hook_flag
 from numflow.cli.main import main
-from numflow.tabular import network, run_folder
+from numflow.tabular import network, run_folder, training
 from numflow.tabular.formats import delimited
+from numflow.tabular.settings import TrainingSettings
 
 TABLE, NEW = plants(), plants(12, seed=1)
 SMALL = "--hidden", "16", "--learning-rate", "0.02", "--threads", "1"
@@ -236,7 +237,7 @@ def test_another_run_or_other_files_are_refused(trained, tmp_path, capsys):
     assert contents_of(tmp_path / "run") == before
     assert "not a run" in refusal(capsys, *command(tmp_path, out="."))
     assert "Not a directory" in refusal(capsys, *command(tmp_path, out="plants.csv"))
-    with run_folder.claim(tmp_path / "busy", {}, "kind", ""):
+    with run_folder.claim(tmp_path / "busy", {}, "", {}):
         assert "Another process" in refusal(capsys, *command(tmp_path, out="busy"))
     (tmp_path / "run" / "run.json").write_text(json.dumps({"numflow_run": 3}))
     assert "upgrade" in refusal(capsys, *command(tmp_path))
@@ -284,8 +285,8 @@ def test_a_regression_predicts_in_the_targets_units(predict, tmp_path, capsys):
 def test_the_default_rate_suits_the_model_and_the_optimizer(tmp_path):
     examples = read(write(tmp_path / "t.csv", TABLE))
     for flag, rate in {"--seed=0": 1e-3, "--model=linear": 1e-2, "--optimizer=sgd": 1e-2}.items():
-        options = arguments.parse(["train", "digits", flag])
-        assert train._recipe(options, examples).learning_rate == rate
+        settings = arguments.settings(TrainingSettings, arguments.parse(["train", "digits", flag]))
+        assert training.recipe_for(examples, settings).learning_rate == rate
 
 
 def test_hooks_are_made_from_their_names(tmp_path, capsys, caplog):
@@ -302,10 +303,9 @@ def test_a_workers_graph_can_be_built_elsewhere(tmp_path):
     recipe = network.Recipe("mlp", [16], 0.2, "adam", 0.02, 8, 2, 0)
     job = network.build, recipe, read(write(tmp_path / "t.csv", TABLE))
     build, *given = pickle.loads(pickle.dumps(job))
-    wrapped = []
-    training = build(*given, 1, 2, lambda optimizer: wrapped.append(optimizer) or optimizer)
-    assert [type(optimizer) for optimizer in wrapped] == [nf.optimizers.Accumulate]
-    assert training.steps_per_epoch == 2
+    model = build(*given, 1, 2)
+    assert nf.optimizers.Accumulate in map(type, model.graph.optimizers)
+    assert model.steps_per_epoch == 2
 
 
 def test_help_imports_no_heavy_library():
@@ -438,7 +438,7 @@ def test_a_hooks_setting_is_text_if_its_factory_takes_text(tmp_path, capsys, mon
     options = arguments.parse(
         ["train", "digits", "--hook", "x:a=1e3,b=2,c=true,d=1,e=['a'],f=none"]
     )
-    assert train._hooks(options) == [("1e3", 2, "true", 1, ["a"], None)]
+    assert hook_flag.create(*options.hook[0]) == ("1e3", 2, "true", 1, ["a"], None)
 
 
 @pytest.mark.parametrize(
@@ -464,14 +464,14 @@ def test_a_folder_that_cannot_be_locked_is_used(tmp_path, monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with run_folder.claim(tmp_path, {}, "kind", ""):
+    with run_folder.claim(tmp_path, {}, "", {}):
         assert (tmp_path / "run.json").exists()
 
 
 def test_the_checkpoints_of_a_diverged_run_are_set_aside(tmp_path):
-    with contextlib.suppress(nf.errors.NonFiniteError), run_folder.claim(tmp_path, {}, "kind", "a"):
+    with contextlib.suppress(nf.errors.NonFiniteError), run_folder.claim(tmp_path, {}, "a", {}):
         (tmp_path / "checkpoints").mkdir()
         write(tmp_path / "checkpoints" / "good", "weights")
         raise nf.errors.NonFiniteError
-    with run_folder.claim(tmp_path, {}, "kind", "b"):
+    with run_folder.claim(tmp_path, {}, "b", {}):
         assert [x.parent.name for x in tmp_path.glob("*/good")] == ["checkpoints.1.abandoned"]

@@ -12,9 +12,9 @@ import pytest
 from tables import HEADER, assert_same, changed, idx, npz, parquet, plants, read, text_of, write
 
 from numflow.errors import NumflowError
-from numflow.tabular import features
-from numflow.tabular.formats import arrays, delimited, stored
-from numflow.tabular.formats.files import open_table
+from numflow.tabular.columns import features
+from numflow.tabular.formats import arrays, delimited, whole_columns
+from numflow.tabular.formats.opening import open_table
 
 TABLE = plants()
 TEXT = text_of(TABLE)
@@ -240,7 +240,7 @@ def test_the_size_of_chunks_changes_nothing(load, monkeypatch, rng):
     assert np.allclose(whole[1].training["numbers"].std(0), [1, 1, 0])
     for module in delimited, arrays:
         monkeypatch.setattr(module, "CHUNK_CELLS", 17)
-    monkeypatch.setattr(stored, "_IN_MEMORY", 100)
+    monkeypatch.setattr(whole_columns, "_IN_MEMORY", 100)
     for file, expected in zip(files, whole, strict=True):
         assert_same(load(file), expected)
 

@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from numflow.errors import InvalidArgumentError
-from numflow.tabular import cells
+from numflow.tabular.columns import cells
 from numflow.tabular.formats.table import CHUNK_CELLS, MAX_COLUMNS, Chunk, Table, count, spellings
 
 MAX_LINE = 2**22

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from numflow.tabular import cells
+from numflow.tabular.columns import cells
 from numflow.tabular.formats.table import words
 
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"

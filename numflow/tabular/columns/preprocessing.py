@@ -12,8 +12,8 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
-from numflow.tabular import cells
-from numflow.tabular.cells import Spelling
+from numflow.tabular.columns import cells
+from numflow.tabular.columns.cells import Spelling
 from numflow.tabular.formats.table import VERSION, Column, quoted
 
 
@@ -101,6 +101,11 @@ class Preprocessing:
     target: Target
     usual: dict[str, Usual] = field(default_factory=dict)
     version: int = VERSION
+
+    @property
+    def encodings(self) -> list[Numbers | Categories]:
+        """The encoding of every column that the model uses."""
+        return [*self.numbers, *self.categories]
 
     def to_json(self) -> dict[str, Any]:
         stored: dict[str, Any] = {"version": self.version, **dataclasses.asdict(self)}

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from numflow._memory import Array
-from numflow.tabular import cells, drift, labels, personal
-from numflow.tabular.cells import Spelling
+from numflow.tabular.columns import cells, drift, labels, personal
+from numflow.tabular.columns.cells import Spelling
+from numflow.tabular.columns.preprocessing import Categories, Numbers, Usual
 from numflow.tabular.formats.table import CHUNK_CELLS, Column, count
-from numflow.tabular.preprocessing import Categories, Numbers, Usual
 
 MAX_CATEGORIES = 10_000
 _ADVICE = ", or name the column in --categorical or --ignore"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 
-from numflow.tabular.cells import Spelling
+from numflow.tabular.columns.cells import Spelling
 from numflow.tabular.formats.table import fold
 
 _LETTERS = re.compile(r"[^\W\d_]+")

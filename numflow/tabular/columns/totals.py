@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from numflow._memory import Array
-from numflow.tabular import cells
-from numflow.tabular.cells import FEW, Spelling
+from numflow.tabular.columns import cells
+from numflow.tabular.columns.cells import FEW, Spelling
 from numflow.tabular.formats.table import CHUNK_CELLS, Column, fold, quoted
 
-MOST_COLUMNS = 32  # The first so many, with the target, are enough to recognise a row.
+MAX_EXAMINED_COLUMNS = 32  # The first so many, with the target, are enough to recognise a row.
 _LAST_ROWS = 10  # Among these, a total needs no label.
 _MOST_LABELLED = 10_000
 _TOTAL = r"(?i)\b(sub-?)?totals?\b|^\s*(sum|all|overall):?\s*$"
@@ -33,7 +33,7 @@ class _Block(NamedTuple):
     @staticmethod
     def of(values: Array) -> _Block:
         block = _Block(*np.zeros((3, values.shape[1])))
-        for start in range(0, len(values), step := CHUNK_CELLS // MOST_COLUMNS):
+        for start in range(0, len(values), step := CHUNK_CELLS // MAX_EXAMINED_COLUMNS):
             sizes = np.abs(part := values[start : start + step])
             largest = np.fmax.reduce(sizes, 0, initial=0)
             block = block.joined(_Block(np.nansum(part, 0), largest, (sizes > 0).sum(0)))
@@ -66,8 +66,8 @@ def find(columns: Iterable[Column], spelling: Spelling, notes: list[str]) -> lis
         rows = column.rows
         if (values := cells.readable_numbers(column, spelling)) is not None and values.ndim < 3:
             if numbers is None:
-                numbers = np.empty((len(rows), MOST_COLUMNS + 1), order="F")
-            part = values.reshape(len(rows), -1)[:, : MOST_COLUMNS + 1 - width]
+                numbers = np.empty((len(rows), MAX_EXAMINED_COLUMNS + 1), order="F")
+            part = values.reshape(len(rows), -1)[:, : MAX_EXAMINED_COLUMNS + 1 - width]
             numbers[:, width : (width := width + part.shape[1])] = part
         is_text = not isinstance(column.cells, np.ndarray) and column.cells.type == pa.string()
         if is_text and (values is None or np.isnan(values).any()):
@@ -163,5 +163,5 @@ def _next_sum(values: Array, start: int) -> int | None:
         if (agrees := 2 * is_sum.sum(1) > (part != 0).sum(1)).any():
             return start + int(agrees.argmax())
         total, start = before[-1] + part[-1], start + step
-        step = min(2 * step, CHUNK_CELLS // MOST_COLUMNS)
+        step = min(2 * step, CHUNK_CELLS // MAX_EXAMINED_COLUMNS)
     return None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from numflow._memory import Array
-from numflow.tabular import cells
+from numflow.tabular.columns import cells
+from numflow.tabular.columns.preprocessing import Categories, Numbers, Preprocessing, Usual
 from numflow.tabular.formats.table import CHUNK_CELLS, Column, count, quoted, words
-from numflow.tabular.preprocessing import Categories, Numbers, Preprocessing, Usual
 
 _LEAST_REACH = 5  # In standard deviations.
 _UNKNOWN_REACH = 10  # For a model that stores none.
@@ -36,7 +36,7 @@ def _are_off(sizes: Array, usual: Array) -> Array:
     return np.asarray(is_off & (sizes > 0) & (usual > 0))
 
 
-class _Tally:
+class _RowCount:
     """A number of rows, and where the first one is."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class _Tally:
         self.rows += int(chosen.sum())
 
 
-class Watch:
+class DriftCheck:
     """Counts the odd cells of one column as a file is read."""
 
     def __init__(self, encoding: Numbers | Categories, preprocessing: Preprocessing) -> None:
@@ -59,7 +59,7 @@ class Watch:
         assumed = Usual(0.0 if has_gaps else 1.0, [_UNKNOWN_REACH], [0.0])
         self._usual = preprocessing.usual.get(encoding.name, assumed)
         self._rows = 0
-        self._lacking, self._unknown, self._far, self._off = (_Tally() for _ in range(4))
+        self._lacking, self._unknown, self._far, self._off = (_RowCount() for _ in range(4))
         # For each entry of an array: its known, far, nonzero and wrongly sized cells.
         self._cells: Array = np.zeros((4, 1), int)
 
@@ -130,7 +130,7 @@ class Watch:
             and self._rows - self._lacking.rows < expected / 2
         )
 
-    def _mostly_odd(self) -> _Tally | None:
+    def _mostly_odd(self) -> _RowCount | None:
         known, far, nonzero, off = self._cells
         if ((far > known / 2) & (far >= 3)).any():
             return self._far

@@ -9,8 +9,8 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
-from numflow.tabular import cells, features
-from numflow.tabular.cells import FEW, Spelling
+from numflow.tabular.columns import cells, features
+from numflow.tabular.columns.cells import FEW, Spelling
 from numflow.tabular.formats.table import CHUNK_CELLS, Column, quoted, words
 
 Others = Callable[[], Iterable[Column]]

@@ -9,8 +9,8 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
-from numflow.tabular import cells, personal
-from numflow.tabular.cells import FEW, Spelling
+from numflow.tabular.columns import cells, personal
+from numflow.tabular.columns.cells import FEW, Spelling
 from numflow.tabular.formats.table import Column, quoted, words
 
 _FEWEST = 8  # Fewer values are categories, whatever their name.

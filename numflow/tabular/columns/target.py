@@ -8,11 +8,11 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
-from numflow.tabular import cells, labels, quantity
-from numflow.tabular.cells import Spelling
+from numflow.tabular.columns import cells, labels, quantity
+from numflow.tabular.columns.cells import Spelling
+from numflow.tabular.columns.preprocessing import Target
+from numflow.tabular.columns.quantity import MAX_CLASSES
 from numflow.tabular.formats.table import Column, count, fold, listing, quoted
-from numflow.tabular.preprocessing import Target
-from numflow.tabular.quantity import MAX_CLASSES
 
 
 def read(
