@@ -24,11 +24,13 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-import numflow as nf
+from numflow import nn, optimizers
 from numflow._arguments import integer, real
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
 from numflow.graph.shapes import as_tuple
+from numflow.graph.tensor import Tensor
+from numflow.ops import api as ops
 from numflow.tabular import perceptron
 from numflow.tabular.perceptron import FittedPerceptron, PerceptronSettings
 from numflow.tabular.settings import Hardware
@@ -82,7 +84,7 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
         self.device, self.threads = device, threads
 
     @abc.abstractmethod
-    def _losses(self, outputs: nf.Tensor, targets: nf.Tensor) -> nf.Tensor:
+    def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Builds the loss of each row."""
 
     @abc.abstractmethod
@@ -129,11 +131,11 @@ class _Perceptron(BaseEstimator, abc.ABC):  # type: ignore[misc]
     def _optimizer(self) -> Any:
         rate = real("learning_rate_init", self.learning_rate_init)
         if self.solver == "sgd":
-            return nf.optimizers.SGD(rate, self.momentum)
+            return optimizers.SGD(rate, self.momentum)
         if self.solver != "adam":
             raise InvalidArgumentError(f"solver must be 'adam' or 'sgd', not {self.solver!r}.")
         b1, b2 = real("beta_1", self.beta_1, below=1), real("beta_2", self.beta_2, below=1)
-        return nf.optimizers.Adam(rate, b1, b2, real("epsilon", self.epsilon))
+        return optimizers.Adam(rate, b1, b2, real("epsilon", self.epsilon))
 
     def _train(self, X: Array, y: Array, outputs: int) -> Self:
         """Trains a network with so many `outputs`, and sets the fitted attributes."""
@@ -210,10 +212,10 @@ class MLPClassifier(ClassifierMixin, _Perceptron):  # type: ignore[misc]
         """Gives a logit for each class. With two, the one output is the second's log-odds."""
         return np.pad(outputs, ((0, 0), (1, 0))) if outputs.shape[1] == 1 else outputs
 
-    def _losses(self, outputs: nf.Tensor, targets: nf.Tensor) -> nf.Tensor:
+    def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if outputs.shape[1] == 1:
-            return nf.nn.sigmoid_cross_entropy(outputs, targets)
-        return nf.nn.softmax_cross_entropy(outputs, targets)
+            return nn.sigmoid_cross_entropy(outputs, targets)
+        return nn.softmax_cross_entropy(outputs, targets)
 
     def _score(self, outputs: Array, targets: Array) -> float:
         return float(np.mean(self._logits(outputs).argmax(1) == targets))
@@ -242,8 +244,8 @@ class MLPRegressor(RegressorMixin, _Perceptron):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def _losses(self, outputs: nf.Tensor, targets: nf.Tensor) -> nf.Tensor:
-        return nf.sum(nf.square(outputs - targets), 1) / 2
+    def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return ops.sum(ops.square(outputs - targets), 1) / 2
 
     def _score(self, outputs: Array, targets: Array) -> float:
         return float(r2_score(targets.astype(float), outputs.astype(float)))

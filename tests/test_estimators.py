@@ -87,6 +87,6 @@ def test_divergence_is_named_when_it_first_shows_in_the_held_out_rows():
 )
 def test_a_fit_that_cannot_fit_in_memory_is_refused_at_once(monkeypatch, settings):
     monkeypatch.setattr(_memory, "available", lambda: 2**27)
-    monkeypatch.delattr("numflow.Graph")
+    monkeypatch.delattr("numflow.tabular.perceptron.initial_weights")
     with pytest.raises(ResourceExhaustedError, match=f"GiB.*{[*settings][-1]}"):
         MLPClassifier(**settings).fit(np.tile(X, (50, 1)), np.tile(LABELS, 50))

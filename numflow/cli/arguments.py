@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 import codecs
-import dataclasses
 import importlib.metadata
+import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -176,10 +176,9 @@ def _expand_abbreviations(words: Sequence[str]) -> list[str]:
     return list(map(whole, words))
 
 
-def settings(kind: Callable[..., _T], options: argparse.Namespace, **overrides: Any) -> _T:
-    """Makes a settings dataclass from the flags of its fields' names. The rest keep its defaults."""
-    assert dataclasses.is_dataclass(kind)
-    given = {field.name: getattr(options, field.name, None) for field in dataclasses.fields(kind)}
+def settings(kind: type[_T], options: argparse.Namespace, **overrides: Any) -> _T:
+    """Makes a settings dataclass from the flags named like its fields. Others keep its defaults."""
+    given = {name: getattr(options, name, None) for name in inspect.signature(kind).parameters}
     return kind(**{name: value for name, value in given.items() if value is not None}, **overrides)
 
 

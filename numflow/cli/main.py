@@ -8,10 +8,11 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-import numflow as nf
 from numflow.cli import arguments, outputs
 from numflow.cli.plugins import list_plugins
 from numflow.cli.traces.command import show_trace
+from numflow.errors import NumflowError
+from numflow.saved.export import export_onnx
 from numflow.tabular import run_folder
 
 _CLI_PACKAGES = "matplotlib", "pyarrow", "rich", "sklearn"
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if (error.name or "").partition(".")[0] not in _CLI_PACKAGES:
             raise
         return _fail(f"this needs {error.name}: install numflow with its extra, as in '.[cli]'.")
-    except nf.errors.NumflowError as error:
+    except NumflowError as error:
         return _fail(str(error).splitlines()[0])
     except BrokenPipeError:  # As after `| head`. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -48,7 +49,7 @@ def _run(options: Namespace) -> None:
     elif options.command == "export":
         model = run_folder.model_in(options.dir)
         outputs.check(options.out, "--out", [".onnx", ".pb"], {model: "the model"})
-        nf.export_onnx(model, options.out)
+        export_onnx(model, options.out)
         print(f"Saved {options.out}. Its metadata says how columns become its inputs.")
     elif options.command == "predict":
         from numflow.cli.predict import predict

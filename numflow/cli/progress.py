@@ -6,11 +6,12 @@ from typing import Any
 
 from rich.progress import MofNCompleteColumn, Progress
 
-import numflow as nf
+from numflow.hooks import TimeHookTrigger, TriggeredHook
+from numflow.runtime.session import Session
 from numflow.tabular.training import Point
 
 
-class TrainingDisplay(nf.hooks.TriggeredHook):
+class TrainingDisplay(TriggeredHook):
     """A hook that draws the bar, which is on the screen during `with display.progress:`.
 
     Args:
@@ -19,13 +20,13 @@ class TrainingDisplay(nf.hooks.TriggeredHook):
     """
 
     def __init__(self, epochs: int, steps_per_epoch: int, lines: int, seconds: float) -> None:
-        super().__init__(nf.hooks.TimeHookTrigger(seconds))
+        super().__init__(TimeHookTrigger(seconds))
         self._steps, self._steps_per_epoch = epochs * steps_per_epoch, steps_per_epoch
         self._lines, self._has_started = lines, False
         self.progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn())
         self._task = self.progress.add_task("compiling", total=self._steps)
 
-    def after_session_creation(self, session: nf.Session) -> None:
+    def after_session_creation(self, session: Session) -> None:
         if step := int(session.get(session.graph.global_step)):
             self.progress.update(self._task, completed=step, description="resuming")
         if step or self._has_started:  # The hook is called again after each recovery.
@@ -33,7 +34,7 @@ class TrainingDisplay(nf.hooks.TriggeredHook):
             self.progress.console.print(f"Resuming at epoch {epoch:g}.", highlight=False)
         self._has_started = True
 
-    def on_trigger(self, step: int, elapsed: Any, run_result: Any, session: nf.Session) -> None:
+    def on_trigger(self, step: int, elapsed: Any, run_result: Any, session: Session) -> None:
         self.progress.update(self._task, completed=step, description="training")
 
     def show_metrics(self, points: list[Point]) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import numflow as nf
 from numflow.graph.tensor import Tensor
+from numflow.ops import api as ops
 from numflow.ops.math.elementwise import sigmoid
 from numflow.ops.sources import as_tensor
 
@@ -13,19 +13,19 @@ from numflow.ops.sources import as_tensor
 def leaky_relu(x: Any, *, slope: float = 0.01, name: str | None = None) -> Tensor:
     """`x` where it is positive, else `slope * x`."""
     x = as_tensor(x)
-    return nf.where(x > 0, x, slope * x, name=name)
+    return ops.where(x > 0, x, slope * x, name=name)
 
 
 def elu(x: Any, *, alpha: float = 1.0, name: str | None = None) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
     x = as_tensor(x)
-    return nf.where(x > 0, x, alpha * nf.expm1(x), name=name)
+    return ops.where(x > 0, x, alpha * ops.expm1(x), name=name)
 
 
 def silu(x: Any, *, name: str | None = None) -> Tensor:
     """`x * sigmoid(x)`, also known as swish."""
     x = as_tensor(x)
-    return nf.multiply(x, sigmoid(x), name=name)
+    return ops.multiply(x, sigmoid(x), name=name)
 
 
 def softplus(x: Any, *, name: str | None = None) -> Tensor:
@@ -33,5 +33,5 @@ def softplus(x: Any, *, name: str | None = None) -> Tensor:
     x = as_tensor(x)
     x, is_positive = x * 1.0, x > 0
     # With `abs` and `relu` in place of these choices, the gradients at 0 would be wrong.
-    rest = nf.log1p(nf.exp(nf.where(is_positive, -x, x)))
-    return nf.add(nf.where(is_positive, x, 0), rest, name=name)
+    rest = ops.log1p(ops.exp(ops.where(is_positive, -x, x)))
+    return ops.add(ops.where(is_positive, x, 0), rest, name=name)

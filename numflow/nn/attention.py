@@ -5,26 +5,25 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numflow as nf
 from numflow._arguments import integer
-from numflow.errors import InvalidArgumentError
 from numflow.graph import context, shapes
-from numflow.graph.build import blaming, checking
+from numflow.graph.build import checking
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import glorot_uniform, variable
-from numflow.nn.layer import Layer
+from numflow.nn.layer import Layer, layer_error
 from numflow.nn.layers import Dense, Dropout, require_floats, width_of
+from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.nn.softmax import softmax
 
 
-def _shares(query: Tensor, key: Tensor, masks: list[Tensor], causal: bool) -> Tensor:
-    """How much each query takes of each key's value."""
+def _attention_weights(query: Tensor, key: Tensor, masks: list[Tensor], causal: bool) -> Tensor:
+    """Computes the softmax of the masked, scaled scores, as (..., queries, keys)."""
     with checking("attention", None, query, key):
         if query.ndim < 2 or key.ndim < 2 or not query.shape[-1]:
             raise Mismatch("they must be (..., length, width), with a known width")
-    scores = query @ nf.swapaxes(key, -1, -2) * (1 / math.sqrt(query.shape[-1]))
+    scores = query @ ops.swapaxes(key, -1, -2) * (1 / math.sqrt(query.shape[-1]))
     for mask in masks:
         with checking("attention", None, scores, mask):
             if mask.dtype.kind not in "bf":
@@ -46,7 +45,7 @@ def _shares(query: Tensor, key: Tensor, masks: list[Tensor], causal: bool) -> Te
 
 
 def _masked(scores: Tensor, allowed: Tensor) -> Tensor:
-    return nf.where(allowed, scores, -math.inf)
+    return ops.where(allowed, scores, -math.inf)
 
 
 def dot_product_attention(
@@ -66,16 +65,18 @@ def dot_product_attention(
     """
     with context.graph_of([query, key, value, mask]):
         masks = [] if mask is None else [sources.as_tensor(mask)]
-        shares = _shares(sources.as_tensor(query), sources.as_tensor(key), masks, causal)
-        return nf.matmul(shares, value, name=name)
+        attention = _attention_weights(
+            sources.as_tensor(query), sources.as_tensor(key), masks, causal
+        )
+        return ops.matmul(attention, value, name=name)
 
 
 class MultiHeadAttention(Layer):
-    """Attention of `x`, which is (..., queries, width), to itself or to `memory`.
+    """Multi-head attention of `x`, which is (..., queries, width), to itself or to `memory`.
 
     `weights` and `bias` hold the projections of queries, keys and values side by side. If the
-    first call's `memory` has another width than `x`, the last two are in `memory_weights`.
-    `dropout` applies to the attention's shares, and needs `training=`.
+    first call's `memory` has another width than `x`, the keys' and values' weights are in
+    `memory_weights`. `dropout` applies to the attention weights, and needs `training=`.
     """
 
     def __init__(
@@ -104,7 +105,7 @@ class MultiHeadAttention(Layer):
         width, other = width_of(x), width_of(x if memory is None else memory)
         if not width or width % self.heads:
             complaint = f"cannot divide the width {width} among {self.heads} heads"
-            raise InvalidArgumentError(blaming("The layer")(complaint))
+            raise layer_error(complaint)
         parts, dtype = 3 if other == width else 1, self.dtype
         self.weights = variable("weights", self._initial, (width, parts * width), dtype)
         self.memory_weights = None
@@ -130,38 +131,40 @@ class MultiHeadAttention(Layer):
         key_mask: Any = None,
         training: bool | Tensor | None = None,
     ) -> Tensor:
-        """The masks are as in `dot_product_attention`.
+        """Computes the attention. The masks are as in `dot_product_attention`.
 
         `mask` is (..., queries, keys) or, with one axis more than `x`, (..., heads, queries, keys).
         `key_mask` is (..., keys), and false at padding.
         """
-        x = nf.cast(x, self.dtype)
-        memory = x if memory is None else nf.cast(memory, self.dtype)
+        x = ops.cast(x, self.dtype)
+        memory = x if memory is None else ops.cast(memory, self.dtype)
         query, key, value = (self._project(y, part) for part, y in enumerate((x, memory, memory)))
         masks = []
         if mask is not None:
             mask = sources.as_tensor(mask)
-            masks.append(nf.expand_dims(mask, -3) if 2 < mask.ndim <= x.ndim else mask)
+            masks.append(ops.expand_dims(mask, -3) if 2 < mask.ndim <= x.ndim else mask)
         if key_mask is not None:
             if (key_mask := sources.as_tensor(key_mask)).dtype != bool:
                 complaint = f"needs booleans as its key_mask, not {type_of(key_mask)}"
-                raise InvalidArgumentError(blaming("The layer")(complaint))
-            masks.append(nf.expand_dims(key_mask, (-3, -2)))
-        shares = _shares(query, key, masks, self.causal)
+                raise layer_error(complaint)
+            masks.append(ops.expand_dims(key_mask, (-3, -2)))
+        attention = _attention_weights(query, key, masks, self.causal)
         if self._dropout.rate:
-            shares = self._dropout(shares, training=training)
-        mixed = nf.swapaxes(shares @ value, -2, -3)
-        result: Tensor = self.output(nf.reshape(mixed, (*nf.shape(mixed)[:-2], self.output.units)))
+            attention = self._dropout(attention, training=training)
+        mixed = ops.swapaxes(attention @ value, -2, -3)
+        result: Tensor = self.output(
+            ops.reshape(mixed, (*ops.shape(mixed)[:-2], self.output.units))
+        )
         return result
 
     def _project(self, x: Tensor, part: int) -> Tensor:
-        """As (..., heads, length, width of a head).
+        """Projects `x` to queries, keys or values (`part` 0, 1, 2): (..., heads, length, width).
 
         Slicing the weights is cheaper than slicing one product, whose gradient is batch-sized.
         """
         if x.ndim < 2:
             complaint = f"needs inputs of (..., length, width), not {type_of(x)}"
-            raise InvalidArgumentError(blaming("The layer")(complaint))
+            raise layer_error(complaint)
         width, weights, at = self.output.units, self.weights, part
         if part and self.memory_weights is not None:
             weights, at = self.memory_weights, part - 1
@@ -169,5 +172,5 @@ class MultiHeadAttention(Layer):
         y = x @ weights[:, at * width : (at + 1) * width]
         if self.bias is not None:
             y = y + self.bias[part * width : (part + 1) * width]
-        heads = nf.reshape(y, (*nf.shape(x)[:-1], self.heads, width // self.heads))
-        return nf.swapaxes(heads, -2, -3)
+        heads = ops.reshape(y, (*ops.shape(x)[:-1], self.heads, width // self.heads))
+        return ops.swapaxes(heads, -2, -3)

@@ -5,24 +5,24 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numflow as nf
 from numflow._arguments import real
 from numflow.errors import InvalidArgumentError
-from numflow.graph.build import blaming
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import variable
-from numflow.nn.layer import Layer
+from numflow.nn.layer import Layer, layer_error
+from numflow.ops import api as ops
 from numflow.ops.math.reductions import moments
 from numflow.ops.stateful.running_averages import RunningAverage
 
 
 class BatchNorm(Layer):
-    """`(x - mean) / sqrt(variance + eps) * scale + bias` for each channel, which is the last axis.
+    """Batch normalisation: `(x - mean) / sqrt(variance + eps) * scale + bias` for each channel.
 
-    `training` must be given: a bool, or a boolean scalar tensor. In training the mean and variance
-    are the batch's. Otherwise they are the variables `mean` and `variance`, which are running
-    averages: each run of an optimizer's op whose loss used a batch's statistics keeps `momentum` of
-    them, and takes the rest from that batch (its unbiased variance). No other run changes them.
+    Channels are the last axis. `training` must be given: a bool, or a boolean scalar tensor. In
+    training the mean and variance are the batch's. Otherwise they are the running averages in the
+    variables `mean` and `variance`. Those are updated by each run of an optimizer's op whose loss
+    used a batch's statistics, and by no other run: they keep the fraction `momentum` of their old
+    value, and take the rest from the batch's mean and unbiased variance.
     """
 
     def __init__(
@@ -46,9 +46,9 @@ class BatchNorm(Layer):
         self._initial_bias = 0 if bias_initializer is None else bias_initializer
 
     def build(self, x: Any) -> None:
-        x = nf.cast(x, self.dtype)
+        x = ops.cast(x, self.dtype)
         if x.ndim < 2 or x.shape[-1] is None:
-            raise _refusal(f"needs a batch whose last axis has a known size, not {type_of(x)}")
+            raise layer_error(f"needs a batch whose last axis has a known size, not {type_of(x)}")
         shape, dtype = x.shape[-1:], self.dtype
         self.scale = (
             variable("scale", self._initial_scale, shape, dtype) if self.use_scale else None
@@ -56,39 +56,35 @@ class BatchNorm(Layer):
         self.bias = variable("bias", self._initial_bias, shape, dtype) if self.use_bias else None
         self.mean, self.variance = (
             RunningAverage(fill(shape, dtype), role, self.momentum, lambda: not self.trainable)
-            for role, fill in (("mean", nf.zeros), ("variance", nf.ones))
+            for role, fill in (("mean", ops.zeros), ("variance", ops.ones))
         )
 
     def call(self, x: Any, *, training: bool | Tensor | None) -> Tensor:
         if training is None:
-            raise _refusal("must be called with training=True or training=False")
-        x = nf.cast(x, self.dtype)
+            raise layer_error("must be called with training=True or training=False")
+        x = ops.cast(x, self.dtype)
         if x.ndim < 2 or x.shape[-1:] != self.mean.shape:
-            raise _refusal(f"was built for {self.mean.shape[0]} channels, not for {type_of(x)}")
+            raise layer_error(f"was built for {self.mean.shape[0]} channels, not for {type_of(x)}")
         if not (isinstance(training, Tensor) or training):
             return self._normalized(x - self.mean, self.variance)
         if x.scans:
-            raise _refusal("cannot train inside a scan, where no variable can be written")
+            raise layer_error("cannot train inside a scan, where no variable can be written")
         if isinstance(training, Tensor) and training.shape:
-            raise _refusal(f"needs a scalar for training=, not {type_of(training)}")
-        axes, count = range(x.ndim - 1), nf.cast(math.prod(nf.shape(x)[:-1]), self.dtype)
+            raise layer_error(f"needs a scalar for training=, not {type_of(training)}")
+        axes, count = range(x.ndim - 1), ops.cast(math.prod(ops.shape(x)[:-1]), self.dtype)
         when = training.astype(bool) if isinstance(training, Tensor) else True
 
         def chosen(own: Tensor, running: Tensor) -> Tensor:
-            return own if when is True else nf.where(when, own, running)
+            return own if when is True else ops.where(when, own, running)
 
         mean, deviations, squares = moments(x, tuple(axes))
-        mean, squares = nf.squeeze(mean, axes), nf.squeeze(squares, axes)
-        centered = deviations if when is True else nf.where(when, deviations, x - self.mean)
+        mean, squares = ops.squeeze(mean, axes), ops.squeeze(squares, axes)
+        centered = deviations if when is True else ops.where(when, deviations, x - self.mean)
         y = self._normalized(centered, chosen(squares / count, self.variance))
         self.mean.offer(y, mean, when)
-        self.variance.offer(y, squares / nf.maximum(count - 1, 0), when)
+        self.variance.offer(y, squares / ops.maximum(count - 1, 0), when)
         return y
 
     def _normalized(self, centered: Tensor, variance: Tensor) -> Tensor:
-        y = centered * ((1 if self.scale is None else self.scale) / nf.sqrt(variance + self.eps))
+        y = centered * ((1 if self.scale is None else self.scale) / ops.sqrt(variance + self.eps))
         return y if self.bias is None else y + self.bias
-
-
-def _refusal(complaint: str) -> InvalidArgumentError:
-    return InvalidArgumentError(blaming("The layer")(complaint))

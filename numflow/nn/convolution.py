@@ -9,11 +9,14 @@ from numflow._arguments import integer
 from numflow.errors import InvalidArgumentError
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import glorot_uniform, variable
+from numflow.nn.layer import layer_error
 from numflow.nn.windowed import Windowed
 from numflow.ops.nn.convolution import convolve
 
 
 class _Conv(Windowed):
+    """A convolution layer over any number of spatial axes."""
+
     def __init__(
         self,
         filters: int,
@@ -41,9 +44,9 @@ class _Conv(Windowed):
         x = self._input(x)
         self._channels = x.shape[-1]
         if not self._channels:
-            raise self._refusal(f"needs a known number of channels, at least 1, not {type_of(x)}")
+            raise layer_error(f"needs a known number of channels, at least 1, not {type_of(x)}")
         if self._channels % self.groups:
-            raise self._refusal(
+            raise layer_error(
                 f"cannot divide the channels of {type_of(x)} into {self.groups} groups"
             )
         shape = *(w.size for w in self._windows), self._channels // self.groups, self.filters
@@ -55,15 +58,16 @@ class _Conv(Windowed):
     def call(self, x: Any) -> Tensor:
         x = self._input(x)
         if x.shape[-1] != self._channels:
-            raise self._refusal(f"was built for {self._channels} channels, not for {type_of(x)}")
-        y = convolve(x, self.weights, self._windows, self._widths(x), self.groups)
+            raise layer_error(f"was built for {self._channels} channels, not for {type_of(x)}")
+        y = convolve(x, self.weights, self._windows, self._padding_for(x), self.groups)
         return y if self.bias is None else y + self.bias
 
 
 class Conv1D(_Conv):
-    """As `Conv2D`, on (batch, length, channels). The weights are (size, in / groups, filters).
+    """Cross-correlation of (batch, length, channels), with the arguments of `Conv2D`.
 
-    `padding=(n, 0)` pads only the start, which makes it causal for `n = (size - 1) * dilation`.
+    The weights are (size, in / groups, filters). `padding=(n, 0)` pads only the start, which makes
+    the layer causal for `n = (size - 1) * dilation`.
     """
 
     _rank = 1
@@ -77,7 +81,8 @@ class Conv2D(_Conv):
     Args:
         padding: Zeros around the input: "valid" (none), "same" (ceil(size / stride) results), one
             number, or for each axis a number or a pair (before, after).
-        groups: The channels and the filters form this many runs, and each sees only its own.
+        groups: The channels and the filters are split into this many consecutive groups, and each
+            group of filters sees only its own group of channels.
     """
 
     _rank = 2

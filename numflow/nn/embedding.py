@@ -1,23 +1,22 @@
-"""A table of vectors, looked up by integer."""
+"""The embedding layer: a table of vectors that are looked up by integer."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numflow as nf
 from numflow._arguments import integer
-from numflow.errors import InvalidArgumentError
-from numflow.graph.build import blaming
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import normal, variable
-from numflow.nn.layer import Layer
+from numflow.nn.layer import Layer, layer_error
 from numflow.nn.layers import require_floats
+from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.math import elementwise
+from numflow.ops.stateful.state import set_sparse_gradient
 
 
 class Embedding(Layer):
-    """`weights[ids]`, for ids from 0 up to `rows`. By default the weights are `normal(0.02)`.
+    """Looks up `weights[ids]`, for ids below `rows`. By default the weights are `normal(0.02)`.
 
     With `sparse`, optimizers get an `IndexedSlices` for the weights, and update only the rows that
     were looked up. If the loss also uses the weights in another way, their gradient is dense.
@@ -41,12 +40,12 @@ class Embedding(Layer):
 
     def build(self, ids: Any) -> None:
         self.weights = variable("weights", self._initial, (self.rows, self.width), self.dtype)
-        self.weights._is_sparse = bool(self.sparse)
+        set_sparse_gradient(self.weights, bool(self.sparse))
 
     def call(self, ids: Any) -> Tensor:
         ids = sources.as_tensor(ids)
         if ids.dtype.kind not in "iu":
-            raise InvalidArgumentError(blaming("The layer")(f"needs integers, not {type_of(ids)}"))
+            raise layer_error(f"needs integers, not {type_of(ids)}")
         message = "got the id {value}, which is out of range for {limit} rows"
         ok = elementwise.require((ids >= 0) & (ids < self.rows), message, ids, self.rows)
-        return nf.take(self.weights, nf.where(ok, ids, 0), 0)
+        return ops.take(self.weights, ops.where(ok, ids, 0), 0)

@@ -1,7 +1,7 @@
 """Initial values for variables. An initializer is a function of `(shape, dtype)`.
 
-The last axis of a shape counts outputs, the one before it inputs, and any others a kernel's extent.
-All draw in the graph, so the session's seed decides the values.
+The last axis of a shape counts outputs, the one before it counts inputs, and any others are a
+convolution kernel's spatial axes. The draws are ops, so the session's seed decides the values.
 """
 
 from __future__ import annotations
@@ -10,12 +10,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numflow as nf
+from numflow import random
 from numflow._arguments import real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
 from numflow.graph.dtypes import DType
 from numflow.graph.tensor import Tensor, type_of
+from numflow.nn.layer import layer_error
+from numflow.ops import api as ops
 from numflow.ops.stateful.state import Variable
 
 __all__ = [
@@ -32,34 +34,34 @@ __all__ = [
 
 Initializer = Callable[[Sequence[int], Any], Tensor]
 
-_REDRAWS = 3  # Four numbers in a million are then still outside, and are clipped.
+_REDRAWS = 3  # Four numbers in a million are still out of range after these, and are clipped.
 
 
 def variable(name: str, initializer: Any, shape: tuple[int, ...], dtype: DType) -> Variable:
-    """A layer's variable, from a number, an array or an initializer."""
+    """Makes a layer's variable from a number, an array or an initializer."""
     value = initializer(shape, dtype) if callable(initializer) else initializer
-    value = nf.cast(value, dtype) if isinstance(value, Tensor) else nf.constant(value, dtype)
+    value = ops.cast(value, dtype) if isinstance(value, Tensor) else ops.constant(value, dtype)
     if value.shape not in ((), shape):
         complaint = f"needs {name} of the shape {list(shape)}, and was given {type_of(value)}"
-        raise InvalidArgumentError(blaming("The layer")(complaint))
-    return Variable(nf.broadcast_to(value, shape), name)
+        raise layer_error(complaint)
+    return Variable(ops.broadcast_to(value, shape), name)
 
 
 def normal(scale: float) -> Initializer:
     """Normal numbers with the standard deviation `scale`."""
     scale = real("scale", scale)
-    return lambda shape, dtype: nf.random.normal(shape, scale=scale, dtype=dtype)
+    return lambda shape, dtype: random.normal(shape, scale=scale, dtype=dtype)
 
 
 def truncated_normal(scale: float) -> Initializer:
-    """As `normal`, but a number beyond twice `scale` is drawn again."""
+    """Normal numbers with the scale `scale`. One beyond twice `scale` is drawn again."""
     scale = real("scale", scale)
 
     def draw(shape: Sequence[int], dtype: Any) -> Tensor:
-        x = nf.random.normal(shape, dtype=dtype)
+        x = random.normal(shape, dtype=dtype)
         for _ in range(_REDRAWS):
-            x = nf.where(abs(x) <= 2, x, nf.random.normal(shape, dtype=dtype))
-        return nf.clip(x, -2, 2) * scale
+            x = ops.where(abs(x) <= 2, x, random.normal(shape, dtype=dtype))
+        return ops.clip(x, -2, 2) * scale
 
     return draw
 
@@ -67,13 +69,13 @@ def truncated_normal(scale: float) -> Initializer:
 def uniform(limit: float) -> Initializer:
     """Numbers spread evenly from `-limit` to `limit`."""
     limit = real("limit", limit)
-    return lambda shape, dtype: nf.random.uniform(shape, low=-limit, high=limit, dtype=dtype)
+    return lambda shape, dtype: random.uniform(shape, low=-limit, high=limit, dtype=dtype)
 
 
 def _fans(shape: Sequence[int]) -> tuple[int, int]:
-    """How many inputs reach an output, and how many outputs an input."""
-    *extent, inputs, outputs = shape if len(shape) > 1 else [math.prod(shape)] * 2
-    return max(math.prod(extent) * inputs, 1), max(math.prod(extent) * outputs, 1)
+    """Returns the fan in (the inputs of each output) and fan out (the outputs of each input)."""
+    *spatial, inputs, outputs = shape if len(shape) > 1 else [math.prod(shape)] * 2
+    return max(math.prod(spatial) * inputs, 1), max(math.prod(spatial) * outputs, 1)
 
 
 def glorot_uniform(shape: Sequence[int], dtype: Any) -> Tensor:
@@ -102,16 +104,16 @@ def lecun_normal(shape: Sequence[int], dtype: Any) -> Tensor:
 
 
 def orthogonal(shape: Sequence[int], dtype: Any) -> Tensor:
-    """With the last axis as a matrix's columns: orthonormal columns, or rows if fewer."""
+    """A matrix with orthonormal columns (the last axis), or orthonormal rows if there are fewer."""
     if len(shape) < 2:
         complaint = f"needs at least two axes, not the shape {list(shape)}"
         raise InvalidArgumentError(blaming("orthogonal")(complaint))
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    x = nf.random.normal((max(rows, columns), min(rows, columns)), dtype="float64")
-    x = x / nf.sqrt(nf.sum(nf.square(x)))
-    # Newton and Schulz's iteration: each turn takes a small singular value 1.5 times nearer to 1.
-    # Fewer than one square matrix in a million starts with one below this.
+    x = random.normal((max(rows, columns), min(rows, columns)), dtype="float64")
+    x = x / ops.sqrt(ops.sum(ops.square(x)))
+    # Newton-Schulz iteration: each step multiplies a small singular value by 1.5, up to 1.
+    # Fewer than one square matrix in a million starts with a singular value below `smallest`.
     smallest = 1e-6 / max(min(rows, columns), 1) ** 1.5
     for _ in range(math.ceil(-math.log(smallest, 1.5)) + 6):
         x = 1.5 * x - 0.5 * (x @ (x.T @ x))
-    return nf.reshape(x if rows >= columns else x.T, shape).astype(dtype)
+    return ops.reshape(x if rows >= columns else x.T, shape).astype(dtype)

@@ -1,4 +1,4 @@
-"""The base of all layers: it names, tracks and freezes their variables."""
+"""`Layer`, the base class that names, tracks and freezes a layer's variables."""
 
 from __future__ import annotations
 
@@ -10,31 +10,33 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from numflow._arguments import optional_name
+from numflow.declarations.freezing import Freezing
+from numflow.declarations.training import TrainingCalls
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
 from numflow.graph.build import blaming
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.tensor import Tensor
 from numflow.ops.math.elementwise import cast
 from numflow.ops.stateful.running_averages import RunningAverage
 from numflow.ops.stateful.state import Slot, Variable
 
 
-class _Call(NamedTuple):
+class _ActiveCall(NamedTuple):
     """A layer's `call` that is under way."""
 
     path: str
-    inner: set[Variable]  # The variables that the layers it called have made.
+    inner: set[Variable]  # The variables made by the layers that this call has called.
 
 
-_CALL: ContextVar[_Call | None] = ContextVar("call", default=None)
+_ACTIVE_CALL: ContextVar[_ActiveCall | None] = ContextVar("call", default=None)
 
 
 class Layer:
     """The base class of layers. Subclasses make variables in `build`, and compute in `call`.
 
-    A layer's path is its name after the path of the layer that first calls it, numbered if that
-    parent has several of the name. Its variables are named `<path>/<their own name>`.
+    A layer's path is the path of the layer that first calls it, followed by its own name. Siblings
+    with the same name are numbered. A variable is named `<path>/<the variable's own name>`.
     """
 
     _maker: str | None = None  # The path of the layer whose `call` made this one.
@@ -43,20 +45,20 @@ class Layer:
         snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
         self.name = optional_name(name) or snake_case
         self.dtype = dtypes.as_dtype(dtype)
-        self._home: tuple[Graph, str] | None = None
+        self._home: tuple[Graph, str] | None = None  # The graph and the path, once it is called.
         self._is_built = False
         self._made: list[Variable] = []
-        self._frozen: set[Variable] | None = None  # What `trainable = False` turned off.
-        if call := _CALL.get():
+        self._frozen: set[Variable] | None = None  # The variables that `trainable = False` froze.
+        if call := _ACTIVE_CALL.get():
             self._maker = call.path
         if trace := context.TRACE.get():
             trace.new_layers.append(self)
 
     def build(self, *inputs: Any) -> None:
-        """Runs once, before the first `call`, with the same inputs."""
+        """Makes the layer's variables. Runs once, before the first `call`, with the same inputs."""
 
     def call(self, *inputs: Any, **options: Any) -> Any:
-        """The layer's result. It gets `training` if it has an argument of that name."""
+        """Computes the layer's result. `training` is passed if there is a parameter of that name."""
         raise NotImplementedError(f"{type(self).__name__} must define call().")
 
     def __call__(self, *inputs: Any, training: bool | Tensor | None = None, **options: Any) -> Any:
@@ -66,7 +68,7 @@ class Layer:
         if trace and not self._is_built:
             trace.undo.append(functools.partial(setattr, self, "__dict__", dict(vars(self))))
         if self._home is None:
-            self._home = graph, graph._paths.claim(context.SCOPE.get() + self.name)
+            self._home = graph, contents(graph).claim_path(context.SCOPE.get() + self.name)
         home, path = self._home
         if home is not graph and (variables := self.variables):
             message = blaming("The layer", path)("belongs to another graph")
@@ -75,25 +77,26 @@ class Layer:
         if takes_training:
             options["training"] = training
         layers = [] if self.trainable else self._layers()
-        known, start = len(graph._state), _last_index(graph)
+        state = contents(graph).state
+        known, start = len(state), _last_index(graph)
         with graph, context.setting(context.SCOPE, f"{path}/"):
             if not self._is_built:
-                with context.setting(_CALL, None):
+                with context.setting(_ACTIVE_CALL, None):
                     self.build(*inputs)
                 self._is_built = True
-            built = len(graph._state)
-            with context.setting(_CALL, call := _Call(path, set())):
+            built = len(state)
+            with context.setting(_ACTIVE_CALL, call := _ActiveCall(path, set())):
                 result = self.call(*inputs, **options)
         if takes_training and (isinstance(training, Tensor) or training):
-            graph._training_calls.append((range(start + 1, _last_index(graph) + 1), path, training))
-        made = [v for v in graph._state[known:] if not isinstance(v, Slot)]
+            TrainingCalls.of(graph).add(range(start + 1, _last_index(graph) + 1), path, training)
+        made = [v for v in state[known:] if not isinstance(v, Slot)]
         if made and self._maker is not None:
             raise _made_in_call(self._maker, f"the layer {self.name!r}")
-        for variable in graph._state[built:]:
+        for variable in state[built:]:
             if variable.trainable and variable not in call.inner:
                 raise _made_in_call(path, f"the variable {variable.name!r}")
         self._made = [*self._made, *made]
-        if outer := _CALL.get():
+        if outer := _ACTIVE_CALL.get():
             outer.inner.update(made)
         if trace and not any(layer is self for layer in trace.new_layers):
             trace.lasting.update(made)
@@ -102,7 +105,7 @@ class Layer:
         return result
 
     def _freeze_new(self, older: list[Layer], made: list[Variable]) -> None:
-        """Freezes what a frozen layer's call has added, except in layers that were unfrozen."""
+        """Freezes the variables that a frozen layer's call made, except in unfrozen sublayers."""
         unfrozen = {v for layer in older if layer.trainable for v in layer._made}
         known = set(map(id, older))
         for layer in self._layers():
@@ -115,18 +118,18 @@ class Layer:
 
     @property
     def variables(self) -> list[Variable]:
-        """Its own and those of the layers in it, in the order that they were made."""
+        """The variables of this layer and of the layers in it, in the order that they were made."""
         found = {part for part in self._parts() if isinstance(part, Variable)}
         return sorted(found, key=lambda variable: variable.index)
 
     @property
     def trainable_variables(self) -> list[Variable]:
-        """Those of `variables` that optimizers update."""
+        """The members of `variables` that optimizers update."""
         return [variable for variable in self.variables if variable.trainable]
 
     @property
     def trainable(self) -> bool:
-        """Whether `minimize` trains the layer. An op that was built before a change is refused."""
+        """Whether `minimize` trains the layer. After a change, older training ops refuse to run."""
         return self._frozen is None
 
     @trainable.setter
@@ -134,7 +137,7 @@ class Layer:
         layers = self._layers()
         for variable in self.variables:
             if isinstance(variable, RunningAverage):
-                variable.graph._freezing.note_switch(variable, bool(value))
+                Freezing.of(variable.graph).note_switch(variable, bool(value))
         if value:
             for layer in layers:
                 for variable in layer._frozen or ():
@@ -153,7 +156,7 @@ class Layer:
         return [part for part in self._parts() if isinstance(part, Layer)]
 
     def _parts(self) -> Iterator[Layer | Variable]:
-        """This layer, and the layers and variables in its attributes, lists and dicts."""
+        """Yields this layer, and the layers and variables in its attributes, lists and dicts."""
         pending: list[Any] = [self]
         seen: set[int] = set()
         while pending:
@@ -169,8 +172,13 @@ class Layer:
                 pending += item.values() if isinstance(item, dict) else item
 
 
+def layer_error(complaint: str) -> InvalidArgumentError:
+    """Makes the error "The layer <path> <complaint>" for the layer that is being called."""
+    return InvalidArgumentError(blaming("The layer")(complaint))
+
+
 def _last_index(graph: Graph) -> int:
-    return next(reversed(graph._nodes.values())).index
+    return next(reversed(contents(graph).nodes.values())).index
 
 
 def _made_in_call(path: str, what: str) -> InvalidArgumentError:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import numflow as nf
 from numflow._arguments import real
 from numflow.graph.tensor import Tensor
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer
 from numflow.nn.layers import require_floats, width_of
+from numflow.ops import api as ops
 from numflow.ops.nn.normalization import normalize
 
 
 class LayerNorm(Layer):
-    """`(x - mean(x)) / sqrt(var(x) + eps) * scale + bias` over the last axis."""
+    """Layer normalisation: `(x - mean) / sqrt(variance + eps) * scale + bias` on the last axis."""
 
     def __init__(
         self,
@@ -35,12 +35,12 @@ class LayerNorm(Layer):
 
     def call(self, x: Any) -> Tensor:
         width_of(x, self.scale.shape[0])
-        scaled = normalize(nf.cast(x, self.dtype), self.eps, centers=True) * self.scale
+        scaled = normalize(ops.cast(x, self.dtype), self.eps, centers=True) * self.scale
         return scaled if self.bias is None else scaled + self.bias
 
 
 class RMSNorm(Layer):
-    """`x / sqrt(mean(x²) + eps) * scale` over the last axis."""
+    """RMS normalisation: `x / sqrt(mean(x²) + eps) * scale` over the last axis."""
 
     def __init__(
         self, *, eps: float = 1e-6, name: str | None = None, dtype: Any = "float32"
@@ -54,4 +54,4 @@ class RMSNorm(Layer):
 
     def call(self, x: Any) -> Tensor:
         width_of(x, self.scale.shape[0])
-        return normalize(nf.cast(x, self.dtype), self.eps, centers=False) * self.scale
+        return normalize(ops.cast(x, self.dtype), self.eps, centers=False) * self.scale

@@ -1,28 +1,29 @@
-"""The built-in layers."""
+"""`Dense`, `Dropout` and `Sequential`, and the checks that other layers share with them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-import numflow as nf
+from numflow import random
 from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
-from numflow.graph.build import blaming
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import glorot_uniform, variable
-from numflow.nn.layer import Layer
+from numflow.nn.layer import Layer, layer_error
+from numflow.ops import api as ops
 from numflow.ops.sources import as_tensor
 
 
 def require_floats(layer: Layer) -> None:
+    """Refuses a layer whose dtype is not a float."""
     if layer.dtype.kind != "f":
         kind = type(layer).__name__
         raise InvalidArgumentError(f"A {kind} layer's dtype must be a float, not {layer.dtype}.")
 
 
 def width_of(x: Any, built_for: int | None = None) -> int:
-    """The size of the last axis of a layer's input."""
+    """Returns the size of the last axis of a layer's input, which must match any `built_for`."""
     tensor = as_tensor(x)
     width = tensor.shape[-1] if tensor.shape else None
     if width is None:
@@ -31,11 +32,11 @@ def width_of(x: Any, built_for: int | None = None) -> int:
         complaint = f"was built for the width {built_for}, and was given {type_of(tensor)}"
     else:
         return width
-    raise InvalidArgumentError(blaming("The layer")(complaint))
+    raise layer_error(complaint)
 
 
 class Weightless(Layer):
-    """A layer with no variables. Unless it is given a `dtype`, it keeps that of a float input."""
+    """A layer with no variables. Unless it is given a `dtype`, a float input is not cast."""
 
     def __init__(self, *, name: str | None = None, dtype: Any = None) -> None:
         super().__init__(name=name, dtype="float32" if dtype is None else dtype)
@@ -43,11 +44,11 @@ class Weightless(Layer):
 
     def _cast(self, x: Any) -> Tensor:
         is_kept = self._keeps_floats and (x := as_tensor(x)).dtype.kind == "f"
-        return nf.cast(x, x.dtype if is_kept else self.dtype)
+        return ops.cast(x, x.dtype if is_kept else self.dtype)
 
 
 class Dense(Layer):
-    """`x @ weights + bias` over the last axis. The weights are (in, out).
+    """A fully connected layer: `x @ weights + bias` over the last axis. The weights are (in, out).
 
     An initializer is a number, an array, or a function of `(shape, dtype)` that gives an array or a
     tensor. By default the weights are Glorot-uniform and the bias is 0.
@@ -77,7 +78,7 @@ class Dense(Layer):
             self.bias = variable("bias", self._initial_bias, shape[1:], self.dtype)
 
     def call(self, x: Any) -> Tensor:
-        product = nf.cast(x, self.dtype) @ self.weights
+        product = ops.cast(x, self.dtype) @ self.weights
         return product if self.bias is None else product + self.bias
 
 
@@ -94,19 +95,19 @@ class Dropout(Weightless):
     def call(self, x: Any, training: bool | Tensor | None) -> Tensor:
         if training is None:
             complaint = "must be called with training=True or training=False"
-            raise InvalidArgumentError(blaming("The layer")(complaint))
+            raise layer_error(complaint)
         tensor = self._cast(x)
         if self.rate == 0 or not (isinstance(training, Tensor) or training):
             return tensor
-        kept = nf.random.uniform(nf.shape(tensor)) >= self.rate
-        dropped = nf.where(kept, tensor * (1 / (1 - self.rate)), 0)
-        return nf.where(training, dropped, tensor) if isinstance(training, Tensor) else dropped
+        kept = random.uniform(ops.shape(tensor)) >= self.rate
+        dropped = ops.where(kept, tensor * (1 / (1 - self.rate)), 0)
+        return ops.where(training, dropped, tensor) if isinstance(training, Tensor) else dropped
 
 
 class Sequential(Layer):
-    """Layers and functions, applied one after the other. The layers get `training`.
+    """Applies layers and functions one after the other, passing `training` on to the layers.
 
-    It casts its input only if it is given a `dtype`. The layers keep their own.
+    The input is cast only if a `dtype` is given. The layers keep their own dtypes.
     """
 
     def __init__(
@@ -120,7 +121,7 @@ class Sequential(Layer):
         self.layers = layers
 
     def call(self, x: Any, training: bool | Tensor | None) -> Any:
-        x = nf.cast(x, self.dtype) if self._casts else x
+        x = ops.cast(x, self.dtype) if self._casts else x
         for layer in self.layers:
             x = layer(x, training=training) if isinstance(layer, Layer) else layer(x)
         return x

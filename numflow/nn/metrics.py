@@ -1,7 +1,8 @@
-"""Metrics.
+"""Metrics, as functions of one batch and as classes that accumulate over batches.
 
 The functions give `(values, weights)`, which `hooks.Evaluator`, `weighted_mean` and `Mean` average.
-The classes keep running totals in variables, for what is measured while training or is no mean.
+The classes keep running totals in variables. Use them to measure during training, or for a metric
+that is not a mean.
 """
 
 from __future__ import annotations
@@ -10,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-import numflow as nf
 from numflow._arguments import integer, optional_name
 from numflow.graph import context
 from numflow.graph.build import checking
+from numflow.graph.graph import contents
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
 from numflow.nn.losses import counted, paired, probabilities, weights_for
 from numflow.nn.quantile_bins import QuantileBins
+from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.math import means
 from numflow.ops.math.scalars import chain
@@ -31,13 +33,14 @@ Weighted = tuple[Tensor, Tensor]
 
 
 def _weighted(values: Tensor, weights: Any, counts: Tensor | None = None) -> Weighted:
+    """Pairs float `values` with a weight for each, which is 0 wherever `counts` is false."""
     values = values if values.dtype.kind == "f" else values.astype("float32")
     weights = weights_for(values, 1 if weights is None else weights)
-    return values, weights if counts is None else nf.where(counts, weights, 0)
+    return values, weights if counts is None else ops.where(counts, weights, 0)
 
 
-def _classified(what: str, logits: Any, labels: Any, ignore_label: int | None) -> tuple[Any, ...]:
-    """The logits, a mask of each example's label, and which examples count."""
+def _class_inputs(what: str, logits: Any, labels: Any, ignore_label: int | None) -> tuple[Any, ...]:
+    """Returns the logits, a one-hot mask of the labels, and which examples are not ignored."""
     with context.graph_of([logits, labels]):
         logits, labels = sources.as_tensor(logits), sources.as_tensor(labels)
     labels, counts = counted(labels, ignore_label)
@@ -48,14 +51,14 @@ def accuracy(
     logits: Any, labels: Any, *, k: int = 1, ignore_label: int | None = None, weights: Any = None
 ) -> Weighted:
     """Whether the label is among the `k` largest logits. The first of a tie wins, and NaN loses."""
-    x, is_label, counts = _classified("accuracy", logits, labels, ignore_label)
-    own = nf.sum(nf.where(is_label, x, 0), -1, keepdims=True)
-    is_earlier = sources.positions(x, -1) < nf.argmax(is_label, -1, keepdims=True)
-    rank = nf.sum(~(is_label | (x < own) | ((x == own) & ~is_earlier)), -1)
+    x, is_label, counts = _class_inputs("accuracy", logits, labels, ignore_label)
+    own = ops.sum(ops.where(is_label, x, 0), -1, keepdims=True)
+    is_earlier = sources.positions(x, -1) < ops.argmax(is_label, -1, keepdims=True)
+    rank = ops.sum(~(is_label | (x < own) | ((x == own) & ~is_earlier)), -1)
     return _weighted(rank < integer("k", k, 1), weights, counts)
 
 
-def _decided(
+def _binary_predictions(
     what: str, scores: Any, targets: Any, threshold: float, weights: Any
 ) -> tuple[Tensor, Tensor]:
     x, y = paired(what, None, scores, targets)
@@ -66,51 +69,53 @@ def binary_accuracy(
     logits: Any, targets: Any, *, threshold: float = 0.0, weights: Any = None
 ) -> Weighted:
     """Whether `logits > threshold` is the target. For probabilities, give `threshold=0.5`."""
-    said, truth = _decided("binary_accuracy", logits, targets, threshold, weights)
-    return _weighted(said == truth, weights)
+    predicted, truth = _binary_predictions("binary_accuracy", logits, targets, threshold, weights)
+    return _weighted(predicted == truth, weights)
 
 
 def precision(
     logits: Any, targets: Any, *, threshold: float = 0.0, weights: Any = None
 ) -> Weighted:
-    """Of the examples with `logits > threshold`, whether the target is 1."""
-    said, truth = _decided("precision", logits, targets, threshold, weights)
-    return _weighted(truth, weights, said)
+    """Whether the target is 1, counting only the examples with `logits > threshold`."""
+    predicted, truth = _binary_predictions("precision", logits, targets, threshold, weights)
+    return _weighted(truth, weights, predicted)
 
 
 def recall(logits: Any, targets: Any, *, threshold: float = 0.0, weights: Any = None) -> Weighted:
-    """Of the examples whose target is 1, whether `logits > threshold`."""
-    said, truth = _decided("recall", logits, targets, threshold, weights)
-    return _weighted(said, weights, truth)
+    """Whether `logits > threshold`, counting only the examples whose target is 1."""
+    predicted, truth = _binary_predictions("recall", logits, targets, threshold, weights)
+    return _weighted(predicted, weights, truth)
 
 
 class _Streaming:
-    """Attributes:
-    update: An operation that adds a batch. Run it with the training op, or loop over it.
-    value: The metric of the batches added so far. It reads no data.
-    reset: An operation that forgets them.
+    """The base class of the metrics that accumulate over batches.
+
+    Attributes:
+        update: An operation that adds a batch. Run it with the training op, or loop over it.
+        value: The metric of the batches added so far. It reads no data.
+        reset: An operation that forgets the batches added so far.
     """
 
     value: Tensor
 
     def _keep(self, amounts: Tensor, name: str) -> Variable:
-        """The float64 totals of `amounts`, which checkpoints hold like an optimizer's state."""
+        """Makes a float64 variable that sums `amounts`. It is stored like an optimizer's state."""
         graph = amounts.graph
         with graph, context.setting(context.SCOPE, ""):
-            path = graph._paths.claim(name)
+            path = contents(graph).claim_path(name)
             totals = Totals(np.zeros(amounts.shape), f"{path}/totals")
-        graph._bookkeeping.add(totals)
-        self.update, self.reset = nf.group(totals.assign_add(amounts)), nf.group(totals.assign(0))
+        contents(graph).mark_bookkeeping(totals)
+        self.update, self.reset = ops.group(totals.assign_add(amounts)), ops.group(totals.assign(0))
         return totals
 
 
 def _histogram(bins: Tensor, weights: Tensor, size: int) -> Tensor:
     with bins.graph:
-        return indexing.scatter(weights.astype("float64"), bins, nf.zeros(size))
+        return indexing.scatter(weights.astype("float64"), bins, ops.zeros(size))
 
 
 class Mean(_Streaming):
-    """The weighted mean of all elements of `values`; NaN until something has a weight.
+    """The weighted mean of all elements of `values`; NaN until an element has a weight.
 
     With no `weights`, a scalar that is itself a mean counts by the weight that it was taken over.
     """
@@ -120,14 +125,14 @@ class Mean(_Streaming):
         sums = []
         with context.graph_of([values, weights]):
             for term, weight in means.terms(values) if is_scalar else [(values, weights)]:
-                x, w = _weighted(nf.cast(term, "float64"), weight)
-                sums += [nf.sum(chain(x, w)), nf.sum(w)]
-        totals = self._keep(nf.concatenate(sums, axis=None), optional_name(name) or "mean")
-        self.value = nf.sum(totals[::2] / totals[1::2])
+                x, w = _weighted(ops.cast(term, "float64"), weight)
+                sums += [ops.sum(chain(x, w)), ops.sum(w)]
+        totals = self._keep(ops.concatenate(sums, axis=None), optional_name(name) or "mean")
+        self.value = ops.sum(totals[::2] / totals[1::2])
 
 
 class ConfusionMatrix(_Streaming):
-    """The weight of the examples of each label (rows) and largest logit (columns)."""
+    """The total weight of the examples for each true label (rows) and predicted label (columns)."""
 
     def __init__(
         self,
@@ -138,18 +143,18 @@ class ConfusionMatrix(_Streaming):
         weights: Any = None,
         name: str | None = None,
     ) -> None:
-        x, is_label, counts = _classified("ConfusionMatrix", logits, labels, ignore_label)
+        x, is_label, counts = _class_inputs("ConfusionMatrix", logits, labels, ignore_label)
         with checking("ConfusionMatrix", name, x):
             if (classes := x.shape[-1]) is None:
                 raise Mismatch("the number of classes must be known")
-        cells = nf.argmax(is_label, -1) * classes + nf.argmax(x, -1)
+        cells = ops.argmax(is_label, -1) * classes + ops.argmax(x, -1)
         amounts = _histogram(cells, _weighted(cells, weights, counts)[1], classes**2)
         name = optional_name(name) or "confusion_matrix"
         self.value = self._keep(amounts.reshape(classes, classes), name)
 
 
 class AUC(_Streaming):
-    """The area under the ROC curve, for scores of any scale; NaN if a score is.
+    """The area under the ROC curve, for scores of any scale. It is NaN if any score is NaN.
 
     It keeps `bins` bins that follow the scores' quantiles. Scores in one bin count as tied.
     """
@@ -167,8 +172,10 @@ class AUC(_Streaming):
         y = probabilities("AUC", y, weights)
         bins = integer("bins", bins, 1)
         with x.graph, context.setting(context.SCOPE, ""):
-            histogram = QuantileBins(x.graph._paths.claim(optional_name(name) or "auc"), bins)
+            histogram = QuantileBins(
+                contents(x.graph).claim_path(optional_name(name) or "auc"), bins
+            )
             self.update = histogram.add(x, y > 0.5, _weighted(x, weights)[1])
         self.reset, (negatives, positives) = histogram.reset, histogram.weights
-        beaten = nf.cumsum(negatives) - negatives / 2
-        self.value = nf.sum(positives * beaten) / (nf.sum(positives) * nf.sum(negatives))
+        beaten = ops.cumsum(negatives) - negatives / 2
+        self.value = ops.sum(positives * beaten) / (ops.sum(positives) * ops.sum(negatives))

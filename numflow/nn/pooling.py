@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numflow as nf
 from numflow.errors import InvalidArgumentError
 from numflow.graph import shapes
-from numflow.graph.build import blaming
 from numflow.graph.tensor import Tensor, type_of
+from numflow.nn.layer import layer_error
 from numflow.nn.layers import Weightless
 from numflow.nn.windowed import Windowed
+from numflow.ops import api as ops
 from numflow.ops.nn.convolution import average_pool, max_pool
 
 
 class _Pool(Windowed, Weightless):
+    """The base class of the layers that reduce each window to one value for each channel."""
+
     def __init__(
         self,
         size: int | Sequence[int] = 2,
@@ -33,23 +35,23 @@ class _Pool(Windowed, Weightless):
 class _MaxPool(_Pool):
     def call(self, x: Any) -> Tensor:
         x = self._input(x)
-        return max_pool(x, self._windows, self._widths(x))
+        return max_pool(x, self._windows, self._padding_for(x))
 
 
 class _AvgPool(_Pool):
     def call(self, x: Any) -> Tensor:
         x = self._input(x)
-        return average_pool(x, self._windows, self._widths(x))
+        return average_pool(x, self._windows, self._padding_for(x))
 
 
 class MaxPool1D(_MaxPool):
-    """As `MaxPool2D`, on (batch, length, channels)."""
+    """Max pooling of (batch, length, channels), with the arguments of `MaxPool2D`."""
 
     _rank = 1
 
 
 class MaxPool2D(_MaxPool):
-    """The largest element of each window. The gradient goes to the first of equal ones.
+    """Takes the largest element of each window. In a tie, the gradient goes to the first.
 
     `stride` is `size` by default. `padding` is as for `Conv2D`, and is never the largest.
     """
@@ -58,45 +60,45 @@ class MaxPool2D(_MaxPool):
 
 
 class AvgPool1D(_AvgPool):
-    """As `AvgPool2D`, on (batch, length, channels)."""
+    """Average pooling of (batch, length, channels), with the arguments of `AvgPool2D`."""
 
     _rank = 1
 
 
 class AvgPool2D(_AvgPool):
-    """The mean of each window. The arguments are those of `MaxPool2D`; padding does not count."""
+    """Takes the mean of each window, not counting padding. The arguments are as for `MaxPool2D`."""
 
     _rank = 2
 
 
-def _with_axes(x: Any, layer: Weightless, least: int) -> Tensor:
-    tensor = layer._cast(x)
+def _with_axes(tensor: Tensor, least: int) -> Tensor:
+    """Returns `tensor`, after checking that it has at least `least` axes."""
     if tensor.ndim < least:
         complaint = f"needs a batch with at least {least} axes, not {type_of(tensor)}"
-        raise InvalidArgumentError(blaming("The layer")(complaint))
+        raise layer_error(complaint)
     return tensor
 
 
 class GlobalMaxPool(Weightless):
-    """From (batch, ..., channels) to (batch, channels), by `nf.max`."""
+    """Reduces (batch, ..., channels) to (batch, channels) with `nf.max`."""
 
     def call(self, x: Any) -> Tensor:
-        x = _with_axes(x, self, 3)
-        return nf.max(x, range(1, x.ndim - 1))
+        x = _with_axes(self._cast(x), 3)
+        return ops.max(x, range(1, x.ndim - 1))
 
 
 class GlobalAvgPool(Weightless):
-    """From (batch, ..., channels) to (batch, channels), by `nf.mean`."""
+    """Reduces (batch, ..., channels) to (batch, channels) with `nf.mean`."""
 
     def call(self, x: Any) -> Tensor:
-        x = _with_axes(x, self, 3)
-        return nf.mean(x, range(1, x.ndim - 1))
+        x = _with_axes(self._cast(x), 3)
+        return ops.mean(x, range(1, x.ndim - 1))
 
 
 class Flatten(Weightless):
-    """Each example as one row, in row-major order."""
+    """Reshapes each example into one row, in row-major order."""
 
     def call(self, x: Any) -> Tensor:
-        x = _with_axes(x, self, 1)
+        x = _with_axes(self._cast(x), 1)
         width = shapes.product(x.shape[1:])
-        return nf.reshape(x, (nf.shape(x)[0], -1 if width is None else width))
+        return ops.reshape(x, (ops.shape(x)[0], -1 if width is None else width))

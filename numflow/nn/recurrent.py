@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numflow as nf
-from numflow import _nest
+from numflow import _nest, random
 from numflow._arguments import integer
-from numflow.errors import InvalidArgumentError
-from numflow.graph.build import blaming
 from numflow.graph.dtypes import DType
 from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import variable
-from numflow.nn.layer import Layer
+from numflow.nn.layer import Layer, layer_error
 from numflow.nn.layers import require_floats
+from numflow.ops import api as ops
 from numflow.ops.math.elementwise import sigmoid, tanh
 from numflow.ops.sources import iota
 
@@ -22,6 +20,8 @@ Tensors = Sequence[Tensor]
 
 
 class _Recurrent(Layer):
+    """The base class of recurrent layers: it scans `_cell` over the time axis."""
+
     _gates: int
     _states: int
 
@@ -58,14 +58,14 @@ class _Recurrent(Layer):
             self.recurrent_bias = variable("recurrent_bias", bias, (width,), self.dtype)
 
     def call(self, x: Any, *, state: Any = None, lengths: Any = None) -> Any:
-        """`x` is (batch, time, features). Steps from a row's length on leave its state alone."""
+        """Runs over `x`, (batch, time, features). Steps past a row's length keep its state."""
         x = self._input(x)
-        batch, time, _ = nf.shape(x)
-        by_time = nf.swapaxes(x, 0, 1)
+        batch, time, _ = ops.shape(x)
+        by_time = ops.swapaxes(x, 0, 1)
         is_live = None if lengths is None else self._mask(lengths, batch, time)
         if is_live is not None:  # NaN in the padding would reach the weights' gradient.
-            by_time = nf.where(is_live, by_time, 0)
-        # A product for each gate: its activation fuses into it, and no step slices anything.
+            by_time = ops.where(is_live, by_time, 0)
+        # With a product for each gate, the activation fuses into it and no step slices anything.
         inputs = self._affine(by_time, self.weights, self.bias)
 
         def step(old: Tensors, row: tuple[Tensors, Tensor | None]) -> tuple[Tensors, Tensor]:
@@ -73,28 +73,28 @@ class _Recurrent(Layer):
             new = self._cell(given, self._affine(old[0], *recurrent), old)
             if live is None:
                 return new, new[0]
-            kept = [nf.where(live, *pair) for pair in zip(new, old, strict=True)]
-            return kept, nf.where(live, new[0], 0)
+            kept = [ops.where(live, *pair) for pair in zip(new, old, strict=True)]
+            return kept, ops.where(live, new[0], 0)
 
         recurrent = self.recurrent_weights, self.recurrent_bias
         first = self._first_state(state, batch)
-        last, outputs = nf.scan(step, first, (inputs, is_live), reverse=self.reverse)
-        y = nf.swapaxes(outputs, 0, 1) if self.return_sequences else last[0]
+        last, outputs = ops.scan(step, first, (inputs, is_live), reverse=self.reverse)
+        y = ops.swapaxes(outputs, 0, 1) if self.return_sequences else last[0]
         return (y, tuple(last) if self._states > 1 else last[0]) if self.return_state else y
 
     def _cell(self, x: Tensors, h: Tensors, state: Tensors) -> Tensors:
-        """The next state, given each gate's terms from the input and from the last output."""
+        """Computes the next state from each gate's input term `x` and recurrent term `h`."""
         raise NotImplementedError
 
     def _uniform(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         limit = self.units**-0.5
-        return nf.random.uniform(shape, low=-limit, high=limit, dtype=dtype)
+        return random.uniform(shape, low=-limit, high=limit, dtype=dtype)
 
     def _input(self, x: Any) -> Tensor:
-        tensor = nf.cast(x, self.dtype)
+        tensor = ops.cast(x, self.dtype)
         if tensor.ndim != 3 or tensor.shape[2] is None:
             complaint = f"needs (batch, time, a known number of features), not {type_of(tensor)}"
-            raise InvalidArgumentError(blaming("The layer")(complaint))
+            raise layer_error(complaint)
         return tensor
 
     def _affine(self, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensors:
@@ -106,16 +106,17 @@ class _Recurrent(Layer):
         if self._states > 1 and state is not None:
             given = _nest.leaves(state)
             if len(given) != self._states:
-                raise InvalidArgumentError(blaming("The layer")("needs a state of (h, c)"))
-        return [nf.broadcast_to(nf.cast(x, self.dtype), (batch, self.units)) for x in given]
+                raise layer_error("needs a state of (h, c)")
+        return [ops.broadcast_to(ops.cast(x, self.dtype), (batch, self.units)) for x in given]
 
     def _mask(self, lengths: Any, batch: Any, time: Any) -> Tensor:
-        counts = nf.identity(lengths)
+        """Returns a (time, batch, 1) mask that is true at the steps within each row's length."""
+        counts = ops.identity(lengths)
         if counts.ndim != 1 or counts.dtype.kind not in "iu":
             complaint = f"needs an integer length for each row, not {type_of(counts)}"
-            raise InvalidArgumentError(blaming("The layer")(complaint))
-        fits = nf.check((counts >= 0) & (counts <= time), "A length must be from 0 to the steps")
-        column = nf.reshape(nf.after(fits, counts), (batch, 1))
+            raise layer_error(complaint)
+        fits = ops.check((counts >= 0) & (counts <= time), "A length must be from 0 to the steps")
+        column = ops.reshape(ops.after(fits, counts), (batch, 1))
         return iota([time, 1, 1], counts.graph) < column
 
 
@@ -125,9 +126,9 @@ class GRU(_Recurrent):
     With `x = input @ weights + bias` and `u = h @ recurrent_weights + recurrent_bias`:
     r = sigmoid(x_r + u_r);  z = sigmoid(x_z + u_z);  n = tanh(x_n + r u_n);  h' = n + z (h - n).
 
-    It gives the last `h`, or with `return_sequences` all of them; with `return_state`, a pair of
-    that and the last state. Call it with `state=` to start from that, and `lengths=` for padded
-    rows. By default all variables are uniform within 1 / sqrt(units).
+    The layer gives the last `h`, or with `return_sequences` every step's. With `return_state` it
+    gives a pair of that output and the last state. Call it with `state=` to set the initial state,
+    and `lengths=` for padded rows. By default all variables are uniform within 1 / sqrt(units).
     """
 
     _gates, _states = 3, 1

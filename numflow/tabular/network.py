@@ -11,17 +11,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import numflow as nf
+from numflow import nn, optimizers
 from numflow._memory import Array
+from numflow.data import Dataset
+from numflow.errors import InvalidArgumentError
+from numflow.graph.graph import Graph
+from numflow.graph.node import Operation
+from numflow.graph.tensor import Tensor
+from numflow.ops import api as ops
+from numflow.ops.stateful.state import Variable
+from numflow.runtime.session import Session
+from numflow.saved.model import save as save_model
 from numflow.tabular.columns.preprocessing import Preprocessing
 from numflow.tabular.examples import Examples
 
 _OPTIMIZERS: dict[str, Callable[[float], Any]] = {
-    "adam": nf.optimizers.Adam,
-    "adamw": nf.optimizers.AdamW,
-    "adagrad": nf.optimizers.Adagrad,
-    "rmsprop": nf.optimizers.RMSProp,
-    "sgd": lambda rate: nf.optimizers.SGD(rate, momentum=0.9),
+    "adam": optimizers.Adam,
+    "adamw": optimizers.AdamW,
+    "adagrad": optimizers.Adagrad,
+    "rmsprop": optimizers.RMSProp,
+    "sgd": lambda rate: optimizers.SGD(rate, momentum=0.9),
 }
 _FILTERS = 16, 32
 _MAX_CHANNELS = 4
@@ -54,11 +63,11 @@ class TrainingGraph(NamedTuple):
         train_loss: The loss of each row in a sample of the training rows, without dropout.
     """
 
-    graph: nf.Graph
-    train: nf.Operation
-    metrics: dict[str, nf.Tensor]
-    train_loss: nf.Tensor
-    weights: dict[str, nf.Variable]
+    graph: Graph
+    train: Operation
+    metrics: dict[str, Tensor]
+    train_loss: Tensor
+    weights: dict[str, Variable]
     steps_per_epoch: int
 
 
@@ -73,46 +82,46 @@ class _Network:
         starts = itertools.accumulate((column.size for column in numbers), initial=0)
         self._gaps = [at + i for at, x in zip(starts, numbers, strict=False) for i in x.gaps]
         rows = 1 + sum(len(column.ids) for column in categories)
-        self._embedding = nf.nn.Embedding(
+        self._embedding = nn.Embedding(
             rows,
             _EMBEDDING_WIDTH,
             sparse=rows >= _SPARSE_FROM,
-            weight_initializer=nf.nn.initializers.normal(0.1),
+            weight_initializer=nn.initializers.normal(0.1),
         )
         layers: list[Any] = []
         if recipe.model == "cnn":
             if categories or [len(column.shape) for column in numbers] not in ([2], [3]):
-                raise nf.errors.InvalidArgumentError(
+                raise InvalidArgumentError(
                     "--model cnn takes one array of (rows, height, width) or (rows, height, width, "
                     "channels), and no other column; use --model mlp, or --ignore the others."
                 )
             self._gaps, image = [], (-1, *[*numbers[0].shape, 1][:3])
-            layers.append(lambda x: nf.reshape(x, image))
+            layers.append(lambda x: ops.reshape(x, image))
             if image[1] <= _MAX_CHANNELS < image[3]:  # Channels come first, as in PyTorch.
-                layers.append(lambda x: nf.transpose(x, (0, 2, 3, 1)))
+                layers.append(lambda x: ops.transpose(x, (0, 2, 3, 1)))
             for filters in _FILTERS:
-                layers += nf.nn.Conv2D(filters, 3, stride=2, padding="same"), nf.nn.relu
-            layers.append(nf.nn.Flatten())
+                layers += nn.Conv2D(filters, 3, stride=2, padding="same"), nn.relu
+            layers.append(nn.Flatten())
         for units in recipe.hidden:
-            layers += nf.nn.Dense(units), nf.nn.relu, nf.nn.Dropout(recipe.dropout)
+            layers += nn.Dense(units), nn.relu, nn.Dropout(recipe.dropout)
         outputs = len(preprocessing.target.classes) or 1
-        self._layers = nf.nn.Sequential(*layers, nf.nn.Dense(outputs))
+        self._layers = nn.Sequential(*layers, nn.Dense(outputs))
 
     @property
-    def weights(self) -> dict[str, nf.Variable]:
+    def weights(self) -> dict[str, Variable]:
         return {v.name: v for v in (*self._embedding.variables, *self._layers.variables)}
 
-    def __call__(self, batch: Mapping[str, nf.Tensor], training: bool) -> nf.Tensor:
+    def __call__(self, batch: Mapping[str, Tensor], training: bool) -> Tensor:
         parts = []
         if (x := batch.get("numbers")) is not None:
-            parts.append(nf.where(nf.isnan(x), 0, nf.clip(x, -_FARTHEST, _FARTHEST)))
+            parts.append(ops.where(ops.isnan(x), 0, ops.clip(x, -_FARTHEST, _FARTHEST)))
             if self._gaps:
-                parts.append(nf.cast(nf.isnan(nf.take(x, self._gaps, 1)), "float32"))
+                parts.append(ops.cast(ops.isnan(ops.take(x, self._gaps, 1)), "float32"))
         if (ids := batch.get("categories")) is not None:
-            vectors = nf.where(nf.expand_dims(ids, -1) > 0, self._embedding(ids), 0)
-            parts.append(nf.reshape(vectors, (-1, (ids.shape[1] or 0) * _EMBEDDING_WIDTH)))
-        joined = nf.concatenate(parts, 1) if len(parts) > 1 else parts[0]
-        outputs: nf.Tensor = self._layers(joined, training=training)
+            vectors = ops.where(ops.expand_dims(ids, -1) > 0, self._embedding(ids), 0)
+            parts.append(ops.reshape(vectors, (-1, (ids.shape[1] or 0) * _EMBEDDING_WIDTH)))
+        joined = ops.concatenate(parts, 1) if len(parts) > 1 else parts[0]
+        outputs: Tensor = self._layers(joined, training=training)
         return outputs
 
 
@@ -130,23 +139,23 @@ def build(recipe: Recipe, examples: Examples, worker: int = 0, workers: int = 1)
     """Builds the training graph for one of several `workers`, on that worker's shard."""
     target, batch_size = examples.preprocessing.target, recipe.batch_size
 
-    def losses(batch: dict[str, nf.Tensor], training: bool) -> tuple[nf.Tensor, nf.Tensor]:
+    def losses(batch: dict[str, Tensor], training: bool) -> tuple[Tensor, Tensor]:
         outputs = network(batch, training)
         if target.classes:
-            return outputs, nf.nn.softmax_cross_entropy(outputs, batch["target"])
-        return outputs, nf.nn.squared_error(outputs[:, 0], batch["target"])
+            return outputs, nn.softmax_cross_entropy(outputs, batch["target"])
+        return outputs, nn.squared_error(outputs[:, 0], batch["target"])
 
     def once(arrays: dict[str, Array], name: str) -> Any:
-        return nf.data.Dataset(arrays, name=name).batch(max(batch_size, EVALUATION_BATCH)).next()
+        return Dataset(arrays, name=name).batch(max(batch_size, EVALUATION_BATCH)).next()
 
-    with nf.Graph(seed=recipe.seed) as graph:
+    with Graph(seed=recipe.seed) as graph:
         network = _Network(recipe, examples.preprocessing)
-        data = nf.data.Dataset(examples.training).shard(worker, workers)
+        data = Dataset(examples.training).shard(worker, workers)
         batch = data.shuffle().repeat().batch(batch_size).next()
-        loss = nf.mean(losses(batch, True)[1], name="loss")
+        loss = ops.mean(losses(batch, True)[1], name="loss")
         optimizer = _OPTIMIZERS[recipe.optimizer](recipe.learning_rate)
         if recipe.accumulate > 1:
-            optimizer = nf.optimizers.Accumulate(optimizer, recipe.accumulate)
+            optimizer = optimizers.Accumulate(optimizer, recipe.accumulate)
         train = optimizer.minimize(loss)
 
         sample = {name: array[:_SAMPLE] for name, array in examples.training.items()}
@@ -155,8 +164,8 @@ def build(recipe: Recipe, examples: Examples, worker: int = 0, workers: int = 1)
         outputs, held_out_loss = losses(batch, False)
         metrics = {"val_loss": held_out_loss}
         if target.classes:
-            is_right = nf.equal(nf.argmax(outputs, 1), batch["target"])
-            metrics["val_accuracy"] = nf.cast(is_right, "float32")
+            is_right = ops.equal(ops.argmax(outputs, 1), batch["target"])
+            metrics["val_accuracy"] = ops.cast(is_right, "float32")
     steps_per_epoch = -(-examples.training_rows // (batch_size * recipe.accumulate * workers))
     return TrainingGraph(graph, train, metrics, train_loss, network.weights, steps_per_epoch)
 
@@ -166,21 +175,21 @@ def save(
 ) -> None:
     """Saves a model for prediction. Its inputs and outputs are in the file's own units."""
     numbers, target = preprocessing.numbers, preprocessing.target
-    with nf.Graph(seed=0) as graph:
+    with Graph(seed=0) as graph:
         network, inputs, batch = _Network(recipe, preprocessing), {}, {}
         if numbers:
             mean = np.concatenate([np.broadcast_to(x.mean, x.size) for x in numbers])
             scale = np.concatenate([np.broadcast_to(x.scale, x.size) for x in numbers])
-            inputs["numbers"] = nf.placeholder("float64", [None, len(mean)], name="numbers")
-            batch["numbers"] = nf.cast((inputs["numbers"] - mean) / scale, "float32")
+            inputs["numbers"] = ops.placeholder("float64", [None, len(mean)], name="numbers")
+            batch["numbers"] = ops.cast((inputs["numbers"] - mean) / scale, "float32")
         if width := len(preprocessing.categories):
-            ids = nf.placeholder("int32", [None, width], name="categories")
+            ids = ops.placeholder("int32", [None, width], name="categories")
             inputs["categories"] = batch["categories"] = ids
         result = network(batch, False)
         if target.classes:
-            outputs = {"probabilities": nf.nn.softmax(result)}
+            outputs = {"probabilities": nn.softmax(result)}
         else:
-            outputs = {"value": nf.cast(result[:, 0], "float64") * target.scale + target.mean}
-    with nf.Session(graph, threads=1) as session:
+            outputs = {"value": ops.cast(result[:, 0], "float64") * target.scale + target.mean}
+    with Session(graph, threads=1) as session:
         session.set({variable: weights[name] for name, variable in network.weights.items()})
-        nf.save(path, session, inputs, outputs, preprocessing=preprocessing.to_json())
+        save_model(path, session, inputs, outputs, preprocessing=preprocessing.to_json())

@@ -13,16 +13,25 @@ from typing import Any
 
 import numpy as np
 
-import numflow as nf
+from numflow import nn, optimizers
 from numflow._memory import Array, require
+from numflow.data import Dataset
+from numflow.errors import NonFiniteError
+from numflow.graph.graph import Graph
+from numflow.graph.node import Operation
+from numflow.graph.tensor import Tensor
+from numflow.hooks import Hook, SessionRunContext
+from numflow.ops import api as ops
+from numflow.ops.stateful.state import Variable
 from numflow.tabular import fitting
 from numflow.tabular.settings import Hardware
+from numflow.transforms import reverse
 
-ACTIVATIONS: dict[str, Callable[[nf.Tensor], nf.Tensor]] = {
-    "identity": nf.identity,
-    "logistic": nf.nn.sigmoid,
-    "tanh": nf.tanh,
-    "relu": nf.nn.relu,
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": ops.identity,
+    "logistic": nn.sigmoid,
+    "tanh": ops.tanh,
+    "relu": nn.relu,
 }
 _MAX_STRETCH = 64  # A stretch is the epochs that run between two returns to Python.
 
@@ -42,7 +51,7 @@ class PerceptronSettings:
 
     widths: Sequence[int]
     activation: str
-    loss: Callable[[nf.Tensor, nf.Tensor], nf.Tensor]
+    loss: Callable[[Tensor, Tensor], Tensor]
     alpha: float
     optimizer: Any
     batch_size: int
@@ -80,7 +89,7 @@ def require_memory(settings: PerceptronSettings, keeps_best: bool) -> None:
     """Raises `ResourceExhaustedError` if training would not fit in the free memory."""
     inputs, *hidden, outputs = settings.widths
     count = sum(map(math.prod, itertools.pairwise(settings.widths)))
-    copies = 5 + (2 if isinstance(settings.optimizer, nf.optimizers.Adam) else 1) + keeps_best
+    copies = 5 + (2 if isinstance(settings.optimizer, optimizers.Adam) else 1) + keeps_best
     require(
         4 * (copies * count + settings.batch_size * (inputs + 2 * sum(hidden) + outputs)),
         f"Fitting {count:,} weights {{}}; lower hidden_layer_sizes or batch_size.".format,
@@ -111,9 +120,9 @@ def train(
 
     `seed` decides the order of the rows. `on_epoch` is given the history after each epoch.
     """
-    data = nf.data.Dataset((x, y)).repeat().batch(settings.batch_size)
-    with nf.Graph(seed=seed):
-        variables = [nf.Variable(array) for array in initial]
+    data = Dataset((x, y)).repeat().batch(settings.batch_size)
+    with Graph(seed=seed):
+        variables = [Variable(array) for array in initial]
         step, totals = _step(data.shuffle() if settings.shuffle else data, variables, settings)
     hook = _Convergence(settings, variables, totals, len(x), score, on_epoch)
     fitting.fit(step, [hook], settings.hardware, plugins=False)
@@ -123,32 +132,30 @@ def train(
 def require_finite(*values: Any) -> None:
     """Raises `NonFiniteError`, with advice, if any of `values` holds an infinity or NaN."""
     if not all(np.isfinite(value).all() for value in values):
-        raise nf.errors.NonFiniteError(
-            "Training diverged. Scale the data, or lower learning_rate_init."
-        )
+        raise NonFiniteError("Training diverged. Scale the data, or lower learning_rate_init.")
 
 
 def _step(
-    data: Any, weights: list[nf.Variable], settings: PerceptronSettings
-) -> tuple[nf.Operation, nf.Variable]:
+    data: Any, weights: list[Variable], settings: PerceptronSettings
+) -> tuple[Operation, Variable]:
     """Builds the training op, and a ring buffer in which that op sums each epoch's losses."""
     x, y = data.next()
-    alpha, rows = settings.alpha, nf.cast(nf.shape(x)[0], "float32")
-    loss = nf.sum(settings.loss(forward(x, weights, ACTIVATIONS[settings.activation]), y))
-    gradients: list[Any] = nf.gradients(loss / rows, weights)
+    alpha, rows = settings.alpha, ops.cast(ops.shape(x)[0], "float32")
+    loss = ops.sum(settings.loss(forward(x, weights, ACTIVATIONS[settings.activation]), y))
+    gradients: list[Any] = reverse.gradients(loss / rows, weights)
     loss /= math.prod(y.shape[1:])  # scikit-learn reports the mean over the outputs.
     if alpha:  # The penalty's gradient is added by hand, so that it fuses into the update.
         pairs = zip(gradients[::2], weights[::2], strict=True)
         gradients[::2] = (g + alpha / rows * w for g, w in pairs)
-        loss += alpha / 2 * sum(nf.sum(nf.square(w)) for w in weights[::2])
-    totals = nf.Variable(np.zeros(_MAX_STRETCH), trainable=False)
+        loss += alpha / 2 * sum(ops.sum(ops.square(w)) for w in weights[::2])
+    totals = Variable(np.zeros(_MAX_STRETCH), trainable=False)
     epoch = x.graph.global_step // data.steps_per_epoch % _MAX_STRETCH
-    add_loss = totals.assign_add(nf.where(epoch == np.arange(_MAX_STRETCH), loss, 0))
+    add_loss = totals.assign_add(ops.where(epoch == np.arange(_MAX_STRETCH), loss, 0))
     update = settings.optimizer.apply_gradients(zip(gradients, weights, strict=True))
-    return nf.group(update, add_loss), totals
+    return ops.group(update, add_loss), totals
 
 
-class _Convergence(nf.hooks.Hook):
+class _Convergence(Hook):
     """Records each epoch in `fitted`, and stops training by scikit-learn's rule.
 
     The hook is due only at the first epoch that could be the last, unless `score` or `on_epoch`
@@ -158,8 +165,8 @@ class _Convergence(nf.hooks.Hook):
     def __init__(
         self,
         settings: PerceptronSettings,
-        variables: list[nf.Variable],
-        totals: nf.Variable,
+        variables: list[Variable],
+        totals: Variable,
         rows: int,
         score: Scorer | None,
         on_epoch: Callable[[FittedPerceptron], None] | None,
@@ -174,7 +181,7 @@ class _Convergence(nf.hooks.Hook):
     def next_due(self, step: int) -> int:
         return (len(self.fitted.losses) + self._stretch) * self._steps_per_epoch
 
-    def after_session_run(self, run_context: nf.hooks.SessionRunContext, run_result: Any) -> None:
+    def after_session_run(self, run_context: SessionRunContext, run_result: Any) -> None:
         session, fitted = run_context.session, self.fitted
         totals = np.roll(session.get(self._totals), -len(fitted.losses))[: self._stretch]
         for loss in (totals / self._rows).tolist():

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-import numflow as nf
 from numflow._memory import Array
+from numflow.errors import InvalidArgumentError
+from numflow.saved.model import load
 from numflow.tabular.columns import cells
 from numflow.tabular.columns.drift import DriftCheck
 from numflow.tabular.columns.preprocessing import Numbers, Preprocessing
@@ -43,7 +44,7 @@ class PredictedRows(NamedTuple):
 def predict(model_path: Path, data: Path, settings: PredictionSettings) -> Iterator[Predictions]:
     """Opens a saved model and the file `data`. Both stay open until the block ends."""
     hardware = settings.hardware
-    with nf.load(model_path, device=hardware.device, threads=hardware.threads) as model:
+    with load(model_path, device=hardware.device, threads=hardware.threads) as model:
         stored = Preprocessing.from_json(model.preprocessing, model_path)
         preprocessing = _with_spelling(stored, settings)
         names, version = [x.name for x in preprocessing.encodings], preprocessing.version
@@ -107,10 +108,10 @@ class Predictions:
             last_row = chunk.rows[-1]
             self._empty_rows += int(gaps.sum() + is_empty.sum())
         if last_row < table.first_row:
-            raise nf.errors.InvalidArgumentError(f"{table.path} has no rows of data; add some.")
+            raise InvalidArgumentError(f"{table.path} has no rows of data; add some.")
         for check in () if self._settings.allow_drift else self._drift_checks:
             if complaint := check.complaint():
-                raise nf.errors.InvalidArgumentError(
+                raise InvalidArgumentError(
                     f"In {table.path}, {complaint}, or pass --allow-drift to predict all the same."
                 )
 

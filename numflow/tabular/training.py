@@ -17,9 +17,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import numflow as nf
 from numflow import _memory
 from numflow._memory import Array
+from numflow.errors import FailedPreconditionError, InvalidArgumentError, NonFiniteError
+from numflow.graph.graph import Graph
+from numflow.graph.node import Operation
+from numflow.hooks import (
+    CheckpointSaver,
+    EarlyStopping,
+    Evaluator,
+    FinalOps,
+    Hook,
+    NanGuard,
+    ReduceOnPlateau,
+    StepHookTrigger,
+    StopAtStep,
+    TimeHookTrigger,
+)
+from numflow.runtime.session import Session
 from numflow.tabular import fitting, network, run_folder
 from numflow.tabular.examples import Examples
 from numflow.tabular.formats.table import VERSION
@@ -61,7 +76,7 @@ def prepare(settings: TrainingSettings) -> int:
     """
     hardware = settings.hardware
     if not hardware.address:  # With an address, the device may be another machine's.
-        nf.Session(nf.Graph(), device=hardware.device, threads=hardware.threads).close()
+        Session(Graph(), device=hardware.device, threads=hardware.threads).close()
     version = run_folder.version_for(settings.out) if settings.out else VERSION
     _require_memory(settings, [1, *settings.hidden, 1], 0)
     return version
@@ -154,18 +169,16 @@ class Trainer:
         settings, per_epoch = self.settings, model.steps_per_epoch
         max_loss = settings.max_loss_ratio * max(self.baseline["val_loss"], 1)
         curves = Curves(per_epoch, max_loss, on_point)
-        final = nf.hooks.FinalOps([model.weights, model.graph.global_step])
+        final = FinalOps([model.weights, model.graph.global_step])
         # `final` comes last, because early stopping restores the best weights as it ends.
         hooks = [*self._built_in_hooks(model, curves), *hooks, final]
         keeper = _choose_keeper(hooks)
         if settings.out:
-            trigger = nf.hooks.TimeHookTrigger(_SAVE_SECONDS)
-            hooks.append(
-                nf.hooks.CheckpointSaver(settings.out / run_folder.CHECKPOINTS, trigger, 2)
-            )
+            trigger = TimeHookTrigger(_SAVE_SECONDS)
+            hooks.append(CheckpointSaver(settings.out / run_folder.CHECKPOINTS, trigger, 2))
         steps = self._run(model, hooks)
         if not (points := curves.points):
-            raise nf.errors.FailedPreconditionError("A hook stopped the run before its first step.")
+            raise FailedPreconditionError("A hook stopped the run before its first step.")
         weights, last = final.values
         kept, stopped_early = points[-1], False
         if settings.patience:
@@ -180,7 +193,7 @@ class Trainer:
     def require_new_rate_used(self, result: TrainingResult) -> None:
         """Refuses a new learning rate for a run that had no steps left to use it."""
         if self.earlier_rate is not None and not result.steps:
-            raise nf.errors.FailedPreconditionError(
+            raise FailedPreconditionError(
                 f"{self.settings.out} holds a finished run whose learning rate is "
                 f"{self.earlier_rate}; to go on at {self.recipe.learning_rate}, give more --epochs "
                 "(or --patience, if it stopped early), and to start afresh, give --out another "
@@ -194,54 +207,54 @@ class Trainer:
         network.save(path, self.recipe, self.examples.preprocessing, result.weights)
 
     def _built_in_hooks(self, model: TrainingGraph, curves: Curves) -> list[Any]:
-        each_epoch = nf.hooks.StepHookTrigger(model.steps_per_epoch)
+        each_epoch = StepHookTrigger(model.steps_per_epoch)
         hooks = [
-            nf.hooks.NanGuard(),
-            nf.hooks.Evaluator({"train_loss": model.train_loss}, each_epoch, log=False),
-            nf.hooks.Evaluator(model.metrics, each_epoch, log=False),
+            NanGuard(),
+            Evaluator({"train_loss": model.train_loss}, each_epoch, log=False),
+            Evaluator(model.metrics, each_epoch, log=False),
             curves,
-            nf.hooks.StopAtStep(self.settings.epochs * model.steps_per_epoch),
+            StopAtStep(self.settings.epochs * model.steps_per_epoch),
         ]
         if patience := self.settings.patience:
-            hooks.append(nf.hooks.ReduceOnPlateau("val_loss", factor=0.5, patience=3))
-            hooks.append(nf.hooks.EarlyStopping("val_loss", patience=patience))
+            hooks.append(ReduceOnPlateau("val_loss", factor=0.5, patience=3))
+            hooks.append(EarlyStopping("val_loss", patience=patience))
         return hooks
 
     def _run(self, model: TrainingGraph, hooks: list[Any]) -> int:
         """Runs the fitting loop, and adds advice to the error if training diverges."""
         recipe, examples, hardware = self.recipe, self.examples, self.settings.hardware
         if hardware.workers and hardware.workers > examples.training_rows:
-            raise nf.errors.InvalidArgumentError(
+            raise InvalidArgumentError(
                 f"--workers is {hardware.workers:,}, but only {examples.training_rows:,} can each "
                 "have a training row."
             )
 
-        def build_worker(index: int, workers: int) -> nf.Operation:
+        def build_worker(index: int, workers: int) -> Operation:
             return network.build(recipe, examples, index, workers).train
 
         try:
             return fitting.fit(model.train, hooks, hardware, build_worker=build_worker)
-        except nf.errors.NonFiniteError as error:
+        except NonFiniteError as error:
             has_model = self.settings.out and (self.settings.out / run_folder.MODEL).exists()
             where = ", with a new --out" if has_model and self.earlier_rate is None else ""
-            raise nf.errors.NonFiniteError(
+            raise NonFiniteError(
                 f"{str(error).splitlines()[0].rstrip('.')}: training has diverged; try a lower "
                 f"--learning-rate than {recipe.learning_rate:g}{where}."
             ) from None
 
 
-def _choose_keeper(hooks: Sequence[Any]) -> nf.hooks.EarlyStopping | None:
+def _choose_keeper(hooks: Sequence[Any]) -> EarlyStopping | None:
     """Lets only the first `EarlyStopping` restore its best weights, and returns that hook.
 
     Otherwise the reported score could belong to other weights than those that are saved.
     """
-    keepers = [x for x in hooks if isinstance(x, nf.hooks.EarlyStopping) and x.restore_best]
+    keepers = [x for x in hooks if isinstance(x, EarlyStopping) and x.restore_best]
     for hook in keepers[1:]:
         hook.restore_best = False
     return keepers[0] if keepers else None
 
 
-class Curves(nf.hooks.Hook):
+class Curves(Hook):
     """Records each evaluation in `points`, and fails once the training loss reaches `max_loss`.
 
     Checkpoints store the points under the name of this class, so the name must not change.
@@ -252,11 +265,11 @@ class Curves(nf.hooks.Hook):
         self._train_loss = math.nan
         self.points: list[Point] = []
 
-    def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
+    def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
         if "train_loss" in metrics:
             self._train_loss = metrics["train_loss"]
             if not self._train_loss < self._max_loss:
-                raise nf.errors.NonFiniteError(f"The loss is {self._train_loss:.3g} at step {step}")
+                raise NonFiniteError(f"The loss is {self._train_loss:.3g} at step {step}")
         if "val_loss" not in metrics:
             return
         if self.points and self.points[-1]["step"] % self._steps_per_epoch:

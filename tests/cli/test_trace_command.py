@@ -14,7 +14,7 @@ import numflow as nf
 from numflow.cli.main import main
 from numflow.cli.traces import page as trace_page
 from numflow.errors import InvalidArgumentError
-from numflow.tracing import files
+from numflow.tracing import trace_files
 
 RECORDED = ROOT / "tests" / "goldens" / "tf_run_metadata.pb"
 
@@ -139,7 +139,7 @@ def test_a_bad_path_gets_one_line(tmp_path, capsys, monkeypatch):
     assert "Cannot write" in failure(capsys, path, "--html", tmp_path / "absent" / "t.html")
     assert "Cannot write" in failure(capsys, path, "--html", tmp_path)
     assert "the trace itself" in failure(capsys, path, "--chrome", path)
-    monkeypatch.setattr(files, "MAX_BYTES", 10)
+    monkeypatch.setattr(trace_files, "MAX_BYTES", 10)
     assert "the limit" in failure(capsys, path)
 
 

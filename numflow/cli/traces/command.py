@@ -12,7 +12,7 @@ from numflow.cli.traces import page
 from numflow.cli.traces.text import HEADINGS, NUMERIC, cells, summary
 from numflow.errors import InvalidArgumentError
 from numflow.timeline import chrome_trace
-from numflow.tracing import files, reading
+from numflow.tracing import analysis, trace_files
 
 _MAX_CELL = 48
 
@@ -25,9 +25,9 @@ def show_trace(path: Path, top: int, chrome: Path | None, html: Path | None) -> 
     if chrome and html and chrome.resolve() == html.resolve():
         raise InvalidArgumentError(f"--chrome and --html both name {html}; give each its own file.")
     with explaining(f"read {path}"):
-        metadata = files.read(path)
-    bars = reading.bars(metadata)
-    rows = reading.table(metadata, bars)
+        metadata = trace_files.read(path)
+    bars = analysis.bars(metadata)
+    rows = analysis.table(metadata, bars)
     if chrome:
         _write(chrome, json.dumps(chrome_trace(metadata)), path)
     if html:

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from numflow.cli.traces.text import HEADINGS, NUMERIC, amount, cells, duration, summary
-from numflow.tracing import reading
+from numflow.tracing import analysis
 from numflow.tracing.graphs import printable
-from numflow.tracing.reading import Bar, Row
+from numflow.tracing.reading import KernelTotals, TraceBar
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata
@@ -63,7 +63,9 @@ document.onclick = event => {
 Scale = Callable[[int], float]  # From a time to a percentage of the width.
 
 
-def render(title: str, metadata: RunMetadata, bars: list[Bar], rows: list[Row]) -> str:
+def render(
+    title: str, metadata: RunMetadata, bars: list[TraceBar], rows: list[KernelTotals]
+) -> str:
     first = min(bar.start for bar in bars)
     span = max(max(bar.start + bar.duration for bar in bars) - first, 1)
 
@@ -75,7 +77,7 @@ def render(title: str, metadata: RunMetadata, bars: list[Bar], rows: list[Row]) 
         f'<span style="left:{100 * i / _TICKS}%">{duration(span * i / _TICKS)}</span>'
         for i in range(_TICKS)
     )
-    curves = "".join(_curve(*item, scale) for item in reading.memory(metadata).items())
+    curves = "".join(_curve(*item, scale) for item in analysis.memory(metadata).items())
     cut = f" The timeline has the {MAX_BARS:,} longest of {len(bars):,} bars."
     digest = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
@@ -91,7 +93,7 @@ def render(title: str, metadata: RunMetadata, bars: list[Bar], rows: list[Row]) 
 <div id="window"><div><div class="axis">{ticks}</div>
 {_lanes(bars, numbers, scale)}{curves}</div></div>
 <h2>Kernels</h2>
-{_table(rows, reading.fused(metadata))}
+{_table(rows, analysis.fused(metadata))}
 <script>{_SCRIPT}</script></body></html>
 """
 
@@ -104,7 +106,7 @@ def _hue(name: str) -> str:
     return f"--hue:{zlib.crc32(name.encode()) % 360}"
 
 
-def _lanes(bars: list[Bar], numbers: dict[str, int], scale: Scale) -> str:
+def _lanes(bars: list[TraceBar], numbers: dict[str, int], scale: Scale) -> str:
     lanes: dict[tuple[str, str], list[str]] = {(bar.device, bar.lane): [] for bar in bars}
     for bar in sorted(bars, key=lambda bar: -bar.duration)[:MAX_BARS]:  # Short ones end on top.
         left, right = scale(bar.start), scale(bar.start + bar.duration)
@@ -130,7 +132,7 @@ def _curve(allocator: str, points: list[tuple[int, int]], scale: Scale) -> str:
     )
 
 
-def _table(rows: list[Row], fused: dict[str, list[str]]) -> str:
+def _table(rows: list[KernelTotals], fused: dict[str, list[str]]) -> str:
     def line(tag: str, contents: list[str]) -> str:
         kinds = [' class="number"'] * NUMERIC + [""] * (len(contents) - NUMERIC)
         return "".join(f"<{tag}{k}>{x}</{tag}>" for k, x in zip(kinds, contents, strict=True))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from numflow.tracing import reading
+from numflow.tracing import analysis
 from numflow.tracing.flow import WAIT
 from numflow.tracing.graphs import printable
-from numflow.tracing.reading import Bar, Row
+from numflow.tracing.reading import KernelTotals, TraceBar
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata
@@ -30,7 +30,7 @@ def amount(size: int) -> str:
     return f"{size} B"
 
 
-def cells(row: Row) -> list[str]:
+def cells(row: KernelTotals) -> list[str]:
     def rate(count: float | None) -> str:
         return f"{count / row.nanoseconds:,.1f}" if count and row.nanoseconds else "-"
 
@@ -38,14 +38,14 @@ def cells(row: Row) -> list[str]:
     return [*numbers, *map(printable, (row.name, row.op, row.output, row.line))]
 
 
-def summary(metadata: RunMetadata, bars: list[Bar], rows: list[Row]) -> str:
+def summary(metadata: RunMetadata, bars: list[TraceBar], rows: list[KernelTotals]) -> str:
     kernels = [row for row in rows if row.op != WAIT]
     busy = sum(row.nanoseconds for row in kernels)
     span = max(bar.start + bar.duration for bar in bars) - min(bar.start for bar in bars)
     text = f"{len(kernels)} kernels took {duration(busy)}, within {duration(span)}."
     if waited := sum(row.nanoseconds for row in rows) - busy:
         text += f" Waiting took {duration(waited)}."
-    if curves := reading.memory(metadata):
+    if curves := analysis.memory(metadata):
         peak = sum(max(size for _, size in curve) for curve in curves.values())
         text += f" Temporaries peak at {amount(peak)}."
     if kept := sum(node.persistent_memory_size for node in metadata.cost_graph.node):
