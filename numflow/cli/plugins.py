@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from numflow import discovery
 from numflow.hooks import named
-from numflow.hooks.dispatch.adapter import Registered
+from numflow.hooks.dispatch.adapter import HookAdapter
 
 
 def list_plugins() -> None:
@@ -25,11 +25,11 @@ def _describe(plugin: discovery.Plugin) -> list[str]:
     if plugin.error:
         return [f"  failed to load: {plugin.error}"]
     try:
-        registered = Registered(plugin.instance(), plugin.name)
-        lines = list(_offers(named.offered_by(registered)))
+        adapter = HookAdapter(plugin.instance(), plugin.name)
+        lines = list(_offers(named.offered_by(adapter)))
     except Exception as error:
         return [f"  is not valid: {error!r}"]
-    if specs := [spec for spec in registered.specs if spec != "numflow_hooks"]:
+    if specs := [spec for spec in adapter.specs if spec != "numflow_hooks"]:
         lines.append(f"  in every monitored session: {', '.join(specs)}")
     return lines or ["  no hooks"]
 

@@ -58,7 +58,7 @@ class Layer:
         """Makes the layer's variables. Runs once, before the first `call`, with the same inputs."""
 
     def call(self, *inputs: Any, **options: Any) -> Any:
-        """Computes the layer's result. `training` is passed if there is a parameter of that name."""
+        """Computes the layer's result. `training` is passed only to a parameter of that name."""
         raise NotImplementedError(f"{type(self).__name__} must define call().")
 
     def __call__(self, *inputs: Any, training: bool | Tensor | None = None, **options: Any) -> Any:
