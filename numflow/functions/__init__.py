@@ -32,6 +32,7 @@ from numflow.ops.math import elementwise
 from numflow.runtime import options as run_options
 from numflow.runtime.session import Session
 from numflow.tracing.graphs import graph_def
+from numflow.transforms import moving
 from numflow.transforms.reverse import gradients
 
 if TYPE_CHECKING:
@@ -327,7 +328,7 @@ def function(f: Callable[..., Any], *, device: str = "cpu") -> Function:
     tensors, or is called within another such function, it adds its ops to that graph.
     """
     # Only check the name: a GPU is opened by the first call, which may be in a forked child.
-    registry.parse_name(device)
+    registry.find(device)
     return Function(f, _Home(device))
 
 
@@ -367,9 +368,7 @@ def value_and_grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) ->
         chosen = own[numbers[0]] if is_one else tuple(own[n] for n in numbers)
         xs = _nest.leaves(chosen)
         pairs = zip(xs, gradients(y, xs), strict=True)
-        return y, _nest.refill(
-            chosen, (sources.zeros_like(x) if d is None else d for x, d in pairs)
-        )
+        return y, _nest.refill(chosen, (moving.zeros_like(x) if d is None else d for x, d in pairs))
 
     result = Function(both, wrapped._home)
     result._recipe = value_and_grad, (f, argnums)

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 
 from numflow.graph.core import Node, Tensor, operands
 from numflow.ops.math import elementwise
-from numflow.ops.shape import views
+from numflow.transforms import moving
 
 
 def between(xs: Container[Node], nodes: Iterable[Node]) -> dict[Tensor, None]:
@@ -23,5 +23,5 @@ def between(xs: Container[Node], nodes: Iterable[Node]) -> dict[Tensor, None]:
 
 def add_to(totals: dict[Tensor, Tensor], x: Tensor, dx: Tensor) -> None:
     """Adds `dx` to the gradient for `x`, summed over the axes along which `x` was broadcast."""
-    dx = views.sum_to(dx, x)
+    dx = moving.sum_to(dx, x)
     totals[x] = totals[x] + dx if x in totals else dx

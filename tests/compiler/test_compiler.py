@@ -10,7 +10,7 @@ from support import calls_of, classifier, plan_for
 
 import numflow as nf
 from numflow.backends.cpu.llvm import loader
-from numflow.backends.cpu.run.program import Program
+from numflow.backends.cpu.run.program import CpuProgram
 from numflow.compiler.bind.binding import Binding
 from numflow.compiler.passes.fuse import MAX_FUSED_OPS
 from numflow.compiler.plan import Order
@@ -54,7 +54,8 @@ def test_raw_ops_with_sgd_fuse_as_well_as_layers_with_adam(make):
     updates = [call for call in commits if call.kind is Kind.MATMUL]
     assert sorted(call.node.shape for call in updates) == [(8, 16), (16, 3)]
     assert all(x.op is state.VARIABLE for call in updates for x in call.outputs)
-    assert sum(call.node.ndim > 0 for call in commits) == 4
+    # Adam also writes its vector of step counts, which are integers.
+    assert sum(call.node.ndim > 0 and call.node.dtype.kind == "f" for call in commits) == 4
 
 
 def test_only_commit_stages_write_variables_and_they_hold_no_checks():
@@ -172,10 +173,10 @@ def test_memory_is_flat_over_many_batch_sizes():
 
 
 def test_10000_steps_with_no_hook_due_return_to_python_a_handful_of_times(monkeypatch):
-    job, launches, launch = classifier(), [], Program.launch
+    job, launches, launch = classifier(), [], CpuProgram.launch
     logger = nf.hooks.TensorLogger({"loss": job.loss}, nf.hooks.StepHookTrigger(10**6), False)
     with nf.MonitoredSession(job.graph, [logger, nf.hooks.StopAtStep(10_010)]) as session:
         session.loop(job.train, 10)
-        monkeypatch.setattr(Program, "launch", lambda *a: launches.append(1) or launch(*a))
+        monkeypatch.setattr(CpuProgram, "launch", lambda *a: launches.append(1) or launch(*a))
         assert session.loop(job.train) == 10_000
     assert len(launches) <= 10
