@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import queue
 import threading
 from typing import Any
 
@@ -25,7 +24,10 @@ class Wait:
         self.is_take, self.goal = is_take, goal
         self.prize: Any = None
         self.error: NumflowError | None = None
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # Released to wake the thread. Python 3.11's SimpleQueue would wait for ever if the
+        # timeout passed just as the wait began.
+        self._bell = threading.Lock()
+        self._bell.acquire()
 
     @property
     def is_open(self) -> bool:
@@ -33,11 +35,12 @@ class Wait:
 
     def sleep(self, seconds: float | None) -> None:
         """Until it is woken or the time is up. Ctrl-C interrupts it."""
-        with contextlib.suppress(queue.Empty):
-            self._bell.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX / 2))
+        limit = -1 if seconds is None else min(seconds, threading.TIMEOUT_MAX / 2)
+        self._bell.acquire(timeout=limit)
 
     def wake(self) -> None:
-        self._bell.put(None)
+        with contextlib.suppress(RuntimeError):  # It has been woken already.
+            self._bell.release()
 
     def fail(self, error: NumflowError) -> None:
         own = copy.copy(error)  # Each thread's error gets a traceback of its own.

@@ -445,3 +445,17 @@ def test_a_signal_handler_may_close_but_not_apply_in_the_middle_of_an_apply(acc,
     monkeypatch.setattr(DenseRound, "add", lambda *_: acc.apply_grad(1))
     with pytest.raises(FailedPreconditionError, match="signal handler"):
         acc.apply_grad(1)
+
+
+def test_a_timeout_that_passes_as_the_wait_begins_still_ends_it():
+    accumulator = nf.Accumulator("float32")
+
+    def time_out_often():
+        for _ in range(5000):
+            with pytest.raises(DeadlineExceededError):
+                accumulator.wait_for_step(1, 1e-9)
+
+    thread = threading.Thread(target=time_out_often, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert not thread.is_alive()
