@@ -329,3 +329,9 @@ def test_batches_without_statistics_leave_the_averages_finite():
             session.run(train, {x: batch})
         assert np.isfinite(session.get(layer.variables)).all()
         assert_close(session.get([layer.mean, layer.variance]), [[0.5], [1]])
+
+
+def test_max_pooling_over_one_element_passes_the_gradient_on(rng):
+    x = rng.standard_normal((2, 6, 3), np.float32)
+    gradient = nf.grad(lambda x: nf.sum(nf.nn.MaxPool1D(1, stride=2)(x)))(x)
+    assert gradient[0, :, 0].tolist() == [1, 0, 1, 0, 1, 0]

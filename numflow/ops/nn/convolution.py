@@ -148,6 +148,8 @@ def _max_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     """All of it goes to the first largest element of each window."""
     slid, where = y.inputs[0], elementwise.where
     count = math.prod(_sizes(slid))
+    if count == 1:
+        return _spread(dy, slid)
     layout = [size for own in _sizes(slid) for size in (own, 1)]
     numbers = sources.hold(np.arange(count, dtype=INT32).reshape(layout), y.graph)
     if taps := _taps(slid):
