@@ -302,3 +302,10 @@ CASES = {
     "unit_interval": lambda c: hashing.unit_interval(bits(c), np.dtype(c.dtype(FLOATS))),
     "shuffle": shuffle,
 }
+
+
+def allowed_ulps(name, expected):
+    """The rounding error of a long sum follows the size of its terms, even where they cancel."""
+    if name in ("tensordot", "matmul", "convolution") and expected.dtype.kind == "f":
+        return 64 * max(1, float(np.abs(expected[np.isfinite(expected)]).max(initial=0)) / 4)
+    return 512 if name == "sum" else 64

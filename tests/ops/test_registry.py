@@ -4,7 +4,7 @@ import gpus
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from op_cases import CASES, Case
+from op_cases import CASES, Case, allowed_ulps
 from support import assert_close, evaluate, examples, run_poisoned
 
 import numflow as nf
@@ -33,7 +33,8 @@ def check_op(name, case, device, run):
     assert REGISTRY[name] in {node.op for node in ancestors([y])}
     with nf.Session(graph, device=device) as session:
         actual = run(session, y, case.feeds)
-    assert_close(actual, evaluate([y], case.feeds)[0], ulps=512 if name == "sum" else 64)
+    [expected] = evaluate([y], case.feeds)
+    assert_close(actual, expected, ulps=allowed_ulps(name, expected))
     assert all(size in (None, found) for size, found in zip(y.shape, actual.shape, strict=True))
 
 

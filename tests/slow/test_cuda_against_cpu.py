@@ -4,7 +4,7 @@ import gpus
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from op_cases import CASES, Case
+from op_cases import CASES, Case, allowed_ulps
 from support import accuracy_in, assert_close, examples
 
 import numflow as nf
@@ -33,6 +33,6 @@ def test_op_matches_the_cpu(device, name):
         with nf.Session(graph, device="cuda") as gpu, nf.Session(graph) as cpu:
             actual, expected = gpus.run_poisoned(gpu, y, case.feeds), cpu.run(y, case.feeds)
         # The registry's tests allow each device half of this, against NumPy.
-        assert_close(actual, expected, ulps=1024 if name == "sum" else 128)
+        assert_close(actual, expected, ulps=2 * allowed_ulps(name, expected))
 
     check()
