@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from numflow import _nest
 from numflow._arguments import integer, optional_seed
-from numflow.data.arrays import ArraySource
+from numflow.data.in_memory import ArraySource
 from numflow.data.stream import StreamSource
 from numflow.graph import context
 from numflow.runtime.datasets import BatchSource, read_in

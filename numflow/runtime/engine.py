@@ -89,7 +89,7 @@ class Engine:
         only: Sequence[Variable] | None = None,
     ) -> None:
         self.graph, self.lock = graph, threading.RLock()
-        self.device_name, self.device = device, registry.open_device(device, threads)
+        self.device_name, self.device = device, registry.find(device).open(threads)
         self.state = SessionState(graph, self.device, seed, only)
         self.plans = PlanCache(self.state)
         self.stops, self.host_results, self.cycle = Stops(), HostResults(), CyclePosition()

@@ -49,11 +49,12 @@ class Loop:
         self.engine, self.cycle, self.feeds = engine, cycle, feeds
         self.has_limit = steps is not None
         self.limit = INT64_MAX if steps is None else integer("steps", steps)
-        self.requests = [request for request, repeat in cycle for _ in range(repeat)]
-        self.runs = [engine.plans.prepare(request) for request in self.requests]
-        self.surveys = effects = [run.effects for run in self.runs]  # OLD
-        cuts = [engine.plans.parts(engine.plans.prepare(request)) for request, _ in cycle]
-        calls = [node for parts in cuts for part in parts for node in part.calls]
+        self.runs: list[PreparedRun] = []
+        effects, calls = [], []
+        for request, repeat in cycle:
+            self.runs += [run := engine.plans.prepare(request)] * repeat
+            effects.append(run.effects)
+            calls += [node for part in engine.plans.parts(run) for node in part.calls]
         self._has_host_ops = bool(calls)
         self._is_replica = any(node.attrs.get("sets_step") for node in calls)
         advances = [effect.advance for effect in effects]
@@ -68,7 +69,7 @@ class Loop:
         # evaluation comes after the stop, and may still keep its totals in variables.
         trains = self.advance != 0 if in_hook else any(effect.trains for effect in effects)
         self._stops_ignored = 0 if trains else engine.stops.count
-        self._records_position = trains and len(self.requests) > 1  # Checkpoints hold its position.
+        self._records_position = trains and len(self.runs) > 1  # Checkpoints hold its position.
         self.position = self.done = 0
         self._resume_cycle()
         self._gave_way = time.monotonic()
@@ -89,11 +90,11 @@ class Loop:
     def count(self, runs: int, updates: int) -> None:
         """Records that the loop has made `runs` more runs, of which `updates` changed the step."""
         self.done += runs if self.advance == 0 else updates
-        if len(self.requests) > 1:
-            self.position = (self.position + runs) % len(self.requests)
+        if len(self.runs) > 1:
+            self.position = (self.position + runs) % len(self.runs)
             if self._records_position:
                 goes_on = self.done < self.limit
-                self.engine.cycle.record(len(self.requests), self.position if goes_on else None)
+                self.engine.cycle.record(len(self.runs), self.position if goes_on else None)
 
     def go_back(self, steps: int) -> None:
         """Takes `steps` off the count, after the session has gone back to a checkpoint."""
@@ -104,7 +105,7 @@ class Loop:
 
     def _resume_cycle(self) -> None:
         if self._records_position:
-            position = self.engine.cycle.take_restored(len(self.requests))
+            position = self.engine.cycle.take_restored(len(self.runs))
             self.position = self.position if position is None else position
 
     def run_once(

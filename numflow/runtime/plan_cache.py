@@ -91,6 +91,7 @@ class PlanCache:
             if len(run.extensions) >= CACHE_ENTRIES:
                 run.extensions.clear()
             extended = run.extensions[node] = self.extend(run, fetches, targets)
+        extended.last_used = self._clock
         return extended
 
     def parts(self, run: PreparedRun) -> list[Part]:
@@ -160,7 +161,7 @@ class PlanCache:
 
     def _plan(self, run: PreparedRun) -> Plan:
         if run.plan is None:
-            run.plan = compile_plan(self._checked(run))
+            run.plan = compile_plan(self._checked(run), self._device.offers)
         self._state.add_side_counters(run.plan)
         return run.plan
 

@@ -300,6 +300,6 @@ def check_settings(
     """Checks a session's settings, and returns the thread count and the seed."""
     if not isinstance(graph, Graph):
         raise InvalidArgumentError(f"A session needs a Graph, not {graph!r}.")
-    registry.check_name(device)
+    registry.find(device).check()
     count = None if threads is None else integer("threads", threads, 1, MAX_THREADS)
     return count, optional_seed(seed)

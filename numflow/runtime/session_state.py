@@ -119,6 +119,6 @@ class SessionState:
         if is_fill and (fill := value.inputs[0]).op is sources.CONSTANT and not fill.shape:
             value = fill.attrs["value"]  # Such as an optimizer's zeros, which need no plan.
         if isinstance(value, Tensor):
-            plan = compile_plan(Request(self.graph, (value,), dry=True))
+            plan = compile_plan(Request(self.graph, (value,), dry=True), self.device.offers)
             [value] = Executable(self.device, [(plan, 1)], (), ()).run(())
         self.device.write(variable.name, value)
