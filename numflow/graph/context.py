@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:  # To be deleted, with `__getattr__`.
     from numflow.graph.walk import MixedGraphs as MixedGraphs
@@ -45,11 +44,20 @@ class TraceRecord:
 TRACE: ContextVar[TraceRecord | None] = ContextVar("trace", default=None)
 
 
-@contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """Gives the context variable `variable` the value `value` within a `with` block."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+class setting(Generic[T]):
+    """A context manager that gives the context variable `variable` the value `value`.
+
+    It is entered for every node that is differentiated or compiled, and a class is faster than
+    `contextlib.contextmanager`.
+    """
+
+    __slots__ = ("_token", "_value", "_variable")
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *exception: object) -> None:
+        self._variable.reset(self._token)

@@ -46,7 +46,7 @@ class PrimitiveGraph(Graph):
         self._known: dict[Hashable, Tensor] = {}
         self._slots: dict[str, Tensor] = {}
         super().__init__()
-        contents(self).rewrite = self._simplified
+        contents(self).rewrite, self._adopt = self._simplified, contents(self).add_unnamed
 
     def source(self, op: Op, like: Tensor, **attrs: Any) -> Tensor:
         """A new source with the dtype and shape of `like`."""
@@ -78,7 +78,7 @@ class PrimitiveGraph(Graph):
         return self.layouts[x].base.op in (sources.IOTA, sources.EXTENT)
 
     def _keep(self, tensor: Tensor) -> Tensor:
-        contents(self).add_unnamed(tensor)
+        self._adopt(tensor)
         self.layouts[tensor] = self._layout(tensor)
         if any(None in x.shape for x in (tensor, *tensor.inputs)):
             self.shaped.append(tensor)
