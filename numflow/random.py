@@ -17,20 +17,20 @@ from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor
 from numflow.ops import sources
 from numflow.ops.math import elementwise
-from numflow.ops.shape import views
+from numflow.ops.shape import filling, views
 from numflow.ops.stateful import hashing, state
 
 __all__ = ["normal", "uniform"]
 
 
 def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) -> list[Tensor]:
-    """The key of this draw, each element's position, and `settings` in the result's dtype."""
+    """Returns a new random op's key, its elements' positions, and `settings` in its dtype."""
     dtype, graph = dtypes.as_dtype(dtype), context.graph_of([*shapes.as_tuple(shape), *settings])
     with checking(what, name), graph:
         if dtype.kind != "f":
             raise Mismatch(f"it gives floats, not {dtype}")
         positions = sources.iota(shape, graph)
-        cast = [elementwise.promote(what, sources.zeros((), dtype), s)[1] for s in settings]
+        cast = [elementwise.promote(what, filling.zeros((), dtype), s)[1] for s in settings]
         cast = [views.broadcast_to(s, sources.shape(positions)) if s.ndim else s for s in cast]
     path = contents(graph).claim_path(context.SCOPE.get() + (optional_name(name) or what))
     key = hashing.mix(hashing.stream_key(graph, path), state.draw(graph, path))

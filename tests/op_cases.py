@@ -239,7 +239,12 @@ def size(c):
     return nf.shape(x)[1]
 
 
+def extent(c):
+    return apply(sources.EXTENT, [nf.constant(c.size(least=1))], np.dtype("int64"))
+
+
 CASES = {
+    "extent": extent,
     **ARRAY_CASES,
     **{name: unary(getattr(nf, name), NUMBERS) for name in ["negative", "abs", "sign", "square"]},
     **{name: unary(getattr(nf, name), NUMBERS) for name in ["floor", "ceil"]},

@@ -1,5 +1,6 @@
-"""One record per op, and the functions that build them. Knows no back end.
+"""One `Op` record for each op, and the functions that apply them. No module here knows a back end.
 
-The modules use each other's functions (a gradient is made of ops), so they import each other as
-modules and look names up at call time.
+A gradient or an ONNX form is itself made of ops, so the modules build on each other in this order:
+`sources`, `shape.views`, `shape.filling`, `math.scalars`, `math.elementwise`, `math.reductions`,
+and then the rest. `api` lists the public functions.
 """

@@ -72,6 +72,12 @@ from numflow.ops.math.reductions import (
     sum as sum,
     var as var,
 )
+from numflow.ops.shape.filling import (
+    ones as ones,
+    ones_like as ones_like,
+    zeros as zeros,
+    zeros_like as zeros_like,
+)
 from numflow.ops.shape.indexing import take as take
 from numflow.ops.shape.padding import pad as pad
 from numflow.ops.shape.selection import (
@@ -90,12 +96,8 @@ from numflow.ops.shape.views import (
 )
 from numflow.ops.sources import (
     constant as constant,
-    ones as ones,
-    ones_like as ones_like,
     placeholder as placeholder,
     shape as shape,
-    zeros as zeros,
-    zeros_like as zeros_like,
 )
 from numflow.ops.stateful.state import (
     Variable as Variable,

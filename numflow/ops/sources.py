@@ -1,4 +1,8 @@
-"""Tensors that are not computed from others, and shapes that borrow run-time sizes."""
+"""Tensors that are not computed from others, and shape attributes that hold run-time sizes.
+
+A *shape input* is an input of which an op uses only the shape. An op that must produce a run-time
+size, such as a reshape to `nf.shape(x)`, takes `x` as a shape input and refers to its axis.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +19,18 @@ from numflow.graph.build import apply, blaming, checking
 from numflow.graph.dtypes import INT64, DType
 from numflow.graph.graph import Graph
 from numflow.graph.node import Node, explain
-from numflow.graph.op import Kind, Op
+from numflow.graph.op import Kind, Op, Parser, expect
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops.math import elementwise
-from numflow.ops.shape import views
+from numflow.ops import stored
+from numflow.ops.onnx import OnnxBuilder
+from numflow.ops.stored import StoredNode
 
 
 class Like(NamedTuple):
-    """In a `shape` attribute: the size of axis `axis` of the op's `lender`-th shape-only input."""
+    """In a `shape` attribute: the size of axis `axis` of the op's shape input `number`."""
 
-    lender: int
+    number: int
     axis: int
 
 
@@ -33,43 +38,128 @@ Template = tuple[int | Like, ...]
 
 
 def template(shape: Any, *, lowest: int = 0) -> tuple[Template, list[Tensor]]:
-    """A user's shape as an attribute, and the tensors that it borrows sizes from."""
+    """Converts a user's shape to an attribute, and lists the shape inputs that it refers to."""
     sizes: list[int | Like] = []
-    lenders: list[Tensor] = []
+    shape_inputs: list[Tensor] = []
     for size in shapes.as_tuple(shape):
         if isinstance(size, Tensor) and size.op is SIZE:
-            sizes.append(Like(len(lenders), size.attrs["axis"]))
-            lenders.append(size.inputs[0])
+            sizes.append(Like(len(shape_inputs), size.attrs["axis"]))
+            shape_inputs.append(size.inputs[0])
         elif size is None or isinstance(size, Tensor):
             raise Mismatch(f"a run-time size must be an entry of nf.shape(x), not {size!r}")
         elif (number := shapes.whole(size, "a size")) < lowest:
             raise Mismatch(f"a size cannot be {number}")
         else:
             sizes.append(number)
-    return tuple(sizes), lenders
+    return tuple(sizes), shape_inputs
 
 
-def resolve(shape: Template, lenders: Sequence[Shape]) -> Shape:
-    return tuple(lenders[s.lender][s.axis] if isinstance(s, Like) else s for s in shape)
+def template_parser(lowest: int = 0) -> Parser:
+    """A parser of a stored `Template`, in which no size is below `lowest`."""
+    whole = stored.checked_integer
+    return stored.each(
+        lambda size, inputs: (
+            Like(*map(whole, size)) if isinstance(size, list) else whole(size, lowest)
+        )
+    )
 
 
-def resolve_arrays(shape: Template, lenders: Sequence[Array]) -> Any:
-    return resolve(shape, [array.shape for array in lenders])
+def resolve(shape: Template, shape_inputs: Sequence[Shape]) -> Shape:
+    """The shape that a template stands for, given the shapes of the op's shape inputs."""
+    return tuple(shape_inputs[s.number][s.axis] if isinstance(s, Like) else s for s in shape)
 
 
-def _count_up(*lenders: Array, shape: Template) -> Array:
-    sizes = resolve_arrays(shape, lenders)
+def resolve_arrays(shape: Template, shape_inputs: Sequence[Array]) -> Any:
+    return resolve(shape, [array.shape for array in shape_inputs])
+
+
+def shape_onnx(b: OnnxBuilder, y: Tensor) -> str:
+    """Emits the shape of `y`, whose op has a `shape` attribute, as an ONNX vector."""
+    if None not in y.shape:
+        return b.constant(y.shape)
+    shape_inputs = y.inputs[y.op.reads :]
+    sizes = (
+        b.size(shape_inputs[s.number], s.axis) if isinstance(s, Like) else b.constant([s])
+        for s in y.attrs["shape"]
+    )
+    return b.op("Concat", *sizes, axis=0)
+
+
+def load_array(node: StoredNode) -> Tensor:
+    """Loads a constant or a variable, as a constant that shares the memory of the file's array."""
+    array = node.model.arrays[node.attrs["array"]]
+    dtypes.as_dtype(array.dtype)
+    return hold(array, node.model.graph)
+
+
+def stored_scalar(x: Tensor) -> int:
+    """The value of `x`, for a `load` that needs it to be a scalar constant."""
+    expect(x.op is CONSTANT and not x.ndim, f"{x.name!r} to be a stored scalar")
+    return int(x.attrs["value"])
+
+
+def _iota_onnx(b: OnnxBuilder, y: Tensor) -> str:
+    count = b.op("ReduceProd", shape := shape_onnx(b, y), keepdims=0) if y.ndim else b.constant(1)
+    numbers = b.op("Range", b.constant(0), count, b.constant(1))
+    return b.op("Reshape", numbers, shape, allowzero=1) if y.ndim else b.constant(0)
+
+
+def _count_up(*shape_inputs: Array, shape: Template) -> Array:
+    sizes = resolve_arrays(shape, shape_inputs)
     return np.arange(np.prod(sizes, dtype=INT64)).reshape(sizes)
 
 
-PLACEHOLDER = Op("placeholder", Kind.SOURCE, lambda shape: shape)
-CONSTANT = Op("constant", Kind.SOURCE, lambda value: value.shape, lambda value: value)
-SIZE = Op("size", Kind.SOURCE, lambda x, axis: (), lambda x, axis: np.int64(x.shape[axis]), reads=0)
-# Each element is its own row-major position. It takes no memory.
-IOTA = Op("iota", Kind.SOURCE, lambda *lenders, shape: resolve(shape, lenders), _count_up, reads=0)
-# 0, 1, ... up to a count that follows from the state alone, so it is known before the run is
-# bound. A count of 0 is the end of the data.
+PLACEHOLDER = Op(
+    "placeholder",
+    Kind.SOURCE,
+    lambda shape: shape,
+    dtypes="-> any",
+    load=lambda node: placeholder(node.dtype, node.shape),
+)
+CONSTANT: Op = Op(
+    "constant",
+    Kind.SOURCE,
+    lambda value: value.shape,
+    lambda value: value,
+    dtypes="-> any",
+    attributes={"array": stored.text},  # A file holds the value apart, under this name.
+    load=load_array,
+    onnx=lambda b, y: b.constant(y.attrs["value"], y.dtype, y.name),
+)
+SIZE = Op(
+    "size",
+    Kind.SOURCE,
+    lambda x, axis: (),
+    lambda x, axis: np.int64(x.shape[axis]),
+    dtypes="any -> int64",
+    attributes={"axis": stored.axis()},
+    onnx=lambda b, y: b.op("Squeeze", b.size(y.inputs[0], y.attrs["axis"])),
+    reads=0,
+)
+# Each element is its own row-major position. The tensor takes no memory.
+IOTA = Op(
+    "iota",
+    Kind.SOURCE,
+    lambda *shape_inputs, shape: resolve(shape, shape_inputs),
+    _count_up,
+    dtypes="any* -> int64",
+    attributes={"shape": template_parser()},
+    onnx=_iota_onnx,
+    reads=0,
+)
+# The numbers 0, 1, ... up to a dataset's batch size. That size follows from the session's state
+# alone, so it is known before the run is bound. A size of 0 means the end of the data.
 EXTENT = Op("extent", Kind.SOURCE, lambda count: (None,), np.arange, reads=0)
+IDENTITY = Op(
+    "identity",
+    Kind.COMPOSITE,
+    lambda x: x,
+    lambda x: x,
+    lambda dy, y, i: dy,
+    dtypes="T -> T",
+    elementwise=True,
+    expand=lambda x: x,
+)
 
 
 def placeholder(dtype: Any, shape: Sequence[int | None], name: str | None = None) -> Tensor:
@@ -97,7 +187,7 @@ def constant(value: Any, dtype: Any = None, *, name: str | None = None) -> Tenso
 
 
 def snapshot(array: Array, blame: Blame) -> Array:
-    """A dense copy, which later changes to `array` do not reach."""
+    """A dense copy of `array`, which later changes to the original do not affect."""
     _memory.require(array.nbytes, blame)
     return np.array(array, order="C")
 
@@ -112,6 +202,7 @@ def scalar(value: Any, dtype: DType, graph: Graph) -> Tensor:
 
 
 def as_tensor(value: Any, graph: Graph | None = None) -> Tensor:
+    """Returns a tensor unchanged, and makes any other value a constant in `graph`."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, Node):
@@ -130,14 +221,16 @@ def shape(x: Any) -> tuple[int | Tensor, ...]:
 
 
 def size_of(x: Tensor, axis: int) -> Tensor:
+    """The size of an axis of `x` as an int64 scalar, which is a constant if the size is known."""
     if x.shape[axis] is not None:
         return scalar(x.shape[axis], INT64, x.graph)
     return apply(SIZE, [x], INT64, axis=axis % x.ndim)
 
 
 def iota(sizes: Any, graph: Graph | None = None) -> Tensor:
-    attribute, lenders = template(sizes)
-    return apply(IOTA, lenders, INT64, graph=graph, shape=attribute)
+    """The numbers 0, 1, 2 and so on, in row-major order in the shape `sizes`."""
+    attribute, shape_inputs = template(sizes)
+    return apply(IOTA, shape_inputs, INT64, graph=graph, shape=attribute)
 
 
 def positions(x: Tensor, axis: int) -> Tensor:
@@ -146,37 +239,6 @@ def positions(x: Tensor, axis: int) -> Tensor:
     return iota([sizes[axis]] + [1] * (x.ndim - 1 - axis % x.ndim), x.graph)
 
 
-def _filled(value: int, sizes: Any, dtype: Any, name: str | None) -> Tensor:
-    graph = context.graph_of(shapes.as_tuple(sizes))
-    return views.broadcast_to(scalar(value, dtypes.as_dtype(dtype), graph), sizes, name=name)
-
-
-def zeros(shape: Any, dtype: Any = "float32", *, name: str | None = None) -> Tensor:
-    """Zeros in the given shape."""
-    return _filled(0, shape, dtype, name)
-
-
-def ones(shape: Any, dtype: Any = "float32", *, name: str | None = None) -> Tensor:
-    """Ones in the given shape."""
-    return _filled(1, shape, dtype, name)
-
-
-def full_like(x: Any, value: int, dtype: Any = None, name: str | None = None) -> Tensor:
-    x = as_tensor(x)
-    with x.graph:
-        return _filled(value, shape(x), x.dtype if dtype is None else dtype, name)
-
-
-def zeros_like(x: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
-    """Zeros with the shape of `x`, and by default its dtype."""
-    return full_like(x, 0, dtype, name)
-
-
-def ones_like(x: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
-    """Ones with the shape of `x`, and by default its dtype."""
-    return full_like(x, 1, dtype, name)
-
-
 def named(x: Tensor, name: str | None) -> Tensor:
-    """`x` under `name`, for a function that turns out to have nothing else to do."""
-    return x if name is None else elementwise.identity(x, name=name)
+    """Returns `x` under `name`, for a function that turns out to have nothing else to do."""
+    return x if name is None else apply(IDENTITY, [x], x.dtype, name)

@@ -1,4 +1,4 @@
-"""`nf.export_onnx`."""
+"""`nf.export_onnx`, which writes a saved model as an ONNX file."""
 
 from __future__ import annotations
 
@@ -33,16 +33,16 @@ def export_onnx(model: SavedModel | str | os.PathLike[str], file: str | os.PathL
         raise FailedPreconditionError(
             f"ONNX export needs the extra: pip install 'numflow-engine[onnx]' ({error})."
         ) from None
-    from numflow.saved import onnx_graph, onnx_ops, writing
+    from numflow.saved import onnx_graph, writing
 
     target = as_path(file)
     decoded = model._decoded if isinstance(model, SavedModel) else read(model).decode()
     decoded = writing.folded(decoded)
     result = helper.make_model(
-        onnx_graph.Builder(decoded, onnx_ops.RULES).graph(),
+        onnx_graph.OnnxGraphBuilder(decoded).graph(),
         producer_name="numflow",
-        ir_version=onnx_ops.IR_VERSION,
-        opset_imports=[helper.make_opsetid("", onnx_ops.OPSET)],
+        ir_version=onnx_graph.IR_VERSION,
+        opset_imports=[helper.make_opsetid("", onnx_graph.OPSET)],
     )
     if decoded.preprocessing is not None:
         helper.set_model_props(result, {"preprocessing": json.dumps(decoded.preprocessing)})

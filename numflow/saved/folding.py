@@ -2,8 +2,8 @@
 
 A node is *fixed* if it depends on no input and no random draw. A fixed node that comes from a
 constant array is stored as its value, unless it only spreads a smaller array over a larger shape.
-One that comes from variables and scalars alone stays an op: it reveals nothing, and storing it
-would repeat the weights.
+A fixed node that comes only from variables and scalars stays an op: it reveals no data, and storing
+its value would repeat the weights.
 """
 
 from __future__ import annotations
@@ -24,7 +24,6 @@ from numflow.ops.shape import views
 from numflow.ops.stateful import state
 
 _REARRANGING = views.RESHAPE, views.TRANSPOSE, views.BROADCAST_TO
-_SPREADING_COMPOSITES = {"identity", "stop_gradient", "after", "custom_gradient", "gelu"}
 
 
 class Folding(NamedTuple):
@@ -33,7 +32,7 @@ class Folding(NamedTuple):
     Attributes:
         kept: The nodes that are stored as they are.
         folded: The tensors that are stored as their values.
-        blank: Those that only lend their shapes, and are stored as zeros.
+        blank: The tensors that are used only as shape inputs, and are stored as zeros.
         settled: The checks that are run once when saving, and left out.
     """
 
@@ -56,7 +55,7 @@ def fixed_nodes(pruned: Pruned) -> set[Node]:
 def fold(pruned: Pruned, weights: Container[Node] = frozenset()) -> Folding:
     """Decides how to store `pruned`. The constants in `weights` count as variables."""
     fixed, outputs = fixed_nodes(pruned), pruned.request.fetches
-    arrays: dict[Node, frozenset[Tensor]] = {}  # Those that the file needs to compute each node.
+    arrays: dict[Node, frozenset[Tensor]] = {}  # For each node: the stored arrays it needs.
     for node in filter(fixed.__contains__, pruned.nodes):
         needed = frozenset[Tensor]().union(*(arrays[x] for x in pruned.needs(node)))
         if isinstance(node, Tensor) and node not in weights and _is_stored_as_value(node, needed):
@@ -97,6 +96,6 @@ def _is_stored_as_value(x: Tensor, needed: frozenset[Tensor]) -> bool:
     if not needed or x.scans or x.op is scan_nodes.SCAN or None in x.shape or x.op in _REARRANGING:
         return False
     is_outer_product = x.op is matmul.MATMUL and x.inputs[0].shape[-1] == 1
-    is_elementwise = x.op.kind in (Kind.MAP, Kind.JOIN) or x.op.name in _SPREADING_COMPOSITES
+    is_elementwise = x.op.kind in (Kind.MAP, Kind.JOIN) or x.op.elementwise
     # Any other op may hide its input, as a covariance does, even where its result is the larger.
     return not (is_elementwise or is_outer_product) or _size(x) <= sum(map(_size, needed))

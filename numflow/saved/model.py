@@ -1,4 +1,4 @@
-"""`nf.save` and `nf.load`. What needs protobuf is imported when they are called."""
+"""`nf.save` and `nf.load`. The modules that need protobuf are imported only when these run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numflow.graph.graph import contents
 from numflow.graph.node import explain
 from numflow.graph.shapes import Shape, as_tuple
 from numflow.graph.tensor import Tensor
-from numflow.ops.control.custom import CustomOp
+from numflow.ops.control.custom import CustomOp, name_of
 from numflow.ops.stateful.state import Slot
 from numflow.runtime import requests
 from numflow.runtime.checkpoints import file_format
@@ -36,7 +36,7 @@ class Spec(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A model as its file holds it, with the file's name for messages and the ops handed over."""
+    """The contents of a model's file, with the file's name and the custom ops given to `load`."""
 
     source: str
     arrays: Mapping[str, Array]
@@ -64,7 +64,7 @@ class SavedModel:
         self.preprocessing = self._decoded.preprocessing
 
     def __reduce__(self) -> Any:
-        """The copy is checked as a file is, and its random ops go on from where these are."""
+        """Pickles the stored model, to be checked like a file, and the random ops' counters."""
         counters = [self._session.get(counter) for counter in self._counters()]
         stored, *settings = self._arguments
         arguments = stored._replace(source="The pickled model"), *settings
@@ -156,7 +156,7 @@ def save(
     if len(set(fed.values())) < len(fed):
         raise InvalidArgumentError("inputs holds one tensor under two names.")
     arrays, notes, ops = writing.encode(session, fed, fetched, preprocessing, allow_training)
-    try:  # Now is the time to hear that it is past a limit.
+    try:  # Report now, and not at loading, that the model exceeds a limit.
         reading.decode("it", arrays, notes, ops)
     except DataLossError as error:
         raise InvalidArgumentError(f"Cannot save the model, for {error}") from None
@@ -179,7 +179,7 @@ def read(path: str | os.PathLike[str], ops: Ops = ()) -> Stored:
             f"{file} holds weights but no model. Read it with session.restore, or write a model "
             "with nf.save."
         )
-    named = ops if isinstance(ops, Mapping) else {op._name: op for op in given}
+    named = ops if isinstance(ops, Mapping) else {name_of(op): op for op in given}
     return Stored(str(file), arrays, notes, dict(named))
 
 

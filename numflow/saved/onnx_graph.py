@@ -1,9 +1,9 @@
-"""Building an ONNX graph from tensors. `onnx_ops.py` says what each op becomes."""
+"""Builds an ONNX graph from a saved model. Each op's record says what the op becomes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,29 +15,28 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.dtypes import BOOL, INT32, INT64, DType
 from numflow.graph.graph import Names
-from numflow.graph.node import Node, ancestors, explain, operands
-from numflow.graph.op import Kind
+from numflow.graph.node import Node, ancestors, operands
+from numflow.graph.op import Kind, Op
 from numflow.graph.tensor import Tensor
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
-from numflow.saved.onnx_sizes import Sizes
+from numflow.ops.onnx import Axis, flip, forbid_broadcasting, unsupported
+from numflow.saved.onnx_sizes import SizeOrigins
 from numflow.saved.reading import Decoded
 
-MAX_BYTES = 2**31 - 2**24  # Of the weights. A protobuf message holds 2 GiB.
-END = 2**63 - 1
-
-# `(builder, y, *the names of y's operands)` gives the name of `y`, or `y` in other ops, or `None`
-# to leave it to the op's own definition.
-Rule = Callable[..., str | Tensor | None]
+MAX_BYTES = 2**31 - 2**24  # The most bytes of weights. A protobuf message holds 2 GiB.
+OPSET, IR_VERSION = 20, 9
 
 
 class _Emitted(NamedTuple):
+    """An ONNX node, and the names that it reads, from within its subgraphs too."""
+
     node: onnx.NodeProto
-    reads: set[str]  # Also from within its body.
+    reads: set[str]
 
 
 class _Check(NamedTuple):
-    """All of `ok` must be true, if the model's outputs need the tensor `guarded`."""
+    """A check: all of `ok` must be true if the model's outputs need the tensor `guarded`."""
 
     guarded: str
     ok: str
@@ -58,22 +57,27 @@ def _live(emitted: list[_Emitted], outputs: Iterable[str]) -> tuple[list[onnx.No
     return kept[::-1], wanted
 
 
-class Builder:
-    """A node goes to the outermost loop that has its inputs, so no loop repeats needless work."""
+class OnnxGraphBuilder:
+    """Converts one model. It implements `ops.onnx.OnnxBuilder`, which documents those methods.
 
-    def __init__(self, model: Decoded, rules: Mapping[str, Rule]) -> None:
-        self._model, self._rules, self._claim = model, rules, Names().claim
+    Each node is emitted in the outermost loop that has its inputs, so that loops repeat no work.
+    """
+
+    def __init__(self, model: Decoded) -> None:
+        self._model, self._claim = model, Names().claim
         self._names: dict[Node, str] = {x: self._claim(name) for name, x in model.inputs.items()}
         self._scopes: list[list[_Emitted]] = [[]]  # The graph, and the bodies of the open loops.
-        self._checks: list[list[_Check]] = [[]]  # For each of those.
-        self._conditions: dict[Node, list[str]] = {}  # Of the nodes that are being converted.
-        self.sizes = Sizes()
+        self._checks: list[list[_Check]] = [[]]  # For each scope.
+        # For each node that is being converted: what it requires, as tensors or ONNX names.
+        self._conditions: dict[Node, list[Tensor | str]] = {}
+        self._sizes = SizeOrigins()
         self._depths: dict[str, int] = {}
         self._arrays: dict[str, Any] = {}
         request = Request(model.graph, (*model.outputs.values(),), feeds=(*model.inputs.values(),))
         self._loops = [x for x in Pruned(request).nodes if x.op.kind is Kind.LOOP]
 
     def graph(self) -> onnx.GraphProto:
+        """Converts the whole model."""
         inputs, outputs = self._model.inputs, self._model.outputs
         for name in outputs:
             if self._claim(name) != name:
@@ -107,27 +111,47 @@ class Builder:
         )
 
     def name(self, tensor: Node) -> str:
-        """Converts `tensor` and all that it needs, once."""
-
         def needs(x: Node) -> Sequence[Node]:
             if x in self._names or x.op is scan_nodes.SCAN:
                 return ()
-            lenders = () if x.op.kind is Kind.LOOP else (z for z in x.inputs if None in z.shape)
-            return *operands(x), *lenders
+            shape_inputs = (
+                () if x.op.kind is Kind.LOOP else (z for z in x.inputs if None in z.shape)
+            )
+            return *operands(x), *shape_inputs
 
         for y in ancestors([tensor], needs):
             if y not in self._names:
                 with context.setting(context.SOURCE, y):
                     result = self._convert(y)
-                    conditions = list(self.sizes.conditions(y)) if isinstance(y, Tensor) else []
-                self._names[y] = result if isinstance(result, str) else self.name(result)
-                for ok in (*map(self.name, conditions), *self._conditions.pop(y, ())):
-                    self._add_check(self._names[y], ok)
+                self._names[y] = self._name_of(result)
+                for ok in self._conditions.pop(y, ()):
+                    self._add_check(self._names[y], self._name_of(ok))
         return self._names[tensor]
 
-    def require(self, y: Tensor, ok: str) -> None:
-        """For a rule: a run that needs `y` fails unless all of `ok` is true."""
+    def _name_of(self, value: Tensor | str) -> str:
+        return value if isinstance(value, str) else self.name(value)
+
+    def require(self, y: Tensor, ok: Tensor | str) -> None:
         self._conditions.setdefault(y, []).append(ok)
+
+    def require_size(self, y: Tensor, x: Tensor, axis: int, least: int) -> None:
+        if x.shape[axis] is None:
+            self.require(y, sources.size_of(x, axis) >= least)
+
+    def require_equal(self, y: Tensor, sizes: Sequence[Axis | int]) -> None:
+        if len(distinct := {self._sizes.identity(size): size for size in sizes}) > 1:
+            values: Any = (
+                s if isinstance(s, int) else sources.size_of(*s) for s in distinct.values()
+            )
+            first, *others = values
+            for other in others:
+                self.require(y, other == first)
+
+    def is_same_size(self, a: Axis, b: Axis) -> bool:
+        return self._sizes.identity(a) == self._sizes.identity(b)
+
+    def is_step_number(self, x: Tensor) -> bool:
+        return x.op is scan_nodes.CARRY and x.attrs["number"] == 0
 
     def _add_check(self, guarded: str, ok: str) -> None:
         depth = max(self._depths.get(guarded, 0), self._depths.get(ok, 0))
@@ -147,9 +171,10 @@ class Builder:
         return self.op("Equal", failures, self.constant(0, INT32))
 
     def _failing_unless(self, ok: str, names: list[str], outputs: Iterable[Tensor]) -> list[str]:
-        """ONNX has no assertion, but an index that is out of range fails a run on most providers.
+        """Returns the outputs `names`, made to fail the run unless `ok` is true.
 
-        On the others, floats become NaN. Other dtypes have no such value, so they pass through a
+        ONNX has no assertion, but an index that is out of range fails a run on most providers. On
+        the others, floats become NaN. Other dtypes have no such value, so they pass through a
         reshape that no provider can do.
         """
         index = self.cast(self.op("Not", ok), BOOL, INT64)
@@ -164,55 +189,42 @@ class Builder:
         ]
 
     def _convert(self, y: Any) -> str | Tensor:
-        if y.op is scan_nodes.SCAN:
+        """Emits `y` by its op's ONNX form, or else returns its expansion."""
+        op: Op = y.op
+        if op is scan_nodes.SCAN:
             return self._loop(y)
-        if y.op is sources.CONSTANT:
-            return self.constant(y.attrs["value"], y.dtype, y.name)
-        if y.op is scan_nodes.CARRY:  # Outside its loop, it only lends its shape.
-            return y.inputs[0]  # type: ignore[no-any-return]
-        rule = self._rules.get(y.op.name)
-        result = rule(self, y, *(self._names[x] for x in operands(y))) if rule else None
-        is_custom = not rule and y.op.reference is None
-        if result is None and y.op.expand and not is_custom:
-            result = y.op.expand(*y.inputs, **y.attrs)
-        if result is None:
-            what = "draws random numbers (was it built with training=True?), which"
-            what = what if y.op.name in ("draw", "threefry") else "is an op that"
-            raise InvalidArgumentError(explain(y, f"{what} ONNX export does not cover"))
-        return result
+        if op.kind is Kind.MAP:
+            forbid_broadcasting(self, y)
+        result: str | Tensor | None = None
+        if op.onnx:
+            result = op.onnx(self, y, *(self._names[x] for x in operands(y)))
+        if result is None and op.expand:
+            result = op.expand(*y.inputs, **y.attrs)
+        return unsupported(self, y) if result is None else result
 
     def constant(self, value: Any, dtype: DType = INT64, name: str = "constant") -> str:
         self._arrays[name := self._claim(name)] = np.asarray(value, dtype)
         return name
 
-    def op(self, kind: str, *inputs: str, results: int = 1, **attrs: Any) -> str:
-        """The name of the last result."""
+    def op(self, kind: str, *inputs: str, results: int = 1, pick: int = -1, **attrs: Any) -> str:
         outputs = [self._claim(kind) for _ in range(results)]
         self._emit(helper.make_node(kind, inputs, outputs, outputs[0], **attrs))
-        return outputs[-1]
+        return outputs[pick]
 
     def cast(self, name: str, source: DType, target: DType) -> str:
         to = helper.np_dtype_to_tensor_dtype(target)
         return name if source == target else self.op("Cast", name, to=to)
 
     def size(self, x: Tensor, axis: int) -> str:
-        """As a vector of one element."""
         if x.shape[axis] is not None:
             return self.constant([x.shape[axis]])
-        if x.scans and not (origin := self.sizes.origin(x, axis))[0].scans:
+        if x.scans and not (origin := self._sizes.origin(x, axis))[0].scans:
             x, axis = origin  # A scan of no steps has no row to measure.
         return self.op("Shape", self.name(x), start=axis, end=axis + 1)
-
-    def cut(self, name: str, axis: int, start: int, stop: int, step: int) -> str:
-        return self.op("Slice", name, *(self.constant([n]) for n in (start, stop, axis, step)))
-
-    def flip(self, name: str, axis: int) -> str:
-        return self.cut(name, axis, -1, -END, -1)
 
     def repaired(
         self, name: str, y: Tensor, is_right: str, repair: Callable[..., str], x: str
     ) -> str:
-        """`name` if `is_right`, and else `repair(name, x)`, which only then is computed."""
         depth, branches, reads = len(self._scopes), {}, set[str]()
         for key, compute in ("then_branch", lambda name, x: name), ("else_branch", repair):
             self._scopes.append([])
@@ -236,6 +248,7 @@ class Builder:
         self._scopes[depth].append(_Emitted(node, reads))
 
     def _loop(self, scan: Tensor) -> str:
+        """Emits a scan as a `Loop`, and names all of the scan's results."""
         parts, depth = scan_nodes.parts(scan), len(self._scopes)
         results = [x for x in self._loops if x.op is not scan_nodes.SCAN and x.inputs[0] is scan]
         stacks = [x for x in results if x.op is scan_nodes.STACKED]
@@ -279,15 +292,15 @@ class Builder:
                 self._names[x] = named[x.inputs[1]]
             elif isinstance(x, Tensor):
                 name = self._with_row_shape(named[x], x, scan)
-                self._names[x] = self.flip(name, 0) if scan.attrs["reverse"] else name
+                self._names[x] = flip(self, name, 0) if scan.attrs["reverse"] else name
         return ends[0]
 
     def _with_row_shape(self, name: str, stack: Tensor, scan: Tensor) -> str:
-        """A loop that makes no step gives 0 for each run-time size of a row. This restores them."""
+        """Restores the run-time sizes of a stack's rows, which a loop of no steps gives as 0."""
         if stack.shape[0] or None not in stack.shape[1:]:
             return name
         axes = [
-            (stack, axis) if size is not None else self.sizes.origin(stack, axis)
+            (stack, axis) if size is not None else self._sizes.origin(stack, axis)
             for axis, size in enumerate(stack.shape)
         ]
         if any(x.scans - scan.scans for x, _ in axes):  # Only a step could compute that size.

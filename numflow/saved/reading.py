@@ -1,48 +1,49 @@
-"""From the arrays of a model's file to a graph, trusting nothing in them.
+"""Decodes the arrays of a model's file into a graph, trusting nothing in them.
 
-Each node is checked against its signature, and built again through its op's shape rule.
+Each node is checked against its op's record (the dtype rule, the attribute parsers and the op's own
+check), and is built again through the op's shape rule.
 """
 
 from __future__ import annotations
 
 import json
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from numflow import _memory, discovery
+from numflow import discovery
 from numflow._memory import Array
 from numflow.compiler.passes.lower import Pruned, Request
 from numflow.errors import DataLossError, FailedPreconditionError, NotFoundError
 from numflow.graph import shapes
-from numflow.graph.build import apply
-from numflow.graph.dtypes import DType, as_dtype
+from numflow.graph.dtypes import BOOL, DType, as_dtype
 from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node, Operation, ancestors, operands
-from numflow.graph.op import REGISTRY, Op
+from numflow.graph.node import Node, Operation
+from numflow.graph.op import REGISTRY, RESULT, Effect, Op, expect
 from numflow.graph.origin import Origin
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import sources
-from numflow.ops.control import scan_nodes
+from numflow.ops.control import custom, scan_nodes
 from numflow.ops.control.custom import CustomOp
-from numflow.ops.linalg import tensordot
-from numflow.ops.math import elementwise, scalars
-from numflow.ops.nn import convolution, normalization
-from numflow.ops.shape import indexing, padding, views
-from numflow.ops.stateful import hashing, state
+from numflow.ops.stateful import state
+from numflow.ops.stored import (
+    MAX_ELEMENTS,
+    MAX_SCAN_DEPTH,
+    ModelBeingLoaded,
+    StoredNode,
+    checked_integer,
+)
 from numflow.proto.graph_pb2 import GraphDef, NodeDef
 from numflow.proto.tensor_pb2 import DataType
 from numflow.runtime.checkpoints.file_format import MODEL
-from numflow.saved.signatures import MAX_ELEMENTS, SIGNATURES, expect
 from numflow.tracing.graphs import DATA_TYPES, printable
 
 VERSION = 1
 GRAPH, PREPROCESSING, CUSTOM = "numflow/graph", "numflow/preprocessing", "custom"
-MAX_GRAPH_BYTES, MAX_NODES, MAX_SCAN_DEPTH = 2**27, 500_000, 8
+MAX_GRAPH_BYTES, MAX_NODES = 2**27, 500_000
 
 _DTYPES = {DataType.Value(code): as_dtype(name) for name, code in DATA_TYPES.items()}
 _DESCRIPTIONS = {"dtype", "_output_shapes", "line"}
@@ -61,7 +62,7 @@ class Decoded(NamedTuple):
 
 
 class _StoredLine(Origin):
-    """It must not be looked up: its file is whatever the model says."""
+    """The source line that a model records for a node. It is shown, and its file never opened."""
 
     def __str__(self) -> str:
         return self.file
@@ -70,7 +71,7 @@ class _StoredLine(Origin):
 def decode(
     source: str, arrays: Mapping[str, Array], notes: Mapping[str, Any], ops: Mapping[str, Any]
 ) -> Decoded:
-    """`source` names the file in messages. The graph keeps the arrays, and does not copy them."""
+    """Builds the model's graph, which shares the arrays' memory. `source` names the file."""
     reader = _Reader(source, arrays, ops)
     try:
         expect(type(version := notes[MODEL]) is int and version > 0, "a version")
@@ -90,20 +91,34 @@ def decode(
 
 
 def _plugin_ops() -> dict[str, CustomOp]:
-    """The custom ops that the modules of installed plugins hold."""
+    """The custom ops that installed plugins define. A file may name no other unless it is given."""
     values: list[Any] = [plugin.value for plugin in discovery.installed_plugins()]
-    packages = {(getattr(v, "__module__", None) or v.__name__).partition(".")[0] for v in values}
-    modules = [m for name, m in sys.modules.copy().items() if name.partition(".")[0] in packages]
-    return {v._name: v for m in modules for v in vars(m).values() if isinstance(v, CustomOp)}
+    modules = (getattr(value, "__module__", None) or value.__name__ for value in values)
+    return custom.defined_by({module.partition(".")[0] for module in modules})
+
+
+def _stored_op(name: str) -> Op:
+    """The op called `name`, if a saved model may hold it."""
+    if name not in REGISTRY:
+        discovery.installed_plugins()  # Importing a plugin defines its ops.
+    op = REGISTRY.get(name)
+    if op is None or op.dtypes is None:
+        raise Mismatch("it needs an op that this numflow has; a newer one may")
+    return op
+
+
+def _is_loop(node: Node) -> bool:
+    return node.op is scan_nodes.SCAN
 
 
 class _Reader:
+    """Decodes one model. `place` says what it is reading, for error messages."""
+
     def __init__(self, source: str, arrays: Mapping[str, Array], ops: Mapping[str, Any]) -> None:
         self.graph, self.place = Graph(seed=0), "its header"
         self._source, self._arrays, self._ops = source, arrays, dict(ops)
         self._nodes: dict[str, Any] = {}
-        self._bodies: dict[Node, set[Node]] = {}  # For each scan: its body, and what that reads.
-        self._depths: dict[Node, int] = {}
+        self._model = ModelBeingLoaded(source, arrays, self.graph, {})
 
     def read(self, notes: Mapping[str, Any]) -> Decoded:
         self.place = "its preprocessing"
@@ -145,41 +160,29 @@ class _Reader:
 
     def _value(self, name: str) -> Tensor:
         node: Tensor = self._earlier(name)
-        expect(
-            isinstance(node, Tensor) and node.op is not scan_nodes.SCAN, f"{name!r} to have a value"
-        )
+        expect(isinstance(node, Tensor) and not _is_loop(node), f"{name!r} to have a value")
         return node
 
     def _node(self, own: NodeDef) -> Node:
+        op = None if own.op == CUSTOM else _stored_op(own.op)
         names = [name for name in own.input if not name.startswith("^")]
         controls = tuple(self._earlier(name[1:]) for name in own.input if name.startswith("^"))
-        expect(not controls or own.op in ("after", "group"), "no control input")
-        expect(all(x.op is not scan_nodes.SCAN for x in controls), "no scan as a control input")
-        xs = [self._earlier(names.pop(0))] if own.op in ("final", "stacked") else []
-        expect(all(x.op is scan_nodes.SCAN for x in xs), "a scan as its first input")
+        expect(not controls or (op and op.effect is Effect.ORDER), "no control input")
+        expect(not any(map(_is_loop, controls)), "no scan as a control input")
+        reads_loop = op and op.dtype_rule.inputs[:1] == ("loop",)
+        xs = [self._earlier(names.pop(0))] if reads_loop else []
+        expect(all(map(_is_loop, xs)), "a scan as its first input")
         xs += map(self._value, names)
         stored = {key: json.loads(own.attr[key].s) for key in own.attr.keys() - _DESCRIPTIONS}
-        if own.op == CUSTOM:
+        if op is None:
             y = self._custom(stored["name"])(*xs)
+        elif op.dtype_rule.results == ("nothing",):
+            attrs = self._checked_attributes(op, xs, BOOL, stored)
+            return contents(self.graph).add(Operation(op, tuple(xs), attrs, controls))
         else:
-            expect(own.op in SIGNATURES, "an op that this numflow has; a newer one may")
-            signature, op = SIGNATURES[own.op], REGISTRY[own.op]
-            parsers = signature.attributes
-            expect(stored.keys() == parsers.keys(), f"the attributes {sorted(parsers)}")
-            is_operation = op in (state.CHECK, state.GROUP)
-            dtype = as_dtype(bool) if is_operation else _dtype_of(own)
-            signature.check_dtypes(xs, dtype)
-            attrs, place = {}, self.place
-            for key, parse in parsers.items():
-                self.place = f"the attribute {key!r} of {place}"
-                attrs[key] = parse(stored[key], xs)
-            self.place = place
-            if is_operation:
-                return contents(self.graph).add(Operation(op, tuple(xs), attrs, controls))
-            if op is sources.PLACEHOLDER:
-                y = sources.placeholder(dtype, _shape_of(own))
-            else:
-                y = self._tensor(op, xs, dtype, {**attrs, "controls": controls})
+            attrs = self._checked_attributes(op, xs, dtype := _dtype_of(own), stored)
+            node = StoredNode(self._model, op, xs, controls, attrs, dtype, _shape_of(own))
+            y = op.load(node) if op.load else node.build()
         shape: Any = y.shape
         if y.dtype != _dtype_of(own) or not shapes.fits(shape, _shape_of(own)):
             recorded = f"{_dtype_of(own)}{shapes.show(_shape_of(own))}"
@@ -199,80 +202,22 @@ class _Reader:
         op: CustomOp = self._ops[name]
         return op
 
-    def _tensor(self, op: Op, xs: list[Tensor], dtype: DType, attrs: dict[str, Any]) -> Tensor:
-        """Here stands what each op's builder sees to, and its shape rule takes for granted."""
-        if op in (sources.CONSTANT, state.VARIABLE):
-            as_dtype(self._arrays[attrs["array"]].dtype)
-            return sources.hold(self._arrays[attrs["array"]], self.graph)
-        if op is hashing.SHUFFLE:  # It would never return from a position or grid out of range.
-            count = _scalar(xs[2])
-            expect(0 < count <= hashing.SHUFFLE_MAX_ROWS, "a count that fits 32 bits")
-            return hashing.shuffle(elementwise.maximum(xs[0], 0), xs[1], count)
-        if op is scan_nodes.SCAN:
-            return self._scan(xs, dtype, attrs)
-        if op in (indexing.GATHER, indexing.SCATTER):  # These trust their indices.
-            op = indexing.TAKE if op is indexing.GATHER else indexing.SCATTER_ADD
-        elif op is indexing.PUT:
-            expect(xs[2].ndim, "rows")
-            size = sources.size_of(xs[2], 0)
-            ok = elementwise.require(xs[1] < size, "has no row {value}", xs[1])
-            xs[1] = elementwise.where(ok, xs[1], -1)
-        elif op is state.DRAW:
-            xs = [state.Slot(_scalar(xs[0]), trainable=False)]
-        elif op in (scalars.CAST, hashing.UNIT_INTERVAL):
-            attrs["dtype"] = dtype.name
-        elif op is padding.PAD:
-            expect(not xs[1].ndim, "a scalar to pad with")
-        elif op is normalization.NORMALIZE:
-            expect(xs[0].ndim, "an axis")
-        elif op in (convolution.WINDOW_MAX, convolution.WINDOW_SUM):
-            rank = xs[0].ndim
-            expect(rank > 2 and rank % 2 == 0 and all(xs[0].shape[2:-1:2]), "windows")
-        elif op in (tensordot.TENSORDOT, convolution.CONVOLUTION):
-            rank = 2 + len(attrs.get("spans", ()))
-            expect(xs[1].ndim == rank and xs[1].shape[-1] is not None, f"{rank} axes of weights")
-            if op is convolution.CONVOLUTION:
-                sizes = *(window.size for window in attrs["spans"]), xs[0].shape[-1]
-                is_match = xs[0].ndim == rank > 2 and all(map(shapes.same, sizes, xs[1].shape))
-                expect(is_match, "weights that suit its windows")
-            # They may be a view that takes no memory, but each of their rows has an offset.
-            rows = math.prod(filter(None, xs[1].shape[:-1]))
-            _memory.require(32 * rows, lambda complaint: f"{self._source} {complaint}.")
-        elif op is scan_nodes.FINAL:
-            expect(xs[1] in set(scan_nodes.parts(xs[0]).carries), "one of its scan's carries")
-        elif op is scan_nodes.STACKED:
-            is_own = xs[1].scans <= xs[0].scans | {xs[0].attrs["scan"]}
-            expect(is_own and xs[1] in self._bodies[xs[0]], "a tensor of its scan's body")
-            xs[2] = xs[0].inputs[0]
-        return apply(op, xs, dtype, graph=self.graph, **attrs)
-
-    def _scan(self, xs: list[Tensor], dtype: DType, attrs: dict[str, Any]) -> Tensor:
-        """A step's results are stored unchecked at its number, so the counting is done here."""
-        number, count = attrs["scan"], attrs["carries"]
-        expect(count and len(xs) > 3 * count + attrs["checks"], "the inputs that it counts")
-        steps, carries, firsts, nexts, *_ = scan_nodes.parts(
-            Operation(scan_nodes.SCAN, tuple(xs), attrs)
-        )
-        for i, (carry, first, new) in enumerate(zip(carries, firsts, nexts, strict=True)):
-            is_own = carry.op is scan_nodes.CARRY and carry.attrs == {"scan": number, "number": i}
-            expect(is_own and carry.dtype == first.dtype == new.dtype, "carries of one dtype each")
-            for at, x in (1 + count + i, first), (1 + 2 * count + i, new):
-                xs[at] = views.broadcast_to(x, sources.shape(carry))
-        expect(steps.ndim == 1 and type_of(carries[0]) == "int64[]", "a count of its steps")
-        expect(all(number not in x.scans for x in (steps, *firsts)), "to start from outside itself")
-        length = sources.size_of(steps, 0)
-        xs[1 + count] = length - 1 if attrs["reverse"] else sources.zeros_like(length)
-        xs[1 + 2 * count] = elementwise.add(carries[0], -1 if attrs["reverse"] else 1)
-        scan = apply(scan_nodes.SCAN, xs, dtype, **attrs)
-        body = set(ancestors(xs, lambda x: operands(x) if x.scans - scan.scans else ()))
-        inner = [x for x in body if x.op is scan_nodes.SCAN and x.scans - scan.scans]
-        expect(all(x.attrs["scan"] != number for x in inner), "not to be inside itself")
-        used = {x for x in body if x.op is scan_nodes.CARRY and x.attrs["scan"] == number}
-        expect(used == set(carries), "a first value for each carry")
-        self._depths[scan] = depth = 1 + max(map(self._depths.__getitem__, inner), default=0)
-        expect(depth <= MAX_SCAN_DEPTH, f"scans that nest at most {MAX_SCAN_DEPTH} deep")
-        self._bodies[scan] = body
-        return scan
+    def _checked_attributes(
+        self, op: Op, xs: list[Tensor], dtype: DType, stored: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Checks a stored node against its op's record, and returns its parsed attributes."""
+        keys = {*op.attributes, *([RESULT] if op.results > 1 else [])}
+        expect(stored.keys() == keys, f"the attributes {sorted(keys)}")
+        number = checked_integer(stored.get(RESULT, 0), 0, op.results - 1)
+        op.dtype_rule.check([x.dtype for x in xs], dtype, number)
+        attrs, place = {}, self.place
+        for key, parse in op.attributes.items():
+            self.place = f"the attribute {key!r} of {place}"
+            attrs[key] = parse(stored[key], xs)
+        self.place = place
+        if op.check:
+            op.check(*xs, **attrs)
+        return attrs | {RESULT: number} if op.results > 1 else attrs
 
 
 def _dtype_of(own: NodeDef) -> DType:
@@ -283,8 +228,3 @@ def _dtype_of(own: NodeDef) -> DType:
 def _shape_of(own: NodeDef) -> Shape:
     expect(len(recorded := own.attr["_output_shapes"].list.shape) == 1, "a shape")
     return tuple(None if dim.size == -1 else dim.size for dim in recorded[0].dim)
-
-
-def _scalar(x: Tensor) -> int:
-    expect(x.op is sources.CONSTANT and not x.ndim, f"{x.name!r} to be a stored scalar")
-    return int(x.attrs["value"])

@@ -1,4 +1,4 @@
-"""From the part of a graph between some inputs and outputs, to the arrays of a model's file."""
+"""Encodes the part of a graph between some inputs and outputs as the arrays of a model's file."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from numflow.declarations.training import TrainingCalls
 from numflow.errors import InvalidArgumentError
 from numflow.graph.graph import Graph, Names
 from numflow.graph.node import Node, ancestors, explain
-from numflow.graph.op import Kind
+from numflow.graph.op import Effect, Kind
 from numflow.graph.tensor import Tensor
 from numflow.ops import sources
-from numflow.ops.control.custom import CustomOp
+from numflow.ops.control.custom import CustomOp, name_of, owner_of
 from numflow.ops.shape import views
 from numflow.ops.stateful import state
 from numflow.proto.graph_pb2 import GraphDef
@@ -31,29 +31,29 @@ from numflow.runtime.engine import Engine
 from numflow.runtime.session import Session
 from numflow.saved import folding
 from numflow.saved.reading import CUSTOM, GRAPH, PREPROCESSING, VERSION, Decoded, decode
-from numflow.saved.signatures import SIGNATURES
 from numflow.tracing.graphs import Naming, describe, printable
 
 
 def _needed(graph: Graph, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> Pruned:
+    """The nodes that `outputs` need. Raises if a saved model cannot hold one of them."""
     request = Request(graph, tuple(outputs), feeds=tuple(inputs), dry=True)
     refuse_insiders(request)
     pruned = Pruned(request)
     readers = Readers.of(graph)
     batches = {x for _, batch in readers.by_dataset.values() for x in _nest.leaves(batch)}
     draws = readers.draws
-    for node in reversed(pruned.nodes):  # What is nearest the outputs says most.
+    for node in reversed(pruned.nodes):  # The node nearest the outputs makes the clearest error.
         if node in pruned.fed:
             continue
         if node.op is sources.PLACEHOLDER:
             complaint = "is needed by the outputs; name it in inputs"
         elif node in batches or node in draws:
             complaint = "is a dataset's batch, which the outputs need; name it in inputs"
-        elif node.op in (state.ASSIGN, state.ASSIGN_ADD, state.ASSIGN_ROWS):
+        elif node.op.effect is Effect.WRITE:
             complaint = f"writes to {node.inputs[0].name!r}, and a saved model changes no variable"
         elif node.op.kind is Kind.HOST:
             complaint = "needs its session; name its result in inputs"
-        elif node.op.name not in SIGNATURES and not _custom(node):
+        elif node.op.dtypes is None and not owner_of(node.op):
             complaint = f"needs the op {node.op.name!r}, which a saved model cannot hold"
         else:
             continue
@@ -86,11 +86,6 @@ def _refuse_training(engine: Engine, pruned: Pruned) -> None:
             )
 
 
-def _custom(node: Node) -> CustomOp | None:
-    owner = getattr(node.op.grad, "__self__", None)
-    return owner if isinstance(owner, CustomOp) else None
-
-
 def _as_json(value: Any) -> bytes:
     def plain(item: Any) -> Any:
         return item.tolist() if isinstance(item, np.ndarray | np.generic) else item
@@ -115,7 +110,7 @@ def encode(
     preprocessing: Any,
     allow_training: bool = False,
 ) -> tuple[dict[str, Array], dict[str, Any], dict[str, CustomOp]]:
-    """The file's arrays and notes, and the custom ops that it names."""
+    """Returns the file's arrays and notes, and the custom ops that the file names."""
     try:
         arrays = {PREPROCESSING: np.frombuffer(_as_json(preprocessing), np.uint8)}
     except (TypeError, ValueError) as error:
@@ -138,7 +133,7 @@ def encode(
     def controls(node: Node) -> list[Node]:
         return [x for x in node.controls if x not in settled]
 
-    # An input that lends only a static shape is not needed. It is stored as a placeholder.
+    # A shape input whose shape is static is not computed, so it is stored as a placeholder.
     nodes = ancestors(
         [*outputs.values(), *inputs.values(), *variables],
         lambda node: (*node.inputs, *controls(node)) if node in plan.kept else (),
@@ -158,7 +153,7 @@ def encode(
         line = printable(f"{os.path.basename(like.origin.file)}:{like.origin.line}")
         shape = arrays[attrs["array"]].shape if "array" in attrs else getattr(like, "shape", ())
         describe(own, [(like.dtype, shape)] if isinstance(like, Tensor) else [], line)
-        for key in attrs.keys() - {"dtype"}:  # That of a cast is the node's own.
+        for key in attrs.keys() - {"dtype"}:  # A cast's `dtype` is recorded as the node's dtype.
             own.attr[key].s = _as_json(attrs[key])
 
     for node in nodes:
@@ -176,13 +171,12 @@ def encode(
             attrs = add_array(attrs["value"])
         else:
             xs = [*map(name, node.inputs), *(f"^{name(x)}" for x in controls(node))]
-            if custom := _custom(node):
-                if ops.setdefault(custom._name, custom) is not custom:
-                    complaint = (
-                        f"is one of two custom ops named {custom._name!r}; give each a name="
-                    )
+            if custom := owner_of(node.op):
+                own = name_of(custom)
+                if ops.setdefault(own, custom) is not custom:
+                    complaint = f"is one of two custom ops named {own!r}; give each a name="
                     raise InvalidArgumentError(f"Cannot save the model: {explain(node, complaint)}")
-                op, attrs = CUSTOM, {"name": custom._name}
+                op, attrs = CUSTOM, {"name": own}
         add_node(name(node), node, op, attrs, xs)
     arrays[GRAPH] = np.frombuffer(result.SerializeToString(deterministic=True), np.uint8)
     notes: dict[str, Any] = {MODEL: VERSION}
@@ -192,7 +186,7 @@ def encode(
 
 
 def folded(model: Decoded) -> Decoded:
-    """`model`, folded if its file was not: one from the first release may hold training data."""
+    """Folds the constants of `model`. A file from the first release may hold training data."""
     outputs, inputs = (*model.outputs.values(),), (*model.inputs.values(),)
     plan = folding.fold(Pruned(Request(model.graph, outputs, feeds=inputs)), model.weights)
     if not (plan.folded or plan.blank or plan.settled):

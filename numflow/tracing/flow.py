@@ -1,6 +1,6 @@
-"""What ran, as a graph of kernels: who read whose results, and how long each buffer lived.
+"""The dataflow graph of a traced run: which kernel read which result, and how long buffers lived.
 
-It follows from the views of the timed calls alone, so it is the same for every back end.
+The graph is derived from the views of the timed calls alone, so every back end gets the same one.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from numflow.compiler.plan import Call, Space, View
 from numflow.graph.dtypes import DType
 from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node
-from numflow.graph.op import Kind
+from numflow.graph.op import REGISTRY, Kind
 from numflow.graph.tensor import Tensor
 from numflow.tracing.graphs import Naming, line_of, plain
 
@@ -42,12 +42,14 @@ class HostCall(NamedTuple):
 
 @dataclass(eq=False)
 class Output:
-    """Attributes:
-    size: In bytes.
-    is_temporary: It is in the arena, and not a variable, a constant or a feed.
-    allocated: The bytes of the arena that it takes anew.
-    is_piece: It is one of several that fill a buffer.
-    freed: When its last reader ended, or its launch did.
+    """An array that a step of the dataflow graph produces.
+
+    Attributes:
+        size: The array's size in bytes.
+        is_temporary: Whether the array is in the arena, and not a variable, a constant or a feed.
+        allocated: The bytes of the arena that the array newly takes.
+        is_piece: Whether the array is one of several that together fill a buffer.
+        freed: When the array's last reader ended, or else when its launch did.
     """
 
     owner: Step
@@ -70,12 +72,12 @@ class Output:
 
 @dataclass(eq=False)
 class Step:
-    """A kernel, a host op, or memory that the run finds ready and that takes no time.
+    """A node of the dataflow graph: a kernel, a host op, or a feed, variable or constant.
 
     Attributes:
-        sources: The names of the user's nodes that it computes.
+        sources: The names of the user's nodes that the step computes.
         flops, moved: Floating-point operations and bytes, over all its launches.
-        scratch, persistent: The bytes that it needs while it runs, and keeps between runs.
+        scratch, persistent: The bytes that the step needs while it runs, and keeps between runs.
     """
 
     name: str
@@ -93,8 +95,10 @@ class Step:
 
 
 class Flow:
-    """Attributes:
-    steps: Each comes after its inputs.
+    """Builds the dataflow graph of a run from its native launches and host calls.
+
+    Attributes:
+        steps: The graph's nodes, each after its inputs.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -119,7 +123,7 @@ class Flow:
             output.freed = output.freed or end
 
     def add_host_call(self, call: HostCall) -> None:
-        """Its waits are a step of their own, so that they are not taken for work."""
+        """Adds a host op. Its waits become a separate step, so that they do not count as work."""
         node, span, waits, shape = call
         name, line = self._name(node), line_of(node)
         step = Step(self._unique(name), plain(node.op.name), line, [name], is_on_host=True)
@@ -132,7 +136,7 @@ class Flow:
         self._values[node] = self._hold(step, node.dtype, shape)
 
     def _add_kernel(self, timing: Timing) -> None:
-        calls = timing.calls  # A GPU's kernel may have none, and only keep the back end's books.
+        calls = timing.calls  # Empty for a GPU kernel that only does bookkeeping.
         main = max(calls, key=lambda call: (_flops(call), _moved(call)), default=None)
         sources = dict.fromkeys(node for call in calls for node in call.sources)
         step = Step(
@@ -166,7 +170,7 @@ class Flow:
         step.outputs.append(output)
         output.is_temporary = view.space is Space.ARENA
         if output.is_temporary and any(x[:2] == view[:2] for x in call.operands):
-            self._arena.setdefault(view.place, []).append(output)  # It adds to what is there.
+            self._arena.setdefault(view.place, []).append(output)  # The call adds to the buffer.
         elif output.is_temporary:
             output.allocated, output.is_piece = output.size, call.node.op.kind is Kind.VIEW
             unread = [x for x in self._arena.get(view.place, ()) if x.freed is None]
@@ -211,14 +215,14 @@ class Flow:
         return step.outputs[-1]
 
     def _unique(self, name: str) -> str:
-        """The first step of a node has its name, by which TensorBoard finds it in the graph."""
+        """Names a step. A node's first step keeps the node's name, which TensorBoard looks up."""
         name = self._name.claim(f"{name}/part") if name in self._taken else name
         self._taken.add(name)
         return name
 
 
 def _ops(call: Call[View]) -> list[str]:
-    """The user's ops, after the primitive that does most of the work, such as a gradient's sum."""
+    """Names a call's ops: the primitive that does most of the work, and then the user's ops."""
     if call.kind is Kind.MAP and not call.formula.steps:
         return ["copy"]
     core = () if call.kind is Kind.MAP else (call.node,)
@@ -235,20 +239,18 @@ def _size(view: View) -> int:
 
 
 def _moved(call: Call[View]) -> int:
+    """The bytes that a call reads and writes."""
     views = [*call.inputs, *call.operands, *call.outputs]
-    if call.kind is Kind.GATHER:  # It reads only the rows that it writes.
+    if call.kind is Kind.GATHER:  # A gather reads only the rows that it writes.
         views[0] = call.outputs[0]
     return sum(map(_size, views))
 
 
 def _flops(call: Call[View]) -> int:
-    """Each scalar function of floats counts as one operation, and a product's term as two."""
-    points = math.prod((*call.operands, *call.outputs)[0].shape)
-    steps = call.formula.steps
-    total = points * sum(s.dtype.startswith("float") and s.function != "copy" for s in steps)
-    if call.inputs and call.inputs[0].dtype.kind == "f":
-        if call.kind is Kind.MATMUL:
-            total += 2 * points * call.inputs[1].shape[-2]
-        elif call.kind in (Kind.REDUCE, Kind.SCATTER):
-            total += math.prod(call.inputs[0].shape)
+    """The floating-point operations of a call, by the `cost` rules of its ops."""
+    shape = (*call.operands, *call.outputs)[0].shape
+    costs = (REGISTRY[s.function].cost for s in call.formula.steps if s.dtype.startswith("float"))
+    total = sum(cost(shape) for cost in costs if cost)
+    if call.inputs and call.inputs[0].dtype.kind == "f" and (cost := call.node.op.cost):
+        total += cost(shape, *(view.shape for view in call.inputs))
     return total

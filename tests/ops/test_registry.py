@@ -8,18 +8,12 @@ from op_cases import CASES, Case, allowed_ulps
 from support import assert_close, evaluate, examples, run_poisoned
 
 import numflow as nf
+from numflow.graph import build
 from numflow.graph.node import ancestors
 from numflow.graph.op import REGISTRY, Kind
+from numflow.ops import onnx
 
-# These have no value apart from a session's state; test_rules.py and test_data.py cover them.
-STATEFUL = {"placeholder", "variable", "assign", "assign_add", "draw", "extent", "group", "check"}
-STATEFUL |= {"is_last"}  # Covered by test_accumulate.py.
-STATEFUL |= {name for name, op in REGISTRY.items() if op.kind is Kind.HOST}  # No kernels.
-# These mean nothing alone; test_scan.py and test_custom.py cover them.
-STATEFUL |= {"scan", "carry", "final", "stacked", "captured"}
-STATEFUL |= {"custom_gradient", "gradient_rule", "incoming_gradient"}
-STATEFUL |= {"assign_rows"}  # Covered by test_sparse_updates.py.
-PURE = sorted(REGISTRY.keys() - STATEFUL)
+PURE = sorted(name for name, op in REGISTRY.items() if op.reference)
 DIFFERENTIABLE = [name for name in PURE if REGISTRY[name].grad]
 
 
@@ -27,10 +21,21 @@ def test_every_op_has_a_case():
     assert sorted(CASES) == PURE
 
 
+def test_every_stored_op_that_computes_has_a_reference():
+    """The others stand for feeds, state or a loop, or pass their first input on."""
+    for op in REGISTRY.values():
+        is_structure = op.kind in (Kind.SOURCE, Kind.EFFECT, Kind.LOOP)
+        computes = not is_structure and op.onnx is not onnx.first_operand
+        assert op.reference or not (op.dtypes and computes), op
+
+
 def check_op(name, case, device, run):
     with nf.Graph() as graph:
         y = CASES[name](case)
     assert REGISTRY[name] in {node.op for node in ancestors([y])}
+    for node in ancestors([y]):
+        if node.op.dtypes:
+            build.check(node.op, node.inputs, node.dtype, node.attrs)
     with nf.Session(graph, device=device) as session:
         actual = run(session, y, case.feeds)
     [expected] = evaluate([y], case.feeds)

@@ -24,13 +24,14 @@ from numflow.errors import (
     InvalidArgumentError,
     NumflowError,
 )
+from numflow.graph.op import REGISTRY
 from numflow.ops.shape import indexing
 from numflow.proto.graph_pb2 import GraphDef
 from numflow.runtime.checkpoints import file_format
 from numflow.saved import reading
 from numflow.saved.reading import GRAPH, PREPROCESSING
-from numflow.saved.signatures import SIGNATURES
 
+STORED_OPS = {name: op for name, op in REGISTRY.items() if op.dtypes}
 GOLDEN = ROOT / "tests" / "goldens" / "model_v1.safetensors"
 
 
@@ -204,9 +205,9 @@ def mutate(graph, choose):
             other for other in graph.node[:at] if other.attr.get("dtype") == node.attr.get("dtype")
         ]
         node.input[choose.randrange(len(node.input))] = choose.choice(alike or [node]).name
-    elif op in SIGNATURES:
+    elif op in STORED_OPS:
         node.op = choose.choice(
-            [n for n, s in SIGNATURES.items() if s.attributes.keys() == {*keys}]
+            [n for n, s in STORED_OPS.items() if s.attributes.keys() == {*keys}]
         )
 
 

@@ -22,16 +22,13 @@ from numflow.errors import (
     NonFiniteError,
     NotFoundError,
 )
-from numflow.graph.op import REGISTRY, Kind
+from numflow.graph.op import REGISTRY
 from numflow.proto.graph_pb2 import GraphDef
 from numflow.runtime.checkpoints import file_format
 from numflow.saved import reading, writing
-from numflow.saved.signatures import SIGNATURES
 
 GOLDENS = sorted(ROOT.glob("tests/goldens/model_*.safetensors"))
-# These belong to training, to datasets or to the compiler, or are stored as a placeholder.
-NOT_STORED = {"assign", "assign_add", "assign_rows", "extent", "is_last", "captured"}
-NOT_STORED |= {"gradient_rule", "incoming_gradient"}
+STORED = {name for name, op in REGISTRY.items() if op.dtypes}
 
 
 @pytest.fixture
@@ -39,7 +36,7 @@ def path(tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.parametrize("name", sorted(CASES))
+@pytest.mark.parametrize("name", sorted(STORED & CASES.keys()))
 @examples(0.5)
 @given(data=st.data())
 def test_every_op_comes_back_the_same(name, data):
@@ -55,11 +52,9 @@ def test_every_op_comes_back_the_same(name, data):
     assert_identical(evaluate([back], feeds), evaluate([y], case.feeds))
 
 
-def test_every_op_has_a_signature_and_is_in_a_stored_model():
-    own = {name for name, op in REGISTRY.items() if op.kind is not Kind.HOST and "(" not in name}
-    assert SIGNATURES.keys() == own - NOT_STORED
+def test_every_op_that_can_be_stored_is_in_a_stored_model():
     graphs = (file_format.read(file).arrays[reading.GRAPH].tobytes() for file in GOLDENS)
-    assert {n.op for g in graphs for n in GraphDef.FromString(g).node} == SIGNATURES.keys()
+    assert {n.op for g in graphs for n in GraphDef.FromString(g).node} == STORED
 
 
 @pytest.mark.parametrize("file", GOLDENS, ids=lambda file: file.stem)
@@ -181,8 +176,8 @@ def test_custom_ops_are_handed_over_or_come_from_a_plugin(path, monkeypatch):
         saved(path, lambda x: halving()(halving()(x)))
 
     package, private = types.ModuleType("a_plugin"), types.ModuleType("a_plugin._ops")
-    private._halve = halving()
-    monkeypatch.setitem(sys.modules, private.__name__, private)
+    source = "import numflow; halve = numflow.custom_op(lambda x: x / 2, name='this.halve')"
+    exec(source, vars(private))
     plugin = discovery.Plugin("a", "a-plugin", "1", package, None)
     monkeypatch.setattr(discovery, "installed_plugins", lambda: [plugin])
     assert nf.load(path).outputs == {"y": (np.float32, (None,))}

@@ -1,4 +1,4 @@
-"""What a user's function reads from outside itself, which Numba compiles in as constants."""
+"""Finds the values that a user's function reads from outside, which Numba compiles as constants."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import numpy as np
 
 
 def outside_values(function: FunctionType) -> dict[str, object]:
-    """A comparable stand-in for each global, closure variable or module attribute that it names.
+    """A comparable summary of each global, closure variable or module attribute `function` names.
 
-    Those of the Numba functions that it calls are included, under dotted names.
+    The values that the Numba functions it calls read are included too, under dotted names.
     """
     found: dict[str, object] = {}
     seen: set[object] = set()

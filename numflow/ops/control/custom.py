@@ -1,6 +1,6 @@
 """Ops from a user's own function, which a back end compiles with Numba.
 
-Such an op is a record like any other, one for each list of input types, and a node only names it.
+A `CustomOp` defines an ordinary `Op` for each list of input types that it is applied to.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Container, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple, overload
 
@@ -24,23 +25,25 @@ from numflow.graph.op import Kind, Op
 from numflow.graph.origin import Origin, caller
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import onnx, sources
 from numflow.ops.control.closures import outside_values
 from numflow.ops.control.custom_gradient import checked_gradients
 from numflow.ops.math import elementwise, narrowing, scalars
+from numflow.ops.shape import views
 
 _RAISED = "failed: its function raised an exception"
 _TRIAL_SIZES = 720, 5040  # For a shape rule that cannot compute with `None`.
 
 
 class Variant(NamedTuple):
-    """A user's function for given types, as a back end needs it.
+    """A user's function, specialised to one list of input types, for a back end to compile.
 
     Attributes:
-        name: Of its op.
-        ranks: Of the inputs and the result, if it takes arrays.
-        origin: The line that first used it.
-        constants: What the function read from outside itself then.
+        name: The name of the variant's op.
+        given: The Python function, unchecked.
+        ranks: The ranks of the inputs and the result, if the function takes arrays.
+        origin: The line that first applied the variant.
+        constants: The values that the function read from outside itself at that time.
     """
 
     name: str
@@ -53,7 +56,7 @@ class Variant(NamedTuple):
 
     @property
     def function(self) -> Any:
-        """The function to compile. It is refused if its constants are no longer the same."""
+        """The function to compile. Raises `TypeError` if its constants have changed since."""
         now = outside_values(self.given)
         if changed := [name for name, value in self.constants.items() if now.get(name) != value]:
             raise TypeError(
@@ -63,11 +66,37 @@ class Variant(NamedTuple):
         return self.given
 
 
-# By the name of the op. A scalar function has a second op, named with `RETURNS` at the end, of its
-# result and inputs: whether it raised nothing. A back end may have to call it again to tell.
+# The variants, by the name of their op. A scalar function has a second op, whose name ends in
+# `RETURNS`. It takes the function's result and inputs, and says whether the function returned
+# without raising. A back end may have to call the function again to tell.
 VARIANTS: dict[str, Variant] = {}
 RETURNS = " returns"
 _names, _lock = Names(), threading.Lock()
+_owners: dict[Op, CustomOp] = {}  # For the op of each variant.
+# Every living custom op, oldest first, with the packages that define it and its function.
+_defined: weakref.WeakKeyDictionary[CustomOp, set[str]] = weakref.WeakKeyDictionary()
+
+
+def owner_of(op: Op) -> CustomOp | None:
+    """The custom op that `op` is a variant of, if any."""
+    return _owners.get(op)
+
+
+def name_of(op: CustomOp) -> str:
+    """The name under which saved models refer to `op`."""
+    return op._name
+
+
+def defined_by(packages: Container[str]) -> dict[str, CustomOp]:
+    """The custom ops that the top-level `packages` have defined, by name. The newest wins."""
+    with _lock:
+        return {op._name: op for op, own in _defined.items() if any(p in packages for p in own)}
+
+
+def _register_definition(op: CustomOp, module: str) -> CustomOp:
+    with _lock:
+        _defined[op] = {name.partition(".")[0] for name in (module, op.__module__ or "")}
+    return op
 
 
 def failure(node: Node, cause: BaseException) -> InvalidArgumentError:
@@ -79,7 +108,7 @@ def failure(node: Node, cause: BaseException) -> InvalidArgumentError:
 
 
 class CustomOp:
-    """What `custom_op` returns. Call it on tensors, with an optional `name=`."""
+    """The op that `custom_op` makes of a function. Call it on tensors, with an optional `name=`."""
 
     def __init__(
         self,
@@ -105,7 +134,7 @@ class CustomOp:
         self._shape, self._gradient = shape, gradient
         self._dtype = None if dtype is None else dtypes.as_dtype(dtype)
         self._name = optional_name(name) or f"{function.__module__}.{function.__qualname__}"
-        self._ops: dict[Any, tuple[Op, ...]] = {}
+        self._ops: dict[Any, Op] = {}
         functools.update_wrapper(self, function)
 
     def __call__(self, *inputs: Any, name: str | None = None) -> Tensor:
@@ -118,27 +147,26 @@ class CustomOp:
             xs = [sources.as_tensor(x, context.graph_of(inputs)) for x in inputs]
         dtype = xs[0].dtype if self._dtype is None else self._dtype
         if self._shape is None:
-            return apply(self._ops_for(xs, dtype, None)[0], xs, dtype, name)
+            return apply(self._op_for(xs, dtype, None), xs, dtype, name)
         try:
             result = self._static_shape([x.shape for x in xs])
         except Mismatch as reason:
             raise InvalidArgumentError(blaming(self._name, name)(str(reason))) from None
-        [op] = self._ops_for(xs, dtype, (*(x.ndim for x in xs), len(result)))
+        op = self._op_for(xs, dtype, (*(x.ndim for x in xs), len(result)))
         return apply(op, xs, dtype, name, shape=result, message=_RAISED)
 
     def __repr__(self) -> str:
         return f"<custom op {self._name}>"
 
     def __reduce__(self) -> Any:
-        """It pickles by name if it has taken the place of its function, as a decorator does."""
+        """Pickles by name if the op has replaced its function, as when decorating."""
         name = self._function.__name__
         if getattr(sys.modules.get(self._function.__module__), name, None) is self:
             return name
         return CustomOp, (self._function, self._shape, self._dtype, self._gradient, self._name)
 
-    def _ops_for(
-        self, xs: Sequence[Tensor], dtype: DType, ranks: tuple[int, ...] | None
-    ) -> tuple[Op, ...]:
+    def _op_for(self, xs: Sequence[Tensor], dtype: DType, ranks: tuple[int, ...] | None) -> Op:
+        """The op of the variant for these inputs, which is defined on first use."""
         inputs, constants = tuple(x.dtype for x in xs), outside_values(self._function)
         key = inputs, ranks, *constants.items()
         with _lock:
@@ -146,17 +174,18 @@ class CustomOp:
                 # A function that is defined again, or whose constants have changed, is another op.
                 name = _names.claim(f"{self._name}({', '.join(map(str, inputs))})")
                 variant = Variant(name, self._function, inputs, dtype, ranks, caller(), constants)
-                self._ops[key] = self._register(variant)
+                self._ops[key] = self._define(variant)
+                _owners[self._ops[key]] = self
         return self._ops[key]
 
-    def _register(self, variant: Variant) -> tuple[Op, ...]:
+    def _define(self, variant: Variant) -> Op:
         name = variant.name
         if variant.ranks is not None:
             VARIANTS[name] = variant
-            return (Op(name, Kind.CUSTOM, self._bound_shape, grad=self._grad),)
+            return Op(name, Kind.CUSTOM, self._bound_shape, grad=self._grad)
         value, returns = (
-            Op(name + role, Kind.MAP, shapes.broadcast, rows=scalars.broadcast_rows)
-            for role in (" value", RETURNS)
+            Op(name + role, Kind.MAP, shapes.broadcast, cost=cost, rows=views.broadcast_rows)
+            for role, cost in ((" value", scalars.per_element), (RETURNS, None))
         )
         # Numba computes integers in 64 bits, so a narrower result is checked as it is cast back.
         wide = variant._replace(result=INT64) if variant.result.kind in "iu" else variant
@@ -168,7 +197,14 @@ class CustomOp:
             y = elementwise.where(ok, y, y)  # So that whatever needs `y` runs the check.
             return narrowing.narrowed(y, variant.result)
 
-        return (Op(name, Kind.COMPOSITE, shapes.broadcast, grad=self._grad, expand=expand),)
+        return Op(
+            name,
+            Kind.COMPOSITE,
+            shapes.broadcast,
+            grad=self._grad,
+            onnx=onnx.unsupported,
+            expand=expand,
+        )
 
     def _grad(self, dy: Tensor, y: Tensor, i: int) -> Tensor | None:
         if self._gradient is None:
@@ -178,6 +214,7 @@ class CustomOp:
             return checked_gradients(self._gradient(dy, y, *y.inputs), y.inputs, y)[i]
 
     def _rule(self, inputs: Sequence[Shape]) -> Shape:
+        """Calls the user's shape rule, and checks what it returns."""
         assert self._shape is not None
         try:
             sizes = shapes.as_tuple(self._shape(*inputs))
@@ -190,6 +227,7 @@ class CustomOp:
         return shape
 
     def _static_shape(self, inputs: Sequence[Shape]) -> Shape:
+        """The result's shape at build time. A rule that fails on `None` is tried on two sizes."""
         try:
             return self._rule(inputs)
         except Mismatch as reason:
@@ -202,6 +240,7 @@ class CustomOp:
         return tuple(a if a == b else None for a, b in zip(small, large, strict=False))
 
     def _bound_shape(self, *inputs: Shape, shape: Shape, message: str) -> Shape:
+        """The op's shape rule: once all sizes are known, they must fit the static `shape`."""
         if any(None in x for x in inputs):
             return shape
         found: Any = self._rule(inputs)
@@ -248,6 +287,9 @@ def custom_op(
         gradient: `(dy, y, *inputs)`, all tensors, gives a tensor or `None` for each input.
         name: For messages and saved graphs. By default it is the function's, with its module.
     """
-    if function is None:
-        return lambda function: CustomOp(function, shape, dtype, gradient, name)
-    return CustomOp(function, shape, dtype, gradient, name)
+    module = sys._getframe(1).f_globals.get("__name__", "")
+
+    def define(function: Callable[..., Any]) -> CustomOp:
+        return _register_definition(CustomOp(function, shape, dtype, gradient, name), module)
+
+    return define if function is None else define(function)

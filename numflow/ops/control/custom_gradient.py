@@ -1,4 +1,4 @@
-"""A function of tensors with a gradient of the user's choosing.
+"""`nf.custom_gradient`: a function of tensors with a gradient rule that the user writes.
 
 The user's rule is built once, on a stand-in for the incoming gradient, and copied for each use. So
 the graph holds nodes and no Python function.
@@ -17,7 +17,7 @@ from numflow.graph.graph import contents
 from numflow.graph.node import Node, ancestors, explain, label, operands, scans_of
 from numflow.graph.op import Kind, Op
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import sources
+from numflow.ops import onnx, sources, stored
 from numflow.ops.stateful import state
 
 
@@ -37,6 +37,7 @@ def _grad(dy: Tensor, node: Tensor, i: int) -> Tensor | None:
     return substitute([dx], changes, lambda x: x.index > min(y.index, stand_in.index))[0]
 
 
+# The stand-in for the incoming gradient, in the shape of its input.
 INCOMING = Op("incoming_gradient", Kind.SOURCE, lambda y: y, reads=0)
 # Inputs: the stand-in, then the gradients for the arguments whose numbers are `given`.
 RULE = Op(
@@ -48,6 +49,10 @@ CUSTOM_GRADIENT = Op(
     Kind.COMPOSITE,
     lambda y, *_, arguments: y,
     grad=_grad,
+    dtypes="T any* any -> T",
+    attributes={"arguments": stored.integer()},
+    onnx=onnx.first_operand,
+    elementwise=True,
     reads=-1,
     expand=lambda y, *_, arguments: y,
     scans=lambda y: scans_of(y.inputs),
@@ -55,7 +60,7 @@ CUSTOM_GRADIENT = Op(
 
 
 def checked_gradients(given: Any, xs: Sequence[Tensor], y: Tensor) -> list[Tensor | None]:
-    """What a user's rule returned, as a gradient or `None` for each of `xs`.
+    """Checks what a user's rule returned, and returns a gradient or `None` for each of `xs`.
 
     A gradient has the shape of its input, or that of `y` if the input broadcasts to it.
     """

@@ -21,7 +21,7 @@ from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT, RULE
 from numflow.ops.math import elementwise
-from numflow.ops.shape import indexing, views
+from numflow.ops.shape import filling, indexing, views
 from numflow.ops.stateful import hashing, state
 from numflow.transforms import reverse as autodiff
 
@@ -182,7 +182,7 @@ def backward(
             autodiff.add_to(lasts, result.inputs[1], gradient)
         elif result.inputs[1] in body:
             autodiff.add_to(totals, result.inputs[1], loop.row(gradient))
-    passed = {x: loop.carry(lasts[x] if x in lasts else sources.zeros_like(x)) for x in carries}
+    passed = {x: loop.carry(lasts[x] if x in lasts else filling.zeros_like(x)) for x in carries}
     for x in carries:
         if nexts[x] in body:
             autodiff.add_to(totals, nexts[x], passed[x])
@@ -192,12 +192,12 @@ def backward(
     length = forward.steps.shape[0]
     is_long = length is None or length > _SHORT_SCAN
     sums = {
-        x: loop.carry(sources.zeros_like(x, FLOAT64 if is_long else x.dtype))
+        x: loop.carry(filling.zeros_like(x, FLOAT64 if is_long else x.dtype))
         for x in outer
         if x in totals
     }
     rows = [x for x in rows if x in totals]
-    results = [totals[x] if x in totals else sources.zeros_like(x) for x in carries]
+    results = [totals[x] if x in totals else filling.zeros_like(x) for x in carries]
     results += [*(total + totals[x] for x, total in sums.items()), *(totals[x] for x in rows)]
     # The forward scan keeps each step's carries and products; the rest is computed again.
     products = [x for x in nodes if x.op.kind is Kind.MATMUL and x.scans == step.scans]

@@ -1,8 +1,8 @@
-"""The nodes of a scan.
+"""The nodes that make up a scan, and how a saved model's scans are checked.
 
-Its body is ordinary nodes of the graph: those that depend on its `carry` nodes. The `scan` node
-closes the loop, by pairing each carry with its first value and its next. So pruning, feeds and
-draws need to know nothing of scans, and what no step changes is outside the loop by construction.
+A scan's body is ordinary nodes of the graph: those that depend on its `carry` nodes. The `scan`
+node closes the loop, by pairing each carry with its first value and its next value. So pruning,
+feeds and draws need to know nothing of scans, and a node that no step changes is outside the loop.
 """
 
 from __future__ import annotations
@@ -14,34 +14,105 @@ from typing import NamedTuple
 from numflow.graph.build import apply
 from numflow.graph.dtypes import FLOAT32
 from numflow.graph.graph import contents
-from numflow.graph.node import Node, scans_of
-from numflow.graph.op import Kind, Op
-from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.graph.node import Node, Operation, ancestors, operands, scans_of
+from numflow.graph.op import Kind, Op, expect
+from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import sources, stored
 from numflow.ops.math import elementwise
-from numflow.ops.shape import indexing
+from numflow.ops.shape import filling, indexing, views
+from numflow.ops.stored import StoredNode
 
 ESCAPED = "has another value at each step of a scan; to use it outside, return it from the step"
 
-# What a step gets from the one before. Its input lends the shape.
-CARRY = Op(
+
+class _LoadedScan(NamedTuple):
+    """A loaded scan's body with what that reads, and how deep scans nest in it, itself included."""
+
+    body: set[Node]
+    depth: int
+
+
+def _load_scan(node: StoredNode) -> Tensor:
+    """Checks a stored scan's structure, and builds its step counter afresh.
+
+    Each step stores its results unchecked at the step's number, so a file must not supply that.
+    """
+    xs, attrs = list(node.inputs), node.attrs
+    number, count = attrs["scan"], attrs["carries"]
+    expect(count and len(xs) > 3 * count + attrs["checks"], "the inputs that it counts")
+    steps, carries, firsts, nexts, *_ = parts(Operation(SCAN, tuple(xs), attrs))
+    for i, (carry, first, new) in enumerate(zip(carries, firsts, nexts, strict=True)):
+        is_own = carry.op is CARRY and carry.attrs == {"scan": number, "number": i}
+        expect(is_own and carry.dtype == first.dtype == new.dtype, "carries of one dtype each")
+        for at, x in (1 + count + i, first), (1 + 2 * count + i, new):
+            xs[at] = views.broadcast_to(x, sources.shape(carry))
+    expect(steps.ndim == 1 and type_of(carries[0]) == "int64[]", "a count of its steps")
+    expect(all(number not in x.scans for x in (steps, *firsts)), "to start from outside itself")
+    length = sources.size_of(steps, 0)
+    xs[1 + count] = length - 1 if attrs["reverse"] else filling.zeros_like(length)
+    xs[1 + 2 * count] = elementwise.add(carries[0], -1 if attrs["reverse"] else 1)
+    scan = node.build(inputs=xs)
+    body = set(ancestors(xs, lambda x: operands(x) if x.scans - scan.scans else ()))
+    inner = [x for x in body if x.op is SCAN and x.scans - scan.scans]
+    expect(all(x.attrs["scan"] != number for x in inner), "not to be inside itself")
+    used = {x for x in body if x.op is CARRY and x.attrs["scan"] == number}
+    expect(used == set(carries), "a first value for each carry")
+    depth = 1 + max((node.model.findings[x].depth for x in inner), default=0)
+    expect(depth <= stored.MAX_SCAN_DEPTH, f"scans that nest at most {stored.MAX_SCAN_DEPTH} deep")
+    node.model.findings[scan] = _LoadedScan(body, depth)
+    return scan
+
+
+def _load_stacked(node: StoredNode) -> Tensor:
+    scan, x, _ = node.inputs
+    is_own = x.scans <= scan.scans | {scan.attrs["scan"]}
+    expect(is_own and x in node.model.findings[scan].body, "a tensor of its scan's body")
+    return stacked(scan, x)
+
+
+def _check_final(scan: Tensor, carry: Tensor) -> None:
+    expect(carry in set(parts(scan).carries), "one of its scan's carries")
+
+
+# The value that a step gets from the step before. Its only input is a shape input.
+CARRY: Op = Op(
     "carry",
     Kind.SOURCE,
     lambda like, scan, number: like,
+    dtypes="T -> T",
+    attributes={"scan": stored.integer(), "number": stored.integer()},
+    onnx=lambda b, y: y.inputs[0],  # Only asked for outside its loop, where its shape is wanted.
     reads=0,
     scans=lambda y: frozenset([y.attrs["scan"]]),
 )
-# Its inputs are listed in `Parts`. It has no value of its own.
-SCAN = Op(
+# The loop itself, which has no value. `parts` names its inputs.
+SCAN: Op = Op(
     "scan",
     Kind.LOOP,
     lambda *inputs, **attrs: (),
+    dtypes="any* -> loop",
+    attributes={
+        "scan": stored.integer(),
+        "reverse": stored.flag,
+        "carries": stored.integer(),
+        "checks": stored.integer(),
+    },
+    load=_load_scan,
     scans=lambda y: scans_of(y.inputs) - {y.attrs["scan"]},
 )
 # A carry of a scan, after the last step.
-FINAL = Op("final", Kind.LOOP, lambda scan, carry: carry, reads=1)
+FINAL = Op(
+    "final", Kind.LOOP, lambda scan, carry: carry, dtypes="loop T -> T", check=_check_final, reads=1
+)
 # A tensor of a scan's body, with a row for each step. Differentiation adds more of these.
-STACKED = Op("stacked", Kind.LOOP, lambda scan, x, steps: (*steps, *x), reads=1)
+STACKED = Op(
+    "stacked",
+    Kind.LOOP,
+    lambda scan, x, steps: (*steps, *x),
+    dtypes="loop T any -> T",
+    load=_load_stacked,
+    reads=1,
+)
 # The compiler's view of an outer tensor from a body. It reads nothing, so that fusion stops at it.
 CAPTURED = Op(
     "captured",
@@ -65,6 +136,7 @@ class Parts(NamedTuple):
 
 
 def parts(scan: Node) -> Parts:
+    """Splits the inputs of a `scan` node into their roles."""
     (steps, *rest), n = scan.inputs, scan.attrs["carries"]
     ends = 0, n, 2 * n, 3 * n, 3 * n + scan.attrs["checks"], len(rest)
     return Parts(steps, *(tuple(rest[a:b]) for a, b in itertools.pairwise(ends)))
@@ -75,7 +147,7 @@ class Builder:
 
     Attributes:
         step: The number of the step, which counts down with `reverse`.
-        firsts, nexts: For each carry.
+        firsts, nexts: For each carry, its first value and its value after a step.
     """
 
     def __init__(self, steps: Tensor, reverse: bool) -> None:
@@ -83,20 +155,23 @@ class Builder:
         self.number = contents(steps.graph).reserve_index()
         self.firsts: dict[Tensor, Tensor] = {}
         length = sources.size_of(steps, 0)
-        self.step = self.carry(length - 1 if reverse else sources.zeros_like(length))
+        self.step = self.carry(length - 1 if reverse else filling.zeros_like(length))
         self.nexts = {self.step: elementwise.add(self.step, -1 if reverse else 1)}
 
     def carry(self, first: Tensor) -> Tensor:
+        """Adds a carry that starts as `first`. Put its next value in `nexts` before closing."""
         carry = apply(CARRY, [first], first.dtype, scan=self.number, number=len(self.firsts))
         self.firsts[carry] = first
         return carry
 
     def row(self, x: Tensor) -> Tensor:
+        """The current step's row of `x`."""
         return indexing.gather(x, self.step)
 
     def close(
         self, outputs: Sequence[Tensor], checks: Sequence[Tensor], name: str | None = None
     ) -> Tensor:
+        """Builds the `scan` node, whose steps also compute `outputs` and `checks`."""
         nexts = [self.nexts[carry] for carry in self.firsts]
         inputs = [self.steps, *self.firsts, *self.firsts.values(), *nexts, *checks, *outputs]
         return apply(

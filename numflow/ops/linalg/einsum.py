@@ -21,8 +21,10 @@ _USUAL_SIZE = 64  # Stands for a run-time size when the order of the products is
 
 
 class _Term(NamedTuple):
+    """An operand or a partial product, with a label for each axis."""
+
     x: Tensor
-    labels: list[str]  # Those of an ellipsis are ".1", ".2" and so on, from its end.
+    labels: list[str]  # The axes of an ellipsis are ".1", ".2" and so on, from its end.
 
 
 def _spelt_out(text: str, hidden: int) -> list[str]:
@@ -31,6 +33,7 @@ def _spelt_out(text: str, hidden: int) -> list[str]:
 
 
 def _parse(subscripts: Any, xs: list[Tensor]) -> tuple[list[_Term], list[str]]:
+    """Returns the labelled operands, and the labels of the result."""
     text = subscripts.replace(" ", "") if isinstance(subscripts, str) else "?"
     inputs, arrow, output = text.partition("->")
     parts = inputs.split(",")
@@ -70,7 +73,7 @@ def _sizes(terms: list[_Term]) -> dict[str, Size]:
 
 
 def _simplified(term: _Term, sizes: dict[str, Size]) -> _Term:
-    """With each label once: a repeated one takes the diagonal, and one that broadcasts goes."""
+    """Takes the diagonal for each repeated label of `term`, and drops axes that broadcast."""
     x, labels = term.x, list(term.labels)
     for axis in reversed(range(len(labels))):
         label = labels.pop(axis)
@@ -89,7 +92,7 @@ def _simplified(term: _Term, sizes: dict[str, Size]) -> _Term:
 
 
 def _arranged(term: _Term, labels: Sequence[str]) -> Tensor:
-    """Its axes in the order of `labels`, summed over the others."""
+    """Puts the axes of `term` in the order of `labels`, and sums over its other axes."""
     x, kept = term.x, [label for label in term.labels if label in labels]
     if others := [axis for axis, label in enumerate(term.labels) if label not in labels]:
         x = reductions.sum(x, others).astype(x.dtype)
@@ -97,13 +100,14 @@ def _arranged(term: _Term, labels: Sequence[str]) -> Tensor:
 
 
 def _merged(x: Tensor, first: int, count: int) -> Tensor:
-    """With `count` axes from `first` on as one."""
+    """Merges `count` axes of `x` into one, starting at the axis `first`."""
     sizes, size = sources.shape(x), shapes.product(x.shape[first : first + count])
     shape = *sizes[:first], -1 if size is None else size, *sizes[first + count :]
     return x if count == 1 else views.reshape(x, shape)
 
 
 def _product(a: _Term, b: _Term, needed: Collection[str]) -> _Term:
+    """Multiplies two terms, and sums over the labels that are not `needed` later."""
     shared = [label for label in a.labels if label in b.labels]
     batch, inner = ([c for c in shared if (c in needed) is kept] for kept in (True, False))
     rows, columns = ([c for c in t.labels if c in needed and c not in shared] for t in (a, b))
@@ -123,7 +127,7 @@ def _product(a: _Term, b: _Term, needed: Collection[str]) -> _Term:
 
 
 def _contract_cheapest(terms: list[_Term], output: list[str], sizes: dict[str, Size]) -> None:
-    """Replaces by their product the two terms that take the fewest multiplications."""
+    """Replaces the two terms whose product takes the fewest multiplications by that product."""
 
     def cost(pair: tuple[int, int]) -> tuple[bool, int]:
         a, b = (set(terms[i].labels) for i in pair)

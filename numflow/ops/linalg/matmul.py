@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,9 @@ from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
-from numflow.ops.math import elementwise, scalars
+from numflow.ops import onnx, sources
+from numflow.ops.math import elementwise
+from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import views
 
 
@@ -28,15 +31,25 @@ def is_tall(y: Tensor) -> bool:
 
 
 def tall(x: Tensor) -> Tensor:
-    """A stack of matrices as one."""
+    """Reshapes a stack of matrices into one tall matrix."""
     return views.reshape(x, (-1, sources.shape(x)[-1]))
 
 
 def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     a, b = y.inputs
-    if i == 1 and is_tall(y):  # One product, and not a sum of many.
+    if i == 1 and is_tall(y):  # One large product is faster than a sum of many.
         return tall(a).T @ tall(dy)
     return dy @ views.swapaxes(b, -1, -2) if i == 0 else views.swapaxes(a, -1, -2) @ dy
+
+
+def cost(result: Sequence[int], a: Sequence[int], b: Sequence[int]) -> int:
+    """The `cost` of a matrix product: a multiplication and an addition for each term."""
+    return 2 * math.prod(result) * b[-2]
+
+
+def _onnx(b: OnnxBuilder, y: Tensor, *names: str) -> str:
+    onnx.forbid_broadcasting(b, y, stop=-2)
+    return onnx.operator("MatMul")(b, y, *names)
 
 
 MATMUL = Op(
@@ -45,8 +58,11 @@ MATMUL = Op(
     _shape,
     np.matmul,
     _grad,
-    rows=lambda y: (True, False) if y.ndim == 2 else scalars.broadcast_rows(y),
-    expand=lambda a, b: a * b if a.shape[-1] == b.shape[-2] == 1 else None,  # It fuses better.
+    dtypes="T T -> T, T: number",
+    onnx=_onnx,
+    cost=cost,
+    rows=lambda y: (True, False) if y.ndim == 2 else views.broadcast_rows(y),
+    expand=lambda a, b: a * b if a.shape[-1] == b.shape[-2] == 1 else None,  # A map fuses.
 )
 
 

@@ -1,20 +1,24 @@
 """A matrix product whose first factor has several axes for its rows and several for its columns.
 
-That factor may have any strides, so a convolution multiplies its windows where they are.
+That factor may have any strides, so a convolution multiplies its windows without copying them.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from numflow import _memory
 from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply
-from numflow.graph.op import Kind, Op
+from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import onnx, sources, stored
+from numflow.ops.linalg import matmul
 from numflow.ops.shape import views
+from numflow.ops.stored import StoredNode
 
 
 def _shape(a: Shape, b: Shape, summed: int) -> Shape:
@@ -27,7 +31,7 @@ def _reference(a: Array, b: Array, summed: int) -> Any:
 
 
 def gradient_of_matrix(dy: Tensor, a: Tensor) -> Tensor:
-    """It has the summed axes of `a` in the place of the matrix's rows."""
+    """The gradient for the matrix, with the summed axes of `a` in the place of its rows."""
     kept = dy.ndim - 1
     turned = views.transpose(a, (*range(kept, a.ndim), *range(kept)))
     return tensordot(turned, views.reshape(dy, (-1, dy.shape[-1])), kept)
@@ -38,7 +42,39 @@ def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     return views.reshape(gradient_of_matrix(dy, a) if i else dy @ b.T, sources.shape(y.inputs[i]))
 
 
-TENSORDOT = Op("tensordot", Kind.MATMUL, _shape, _reference, _grad, rows=lambda y: (True, False))
+def check_weights(weights: Tensor, rank: int) -> None:
+    """Raises `Mismatch` unless the second factor has `rank` axes and a known width."""
+    expect(weights.ndim == rank and weights.shape[-1] is not None, f"{rank} axes of weights")
+
+
+def load_product(node: StoredNode) -> Tensor:
+    """Loads a product, unless the table of offsets of its weights' rows would exhaust memory.
+
+    The weights may be a view that takes no memory, so the file's size does not bound that table.
+    """
+    rows = math.prod(filter(None, node.inputs[1].shape[:-1]))
+    _memory.require(32 * rows, lambda complaint: f"{node.model.source} {complaint}.")
+    return node.build()
+
+
+def _as_matmul(a: Tensor, matrix: Tensor, summed: int) -> Tensor:
+    return views.reshape(a, (*sources.shape(a)[:-summed], sources.shape(matrix)[0])) @ matrix
+
+
+TENSORDOT = Op(
+    "tensordot",
+    Kind.MATMUL,
+    _shape,
+    _reference,
+    _grad,
+    dtypes="T T -> T, T: float",
+    attributes={"summed": lambda value, xs: stored.checked_integer(value, 1, xs[0].ndim - 1)},
+    check=lambda a, b, summed: check_weights(b, 2),
+    load=load_product,
+    onnx=onnx.rewritten(_as_matmul),
+    cost=matmul.cost,
+    rows=lambda y: (True, False),
+)
 
 
 def tensordot(a: Tensor, b: Tensor, summed: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Running sums, as a tree of additions in place (Brent and Kung's): two for each element."""
+"""Cumulative sums, by Brent and Kung's tree of in-place additions: about two per element."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numflow.graph.build import apply, checking
 from numflow.graph.dtypes import INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import sources, stored
 from numflow.ops.shape import slicing, views
 
 # Stands for a run-time length. The levels that turn out to be empty launch nothing.
@@ -19,7 +19,11 @@ _LONGEST = 2**40
 
 
 def _pieces(y: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Upwards, a block's last element gets the block's sum; downwards, the sum of all before."""
+    """Lists the additions of the tree, after the copy of the input.
+
+    The up-sweep gives each block's last element the block's sum. The down-sweep then adds the sum
+    of everything before the block.
+    """
     axis = y.attrs["axis"]
     length = _LONGEST if y.shape[axis] is None else y.shape[axis]
     gaps = [1 << level for level in range(length.bit_length())]
@@ -39,7 +43,18 @@ def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     return slicing.along(cumsum(slicing.along(dy, axis, backwards), axis), axis, backwards)
 
 
-CUMSUM = Op("cumsum", Kind.JOIN, lambda x, axis: x, np.cumsum, _grad, pieces=_pieces, adds=True)
+CUMSUM = Op(
+    "cumsum",
+    Kind.JOIN,
+    lambda x, axis: x,
+    np.cumsum,
+    _grad,
+    dtypes="T -> T, T: total",
+    attributes={"axis": stored.axis()},
+    onnx=lambda b, y, x: b.op("CumSum", x, b.constant(y.attrs["axis"])),
+    pieces=_pieces,
+    adds=True,
+)
 
 
 def cumsum(x: Any, axis: int | None = None, *, name: str | None = None) -> Tensor:

@@ -1,7 +1,8 @@
-"""Elementwise functions: NumPy's names, broadcasting and promotion over the scalar table."""
+"""The public elementwise functions: the ops of `scalars.py`, with NumPy's dtype promotion."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,13 +17,18 @@ from numflow.graph.tensor import Tensor
 from numflow.ops import sources
 from numflow.ops.math import scalars
 
-IDENTITY = Op(
-    "identity", Kind.COMPOSITE, lambda x: x, lambda x: x, lambda dy, y, i: dy, expand=lambda x: x
+STOP_GRADIENT = Op(
+    "stop_gradient",
+    Kind.COMPOSITE,
+    lambda x: x,
+    lambda x: x,
+    dtypes="T -> T",
+    elementwise=True,
+    expand=lambda x: x,
 )
-STOP_GRADIENT = Op("stop_gradient", Kind.COMPOSITE, lambda x: x, lambda x: x, expand=lambda x: x)
 
-# The dtype kinds that a function works on. One that works on floats alone converts the others.
-_FLOATS, _NUMBERS, _BITS, _ALL = "f", "fiu", "iub", "fiub"
+# Kinds of dtype, as NumPy's letters. A function that takes only floats converts other inputs.
+_FLOATS, _ALL = "f", "fiub"
 
 
 class Unary(Protocol):
@@ -38,7 +44,7 @@ def _is_python_scalar(value: Any) -> bool:
 
 
 def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> list[Tensor]:
-    """`values` as tensors of one dtype.
+    """Converts `values` to tensors of one dtype, for the function called `what`.
 
     Tensors and arrays promote as in NumPy. A Python scalar takes their dtype, unless it is of a
     higher kind: then integers become float32. With `exact`, for comparisons, they become a dtype
@@ -74,12 +80,22 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
 
 
 def _outgrows(value: int, dtype: DType, exact: bool) -> bool:
+    """Whether the Python integer `value` makes the common dtype int64 instead of `dtype`."""
     if dtype == BOOL:
         return not isinstance(value, bool)
     return exact and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
 
 
-def _apply(op: Op, values: list[Any], kinds: str, compares: bool, name: str | None) -> Tensor:
+@functools.cache
+def _promotion(op: Op) -> tuple[str, bool]:
+    """From the dtype rule of `op`: the kinds of dtype that it takes, and whether it compares."""
+    rule = op.dtype_rule
+    kinds = "".join(dict.fromkeys(dtype.kind for dtype in rule.allowed(rule.inputs[0])))
+    return kinds, rule.results == ("bool",)
+
+
+def _apply(op: Op, values: list[Any], name: str | None) -> Tensor:
+    kinds, compares = _promotion(op)
     inputs = promote(op.name, *values, kinds=kinds, exact=compares)
     if inputs[0].dtype.kind not in kinds:
         with checking(op.name, name, *inputs):
@@ -92,17 +108,17 @@ def _publish(function: Any, name: str) -> None:
     function.__doc__ = f"Elementwise `{name}`, with broadcasting."
 
 
-def _unary(op: Op, kinds: str, *, compares: bool = False) -> Unary:
+def _unary(op: Op) -> Unary:
     def function(x: Any, *, name: str | None = None) -> Tensor:
-        return _apply(op, [x], kinds, compares, name)
+        return _apply(op, [x], name)
 
     _publish(function, op.name)
     return function
 
 
-def _binary(op: Op, kinds: str, *, compares: bool = False) -> Binary:
+def _binary(op: Op) -> Binary:
     def function(a: Any, b: Any, *, name: str | None = None) -> Tensor:
-        return _apply(op, [a, b], kinds, compares, name)
+        return _apply(op, [a, b], name)
 
     _publish(function, op.name)
     return function
@@ -117,45 +133,45 @@ def _logical(public_name: str, op: Op) -> Binary:
     return function
 
 
-negative = _unary(scalars.NEGATIVE, _NUMBERS)
-abs = _unary(scalars.ABS, _NUMBERS)
-sign = _unary(scalars.SIGN, _NUMBERS)
-floor = _unary(scalars.FLOOR, _NUMBERS)
-ceil = _unary(scalars.CEIL, _NUMBERS)
-square = _unary(scalars.SQUARE, _NUMBERS)
-relu = _unary(scalars.RELU, _NUMBERS)
-sqrt = _unary(scalars.SQRT, _FLOATS)
-exp = _unary(scalars.EXP, _FLOATS)
-expm1 = _unary(scalars.EXPM1, _FLOATS)
-log = _unary(scalars.LOG, _FLOATS)
-log1p = _unary(scalars.LOG1P, _FLOATS)
-sin = _unary(scalars.SIN, _FLOATS)
-cos = _unary(scalars.COS, _FLOATS)
-tanh = _unary(scalars.TANH, _FLOATS)
-erf = _unary(scalars.ERF, _FLOATS)
-sigmoid = _unary(scalars.SIGMOID, _FLOATS)
-isnan = _unary(scalars.ISNAN, _FLOATS, compares=True)
-isinf = _unary(scalars.ISINF, _FLOATS, compares=True)
-isfinite = _unary(scalars.ISFINITE, _FLOATS, compares=True)
-invert = _unary(scalars.INVERT, _BITS)
+negative = _unary(scalars.NEGATIVE)
+abs = _unary(scalars.ABS)
+sign = _unary(scalars.SIGN)
+floor = _unary(scalars.FLOOR)
+ceil = _unary(scalars.CEIL)
+square = _unary(scalars.SQUARE)
+relu = _unary(scalars.RELU)
+sqrt = _unary(scalars.SQRT)
+exp = _unary(scalars.EXP)
+expm1 = _unary(scalars.EXPM1)
+log = _unary(scalars.LOG)
+log1p = _unary(scalars.LOG1P)
+sin = _unary(scalars.SIN)
+cos = _unary(scalars.COS)
+tanh = _unary(scalars.TANH)
+erf = _unary(scalars.ERF)
+sigmoid = _unary(scalars.SIGMOID)
+isnan = _unary(scalars.ISNAN)
+isinf = _unary(scalars.ISINF)
+isfinite = _unary(scalars.ISFINITE)
+invert = _unary(scalars.INVERT)
 
-add = _binary(scalars.ADD, _ALL)
-subtract = _binary(scalars.SUBTRACT, _NUMBERS)
-multiply = _binary(scalars.MULTIPLY, _ALL)
-divide = _binary(scalars.DIVIDE, _FLOATS)
-floor_divide = _binary(scalars.FLOOR_DIVIDE, _NUMBERS)
-remainder = _binary(scalars.REMAINDER, _NUMBERS)
-maximum = _binary(scalars.MAXIMUM, _ALL)
-minimum = _binary(scalars.MINIMUM, _ALL)
-equal = _binary(scalars.EQUAL, _ALL, compares=True)
-not_equal = _binary(scalars.NOT_EQUAL, _ALL, compares=True)
-less = _binary(scalars.LESS, _ALL, compares=True)
-less_equal = _binary(scalars.LESS_EQUAL, _ALL, compares=True)
-greater = _binary(scalars.GREATER, _ALL, compares=True)
-greater_equal = _binary(scalars.GREATER_EQUAL, _ALL, compares=True)
-bitwise_and = _binary(scalars.BITWISE_AND, _BITS)
-bitwise_or = _binary(scalars.BITWISE_OR, _BITS)
-bitwise_xor = _binary(scalars.BITWISE_XOR, _BITS)
+add = _binary(scalars.ADD)
+subtract = _binary(scalars.SUBTRACT)
+multiply = _binary(scalars.MULTIPLY)
+divide = _binary(scalars.DIVIDE)
+floor_divide = _binary(scalars.FLOOR_DIVIDE)
+remainder = _binary(scalars.REMAINDER)
+maximum = _binary(scalars.MAXIMUM)
+minimum = _binary(scalars.MINIMUM)
+equal = _binary(scalars.EQUAL)
+not_equal = _binary(scalars.NOT_EQUAL)
+less = _binary(scalars.LESS)
+less_equal = _binary(scalars.LESS_EQUAL)
+greater = _binary(scalars.GREATER)
+greater_equal = _binary(scalars.GREATER_EQUAL)
+bitwise_and = _binary(scalars.BITWISE_AND)
+bitwise_or = _binary(scalars.BITWISE_OR)
+bitwise_xor = _binary(scalars.BITWISE_XOR)
 logical_and = _logical("logical_and", scalars.BITWISE_AND)
 logical_or = _logical("logical_or", scalars.BITWISE_OR)
 logical_xor = _logical("logical_xor", scalars.BITWISE_XOR)
@@ -182,7 +198,7 @@ def power(a: Any, b: Any, *, name: str | None = None) -> Tensor:
     if base.dtype.kind == "i":
         message = "cannot raise an integer to the negative power {value}"
         exponent = where(require(exponent >= 0, message, exponent), exponent, 0)
-    return _apply(scalars.POWER, [base, exponent], _NUMBERS, False, name)
+    return _apply(scalars.POWER, [base, exponent], name)
 
 
 def clip(x: Any, min: Any = None, max: Any = None, *, name: str | None = None) -> Tensor:
@@ -213,7 +229,7 @@ def cast(x: Any, dtype: Any, *, name: str | None = None) -> Tensor:
 def identity(x: Any, *, name: str | None = None) -> Tensor:
     """`x` as a new tensor: to name it, or to feed it apart from `x`. It costs nothing."""
     x = sources.as_tensor(x)
-    return apply(IDENTITY, [x], x.dtype, name)
+    return apply(sources.IDENTITY, [x], x.dtype, name)
 
 
 def stop_gradient(x: Any, *, name: str | None = None) -> Tensor:
@@ -225,7 +241,7 @@ def stop_gradient(x: Any, *, name: str | None = None) -> Tensor:
 def require(
     ok: Tensor, message: str, value: Any = 0, limit: Any = 0, *, name: str | None = None
 ) -> Tensor:
-    """`ok`, failing the run where it is false. `message` may hold `{value}` and `{limit}`."""
+    """Returns `ok`, and fails the run where it is false. `message` may hold {value} and {limit}."""
     with ok.graph:
         inputs = [ok, cast(value, INT64), cast(limit, INT64)]
     return apply(scalars.REQUIRE, inputs, BOOL, name, message=message)

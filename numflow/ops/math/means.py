@@ -1,4 +1,4 @@
-"""Finding the weight of a mean, so that means of unequal batches can be averaged again.
+"""Finds the weight of a mean in a graph, so that means of unequal batches can be averaged again.
 
 A mean is recognised by its form: a sum divided by a sum of weights, as `nn.weighted_mean` builds
 it, or by run-time sizes, as `mean` does. It keeps its weight when it is scaled, and when a term
@@ -16,14 +16,15 @@ import numpy as np
 from numflow.declarations.readers import Readers
 from numflow.graph.build import apply
 from numflow.graph.node import Node, ancestors, operands
-from numflow.graph.op import REGISTRY, Kind
+from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor
 from numflow.ops import sources
-from numflow.ops.math import reductions, scalars
-from numflow.ops.shape import views
+from numflow.ops.math import elementwise, reductions, scalars
+from numflow.ops.shape import filling, views
+from numflow.ops.stateful import state
 
 # Ops that pass on the value of their one operand.
-_COPIES = tuple(REGISTRY[x] for x in ("cast", "reshape", "identity", "stop_gradient", "after"))
+_COPIES = scalars.CAST, views.RESHAPE, sources.IDENTITY, elementwise.STOP_GRADIENT, state.AFTER
 # Ops that keep a divisor from being 0, when all other operands are constants.
 _GUARDS = scalars.ADD, scalars.MAXIMUM, scalars.WHERE
 _SCALINGS = scalars.NEGATIVE, scalars.MULTIPLY, scalars.DIVIDE
@@ -39,7 +40,7 @@ class Term(NamedTuple):
 
 
 def terms(x: Tensor) -> list[Term]:
-    """Scalars that add up to the scalar `x`, each of which can be averaged by its own weight.
+    """Splits the scalar `x` into terms that add up to it, each with its own averaging weight.
 
     There are several only if `x` adds means whose weights differ.
     """
@@ -58,9 +59,9 @@ class _Means:
     """The reductions of a batch that the scalars `roots` are computed from, grouped by weight.
 
     Attributes:
-        weights: For each group, its weight. A group of weighted means is named by their total
-            weight, and one of plain means by its first. `None` names the first group of plain
-            means, which all other reductions join.
+        weights: For each group, its weight. The key of a group of weighted means is their total
+            weight, and the key of a group of plain means is its first mean. `None` is the key of
+            the first group of plain means, which all other reductions join.
     """
 
     def __init__(self, roots: list[Tensor]) -> None:
@@ -89,7 +90,7 @@ class _Means:
             self.weights[None] = functools.reduce(operator.mul, counts[-1])
 
     def split(self) -> dict[Tensor | None, Tensor]:
-        """Each group's share of the last root. What is not linear in the means goes to `None`."""
+        """Each group's part of the last root. Parts not linear in the means go to group `None`."""
         shares = {leaf: {group: leaf} for leaf, group in self._groups.items()}
         for node in self._nodes:
             given = [shares[x] for x in _scalar_operands(node) if x in shares]
@@ -103,7 +104,7 @@ class _Means:
                 pieces = [(shares.get(x, {next(iter(groups)): x}), x) for x in node.inputs]
                 shares[node] = {
                     group: _with_inputs(
-                        node, [p.get(group, sources.zeros_like(x)) for p, x in pieces]
+                        node, [p.get(group, filling.zeros_like(x)) for p, x in pieces]
                     )
                     for group in groups
                 }
@@ -188,13 +189,13 @@ def _total_weight(x: Tensor) -> Tensor | None:
 
 
 def _count(x: Tensor) -> list[Tensor]:
-    """The run-time sizes that the plain mean `x` divides by; none if it is no such mean."""
+    """The run-time sizes that the plain mean `x` divides by; empty if `x` is not a plain mean."""
     divisor = _divisor(x)
     return [] if divisor is None else _sizes_in(divisor) or []
 
 
 def _sizes_in(x: Tensor) -> list[Tensor] | None:
-    """The run-time sizes in a product of sizes and constants, or `None` if `x` is no such."""
+    """The run-time sizes in a product of sizes and constants, or `None` for any other `x`."""
     factors = ancestors([x], lambda n: operands(n) if n.op in _PRODUCTS else ())
     if all(factor.op in (*_PRODUCTS, sources.SIZE, sources.CONSTANT) for factor in factors):
         return [n for n in factors if isinstance(n, Tensor) and n.op is sources.SIZE]

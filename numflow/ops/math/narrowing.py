@@ -10,9 +10,9 @@ from numflow.ops.math import elementwise
 
 
 def narrowed(x: Tensor, dtype: DType, name: str | None = None) -> Tensor:
-    """`x` as `dtype`, which is of its kind or a higher one. A number out of range fails the run.
+    """Casts `x` to `dtype`, of the same kind or a higher one. A number out of range fails the run.
 
-    A cast that cannot overflow has no check. `name` is the check's, which its error shows.
+    A cast that cannot overflow has no check. `name` names the check in its error message.
     """
     y = x.astype(dtype)
     if np.can_cast(x.dtype, dtype) or (dtype.kind == "f" and x.dtype.kind != "f"):

@@ -1,11 +1,12 @@
-"""Reductions. The four primitives keep the reduced axes, with size 1."""
+"""Reductions over axes. The ops keep the reduced axes with size 1, and the functions drop them."""
 
 from __future__ import annotations
 
 import builtins
 import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,12 @@ import numpy as np
 from numflow.graph import shapes
 from numflow.graph.build import apply, checking
 from numflow.graph.dtypes import BOOL, FLOAT64, INT64
-from numflow.graph.op import Kind, Op
-from numflow.graph.shapes import Mismatch, Shape
+from numflow.graph.op import Kind, Op, expect
+from numflow.graph.shapes import Mismatch, Shape, is_unit
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, scalars
+from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import views
 
 Axes = tuple[int, ...]
@@ -35,12 +37,16 @@ def _kept_nonempty(x: Shape, axes: Axes) -> Shape:
 
 def _primitive(
     name: str,
+    dtypes: str,
     shape: Callable[..., Shape],
     function: Callable[..., Any],
     grad: Callable[[Tensor, Tensor, Tensor, Axes], Tensor],
+    form: onnx.Form,
 ) -> Op:
+    """Defines a reduction that back ends have a kernel for. `function` is NumPy's."""
+
     def expand(x: Tensor, axes: Axes) -> Tensor | None:
-        """A kernel reduces one run of neighbouring axes; more are reduced one after the other."""
+        """Reduces each group of adjacent axes separately, as a kernel can take only one group."""
         if not axes:
             return x
         cut = builtins.max(i for i, axis in enumerate(axes) if axis - 1 not in axes)
@@ -54,6 +60,10 @@ def _primitive(
         shape,
         lambda x, axes: function(x, axes, keepdims=True),
         lambda dy, y, i: grad(dy, y, y.inputs[0], y.attrs["axes"]),
+        dtypes=dtypes,
+        attributes={"axes": stored.sorted_axes},
+        onnx=form,
+        cost=lambda result, x: math.prod(x),
         rows=lambda y: (0 not in y.attrs["axes"],),
         expand=expand,
     )
@@ -61,13 +71,13 @@ def _primitive(
 
 
 def _extreme_grad(dy: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
-    """Split evenly among ties."""
+    """The gradient of a maximum or minimum, which is split evenly among ties."""
     hits = (x == y).astype(x.dtype)
     return scalars.chain(hits, dy / sum(hits, axes, keepdims=True))
 
 
 def _prod_grad(dy: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
-    """The product of the other elements, with the zeros set aside so that none is divided by."""
+    """`dy` times the product of the other elements. Zeros are set aside, to avoid dividing by 0."""
     where, is_zero = elementwise.where, x == 0
     nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
     other_zeros = sum(is_zero, axes, keepdims=True) - is_zero
@@ -77,13 +87,58 @@ def _prod_grad(dy: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
     return scalars.chain(dy, others)
 
 
-SUM = _primitive("sum", _kept, np.sum, lambda dy, y, x, _: views.broadcast_to(dy, sources.shape(x)))
-PROD = _primitive("prod", _kept, np.prod, _prod_grad)
-MAX = _primitive("max", _kept_nonempty, np.max, _extreme_grad)
-MIN = _primitive("min", _kept_nonempty, np.min, _extreme_grad)
+def _reduce_onnx(kind: str) -> Callable[..., str]:
+    return onnx.widened(
+        lambda b, y, x: b.op(kind, x, b.constant(y.attrs["axes"])) if y.attrs["axes"] else x
+    )
 
 
-def _position(name: str, extreme: Op, function: Callable[..., Any]) -> Op:
+def _total_onnx(kind: str, reduction: str, start: int) -> onnx.Form:
+    """The form of a sum or product. Runtimes reduce int64 in doubles, so int64 is scattered."""
+
+    def form(b: OnnxBuilder, y: Tensor, name: str) -> str:
+        x = y.inputs[0]
+        is_count = kind == "ReduceSum" and x.op is scalars.CAST and x.inputs[0].dtype.itemsize == 1
+        if y.dtype != INT64 or is_count:
+            return _reduce_onnx(kind)(b, y, name)
+        for axis in y.attrs["axes"]:
+            shape, is_kept = b.op("Shape", name), b.constant(np.arange(x.ndim) != axis, BOOL)
+            first = b.op("Expand", b.constant(start), b.op("Where", is_kept, shape, b.constant(1)))
+            places = b.op("Expand", b.constant(0), shape)
+            name = b.op("ScatterElements", first, places, name, axis=axis, reduction=reduction)
+        return name
+
+    return form
+
+
+def _extreme_onnx(kind: str) -> onnx.Form:
+    def form(b: OnnxBuilder, y: Tensor, name: str) -> str:
+        for axis in y.attrs["axes"]:
+            b.require_size(y, y.inputs[0], axis, 1)
+        return _reduce_onnx(kind)(b, y, name)
+
+    return scalars.propagating_nan(form, lambda is_nan, axes: max(is_nan, axes, keepdims=True))
+
+
+def _sum_grad(dy: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    return views.broadcast_to(dy, sources.shape(x))
+
+
+_TOTAL = "T -> T, T: total"
+SUM = _primitive("sum", _TOTAL, _kept, np.sum, _sum_grad, _total_onnx("ReduceSum", "add", 0))
+PROD = _primitive("prod", _TOTAL, _kept, np.prod, _prod_grad, _total_onnx("ReduceProd", "mul", 1))
+MAX = _primitive("max", "T -> T", _kept_nonempty, np.max, _extreme_grad, _extreme_onnx("ReduceMax"))
+MIN = _primitive("min", "T -> T", _kept_nonempty, np.min, _extreme_grad, _extreme_onnx("ReduceMin"))
+
+
+def _parse_one_axis(value: Any, inputs: Sequence[Tensor]) -> Any:
+    expect(len(axes := stored.sorted_axes(value, inputs)) == 1, "one axis")
+    return axes
+
+
+def _position(name: str, extreme: Op, function: Callable[..., Any], kind: str) -> Op:
+    """Defines the position of the `extreme`. `function` is NumPy's, and `kind` is ONNX's."""
+
     def expand(x: Tensor, axes: Axes) -> Tensor:
         hit = x == apply(extreme, [x], x.dtype, axes=axes)
         if x.dtype.kind == "f":
@@ -94,11 +149,30 @@ def _position(name: str, extreme: Op, function: Callable[..., Any]) -> Op:
     def reference(x: Any, axes: Axes) -> Any:
         return function(x, axes[0], keepdims=True)
 
-    return Op(name, Kind.COMPOSITE, _kept_nonempty, reference, expand=expand)
+    def form(b: OnnxBuilder, y: Tensor, name: str) -> str:
+        x, [axis] = y.inputs[0], y.attrs["axes"]
+        b.require_size(y, x, axis, 1)
+        found = b.op(kind, b.cast(name, x.dtype, onnx.wide(x.dtype)), axis=axis)
+        if x.dtype.kind != "f":
+            return found
+        # The first NaN wins, which ONNX leaves open.
+        first_nan = b.name(argmax(is_nan := elementwise.isnan(x), axis, keepdims=True))
+        return b.op("Where", b.name(max(is_nan, axis, keepdims=True)), first_nan, found)
+
+    return Op(
+        name,
+        Kind.COMPOSITE,
+        _kept_nonempty,
+        reference,
+        dtypes="any -> int64",
+        attributes={"axes": _parse_one_axis},
+        onnx=form,
+        expand=expand,
+    )
 
 
-ARGMAX = _position("argmax", MAX, np.argmax)
-ARGMIN = _position("argmin", MIN, np.argmin)
+ARGMAX = _position("argmax", MAX, np.argmax, "ArgMax")
+ARGMIN = _position("argmin", MIN, np.argmin, "ArgMin")
 
 
 def _axes(what: str, x: Tensor, axis: Any, name: str | None) -> Axes:
@@ -109,9 +183,10 @@ def _axes(what: str, x: Tensor, axis: Any, name: str | None) -> Axes:
 def _reduce(op: Op, x: Any, axis: Any, keepdims: bool, name: str | None) -> Tensor:
     x = sources.as_tensor(x)
     axes = _axes(op.name, x, axis, name)
-    if op in (SUM, PROD) and x.dtype.kind != "f":
+    rule = op.dtype_rule
+    if x.dtype not in rule.allowed(rule.inputs[0]):  # Integers and booleans add up as int64.
         x = x.astype(INT64)
-    dtype = INT64 if op in (ARGMAX, ARGMIN) else x.dtype
+    dtype = rule.result([x.dtype])
     if keepdims:
         return apply(op, [x], dtype, name, axes=axes)
     return views.squeeze(apply(op, [x], dtype, axes=axes), axes, name=name)
@@ -164,11 +239,11 @@ class Moments(NamedTuple):
 
 
 def moments(x: Tensor, axes: Axes) -> Moments:
-    """The corrected two-pass algorithm, over `axes`, which keep a size of 1.
+    """The moments of `x` over `axes`, which keep a size of 1, by the corrected two-pass algorithm.
 
     The rounding error of a large mean can exceed the spread around it. That error is the mean of
-    the deviations, so it is measured and taken off. In exact arithmetic it is 0 for any `x`, so it
-    has no gradient.
+    the deviations, so it is measured and subtracted. In exact arithmetic the error is 0 for any
+    `x`, so it has no gradient.
     """
     rough = mean(x, axes, keepdims=True)
     offsets = x - rough
@@ -232,3 +307,18 @@ def argmin(
 ) -> Tensor:
     """The int64 position of the first smallest element, or of the first NaN."""
     return _locate(ARGMIN, x, axis, keepdims, name)
+
+
+def sum_to(gradient: Tensor, x: Tensor) -> Tensor:
+    """`gradient` summed over the axes along which `x` was broadcast, in the shape of `x`."""
+    if gradient.shape == x.shape:
+        return gradient
+    extra = gradient.ndim - x.ndim
+    axes = [
+        axis
+        for axis, size in enumerate(gradient.shape)
+        if not is_unit(size) and (axis < extra or is_unit(x.shape[axis - extra]))
+    ]
+    if axes:
+        gradient = sum(gradient, axes, keepdims=True)
+    return views.reshape(gradient, sources.shape(x))

@@ -1,30 +1,44 @@
-"""The table of scalar functions. Each is an elementwise op, and each back end implements all."""
+"""The scalar functions. Each is an elementwise op, and every back end implements all of them.
+
+This module holds the records. `elementwise.py` holds the public functions, which promote dtypes.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import string
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-import numflow
 from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply
-from numflow.graph.op import Kind, Op
+from numflow.graph.dtypes import BOOL, FLOAT32
+from numflow.graph.op import Effect, Kind, Op, expect
 from numflow.graph.tensor import Tensor
+from numflow.ops import onnx, sources, stored
+from numflow.ops.onnx import OnnxBuilder, operator, rewritten, wide
+from numflow.ops.shape import filling, views
 
 Partial = Callable[..., Tensor | None] | None
 
-
-def broadcast_rows(y: Tensor) -> tuple[bool, ...]:
-    """Inputs follow the rows of `y` unless they are broadcast across them."""
-    return tuple(x.ndim == y.ndim and not shapes.is_unit(x.shape[0]) for x in y.inputs)
+_ERF_IS_ONE, _ERF_TERMS = 6, 100  # For float64: where erf rounds to 1, and the terms needed there.
 
 
-def scalar_op(name: str, reference: Callable[..., Any], *partials: Partial) -> Op:
-    """An elementwise op. `partials` has a function `(dy, y, *inputs)` for each input."""
+def per_element(result: Sequence[int], *operands: Sequence[int]) -> int:
+    """The `cost` of a scalar function: one operation for each element of the result."""
+    return math.prod(result)
+
+
+def scalar_op(
+    name: str, dtypes: str, reference: Callable[..., Any], *partials: Partial, **fields: Any
+) -> Op:
+    """Defines an elementwise op, with any further `fields` of `Op`.
+
+    `partials` has a function `(dy, y, *inputs)` for each input, which returns its gradient.
+    """
 
     def grad(dy: Tensor, y: Tensor, i: int) -> Tensor | None:
         partial = partials[i]
@@ -33,12 +47,15 @@ def scalar_op(name: str, reference: Callable[..., Any], *partials: Partial) -> O
     def shape(*inputs: shapes.Shape, **attrs: Any) -> shapes.Shape:
         return shapes.broadcast(*inputs)
 
-    return Op(name, Kind.MAP, shape, reference, grad if partials else None, rows=broadcast_rows)
+    fields = {"cost": per_element, "rows": views.broadcast_rows, **fields}
+    return Op(name, Kind.MAP, shape, reference, grad if partials else None, dtypes, **fields)
 
 
-def call(op: Op, *inputs: Tensor) -> Tensor:
-    """`op` on inputs that already have the dtype of its result."""
-    return apply(op, inputs, inputs[-1].dtype)
+def call(op: Op, *values: Any) -> Tensor:
+    """Applies `op` without promotion. Python numbers take the dtype of the last tensor."""
+    like = [x for x in values if isinstance(x, Tensor)][-1]
+    xs = [x if isinstance(x, Tensor) else sources.scalar(x, like.dtype, like.graph) for x in values]
+    return apply(op, xs, BOOL if op.dtype_rule.results == ("bool",) else like.dtype)
 
 
 def chain(a: Tensor, b: Tensor) -> Tensor:
@@ -47,25 +64,37 @@ def chain(a: Tensor, b: Tensor) -> Tensor:
     This keeps the gradient finite through the branch of a `where` that was not taken, and through
     the norm of a zero vector.
     """
-    return call(CHAIN, a, b)
+    return apply(CHAIN, (a, b), b.dtype)
 
 
 def _where(condition: Tensor, a: Any, b: Any) -> Tensor:
-    return numflow.where(condition, a, b)
+    return call(WHERE, condition, a, b)
 
 
-def _flat(dy: Tensor, y: Tensor, *inputs: Tensor) -> Tensor:
+def _zero_grad(dy: Tensor, y: Tensor, *inputs: Tensor) -> Tensor:
     """The gradient of a step function."""
-    return numflow.zeros_like(dy)
+    return filling.zeros_like(dy)
 
 
-def _share(dy: Tensor, y: Tensor, own: Tensor, other: Tensor) -> Tensor:
-    """The gradient of a maximum or minimum, split evenly at a tie."""
-    return _where(own == y, _where(other == y, dy * 0.5, dy), 0)
+# Copying, converting, choosing and checking.
 
 
-def _erf(x: Array) -> Array:
-    return np.vectorize(math.erf, [x.dtype])(x)  # type: ignore[no-any-return]
+def _cast_onnx(b: OnnxBuilder, y: Tensor, name: str) -> str:
+    """Saturates, and turns NaN into 0. ONNX leaves open what a float that does not fit becomes."""
+    x, dtype = y.inputs[0], wide(y.dtype)
+    if x.dtype.kind != "f" or y.dtype.kind not in "iu":
+        return b.cast(name, x.dtype, y.dtype)
+    low, high = int(np.iinfo(y.dtype).min), int(np.iinfo(y.dtype).max)
+    under, over = x <= float(low), x >= float(high + 1)
+    name = b.cast(b.name(_where(under | over | call(ISNAN, x), 0, x)), x.dtype, dtype)
+    for beyond, limit in (under, low), (over, high):
+        name = b.op("Where", b.name(beyond), b.constant(limit, dtype), name)
+    return b.cast(name, dtype, y.dtype)
+
+
+def _where_onnx(b: OnnxBuilder, y: Tensor, condition: str, *sides: str) -> str:
+    chosen = b.op("Where", condition, *(b.cast(x, y.dtype, wide(y.dtype)) for x in sides))
+    return b.cast(chosen, wide(y.dtype), y.dtype)
 
 
 def _require(ok: Array, value: Array, limit: Array, message: str) -> Array:
@@ -75,79 +104,283 @@ def _require(ok: Array, value: Array, limit: Array, message: str) -> Array:
     return ok
 
 
-COPY = scalar_op("copy", np.copy, lambda dy, y, x: dy)
-CAST = scalar_op("cast", lambda x, dtype: x.astype(dtype), lambda dy, y, x: dy.astype(x.dtype))
-WHERE = scalar_op(
+def _parse_message(value: Any, inputs: Sequence[Tensor]) -> Any:
+    """Parses a check's message. It is a format string, so it may name only two plain fields."""
+    for _, field, *rest in string.Formatter().parse(stored.text(value, inputs)):
+        expect(field in (None, "value", "limit") and not any(rest), "only {value} and {limit}")
+    return value
+
+
+def _require_onnx(b: OnnxBuilder, y: Tensor, ok: str, *_: str) -> str:
+    b.require(y, ok)
+    return ok
+
+
+COPY = scalar_op("copy", "T -> T", np.copy, lambda dy, y, x: dy, onnx=onnx.first_operand, cost=None)
+CAST = scalar_op(
+    "cast",
+    "any -> any",
+    lambda x, dtype: x.astype(dtype),
+    lambda dy, y, x: dy.astype(x.dtype),
+    load=stored.with_dtype_attribute,
+    onnx=_cast_onnx,
+)
+WHERE: Op = scalar_op(
     "where",
+    "bool T T -> T",
     np.where,
     None,
     lambda dy, y, condition, a, b: _where(condition, dy, 0),
     lambda dy, y, condition, a, b: _where(condition, 0, dy),
+    onnx=_where_onnx,
 )
-# Gives `ok`, and fails the run where it is false. `message` may quote the other two inputs.
-REQUIRE = scalar_op("require", _require)
+# Returns `ok`, and fails the run where it is false. `message` may quote the other two inputs.
+REQUIRE = scalar_op(
+    "require",
+    "bool int64 int64 -> bool",
+    _require,
+    attributes={"message": _parse_message},
+    onnx=_require_onnx,
+    effect=Effect.CHECK,
+)
 
-NEGATIVE = scalar_op("negative", np.negative, lambda dy, y, x: -dy)
-ABS = scalar_op("abs", np.abs, lambda dy, y, x: chain(dy, call(SIGN, x)))
-SIGN: Op = scalar_op("sign", np.sign, _flat)
-FLOOR = scalar_op("floor", np.floor, _flat)
-CEIL = scalar_op("ceil", np.ceil, _flat)
-SQUARE = scalar_op("square", np.square, lambda dy, y, x: chain(dy, x + x))
-SQRT = scalar_op("sqrt", np.sqrt, lambda dy, y, x: chain(dy, 0.5 / y))
-EXP = scalar_op("exp", np.exp, lambda dy, y, x: chain(dy, y))
-EXPM1 = scalar_op("expm1", np.expm1, lambda dy, y, x: chain(dy, call(EXP, x)))
-LOG = scalar_op("log", np.log, lambda dy, y, x: chain(dy, 1 / x))
-LOG1P = scalar_op("log1p", np.log1p, lambda dy, y, x: chain(dy, 1 / (1 + x)))
-SIN = scalar_op("sin", np.sin, lambda dy, y, x: chain(dy, call(COS, x)))
-COS: Op = scalar_op("cos", np.cos, lambda dy, y, x: chain(dy, -call(SIN, x)))
-TANH = scalar_op("tanh", np.tanh, lambda dy, y, x: chain(dy, 1 - call(SQUARE, y)))
-ERF = scalar_op(
-    "erf", _erf, lambda dy, y, x: chain(dy, 2 / math.sqrt(math.pi) * call(EXP, -call(SQUARE, x)))
-)
-SIGMOID = scalar_op(
-    "sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda dy, y, x: chain(dy, y * (1 - y))
-)
-# The gradient looks at the result, so that the input need not be stored.
-RELU = scalar_op("relu", lambda x: np.maximum(x, 0), lambda dy, y, x: _where(y > 0, dy, 0))
 
-ADD = scalar_op("add", np.add, lambda dy, y, a, b: dy, lambda dy, y, a, b: dy)
-SUBTRACT = scalar_op("subtract", np.subtract, lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy)
-MULTIPLY = scalar_op(
-    "multiply", np.multiply, lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: chain(dy, a)
+# Functions of one number.
+
+
+def _unary(name: str, dtypes: str, reference: Any, partial: Partial, form: onnx.Form) -> Op:
+    return scalar_op(name, f"T -> T, T: {dtypes}", reference, partial, onnx=form)
+
+
+def _rounding_onnx(kind: str) -> onnx.Form:
+    return lambda b, y, x: b.op(kind, x) if y.dtype.kind == "f" else x
+
+
+def _exact_expm1(x: Tensor) -> Tensor:
+    """`exp(x) - 1` by Kahan's method, in which the rounding error of `u` cancels."""
+    u = call(EXP, x)
+    return _where(abs(x) < 1, _where(u == 1, x, (u - 1) * x / call(LOG, u)), u - 1)
+
+
+def _exact_log1p(x: Tensor) -> Tensor:
+    u = 1 + x
+    return _where(abs(x) < 1, _where(u == 1, x, call(LOG, u) * x / (u - 1)), call(LOG, u))
+
+
+def _erf(x: Array) -> Array:
+    return np.vectorize(math.erf, [x.dtype])(x)  # type: ignore[no-any-return]
+
+
+def _erf_grad(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    return chain(dy, 2 / math.sqrt(math.pi) * call(EXP, -call(SQUARE, x)))
+
+
+def _erf_onnx(b: OnnxBuilder, y: Tensor, name: str) -> str | Tensor:
+    """Runtimes have `Erf` only for float32, so float64 sums a series of positive terms."""
+    if y.dtype == FLOAT32:
+        return b.op("Erf", name)
+
+    def clip(x: Tensor, limit: int) -> Tensor:
+        return call(MINIMUM, call(MAXIMUM, x, -limit), limit)
+
+    x, total = clip(y.inputs[0], _ERF_IS_ONE), sources.scalar(1, y.dtype, y.graph)
+    square = x * x
+    for n in range(_ERF_TERMS, 0, -1):
+        total = 1 + total * square / (n + 0.5)
+    return clip(2 / math.sqrt(math.pi) * x * call(EXP, -square) * total, 1)
+
+
+NEGATIVE = _unary("negative", "number", np.negative, lambda dy, y, x: -dy, operator("Neg"))
+SIGN = _unary("sign", "number", np.sign, _zero_grad, operator("Sign"))
+ABS = _unary("abs", "number", np.abs, lambda dy, y, x: chain(dy, call(SIGN, x)), operator("Abs"))
+FLOOR = _unary("floor", "number", np.floor, _zero_grad, _rounding_onnx("Floor"))
+CEIL = _unary("ceil", "number", np.ceil, _zero_grad, _rounding_onnx("Ceil"))
+SQUARE = _unary(
+    "square", "number", np.square, lambda dy, y, x: chain(dy, x + x), rewritten(lambda x: x * x)
 )
-CHAIN = scalar_op(
+SQRT = _unary("sqrt", "float", np.sqrt, lambda dy, y, x: chain(dy, 0.5 / y), operator("Sqrt"))
+EXP = _unary("exp", "float", np.exp, lambda dy, y, x: chain(dy, y), operator("Exp"))
+EXPM1 = _unary(
+    "expm1", "float", np.expm1, lambda dy, y, x: chain(dy, call(EXP, x)), rewritten(_exact_expm1)
+)
+LOG = _unary("log", "float", np.log, lambda dy, y, x: chain(dy, 1 / x), operator("Log"))
+LOG1P = _unary(
+    "log1p", "float", np.log1p, lambda dy, y, x: chain(dy, 1 / (1 + x)), rewritten(_exact_log1p)
+)
+SIN = _unary("sin", "float", np.sin, lambda dy, y, x: chain(dy, call(COS, x)), operator("Sin"))
+COS: Op = _unary("cos", "float", np.cos, lambda dy, y, x: chain(dy, -call(SIN, x)), operator("Cos"))
+TANH = _unary(
+    "tanh", "float", np.tanh, lambda dy, y, x: chain(dy, 1 - call(SQUARE, y)), operator("Tanh")
+)
+ERF = _unary("erf", "float", _erf, _erf_grad, _erf_onnx)
+SIGMOID = _unary(
+    "sigmoid",
+    "float",
+    lambda x: 1 / (1 + np.exp(-x)),
+    lambda dy, y, x: chain(dy, y * (1 - y)),
+    # Runtimes approximate `Sigmoid` to an absolute error, which loses small probabilities.
+    rewritten(lambda x: 1 / (1 + call(EXP, -x))),
+)
+RELU = _unary(
+    "relu",
+    "number",
+    lambda x: np.maximum(x, 0),
+    lambda dy, y, x: _where(y > 0, dy, 0),  # It reads the result, so the input need not be stored.
+    lambda b, y, x: b.op("Relu", x) if y.dtype.kind == "f" else call(MAXIMUM, y.inputs[0], 0),
+)
+
+
+# Functions of two numbers.
+
+
+def _floor_divide_onnx(b: OnnxBuilder, y: Tensor, *_: str) -> str | Tensor:
+    x, divisor = (z.astype(wide(y.dtype)) for z in y.inputs)
+    if y.dtype.kind == "f":
+        quotient = call(FLOOR, (x - x % divisor) / divisor + 0.5)
+        only_divisor_is_inf = call(ISINF, divisor) & call(ISFINITE, x)
+        quotient = _where(only_divisor_is_inf & (x * divisor < 0), -1, quotient)
+        quotient = _where(only_divisor_is_inf & (x * divisor > 0), 0, quotient)
+        return _where(divisor == 0, x / divisor, quotient)
+    traps = (divisor == 0) | (divisor == -1)
+    exact = _where(traps, x * divisor, x - x % divisor)
+    return b.cast(b.op("Div", b.name(exact), b.name(_where(traps, 1, divisor))), x.dtype, y.dtype)
+
+
+def _remainder_onnx(b: OnnxBuilder, y: Tensor, x: str, divisor: str) -> str:
+    zero = b.constant(0, wide(y.dtype))
+    if y.dtype.kind != "f":  # A processor traps on 0, and on the smallest integer divided by -1.
+        one = b.constant(1, wide(y.dtype))
+        traps = b.op("Or", b.op("Equal", divisor, zero), b.op("Equal", divisor, b.op("Neg", one)))
+        return b.op("Mod", x, b.op("Where", traps, one, divisor))
+    rest = b.op("Mod", x, divisor, fmod=1)
+    overshot = b.op("Less", b.op("Mul", b.op("Sign", rest), b.op("Sign", divisor)), zero)
+    return b.op("Where", overshot, b.op("Add", rest, divisor), rest)
+
+
+def _power_onnx(b: OnnxBuilder, y: Tensor, *names: str) -> str | Tensor:
+    """Runtimes compute an integer `Pow` in doubles, so integers square and multiply instead."""
+    if y.dtype.kind == "f":
+        return b.op("Pow", *names)
+    base, exponent = (x.astype(wide(y.dtype)) for x in y.inputs)
+    result = sources.scalar(1, base.dtype, y.graph)
+    for bit in range(int(np.iinfo(y.dtype).max).bit_length()):
+        result = _where((exponent & (1 << bit)) > 0, result * base, result)
+        base = base * base
+    return result.astype(y.dtype)
+
+
+def propagating_nan(form: Callable[..., str], has_nan: Callable[..., Tensor]) -> onnx.Form:
+    """The ONNX `form` of a maximum or minimum, made to return NaN for NaN, which ONNX leaves open.
+
+    `has_nan(*whether_each_input_is_nan, **attrs)` says where the result must be NaN.
+    """
+
+    def with_nan(b: OnnxBuilder, y: Tensor, *names: str) -> str:
+        result = form(b, y, *names)
+        if y.dtype.kind != "f":
+            return result
+        where = b.name(has_nan(*(call(ISNAN, x) for x in y.inputs), **y.attrs))
+        return b.op("Where", where, b.constant(math.nan, y.dtype), result)
+
+    return with_nan
+
+
+def _extreme(name: str, reference: Any, kind: str) -> Op:
+    """Defines a maximum or minimum, whose gradient is split evenly at a tie."""
+
+    def share(dy: Tensor, y: Tensor, own: Tensor, other: Tensor) -> Tensor:
+        return _where(own == y, _where(other == y, dy * 0.5, dy), 0)
+
+    form = propagating_nan(operator(kind), lambda a, b: a | b)
+    return scalar_op(
+        name, "T T -> T", reference, share, lambda dy, y, a, b: share(dy, y, b, a), onnx=form
+    )
+
+
+_NUMBERS, _FLOATS = "T T -> T, T: number", "T T -> T, T: float"
+_PRODUCT_RULE = lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: chain(dy, a)
+
+ADD = scalar_op(
+    "add", "T T -> T", np.add, lambda dy, y, a, b: dy, lambda dy, y, a, b: dy, onnx=operator("Add")
+)
+SUBTRACT = scalar_op(
+    "subtract",
+    _NUMBERS,
+    np.subtract,
+    lambda dy, y, a, b: dy,
+    lambda dy, y, a, b: -dy,
+    onnx=operator("Sub"),
+)
+MULTIPLY = scalar_op("multiply", "T T -> T", np.multiply, *_PRODUCT_RULE, onnx=operator("Mul"))
+CHAIN: Op = scalar_op(
     "chain",
+    _FLOATS,
     lambda a, b: np.where((a == 0) | (b == 0), 0, a * b),
-    lambda dy, y, a, b: chain(dy, b),
-    lambda dy, y, a, b: chain(dy, a),
+    *_PRODUCT_RULE,
+    onnx=rewritten(lambda a, b: _where((a == 0) | (b == 0), 0, a * b)),
 )
 DIVIDE = scalar_op(
-    "divide", np.divide, lambda dy, y, a, b: chain(dy, 1 / b), lambda dy, y, a, b: chain(dy, -y / b)
+    "divide",
+    _FLOATS,
+    np.divide,
+    lambda dy, y, a, b: chain(dy, 1 / b),
+    lambda dy, y, a, b: chain(dy, -y / b),
+    onnx=operator("Div"),
 )
-FLOOR_DIVIDE = scalar_op("floor_divide", np.floor_divide, _flat, _flat)
+FLOOR_DIVIDE = scalar_op(
+    "floor_divide", _NUMBERS, np.floor_divide, _zero_grad, _zero_grad, onnx=_floor_divide_onnx
+)
 REMAINDER = scalar_op(
-    "remainder", np.remainder, lambda dy, y, a, b: dy, lambda dy, y, a, b: chain(dy, -(a // b))
+    "remainder",
+    _NUMBERS,
+    np.remainder,
+    lambda dy, y, a, b: dy,
+    lambda dy, y, a, b: chain(dy, -(a // b)),
+    onnx=onnx.widened(_remainder_onnx),
 )
 POWER: Op = scalar_op(
     "power",
+    _NUMBERS,
     np.power,
     lambda dy, y, a, b: chain(dy, chain(b, call(POWER, a, b - 1))),
     lambda dy, y, a, b: chain(dy, chain(y, call(LOG, a))),
+    onnx=_power_onnx,
 )
-MAXIMUM = scalar_op("maximum", np.maximum, _share, lambda dy, y, a, b: _share(dy, y, b, a))
-MINIMUM = scalar_op("minimum", np.minimum, _share, lambda dy, y, a, b: _share(dy, y, b, a))
+MAXIMUM: Op = _extreme("maximum", np.maximum, "Max")
+MINIMUM: Op = _extreme("minimum", np.minimum, "Min")
 
-EQUAL = scalar_op("equal", np.equal)
-NOT_EQUAL = scalar_op("not_equal", np.not_equal)
-LESS = scalar_op("less", np.less)
-LESS_EQUAL = scalar_op("less_equal", np.less_equal)
-GREATER = scalar_op("greater", np.greater)
-GREATER_EQUAL = scalar_op("greater_equal", np.greater_equal)
-ISNAN = scalar_op("isnan", np.isnan)
-ISINF = scalar_op("isinf", np.isinf)
-ISFINITE = scalar_op("isfinite", np.isfinite)
 
-INVERT = scalar_op("invert", np.invert)
-BITWISE_AND = scalar_op("bitwise_and", np.bitwise_and)
-BITWISE_OR = scalar_op("bitwise_or", np.bitwise_or)
-BITWISE_XOR = scalar_op("bitwise_xor", np.bitwise_xor)
+# Comparisons and tests.
+
+
+def _predicate(name: str, inputs: str, form: str | Callable[..., Tensor]) -> Op:
+    """Defines NumPy's boolean function `name`. `form` is an ONNX operator, or else other ops."""
+    own = operator(form, keeps_dtype=False) if isinstance(form, str) else rewritten(form)
+    return scalar_op(name, f"{inputs} -> bool", getattr(np, name), onnx=own)
+
+
+EQUAL = _predicate("equal", "T T", "Equal")
+NOT_EQUAL = _predicate("not_equal", "T T", lambda a, b: ~(a == b))
+LESS = _predicate("less", "T T", "Less")
+LESS_EQUAL = _predicate("less_equal", "T T", "LessOrEqual")
+GREATER = _predicate("greater", "T T", "Greater")
+GREATER_EQUAL = _predicate("greater_equal", "T T", "GreaterOrEqual")
+ISNAN: Op = _predicate("isnan", "float", "IsNaN")
+ISINF: Op = _predicate("isinf", "float", "IsInf")
+ISFINITE: Op = _predicate("isfinite", "float", lambda x: abs(x) < math.inf)
+
+
+# Bitwise functions, which on booleans are the logical ones.
+
+
+def _bitwise(name: str, inputs: str, kind: str) -> Op:
+    def form(b: OnnxBuilder, y: Tensor, *names: str) -> str:
+        return b.op(kind if y.dtype == BOOL else f"Bitwise{kind}", *names)
+
+    return scalar_op(name, f"{inputs} -> T, T: bits", getattr(np, name), onnx=form)
+
+
+INVERT = _bitwise("invert", "T", "Not")
+BITWISE_AND = _bitwise("bitwise_and", "T T", "And")
+BITWISE_OR = _bitwise("bitwise_or", "T T", "Or")
+BITWISE_XOR = _bitwise("bitwise_xor", "T T", "Xor")

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -14,13 +14,14 @@ import numpy as np
 from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply
-from numflow.graph.dtypes import INT32
-from numflow.graph.op import Kind, Op
+from numflow.graph.dtypes import BOOL, FLOAT32, INT32
+from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import sources, stored
 from numflow.ops.linalg import tensordot
-from numflow.ops.math import elementwise, reductions
+from numflow.ops.math import elementwise, reductions, scalars
+from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import padding, slicing, views, windows
 from numflow.ops.shape.padding import Widths
 from numflow.ops.shape.windows import Window
@@ -31,7 +32,11 @@ _MANY_CHANNELS = 16  # As wide as the tile of a matrix product.
 
 
 def _slid(x: Tensor, spans: Sequence[Window], widths: Widths, border: float = 0) -> Tensor:
-    """The axes are: the batch; for each of `spans`, the windows and their elements; channels."""
+    """Pads `x` and slides windows over it.
+
+    The result's axes are the batch, then for each of `spans` the windows and their elements, and
+    then the channels.
+    """
     x = padding.bordered(x, ((0, 0), *widths, (0, 0)), border)
     for i, window in enumerate(spans):
         x = windows.slide(x, 1 + 2 * i, window)
@@ -44,7 +49,7 @@ def _within(rank: int) -> tuple[int, ...]:
 
 
 def _patches(x: Tensor, spans: Sequence[Window], widths: Widths) -> Tensor:
-    """The axes are: the batch, the windows' places, the places within a window, channels."""
+    """`_slid`, with the axes: the batch, the windows, the elements of a window, the channels."""
     slid = _slid(x, spans, widths)
     return views.transpose(slid, (0, *range(1, slid.ndim - 1, 2), *_within(slid.ndim), -1))
 
@@ -70,10 +75,11 @@ def _expand(x: Tensor, weights: Tensor, spans: Sequence[Window], widths: Widths)
 def _input_grad(
     dy: Tensor, x: Tensor, weights: Tensor, spans: Sequence[Window], widths: Widths
 ) -> Tensor:
-    """Along the first axes without a stride, this is a convolution with the weights mirrored.
+    """The gradient of a convolution for its input.
 
-    Along the others, the windows' gradients are made and then added up. That suits the last axis
-    too if the channels are few, because it makes the product wider.
+    Along the leading axes of stride 1, it is a convolution with the weights mirrored. Along the
+    other axes, the windows' gradients are computed and then added up. The second way also suits the
+    last axis if there are few channels, because it makes the matrix product wider.
     """
     rank, pairs = len(spans), zip(spans, widths, strict=True)
     suits = [window.stride == 1 and max(width) < window.span for window, width in pairs]
@@ -104,13 +110,55 @@ def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     return tensordot.gradient_of_matrix(dy, _patches(x, **y.attrs))
 
 
-CONVOLUTION = Op("convolution", Kind.COMPOSITE, _shape, _reference, _grad, expand=_expand)
+def _check(x: Tensor, weights: Tensor, spans: Sequence[Window], widths: Widths) -> None:
+    rank = 2 + len(spans)
+    tensordot.check_weights(weights, rank)
+    sizes = *(window.size for window in spans), x.shape[-1]
+    is_match = x.ndim == rank > 2 and all(map(shapes.same, sizes, weights.shape))
+    expect(is_match, "weights that suit its windows")
+
+
+def _channels_first(b: OnnxBuilder, x: Tensor, spans: Any, emit: Callable[..., str]) -> str:
+    """Calls `emit(x, **window_attributes)` with the channels on axis 1, as ONNX has them."""
+    inner = range(1, x.ndim - 1)
+    attrs = zip(("kernel_shape", "strides", "dilations"), zip(*spans, strict=True), strict=True)
+    y = emit(b.op("Transpose", b.name(x), perm=[0, x.ndim - 1, *inner]), **dict(attrs))
+    return b.op("Transpose", y, perm=[0, *(axis + 1 for axis in inner), 1])
+
+
+def _convolution_onnx(b: OnnxBuilder, y: Tensor, _: str, weights: str) -> str | None:
+    spans, widths = y.attrs["spans"], y.attrs["widths"]
+    for axis, (window, width) in enumerate(zip(spans, widths, strict=True), 1):
+        b.require_size(y, y.inputs[0], axis, window.span - sum(width))
+    if y.dtype != FLOAT32:  # Runtimes have `Conv` and the pooling operators only for float32.
+        return None
+    weights = b.op("Transpose", weights, perm=[y.ndim - 1, y.ndim - 2, *range(y.ndim - 2)])
+
+    def emit(x: str, **attrs: Any) -> str:
+        return b.op("Conv", x, weights, pads=padding.onnx_pads(widths), **attrs)
+
+    return _channels_first(b, y.inputs[0], spans, emit)
+
+
+CONVOLUTION = Op(
+    "convolution",
+    Kind.COMPOSITE,
+    _shape,
+    _reference,
+    _grad,
+    dtypes="T T -> T, T: float",
+    attributes={"spans": stored.each(windows.parse_window), "widths": padding.parse_widths},
+    check=_check,
+    load=tensordot.load_product,
+    onnx=_convolution_onnx,
+    expand=_expand,
+)
 
 
 def convolve(
     x: Tensor, weights: Tensor, spans: tuple[Window, ...], widths: Widths, groups: int
 ) -> Tensor:
-    """Cross-correlation with `weights`, whose axes are the window's, a group's inputs, filters."""
+    """Cross-correlates `x` with `weights`, of the shape (*window, a group's inputs, filters)."""
     if groups == 1:
         return apply(CONVOLUTION, [x, weights], x.dtype, spans=spans, widths=widths)
     *sizes, inputs, filters = cast(tuple[int, ...], weights.shape)
@@ -130,7 +178,7 @@ def _sizes(slid: Tensor) -> list[int]:
 
 
 def _taps(slid: Tensor) -> list[Tensor] | None:
-    """For each element of a window in turn, that element of every window; unless there are many."""
+    """For each element of a window, a view of it in every window; `None` for large windows."""
     if math.prod(_sizes(slid)) > _MAX_TAPS:
         return None
     whole = slicing.WHOLE
@@ -145,7 +193,7 @@ def _spread(x: Tensor, slid: Tensor) -> Tensor:
 
 
 def _max_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
-    """All of it goes to the first largest element of each window."""
+    """The gradient of max pooling, which goes wholly to the first largest element of a window."""
     slid, where = y.inputs[0], elementwise.where
     count = math.prod(_sizes(slid))
     if count == 1:
@@ -162,7 +210,64 @@ def _max_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     return views.broadcast_to(chosen, sources.shape(slid))
 
 
-def _pooling(name: str, combine: Any, grad: Any) -> Op:
+def _max_pool_onnx(b: OnnxBuilder, y: Tensor, x: Tensor, spans: Sequence[Window]) -> str:
+    """Emits `MaxPool`, corrected: it may skip NaN, and give the lowest finite number for -inf."""
+
+    def number(value: Any) -> str:
+        return b.constant(value, FLOAT32)
+
+    def with_second_pass(x: str, **attrs: Any) -> str:
+        """If the input has such values, a second `MaxPool` finds the windows that hold them."""
+
+        def repair(result: str, x: str) -> str:
+            is_above = b.cast(b.op("Greater", x, number(-math.inf)), BOOL, FLOAT32)
+            rank = b.op("MaxPool", b.op("Where", b.op("IsNaN", x), number(2), is_above), **attrs)
+            for mark, value in (0, -math.inf), (2, math.nan):
+                result = b.op("Where", b.op("Equal", rank, number(mark)), number(value), result)
+            return result
+
+        result = b.op("MaxPool", x, **attrs)
+        total = b.op("ReduceSum", b.op("GlobalAveragePool", x), keepdims=0)  # Faster than one sum.
+        has_no_nan = b.op("Not", b.op("IsNaN", total))
+        lowest = b.op("ReduceMin", result, keepdims=0)
+        is_right = b.op("And", has_no_nan, b.op("Greater", lowest, number(np.finfo(FLOAT32).min)))
+        return b.repaired(result, y, is_right, repair, x)
+
+    def after_relu(x: str, **attrs: Any) -> str:
+        """A quicker way: with no negative input, relu(-a window's sum) is 0, or else NaN."""
+        weights = number(np.full((channels, 1, *attrs["kernel_shape"]), -1))
+        zero_or_nan = b.op("Relu", b.op("Conv", x, weights, group=channels, **attrs))
+        return b.op("Add", b.op("MaxPool", x, **attrs), zero_or_nan)
+
+    # onnxruntime has quick depthwise convolutions only for whole vectors of 8 channels.
+    channels = x.shape[-1] or 0
+    is_quick = x.op is scalars.RELU and channels and channels % 8 == 0
+    return _channels_first(b, x, spans, after_relu if is_quick else with_second_pass)
+
+
+def _sum_pool_onnx(b: OnnxBuilder, y: Tensor, x: Tensor, spans: Sequence[Window]) -> str:
+    count = b.constant(math.prod(window.size for window in spans), y.dtype)
+    return b.op("Mul", _channels_first(b, x, spans, functools.partial(b.op, "AveragePool")), count)
+
+
+def _pooling(name: str, combine: Any, grad: Any, emit: Callable[..., str]) -> Op:
+    """Defines the reduction `name` within each window of a result of `_slid`.
+
+    `combine` reduces two tensors, and `emit(builder, y, x, spans)` pools the unslid `x` in ONNX.
+    """
+
+    def check(slid: Tensor) -> None:
+        expect(slid.ndim > 2 and slid.ndim % 2 == 0 and all(slid.shape[2:-1:2]), "windows")
+
+    def form(b: OnnxBuilder, y: Tensor, _: str) -> str | None:
+        x, spans = y.inputs[0], list[Window]()
+        for axis in reversed(range(1, x.ndim - 1, 2)):
+            if x.op is not windows.WINDOWS or x.attrs["axis"] != axis:
+                return None
+            windows.require_fit(b, y, x)  # The pooling operator replaces this node and its check.
+            x, spans = x.inputs[0], [x.attrs["window"], *spans]
+        return emit(b, y, x, spans) if y.dtype == FLOAT32 and len(spans) <= 3 else None
+
     def shape(slid: Shape) -> Shape:
         return slid[0], *slid[1::2]
 
@@ -174,23 +279,35 @@ def _pooling(name: str, combine: Any, grad: Any) -> Op:
             return functools.reduce(combine, taps)
         return getattr(reductions, name)(slid, _within(slid.ndim))
 
-    return Op(f"window_{name}", Kind.COMPOSITE, shape, reference, grad, expand=expand)
+    return Op(
+        f"window_{name}",
+        Kind.COMPOSITE,
+        shape,
+        reference,
+        grad,
+        dtypes="T -> T, T: float",
+        check=check,
+        onnx=form,
+        expand=expand,
+    )
 
 
-WINDOW_MAX = _pooling("max", lambda a, b: elementwise.maximum(a, b), _max_grad)
+WINDOW_MAX = _pooling("max", elementwise.maximum, _max_grad, _max_pool_onnx)
 WINDOW_SUM = _pooling(
     "sum",
     operator.add,
     lambda dy, y, i: views.broadcast_to(_spread(dy, y.inputs[0]), sources.shape(y.inputs[0])),
+    _sum_pool_onnx,
 )
 
 
 def max_pool(x: Tensor, spans: Sequence[Window], widths: Widths) -> Tensor:
+    """The largest element of each window, leaving out the padding."""
     return apply(WINDOW_MAX, [_slid(x, spans, widths, -math.inf)], x.dtype)
 
 
 def average_pool(x: Tensor, spans: Sequence[Window], widths: Widths) -> Tensor:
-    """Padding does not count."""
+    """The mean of each window, leaving out the padding."""
     count: Any = math.prod(window.size for window in spans)
     if any(map(any, widths)):
         ones = views.broadcast_to(

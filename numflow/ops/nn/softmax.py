@@ -5,7 +5,6 @@ A row that is all -inf (fully masked) has a softmax of zeros, and finite gradien
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,15 @@ from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.math.scalars import chain
+from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import views
 
 
 def _terms(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` less its maximum, the exponentials of that, and their sum."""
+    """Returns `x` minus its maximum, the exponentials of that difference, and their sum."""
     top = elementwise.maximum(reductions.max(x, axis, keepdims=True), np.finfo(x.dtype).min)
     powers = elementwise.exp(x - top)
     # The largest term is 1, so this bound only matters for a fully masked row.
@@ -60,14 +60,43 @@ def _normalized_shape(x: Shape, axis: int) -> Shape:
     return x
 
 
-def _normalizer(name: str, reference: Callable[..., Any], grad: Any, expand: Any) -> Op:
-    return Op(name, Kind.COMPOSITE, _normalized_shape, reference, grad, expand=expand)
+def _onnx(kind: str, masked: float) -> onnx.Form:
+    """The operator `kind`, corrected to give `masked` for a row of -inf, and NaN for NaN or inf.
+
+    ONNX gives NaN for a row that is all -inf, and leaves the other two cases open.
+    """
+
+    def form(b: OnnxBuilder, y: Tensor, x: str) -> str:
+        axis = y.attrs["axis"]
+        top = reductions.max(y.inputs[0], axis, keepdims=True)
+        special = b.name(elementwise.where(top == -np.inf, masked, top * 0))
+        return b.op("Where", b.name(elementwise.isfinite(top)), b.op(kind, x, axis=axis), special)
+
+    return form
 
 
-SOFTMAX = _normalizer(
-    "softmax", lambda x, axis: np.exp(_log_softmax_reference(x, axis)), _softmax_grad, _softmax
+SOFTMAX = Op(
+    "softmax",
+    Kind.COMPOSITE,
+    _normalized_shape,
+    lambda x, axis: np.exp(_log_softmax_reference(x, axis)),
+    _softmax_grad,
+    dtypes="T -> T, T: float",
+    attributes={"axis": stored.axis()},
+    onnx=_onnx("Softmax", 0),
+    expand=_softmax,
 )
-LOG_SOFTMAX = _normalizer("log_softmax", _log_softmax_reference, _log_softmax_grad, _log_softmax)
+LOG_SOFTMAX = Op(
+    "log_softmax",
+    Kind.COMPOSITE,
+    _normalized_shape,
+    _log_softmax_reference,
+    _log_softmax_grad,
+    dtypes="T -> T, T: float",
+    attributes={"axis": stored.axis()},
+    onnx=_onnx("LogSoftmax", -np.inf),
+    expand=_log_softmax,
+)
 
 
 def _per_example(logits: Shape, labels: Shape) -> Shape:
@@ -101,12 +130,13 @@ def _cross_entropy_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     return chain(views.expand_dims(dy, -1), softmax(logits) - wanted)
 
 
-# True at each example's label. It checks the labels, also in runs that need only the gradient.
+# True at each example's label. The op checks the labels, even in runs that need only the gradient.
 LABEL_MASK = Op(
     "label_mask",
     Kind.COMPOSITE,
     lambda labels, logits: (*labels, _normalized_shape(logits, len(labels))[-1]),
     lambda labels, logits: labels[..., None] == np.arange(logits.shape[-1]),
+    dtypes="bits any -> bool",
     reads=1,
     expand=_label_mask,
 )
@@ -116,6 +146,7 @@ CROSS_ENTROPY = Op(
     _per_example,
     _cross_entropy_reference,
     _cross_entropy_grad,
+    dtypes="T bits -> T, T: float",
     expand=_cross_entropy,
 )
 

@@ -1,4 +1,4 @@
-"""`take`, its gradient, and `x[...]`."""
+"""Indexing by integer arrays: `take`, the gathers and scatters behind it, and `x[...]`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from numflow.graph import context, shapes
 from numflow.graph.build import apply, checking
 from numflow.graph.dtypes import INT64
 from numflow.graph.graph import Graph
-from numflow.graph.op import Kind, Op
+from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import sources, stored
 from numflow.ops.math import elementwise
+from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import slicing, views
+from numflow.ops.stored import StoredNode
 
 
 def _take_shape(x: Shape, indices: Shape, axis: int) -> Shape:
@@ -44,7 +46,7 @@ def _put(updates: Array, indices: Array, like: Array, axis: int) -> Array:
 
 
 def checked(indices: Tensor, x: Tensor, axis: int) -> Tensor:
-    """`indices` counted from 0. A bad one fails the run, and is 0 until the run stops."""
+    """Makes negative `indices` count from 0. An index out of range fails the run, and becomes 0."""
     indices, size = indices.astype(INT64), sources.size_of(x, axis)
     message = f"got the index {{value}}, which is out of range for axis {axis} of size {{limit}}"
     ok = elementwise.require((indices >= -size) & (indices < size), message, indices, size)
@@ -62,10 +64,10 @@ def scatter(updates: Tensor, indices: Tensor, like: Tensor, axis: int = 0) -> Te
 
 
 def put(updates: Tensor, indices: Tensor, like: Tensor) -> Tensor:
-    """In the shape of `like`, the rows `updates` at `indices`. The other rows are undefined.
+    """A tensor shaped like `like` that has the rows `updates` at `indices`.
 
-    They are never touched, so their number costs nothing. The int64 indices must not be too large.
-    A negative one is skipped, and of repeated ones the last wins.
+    The other rows are undefined and never touched, so their number costs nothing. The int64 indices
+    must be below the number of rows. A negative index is skipped, and the last repeat of one wins.
     """
     return apply(PUT, [updates, indices, like], updates.dtype, axis=0)
 
@@ -83,24 +85,82 @@ def _gather_rows(y: Tensor) -> tuple[bool, ...]:
     return y.attrs["axis"] > 0, y.attrs["axis"] == 0 and y.inputs[1].ndim > 0
 
 
-GATHER = Op("gather", Kind.GATHER, _take_shape, np.take, _take_grad, rows=_gather_rows)
-SCATTER = Op("scatter", Kind.SCATTER, _scatter_shape, _scatter, reads=2)
-PUT = Op("put", Kind.SCATTER, _scatter_shape, _put, reads=2)
-TAKE = Op(
+def _take_onnx(b: OnnxBuilder, y: Tensor, *_: str) -> Tensor | None:
+    """Leaves out the bounds check only for a scan's step: not every runtime checks a `Gather`."""
+    x, indices = y.inputs
+    return gather(x, indices, y.attrs["axis"]) if b.is_step_number(indices) else None
+
+
+def _load_put(node: StoredNode) -> Tensor:
+    """Adds a check of the indices, which the kernel trusts."""
+    updates, indices, like = node.inputs
+    expect(like.ndim, "rows")
+    ok = elementwise.require(indices < sources.size_of(like, 0), "has no row {value}", indices)
+    return node.build(inputs=[updates, elementwise.where(ok, indices, -1), like])
+
+
+def _scatter_cost(result: Any, updates: Any, indices: Any) -> int:
+    return int(math.prod(updates))
+
+
+_TAKE_DTYPES, _SCATTER_DTYPES = "T integer -> T", "T integer any -> T, T: number"
+
+# These two trust their indices, so a saved model gets the checked ops below in their place.
+GATHER = Op(
+    "gather",
+    Kind.GATHER,
+    _take_shape,
+    np.take,
+    _take_grad,
+    dtypes=_TAKE_DTYPES,
+    attributes={"axis": stored.axis()},
+    load=lambda node: node.build(TAKE),
+    onnx=lambda b, y, x, indices: b.op("Gather", x, indices, axis=y.attrs["axis"]),
+    rows=_gather_rows,
+)
+SCATTER = Op(
+    "scatter",
+    Kind.SCATTER,
+    _scatter_shape,
+    _scatter,
+    dtypes=_SCATTER_DTYPES,
+    attributes={"axis": stored.axis(2)},
+    load=lambda node: node.build(SCATTER_ADD),
+    cost=_scatter_cost,
+    reads=2,
+)
+PUT = Op(
+    "put",
+    Kind.SCATTER,
+    _scatter_shape,
+    _put,
+    dtypes="T int64 any -> T",
+    attributes={"axis": stored.integer(0, 0)},
+    load=_load_put,
+    cost=_scatter_cost,
+    reads=2,
+)
+TAKE: Op = Op(
     "take",
     Kind.COMPOSITE,
     _take_shape,
     np.take,
     _take_grad,
+    dtypes=_TAKE_DTYPES,
+    attributes={"axis": stored.axis()},
+    onnx=_take_onnx,
     expand=lambda x, indices, axis: gather(x, checked(indices, x, axis), axis),
 )
-# Zeros in the shape of the third input, with the first added at the indices.
-SCATTER_ADD = Op(
+# Zeros in the shape of the third input, with the first input added at the indices.
+SCATTER_ADD: Op = Op(
     "scatter_add",
     Kind.COMPOSITE,
     _scatter_shape,
     _scatter,
     lambda dy, y, i: take(dy, y.inputs[1], y.attrs["axis"]),
+    dtypes=_SCATTER_DTYPES,
+    attributes={"axis": stored.axis(2)},
+    onnx=slicing.scatter_onnx(lambda x, indices, axis: take(x, indices, axis)),
     reads=2,
     expand=_checked_scatter,
 )
@@ -142,7 +202,7 @@ def _is_array(item: Any) -> bool:
 
 
 def _spell_out(index: Any, rank: int) -> list[Any]:
-    """`index` with one item per axis, apart from each `None`."""
+    """Expands `...` and missing axes, so that `index` has an item for each axis and each `None`."""
     items = list(index) if isinstance(index, tuple) else [index]
     ellipses = [i for i, item in enumerate(items) if item is ...]
     missing = rank - sum(item is not None and item is not ... for item in items)
@@ -186,9 +246,9 @@ def _are_apart(index: Any) -> bool:
 
 
 def _pick(x: Tensor, arrays: dict[int, Any], to_front: bool) -> Tensor:
-    """`x` at an array of indices for each of some axes. The arrays broadcast together.
+    """Indexes some axes of `x` by `arrays`, which broadcast together (NumPy's advanced indexing).
 
-    Their shape takes the place of those axes, or else comes first.
+    The arrays' shape takes the place of those axes, or with `to_front` it comes first.
     """
     first = 0 if to_front else min(arrays)
     if list(arrays) == [first]:

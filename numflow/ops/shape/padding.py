@@ -1,19 +1,20 @@
-"""Borders around a tensor: a constant, or the tensor's own elements."""
+"""Padding: borders around a tensor, of a constant or of the tensor's own elements."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from numflow.graph import dtypes
 from numflow.graph.build import apply, blaming, checking
-from numflow.graph.op import Kind, Op
+from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise
+from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import indexing, slicing
 
 Widths = tuple[tuple[int, int], ...]  # Before and after each axis.
@@ -30,18 +31,39 @@ def _inside(whole: Tensor, widths: Widths) -> Tensor:
     )
 
 
-# The second input is a scalar constant.
+def _parse_width(value: Any, inputs: Sequence[Tensor]) -> tuple[int, int]:
+    before, after = map(stored.checked_integer, value)
+    return before, after
+
+
+def onnx_pads(widths: Widths) -> list[int]:
+    """`widths` in ONNX's order: before each axis, and then after each axis."""
+    return [width[side] for side in (0, 1) for width in widths]
+
+
+def _onnx(b: OnnxBuilder, y: Tensor, x: str, value: str) -> str:
+    return b.op("Pad", x, b.constant(onnx_pads(y.attrs["widths"])), value)
+
+
+parse_widths = stored.each(_parse_width)
+
+# The second input is the scalar that fills the border.
 PAD = Op(
     "pad",
     Kind.JOIN,
     _shape,
     lambda x, value, widths: np.pad(x, widths, constant_values=value),
     lambda dy, y, i: None if i else _inside(dy, y.attrs["widths"]),
+    dtypes="T T -> T",
+    attributes={"widths": parse_widths},
+    check=lambda x, value, widths: expect(not value.ndim, "a scalar to pad with"),
+    onnx=onnx.widened(_onnx),
     pieces=lambda y: [(y.inputs[1], y), (y.inputs[0], _inside(y, y.attrs["widths"]))],
 )
 
 
 def bordered(x: Tensor, widths: Widths, value: Any = 0) -> Tensor:
+    """Pads `x` with the number `value`."""
     if not any(map(any, widths)):
         return x
     return apply(PAD, [x, sources.scalar(value, x.dtype, x.graph)], x.dtype, widths=widths)
@@ -52,7 +74,7 @@ def _mirrored(position: Tensor, period: Tensor, shift: int) -> Tensor:
     return elementwise.minimum(position, period - shift - position)
 
 
-# Which element of an axis of a given size stands at a position outside it.
+# For each mode: the index of the element to copy to a position outside an axis of a given size.
 _SOURCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "edge": lambda position, size: elementwise.clip(position, 0, size - 1),
     "reflect": lambda position, size: _mirrored(position, 2 * size - 2, 0),

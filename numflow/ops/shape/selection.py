@@ -1,4 +1,4 @@
-"""Ops that turn positions into values and values into positions."""
+"""Ops that turn positions into values or values into positions: one-hot, scatter and top k."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from numflow._arguments import optional_name
 from numflow._memory import Array
 from numflow.graph import context, shapes
 from numflow.graph.build import apply, checking
-from numflow.graph.dtypes import BOOL, INT64
+from numflow.graph.dtypes import BOOL, FLOAT64, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, reductions
+from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import indexing, slicing, views
 
-MAX_K = 1024  # Each of the k largest is a few calls of the plan.
+MAX_K = 1024  # Where a device has no kernel, each of the k largest takes a few calls.
 
 
 def one_hot(
@@ -74,7 +75,7 @@ def _top_reference(x: Array, k: int) -> Any:
 
 
 def _top_positions(x: Tensor, k: int) -> Tensor:
-    """`argmax` k times. What was taken is marked, as it may tie with the lowest value."""
+    """Takes `argmax` k times. A mask marks what was taken, as the lowest value could tie."""
     where, positions = elementwise.where, sources.positions(x, -1)
     if k == 0:
         return views.broadcast_to(sources.scalar(0, INT64, x.graph), (*sources.shape(x)[:-1], 0))
@@ -88,7 +89,28 @@ def _top_positions(x: Tensor, k: int) -> Tensor:
     return slicing.concatenate(found, -1)
 
 
-TOP_K = Op("top_k", Kind.COMPOSITE, _top_shape, _top_reference, expand=_top_positions)
+def _top_onnx(b: OnnxBuilder, y: Tensor, _: str) -> str | None:
+    x, k = y.inputs[0], y.attrs["k"]
+    b.require_size(y, x, y.ndim - 1, k)
+    if x.dtype.kind == "f":  # NaN must rank highest: infinity becomes finite, and NaN infinity.
+        x = elementwise.minimum(x.astype(FLOAT64), float(np.finfo(FLOAT64).max))
+        x = elementwise.where(elementwise.isnan(x), np.inf, x)
+    if not k:
+        return None
+    return b.op("TopK", b.name(x.astype(onnx.wide(x.dtype))), b.constant([k]), results=2)
+
+
+# The positions of the k largest elements along the last axis.
+TOP_K = Op(
+    "top_k",
+    Kind.COMPOSITE,
+    _top_shape,
+    _top_reference,
+    dtypes="number -> int64",
+    attributes={"k": stored.integer(0, MAX_K)},
+    onnx=_top_onnx,
+    expand=_top_positions,
+)
 
 
 def top_k(x: Any, k: int, axis: int = -1, *, name: str | None = None) -> tuple[Tensor, Tensor]:

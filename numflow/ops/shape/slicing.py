@@ -1,10 +1,11 @@
-"""Slices and concatenation, each the gradient of the other's kind."""
+"""Slicing and concatenation. The gradient of a slice is a join, and that of a join is slices."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,19 @@ import numpy as np
 from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply, checking
-from numflow.graph.op import Kind, Op
+from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape, Size
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
+from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise
-from numflow.ops.shape import views
+from numflow.ops.onnx import OnnxBuilder
+from numflow.ops.shape import filling, views
 
 Entry = int | tuple[Size, Size, Size]  # A position, which drops the axis, or (start, stop, step).
 Index = tuple[Entry, ...]  # One for each axis.
 WHOLE = (None, None, None)
-# A part whose start is a run-time size refers to all the parts before it, so many join as a tree.
+# A part that starts at a run-time offset refers to all the parts before it. To keep that from
+# growing quadratically, more parts than this are joined as a tree.
 _MAX_RUN_TIME_PARTS = 32
 
 
@@ -68,22 +71,81 @@ def _unslice_shape(x: Shape, like: Shape, index: Index) -> Shape:
     return like
 
 
-SLICE = Op(
+def _parse_entry(value: Any, inputs: Sequence[Tensor]) -> Any:
+    whole, most = stored.checked_integer, stored.MAX_ELEMENTS
+    if not isinstance(value, list):
+        return whole(value, -most)
+    start, stop, step = (v if v is None else whole(v, -math.inf, math.inf) for v in value)
+    expect(step != 0, "a step that is not 0")
+    return start, stop, step and max(-most, min(step, most))
+
+
+def _slice_onnx(b: OnnxBuilder, y: Tensor, x: str) -> str:
+    for axis, entry in enumerate(y.attrs["index"]):
+        if isinstance(entry, int):
+            b.require_size(y, y.inputs[0], axis, max(entry + 1, -entry))
+    for axis, entry in reversed(list(enumerate(y.attrs["index"]))):
+        if isinstance(entry, int):
+            x = b.op("Gather", x, b.constant(entry), axis=axis)
+            continue
+        start, stop, step = entry[0], entry[1], entry[2] or 1
+        if step < 0:  # For a negative step, ONNX and NumPy clamp the bounds differently.
+            x, step = onnx.flip(b, x, axis), -step
+            start, stop = (None if bound is None else ~bound for bound in (start, stop))
+        if (start, stop, step) != (None, None, 1):
+            bounds = start or 0, onnx.END if stop is None else stop
+            start, stop = (max(-(2**62), min(bound, 2**62)) for bound in bounds)
+            x = onnx.cut(b, x, axis, start, stop, step)
+    return x
+
+
+def scatter_onnx(select: Callable[..., Tensor]) -> onnx.Form:
+    """The ONNX form of the op that is the transpose of the selecting function `select`.
+
+    The op adds its first input into zeros shaped like its last input, at the places that
+    `select(last, *inputs_between, **attrs)` reads.
+    """
+
+    def form(b: OnnxBuilder, y: Tensor, *_: str) -> str:
+        like, wide = y.inputs[-1], onnx.wide(y.dtype)
+        numbers = sources.iota(sources.shape(like), y.graph)
+        flat = filling.zeros_like(numbers, wide), select(numbers, *y.inputs[1:-1], **y.attrs)
+        names = (b.name(x.reshape(-1)) for x in (*flat, y.inputs[0].astype(wide)))
+        sums = b.cast(b.op("ScatterElements", *names, reduction="add"), wide, y.dtype)
+        return b.op("Reshape", sums, b.op("Shape", b.name(numbers)), allowzero=1)
+
+    return form
+
+
+def sliced(x: Tensor, index: Index) -> Tensor:
+    """A view of `x` at `index`, which has an entry for each axis."""
+    return apply(SLICE, [x], x.dtype, index=index)
+
+
+_parse_index = stored.each(_parse_entry)
+
+SLICE: Op = Op(
     "slice",
     Kind.VIEW,
     _slice_shape,
     lambda x, index: x[_numpy_index(index)],
     lambda dy, y, i: apply(UNSLICE, [dy, y.inputs[0]], dy.dtype, **y.attrs),
+    dtypes="T -> T",
+    attributes={"index": _parse_index},
+    onnx=_slice_onnx,
     rows=lambda y: (y.attrs["index"][0] == WHOLE,),
     view=_slice_view,
 )
-# Zeros in the shape of the second input, with the first at `index`.
+# Zeros in the shape of the second input, with the first input placed at `index`.
 UNSLICE: Op = Op(
     "unslice",
     Kind.JOIN,
     _unslice_shape,
     _unslice,
     lambda dy, y, i: sliced(dy, y.attrs["index"]),
+    dtypes="T any -> T",
+    attributes={"index": _parse_index},
+    onnx=scatter_onnx(sliced),
     reads=1,
     pieces=lambda y: [
         (sources.scalar(0, y.dtype, y.graph), y),
@@ -102,6 +164,12 @@ def _unslices(*xs: Array, indices: tuple[Index, ...]) -> Any:
     return sum(_unslice(x, xs[-1], index) for x, index in zip(xs[:-1], indices, strict=True))
 
 
+def _sum_of_unslices(*xs: Tensor, indices: tuple[Index, ...]) -> Tensor:
+    pairs = zip(xs, indices, strict=False)
+    terms = (apply(UNSLICE, [x, xs[-1]], x.dtype, index=index) for x, index in pairs)
+    return functools.reduce(elementwise.add, terms)
+
+
 # The sum of several `UNSLICE`s in the shape of the last input, at the cost of one.
 UNSLICES = Op(
     "unslices",
@@ -109,6 +177,9 @@ UNSLICES = Op(
     _unslices_shape,
     _unslices,
     lambda dy, y, i: sliced(dy, y.attrs["indices"][i]),
+    dtypes="T T* any -> T, T: number",
+    attributes={"indices": stored.each(_parse_index)},
+    onnx=onnx.rewritten(_sum_of_unslices),
     reads=-1,
     pieces=lambda y: [
         (sources.scalar(0, y.dtype, y.graph), y),
@@ -119,16 +190,12 @@ UNSLICES = Op(
 
 
 def add_unslices(terms: Sequence[Tensor]) -> Tensor:
-    """The sum of the gradients of some slices of one tensor."""
+    """Sums `terms`, the gradients of several slices of one tensor, in a single op."""
     if len(terms) == 1:
         return terms[0]
     inputs = [*(term.inputs[0] for term in terms), terms[0].inputs[1]]
     indices = tuple(term.attrs["index"] for term in terms)
     return apply(UNSLICES, inputs, terms[0].dtype, indices=indices)
-
-
-def sliced(x: Tensor, index: Index) -> Tensor:
-    return apply(SLICE, [x], x.dtype, index=index)
 
 
 def along(x: Tensor, axis: int, entry: Entry) -> Tensor:
@@ -145,37 +212,51 @@ def _joined_shape(*xs: Shape, axis: int) -> Shape:
     )
 
 
-def _part_shape(x: Shape, *lenders: Shape, axis: int) -> Shape:
-    needed, size = _total([lender[axis] for lender in lenders]), x[axis]
+def _part_shape(x: Shape, *shape_inputs: Shape, axis: int) -> Shape:
+    needed, size = _total([shape_input[axis] for shape_input in shape_inputs]), x[axis]
     if needed is not None and size is not None and needed > size:
         raise Mismatch(f"axis {axis} is shorter than its parts, which need {needed}")
-    return (*x[:axis], lenders[-1][axis], *x[axis + 1 :])
+    return (*x[:axis], shape_inputs[-1][axis], *x[axis + 1 :])
 
 
-def _part_view(strides: Shape, result: Shape, x: Shape, *lenders: Shape, axis: int) -> Any:
-    start = _total([lender[axis] for lender in lenders[:-1]])
+def _part_view(strides: Shape, result: Shape, x: Shape, *shape_inputs: Shape, axis: int) -> Any:
+    start = _total([shape_input[axis] for shape_input in shape_inputs[:-1]])
     return shapes.product([start, strides[axis]]), strides
 
 
-def _part(x: Array, *lenders: Array, axis: int) -> Array:
-    return np.split(x, np.cumsum([lender.shape[axis] for lender in lenders]), axis)[-2]
+def _part(x: Array, *shape_inputs: Array, axis: int) -> Array:
+    return np.split(x, np.cumsum([shape_input.shape[axis] for shape_input in shape_inputs]), axis)[
+        -2
+    ]
 
 
 def _unpart(dy: Tensor, y: Tensor, i: int) -> Tensor:
-    """`dy` between zeros: as many before it as the earlier parts hold, and the rest after it."""
-    (x, *lenders), axis = y.inputs, y.attrs["axis"]
-    padded = concatenate([*map(sources.zeros_like, lenders[:-1]), dy, sources.zeros_like(x)], axis)
+    """The gradient of a part: `dy`, with zeros for the earlier parts and for the rest."""
+    (x, *shape_inputs), axis = y.inputs, y.attrs["axis"]
+    padded = concatenate(
+        [*map(filling.zeros_like, shape_inputs[:-1]), dy, filling.zeros_like(x)], axis
+    )
     return apply(PART, [padded, x], dy.dtype, axis=axis)
 
 
-# A stretch of one axis whose bounds are run-time sizes: it is as long as the last input there, and
-# starts after the inputs between.
+def _part_onnx(b: OnnxBuilder, y: Tensor, x: str) -> str:
+    axis, ends = y.attrs["axis"], [b.constant([0])]
+    for shape_input in y.inputs[1:]:
+        ends.append(b.op("Add", ends[-1], b.size(shape_input, axis)))
+    return b.op("Slice", x, *ends[-2:], b.constant([axis]))
+
+
+# A slice of one axis whose bounds are run-time sizes. Along that axis it is as long as the last
+# shape input, and its start is the total length of the other shape inputs.
 PART = Op(
     "part",
     Kind.VIEW,
     _part_shape,
     _part,
     _unpart,
+    dtypes="T any any* -> T",
+    attributes={"axis": stored.axis()},
+    onnx=_part_onnx,
     reads=1,
     rows=lambda y: (y.attrs["axis"] != 0,),
     view=_part_view,
@@ -183,7 +264,7 @@ PART = Op(
 
 
 def _parts(whole: Tensor, joined: Tensor, wanted: Iterable[int]) -> list[Tensor]:
-    """The stretches of `whole` that the given inputs of the concatenation `joined` fill."""
+    """The slices of `whole` that the `wanted` inputs of the concatenation `joined` fill."""
     axis = joined.attrs["axis"]
     if joined.shape[axis] is None:
         inputs = joined.inputs
@@ -198,6 +279,9 @@ CONCATENATE = Op(
     _joined_shape,
     lambda *xs, axis: np.concatenate(xs, axis),
     lambda dy, y, i: _parts(dy, y, [i])[0],
+    dtypes="T T* -> T",
+    attributes={"axis": stored.axis()},
+    onnx=lambda b, y, *names: b.op("Concat", *names, axis=y.attrs["axis"]),
     pieces=lambda y: list(zip(y.inputs, _parts(y, y, range(len(y.inputs))), strict=True)),
 )
 

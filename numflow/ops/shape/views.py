@@ -1,22 +1,23 @@
-"""Ops that move no data: they give their input's memory another shape and other strides."""
+"""Views: ops that move no data, but give their input's memory another shape and other strides."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from numflow.graph import context, shapes
 from numflow.graph.build import apply, checking
-from numflow.graph.op import Kind, Op
+from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape, is_unit
 from numflow.graph.tensor import Tensor
-from numflow.ops import sources
-from numflow.ops.math import reductions, scalars
+from numflow.ops import onnx, sources, stored
+from numflow.ops.onnx import OnnxBuilder
 
 
-def _reshape_shape(x: Shape, *lenders: Shape, shape: sources.Template) -> Shape:
-    sizes = sources.resolve(shape, lenders)
+def _reshape_shape(x: Shape, *shape_inputs: Shape, shape: sources.Template) -> Shape:
+    sizes = sources.resolve(shape, shape_inputs)
     if sizes.count(-1) > 1:
         raise Mismatch("only one size can be -1")
     given = [size for size in sizes if size != -1]
@@ -29,7 +30,7 @@ def _reshape_shape(x: Shape, *lenders: Shape, shape: sources.Template) -> Shape:
 
 
 def only_moves_units(before: Shape, after: Shape) -> bool:
-    """Whether a reshape just adds and drops axes of size 1, so that it suits any strides."""
+    """Whether a reshape just adds and drops axes of size 1, so that any strides will do."""
     kept = [size for size in before if not is_unit(size)]
     return kept == [size for size in after if not is_unit(size)] and kept.count(None) < 2
 
@@ -47,8 +48,46 @@ def _reshape_rows(y: Tensor) -> tuple[bool, ...]:
     return (x.ndim > 0 and bool(row) and row == shapes.product(y.shape[1:]),)
 
 
-def _broadcast_shape(x: Shape, *lenders: Shape, shape: sources.Template) -> Shape:
-    sizes = sources.resolve(shape, lenders)
+def _reshape_onnx(b: OnnxBuilder, y: Tensor, x: str) -> str:
+    if y.shape.count(None) == 1 and 0 not in y.shape and _can_infer_size(b, y):
+        return b.op("Reshape", x, b.constant([size or -1 for size in y.shape]))
+    return b.op("Reshape", x, sources.shape_onnx(b, y), allowzero=1)
+
+
+def _can_infer_size(b: OnnxBuilder, y: Tensor) -> bool:
+    """Whether the one run-time size of the reshape `y` is sure to be what -1 would give."""
+    if -1 in y.attrs["shape"]:
+        return not any(isinstance(size, sources.Like) for size in y.attrs["shape"])
+    before, after = (
+        [(z, axis) for axis, size in enumerate(z.shape) if size != 1] for z in (y.inputs[0], y)
+    )
+    return len(before) == len(after) and all(map(b.is_same_size, before, after))
+
+
+def _parse_permutation(value: Any, inputs: Sequence[Tensor]) -> Any:
+    axes = stored.each(stored.axis())(value, inputs)
+    expect(sorted(axes) == list(range(inputs[0].ndim)), "each axis once")
+    return axes
+
+
+def broadcast_rows(y: Tensor) -> tuple[bool, ...]:
+    """The `rows` rule of a broadcasting op: an input is row-local unless broadcast across rows."""
+    return tuple(x.ndim == y.ndim and not is_unit(x.shape[0]) for x in y.inputs)
+
+
+def _broadcast_onnx(b: OnnxBuilder, y: Tensor, x: str) -> str:
+    for axis in range(-y.ndim, 0):  # `Expand` would also broadcast a run-time size of 1.
+        if own := onnx.aligned(y.inputs[:1], axis):
+            size = y.attrs["shape"][axis]
+            is_run_time = isinstance(size, sources.Like)
+            b.require_equal(
+                y, [*own, (y.inputs[1 + size.number], size.axis) if is_run_time else size]
+            )
+    return b.op("Expand", x, sources.shape_onnx(b, y))
+
+
+def _broadcast_shape(x: Shape, *shape_inputs: Shape, shape: sources.Template) -> Shape:
+    sizes = sources.resolve(shape, shape_inputs)
     if len(x) > len(sizes):
         raise Mismatch(f"the shape {shapes.show(sizes)} has fewer axes")
     for have, want in zip(reversed(x), reversed(sizes), strict=False):
@@ -67,8 +106,11 @@ RESHAPE = Op(
     "reshape",
     Kind.VIEW,
     _reshape_shape,
-    lambda x, *lenders, shape: x.reshape(sources.resolve_arrays(shape, lenders)),
+    lambda x, *shape_inputs, shape: x.reshape(sources.resolve_arrays(shape, shape_inputs)),
     lambda dy, y, i: reshape(dy, sources.shape(y.inputs[0])),
+    dtypes="T any* -> T",
+    attributes={"shape": sources.template_parser(lowest=-1)},
+    onnx=_reshape_onnx,
     reads=1,
     rows=_reshape_rows,
     view=_reshape_view,
@@ -79,6 +121,9 @@ TRANSPOSE = Op(
     lambda x, axes: tuple(x[axis] for axis in axes),
     lambda x, axes: x.transpose(axes),
     lambda dy, y, i: transpose(dy, np.argsort(y.attrs["axes"])),
+    dtypes="T -> T",
+    attributes={"axes": _parse_permutation},
+    onnx=lambda b, y, x: b.op("Transpose", x, perm=y.attrs["axes"]) if y.ndim else x,
     rows=lambda y: (y.attrs["axes"][0] == 0,),
     view=lambda strides, result, x, axes: (0, tuple(strides[axis] for axis in axes)),
 )
@@ -86,21 +131,24 @@ BROADCAST_TO = Op(
     "broadcast_to",
     Kind.VIEW,
     _broadcast_shape,
-    lambda x, *lenders, shape: np.broadcast_to(x, sources.resolve_arrays(shape, lenders)),
-    lambda dy, y, i: dy,  # The walk sums every gradient to the shape of its input.
+    lambda x, *shape_inputs, shape: np.broadcast_to(x, sources.resolve_arrays(shape, shape_inputs)),
+    lambda dy, y, i: dy,  # Autodiff sums every gradient to the shape of its input.
+    dtypes="T any* -> T",
+    attributes={"shape": sources.template_parser()},
+    onnx=_broadcast_onnx,
     reads=1,
-    rows=lambda y: scalars.broadcast_rows(y)[:1],
-    view=lambda strides, result, x, *lenders, shape: (0, stretch(strides, x, len(result))),
+    rows=lambda y: broadcast_rows(y)[:1],
+    view=lambda strides, result, x, *shape_inputs, shape: (0, stretch(strides, x, len(result))),
 )
 
 
 def _to_shape(op: Op, x: Any, shape: Any, name: str | None, lowest: int) -> Tensor:
     x = sources.as_tensor(x, context.graph_of([x, *shapes.as_tuple(shape)]))
     with checking(op.name, name, x):
-        template, lenders = sources.template(shape, lowest=lowest)
+        template, shape_inputs = sources.template(shape, lowest=lowest)
     if template == x.shape:
         return sources.named(x, name)
-    return apply(op, [x, *lenders], x.dtype, name, shape=template)
+    return apply(op, [x, *shape_inputs], x.dtype, name, shape=template)
 
 
 def reshape(x: Any, shape: Any, *, name: str | None = None) -> Tensor:
@@ -151,18 +199,3 @@ def squeeze(x: Any, axis: Any = None, *, name: str | None = None) -> Tensor:
         elif any(x.shape[i] not in (1, None) for i in axes):
             raise Mismatch(f"axis {axis} is not of size 1")
     return reshape(x, [size for i, size in enumerate(sources.shape(x)) if i not in axes], name=name)
-
-
-def sum_to(gradient: Tensor, x: Tensor) -> Tensor:
-    """`gradient` summed over the axes along which `x` was broadcast, in the shape of `x`."""
-    if gradient.shape == x.shape:
-        return gradient
-    extra = gradient.ndim - x.ndim
-    axes = [
-        axis
-        for axis, size in enumerate(gradient.shape)
-        if not is_unit(size) and (axis < extra or is_unit(x.shape[axis - extra]))
-    ]
-    if axes:
-        gradient = reductions.sum(gradient, axes, keepdims=True)
-    return reshape(gradient, sources.shape(x))

@@ -15,8 +15,11 @@ from numflow._memory import Array
 from numflow.graph.build import apply
 from numflow.graph.dtypes import INT64, DType
 from numflow.graph.graph import Graph, contents
+from numflow.graph.op import expect
 from numflow.graph.tensor import Tensor
+from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, scalars
+from numflow.ops.stored import StoredNode
 
 # Threefry-2x32 with 20 rounds: Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
 THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -34,7 +37,7 @@ def _halves(x: Array) -> tuple[Array, Array]:
 
 
 def threefry_rounds(k0: Any, k1: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    """The cipher on uint32 words, of any type that has the operators."""
+    """Threefry's rounds on uint32 words, held in any type that has the integer operators."""
     keys = (k0, k1, k0 ^ k1 ^ THREEFRY_PARITY)
     a, b = a + k0, b + k1
     for block in range(1, 6):
@@ -60,10 +63,10 @@ def shuffle_rounds(x: Any, shift: Any, height: Any, k0: Any, k1: Any, minimum: A
     mask = ((shift * 0 + 1) << shift) - 1
     column, row = x & mask, x >> shift
     first, second = SHUFFLE_MULTIPLIERS
-    for turn in range(SHUFFLE_ROUNDS):
-        mixed = ((column if turn % 2 else row) + k0 + (turn << 16)) * first
+    for number in range(SHUFFLE_ROUNDS):
+        mixed = ((column if number % 2 else row) + k0 + (number << 16)) * first
         mixed = (((mixed >> 15) ^ mixed ^ k1) * second) >> 16
-        if turn % 2:
+        if number % 2:
             row = row + ((mixed * height) >> 16)
             row = minimum(row, row - height)  # Unsigned, so this is modulo the height.
         else:
@@ -82,9 +85,22 @@ def _shuffle(position: Array, key: Array, count: Array, shift: Array, height: Ar
     return x.astype(INT64).reshape(np.broadcast(position, key).shape)
 
 
-THREEFRY = scalars.scalar_op("threefry", _threefry)
-UNIT_INTERVAL = scalars.scalar_op("unit_interval", _unit_interval)
-SHUFFLE = scalars.scalar_op("shuffle", _shuffle)
+def _load_shuffle(node: StoredNode) -> Tensor:
+    """Computes the grid afresh, as the kernel never returns if it or a position is out of range."""
+    positions, key, count = node.inputs[0], node.inputs[1], sources.stored_scalar(node.inputs[2])
+    expect(0 < count <= SHUFFLE_MAX_ROWS, "a count that fits 32 bits")
+    return shuffle(elementwise.maximum(positions, 0), key, count)
+
+
+THREEFRY = scalars.scalar_op(
+    "threefry", "int64 int64 -> int64", _threefry, onnx=onnx.unsupported_random
+)
+UNIT_INTERVAL = scalars.scalar_op(
+    "unit_interval", "int64 -> float", _unit_interval, load=stored.with_dtype_attribute
+)
+SHUFFLE = scalars.scalar_op(
+    "shuffle", "int64 int64 int64 int64 int64 -> int64", _shuffle, load=_load_shuffle
+)
 
 
 def mix(key: Any, counter: Any) -> Tensor:

@@ -20,9 +20,10 @@ class _Sample(NamedTuple):
 
 
 class RunningAverage(Variable):
-    """`average' = momentum average + (1 - momentum) sample`, for each sample that is finite.
+    """A variable that holds an exponential moving average, such as a batch norm's statistics.
 
-    `is_frozen` is asked when an optimizer's op is made.
+    Each finite sample makes `average' = momentum average + (1 - momentum) sample`. `is_frozen` is
+    called whenever an optimizer builds an op, which then leaves a frozen average alone.
     """
 
     __slots__ = ("_ask_frozen", "_momentum", "_samples", "_steps")
@@ -39,11 +40,11 @@ class RunningAverage(Variable):
         return self._ask_frozen()
 
     def offer(self, result: Tensor, sample: Tensor, when: Tensor | bool) -> None:
-        """`sample` counts in the updates on any loss that depends on `result`."""
+        """Adds `sample` to the average whenever a loss that depends on `result` is trained on."""
         self._samples[result] = _Sample(sample, when)
 
     def _updates(self, used: set[Node]) -> Iterable[Node]:
-        """Samples count one after the other. Optimizers share the ops, so none counts twice."""
+        """Yields a write for each sample in turn. Optimizers share them, so none counts twice."""
         average: Tensor = self
         for result, (sample, when) in self._samples.items():
             if result not in used:

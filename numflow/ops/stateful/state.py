@@ -17,11 +17,35 @@ from numflow.graph.node import Node, Operation, ancestors, operands, predecessor
 from numflow.graph.op import Effect, Kind, Op
 from numflow.graph.shapes import Mismatch
 from numflow.graph.tensor import Tensor, type_of
-from numflow.ops import sources
-from numflow.ops.math import elementwise, narrowing
+from numflow.ops import onnx, sources, stored
+from numflow.ops.math import elementwise, narrowing, reductions
+from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import views
+from numflow.ops.stored import StoredNode
 
-VARIABLE = Op("variable", Kind.SOURCE, lambda: ())
+
+def _load_draw(node: StoredNode) -> Tensor:
+    """A saved model stores a draw's counter as a constant. It becomes a counter again."""
+    return node.build(inputs=[Slot(sources.stored_scalar(node.inputs[0]), trainable=False)])
+
+
+def _after_onnx(b: OnnxBuilder, y: Tensor, _: str) -> Tensor:
+    """ONNX has no control inputs, so the value is made to depend on each check's condition."""
+    x = y.inputs[0]
+    for node in ancestors(y.controls, lambda node: node.controls):
+        if node.op is CHECK:
+            x = elementwise.where(elementwise.require(reductions.all(node.inputs[0]), ""), x, x)
+    return x
+
+
+VARIABLE = Op(
+    "variable",
+    Kind.SOURCE,
+    lambda: (),
+    dtypes="-> any",
+    attributes={"array": stored.text},
+    load=sources.load_array,
+)
 # Inputs: the variable, the value, and optionally a boolean scalar without which nothing is written.
 ASSIGN = Op(
     "assign",
@@ -30,7 +54,7 @@ ASSIGN = Op(
     grad=lambda dy, y, i: dy if i == 1 else None,
     effect=Effect.WRITE,
 )
-# Those that are ticks add 1, and a run counts only one of a variable's ticks.
+# With `is_tick`, the op adds 1, and a run carries out only one such op for each variable.
 ASSIGN_ADD = Op(
     "assign_add",
     Kind.EFFECT,
@@ -41,10 +65,19 @@ ASSIGN_ADD = Op(
 # Inputs: the variable, rows, their indices as for `indexing.put`, and optionally a predicate.
 ASSIGN_ROWS = Op("assign_rows", Kind.EFFECT, lambda variable, *rest: (), effect=Effect.WRITE)
 # The number of the draw that this run sees. The compiler decides whether the counter advances.
-DRAW = Op("draw", Kind.EFFECT, lambda counter, path: (), effect=Effect.DRAW)
+DRAW = Op(
+    "draw",
+    Kind.EFFECT,
+    lambda counter, path: (),
+    dtypes="int64 -> int64",
+    attributes={"path": stored.text},
+    load=_load_draw,
+    onnx=onnx.unsupported_random,
+    effect=Effect.DRAW,
+)
 # Whether the run draws the last batch of one of `datasets`, which are (path, number of batches).
-# It does not bring into the run a dataset whose batch is fed: its inputs, which say the same of
-# streams, count only if the run has their draws anyway.
+# Its inputs say the same of streams. They count only if the run draws from those streams anyway,
+# so that the op does not pull a dataset whose batch is fed into the run.
 IS_LAST = Op(
     "is_last", Kind.EFFECT, lambda *streams, datasets: (), effect=Effect.READ_POSITION, reads=0
 )
@@ -55,11 +88,21 @@ AFTER = Op(
     lambda x: x,
     lambda x: x,
     lambda dy, y, i: after(y.controls, dy),
+    dtypes="T -> T",
+    onnx=_after_onnx,
     effect=Effect.ORDER,
+    elementwise=True,
     expand=lambda x: x,
 )
-GROUP = Op("group", Kind.EFFECT, lambda: (), effect=Effect.ORDER)
-CHECK = Op("check", Kind.EFFECT, lambda condition, message: (), effect=Effect.CHECK)
+GROUP = Op("group", Kind.EFFECT, lambda: (), dtypes="-> nothing", effect=Effect.ORDER)
+CHECK: Op = Op(
+    "check",
+    Kind.EFFECT,
+    lambda condition, message: (),
+    dtypes="bool -> nothing",
+    attributes={"message": stored.text},
+    effect=Effect.CHECK,
+)
 
 
 class Variable(Tensor):
@@ -150,7 +193,7 @@ def only_measures(variable: Node) -> bool:
 def write(
     op: Op, variable: Variable, value: Any, name: str | None = None, when: Tensor | None = None
 ) -> Tensor:
-    """`op`, which is an assign or an add. With `when`, runs where that is false skip the write."""
+    """Applies `ASSIGN` or `ASSIGN_ADD` to `variable`. Runs in which `when` is false skip it."""
     graph = context.graph_of([variable, value, when])
     if not isinstance(value, Node):
         blame = blaming(f"{op.name} to", variable.name)
@@ -188,7 +231,7 @@ def _agrees(value: Tensor, variable: Variable) -> bool:
 
 
 def note_training(graph: Graph, node: Node) -> None:
-    """Record what a write depends on. It changes how those datasets and random ops advance."""
+    """Records what the write `node` depends on. Those draws then advance only in training runs."""
     trained = Trained.of(graph)
     known = trained.nodes
 
@@ -216,13 +259,14 @@ def tick(counter: Variable, when: Tensor | None = None) -> Tensor:
 
 
 def draw(graph: Graph, path: str) -> Tensor:
-    """The number of the current draw, from 0, of a new counter."""
+    """Creates a counter, and returns the number of its current draw, counted from 0."""
     with graph, context.setting(context.SCOPE, ""):
         counter = Slot(0, f"numflow/counters/{path}", trainable=False)
     return apply(DRAW, [counter], INT64, path=path)
 
 
 def nodes_in(what: str, ops: Any) -> list[Node]:
+    """The nodes in the nested `ops`. Anything else is an error that names the function `what`."""
     nodes = _nest.leaves(ops)
     for node in nodes:
         if not isinstance(node, Node):
