@@ -15,11 +15,12 @@ from numflow import (
     random as random,
     timeline as timeline,
 )
-from numflow.graph.graph import Graph as Graph
-from numflow.graph.node import Operation as Operation
-from numflow.graph.tensor import Tensor as Tensor
+from numflow.graph.core import Graph as Graph
+from numflow.graph.core import Operation as Operation
+from numflow.graph.core import Tensor as Tensor
 from numflow.hooks.dispatch.monitored import MonitoredSession as MonitoredSession
 from numflow.hooks.spec import hookimpl as hookimpl
+from numflow.ops import methods as _methods  # noqa: F401  It gives tensors their operators.
 from numflow.ops.api import *  # noqa: F403
 from numflow.runtime.accumulators.dense import Accumulator as Accumulator
 from numflow.runtime.accumulators.graph_ops import (
@@ -36,11 +37,9 @@ from numflow.runtime.requests import cycle as cycle
 from numflow.runtime.session import Session as Session
 from numflow.saved.export import export_onnx as export_onnx
 from numflow.saved.model import SavedModel as SavedModel, load as load, save as save
-from numflow.transforms.function import (
-    function as function,
-    grad as grad,
-    value_and_grad as value_and_grad,
-)
+from numflow.functions import function as function
+from numflow.functions import grad as grad
+from numflow.functions import value_and_grad as value_and_grad
 from numflow.transforms.reverse import gradients as gradients
 
 if _typing.TYPE_CHECKING:

@@ -12,9 +12,9 @@ from typing import Any
 from numflow._arguments import optional_name
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import checking
-from numflow.graph.graph import contents
+from numflow.graph.core import Tensor, contents
 from numflow.graph.shapes import Mismatch
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import graph_of
 from numflow.ops import sources
 from numflow.ops.math import elementwise
 from numflow.ops.shape import filling, views
@@ -25,7 +25,7 @@ __all__ = ["normal", "uniform"]
 
 def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) -> list[Tensor]:
     """Returns a new random op's key, its elements' positions, and `settings` in its dtype."""
-    dtype, graph = dtypes.as_dtype(dtype), context.graph_of([*shapes.as_tuple(shape), *settings])
+    dtype, graph = dtypes.as_dtype(dtype), graph_of([*shapes.as_tuple(shape), *settings])
     with checking(what, name), graph:
         if dtype.kind != "f":
             raise Mismatch(f"it gives floats, not {dtype}")

@@ -9,13 +9,12 @@ from typing import Any
 from numflow._memory import Blame
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
+from numflow.graph.core import Graph, Node, Operation, Tensor, contents, operands, type_of
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
 from numflow.graph.op import RESULT, Op
 from numflow.graph.origin import caller
 from numflow.graph.shapes import MAX_RANK, Mismatch, Shape
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import ancestors, graph_of, predecessors
 
 
 def blaming(what: str, name: str | None = None) -> Blame:
@@ -58,7 +57,7 @@ def apply(
 ) -> Tensor:
     """The tensor `op(*inputs, **attrs)`. `graph` is needed only when there are no inputs."""
     if inputs or graph is None:
-        graph = context.graph_of([*inputs, *controls])
+        graph = graph_of([*inputs, *controls])
     tensor = Tensor(op, tuple(inputs), attrs, result_dtype, (), tuple(controls))
     with checking(op.name, name, *operands(tensor)):
         tensor.shape = infer(tensor, [x.shape for x in inputs])

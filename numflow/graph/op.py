@@ -60,6 +60,7 @@ class Effect(enum.Enum):
     DRAW = enum.auto()  # Reads the counter of a dataset or random op, and may advance it.
     READ_POSITION = enum.auto()  # Reads how far the run's datasets have got.
     CHECK = enum.auto()  # Fails the run unless its first input is true.
+    SEND = enum.auto()  # Gives a gradient to an accumulator or a replica, which counts as training.
     ORDER = enum.auto()  # Makes its control inputs run. No other op has control inputs.
 
 

@@ -5,6 +5,7 @@ is exported, so no `__all__` has to repeat it.
 """
 
 # ruff: noqa: I001
+from numflow.graph.core import Variable as Variable
 from numflow.ops.control.custom import custom_op as custom_op
 from numflow.ops.control.custom_gradient import custom_gradient as custom_gradient
 from numflow.ops.control.scan import scan as scan
@@ -100,7 +101,6 @@ from numflow.ops.sources import (
     shape as shape,
 )
 from numflow.ops.stateful.state import (
-    Variable as Variable,
     after as after,
     check as check,
     group as group,

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Protocol
 
 from numflow.errors import InvalidArgumentError
+from numflow.graph.core import Tensor, operands
 from numflow.graph.dtypes import BOOL, INT32, INT64, UINT8, DType
-from numflow.graph.node import explain, operands
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import explain
 
 END = 2**63 - 1  # As the bound of a slice: the end of the axis.
 

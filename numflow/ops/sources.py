@@ -14,14 +14,13 @@ import numpy as np
 from numflow import _memory
 from numflow._memory import Array, Blame
 from numflow.errors import InvalidArgumentError
-from numflow.graph import context, dtypes, shapes
+from numflow.graph import dtypes, shapes
 from numflow.graph.build import apply, blaming, checking
+from numflow.graph.core import Graph, Node, Tensor
 from numflow.graph.dtypes import INT64, DType
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node, explain
 from numflow.graph.op import Kind, Op, Parser, expect
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import explain, graph_of
 from numflow.ops import stored
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.stored import StoredNode
@@ -183,7 +182,7 @@ def constant(value: Any, dtype: Any = None, *, name: str | None = None) -> Tenso
         array = snapshot(dtypes.to_array(value, blame), blame)
     else:
         array = dtypes.cast(dtypes.numeric(value, blame), dtypes.as_dtype(dtype), blame)
-    return hold(array, context.graph_of(), name)
+    return hold(array, graph_of(), name)
 
 
 def snapshot(array: Array, blame: Blame) -> Array:
@@ -207,7 +206,7 @@ def as_tensor(value: Any, graph: Graph | None = None) -> Tensor:
         return value
     if isinstance(value, Node):
         raise InvalidArgumentError(explain(value, "is an operation, and has no value to work on"))
-    with graph or context.graph_of():
+    with graph or graph_of():
         return constant(value)
 
 

@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 
 from numflow._memory import Array
 from numflow.graph.build import apply
+from numflow.graph.core import Graph, Node, Tensor
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node
 from numflow.graph.op import Op, Parser, expect
 from numflow.graph.shapes import Shape
-from numflow.graph.tensor import Tensor
 
 MAX_ELEMENTS = 2**40  # So that no size or stride in bytes comes near the end of an int64.
 MAX_SCAN_DEPTH = 8

@@ -12,10 +12,10 @@ import math
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from numflow.compiler.passes.lower import Pruned
-from numflow.graph.node import Node, ancestors, operands
+from numflow.compiler.passes.prune import Pruned
+from numflow.graph.core import Node, Tensor, operands
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT

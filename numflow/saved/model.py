@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from numflow._files import explaining
 from numflow._memory import Array
 from numflow.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
+from numflow.graph.core import Slot, Tensor, contents
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import contents
-from numflow.graph.node import explain
 from numflow.graph.shapes import Shape, as_tuple
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import explain
 from numflow.ops.control.custom import CustomOp, name_of
-from numflow.ops.stateful.state import Slot
 from numflow.runtime import requests
 from numflow.runtime.checkpoints import file_format
 from numflow.runtime.checkpoints.file_format import MODEL, as_path

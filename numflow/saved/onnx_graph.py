@@ -10,14 +10,15 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.request import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
+from numflow.graph.core import Node, Tensor, operands
 from numflow.graph.dtypes import BOOL, INT32, INT64, DType
-from numflow.graph.graph import Names
-from numflow.graph.node import Node, ancestors, operands
+from numflow.graph.names import Names
 from numflow.graph.op import Kind, Op
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.onnx import Axis, flip, forbid_broadcasting, unsupported

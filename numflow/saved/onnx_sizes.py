@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 
 from numflow.graph.build import infer
+from numflow.graph.core import Tensor
 from numflow.graph.shapes import Mismatch
-from numflow.graph.tensor import Tensor
 from numflow.ops.onnx import Axis
 
 _TRIAL_SIZES = 1_000_003, 7_000_003

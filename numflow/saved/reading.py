@@ -15,16 +15,15 @@ from google.protobuf.message import DecodeError
 
 from numflow import discovery
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.request import Request
 from numflow.errors import DataLossError, FailedPreconditionError, NotFoundError
 from numflow.graph import shapes
+from numflow.graph.core import Graph, Node, Operation, Tensor, contents, type_of
 from numflow.graph.dtypes import BOOL, DType, as_dtype
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node, Operation
 from numflow.graph.op import REGISTRY, RESULT, Effect, Op, expect
 from numflow.graph.origin import Origin
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.graph.tensor import Tensor, type_of
 from numflow.ops import sources
 from numflow.ops.control import custom, scan_nodes
 from numflow.ops.control.custom import CustomOp

@@ -11,15 +11,16 @@ import numpy as np
 
 from numflow import _nest
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.scans import refuse_insiders
+from numflow.compiler.request import Request
 from numflow.declarations.readers import Readers
 from numflow.declarations.training import TrainingCalls
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import Graph, Names
-from numflow.graph.node import Node, ancestors, explain
+from numflow.graph.core import Graph, Node, Tensor
+from numflow.graph.names import Names
 from numflow.graph.op import Effect, Kind
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors, explain
 from numflow.ops import sources
 from numflow.ops.control.custom import CustomOp, name_of, owner_of
 from numflow.ops.shape import views

@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 from numflow.backends.timings import Span, Timing
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.plan import Call, Space, View
+from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node
 from numflow.graph.op import REGISTRY, Kind
-from numflow.graph.tensor import Tensor
 from numflow.tracing.graphs import Naming, line_of, plain
 
 WAIT = "wait"
@@ -223,7 +221,7 @@ class Flow:
 
 def _ops(call: Call[View]) -> list[str]:
     """Names a call's ops: the primitive that does most of the work, and then the user's ops."""
-    if call.kind is Kind.MAP and not call.formula.steps:
+    if call.kind is Kind.MAP and not call.formula.instructions:
         return ["copy"]
     core = () if call.kind is Kind.MAP else (call.node,)
     return [node.op.name for node in (*core, *call.sources)]
@@ -249,7 +247,9 @@ def _moved(call: Call[View]) -> int:
 def _flops(call: Call[View]) -> int:
     """The floating-point operations of a call, by the `cost` rules of its ops."""
     shape = (*call.operands, *call.outputs)[0].shape
-    costs = (REGISTRY[s.function].cost for s in call.formula.steps if s.dtype.startswith("float"))
+    costs = (
+        REGISTRY[s.function].cost for s in call.formula.instructions if s.dtype.startswith("float")
+    )
     total = sum(cost(shape) for cost in costs if cost)
     if call.inputs and call.inputs[0].dtype.kind == "f" and (cost := call.node.op.cost):
         total += cost(shape, *(view.shape for view in call.inputs))

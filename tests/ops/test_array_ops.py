@@ -8,8 +8,8 @@ from support import assert_close, calls_of, compute, plan_for, run_poisoned
 
 import numflow as nf
 from numflow.errors import InvalidArgumentError
-from numflow.graph.node import ancestors
 from numflow.graph.shapes import product
+from numflow.graph.walk import ancestors
 
 
 def numbers(*shape):

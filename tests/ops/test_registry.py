@@ -9,8 +9,8 @@ from support import assert_close, evaluate, examples, run_poisoned
 
 import numflow as nf
 from numflow.graph import build
-from numflow.graph.node import ancestors
 from numflow.graph.op import REGISTRY, Kind
+from numflow.graph.walk import ancestors
 from numflow.ops import onnx
 
 PURE = sorted(name for name, op in REGISTRY.items() if op.reference)

@@ -7,7 +7,7 @@ from support import assert_close, assert_identical, calls_of, plan_for, run_pois
 import numflow as nf
 from numflow import _nest
 from numflow.errors import InvalidArgumentError
-from numflow.graph.node import Node
+from numflow.graph.core import Node
 
 
 def unrolled(step, carry, xs=None, *, length=None, reverse=False):

@@ -15,9 +15,9 @@ from support import ROOT, examples
 
 import numflow as nf
 from numflow.compiler.bind.binding import Binding
-from numflow.compiler.passes.lower import Request
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Space
+from numflow.compiler.request import Request
 from numflow.errors import (
     DataLossError,
     FailedPreconditionError,

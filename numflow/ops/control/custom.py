@@ -16,15 +16,15 @@ from typing import Any, NamedTuple, overload
 
 from numflow._arguments import optional_name
 from numflow.errors import InvalidArgumentError
-from numflow.graph import context, dtypes, shapes
+from numflow.graph import dtypes, shapes
 from numflow.graph.build import apply, blaming
+from numflow.graph.core import Node, Tensor
 from numflow.graph.dtypes import BOOL, INT64, DType
-from numflow.graph.graph import Names
-from numflow.graph.node import Node, explain
+from numflow.graph.names import Names
 from numflow.graph.op import Kind, Op
 from numflow.graph.origin import Origin, caller
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import explain, graph_of
 from numflow.ops import onnx, sources
 from numflow.ops.control.closures import outside_values
 from numflow.ops.control.custom_gradient import checked_gradients
@@ -144,7 +144,7 @@ class CustomOp:
         if self._shape is None:
             xs = elementwise.promote(self._name, *inputs)
         else:
-            xs = [sources.as_tensor(x, context.graph_of(inputs)) for x in inputs]
+            xs = [sources.as_tensor(x, graph_of(inputs)) for x in inputs]
         dtype = xs[0].dtype if self._dtype is None else self._dtype
         if self._shape is None:
             return apply(self._op_for(xs, dtype, None), xs, dtype, name)

@@ -11,12 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from numflow.errors import InvalidArgumentError
-from numflow.graph import context
 from numflow.graph.build import apply, blaming, substitute
-from numflow.graph.graph import contents
-from numflow.graph.node import Node, ancestors, explain, label, operands, scans_of
+from numflow.graph.core import Node, Tensor, contents, operands, scans_of, type_of
 from numflow.graph.op import Kind, Op
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import ancestors, explain, graph_of, label
 from numflow.ops import onnx, sources, stored
 from numflow.ops.stateful import state
 
@@ -94,7 +92,7 @@ def custom_gradient(
     @functools.wraps(function)
     def decorated(*arguments: Any, **options: Any) -> Tensor:
         blame = blaming("custom_gradient", getattr(function, "__name__", None))
-        with context.graph_of([*arguments, *options.values()]) as graph:
+        with graph_of([*arguments, *options.values()]) as graph:
             xs = [sources.as_tensor(x) for x in arguments]
             start = contents(graph).reserve_index()
             match function(*xs, **options):

@@ -1,8 +1,8 @@
-"""`nf.scan`, and its gradient, which is a scan the other way."""
+"""`nf.scan`: a loop over the rows of tensors. `transforms/scan_gradient.py` has its gradient."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numflow import _nest
@@ -11,21 +11,16 @@ from numflow.declarations.readers import Readers
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import blaming, checking, substitute
-from numflow.graph.dtypes import FLOAT64
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node, ancestors, explain, operands
-from numflow.graph.op import Kind
+from numflow.graph.core import Graph, Node, Tensor, operands, type_of
+from numflow.graph.op import Effect, Kind
 from numflow.graph.shapes import Mismatch
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import ancestors, explain, graph_of
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT, RULE
 from numflow.ops.math import elementwise
-from numflow.ops.shape import filling, indexing, views
+from numflow.ops.shape import views
 from numflow.ops.stateful import hashing, state
-from numflow.transforms import reverse as autodiff
-
-_SHORT_SCAN = 2048  # Up to so many steps, gradients can be summed one by one in float32.
 
 
 def scan(
@@ -47,7 +42,7 @@ def scan(
         length: The number of steps, if there are no `xs`.
         reverse: Starts from the last row. Each `y` stays in the row of its `x`.
     """
-    graph = context.graph_of(_nest.leaves([initial, xs]))
+    graph = graph_of(_nest.leaves([initial, xs]))
     with graph:
         initial, xs = _nest.map_leaves(sources.as_tensor, (initial, xs))
         with checking("scan", name, *_nest.leaves(xs)):
@@ -67,11 +62,11 @@ def scan(
         except Mismatch as reason:
             raise InvalidArgumentError(blaming("The step of scan", name)(str(reason))) from None
         results = [*nexts, *_nest.leaves(y)]
-        context.graph_of([loop.step, *results])
+        graph_of([loop.step, *results])
         results = _drawing_afresh(loop, results, graph)
         loop.nexts |= zip(carries, results, strict=False)
         outputs = results[len(nexts) :]
-        node = loop.close(outputs, _checks(loop, results), name)
+        node = loop.close(outputs, step_checks(loop, results), name)
         return (
             _nest.refill(initial, (scan_nodes.final(node, carry) for carry in carries)),
             _nest.refill(y, (scan_nodes.stacked(node, output) for output in outputs)),
@@ -90,12 +85,12 @@ def _length(xs: list[Tensor], length: int | None) -> int | Tensor:
 
 
 def _sized(x: Tensor, *sizes: int | Tensor) -> Tensor:
-    """`x`, in a run that fails unless its run-time sizes are these."""
+    """Returns `x`, and fails the run unless its run-time sizes equal `sizes`."""
     return views.broadcast_to(x, sizes)
 
 
 def _matched(old: Any, new: Any) -> list[Tensor]:
-    """The next value of each carry. A dict's keys may come in another order."""
+    """Matches the returned carries `new` to `old`, and lists them. A dict may be in any order."""
     if isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() == new.keys():
         return [x for key in old for x in _matched(old[key], new[key])]
     if isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) == len(new):
@@ -121,13 +116,13 @@ def _made_in(
 
 
 def _has_effect(node: Node) -> bool:
-    if node.op.kind is Kind.HOST:  # But for a stream's batch, which is the same at every step.
+    if node.op.kind is Kind.HOST:  # Except a stream's batch, which is the same at every step.
         return not any(x.op is state.DRAW for x in node.inputs)
-    return node.op.kind is Kind.EFFECT and node.op not in (state.CHECK, state.GROUP, state.DRAW)
+    return node.op.effect in (Effect.WRITE, Effect.READ_POSITION)
 
 
-def _checks(loop: scan_nodes.Builder, results: Sequence[Tensor]) -> list[Tensor]:
-    """The step's `nf.check`s, as tensors. It can have no other effect."""
+def step_checks(loop: scan_nodes.Builder, results: Sequence[Tensor]) -> list[Tensor]:
+    """The step's `nf.check`s, as tensors. Raises if the step has any other effect."""
     checks, nodes = [], _made_in(loop, results)
     inner = {node.attrs["scan"] for node in nodes if node.op is scan_nodes.SCAN}
     for node in nodes:
@@ -142,73 +137,9 @@ def _checks(loop: scan_nodes.Builder, results: Sequence[Tensor]) -> list[Tensor]
 
 
 def _drawing_afresh(loop: scan_nodes.Builder, results: list[Tensor], graph: Graph) -> list[Tensor]:
-    """`results`, with the step's number in the key of each random op that the step made."""
+    """Rebuilds `results` with the step's number in the key of each random op of the step."""
     batches = Readers.of(graph).draws
     nodes = _made_in(loop, results, rules=True)
     draws = [x for x in nodes if isinstance(x, Tensor) and x.op is state.DRAW]
     changes = {draw: hashing.mix(draw, loop.step) for draw in draws if draw not in batches}
     return substitute(results, changes, lambda node: node.index > loop.number)
-
-
-def backward(
-    node: Tensor, gradients: Mapping[Tensor, Tensor], path: Container[Tensor]
-) -> list[tuple[Tensor, Tensor]]:
-    """Given the `gradients` for a scan's results, those for the tensors on `path` that it uses."""
-    forward = scan_nodes.parts(node)
-    firsts, nexts = (dict(zip(forward.carries, xs, strict=True)) for xs in forward[2:4])
-
-    def is_inside(x: Node) -> bool:
-        return bool(x.scans - node.scans)
-
-    def edges(x: Node) -> Sequence[Node]:
-        if isinstance(x, Tensor) and x in nexts:
-            return [nexts[x]]
-        return operands(x) if is_inside(x) else ()
-
-    nodes = ancestors([result.inputs[1] for result in gradients], edges)
-    carries = [x for x in nodes if isinstance(x, Tensor) and x in nexts and x.dtype.kind == "f"]
-    outer = [x for x in nodes if isinstance(x, Tensor) and x in path and not is_inside(x)]
-    body = autodiff.between({*carries, *outer}, nodes)
-    # The gradient for a step's row of `xs` is a row too, where others are sums over the steps.
-    step = forward.carries[0]
-    rows = [x for x in body if x.op is indexing.GATHER and x.inputs[1] is step]
-    rows = [x for x in rows if not is_inside(x.inputs[0])]
-
-    loop = scan_nodes.Builder(forward.steps, not node.attrs["reverse"])
-    totals: dict[Tensor, Tensor] = {}
-    lasts: dict[Tensor, Tensor] = {}
-    for result, gradient in gradients.items():
-        if result.op is scan_nodes.FINAL:
-            autodiff.add_to(lasts, result.inputs[1], gradient)
-        elif result.inputs[1] in body:
-            autodiff.add_to(totals, result.inputs[1], loop.row(gradient))
-    passed = {x: loop.carry(lasts[x] if x in lasts else filling.zeros_like(x)) for x in carries}
-    for x in carries:
-        if nexts[x] in body:
-            autodiff.add_to(totals, nexts[x], passed[x])
-    ends = {*outer, *rows}
-    autodiff.walk_back([x for x in body if x not in ends], body, totals)
-
-    length = forward.steps.shape[0]
-    is_long = length is None or length > _SHORT_SCAN
-    sums = {
-        x: loop.carry(filling.zeros_like(x, FLOAT64 if is_long else x.dtype))
-        for x in outer
-        if x in totals
-    }
-    rows = [x for x in rows if x in totals]
-    results = [totals[x] if x in totals else filling.zeros_like(x) for x in carries]
-    results += [*(total + totals[x] for x, total in sums.items()), *(totals[x] for x in rows)]
-    # The forward scan keeps each step's carries and products; the rest is computed again.
-    products = [x for x in nodes if x.op.kind is Kind.MATMUL and x.scans == step.scans]
-    kept = [*forward.carries[1:], *([] if node.scans else products)]
-    saved = {x: loop.row(scan_nodes.stacked(node, x)) for x in kept if isinstance(x, Tensor)}
-    results = substitute(results, saved | {step: loop.step}, lambda x: step.scans <= x.scans)
-    loop.nexts |= zip([*passed.values(), *sums.values()], results, strict=False)
-    outputs = results[len(passed) + len(sums) :]
-    back = loop.close(outputs, _checks(loop, results))
-    return [
-        *((firsts[x], scan_nodes.final(back, passed[x])) for x in carries if firsts[x] in path),
-        *((x, scan_nodes.final(back, total).astype(x.dtype)) for x, total in sums.items()),
-        *((x.inputs[0], scan_nodes.stacked(back, dx)) for x, dx in zip(rows, outputs, strict=True)),
-    ]

@@ -12,11 +12,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numflow.graph.build import apply
+from numflow.graph.core import Node, Operation, Tensor, contents, operands, scans_of, type_of
 from numflow.graph.dtypes import FLOAT32
-from numflow.graph.graph import contents
-from numflow.graph.node import Node, Operation, ancestors, operands, scans_of
 from numflow.graph.op import Kind, Op, expect
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import ancestors
 from numflow.ops import sources, stored
 from numflow.ops.math import elementwise
 from numflow.ops.shape import filling, indexing, views

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from numflow.graph import shapes
 from numflow.graph.build import checking
+from numflow.graph.core import Tensor
 from numflow.graph.shapes import Mismatch, Size
-from numflow.graph.tensor import Tensor
 from numflow.ops import sources
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.shape import views

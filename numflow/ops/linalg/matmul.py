@@ -10,10 +10,10 @@ import numpy as np
 
 from numflow.graph import shapes
 from numflow.graph.build import apply, checking
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.graph.tensor import Tensor
 from numflow.ops import onnx, sources
 from numflow.ops.math import elementwise
 from numflow.ops.onnx import OnnxBuilder

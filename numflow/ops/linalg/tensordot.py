@@ -12,9 +12,9 @@ from numflow import _memory
 from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply
+from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Shape
-from numflow.graph.tensor import Tensor
 from numflow.ops import onnx, sources, stored
 from numflow.ops.linalg import matmul
 from numflow.ops.shape import views

@@ -8,9 +8,9 @@ import numpy as np
 
 from numflow.graph import shapes
 from numflow.graph.build import apply, checking
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import INT64
 from numflow.graph.op import Kind, Op
-from numflow.graph.tensor import Tensor
 from numflow.ops import sources, stored
 from numflow.ops.shape import slicing, views
 

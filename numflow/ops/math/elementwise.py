@@ -8,12 +8,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from numflow.errors import InvalidArgumentError
-from numflow.graph import context, dtypes
+from numflow.graph import dtypes
 from numflow.graph.build import apply, blaming, checking
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import graph_of
 from numflow.ops import sources
 from numflow.ops.math import scalars
 
@@ -50,7 +51,7 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
     higher kind: then integers become float32. With `exact`, for comparisons, they become a dtype
     that holds both sides.
     """
-    graph = context.graph_of(values)
+    graph = graph_of(values)
     weak = [value for value in values if _is_python_scalar(value)]
     items = [v if _is_python_scalar(v) else sources.as_tensor(v, graph) for v in values]
     tensors = [item for item in items if isinstance(item, Tensor)]
@@ -126,7 +127,7 @@ def _binary(op: Op) -> Binary:
 
 def _logical(public_name: str, op: Op) -> Binary:
     def function(a: Any, b: Any, *, name: str | None = None) -> Tensor:
-        with context.graph_of([a, b]):
+        with graph_of([a, b]):
             return apply(op, [cast(a, BOOL), cast(b, BOOL)], BOOL, name)
 
     _publish(function, public_name)
@@ -203,14 +204,14 @@ def power(a: Any, b: Any, *, name: str | None = None) -> Tensor:
 
 def clip(x: Any, min: Any = None, max: Any = None, *, name: str | None = None) -> Tensor:
     """`x` limited to the range from `min` to `max`; `None` is no limit."""
-    with context.graph_of([x, min, max]):
+    with graph_of([x, min, max]):
         x = sources.as_tensor(x) if min is None else maximum(x, min)
         return sources.named(x, name) if max is None else minimum(x, max, name=name)
 
 
 def where(condition: Any, a: Any, b: Any, *, name: str | None = None) -> Tensor:
     """`a` where `condition` holds, else `b`. The side not taken adds nothing to a gradient."""
-    with context.graph_of([condition, a, b]):
+    with graph_of([condition, a, b]):
         a, b = promote("where", a, b)
         return apply(scalars.WHERE, [cast(condition, BOOL), a, b], a.dtype, name)
 

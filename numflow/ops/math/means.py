@@ -15,9 +15,9 @@ import numpy as np
 
 from numflow.declarations.readers import Readers
 from numflow.graph.build import apply
-from numflow.graph.node import Node, ancestors, operands
+from numflow.graph.core import Node, Tensor, operands
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.math import elementwise, reductions, scalars
 from numflow.ops.shape import filling, views

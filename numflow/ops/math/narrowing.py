@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import DType
-from numflow.graph.tensor import Tensor
 from numflow.ops.math import elementwise
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from numflow.graph import shapes
 from numflow.graph.build import apply, checking
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, FLOAT64, INT64
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape, is_unit
-from numflow.graph.tensor import Tensor
 from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.onnx import OnnxBuilder

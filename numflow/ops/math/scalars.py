@@ -15,9 +15,9 @@ import numpy as np
 from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, FLOAT32
 from numflow.graph.op import Effect, Kind, Op, expect
-from numflow.graph.tensor import Tensor
 from numflow.ops import onnx, sources, stored
 from numflow.ops.onnx import OnnxBuilder, operator, rewritten, wide
 from numflow.ops.shape import filling, views

@@ -14,10 +14,10 @@ import numpy as np
 from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, FLOAT32, INT32
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Shape
-from numflow.graph.tensor import Tensor
 from numflow.ops import sources, stored
 from numflow.ops.linalg import tensordot
 from numflow.ops.math import elementwise, reductions, scalars

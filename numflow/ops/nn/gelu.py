@@ -9,9 +9,9 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.graph.build import call
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import FLOAT32
 from numflow.graph.op import Kind, Op
-from numflow.graph.tensor import Tensor
 from numflow.ops import stored
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.math.scalars import chain

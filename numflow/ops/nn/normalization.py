@@ -6,9 +6,9 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.graph.build import apply
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import FLOAT32
 from numflow.graph.op import Kind, Op, expect
-from numflow.graph.tensor import Tensor
 from numflow.ops import sources, stored
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.math.scalars import chain

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from numflow._memory import Array
-from numflow.graph import context, dtypes, shapes
+from numflow.graph import dtypes, shapes
 from numflow.graph.build import apply, checking
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import graph_of
 from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.math.scalars import chain
@@ -191,7 +192,7 @@ def softmax_cross_entropy(logits: Any, labels: Any, *, name: str | None = None) 
 
     The classes are the last axis. A label that is out of range fails the run.
     """
-    with context.graph_of([logits, labels]):
+    with graph_of([logits, labels]):
         logits, labels = _as_logits(logits), sources.as_tensor(labels)
     _check_labels(CROSS_ENTROPY.name, name, logits, labels)
     return apply(CROSS_ENTROPY, [logits, labels], logits.dtype, name)

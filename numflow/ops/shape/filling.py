@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from numflow.graph import context, dtypes, shapes
-from numflow.graph.tensor import Tensor
+from numflow.graph import dtypes, shapes
+from numflow.graph.core import Tensor
+from numflow.graph.walk import graph_of
 from numflow.ops import sources
 from numflow.ops.shape import views
 
 
 def _filled(value: int, sizes: Any, dtype: Any, name: str | None) -> Tensor:
-    scalar = sources.scalar(value, dtypes.as_dtype(dtype), context.graph_of(shapes.as_tuple(sizes)))
+    scalar = sources.scalar(value, dtypes.as_dtype(dtype), graph_of(shapes.as_tuple(sizes)))
     return views.broadcast_to(scalar, sizes, name=name)
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from numflow._memory import Array
-from numflow.graph import context, shapes
+from numflow.graph import shapes
 from numflow.graph.build import apply, checking
+from numflow.graph.core import Graph, Tensor
 from numflow.graph.dtypes import INT64
-from numflow.graph.graph import Graph
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import graph_of
 from numflow.ops import sources, stored
 from numflow.ops.math import elementwise
 from numflow.ops.onnx import OnnxBuilder
@@ -187,7 +187,7 @@ def take(x: Any, indices: Any, axis: int | None = None, *, name: str | None = No
 
     Negative indices count from the end. One that is out of range fails the run.
     """
-    graph = context.graph_of([x, indices])
+    graph = graph_of([x, indices])
     x, indices = sources.as_tensor(x, graph), _as_indices(indices, graph)
     if axis is None:
         x, axis = views.reshape(x, -1), 0

@@ -9,9 +9,9 @@ import numpy as np
 
 from numflow.graph import dtypes
 from numflow.graph.build import apply, blaming, checking
+from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.graph.tensor import Tensor
 from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise
 from numflow.ops.onnx import OnnxBuilder

@@ -8,12 +8,13 @@ import numpy as np
 
 from numflow._arguments import optional_name
 from numflow._memory import Array
-from numflow.graph import context, shapes
+from numflow.graph import shapes
 from numflow.graph.build import apply, checking
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, FLOAT64, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import graph_of
 from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.onnx import OnnxBuilder
@@ -50,7 +51,7 @@ def scatter_add(
 
     Repeated indices all count, and one out of range fails the run. `updates` may broadcast.
     """
-    with context.graph_of([x, indices, updates]):
+    with graph_of([x, indices, updates]):
         x, updates = elementwise.promote("scatter_add", x, updates)
         is_empty = isinstance(indices, list | tuple) and not indices
         indices = sources.as_tensor(np.zeros(0, INT64) if is_empty else indices)

@@ -13,9 +13,9 @@ import numpy as np
 from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply, checking
+from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape, Size
-from numflow.graph.tensor import Tensor
 from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise
 from numflow.ops.onnx import OnnxBuilder

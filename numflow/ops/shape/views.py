@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from numflow.graph import context, shapes
+from numflow.graph import shapes
 from numflow.graph.build import apply, checking
+from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape, is_unit
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import graph_of
 from numflow.ops import onnx, sources, stored
 from numflow.ops.onnx import OnnxBuilder
 
@@ -143,7 +144,7 @@ BROADCAST_TO = Op(
 
 
 def _to_shape(op: Op, x: Any, shape: Any, name: str | None, lowest: int) -> Tensor:
-    x = sources.as_tensor(x, context.graph_of([x, *shapes.as_tuple(shape)]))
+    x = sources.as_tensor(x, graph_of([x, *shapes.as_tuple(shape)]))
     with checking(op.name, name, x):
         template, shape_inputs = sources.template(shape, lowest=lowest)
     if template == x.shape:

@@ -10,9 +10,9 @@ import numpy as np
 from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply
+from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.graph.tensor import Tensor
 from numflow.ops import sources, stored
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import indexing, slicing, views

@@ -13,10 +13,9 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.graph.build import apply
+from numflow.graph.core import Graph, Tensor, contents
 from numflow.graph.dtypes import INT64, DType
-from numflow.graph.graph import Graph, contents
 from numflow.graph.op import expect
-from numflow.graph.tensor import Tensor
 from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.stored import StoredNode

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from numflow import _nest
+from numflow.declarations.freezing import Statistic
 from numflow.graph import context
-from numflow.graph.graph import contents
-from numflow.graph.node import Node, ancestors, predecessors, written_by_user
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Node, Tensor, contents
+from numflow.graph.walk import ancestors, predecessors, written_by_user
 from numflow.ops.math import elementwise
-from numflow.ops.stateful.state import Variable
 
 
 class _Sample(NamedTuple):
@@ -19,7 +18,7 @@ class _Sample(NamedTuple):
     when: Tensor | bool
 
 
-class RunningAverage(Variable):
+class RunningAverage(Statistic):
     """A variable that holds an exponential moving average, such as a batch norm's statistics.
 
     Each finite sample makes `average' = momentum average + (1 - momentum) sample`. `is_frozen` is
@@ -36,8 +35,11 @@ class RunningAverage(Variable):
         self._samples: dict[Node, _Sample] = {}
         self._steps: dict[tuple[Node, Node], tuple[Tensor, Tensor]] = {}
 
-    def _is_frozen(self) -> bool:
+    def is_frozen(self) -> bool:
         return self._ask_frozen()
+
+    def sampled_results(self) -> Iterable[Node]:
+        return self._samples
 
     def offer(self, result: Tensor, sample: Tensor, when: Tensor | bool) -> None:
         """Adds `sample` to the average whenever a loss that depends on `result` is trained on."""
@@ -66,7 +68,7 @@ def updates_for(gradients: Any) -> list[Node]:
     """The ops that update the running averages behind the loss of some nested `gradients`."""
     roots = [leaf for leaf in _nest.leaves(gradients) if isinstance(leaf, Tensor)]
     state = contents(roots[0].graph).state
-    averages = [v for v in state if isinstance(v, RunningAverage) and not v._is_frozen()]
+    averages = [v for v in state if isinstance(v, RunningAverage) and not v.is_frozen()]
     if not averages:
         return []
     # A gradient need not read its loss, but it names the loss as its source.

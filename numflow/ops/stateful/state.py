@@ -1,4 +1,4 @@
-"""Variables, the ops that write them, and the counters behind datasets and random ops."""
+"""The ops that read and write variables, the ops that order and check a run, and draw counters."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ from typing import Any
 
 from numflow import _nest
 from numflow._arguments import optional_name
-from numflow.declarations.freezing import Freezing
 from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import apply, blaming, checking
+from numflow.graph.core import Graph, Node, Operation, Tensor, contents, operands, type_of
+from numflow.graph.core import Slot as Slot
+from numflow.graph.core import Variable as Variable
 from numflow.graph.dtypes import BOOL, INT64
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node, Operation, ancestors, operands, predecessors
 from numflow.graph.op import Effect, Kind, Op
 from numflow.graph.shapes import Mismatch
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.variables import has_sparse_gradient as has_sparse_gradient
+from numflow.graph.variables import initial_value as initial_value
+from numflow.graph.variables import set_initial_value as set_initial_value
+from numflow.graph.variables import set_sparse_gradient as set_sparse_gradient
+from numflow.graph.walk import ancestors, graph_of, predecessors
 from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, narrowing, reductions
 from numflow.ops.onnx import OnnxBuilder
@@ -105,74 +109,16 @@ CHECK: Op = Op(
 )
 
 
-class Variable(Tensor):
-    """A tensor whose value a session keeps between runs.
-
-    `initial` is an array, or a tensor that each session evaluates once. A run reads a variable as
-    it was when the run began. Optimizers update the float variables that are `trainable`.
-    """
-
-    __slots__ = ("_initial", "_is_sparse", "_trainable")
-
-    def __init__(self, initial: Any, name: str | None = None, trainable: bool = True) -> None:
-        graph, blame = context.graph_of([initial]), blaming("variable", optional_name(name))
-        if not isinstance(initial, Tensor):
-            initial = sources.snapshot(dtypes.to_array(initial, blame), blame)
-        elif None in initial.shape:
-            raise InvalidArgumentError(blame(f"needs a known shape, not {type_of(initial)}"))
-        elif fed := [x for x in ancestors([initial], operands) if x.op is sources.PLACEHOLDER]:
-            raise InvalidArgumentError(blame(f"cannot start from the placeholder {fed[0].name!r}"))
-        super().__init__(VARIABLE, (), {}, initial.dtype, initial.shape)
-        self._initial, self._trainable = initial, bool(trainable)
-        self._is_sparse = False  # Whether optimizers take its gradient row by row.
-        contents(graph).add_variable(self, name)
-
-    @property
-    def trainable(self) -> bool:
-        """Whether optimizers update it. After changing it, call `minimize` again."""
-        return self._trainable
-
-    @trainable.setter
-    def trainable(self, value: bool) -> None:
-        Freezing.of(self.graph).note_switch(self, bool(value))
-        self._trainable = bool(value)
-
-    def _is_frozen(self) -> bool:
-        return not self._trainable
-
-    def assign(self, value: Any, *, name: str | None = None) -> Tensor:
-        """An op that stores `value`, and yields it."""
-        return write(ASSIGN, self, value, name)
-
-    def assign_add(self, value: Any, *, name: str | None = None) -> Tensor:
-        """An op that adds `value`, and yields the old value plus it. Several in one run sum."""
-        return write(ASSIGN_ADD, self, value, name)
-
-
-def initial_value(variable: Variable) -> Any:
-    """The array that `variable` starts from, or the tensor that each session evaluates for it."""
-    return variable._initial
-
-
-def set_initial_value(variable: Variable, value: Any) -> None:
-    """Makes the sessions that open from now on start `variable` from `value`."""
-    variable._initial = value
-
-
-def has_sparse_gradient(variable: Variable) -> bool:
-    """Whether optimizers update only the rows of `variable` that a step reads."""
-    return variable._is_sparse
-
-
-def set_sparse_gradient(variable: Variable, is_sparse: bool) -> None:
-    """Sets what `has_sparse_gradient` returns for `variable`."""
-    variable._is_sparse = is_sparse
-
-
-class Slot(Variable):
-    """State that belongs to numflow: the session's seed, or a counter."""
-
-    __slots__ = ()
+def checked_initial(initial: Any, name: str | None) -> tuple[Graph, Any]:
+    """Checks a new variable's initial value. Returns its graph, and the tensor or an array copy."""
+    graph, blame = graph_of([initial]), blaming("variable", optional_name(name))
+    if not isinstance(initial, Tensor):
+        initial = sources.snapshot(dtypes.to_array(initial, blame), blame)
+    elif None in initial.shape:
+        raise InvalidArgumentError(blame(f"needs a known shape, not {type_of(initial)}"))
+    elif fed := [x for x in ancestors([initial], operands) if x.op is sources.PLACEHOLDER]:
+        raise InvalidArgumentError(blame(f"cannot start from the placeholder {fed[0].name!r}"))
+    return graph, initial
 
 
 class Totals(Variable):
@@ -194,7 +140,7 @@ def write(
     op: Op, variable: Variable, value: Any, name: str | None = None, when: Tensor | None = None
 ) -> Tensor:
     """Applies `ASSIGN` or `ASSIGN_ADD` to `variable`. Runs in which `when` is false skip it."""
-    graph = context.graph_of([variable, value, when])
+    graph = graph_of([variable, value, when])
     if not isinstance(value, Node):
         blame = blaming(f"{op.name} to", variable.name)
         array = dtypes.convert(value, variable.dtype, blame)
@@ -221,7 +167,7 @@ def write_rows(
 ) -> Operation:
     """An operation that stores `rows` at `indices`, in place, and touches no other row."""
     inputs = (variable, rows, indices, *([] if when is None else [when]))
-    node = contents(context.graph_of(inputs)).add(Operation(ASSIGN_ROWS, inputs, {}))
+    node = contents(graph_of(inputs)).add(Operation(ASSIGN_ROWS, inputs, {}))
     note_training(node.graph, node)
     return node
 
@@ -277,13 +223,13 @@ def nodes_in(what: str, ops: Any) -> list[Node]:
 def group(*ops: Any, name: str | None = None) -> Operation:
     """An operation that runs all of `ops`, which may be nested in lists."""
     nodes = nodes_in("group", ops)
-    return contents(context.graph_of(nodes)).add(Operation(GROUP, (), {}, tuple(nodes)), name)
+    return contents(graph_of(nodes)).add(Operation(GROUP, (), {}, tuple(nodes)), name)
 
 
 def after(ops: Any, value: Any, *, name: str | None = None) -> Tensor:
     """`value`, in a run that also runs `ops`. It does not see what they write."""
     nodes = nodes_in("after", ops)
-    value = sources.as_tensor(value, context.graph_of([*nodes, value]))
+    value = sources.as_tensor(value, graph_of([*nodes, value]))
     return apply(AFTER, [value], value.dtype, name, controls=nodes)
 
 

@@ -1,0 +1,29 @@
+"""Supplies the functions behind the operators and methods of `Tensor` and `Variable`.
+
+Those classes are below the ops, so they look the functions up in a table that this module fills.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from numflow.declarations.freezing import Freezing
+from numflow.graph.core import METHODS
+from numflow.ops import api
+from numflow.ops.shape import indexing
+from numflow.ops.stateful import state
+
+_PUBLIC = """
+    add subtract multiply divide floor_divide remainder power matmul negative abs
+    bitwise_and bitwise_or bitwise_xor invert less less_equal greater greater_equal equal not_equal
+    transpose cast reshape
+"""
+
+METHODS.update(
+    {name: getattr(api, name) for name in _PUBLIC.split()},
+    subscript=indexing.subscript,
+    checked_initial=state.checked_initial,
+    assign=functools.partial(state.write, state.ASSIGN),
+    assign_add=functools.partial(state.write, state.ASSIGN_ADD),
+    note_trainable=lambda variable, value: Freezing.of(variable.graph).note_switch(variable, value),
+)
