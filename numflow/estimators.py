@@ -28,8 +28,8 @@ from numflow import nn, optimizers
 from numflow._arguments import integer, real
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
+from numflow.graph.core import Tensor
 from numflow.graph.shapes import as_tuple
-from numflow.graph.tensor import Tensor
 from numflow.ops import api as ops
 from numflow.tabular import perceptron
 from numflow.tabular.perceptron import FittedPerceptron, PerceptronSettings

@@ -1,1 +1,1 @@
-"""The `numflow` command: a thin layer over the public API."""
+"""The `numflow` command: flags, messages and output files around the library."""

@@ -19,6 +19,7 @@ _CLI_PACKAGES = "matplotlib", "pyarrow", "rich", "sklearn"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command in `argv`, by default the process's own. Returns the exit status."""
     options = arguments.parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a label's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"this needs {error.name}: install numflow with its extra, as in '.[cli]'.")
     except NumflowError as error:
         return _fail(str(error).splitlines()[0])
-    except BrokenPipeError:  # As after `| head`. Python would complain again as it exits.
+    except BrokenPipeError:  # As after `| head`. Without the redirect, Python complains on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OSError, MemoryError) as error:
@@ -42,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: Namespace) -> None:
+    """Dispatches to a command. `train` and `predict` are imported late: they need the extra."""
     if options.command == "plugins":
         list_plugins()
     elif options.command == "trace":

@@ -21,8 +21,9 @@ _FORMATS = {
 
 
 def check(path: Path, flag: str, endings: Iterable[str], inputs: Mapping[Path, str]) -> None:
-    """Refuses an input, a file of a run, a saved model, and a name that promises another format.
+    """Refuses an output path that would destroy something, or that implies another format.
 
+    The command's inputs, the files of a run and saved models are never replaced.
     `endings` are those of the formats that the command can write, such as ".csv" and ".csv.gz".
     `inputs` has a description of each file that the command reads.
     """

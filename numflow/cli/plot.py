@@ -1,4 +1,4 @@
-"""The picture of a run's curves."""
+"""Plotting a run's loss and accuracy by epoch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 def curves(
     points: list[dict[str, float]], steps_per_epoch: int, kept: float, baseline: dict[str, float]
 ) -> bytes:
-    """A PNG with a panel for each metric in `baseline`. `kept` is the step of the saved weights."""
+    """Draws a PNG with a panel for each metric in `baseline`. `kept` is the saved model's step."""
     figure = Figure((5.5 * len(baseline), 3.8), dpi=110, layout="constrained")
     epochs = [point["step"] / steps_per_epoch for point in points]
     marker = "." if len(points) <= 50 else ""

@@ -1,4 +1,4 @@
-"""`numflow plugins`."""
+"""The command `numflow plugins`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from numflow.hooks.dispatch.adapter import HookAdapter
 
 
 def list_plugins() -> None:
+    """Prints the named hooks that are built in, then each installed plugin and what it offers."""
     print(f"built in (numflow-engine {importlib.metadata.version('numflow-engine')})")
     print(*_offers(named.BUILT_IN), sep="\n")
     if not discovery.is_on():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
 from numflow.ops import api as ops
 from numflow.ops.math.elementwise import sigmoid
 from numflow.ops.sources import as_tensor

@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from numflow._arguments import integer
-from numflow.graph import context, shapes
+from numflow.graph import shapes
 from numflow.graph.build import checking
+from numflow.graph.core import Tensor, type_of
 from numflow.graph.shapes import Mismatch
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import graph_of
 from numflow.nn.initializers import glorot_uniform, variable
 from numflow.nn.layer import Layer, layer_error
 from numflow.nn.layers import Dense, Dropout, require_floats, width_of
@@ -63,7 +64,7 @@ def dot_product_attention(
     holds floats to add to the scores. With `causal`, query i sees the keys up to i. A query that
     may attend to nothing gives zeros.
     """
-    with context.graph_of([query, key, value, mask]):
+    with graph_of([query, key, value, mask]):
         masks = [] if mask is None else [sources.as_tensor(mask)]
         attention = _attention_weights(
             sources.as_tensor(query), sources.as_tensor(key), masks, causal

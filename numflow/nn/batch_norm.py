@@ -7,7 +7,7 @@ from typing import Any
 
 from numflow._arguments import real
 from numflow.errors import InvalidArgumentError
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Tensor, type_of
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer, layer_error
 from numflow.ops import api as ops

@@ -7,7 +7,7 @@ from typing import Any
 
 from numflow._arguments import integer
 from numflow.errors import InvalidArgumentError
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Tensor, type_of
 from numflow.nn.initializers import glorot_uniform, variable
 from numflow.nn.layer import layer_error
 from numflow.nn.windowed import Windowed

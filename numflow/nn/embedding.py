@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from numflow._arguments import integer
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Tensor, type_of
+from numflow.graph.variables import set_sparse_gradient
 from numflow.nn.initializers import normal, variable
 from numflow.nn.layer import Layer, layer_error
 from numflow.nn.layers import require_floats
 from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.math import elementwise
-from numflow.ops.stateful.state import set_sparse_gradient
 
 
 class Embedding(Layer):

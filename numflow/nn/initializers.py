@@ -14,11 +14,10 @@ from numflow import random
 from numflow._arguments import real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
+from numflow.graph.core import Tensor, Variable, type_of
 from numflow.graph.dtypes import DType
-from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.layer import layer_error
 from numflow.ops import api as ops
-from numflow.ops.stateful.state import Variable
 
 __all__ = [
     "glorot_normal",

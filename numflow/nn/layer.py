@@ -15,11 +15,10 @@ from numflow.declarations.training import TrainingCalls
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
 from numflow.graph.build import blaming
-from numflow.graph.graph import Graph, contents
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Slot, Tensor, Variable, contents
+from numflow.graph.walk import MixedGraphs, graph_of
 from numflow.ops.math.elementwise import cast
 from numflow.ops.stateful.running_averages import RunningAverage
-from numflow.ops.stateful.state import Slot, Variable
 
 
 class _ActiveCall(NamedTuple):
@@ -64,7 +63,7 @@ class Layer:
     def __call__(self, *inputs: Any, training: bool | Tensor | None = None, **options: Any) -> Any:
         if not hasattr(self, "_home"):
             raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__().")
-        graph, trace = context.graph_of(inputs), context.TRACE.get()
+        graph, trace = graph_of(inputs), context.TRACE.get()
         if trace and not self._is_built:
             trace.undo.append(functools.partial(setattr, self, "__dict__", dict(vars(self))))
         if self._home is None:
@@ -72,7 +71,7 @@ class Layer:
         home, path = self._home
         if home is not graph and (variables := self.variables):
             message = blaming("The layer", path)("belongs to another graph")
-            raise context.MixedGraphs(message, graph, variables[0].graph)
+            raise MixedGraphs(message, graph, variables[0].graph)
         takes_training = "training" in inspect.signature(self.call).parameters
         if takes_training:
             options["training"] = training

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from numflow._arguments import real
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer
 from numflow.nn.layers import require_floats, width_of

@@ -8,7 +8,7 @@ from typing import Any
 from numflow import random
 from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Tensor, type_of
 from numflow.nn.initializers import glorot_uniform, variable
 from numflow.nn.layer import Layer, layer_error
 from numflow.ops import api as ops

@@ -8,10 +8,11 @@ from __future__ import annotations
 from typing import Any
 
 from numflow._arguments import integer, real
-from numflow.graph import context, dtypes, shapes
+from numflow.graph import dtypes, shapes
 from numflow.graph.build import checking
+from numflow.graph.core import Tensor
 from numflow.graph.shapes import Mismatch
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import graph_of
 from numflow.nn.activations import softplus
 from numflow.ops import api as ops
 from numflow.ops.math.elementwise import require
@@ -25,7 +26,7 @@ def paired(what: str, name: str | None, predictions: Any, targets: Any) -> tuple
 
     They are not broadcast: (n, 1) against (n,) would compare every prediction with every target.
     """
-    with context.graph_of([predictions, targets]):
+    with graph_of([predictions, targets]):
         a = as_tensor(predictions)
         a, b = (ops.cast(x, dtypes.floating(a.dtype)) for x in (a, targets))
     with checking(what, name, a, b):
@@ -39,7 +40,7 @@ def paired(what: str, name: str | None, predictions: Any, targets: Any) -> tuple
 
 def weights_for(values: Tensor, weights: Any) -> Tensor:
     """Casts and broadcasts `weights` to match `values`, aligning their leading axes."""
-    with context.graph_of([values, weights]):
+    with graph_of([values, weights]):
         given = ops.cast(weights, values.dtype)
     with checking("weights", None, values, given):
         if given.ndim > values.ndim:
@@ -74,7 +75,7 @@ def weighted_mean(values: Any, weights: Any, *, name: str | None = None) -> Tens
 
     When the result is averaged over batches or workers, each counts by its `sum(weights)`.
     """
-    with context.graph_of([values, weights]):
+    with graph_of([values, weights]):
         x = as_tensor(values)
     x = x.astype(dtypes.floating(x.dtype))
     weights = weights_for(x, weights)
@@ -170,7 +171,7 @@ def softmax_cross_entropy(
     classes, and `class_weights` multiplies each class's term.
     """
     smoothing = real("label_smoothing", label_smoothing, below=1)
-    with context.graph_of([logits, labels]):
+    with graph_of([logits, labels]):
         logits, (labels, counts) = as_tensor(logits), counted(as_tensor(labels), ignore_label)
         if weights is None and class_weights is None and counts is None and not smoothing:
             return softmax.softmax_cross_entropy(logits, labels, name=name)

@@ -14,9 +14,9 @@ import numpy as np
 from numflow._arguments import integer, optional_name
 from numflow.graph import context
 from numflow.graph.build import checking
-from numflow.graph.graph import contents
+from numflow.graph.core import Tensor, Variable, contents
 from numflow.graph.shapes import Mismatch
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import graph_of
 from numflow.nn.losses import counted, paired, probabilities, weights_for
 from numflow.nn.quantile_bins import QuantileBins
 from numflow.ops import api as ops
@@ -25,7 +25,7 @@ from numflow.ops.math import means
 from numflow.ops.math.scalars import chain
 from numflow.ops.nn import softmax
 from numflow.ops.shape import indexing
-from numflow.ops.stateful.state import Totals, Variable
+from numflow.ops.stateful.state import Totals
 
 __all__ = ["AUC", "ConfusionMatrix", "Mean", "accuracy", "binary_accuracy", "precision", "recall"]
 
@@ -41,7 +41,7 @@ def _weighted(values: Tensor, weights: Any, counts: Tensor | None = None) -> Wei
 
 def _class_inputs(what: str, logits: Any, labels: Any, ignore_label: int | None) -> tuple[Any, ...]:
     """Returns the logits, a one-hot mask of the labels, and which examples are not ignored."""
-    with context.graph_of([logits, labels]):
+    with graph_of([logits, labels]):
         logits, labels = sources.as_tensor(logits), sources.as_tensor(labels)
     labels, counts = counted(labels, ignore_label)
     return logits, softmax.label_mask(what, logits, labels), counts
@@ -123,7 +123,7 @@ class Mean(_Streaming):
     def __init__(self, values: Any, weights: Any = None, *, name: str | None = None) -> None:
         is_scalar = weights is None and isinstance(values, Tensor) and not values.shape
         sums = []
-        with context.graph_of([values, weights]):
+        with graph_of([values, weights]):
             for term, weight in means.terms(values) if is_scalar else [(values, weights)]:
                 x, w = _weighted(ops.cast(term, "float64"), weight)
                 sums += [ops.sum(chain(x, w)), ops.sum(w)]

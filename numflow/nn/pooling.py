@@ -7,7 +7,7 @@ from typing import Any
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph import shapes
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Tensor, type_of
 from numflow.nn.layer import layer_error
 from numflow.nn.layers import Weightless
 from numflow.nn.windowed import Windowed

@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from numflow.graph.graph import contents
-from numflow.graph.node import Operation
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Operation, Tensor, contents
 from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.shape import indexing

@@ -7,8 +7,8 @@ from typing import Any
 
 from numflow import _nest, random
 from numflow._arguments import integer
+from numflow.graph.core import Tensor, type_of
 from numflow.graph.dtypes import DType
-from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer, layer_error
 from numflow.nn.layers import require_floats

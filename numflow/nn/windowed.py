@@ -6,8 +6,8 @@ from typing import Any
 
 from numflow._arguments import integer
 from numflow.errors import InvalidArgumentError
+from numflow.graph.core import Tensor, type_of
 from numflow.graph.shapes import as_tuple
-from numflow.graph.tensor import Tensor, type_of
 from numflow.nn.layer import Layer, layer_error
 from numflow.nn.layers import require_floats
 from numflow.ops.shape.padding import Widths

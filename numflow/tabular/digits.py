@@ -1,4 +1,4 @@
-"""The data of `numflow train digits`."""
+"""scikit-learn's handwritten digits as examples, for `numflow train digits`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from numflow.tabular.columns.preprocessing import Numbers, Preprocessing, Target
 from numflow.tabular.examples import Examples
 
 
-def read(share: float, version: int) -> Examples:
+def read(validation: float, version: int) -> Examples:
+    """Loads the digits, and holds out the fraction `validation`. The split takes no seed."""
     from sklearn.datasets import load_digits  # It is slow to import, and files do not need it.
     from sklearn.model_selection import train_test_split
 
@@ -17,7 +18,7 @@ def read(share: float, version: int) -> Examples:
         parts = train_test_split(
             (images / 16).astype("float32"),
             labels,
-            test_size=share,
+            test_size=validation,
             stratify=labels,
             random_state=0,
         )

@@ -102,7 +102,7 @@ def read_examples(path: Path, settings: ReadingSettings, version: int = VERSION)
         identifiers: dict[int, bool] = {}  # Columns that group the rows; True if left out.
         if version > 1:
             free = _readable(column_at, [i for i in places if chosen.get(i) in (None, "ignored")])
-            identifiers = groups.deciding(
+            identifiers = groups.find_identifiers(
                 free, values, len(target.classes), spelling, len(used) > 1
             )
         if group is not None:
@@ -121,9 +121,9 @@ def read_examples(path: Path, settings: ReadingSettings, version: int = VERSION)
         uses, first_id = {}, 1
         for i in places:
             if i not in used:
-                uses[i] = features.Use("left out: --ignore")
+                uses[i] = features.ColumnUse("left out: --ignore")
             elif identifiers.get(i) and i not in chosen:
-                uses[i] = features.Use("left out: identifier of a group")
+                uses[i] = features.ColumnUse("left out: identifier of a group")
             else:
                 column, kind = column_at(i), chosen.get(i)
                 uses[i] = features.use(column, spelling, kind, order, len(training), first_id)
@@ -267,7 +267,7 @@ def _require_a_label_for_each(column: Column, labels: Column) -> None:
         )
 
 
-def _describe(table: Table, uses: dict[int, features.Use], column_at: ColumnAt) -> list[str]:
+def _describe(table: Table, uses: dict[int, features.ColumnUse], column_at: ColumnAt) -> list[str]:
     """Writes a line for each way in which columns are used. Left-out columns come last."""
     names: dict[str, list[str]] = {}
     for place, name in enumerate(table.names):

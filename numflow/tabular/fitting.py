@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from numflow import distributed
-from numflow.graph.node import Operation
+from numflow.graph.core import Operation
 from numflow.hooks import Hook
 from numflow.hooks.dispatch.monitored import MonitoredSession
 from numflow.runtime.session import Session

@@ -15,11 +15,8 @@ from numflow import nn, optimizers
 from numflow._memory import Array
 from numflow.data import Dataset
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import Graph
-from numflow.graph.node import Operation
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Operation, Tensor, Variable
 from numflow.ops import api as ops
-from numflow.ops.stateful.state import Variable
 from numflow.runtime.session import Session
 from numflow.saved.model import save as save_model
 from numflow.tabular.columns.preprocessing import Preprocessing

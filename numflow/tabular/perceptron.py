@@ -17,12 +17,9 @@ from numflow import nn, optimizers
 from numflow._memory import Array, require
 from numflow.data import Dataset
 from numflow.errors import NonFiniteError
-from numflow.graph.graph import Graph
-from numflow.graph.node import Operation
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Operation, Tensor, Variable
 from numflow.hooks import Hook, SessionRunContext
 from numflow.ops import api as ops
-from numflow.ops.stateful.state import Variable
 from numflow.tabular import fitting
 from numflow.tabular.settings import Hardware
 from numflow.transforms import reverse

@@ -20,8 +20,7 @@ import numpy as np
 from numflow import _memory
 from numflow._memory import Array
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, NonFiniteError
-from numflow.graph.graph import Graph
-from numflow.graph.node import Operation
+from numflow.graph.core import Graph, Operation
 from numflow.hooks import (
     CheckpointSaver,
     EarlyStopping,

@@ -1,4 +1,4 @@
-"""`numflow trace`."""
+"""The entry point of `numflow trace`, and the table that it prints."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _MAX_CELL = 48
 
 
 def show_trace(path: Path, top: int, chrome: Path | None, html: Path | None) -> None:
+    """Prints the `top` slowest kernels of a trace, and writes the `chrome` and `html` files."""
     if chrome:
         outputs.check(chrome, "--chrome", [".json"], {path: "the trace itself"})
     if html:

@@ -1,4 +1,4 @@
-"""A trace as one page that loads nothing else. Every text from the trace goes through `_text`."""
+"""Rendering a trace as one self-contained HTML page. `_text` escapes all text from the trace."""
 
 from __future__ import annotations
 
@@ -66,6 +66,7 @@ Scale = Callable[[int], float]  # From a time to a percentage of the width.
 def render(
     title: str, metadata: RunMetadata, bars: list[TraceBar], rows: list[KernelTotals]
 ) -> str:
+    """Returns the page: a summary, the timeline with memory curves, and the table of kernels."""
     first = min(bar.start for bar in bars)
     span = max(max(bar.start + bar.duration for bar in bars) - first, 1)
 
@@ -107,6 +108,7 @@ def _hue(name: str) -> str:
 
 
 def _lanes(bars: list[TraceBar], numbers: dict[str, int], scale: Scale) -> str:
+    """Renders the timeline, with a row of bars for each lane of each device."""
     lanes: dict[tuple[str, str], list[str]] = {(bar.device, bar.lane): [] for bar in bars}
     for bar in sorted(bars, key=lambda bar: -bar.duration)[:MAX_BARS]:  # Short ones end on top.
         left, right = scale(bar.start), scale(bar.start + bar.duration)
@@ -123,6 +125,7 @@ def _lanes(bars: list[TraceBar], numbers: dict[str, int], scale: Scale) -> str:
 
 
 def _curve(allocator: str, points: list[tuple[int, int]], scale: Scale) -> str:
+    """Renders one allocator's memory over time as an SVG step curve."""
     peak = max(size for _, size in points)
     steps = "".join(f"H{scale(t):.5f}V{100 - 100 * n / max(peak, 1):.2f}" for t, n in points)
     label = f"Memory in {_text(allocator)}, up to {amount(peak)}"

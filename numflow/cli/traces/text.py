@@ -1,4 +1,4 @@
-"""The words and numbers that the terminal's table and the page share."""
+"""Formatting that the terminal's table of kernels shares with the HTML page."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ def amount(size: int) -> str:
 
 
 def cells(row: KernelTotals) -> list[str]:
+    """Formats one kernel's totals, with a cell for each of `HEADINGS`."""
+
     def rate(count: float | None) -> str:
         return f"{count / row.nanoseconds:,.1f}" if count and row.nanoseconds else "-"
 
@@ -39,6 +41,7 @@ def cells(row: KernelTotals) -> list[str]:
 
 
 def summary(metadata: RunMetadata, bars: list[TraceBar], rows: list[KernelTotals]) -> str:
+    """Sums up a trace's time and memory in a few sentences."""
     kernels = [row for row in rows if row.op != WAIT]
     busy = sum(row.nanoseconds for row in kernels)
     span = max(bar.start + bar.duration for bar in bars) - min(bar.start for bar in bars)

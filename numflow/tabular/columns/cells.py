@@ -1,4 +1,4 @@
-"""What cells mean: numbers, dates and categories, as people spell them."""
+"""Parsing cells as numbers, dates and categories, in the many ways that people spell them."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
 from numflow.tabular.formats.table import Cells, Column, fold, tidy
 
-FEW = 20  # So many different values may well be categories, whatever they look like.
-LONG = 1e14  # From here, whole numbers are too long for a float to tell neighbours apart safely.
-_LARGEST = 1e100  # Its square is still finite.
+FEW = 20  # A column with at most this many distinct values may be categories, even if numeric.
+LONG = 1e14  # From this size, a float cannot safely tell neighbouring whole numbers apart.
+_LARGEST = 1e100  # The largest magnitude that is accepted. Its square is still finite.
 _SAMPLE = 10_000
-_FEW_ROWS = 200  # Enough to tell what form most cells have.
-_NO_NUMBER = "none", "nan", "nat", "-", "--", "."  # Among categories, these may be real ones.
+_FEW_ROWS = 200  # A sample of this size is enough to tell what form most cells have.
+_NO_NUMBER = "none", "nan", "nat", "-", "--", "."  # Missing as numbers, but not as categories.
 
 
 def _number(mark: str, group: str) -> str:
+    """Makes the pattern of a number with this decimal `mark` and this thousands separator."""
     whole = rf"\d+|[1-9]\d{{0,2}}([{group} ']\d{{3}})+"
     return rf"^[+-]?(({whole})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
 
@@ -40,7 +41,7 @@ _DATE = (
     rf"\d\d\.\d\d\.\d\d|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})($|[ T,]+\d)"
     r"|^(19|20)\d{6}T\d{4}"
 )
-# To suggest, never to assume: 01/02/2024 may be in January or in February.
+# These formats are only suggested, never assumed: 01/02/2024 may be in January or in February.
 _DAYS = "%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d", "%d/%m/%y", "%m/%d/%y", "%d/%b/%Y", "%d/%b/%y"
 _DATE_FORMATS = [
     f"{day}{time}"
@@ -52,9 +53,11 @@ _DATE_FORMATS = [
 
 @dataclass(frozen=True)
 class Spelling:
-    """What the user has said about cells. A model keeps it, to read new files in the same way.
+    """The user's rules for reading cells. A model stores them, to read new files in the same way.
 
-    `given` are the words of `missing` that this command named, which are never taken as labels.
+    Attributes:
+        missing: The case-folded words that mean "no value".
+        given: The words of `missing` that the current command named. They are never labels.
     """
 
     missing: tuple[str, ...] = "na", "n/a", "#n/a", "<na>", "nan", "null", "?"
@@ -63,29 +66,33 @@ class Spelling:
     given: tuple[str, ...] = field(default=(), compare=False)
 
     def key(self, text: str) -> str:
-        """The same for each spelling of a category, and empty for a missing one."""
+        """Returns a key that is the same for all spellings of a category; "" if it is missing."""
         if (folded := fold(text)) in self.missing:
             return ""
         return _without_zeros(tidy(text) if self.match_case else folded)
 
     def exact(self, text: str) -> str:
-        """The key of a category whose case counts, or that is spelt like a missing one."""
+        """Returns the key of a category whose case counts, or that looks like a missing value."""
         return "" if self.given and fold(text) in self.given else _without_zeros(tidy(text))
 
 
 def _without_zeros(text: str) -> str:
+    """Drops a fraction of zeros from a whole number, so that 7.0 and 7 are one category."""
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", text)) else text
 
 
 def decimal_mark(text: Cells) -> str | None:
-    """The mark of most numbers that can be read in only one way, as 1,5 can and 1,234 cannot."""
+    """Infers the decimal mark by a vote of the unambiguous numbers: 1,5 is one, 1,234 is not."""
     text = pc.utf8_trim_whitespace(text)
     lead = int(matches(text, _NUMBER["."]).sum()) - int(matches(text, _NUMBER[","]).sum())
     return "." if lead > 0 else "," if lead else None
 
 
 def kind_of(column: Column, spelling: Spelling) -> str:
-    """What most cells are: "array", "number", "date", "code" (as 007 is) or "text"."""
+    """Classifies a column by most of its cells: "array", "number", "date", "code" or "text".
+
+    A code is a number that is not a quantity, such as 007 or an account number.
+    """
     if isinstance(column.cells, np.ndarray):
         return "array"
     if column.table.version > 1 and _are_long_codes(column, spelling):
@@ -110,13 +117,13 @@ def kind_of(column: Column, spelling: Spelling) -> str:
 
 
 def _are_long_codes(column: Column, spelling: Spelling) -> bool:
-    """Whether these are repeated whole numbers, such as accounts, whose last digits count."""
+    """Whether a column repeats long whole numbers, such as accounts, whose last digits count."""
     if column.cells.type == pa.string() and _longest(column.cells) < 15:
         return False
     texts = sample(column, spelling)
     whole = [found[1] for text in texts if (found := re.fullmatch(r"[+-]?(\d+)(\.0+)?", text))]
     long = [digits for digits in whole if len(digits) >= 15]
-    if len(whole) <= 0.9 * len(texts) or all(x.endswith("000") for x in long):  # As times do.
+    if len(whole) <= 0.9 * len(texts) or all(x.endswith("000") for x in long):  # Timestamps.
         return False
     return 2 * len(column.cells.unique()) <= len(column.cells)
 
@@ -126,7 +133,7 @@ def _longest(text: Cells) -> int:
 
 
 def sample(column: Column, spelling: Spelling) -> list[str]:
-    """The starts of up to 200 cells that are not missing, as text. An array gives none."""
+    """Samples up to 200 cells that are not missing, as shortened text. An array gives none."""
     if isinstance(text := column.cells, np.ndarray):
         return []
     if len(text) > _FEW_ROWS:
@@ -140,16 +147,16 @@ def sample(column: Column, spelling: Spelling) -> list[str]:
     return [start for x in texts if (start := x.strip()[:500]).lower() not in missing]
 
 
-def share(texts: list[str], pattern: str) -> float:
-    """The share of `texts` in which a regular expression is found."""
+def matching_fraction(texts: list[str], pattern: str) -> float:
+    """Returns the fraction of `texts` in which a regular expression is found."""
     return sum(map(bool, map(re.compile(pattern).search, texts))) / max(len(texts), 1)
 
 
 def readable_numbers(column: Column, spelling: Spelling) -> Array | None:
-    """Like `numbers`, but any other cell is NaN. It is `None` unless most cells are numbers."""
+    """Parses numbers leniently: other cells become NaN. Gives `None` unless most are numbers."""
     with contextlib.suppress(InvalidArgumentError):
         if not isinstance(column.cells, np.ndarray) and column.cells.type == pa.string():
-            if share([*map(tidy, sample(column, spelling))], _ANY_NUMBER) <= 0.5:
+            if matching_fraction([*map(tidy, sample(column, spelling))], _ANY_NUMBER) <= 0.5:
                 return None
             with contextlib.suppress(pa.ArrowInvalid):  # Most files need no tidying.
                 if column.table.decimal == ".":
@@ -161,7 +168,10 @@ def readable_numbers(column: Column, spelling: Spelling) -> Array | None:
 
 
 def numbers(column: Column, spelling: Spelling, advice: str = "") -> Array:
-    """As float64, or an array's own type. A missing one is NaN."""
+    """Parses a column as float64, with NaN for a missing value. An array keeps its own dtype.
+
+    A cell that is not a number raises an error, which ends with `advice`.
+    """
     if isinstance(values := column.cells, np.ndarray):
         if values.dtype.kind != "f":
             return values
@@ -199,7 +209,7 @@ def _parse(column: Column, text: Cells, advice: str) -> Array:
 
 
 def _mark_of(column: Column, text: Cells) -> str:
-    """For a file whose first rows did not show it."""
+    """Infers a column's decimal mark, for a file whose first rows did not show the mark."""
     # Where commas separate cells, a point that groups digits is unheard of.
     marks = "," if column.table.separator == "," else ".,"
     if not matches(text, f"[{marks}]").any():
@@ -213,7 +223,7 @@ def _mark_of(column: Column, text: Cells) -> str:
 
 
 def dates(column: Column, spelling: Spelling, advice: str = "") -> Array:
-    """As days since 1970. A time with no zone is taken as UTC."""
+    """Parses a column of dates as days since 1970. A time with no zone is taken as UTC."""
     encoded = _filled(_text(column), spelling).fill_null("").dictionary_encode()
     codes, days = encoded.indices.to_numpy(), []
     for code, text in enumerate(spelled := encoded.dictionary.to_pylist()):
@@ -228,7 +238,7 @@ def dates(column: Column, spelling: Spelling, advice: str = "") -> Array:
 
 
 def _date_advice(text: str, spelled: list[str], spelling: Spelling) -> str:
-    """Names only formats that read `text` and all of the column's other dates."""
+    """Advises on an unreadable date, suggesting only formats that also read the other dates."""
     others = [x for x in spelled[:: 1 + len(spelled) // 2000] if re.search(_DATE, x)]
     readings: dict[object, str] = {}  # Formats such as %b and %B may agree.
     for form in (form for form in _DATE_FORMATS if _moment(text, form)):
@@ -254,13 +264,13 @@ def _moment(text: str, date_format: str | None) -> datetime | None:
 
 
 def texts(column: Column) -> tuple[list[str], Array]:
-    """The different texts as they are spelled, and for each cell its place among them."""
+    """Returns the distinct texts as they are spelled, and each cell's index among them."""
     encoded = _text(column).fill_null("").dictionary_encode()
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
 def single(column: Column) -> Cells:
-    """The column's cells, which must hold one value each."""
+    """Returns the column's cells, which must hold one value each."""
     if isinstance(column.cells, np.ndarray):
         raise column.fault(0, column.cells[0].ravel(), "is several values, where one is needed")
     return column.cells
@@ -271,7 +281,7 @@ def _text(column: Column) -> Cells:
 
 
 def _filled(text: Cells, spelling: Spelling) -> Cells:
-    """Tidied, and null where a number or date is missing."""
+    """Normalises and trims numbers or dates, and makes the missing ones null."""
     if pc.all(pc.string_is_ascii(text)).as_py() is False:
         text = pc.utf8_normalize(text, "NFKC")
         text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")

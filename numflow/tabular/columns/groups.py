@@ -1,4 +1,4 @@
-"""Rows that belong together, such as one patient's, and so must be held out together."""
+"""Finding groups of rows, such as one patient's, and holding out whole groups to avoid leakage."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from numflow.tabular.columns import cells, personal
 from numflow.tabular.columns.cells import FEW, Spelling
 from numflow.tabular.formats.table import Column, quoted, words
 
-_FEWEST = 8  # Fewer values are categories, whatever their name.
+_MIN_GROUPS = 8  # A column with fewer distinct values holds categories, whatever its name.
 _ENTITIES = (
     "patient|subject|subj|participant|person|individual|user|customer|client|member|student|"
     "employee|speaker|author|writer|donor|animal|household|family|account|device|machine|session|"
@@ -34,32 +34,34 @@ _HASH = r"(?i)^[\da-f-]{16,}$"
 
 
 def numbered(column: Column, spelling: Spelling) -> Array:
-    """For each row, the number of its group. A row whose cell is missing is a group of its own."""
+    """Returns each row's group number. A row whose cell is missing is a group of its own."""
     texts, codes = cells.texts(column)
     numbers = {"": 0}
     groups = np.array([numbers.setdefault(spelling.key(x), len(numbers)) for x in texts])[codes]
     return np.where(groups > 0, groups, len(numbers) + np.arange(len(groups)))
 
 
-def deciding(
+def find_identifiers(
     columns: Iterable[tuple[int, Column]],
     values: Array,
     classes: int,
     spelling: Spelling,
     has_others: bool,
 ) -> dict[int, bool]:
-    """The places of the identifiers that decide the target, with the widest groups first.
+    """Finds the identifier columns that determine the target, those with the largest groups first.
 
-    `values` are the target's: the numbers of `classes` classes, or a quantity if there are none.
-    If the table `has_others` to learn from, any column with many values, of few rows each, counts
-    when it all but fixes the target. Such whole numbers might be measurements, so their places
-    map to False, and they are returned only if there is no surer identifier.
+    `values` holds each row's target: a class number below `classes`, or a quantity if `classes` is
+    0. If the table `has_others` to learn from, any column with many values, of few rows each, also
+    counts when it all but fixes the target.
+
+    Returns a dict from each column's position to whether it is surely an identifier. Whole numbers
+    might be measurements, so they are not sure, and are returned only if no column is sure.
     """
     is_known = ~np.isnan(values)
     known, sure, unsure = values[is_known], {}, {}
     for place, column in columns:
         texts = cells.sample(column, spelling)
-        if not texts or cells.share(texts, r"^-?\d*[.,]\d*[1-9]\d*$") > 0.5:
+        if not texts or cells.matching_fraction(texts, r"^-?\d*[.,]\d*[1-9]\d*$") > 0.5:
             continue
         encoded = column.cells.dictionary_encode(null_encoding="encode")
         count, codes = len(encoded.dictionary), encoded.indices.to_numpy()
@@ -69,13 +71,13 @@ def deciding(
         is_named = _is_identifier(column.name, texts)
         if not (is_named or (is_scattered and has_others)) or count > 0.95 * len(values):
             continue
-        if is_named or cells.share(texts, r"^[^\W\d]") > 0.9:
+        if is_named or cells.matching_fraction(texts, r"^[^\W\d]") > 0.9:
             groups = np.unique(numbered(column, spelling)[is_known], return_inverse=True)[1]
-            if _decides(groups, known, classes, 0.5 if is_named else 0.9):
+            if _determines_target(groups, known, classes, 0.5 if is_named else 0.9):
                 sure[place] = groups.max()
             continue
-        groups = (np.bincount(codes[is_known]) > 0).cumsum()[codes[is_known]] - 1  # With no sort.
-        decides = _decides(groups, known, classes, 0.9)
+        groups = (np.bincount(codes[is_known]) > 0).cumsum()[codes[is_known]] - 1  # Avoids a sort.
+        decides = _determines_target(groups, known, classes, 0.9)
         if decides and (numbers := cells.readable_numbers(column, spelling)) is not None:
             firsts = np.unique(numbers[is_known], return_index=True)[1]
             if _has_no_order(known[firsts], classes):
@@ -86,19 +88,24 @@ def deciding(
 
 def _is_identifier(name: str, texts: list[str]) -> bool:
     """Judges a column by its name, or by the form of a sample of its cells."""
-    if re.search(_NAME, words(name)) or cells.share(texts, _HASH) > 0.9:
+    if re.search(_NAME, words(name)) or cells.matching_fraction(texts, _HASH) > 0.9:
         return True
     series = {text.rstrip("0123456789") for text in texts}  # Grades from A1 to G5 have many.
-    is_serial = cells.share(texts, _SERIAL) > 0.9 and len(set(texts)) >= _FEWEST * len(series)
+    is_serial = cells.matching_fraction(texts, _SERIAL) > 0.9 and len(
+        set(texts)
+    ) >= _MIN_GROUPS * len(series)
     return is_serial or personal.is_personal(name, texts)
 
 
-def _decides(groups: Array, values: Array, classes: int, least: float) -> bool:
+def _determines_target(groups: Array, values: Array, classes: int, least: float) -> bool:
+    """Whether the rows of a group agree on the target: by at least `least`, and beyond chance."""
     count, repeats = groups.max() + 1, len(groups) - groups.max() - 1
     # With hardly more values than classes, the column names the class, not an individual.
-    if count < max(_FEWEST, 2 * classes) or repeats < len(groups) / 20:
+    if count < max(_MIN_GROUPS, 2 * classes) or repeats < len(groups) / 20:
         return False
-    return bool(_agreement(groups, values, classes) >= max(least, 3 / np.sqrt(repeats)))
+    return bool(
+        _intraclass_correlation(groups, values, classes) >= max(least, 3 / np.sqrt(repeats))
+    )
 
 
 def _has_no_order(values: Array, classes: int) -> bool:
@@ -109,12 +116,12 @@ def _has_no_order(values: Array, classes: int) -> bool:
     return bool((np.diff(values) != 0).mean() > (1 - shares @ shares) / 2)
 
 
-def _agreement(groups: Array, values: Array, classes: int) -> float:
-    """The intraclass correlation: 1 if a group's rows have one target, 0 if they are unrelated."""
+def _intraclass_correlation(groups: Array, values: Array, classes: int) -> float:
+    """Returns 1 if each group's rows have one target, and 0 if their targets are unrelated."""
 
     def variance(groups: Array) -> float:
         sizes = np.bincount(groups)
-        if classes:  # Of the labels as one-hot vectors.
+        if classes:  # The variance of the labels as one-hot vectors.
             pairs, counts = np.unique(groups * classes + values.astype(int), return_counts=True)
             squares = len(values) - (counts**2 / sizes[pairs // classes]).sum()
         else:
@@ -125,11 +132,11 @@ def _agreement(groups: Array, values: Array, classes: int) -> float:
 
 
 def split(
-    name: str, groups: Array, values: Array, classes: int, share: float, seed: int
+    name: str, groups: Array, values: Array, classes: int, validation: float, seed: int
 ) -> tuple[Array, Array]:
-    """Rows to train on and rows to hold out, shuffled, with each group wholly in one of them.
+    """Returns the shuffled training rows and held-out rows, with each group wholly in one set.
 
-    Each class has `share` of its groups held out, and keeps at least one for training.
+    Each class has the fraction `validation` of its groups held out, and keeps at least one.
     """
     random = np.random.default_rng(seed % 2**64)
     rows = random.permutation(np.flatnonzero(~np.isnan(values)))
@@ -140,7 +147,9 @@ def split(
     strata = labels[firsts[order]]
     for label in np.unique(strata):
         members = order[strata == label]
-        is_held[members[~np.isin(members, needed)][: max(round(share * len(members)), 1)]] = True
+        is_held[members[~np.isin(members, needed)][: max(round(validation * len(members)), 1)]] = (
+            True
+        )
     if not is_held.any():
         raise InvalidArgumentError(
             f"{quoted(name)} has too few groups to hold one out and still train on every class; "

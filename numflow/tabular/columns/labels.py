@@ -1,4 +1,4 @@
-"""Which spellings of a label or category mean the same, and which mean that it is missing."""
+"""Deciding which spellings of a label or category are the same, and which are missing values."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LOOKALIKES = {"NA": "[A-Z]{2}", "na": "[a-z]{2}", "Na": "[A-Z][a-z]?", "?": r"[
 def literal(keyed: Iterable[tuple[str, str]], spelling: Spelling) -> dict[str, str]:
     """Finds the texts of one column that `spelling.key` must not merge or take as missing.
 
-    `keyed` has each text with that key. Returns the new keys, as `spelling.exact` gives them.
+    `keyed` pairs each text with its `spelling.key`. Returns those texts' `spelling.exact` keys.
     """
     groups: dict[str, list[str]] = {}
     for text, key in keyed:

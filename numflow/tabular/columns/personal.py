@@ -42,9 +42,9 @@ def has_personal_form(text: str) -> bool:
 def is_personal(name: str, texts: list[str]) -> bool:
     """Whether most of a column's cells, of which `texts` are a sample, identify people."""
     forms = [form for key, form in _BY_NAME.items() if re.search(rf"\b({key})$", words(name))]
-    if cells.share(texts, "|".join([_ANY_FORM, *forms])) > 0.5:
+    if cells.matching_fraction(texts, "|".join([_ANY_FORM, *forms])) > 0.5:
         return True
-    is_card = cells.share(texts, r"^[2-6]\d{14,15}$") > 0.5
+    is_card = cells.matching_fraction(texts, r"^[2-6]\d{14,15}$") > 0.5
     return is_card and sum(map(_passes_luhn, set(texts))) > 0.8 * len(set(texts))
 
 

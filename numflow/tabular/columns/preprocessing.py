@@ -1,4 +1,7 @@
-"""What a model remembers of its columns, and how it turns new cells into its inputs."""
+"""The encodings that a model stores for its columns, which turn new cells into its inputs.
+
+The names of these classes' fields are keys in saved models and in run.json.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,12 @@ from numflow.tabular.formats.table import VERSION, Column, quoted
 
 @dataclass(frozen=True)
 class Numbers:
-    """A column of the input `numbers`, or several if it has a `shape`.
+    """The encoding of a numeric column, which fills one or more columns of the input `numbers`.
 
-    `mean` and `scale` have one entry, or one for each value. `gaps` are the places of the values
-    that some training rows lack.
+    Attributes:
+        shape: The shape of one cell, which is empty unless the column is an array.
+        mean, scale: For standardising: one entry for all of a cell's values, or one for each.
+        gaps: The positions, within a cell, of the values that some training rows lack.
     """
 
     name: str
@@ -37,6 +42,7 @@ class Numbers:
         return math.prod(self.shape)
 
     def read(self, column: Column, spelling: Spelling) -> Array:
+        """Parses a column into a matrix with a row for each cell. It is not yet standardised."""
         values = (cells.dates if self.is_date else cells.numbers)(column, spelling)
         if [n for n in values.shape[1:] if n > 1] not in (
             [n for n in self.shape if n > 1],
@@ -51,12 +57,13 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Categories:
-    """A column of the input `categories`. A key that is not in `ids` is 0."""
+    """The encoding of one column of the input `categories`. A key that is not in `ids` is 0."""
 
     name: str
     ids: dict[str, int]
 
     def read(self, column: Column, spelling: Spelling) -> Array:
+        """Returns the id of each cell's category."""
         texts, codes = cells.texts(column)
         # A spreadsheet saves the code 007 as 7, and takes the quotes off a tab-separated cell.
         known = {key.lstrip("0") or "0": i for key, i in self.ids.items() if key.isdecimal()}
@@ -68,7 +75,12 @@ class Categories:
 
 @dataclass(frozen=True)
 class Target:
-    """`classes` are the labels as the file spelled them. A regression has none."""
+    """The encoding of the column to predict.
+
+    Attributes:
+        classes: The labels as the file spelled them. A regression has none.
+        mean, scale: For standardising the values of a regression.
+    """
 
     name: str
     classes: list[str]
@@ -78,12 +90,12 @@ class Target:
 
 @dataclass(frozen=True)
 class Usual:
-    """What a column's training rows were like, to tell when new ones are not.
+    """Statistics of a column's training rows, against which drift is measured.
 
     Attributes:
-        filled: The share of rows that had a number, or a category that was learnt.
+        filled: The fraction of rows that had a number, or a category that was learnt.
         reach: For each entry of `mean`, a number of standard deviations that no value exceeded.
-        size: Likewise, the median magnitude of the nonzero values, or 0 if they had no usual one.
+        size: For each entry, the median magnitude of the nonzero values; 0 if they varied widely.
     """
 
     filled: float
@@ -93,7 +105,7 @@ class Usual:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How a table becomes a model's inputs. `usual` is by column name; version 1 lacks it."""
+    """All that turns a table into a model's inputs. `usual` is by column; version 1 lacks it."""
 
     spelling: Spelling
     numbers: list[Numbers]
@@ -117,6 +129,7 @@ class Preprocessing:
 
     @staticmethod
     def from_json(stored: Any, where: object) -> Preprocessing:
+        """Reads what `to_json` gave. Errors name `where` as its source."""
         try:
             if stored["version"] > VERSION:
                 raise FailedPreconditionError(f"{where} is from a later numflow; upgrade this one.")

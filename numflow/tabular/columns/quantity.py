@@ -16,8 +16,8 @@ from numflow.tabular.formats.table import CHUNK_CELLS, Column, quoted, words
 Others = Callable[[], Iterable[Column]]
 
 MAX_CLASSES = 1_000
-_FEWEST_STEPS = 5  # With fewer values an order cannot be told from chance, and classes lose little.
-_ROWS, _COLUMNS = 20_000, 200  # The most that are examined.
+_MIN_LEVELS = 5  # With fewer values an order cannot be told from chance, and classes lose little.
+_ROWS, _COLUMNS = 20_000, 200  # At most so many rows and columns are examined.
 _LABEL_NAME = r"\b(labels?|class(es)?|category|digit|species|cluster|type|kind|group|id|code)$"
 _COUNT_NAME = r"^(n|num|nb|(number|no) of) |\b(counts?|cnt|qty|quantity|amount|total|age|price)\b"
 
@@ -39,16 +39,18 @@ def are_labels(name: str, values: Array, others: Others, spelling: Spelling, ver
         return True
     if re.search(_COUNT_NAME, words(name)):
         return False
-    if len(levels) < _FEWEST_STEPS or (len(levels) <= FEW and levels[-1] >= cells.LONG):
+    if len(levels) < _MIN_LEVELS or (len(levels) <= FEW and levels[-1] >= cells.LONG):
         return True
     is_numbering = levels[0] in (0, 1) and np.ptp(levels) == len(levels) - 1
     if len(levels) > FEW and not (is_numbering and counts.max() <= 3 * counts.min()):
         return False
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:_ROWS])
-    trend = _trend(np.searchsorted(levels, values[rows]), _signals(others(), rows, spelling))
+    trend = _trend(
+        np.searchsorted(levels, values[rows]), _feature_matrices(others(), rows, spelling)
+    )
     if len(levels) > FEW:
         return trend is not None and trend < 0.2
-    is_count = _tapers(levels, counts)
+    is_count = _is_count_shaped(levels, counts)
     if is_count if trend is None else trend > (0.45 if is_count else 0.7):
         return False
     is_balanced = is_numbering and counts.max() <= 1.2 * counts.min()
@@ -63,7 +65,7 @@ def are_labels(name: str, values: Array, others: Others, spelling: Spelling, ver
     )
 
 
-def _tapers(levels: Array, counts: Array) -> bool:
+def _is_count_shaped(levels: Array, counts: Array) -> bool:
     """Whether the values' frequencies fall away from one peak, as those of a count do."""
     rises = np.diff(counts) * np.where(np.arange(len(counts) - 1) < counts.argmax(), 1, -1)
     has_one_peak = (rises > -3 * np.sqrt(counts[1:] + counts[:-1])).all()
@@ -72,8 +74,10 @@ def _tapers(levels: Array, counts: Array) -> bool:
     return bool(np.ptp(levels) < 2 * len(levels) and has_one_peak and falls)
 
 
-def _signals(columns: Iterable[Column], rows: Array, spelling: Spelling) -> Iterator[Array]:
-    """Each column at `rows`, as a matrix of numbers. Categories become one column each."""
+def _feature_matrices(
+    columns: Iterable[Column], rows: Array, spelling: Spelling
+) -> Iterator[Array]:
+    """Yields each column's `rows` as a matrix of numbers. Categories are one-hot encoded."""
     for _, whole in zip(range(_COLUMNS), columns, strict=False):
         if isinstance(whole.cells, np.ndarray):
             flat = whole.cells.reshape(len(whole.rows), -1)
@@ -86,19 +90,19 @@ def _signals(columns: Iterable[Column], rows: Array, spelling: Spelling) -> Iter
             yield codes[:, None] == np.argsort(-np.bincount(codes), kind="stable")[:FEW]
 
 
-def _trend(ranks: Array, signals: Iterable[Array]) -> float | None:
-    """How far the signals follow the order of the target's values: near 1 for a quantity.
+def _trend(ranks: Array, matrices: Iterable[Array]) -> float | None:
+    """Measures how far the features follow the order of the target's values: near 1 for a quantity.
 
-    It is the share of their variance between values that a straight line explains or, with enough
-    values, that neighbouring values have in common (1 minus Geary's C). It is `None` if no signal
-    depends on the target beyond chance.
+    The result is the fraction of the features' variance between target values that a straight line
+    explains or, with enough values, that neighbouring values have in common (1 minus Geary's C). It
+    is `None` if no feature depends on the target beyond chance.
     """
     members = [np.flatnonzero(ranks == rank) for rank in np.unique(ranks)]
     line, freedom = (ranks - ranks.mean()) / (ranks.std() or 1), len(members) - 1
     sizes = np.array([len(part) for part in members])
     explained = rough = between = 0.0
-    for signal in signals:
-        x = np.nan_to_num(signal.astype(float), posinf=0, neginf=0).clip(-1e100, 1e100)
+    for matrix in matrices:
+        x = np.nan_to_num(matrix.astype(float), posinf=0, neginf=0).clip(-1e100, 1e100)
         x -= x.mean(0)
         x /= np.maximum(x.std(0), 1e-100)
         # By chance, these are chi-squared: `linear` has 1 degree of freedom, the rest `freedom`.

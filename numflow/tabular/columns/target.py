@@ -1,4 +1,4 @@
-"""The column to predict, and which rows are held out."""
+"""Reading the column to predict, and making a stratified split of the rows."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from numflow.tabular.formats.table import Column, count, fold, listing, quoted
 def read(
     column: Column, spelling: Spelling, task: str | None, others: quantity.Others, notes: list[str]
 ) -> tuple[Target, Array]:
-    """The target, and for each row its value, the number of its class, or NaN.
+    """Returns the target's encoding, and each row's value or class number (NaN if it is missing).
 
-    The columns that `others` gives help to settle the task if that is not given.
+    The columns that `others` gives help to settle the task if `task` is `None`.
     """
     name = quoted(column.name)
     if (kind := cells.kind_of(column, spelling)) == "array":
@@ -60,7 +60,10 @@ def read(
 def _labels(
     column: Column, spelling: Spelling, values: Array | None, notes: list[str]
 ) -> tuple[list[str], Array]:
-    """Each class goes by its commonest spelling. If they have `values`, those tell them apart."""
+    """Returns the classes, each named by its commonest spelling, and each row's class number.
+
+    If the labels have been parsed as the numbers `values`, equal numbers are one class.
+    """
     texts, codes = cells.texts(column)
     _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
     plain, is_current = [spelling.key(text) for text in texts], column.table.version > 1
@@ -93,14 +96,14 @@ def _labels(
     return list(names.values()), np.array([ids.get(key, np.nan) for key in keys], float)[codes]
 
 
-def split(target: Target, values: Array, share: float, seed: int) -> tuple[Array, Array]:
-    """Rows to train on and rows to hold out, shuffled. Each class has its `share` held out."""
+def split(target: Target, values: Array, validation: float, seed: int) -> tuple[Array, Array]:
+    """Returns the shuffled training and held-out rows. `validation` of each class is held out."""
     rows = np.random.default_rng(seed % 2**64).permutation(np.flatnonzero(~np.isnan(values)))
     groups = values[rows] if target.classes else np.zeros(len(rows))
     is_held = np.zeros(len(rows), bool)
     for group in range(len(target.classes) or 1):
         members = np.flatnonzero(groups == group)
-        is_held[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
+        is_held[members[: min(max(round(validation * len(members)), 1), len(members) - 1)]] = True
     if not is_held.any():
         raise InvalidArgumentError(
             f"No class of {quoted(target.name)} has two rows, so none can be held out; add rows, "

@@ -15,33 +15,33 @@ from numflow.tabular.columns import cells
 from numflow.tabular.columns.cells import FEW, Spelling
 from numflow.tabular.formats.table import CHUNK_CELLS, Column, fold, quoted
 
-MAX_EXAMINED_COLUMNS = 32  # The first so many, with the target, are enough to recognise a row.
-_LAST_ROWS = 10  # Among these, a total needs no label.
-_MOST_LABELLED = 10_000
+MAX_EXAMINED_COLUMNS = 32  # These first columns and the target are enough to recognise a total.
+_LAST_ROWS = 10  # Among a file's last rows, a total is recognised even with no label.
+_MAX_LABELLED = 10_000
 _TOTAL = r"(?i)\b(sub-?)?totals?\b|^\s*(sum|all|overall):?\s*$"
 _SUMMARY = r"(grand )?(totals?|sum|average|mean):?"
 _ROUNDING = 0.005  # How far a sum of rounded cells may be from the rounded sum.
 
 
-class _Block(NamedTuple):
-    """For each column of some rows: the sum, the largest magnitude, and how many are not zero."""
+class _BlockSums(NamedTuple):
+    """A summary of a block of rows: each column's sum, largest magnitude and nonzero count."""
 
     total: Array
     largest: Array
     terms: Array
 
     @staticmethod
-    def of(values: Array) -> _Block:
-        block = _Block(*np.zeros((3, values.shape[1])))
+    def of(values: Array) -> _BlockSums:
+        block = _BlockSums(*np.zeros((3, values.shape[1])))
         for start in range(0, len(values), step := CHUNK_CELLS // MAX_EXAMINED_COLUMNS):
             sizes = np.abs(part := values[start : start + step])
             largest = np.fmax.reduce(sizes, 0, initial=0)
-            block = block.joined(_Block(np.nansum(part, 0), largest, (sizes > 0).sum(0)))
+            block = block.joined(_BlockSums(np.nansum(part, 0), largest, (sizes > 0).sum(0)))
         return block
 
-    def joined(self, other: _Block) -> _Block:
+    def joined(self, other: _BlockSums) -> _BlockSums:
         largest = np.maximum(self.largest, other.largest)
-        return _Block(self.total + other.total, largest, self.terms + other.terms)
+        return _BlockSums(self.total + other.total, largest, self.terms + other.terms)
 
     def is_summed_by(self, row: Array, is_labelled: bool) -> bool:
         """Whether `row` holds this block's sums, in a way that chance does not explain."""
@@ -50,17 +50,17 @@ class _Block(NamedTuple):
         is_close = is_exact | (error <= _ROUNDING * size)
         is_large = size > (1 if is_labelled else 1.5) * self.largest
         is_precise = is_exact & [float(f"{x:.3g}") != x for x in row] & (size > 1e-3 * self.largest)
-        is_telling = is_close & (is_large | is_precise) & (self.terms >= 3 - is_labelled)
+        is_evidence = is_close & (is_large | is_precise) & (self.terms >= 3 - is_labelled)
         is_filled = ~np.isnan(row)
         is_mean = np.abs(row - self.total / np.maximum(self.terms, 1)) <= _ROUNDING * size
         agreeing = 2 * (is_close | is_mean).sum() > is_filled.sum()
         # A total may have a rate, or the next row number, beside sums that no example comes near.
-        is_towering = is_exact & (size > 10 * self.largest) & (self.terms > 10)
-        return bool(is_telling.any() and (agreeing or is_labelled or is_towering.any()))
+        is_far_larger = is_exact & (size > 10 * self.largest) & (self.terms > 10)
+        return bool(is_evidence.any() and (agreeing or is_labelled or is_far_larger.any()))
 
 
 def find(columns: Iterable[Column], spelling: Spelling, notes: list[str]) -> list[int]:
-    """Returns the places of the rows to leave out, and adds the reasons to `notes`."""
+    """Returns the positions of the rows to leave out, and adds the reasons to `notes`."""
     numbers, width, labelled, tails = None, 0, set(), []
     for column in columns:
         rows = column.rows
@@ -97,7 +97,7 @@ def find(columns: Iterable[Column], spelling: Spelling, notes: list[str]) -> lis
 
 
 class _Tail(NamedTuple):
-    """A column's last texts, and the places of those that no earlier row has."""
+    """The end of a column: its last texts, and the rows among them whose text is `new`."""
 
     column: Column
     texts: list[str]
@@ -117,13 +117,13 @@ class _Tail(NamedTuple):
 
 
 def _sums(values: Array, labelled: set[int]) -> list[int]:
-    """The rows that sum all rows above them, those since the last such row, or all the others."""
+    """Finds rows that sum all rows above, the rows since the previous sum, or all other rows."""
     last = range(max(len(values) - _LAST_ROWS, 0), len(values))
-    above = since = nothing = _Block.of(values[:0])
+    above = since = nothing = _BlockSums.of(values[:0])
     subtotals, done = _subtotals(values), 0
     found: list[int] = []
-    for row in sorted({*last, *subtotals, *sorted(labelled)[:_MOST_LABELLED]}):
-        block = _Block.of(values[done:row])
+    for row in sorted({*last, *subtotals, *sorted(labelled)[:_MAX_LABELLED]}):
+        block = _BlockSums.of(values[done:row])
         above, since, done = above.joined(block), since.joined(block), row
         blocks = [above, since]
         if found:  # A careless total includes the sums above it, and so is double.
@@ -133,28 +133,28 @@ def _sums(values: Array, labelled: set[int]) -> list[int]:
             since, done = nothing, row + 1
     if not found:  # A total at the top, or sorted in among the others, has the largest numbers.
         row = int(np.bincount([np.nan_to_num(np.abs(x)).argmax() for x in values.T]).argmax())
-        others = _Block.of(values[:row]).joined(_Block.of(values[row + 1 :]))
+        others = _BlockSums.of(values[:row]).joined(_BlockSums.of(values[row + 1 :]))
         found = [row] if others.is_summed_by(values[row], row in labelled) else []
     return found
 
 
 def _subtotals(values: Array) -> set[int]:
-    """The rows that cut the whole table into parts, each being the sum of its part."""
+    """Finds rows that cut the whole table into parts, each row being the sum of its part."""
     found: list[int] = []
     start = 0
-    while len(found) < _MOST_LABELLED and (row := _next_sum(values, start)) is not None:
+    while len(found) < _MAX_LABELLED and (row := _next_sum(values, start)) is not None:
         found.append(row)
         start = row + 1
     # A grand total and notes may follow. Small numbers add up by chance, but then none stands out.
     if len(found) < 2 or len(found) > len(values) / 3 or start < len(values) - 3:
         return set()
-    parts = [_Block.of(values[a + 1 : b]).largest for a, b in itertools.pairwise([-1, *found])]
-    stands_out = _Block.of(values[found]).largest > 1.5 * np.max(parts, 0)
+    parts = [_BlockSums.of(values[a + 1 : b]).largest for a, b in itertools.pairwise([-1, *found])]
+    stands_out = _BlockSums.of(values[found]).largest > 1.5 * np.max(parts, 0)
     return set(found) if stands_out.any() else set()
 
 
 def _next_sum(values: Array, start: int) -> int | None:
-    """The first row in which most numbers are the sums of the rows from `start` up to it."""
+    """Finds the first row in which most numbers are the sums of the rows from `start` up to it."""
     total, step = np.zeros(values.shape[1]), 64
     while start < len(values):
         part = np.nan_to_num(values[start : start + step])

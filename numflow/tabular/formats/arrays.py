@@ -1,4 +1,4 @@
-"""NPZ and IDX files. In both, an array is a header and then its rows."""
+"""Reading NPZ and IDX files. In both, an array is stored as a header followed by its rows."""
 
 from __future__ import annotations
 
@@ -26,15 +26,19 @@ IDX_TYPES = {
 }
 
 
-class _Stored(NamedTuple):
+class _StoredArray(NamedTuple):
+    """An array in a file whose header has been read, so that its data comes next."""
+
     file: IO[bytes]
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype[Any]
 
     def parts(self, step: int, encoding: str) -> Iterator[Cells]:
+        """Yields the array's cells, `step` rows at a time."""
+        # In Fortran order no row is contiguous, so the whole array is read at once.
         rows, *shape = self.shape
-        whole = self._read(self.shape[::-1]).T if self.is_fortran else None  # No row is together.
+        whole = self._read(self.shape[::-1]).T if self.is_fortran else None
         for start in range(0, rows, step):
             size = min(step, rows - start)
             part = self._read((size, *shape)) if whole is None else whole[start : start + size]
@@ -48,7 +52,7 @@ class _Stored(NamedTuple):
                 yield pa.array([x.decode(encoding) for x in part.ravel().tolist()], pa.string())
             else:
                 yield pa.array(part.ravel().astype(str).tolist(), pa.string())
-        self.file.read(1)  # The checksum is tested at the end.
+        self.file.read(1)  # Reading to the end makes zipfile and gzip verify the checksum.
 
     def _read(self, shape: tuple[int, ...]) -> _memory.Array:
         size = math.prod(shape) * self.dtype.itemsize
@@ -60,25 +64,27 @@ class _Stored(NamedTuple):
 
 
 def read_idx(path: Path, file: IO[bytes]) -> Table:
+    """Reads an IDX file as a table with one column."""
     start = file.read(4)
     sizes = file.read(4 * start[-1])
     if len(start) < 4 or not sizes or len(sizes) < 4 * start[-1]:
         raise EOFError("its header is incomplete.")
     shape = tuple(np.frombuffer(sizes, ">u4").tolist())
-    return _table(path, {IDX_NAME: _Stored(file, shape, False, IDX_TYPES[start[:3]])})
+    return _table(path, {IDX_NAME: _StoredArray(file, shape, False, IDX_TYPES[start[:3]])})
 
 
 def labels_beside(path: Path) -> Path:
-    """As MNIST names them: train-images-idx3-ubyte.gz has train-labels-idx1-ubyte.gz."""
+    """Names the labels' file as MNIST does: train-labels-idx1-ubyte for train-images-idx3-ubyte."""
     return path.with_name(re.sub(r"idx\d", "idx1", path.name.replace("images", "labels")))
 
 
 def read_npz(
     path: Path, archive: zipfile.ZipFile, wanted: Sequence[str], parts: Sequence[str], encoding: str
 ) -> Table:
-    """Each array is a column. Those of another length than the `wanted` ones are left out.
+    """Reads an NPZ file as a table with a column for each array.
 
-    Of arrays named like x_train and x_test, only those of one of `parts` are read.
+    An array whose length differs from that of the `wanted` arrays is left out. Of arrays named like
+    x_train and x_test, only those of one of `parts` are read.
     """
     members = [name for name in archive.namelist() if name.endswith(".npy")]
     if not members:
@@ -89,7 +95,7 @@ def read_npz(
             file = archive.open(member)
             is_first = np.lib.format.read_magic(file) == (1, 0)
             read = getattr(np.lib.format, f"read_array_header_{1 if is_first else 2}_0")
-            stored[member.removesuffix(".npy")] = _Stored(file, *read(file))
+            stored[member.removesuffix(".npy")] = _StoredArray(file, *read(file))
         except (ValueError, RuntimeError) as error:
             raise DataLossError(f"Cannot read {quoted(member)} in {path}: {error}") from None
     aliases, unread = splits.choose([*stored], wanted, parts)
@@ -113,7 +119,7 @@ def read_npz(
     return table
 
 
-def _table(path: Path, stored: dict[str, _Stored], encoding: str = "utf-8") -> Table:
+def _table(path: Path, stored: dict[str, _StoredArray], encoding: str = "utf-8") -> Table:
     width = 0
     for name, array in stored.items():
         width += (size := math.prod(array.shape[1:]))
@@ -137,5 +143,5 @@ def _table(path: Path, stored: dict[str, _Stored], encoding: str = "utf-8") -> T
 
 
 def _has_fixed_unit(dtype: np.dtype[Any]) -> bool:
-    """Whether it is a duration that can be given in seconds, as one in months cannot."""
+    """Whether `dtype` is a duration that can be given in seconds, as one in months cannot."""
     return dtype.kind == "m" and np.datetime_data(dtype)[0] not in ("Y", "M", "generic")

@@ -1,4 +1,4 @@
-"""CSV and its relatives.
+"""Reading CSV, TSV and other delimited text.
 
 Python's reader splits the rows, because Arrow's lets an unclosed quote swallow the rows after it.
 Tab-separated values have no quoting in their standard, yet many programs quote them as CSV, so
@@ -23,12 +23,13 @@ from numflow.tabular.columns import cells
 from numflow.tabular.formats.table import CHUNK_CELLS, MAX_COLUMNS, Chunk, Table, count, spellings
 
 MAX_LINE = 2**22
-_HEAD_LINES = 30  # In which the header is looked for.
-_HEAD_CELLS = 50_000  # From which the decimal mark is told.
+_HEAD_LINES = 30  # The header is looked for in this many lines.
+_HEAD_CELLS = 50_000  # The decimal mark is inferred from this many cells.
 _SEPARATORS = ",;\t|"
 
 
 def read(path: Path, file: IO[str], wanted: Sequence[str], decimal: str | None) -> Table:
+    """Reads delimited text as a table, inferring its separator, header row and decimal mark."""
     lines = _lines(path, file)
     head = list(itertools.islice(lines, _HEAD_LINES))
     if not any(map(str.strip, head)):
@@ -50,7 +51,7 @@ def read(path: Path, file: IO[str], wanted: Sequence[str], decimal: str | None) 
 
 def _decimal_mark(path: Path, rows: list[tuple[int, list[str]]], separator: str) -> str | None:
     mark = cells.decimal_mark(pa.array([x for _, row in rows for x in row], "utf8"))
-    for number, row in rows if mark == separator else ():  # Its "1,2" may be a list.
+    for number, row in rows if mark == separator else ():  # A cell such as "1,2" may be a list.
         for cell in filter(re.compile(r" *[+-]?\d{1,3}\.\d{3} *").fullmatch, row):
             raise InvalidArgumentError(
                 f"{path}, row {number}: {cell!r} may be a fraction or, as other cells have commas, "
@@ -67,14 +68,14 @@ def _lines(path: Path, file: IO[str]) -> Iterator[str]:
 
 
 def _find_header(head: list[str], wanted: Sequence[str]) -> tuple[str, int]:
-    """The separator and row that give the most `wanted` names, and then the most columns."""
+    """Finds the separator and row that give the most `wanted` names, then the most columns."""
     keys = {spellings(name)[-1] for name in wanted}
     scores = {(",", 0): (0, 0)}
     for separator in _SEPARATORS:
         with contextlib.suppress(csv.Error):
             for i, row in enumerate(csv.reader(head, delimiter=separator, skipinitialspace=True)):
                 names = [spellings(name)[-1] for name in row[:MAX_COLUMNS] if name.strip()]
-                is_filled = 2 * len(names) >= min(len(row), MAX_COLUMNS)  # A title is not.
+                is_filled = 2 * len(names) >= min(len(row), MAX_COLUMNS)  # A title row is not.
                 # A row of data may have a cell that is a wanted name, too.
                 follows = scores.get((separator, i - 1), (0, 0))[1] == len(row)
                 is_data = follows and any(map(str.isdecimal, names))
@@ -91,7 +92,7 @@ class _Splitter:
         self._number = self._width = 0
         self._ahead: list[str] = []  # Lines to be read again, the next one last.
         self._taken: list[str] | None = None  # Lines already read, while they may be needed again.
-        self._line = ""  # On which the latest row starts.
+        self._line = ""  # The line on which the latest row starts.
         self._is_padded = False  # Whether the spaces that start a cell are only layout.
         self._may_be_unquoted = separator in "\t|"
         self._has_stray_quote = self._is_unquoted = False
@@ -135,7 +136,7 @@ class _Splitter:
         return [cell.lstrip(" ") for cell in row] if self._is_padded else row
 
     def _quoted(self, line: str) -> list[str]:
-        """The row that starts on `line`, and that may go on over later ones."""
+        """Splits a row that has quotes. It starts on `line`, and may continue on later lines."""
         later: list[str] = []
 
         def lines() -> Iterator[str]:
@@ -171,6 +172,7 @@ class _Splitter:
 def _chunks(
     path: Path, records: Iterator[tuple[int, list[str]]], header: list[str]
 ) -> Iterator[Chunk]:
+    """Gathers numbered rows into chunks of columns, checking each row against the header."""
     width = len(header)
     while True:
         flat: list[str] = []

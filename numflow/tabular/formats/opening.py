@@ -20,7 +20,7 @@ from numflow.errors import DataLossError, InvalidArgumentError, NotFoundError
 from numflow.tabular.formats import arrays, delimited, parquet
 from numflow.tabular.formats.table import VERSION, Chunk, Table
 
-# NPY, XLS, Feather, bzip2, xz, Zstandard and JSON.
+# The first bytes of formats that are refused: NPY, XLS, Feather, bzip2, xz, Zstandard and JSON.
 _OTHER_FORMATS = re.compile(
     rb'\x93NUMPY|\xd0\xcf\x11\xe0|ARROW1|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\[?\s*\{\s*"[^"]*"\s*:'
 )
@@ -35,7 +35,7 @@ def open_table(
     parts: Sequence[str] = (),
     version: int = VERSION,
 ) -> Iterator[Table]:
-    """Opens a file in the format that its first bytes tell.
+    """Opens a file as a table, recognising the format by the file's first bytes.
 
     `wanted` are the columns that the caller will look for. `parts` are for an NPZ file: see
     `splits.choose`.
@@ -75,6 +75,7 @@ def _explained(chunks: Iterator[Chunk], path: Path, encoding: str) -> Iterator[C
 
 @contextlib.contextmanager
 def _reading(path: Path, encoding: str) -> Iterator[None]:
+    """Turns the errors of decoding and decompressing into errors that name the file."""
     with explaining(f"read {path}"):
         try:
             yield

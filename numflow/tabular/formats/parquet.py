@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Reading Parquet files."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def read(path: Path, file: IO[bytes], version: int) -> Table:
+    """Reads a Parquet file as a table, leaving out binary and nested columns."""
     reader = pq.ParquetFile(file, buffer_size=2**16, pre_buffer=False)
     fields = list(reader.schema_arrow)
     places = [i for i, field in enumerate(fields) if _is_plain(field.type)]
@@ -41,7 +42,7 @@ def _is_plain(kind: pa.DataType) -> bool:
 
 
 def _cells(array: Cells, version: int) -> Cells:
-    """Numbers or text. From version 2, neither depends on the unit that a time is stored in."""
+    """Converts an array to numbers or text. From version 2, a time's stored unit has no effect."""
     kind = array.type
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         return array

@@ -1,4 +1,4 @@
-"""Arrays named as Keras names them, such as x_train and x_test: one column, in several parts."""
+"""Choosing among arrays named as in Keras, such as x_train and x_test: parts of one column."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _PART = r"(train|test|val)(?:ing|id|idation)?"
 
 
 def parsed(name: str) -> tuple[str, str]:
-    """The column and the part: ("x", "test") for x_test or test_x, and ("x", "") for x."""
+    """Splits a name into column and part: ("x", "test") for x_test or test_x, ("x", "") for x."""
     if found := re.fullmatch(rf"(.+)[ _-]{_PART}|([xy]){_PART}", fold(name)):
         return found[1] or found[3], found[2] or found[4]
     if found := re.fullmatch(rf"{_PART}(?:[ _-](.+)|([xy]))", fold(name)):

@@ -1,4 +1,4 @@
-"""What every format is read as: named columns, a chunk of rows at a time."""
+"""`Table`, which every file format is read as, and helpers for matching and quoting its names."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ import numpy as np
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError, NotFoundError
 
-# Of the run format. It includes the rules by which a file is read, so that a run goes on and
-# predicts as it began.
+# The version of the run format. The format includes the rules by which a file is read, so that a
+# run resumes and predicts by the rules that it began with.
 VERSION = 2
 MAX_COLUMNS = 10_000
 CHUNK_CELLS = 2**20
@@ -26,19 +26,29 @@ Cells: TypeAlias = Any
 
 
 class Chunk(NamedTuple):
-    """`rows` numbers them as a spreadsheet would, so a blank line leaves a gap."""
+    """Some consecutive rows of a table.
+
+    Attributes:
+        rows: The rows' numbers as a spreadsheet would show them, so a blank line leaves a gap.
+        empty: The positions, in this chunk, of the rows that have separators and nothing else.
+    """
 
     columns: list[Cells]
     rows: Array
-    empty: Sequence[int] = ()  # The places of rows that have separators and nothing else.
+    empty: Sequence[int] = ()
 
 
 @dataclass
 class Table:
     """An open file's named columns.
 
-    `chunks` can be read once. `notes` tell the user how the file was taken. `aliases` are other
-    names for columns, and `version` is that of the run format that the file is read for.
+    A column's "place" is its position in `names`.
+
+    Attributes:
+        chunks: The rows, which can be read once.
+        notes: Lines that tell the user how the file was interpreted.
+        aliases: Other names for columns.
+        version: The version of the run format whose rules the file is read by.
     """
 
     path: Path
@@ -63,7 +73,7 @@ class Table:
                 self._places.setdefault(key, []).append(place)
 
     def find(self, name: str) -> int:
-        """The place of the one column that `name` means."""
+        """Returns the position of the one column that `name` matches, exactly or loosely."""
         name = self.aliases.get(name, name)
         for key in enumerate(spellings(name)):
             if key[1] and (places := self._places.get(key)):
@@ -83,7 +93,7 @@ class Table:
         raise NotFoundError(f"{self.path} has no column {quoted(name)}; {advice}")
 
     def find_each(self, names: Sequence[str]) -> dict[str, int]:
-        """One column does not stand in for two whose names are alike."""
+        """Finds the position of each of `names`, refusing two that match the same column."""
         taken: dict[int, str] = {}
         for name in names:
             if (other := taken.setdefault(self.find(name), name)) != name:
@@ -102,13 +112,14 @@ class Column(NamedTuple):
     rows: Array
 
     def take(self, places: Array) -> Column:
-        """The same column with only the rows at `places`."""
+        """Returns the same column with only the rows at `places`."""
         cells = (
             self.cells[places] if isinstance(self.cells, np.ndarray) else self.cells.take(places)
         )
         return self._replace(cells=cells, rows=self.rows[places])
 
     def fault(self, place: int, value: Any, complaint: str) -> InvalidArgumentError:
+        """Makes an error that names the file, row and column of the cell at `place`."""
         return InvalidArgumentError(
             f"{self.table.path}, row {self.rows[place]}, column {quoted(self.name)}: "
             f"{quoted(str(value))} {complaint}."
@@ -116,30 +127,32 @@ class Column(NamedTuple):
 
 
 def tidy(text: str) -> str:
-    """Without differences that cannot be seen: of spaces, and of Unicode's forms."""
+    """Removes invisible differences from text, by normalising its spaces and its Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).replace("\0", "").split())
 
 
 def fold(text: str) -> str:
+    """Tidies text and folds its case."""
     return tidy(text).casefold()
 
 
 def spellings(name: str) -> tuple[str, str, str]:
-    """What names are matched by, the strictest first."""
+    """Returns the keys by which a column's name is matched, the strictest first."""
     return name.strip(), fold(name), re.sub(r"[\s_.()\[\]-]", "", fold(name))
 
 
 def words(name: str) -> str:
-    """A name's words in lower case, with single spaces: `patientID` gives "patient id"."""
+    """Splits a name into lower-case words with single spaces: `patientID` gives "patient id"."""
     return fold(re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name))
 
 
 def quoted(text: str) -> str:
-    """Short, on one line, and with no code that a terminal would act on."""
+    """Quotes a user's text for a message: short, on one line, and with control codes escaped."""
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
 def listing(names: Sequence[str], most: int = 10) -> str:
+    """Quotes the first `most` names, and counts the rest."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(quoted, names[:most])) + more
 

@@ -1,4 +1,4 @@
-"""A table that can be read one whole column at a time."""
+"""Buffering a table's rows, so that it can be read one whole column at a time."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from numflow.errors import InvalidArgumentError
 from numflow.tabular.formats.table import Column, Table, quoted
 
 _IN_MEMORY = 2**26
-_MAX_BYTES = 2**31  # Arrow's, for one array of text.
+_MAX_BYTES = 2**31  # Arrow's limit for one array of text.
 
 
 @contextlib.contextmanager
 def by_column(table: Table) -> Iterator[Callable[[int], Column]]:
-    """Reads all rows. Text takes several times the space of its numbers, so it waits on disk."""
+    """Reads all rows, and gives a function that returns the whole column at a position.
+
+    Text takes several times the space of the numbers that it spells, so it is kept on disk.
+    """
     blocks: dict[int, list[_memory.Array]] = {}
     numbers, values = [], 0
     with (
