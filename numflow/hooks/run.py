@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from numflow.runtime.prepared import RunEffects
 from numflow.runtime.session import Session, engine_of
 
 if TYPE_CHECKING:
@@ -68,28 +67,20 @@ class SessionRunContext:
         args: What the caller asked for.
         session: The bare session, whose runs call no hooks.
         step: The global step before the run.
+        trains: Whether the caller's run trains. Updating a metric is not training.
+        max_advance: The most that the caller's run can add to the global step, or `None` if that
+            is not known beforehand. It is 0 for a run that cannot, such as an evaluation.
     """
 
     # A context that is made by hand, as in a test, describes a training run and predicts nothing.
-    _effects = RunEffects(trains=True, advance=None, conditions=(), draws=frozenset())
+    trains: bool = True
+    max_advance: int | None = None
+
     _has_other_tasks = False  # Whether the run leaves out some update of the graph.
     _skipped_hooks: tuple[int, ...] = ()  # The ids of hooks whose fetches belong to another run.
 
     def __init__(self, args: SessionRunArgs, session: Session, step: int) -> None:
         self.args, self.session, self.step = args, session, step
-
-    @property
-    def trains(self) -> bool:
-        """Whether the caller's run trains: writes a variable other than a metric's totals."""
-        return self._effects.trains
-
-    @property
-    def max_advance(self) -> int | None:
-        """The most that the caller's run can add to the global step, or `None` if that is unknown.
-
-        It is 0 for a run that cannot change the step, such as an evaluation.
-        """
-        return self._effects.advance
 
     @property
     def current_step(self) -> int:

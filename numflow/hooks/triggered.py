@@ -66,7 +66,8 @@ class TriggeredHook(Hook):
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
         if run_context.max_advance == 0:
             return None
-        self._call_on_first_trigger(run_context)
+        if not self._is_announced:
+            self._call_on_first_trigger(run_context)
         return SessionRunArgs(self.fetches)
 
     def after_session_run(
@@ -138,13 +139,14 @@ class TriggeredHook(Hook):
             scope = scope_of(session, state.last_request)
             if (fetches := self._fetches_for(scope, frozenset(feeds))) is None:
                 return
-        self._call_on_first_trigger(SessionRunContext(SessionRunArgs(feeds=feeds), session, step))
+        if not self._is_announced:
+            context = SessionRunContext(SessionRunArgs(feeds=feeds), session, step)
+            self._call_on_first_trigger(context)
         self._fire(step, SessionRunResult(fetch_on_last_batch(session, fetches)), session)
 
     def _call_on_first_trigger(self, run_context: SessionRunContext) -> None:
-        if not self._is_announced:
-            self._is_announced = True
-            self.on_first_trigger(run_context)
+        self._is_announced = True
+        self.on_first_trigger(run_context)
 
     def _fire(self, step: int, run_result: SessionRunResult, session: Session) -> None:
         now, last = time.monotonic(), self._last

@@ -49,13 +49,15 @@ class DueTimes:
             return self._always
         now = time.monotonic() if self._deadlines else 0.0
         reach = math.inf if advance is None else self._step + advance if advance else -math.inf
-        return [
-            hook
-            for hook in self._hooks
-            if hook.sees_every_run
-            or (hook in self._steps and self._steps[hook] <= reach)
-            or (hook in self._deadlines and self._deadlines[hook] <= now)
-        ]
+        found = []
+        for hook in self._hooks:  # Before Python 3.12, a comprehension would cost a call.
+            if (
+                hook.sees_every_run
+                or (hook in self._steps and self._steps[hook] <= reach)
+                or (hook in self._deadlines and self._deadlines[hook] <= now)
+            ):
+                found.append(hook)
+        return found
 
     def last_free_step(self, advance: int | None) -> int:
         """The step at which a native loop must return, since one more run could make a hook due."""

@@ -4,37 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from numflow.compiler.passes.lower import Request
 from numflow.declarations.training_ops import TrainingOps
 from numflow.hooks.stopping import StopAtStep
 from numflow.runtime.datasets import datasets_in
 from numflow.runtime.engine import Engine
 from numflow.runtime.loop import Loop
-from numflow.runtime.prepared import RunEffects
+from numflow.runtime.prepared import PreparedRun, RunEffects
 
 
 def last_step(
-    engine: Engine, hooks: Iterable[object], effects: RunEffects, loop: Loop | None
+    engine: Engine, hooks: Iterable[object], run: PreparedRun, loop: Loop | None
 ) -> int | None:
     """The earliest known step at which a `StopAtStep`, the loop or the data ends training."""
     limits = [hook.last_step for hook in hooks if isinstance(hook, StopAtStep)]
     if loop and loop.advance and loop.has_limit:
         limits.append(engine.step + (loop.limit - loop.done) * loop.advance)
-    windows = _windows(engine, effects)
+    effects, counters = run.effects, run.derive(_Counters)
+    windows = counters.windows(engine, effects)
     is_regular = len(windows) == len(effects.conditions) <= 1
     if effects.advance and is_regular and (loop is None or len(loop.runs) == 1):
         [(held, every)] = windows or [(0, 1)]
-        for left in (n for n in _batches_left(engine, effects) if n is not None):
+        for left in (n for n in counters.batches_left(engine, effects) if n is not None):
             limits.append(engine.step + -(-(held + left) // every) * effects.advance)
     return min(limits, default=None)
 
 
-def runs_before_update(engine: Engine, effects: RunEffects) -> int:
-    """How many runs with `effects` are sure to only accumulate, and leave the step alone."""
-    windows = _windows(engine, effects)
+def runs_before_update(engine: Engine, run: PreparedRun) -> int:
+    """How many runs like `run` are sure to only accumulate, and leave the step alone."""
+    effects, counters = run.effects, run.derive(_Counters)
+    windows = counters.windows(engine, effects)
     if not windows or len(windows) < len(effects.conditions):
         return 0
     runs = [every - held for held, every in windows]
-    return max(min(runs + [left or 0 for left in _batches_left(engine, effects)]) - 1, 0)
+    runs += [left or 0 for left in counters.batches_left(engine, effects)]
+    return max(min(runs) - 1, 0)
 
 
 def is_endless(loop: Loop) -> bool:
@@ -43,19 +47,24 @@ def is_endless(loop: Loop) -> bool:
     return loop.advance != 0 and not loop.has_limit and all(x.epochs is None for x in sources)
 
 
-def _windows(engine: Engine, effects: RunEffects) -> list[tuple[int, int]]:
-    """For each accumulation window that gates the step: the runs that it holds, and its size."""
-    updates = TrainingOps.of(engine.graph).all
-    windows = {x.window.is_due: x.window for x in updates if x.window}
-    gating = [windows[x] for x in effects.conditions if x in windows]
-    return [(int(engine.device.read(x.held.name)), x.every) for x in gating]
+class _Counters:
+    """The counters of a graph's accumulation windows and finite datasets."""
 
+    def __init__(self, request: Request) -> None:
+        updates = TrainingOps.of(request.graph).all
+        self._windows = {x.window.is_due: x.window for x in updates if x.window}
+        finite = (x for x in datasets_in(request.graph) if x.source.epochs is not None)
+        self._datasets = [(x.draw, x.source.total_batches) for x in finite]
 
-def _batches_left(engine: Engine, effects: RunEffects) -> list[int | None]:
-    """The batches left in each finite dataset that a run reads, or `None` for a stream."""
-    found: list[int | None] = []
-    for x in datasets_in(engine.graph):
-        if x.draw in effects.draws and x.source.epochs is not None:
-            total, position = x.source.total_batches, x.draw.inputs[0]
-            found.append(None if total is None else total - int(engine.device.read(position.name)))
-    return found
+    def windows(self, engine: Engine, effects: RunEffects) -> list[tuple[int, int]]:
+        """For each window that gates a run's update: how many runs it holds, and its size."""
+        gating = filter(None, map(self._windows.get, effects.conditions))
+        return [(int(engine.device.read(x.held.name)), x.every) for x in gating]
+
+    def batches_left(self, engine: Engine, effects: RunEffects) -> list[int | None]:
+        """The batches left in each finite dataset that a run reads, or `None` for a stream."""
+        return [
+            None if total is None else total - int(engine.device.read(draw.inputs[0].name))
+            for draw, total in self._datasets
+            if draw in effects.draws
+        ]

@@ -92,7 +92,10 @@ class MergedRun:
                 self.run = self._plans.extend_by_node(self.run, fetches)
             else:
                 nodes, tensors, targets = requests.find_parts(graph, fetches, args.targets)
-                self.run = self._plans.extend(self.run, tensors, targets)
+                if len(nodes) == 1 and args.targets is NO_TARGETS:  # As for a logger of the loss.
+                    self.run = self._plans.extend_by_node(self.run, nodes[0])
+                elif tensors or targets:
+                    self.run = self._plans.extend(self.run, tensors, targets)
             if args.feeds is not None:
                 self._add_feeds(requests.values_for(graph, args.feeds), f"the hook {hook.name}")
             has_options = args.options is not None or args.want_metadata

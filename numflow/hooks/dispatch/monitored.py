@@ -183,7 +183,7 @@ class MonitoredSession(Session):
             )
         while True:
             try:
-                accumulating = effects.conditions and lookahead.runs_before_update(engine, effects)
+                accumulating = effects.conditions and lookahead.runs_before_update(engine, run)
                 due = due_times.due(0 if accumulating else effects.advance)
                 results = dispatcher.runner.run(step, due, args, run, feeds, metadata)
                 if engine.stops.count:

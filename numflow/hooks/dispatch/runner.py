@@ -37,12 +37,13 @@ class _MonitoredRunContext(SessionRunContext):
         self, args: SessionRunArgs, session: Session, step: int, run: PreparedRun, loop: Loop | None
     ) -> None:
         self.args, self.session, self.step = args, session, step
-        self._effects, self._run, self._loop = run.effects, run, loop
+        self.trains, self.max_advance = run.effects.trains, run.effects.advance
+        self._run, self._loop = run, loop
 
     @property
     def last_step(self) -> int | None:
         hooks = state_of(self.session).hooks
-        return lookahead.last_step(engine_of(self.session), hooks, self._effects, self._loop)
+        return lookahead.last_step(engine_of(self.session), hooks, self._run, self._loop)
 
     @property
     def optimizers(self) -> list[Any]:
@@ -72,7 +73,7 @@ class HookedRunner:
         due_times = self._hooks.due_times(step)
         if loop.is_over:
             return
-        accumulating = lookahead.runs_before_update(engine, effects) if effects.conditions else 0
+        accumulating = lookahead.runs_before_update(engine, run) if effects.conditions else 0
         if due := due_times.due(0 if accumulating else effects.advance):
             args = run.derive(_loop_args)
             if loop.feeds:
@@ -116,35 +117,38 @@ class HookedRunner:
         device, ctrl_c = engine.device, self.ctrl_c
         is_in_flight = False  # True from the start of the run until the last hook has seen it.
         holds_hooks = False  # Whether Ctrl-C waits for the hooks too, and not only for the run.
-        context = _MonitoredRunContext(args, self._bare, step, run, loop)
         try:
             if self._hooks.has_savers and all(x.defers_ctrl_c for x in hooks):
                 holds_hooks, ctrl_c.thread = True, threading.get_ident()
-            if effects.advance != 0:
-                scope = run.derive(TaskScope)
-                if scope.has_other_tasks or request not in self._state.ran_at:
-                    self._state.ran_at[request] = step
-                if scope.has_other_tasks and hooks:
-                    hooks = task_filter.own_fetches(hooks, context, scope, feeds)
-            merged = MergedRun(engine, hooks, context, run, feeds, metadata)
+            has_other_tasks = effects.advance != 0 and run.derive(TaskScope).has_other_tasks
+            if has_other_tasks or (effects.advance != 0 and request not in self._state.ran_at):
+                self._state.ran_at[request] = step
+            merged, fed, options = None, feeds, args.options
+            if hooks:
+                context = _MonitoredRunContext(args, self._bare, step, run, loop)
+                if has_other_tasks:
+                    hooks = task_filter.own_fetches(hooks, context, run.derive(TaskScope), feeds)
+                merged = MergedRun(engine, hooks, context, run, feeds, metadata)
+                run, fed = merged.run, merged.feeds
+                options, metadata = merged.options, merged.metadata
             engine.catch_up()
-            arrays = [*merged.feeds.values()]
             execute = loop.run_once if loop else engine.execute
             if loop and type(loop).run_once.__code__.co_varnames[1] == "request":  # OLD
-                merged.run = merged.run.request  # type: ignore[assignment]  # OLD
+                run = run.request  # type: ignore[assignment]  # OLD
             is_in_flight = True
             try:
                 if self._hooks.has_savers:
                     ctrl_c.thread = threading.get_ident()
-                results = execute(merged.run, arrays, merged.options, merged.metadata)
+                results = execute(run, [*fed.values()], options, metadata)
             finally:
                 if ctrl_c.thread and not holds_hooks:
                     ctrl_c.leave()
             if effects.trains:
-                self._last_fed, self.has_trained = merged.feeds, True
+                self._last_fed, self.has_trained = fed, True
             if self._hooks.has_end and effects.advance != 0 and device.step != step:
-                self._note_step(merged.feeds, request)
-            merged.hand_out(results)
+                self._note_step(fed, request)
+            if merged:
+                merged.hand_out(results)
             is_in_flight = False
         except StopIteration as error:
             if effects.trains or self.only_predicts():
