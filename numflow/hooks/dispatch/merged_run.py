@@ -70,7 +70,12 @@ class MergedRun:
             results = [next(computed) if x is None else x for x in self._precomputed]
         for hook, fetches, nodes, before, wants_metadata in self._asked:
             start = len(before.fetches)
-            values = requests.shape_results(fetches, nodes, results[start:]) if nodes else fetches
+            if isinstance(fetches, Tensor):
+                values: Any = results[start]
+            elif nodes:
+                values = requests.shape_results(fetches, nodes, results[start:])
+            else:
+                values = fetches
             result = SessionRunResult(
                 values, self.metadata if wants_metadata else None, self.options
             )

@@ -36,8 +36,8 @@ class _MonitoredRunContext(SessionRunContext):
     def __init__(
         self, args: SessionRunArgs, session: Session, step: int, run: PreparedRun, loop: Loop | None
     ) -> None:
-        self.args, self.session, self.step = args, session, step
-        self.trains, self.max_advance = run.effects.trains, run.effects.advance
+        self.args, self.session, self.step, effects = args, session, step, run.effects
+        self.trains, self.max_advance = effects.trains, effects.advance
         self._run, self._loop = run, loop
 
     @property
@@ -120,8 +120,9 @@ class HookedRunner:
         try:
             if self._hooks.has_savers and all(x.defers_ctrl_c for x in hooks):
                 holds_hooks, ctrl_c.thread = True, threading.get_ident()
-            has_other_tasks = effects.advance != 0 and run.derive(TaskScope).has_other_tasks
-            if has_other_tasks or (effects.advance != 0 and request not in self._state.ran_at):
+            can_step = effects.advance != 0
+            has_other_tasks = can_step and run.derive(TaskScope).has_other_tasks
+            if has_other_tasks or (can_step and request not in self._state.ran_at):
                 self._state.ran_at[request] = step
             merged, fed, options = None, feeds, args.options
             if hooks:
@@ -145,7 +146,7 @@ class HookedRunner:
                     ctrl_c.leave()
             if effects.trains:
                 self._last_fed, self.has_trained = fed, True
-            if self._hooks.has_end and effects.advance != 0 and device.step != step:
+            if can_step and self._hooks.has_end and device.step != step:
                 self._note_step(fed, request)
             if merged:
                 merged.hand_out(results)
