@@ -107,10 +107,6 @@ class TriggeredHook(Hook):
         self._is_announced = False
         self._forget_firings()
 
-    @property
-    def _has_fired(self) -> bool:
-        return self._last is not None
-
     def _forget_firings(self) -> None:
         """Forgets the earlier firings, when a session opens or recovers from a failure."""
         self._last: tuple[float, int] | None = None  # The time and step of the last firing.
@@ -141,6 +137,7 @@ class TriggeredHook(Hook):
                 return
         if not self._is_announced:
             context = SessionRunContext(SessionRunArgs(feeds=feeds), session, step)
+            context.trains, context.max_advance = False, 0
             self._call_on_first_trigger(context)
         self._fire(step, SessionRunResult(fetch_on_last_batch(session, fetches)), session)
 
@@ -152,3 +149,8 @@ class TriggeredHook(Hook):
         now, last = time.monotonic(), self._last
         self._last = now, step
         self.on_trigger(step, last and (now - last[0], step - last[1]), run_result, session)
+
+
+def has_fired(hook: TriggeredHook) -> bool:
+    """Whether `hook` has fired since its session opened or last recovered."""
+    return hook._last is not None

@@ -16,7 +16,7 @@ from numflow.hooks.logger import ReplicaLogger, StepRateLogger
 from numflow.hooks.spec import Hook
 from numflow.hooks.support import metric_names
 from numflow.hooks.support.bare import state_of
-from numflow.hooks.triggered import TriggeredHook
+from numflow.hooks.triggered import TriggeredHook, has_fired
 from numflow.runtime.session import Session
 
 # A metric that this many evaluations have lacked is taken to be one that is never reported.
@@ -130,7 +130,7 @@ def _is_evaluation(session: Session, metrics: dict[str, Any]) -> bool:
 def _all_fired(session: Session) -> bool:
     """Whether each triggered hook that is not built in has had a chance to report."""
     return all(
-        hook._has_fired or is_built_in(hook)
+        has_fired(hook) or is_built_in(hook)
         for hook in state_of(session).hooks
         if isinstance(hook, TriggeredHook)
     )

@@ -363,3 +363,33 @@ def test_a_hook_that_repeats_its_fetch_may_change_its_feeds(graph, tick):
     with nf.MonitoredSession(graph, [Feeding("a", events)]) as session:
         session.loop(tick, 3)
     assert [event[2] for event in events if event[1] == "after"] == [0, 2, 4]
+
+
+def test_the_context_says_whether_a_run_trains_and_how_it_moves_the_step(graph):
+    w, step = nf.Variable(1.0), graph.global_step
+    train, mean = nf.optimizers.SGD(0.1).minimize(w * w), nf.nn.Mean(w)
+    accumulate = nf.optimizers.Accumulate(nf.optimizers.SGD(0.1), 2).minimize(w * w)
+    expected = [  # The run, `trains`, `max_advance` and the step after the run.
+        (train, True, 1, 1),
+        (w, False, 0, 1),
+        (mean.update, False, 0, 1),
+        (w.assign(2.0), True, 0, 1),
+        (accumulate, True, 1, 1),
+        (accumulate, True, 1, 2),
+        (step.assign_add(3), True, 3, 5),
+        (step.assign_add(step), True, None, 10),
+    ]
+    seen = []
+
+    class Asking(Hook):
+        def before_session_run(self, run_context):
+            assert run_context.current_step == run_context.step
+
+        def after_session_run(self, run_context):
+            seen.append((run_context.trains, run_context.max_advance, run_context.current_step))
+
+    with nf.MonitoredSession(graph, [Asking()]) as session:
+        for node, *_ in expected:
+            session.run(node)
+        session.loop(train, 1)
+    assert seen == [*(row[1:] for row in expected), (True, 1, 11)]
