@@ -367,7 +367,7 @@ def test_a_hook_that_repeats_its_fetch_may_change_its_feeds(graph, tick):
 
 def test_the_context_says_whether_a_run_trains_and_how_it_moves_the_step(graph):
     w, step = nf.Variable(1.0), graph.global_step
-    train, mean = nf.optimizers.SGD(0.1).minimize(w * w), nf.nn.Mean(w)
+    train, mean = nf.optimizers.SGD(0.1).minimize(w * w), nf.nn.metrics.Mean(w)
     accumulate = nf.optimizers.Accumulate(nf.optimizers.SGD(0.1), 2).minimize(w * w)
     expected = [  # The run, `trains`, `max_advance` and the step after the run.
         (train, True, 1, 1),

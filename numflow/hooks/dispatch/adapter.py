@@ -193,4 +193,3 @@ class HookAdapter:
             )
 
 
-Registered = HookAdapter  # OLD
