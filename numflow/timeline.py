@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import Graph, contents
+from numflow.graph.core import Graph, contents
 from numflow.tracing import analysis, graphs
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from numflow import _nest
-from numflow.compiler.passes.lower import Pruned, Request
 from numflow.compiler.passes.partial_feeds import mixed_batches
+from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.request import Request
 from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import Graph
-from numflow.graph.node import explain
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Tensor
+from numflow.graph.walk import explain
 from numflow.hooks import logger
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.support import lookup

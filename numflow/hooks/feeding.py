@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.declarations.training import Trained
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
-from numflow.graph.graph import Graph
-from numflow.graph.node import explain
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Tensor
+from numflow.graph.walk import explain
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
 from numflow.hooks.support import lookup

@@ -7,9 +7,7 @@ from typing import Any
 
 from numflow.declarations.training_ops import TrainingOps
 from numflow.graph import context
-from numflow.graph.graph import contents
-from numflow.graph.node import Node, Operation
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Node, Operation, Tensor, contents
 from numflow.hooks.spec import Hook
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.stateful import state

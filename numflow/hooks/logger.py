@@ -11,8 +11,7 @@ import numpy as np
 
 from numflow.declarations.resources import Resources
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
-from numflow.graph.graph import Graph
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Tensor
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.support import lookup
 from numflow.hooks.support.task_scope import TaskScope, losses

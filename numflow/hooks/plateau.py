@@ -10,8 +10,7 @@ import numpy as np
 from numflow._arguments import real
 from numflow._memory import Array
 from numflow.errors import FailedPreconditionError
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node
+from numflow.graph.core import Graph, Node, contents
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext
 from numflow.hooks.stopping import Stopper

@@ -11,7 +11,7 @@ from typing import Any
 
 import pluggy
 
-from numflow.graph.graph import Graph
+from numflow.graph.core import Graph
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.runtime.session import Session
 

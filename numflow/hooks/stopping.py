@@ -7,7 +7,7 @@ from typing import Any
 
 from numflow._arguments import integer, real
 from numflow.errors import FailedPreconditionError
-from numflow.graph.graph import Graph
+from numflow.graph.core import Graph
 from numflow.hooks.run import SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
 from numflow.hooks.support import lookup

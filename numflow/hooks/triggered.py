@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from numflow.errors import InvalidArgumentError
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
 from numflow.hooks.support import lookup

@@ -10,7 +10,7 @@ import numpy as np
 
 from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import Graph
+from numflow.graph.core import Graph
 from numflow.hooks.evaluator import Evaluator
 from numflow.hooks.logger import ReplicaLogger, StepRateLogger
 from numflow.hooks.spec import Hook

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from numflow.graph.graph import Graph
+from numflow.graph.core import Graph
 from numflow.runtime.session import Session
 
 

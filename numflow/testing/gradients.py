@@ -11,8 +11,7 @@ import numpy as np
 from numflow._arguments import integer, real
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import Graph
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Tensor
 from numflow.ops import api as ops
 from numflow.runtime.session import Session
 from numflow.transforms.reverse import gradients

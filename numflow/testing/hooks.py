@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from numflow import data, nn, optimizers
 from numflow._nest import map_leaves
 from numflow.errors import InvalidArgumentError, OutOfRangeError, UnavailableError
-from numflow.graph.graph import Graph
+from numflow.graph.core import Graph
 from numflow.hooks import Hook, SessionRunContext
 from numflow.hooks.dispatch.monitored import MonitoredSession
 from numflow.ops import api as ops

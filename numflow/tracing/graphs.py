@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from numflow.compiler.passes.expand import PrimitiveGraph
+from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import Graph, Names, contents
-from numflow.graph.node import Node, ancestors, written_by_user
+from numflow.graph.names import Names
 from numflow.graph.shapes import Shape
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors, written_by_user
 
 if TYPE_CHECKING:
     from numflow.proto.graph_pb2 import GraphDef, NodeDef

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from numflow.errors import FailedPreconditionError
-from numflow.graph.graph import Names
-from numflow.graph.node import Node
+from numflow.graph.core import Node
+from numflow.graph.names import Names
 from numflow.hooks.dispatch.adapter import HookAdapter
 from numflow.runtime.engine import Stateful
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.declarations.training_ops import TrainingOps
 from numflow.hooks.stopping import StopAtStep
 from numflow.runtime.datasets import datasets_in

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.declarations.readers import Readers
 from numflow.errors import InvalidArgumentError
-from numflow.graph.node import Node, explain
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Node, Tensor
+from numflow.graph.walk import explain
 from numflow.hooks.dispatch.adapter import HookAdapter
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.support.bare import dry_run

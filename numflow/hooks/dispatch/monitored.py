@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from numflow import _nest
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.errors import (
     CancelledError,
     FailedPreconditionError,
     OutOfRangeError,
     UnavailableError,
 )
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.hooks import plateau
 from numflow.hooks.dispatch import hook_states, lookahead
 from numflow.hooks.dispatch.dispatcher import HookDispatcher

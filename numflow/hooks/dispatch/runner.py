@@ -6,11 +6,12 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.request import Request
 from numflow.declarations.training import Trained
 from numflow.declarations.training_ops import TrainingOps, closing_ops
 from numflow.errors import UnavailableError
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
 from numflow.hooks.dispatch import lookahead, task_filter
 from numflow.hooks.dispatch.adapter import HookAdapter
 from numflow.hooks.dispatch.hook_list import HookList

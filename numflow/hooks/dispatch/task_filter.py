@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
 from numflow.hooks.dispatch.adapter import HookAdapter
 from numflow.hooks.run import SessionRunArgs, SessionRunContext
 from numflow.hooks.support.task_scope import TaskScope

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.errors import InvalidArgumentError
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Node, Tensor
 from numflow.runtime import requests
 from numflow.runtime.engine import Engine
 from numflow.runtime.session import Session, SessionDelegate, attach, delegate_of, engine_of

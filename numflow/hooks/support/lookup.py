@@ -10,9 +10,8 @@ from typing import Any
 
 from numflow import _nest
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node, explain
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Graph, Node, Tensor, type_of
+from numflow.graph.walk import explain
 from numflow.hooks.support import task_scope
 from numflow.runtime import requests
 

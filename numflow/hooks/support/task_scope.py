@@ -9,11 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 from numflow import _nest
-from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.request import Request
 from numflow.declarations.training_ops import TrainingOp, TrainingOps, closing_ops
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node, ancestors
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Node, Tensor
+from numflow.graph.walk import ancestors
 from numflow.ops.sources import PLACEHOLDER
 from numflow.runtime import requests
 from numflow.runtime.session import Session, engine_of
