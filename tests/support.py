@@ -13,10 +13,10 @@ from hypothesis import settings
 
 import numflow as nf
 from numflow.backends.cpu import device as cpu_device
-from numflow.compiler.passes.lower import Request
 from numflow.compiler.pipeline import compile_plan
-from numflow.graph.graph import contents
-from numflow.graph.node import ancestors
+from numflow.compiler.request import Request
+from numflow.graph.core import contents
+from numflow.graph.walk import ancestors
 from numflow.runtime.session import engine_of
 
 ROOT = Path(__file__).parent.parent

@@ -14,10 +14,9 @@ from numflow._memory import Array, Blame
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
 from numflow.graph.build import apply, blaming
+from numflow.graph.core import Graph, Node, Slot, Tensor, contents
 from numflow.graph.dtypes import INT64
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node, ancestors
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.math import elementwise
 from numflow.ops.shape import indexing, views
@@ -108,7 +107,7 @@ class ArraySource(BatchSource):
 
         def slot(role: str, initial: int = 0) -> Tensor:
             with graph, context.setting(context.SCOPE, ""):
-                return state.Slot(np.int64(initial), slot_name(path, role), trainable=False)
+                return Slot(np.int64(initial), slot_name(path, role), trainable=False)
 
         rows, steps = len(self.shard), max(self.steps_per_epoch, 1)
         batch, epoch = min(self.batch_size or 1, rows), draw // steps

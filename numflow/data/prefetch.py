@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 from numflow._arguments import integer
 from numflow._memory import Array
 from numflow.errors import DeadlineExceededError, FailedPreconditionError
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Node, Tensor
 from numflow.runtime import host_ops
 from numflow.runtime.accumulators.waits import Wait
 from numflow.runtime.unlocking import call_unlocked

@@ -19,12 +19,10 @@ from numflow.data.prefetch import Epoch, Prefetcher, StartPoint, rows_in
 from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
+from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.graph.dtypes import DType
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node
 from numflow.graph.origin import caller
 from numflow.graph.shapes import Shape
-from numflow.graph.tensor import Tensor
 from numflow.ops import sources
 from numflow.ops.math import elementwise
 from numflow.ops.stateful import state

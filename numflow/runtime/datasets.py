@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 from numflow._memory import Blame
 from numflow.declarations.readers import Readers
 from numflow.errors import InvalidArgumentError
+from numflow.graph.core import Graph, Node, Tensor
 from numflow.graph.declarations import Declarations
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
 
 
 class SourceContents(NamedTuple):

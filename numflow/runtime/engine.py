@@ -8,13 +8,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from numflow._memory import Array
 from numflow.backends import registry
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.declarations.resources import Resources
 from numflow.errors import CancelledError, FailedPreconditionError
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
-from numflow.ops.stateful.state import Variable
+from numflow.graph.core import Graph, Node, Tensor, Variable, contents
 from numflow.runtime.host_ops import HostResults, HostRun, Resource
 from numflow.runtime.plan_cache import CACHE_ENTRIES as CACHE_ENTRIES  # OLD
 from numflow.runtime.plan_cache import PlanCache

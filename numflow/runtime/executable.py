@@ -11,16 +11,16 @@ from numflow._memory import Array
 from numflow.backends.interface import TIME_SLICE_SECONDS, Device, Exit
 from numflow.backends.timings import Timed, Timing
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.bind.cycle import Turn
+from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.passes import counters
 from numflow.compiler.plan import Plan, View
 from numflow.declarations.readers import Readers
 from numflow.declarations.training import Trained
 from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import InvalidArgumentError, NonFiniteError, NumflowError, OutOfRangeError
-from numflow.graph.node import Node, ancestors, explain
+from numflow.graph.core import Node, Tensor
 from numflow.graph.op import Effect
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors, explain
 
 _FAULT = int(Exit.FAULT)  # Looking up an enum's member takes as long as a small kernel.
 
@@ -50,7 +50,11 @@ class EndOfData(OutOfRangeError):
         graph = self.dataset.graph
         trained = Trained.of(graph).nodes
         updates: list[Node] = [training.op for training in TrainingOps.of(graph).all]
-        updates += (node for node in trained if node.attrs.get("trains") or _writes_step(node))
+        updates += (
+            node
+            for node in trained
+            if node.attrs.get("trains") or node.op.effect is Effect.SEND or _writes_step(node)
+        )
         used = Readers.of(graph).draws.intersection(ancestors(updates))
         return self.dataset in (used if used or graph.optimizers else trained)
 
@@ -94,7 +98,7 @@ class Executable:
         timed: bool = False,
     ) -> None:
         self._device, self._is_timed = device, timed
-        self._entries = [Turn(plan, shapes, repeat) for plan, repeat in plans]
+        self._entries = [LoopEntry(plan, shapes, repeat) for plan, repeat in plans]
         self._order = [entry for entry in self._entries for _ in range(entry.repeat)]
         self._feeds = [
             (shape, x.dtype, functools.partial(explain, x))
@@ -157,12 +161,12 @@ class Executable:
     def _views(self) -> tuple[View, ...]:
         return list(self._entries[0].variants.values())[self._choice].fetches
 
-    def _bind_next_batch(self, entry: Turn) -> None:
+    def _bind_next_batch(self, entry: LoopEntry) -> None:
         """Binds a plan for the next batch's size and links again, or raises `EndOfData`."""
         assert entry.prelude is not None
         sizes = tuple(map(int, self._program.results(entry.prelude.fetches)))
         if 0 in sizes:
-            draw = entry.plan.extents[sizes.index(0)].dataset
+            draw = entry.plan.batch_sizes[sizes.index(0)].dataset
             offsets = {counters.offset_name(draw, by_hook) for by_hook in (False, True)}
             raise end_of_data(draw, not offsets.isdisjoint(counters.names_in(entry.plan)))
         entry.bind(sizes)

@@ -13,8 +13,8 @@ import numpy as np
 from numflow import _system
 from numflow._memory import Array
 from numflow.compiler.passes import counters
-from numflow.compiler.passes.lower import Request
 from numflow.compiler.passes.split_host import Part
+from numflow.compiler.request import Request
 from numflow.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -22,12 +22,11 @@ from numflow.errors import (
 )
 from numflow.graph import shapes
 from numflow.graph.build import apply
+from numflow.graph.core import Graph, Node, Tensor, type_of
 from numflow.graph.dtypes import BOOL, DType
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node, explain, label
-from numflow.graph.op import Kind, Op
+from numflow.graph.op import Effect, Kind, Op
 from numflow.graph.shapes import Shape
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import explain, label
 from numflow.ops.stateful import state
 from numflow.runtime.accumulators.waits import Canceller
 from numflow.runtime.recorder import Recorder
@@ -82,9 +81,19 @@ class Handler(NamedTuple):
 _HANDLERS: dict[Op, Handler] = {}
 
 
-def define(name: str, call: Callable[..., Any], *, waits: bool = False, acts: bool = True) -> Op:
-    """Defines a host op. The other arguments are those of `Handler`."""
-    op = Op(name, Kind.HOST, lambda *inputs, shape, **attrs: shape)
+def define(
+    name: str,
+    call: Callable[..., Any],
+    *,
+    waits: bool = False,
+    acts: bool = True,
+    effect: Effect = Effect.NONE,
+) -> Op:
+    """Defines a host op. `call`, `waits` and `acts` are as in `Handler`.
+
+    With `Effect.SEND`, the op sends gradients, and a run of it counts as training.
+    """
+    op = Op(name, Kind.HOST, lambda *inputs, shape, **attrs: shape, effect=effect)
     _HANDLERS[op] = Handler(call, waits, acts)
     return op
 
@@ -104,14 +113,11 @@ def build(
     name: str | None = None,
     **attrs: Any,
 ) -> Tensor:
-    """Adds a node of a host op, which works on the resource at the path `resource`.
-
-    With `trains=True`, a run of the node counts as training, as a write does.
-    """
+    """Adds a node of a host op, which works on the resource at the path `resource`."""
     controls = state.nodes_in(op.name, after)
     attrs |= {"resource": resource, "shape": result[1]}
     node = apply(op, inputs, result[0], name, graph=graph, controls=controls, **attrs)
-    if attrs.get("trains"):
+    if attrs.get("trains") or op.effect is Effect.SEND:
         state.note_training(graph, node)
     return node
 
@@ -281,7 +287,9 @@ class HostRun:
         read = engine.state.device.read
         engine.state.store_by_name({x: n - 1 for x, n in drawn.items() if read(x) == n})
         for node in calls:
-            if node.attrs.get("trains") and node.attrs["resource"] in engine.resources:
+            if (node.attrs.get("trains") or node.op.effect is Effect.SEND) and node.attrs[
+                "resource"
+            ] in engine.resources:
                 self.resource(node).note_failure(error)
 
 

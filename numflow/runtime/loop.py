@@ -9,12 +9,12 @@ from typing import Any
 from numflow._arguments import INT64_MAX, integer
 from numflow._memory import Array
 from numflow.backends.interface import TIME_SLICE_SECONDS
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.declarations.readers import Readers
 from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
-from numflow.graph.node import explain
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
+from numflow.graph.walk import explain
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.plan_cache import LoopRequests

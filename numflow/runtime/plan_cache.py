@@ -7,16 +7,17 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.split_host import Part, cut
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Plan
+from numflow.compiler.request import Request
 from numflow.declarations.freezing import Freezing
 from numflow.declarations.readers import Readers
 from numflow.declarations.resources import Resources
-from numflow.graph.node import Node, ancestors
+from numflow.graph.core import Node, Tensor
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.stateful.state import DRAW
 from numflow.runtime import host_ops

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.passes.lower import Pruned, Request
 from numflow.compiler.passes.partial_feeds import MixedBatch, mixed_batches
+from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.split_host import Part
 from numflow.compiler.plan import Plan
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
+from numflow.compiler.request import Request
+from numflow.graph.core import Node, Tensor
 from numflow.ops.stateful import state
 from numflow.runtime.executable import Executable
 

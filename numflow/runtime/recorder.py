@@ -11,9 +11,8 @@ import numpy as np
 from numflow import _system
 from numflow._memory import Array
 from numflow.backends.timings import Span
-from numflow.compiler.passes.lower import Request
-from numflow.graph.graph import Graph
-from numflow.graph.tensor import Tensor
+from numflow.compiler.request import Request
+from numflow.graph.core import Graph, Tensor
 from numflow.runtime.executable import Executable
 from numflow.runtime.options import asks_for_metadata
 from numflow.tracing import metadata

@@ -10,13 +10,11 @@ from typing import Any
 
 from numflow import _nest
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node, explain
-from numflow.graph.tensor import Tensor, type_of
-from numflow.ops.stateful.state import Variable
+from numflow.graph.core import Graph, Node, Tensor, Variable, type_of
+from numflow.graph.walk import explain
 from numflow.runtime.plan_cache import LoopRequests
 
 

@@ -11,9 +11,7 @@ from numflow import _nest
 from numflow._arguments import integer, optional_seed
 from numflow.backends import registry
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.runtime import options as run_options
 from numflow.runtime import requests
 from numflow.runtime.checkpoints import divergence, job, training_data, transfer

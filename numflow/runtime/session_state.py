@@ -10,17 +10,16 @@ from typing import Any
 from numflow._memory import Array
 from numflow.backends.interface import Device
 from numflow.compiler.passes import counters
-from numflow.compiler.passes.lower import Request
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Plan
+from numflow.compiler.request import Request
 from numflow.declarations.training import Trained
+from numflow.graph.core import Graph, Tensor, Variable, contents
 from numflow.graph.dtypes import INT64
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import explain
-from numflow.graph.tensor import Tensor
+from numflow.graph.variables import initial_value
+from numflow.graph.walk import explain
 from numflow.ops import sources
 from numflow.ops.shape import views
-from numflow.ops.stateful.state import Variable, initial_value
 from numflow.runtime.executable import Executable
 
 

@@ -18,7 +18,7 @@ from numflow.errors import (
     InvalidArgumentError,
     NotFoundError,
 )
-from numflow.graph.graph import contents
+from numflow.graph.core import contents
 from numflow.runtime.checkpoints import file_format
 
 

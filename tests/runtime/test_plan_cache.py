@@ -1,7 +1,7 @@
 """Prepared runs, and the cache that gives them out."""
 
 import numflow as nf
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.runtime.plan_cache import CACHE_ENTRIES
 from numflow.runtime.session import engine_of
 

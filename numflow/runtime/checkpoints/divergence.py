@@ -14,17 +14,15 @@ from typing import Any
 import numpy as np
 
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.declarations.readers import Readers
 from numflow.declarations.training import Trained
 from numflow.errors import NonFiniteError
-from numflow.graph.graph import contents
-from numflow.graph.node import Node, ancestors, operands
+from numflow.graph.core import Node, Tensor, Variable, contents, operands
 from numflow.graph.op import Effect
-from numflow.graph.tensor import Tensor
+from numflow.graph.variables import initial_value
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
-from numflow.ops.stateful import state
-from numflow.ops.stateful.state import Variable
 from numflow.runtime.engine import Engine
 
 _NAN, _INFINITIES = "NaN", frozenset({"inf", "-inf"})
@@ -102,7 +100,7 @@ def _forward_operands(node: Node) -> tuple[Node, ...]:
 
 def _initial(engine: Engine, variable: Variable) -> set[str]:
     """Returns the non-finite values that `variable` started with."""
-    initial = state.initial_value(variable)
+    initial = initial_value(variable)
     if not isinstance(initial, Tensor):
         return _non_finite(initial)
     copied = [x for x in ancestors([initial]) if isinstance(x, Variable) and x.dtype.kind == "f"]

@@ -10,9 +10,7 @@ from typing import Any, cast
 
 from numflow._arguments import INT64_MAX
 from numflow.errors import DataLossError
-from numflow.graph.graph import Graph, contents
-from numflow.graph.tensor import type_of
-from numflow.ops.stateful.state import Variable
+from numflow.graph.core import Graph, Variable, contents, type_of
 from numflow.runtime.checkpoints import training_data
 from numflow.runtime.checkpoints.training_data import DataDescription, digest
 from numflow.runtime.engine import Engine

@@ -15,7 +15,8 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.declarations.training import Trained
-from numflow.graph.graph import Graph, contents
+from numflow.graph.core import Graph, contents
+from numflow.graph.variables import initial_value
 from numflow.ops.stateful import hashing, state
 from numflow.runtime.checkpoints import job, training_data
 
@@ -105,7 +106,7 @@ def _give_auc_its_edges(stored: StoredCheckpoint) -> None:
         path, _, role = variable.name.rpartition("/")
         is_new = isinstance(variable, state.Totals) and role in ("edges", "rebinned")
         if is_new and f"{path}/totals" in stored.arrays:
-            stored.arrays[variable.name] = np.asarray(state.initial_value(variable))
+            stored.arrays[variable.name] = np.asarray(initial_value(variable))
 
 
 def _hold_gradients_by_term(stored: StoredCheckpoint) -> None:

@@ -12,9 +12,8 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
+from numflow.graph.core import Graph, Variable, contents
 from numflow.graph.dtypes import INT64
-from numflow.graph.graph import Graph, contents
-from numflow.ops.stateful.state import Variable
 from numflow.runtime.engine import Engine
 
 

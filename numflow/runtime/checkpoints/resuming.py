@@ -10,7 +10,7 @@ from numflow._memory import Array
 from numflow.declarations.resources import Resources
 from numflow.declarations.training import Trained
 from numflow.errors import FailedPreconditionError
-from numflow.graph.graph import Graph, contents
+from numflow.graph.core import Graph, contents
 from numflow.runtime.checkpoints import job, training_data
 from numflow.runtime.checkpoints.training_data import DataDescription, slot_name
 from numflow.runtime.datasets import datasets_in

@@ -18,10 +18,9 @@ from numflow import _nest
 from numflow._memory import Array
 from numflow.declarations.training import Trained
 from numflow.declarations.training_ops import TrainingOps
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node, ancestors
+from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.graph.op import Effect
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.stateful import state
 from numflow.runtime.datasets import datasets_in
@@ -83,7 +82,9 @@ def position_slots(draw: Tensor) -> list[Tensor]:
 def updates(graph: Graph) -> list[Node]:
     """Returns the ops that train the model: optimizers' ops, or else writes to its variables."""
     trained, bookkeeping = Trained.of(graph).nodes, contents(graph).bookkeeping
-    gradient_sends = [node for node in trained if node.attrs.get("trains")]
+    gradient_sends = [
+        node for node in trained if node.attrs.get("trains") or node.op.effect is Effect.SEND
+    ]
     applied = [training.op for training in TrainingOps.of(graph).all]
     writes = (x for x in trained if x.op.effect is Effect.WRITE and x.inputs[0] not in bookkeeping)
     return [*gradient_sends, *(applied or writes)]

@@ -22,10 +22,9 @@ from numflow.declarations.resources import Resources
 from numflow.declarations.training import Trained
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from numflow.graph import dtypes, shapes
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node, ancestors, explain
-from numflow.graph.tensor import Tensor, type_of
-from numflow.ops.stateful.state import Slot, Variable, only_measures
+from numflow.graph.core import Graph, Node, Slot, Tensor, Variable, contents, type_of
+from numflow.graph.walk import ancestors, explain
+from numflow.ops.stateful.state import only_measures
 from numflow.runtime import requests
 from numflow.runtime.checkpoint_folder import Folder
 from numflow.runtime.checkpoints import (
