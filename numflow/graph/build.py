@@ -1,4 +1,4 @@
-"""Applying an op: checks its inputs, and adds the result to their graph."""
+"""Applies ops: checks the inputs, infers the result's type, and adds the node to the graph."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from numflow.graph.walk import ancestors, graph_of, predecessors
 
 
 def blaming(what: str, name: str | None = None) -> Blame:
-    """Turns a complaint about an op that is being built into a message with the user's line."""
+    """Returns a function that completes a complaint about the op `what` with the user's line."""
 
     def message(complaint: str) -> str:
         where = name or context.SCOPE.get().rstrip("/")
@@ -55,7 +55,11 @@ def apply(
     controls: Sequence[Node] = (),
     **attrs: Any,
 ) -> Tensor:
-    """The tensor `op(*inputs, **attrs)`. `graph` is needed only when there are no inputs."""
+    """Builds the tensor `op(*inputs, **attrs)`, checking only the shapes.
+
+    The caller vouches for the dtypes and attributes; `call` checks more. `graph` is needed only
+    when there are no inputs.
+    """
     if inputs or graph is None:
         graph = graph_of([*inputs, *controls])
     tensor = Tensor(op, tuple(inputs), attrs, result_dtype, (), tuple(controls))
@@ -105,7 +109,10 @@ def infer(tensor: Tensor, input_shapes: Sequence[Shape]) -> Shape:
 def substitute(
     roots: Sequence[Tensor], changes: Mapping[Tensor, Tensor], is_inside: Callable[[Node], bool]
 ) -> list[Tensor]:
-    """`roots`, built again with `changes` to what they come from. Only nodes inside are copied."""
+    """Rebuilds `roots` with each key of `changes` replaced by its value.
+
+    Only the nodes for which `is_inside` holds are copied; the others are shared.
+    """
     new: dict[Node, Any] = {old: changes[old] for old in changes}
 
     def edges(node: Node) -> tuple[Node, ...]:

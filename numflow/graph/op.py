@@ -106,8 +106,9 @@ class DTypeRule(NamedTuple):
         """The dtype of result `number`, for a rule that leaves it no choice."""
         if (name := self.results[number]) == "T":
             return inputs[self.input_names(len(inputs)).index("T")]
-        [dtype] = DTYPE_SETS[name]
-        return dtype
+        if len(DTYPE_SETS[name]) > 1:
+            raise ValueError(f"The result may be any {name!r} dtype, so give one to `apply`.")
+        return DTYPE_SETS[name][0]
 
     def check(self, inputs: Sequence[DType], result: DType, number: int = 0) -> None:
         """Raises `Mismatch` unless the rule allows these inputs, with `result` as that result."""
@@ -132,6 +133,7 @@ class Op:
         reference: `(*arrays, **attrs)` computes the result in NumPy. Tests compare kernels with
             it, and the CUDA back end uses it to work out batch sizes ahead of the device.
         grad: `(dy, y, i)` returns the gradient for input `i` of the node `y`; `None` means zero.
+            Without this rule no gradient flows through the op, even if it is a composite.
 
         dtypes: The text of a `DTypeRule`. An op without one cannot be in a saved model.
         attributes: A `Parser` for each attribute that a saved model stores. The name, `dtypes` and

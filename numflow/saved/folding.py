@@ -14,14 +14,13 @@ from typing import NamedTuple
 
 from numflow.compiler.passes.prune import Pruned
 from numflow.graph.core import Node, Tensor, operands
-from numflow.graph.op import Kind
+from numflow.graph.op import Effect, Kind
 from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT
 from numflow.ops.linalg import matmul
 from numflow.ops.shape import views
-from numflow.ops.stateful import state
 
 _REARRANGING = views.RESHAPE, views.TRANSPOSE, views.BROADCAST_TO
 
@@ -46,7 +45,7 @@ def fixed_nodes(pruned: Pruned) -> set[Node]:
     """The nodes that depend on no input and no random draw."""
     fixed = set[Node]()
     for node in pruned.nodes:
-        is_source = node in pruned.fed or node.op is state.DRAW
+        is_source = node in pruned.fed or node.op.effect is Effect.DRAW
         if not is_source and fixed.issuperset(pruned.needs(node)):
             fixed.add(node)
     return fixed

@@ -84,7 +84,7 @@ class OnnxGraphBuilder:
             if self._claim(name) != name:
                 raise InvalidArgumentError(f"In ONNX, {name!r} cannot name an input and an output.")
         with self._model.graph:
-            for scan in self._loops:  # In order, or each would begin within the next.
+            for scan in self._loops:  # In order, so that no loop is emitted inside a later one.
                 if scan.op is scan_nodes.SCAN and not scan.scans:
                     self.name(scan)
             results = [self.name(y) for y in outputs.values()]
@@ -159,7 +159,7 @@ class OnnxGraphBuilder:
         self._checks[depth].append(_Check(guarded, ok))
 
     def _all_checks(self, results: Iterable[str]) -> str | None:
-        """Whether the innermost scope's checks on `results` pass; `None` if there are none."""
+        """Emits whether the innermost scope's checks on `results` pass; `None` if it has none."""
         nodes, needed = _live(self._scopes[-1], results)
         needed.update(name for node in nodes for name in node.output)
         counts = [

@@ -29,7 +29,7 @@ from numflow.proto.graph_pb2 import GraphDef
 from numflow.runtime.checkpoints import divergence
 from numflow.runtime.checkpoints.file_format import MODEL
 from numflow.runtime.engine import Engine
-from numflow.runtime.session import Session
+from numflow.runtime.session import Session, engine_of
 from numflow.saved import folding
 from numflow.saved.reading import CUSTOM, GRAPH, PREPROCESSING, VERSION, Decoded, decode
 from numflow.tracing.graphs import Naming, describe, printable
@@ -66,7 +66,7 @@ def _refuse_training(engine: Engine, pruned: Pruned) -> None:
     """Raises if a layer in training mode makes the outputs random, or mixes a batch's rows."""
     fixed, running = folding.fixed_nodes(pruned), set(pruned.running)
     for node in pruned.running:
-        if node.op is state.DRAW:
+        if node.op.effect is Effect.DRAW:
             effect = "draws random numbers, as dropout does"
         elif node.op.kind is Kind.REDUCE and 0 in node.attrs["axes"] and node not in fixed:
             effect = "makes the result for a row depend on the rest of its batch"
@@ -95,9 +95,9 @@ def _as_json(value: Any) -> bytes:
 
 
 def _values(session: Session, variables: list[Tensor], plan: folding.Folding) -> dict[Node, Array]:
-    """The values of the variables and of the folded tensors. Call it with the session's lock."""
+    """The values of the variables and the folded tensors. The caller holds the session's lock."""
     # After a stop, `get` makes a monitored session go back to its best weights.
-    engine, values = session._engine, session.get({x.name: x for x in variables})
+    engine, values = engine_of(session), session.get({x.name: x for x in variables})
     divergence.require_finite(engine, variables, "save the model", values)
     request = Request(engine.graph, tuple(plan.folded), tuple(plan.settled), dry=True)
     results = engine.run(request, ()) if plan.folded or plan.settled else []
@@ -124,7 +124,7 @@ def encode(
         for x in pruned.nodes
         if isinstance(x, Tensor) and x.op is state.VARIABLE and x not in pruned.fed
     ]
-    with (engine := session._engine).lock:
+    with (engine := engine_of(session)).lock:
         engine.catch_up(variables)
         if not allow_training:
             _refuse_training(engine, pruned)

@@ -7,7 +7,7 @@ from support import assert_close, assert_identical, calls_of, plan_for, run_pois
 import numflow as nf
 from numflow import _nest
 from numflow.errors import InvalidArgumentError
-from numflow.graph.core import Node
+from numflow.graph.core import Node, contents
 
 
 def unrolled(step, carry, xs=None, *, length=None, reverse=False):
@@ -207,7 +207,7 @@ def test_a_bad_scan_is_refused_where_it_is_built(graph, step, xs, message):
 def test_nodes_are_plain_data(graph):
     h, w = nf.constant(np.ones((2, 3))), nf.Variable(np.eye(3))
     nf.gradients(with_a_rule(nf.scan, h, nf.constant(np.ones((2, 2, 3))), w)[0], [w])
-    values = _nest.leaves([dict(node.attrs) for node in graph._nodes.values()])
+    values = _nest.leaves([dict(node.attrs) for node in contents(graph).nodes.values()])
     assert not any(callable(value) or isinstance(value, Node) for value in values)
 
 

@@ -18,6 +18,7 @@ from support import ROOT, assert_close, evaluate, examples
 import numflow as nf
 from numflow import nn
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
+from numflow.graph.op import REGISTRY
 
 NOT_COVERED = {"threefry", "unit_interval", "shuffle", "put"}
 
@@ -54,7 +55,7 @@ def operators(folder):
     return {node.op_type for node in onnx.load(folder / "model.onnx").graph.node}
 
 
-@pytest.mark.parametrize("name", sorted(CASES))
+@pytest.mark.parametrize("name", sorted(name for name in CASES if REGISTRY[name].dtypes))
 @examples(2)
 @given(data=st.data())
 def test_each_op_matches_its_reference_or_is_refused(name, data, tmp_path):

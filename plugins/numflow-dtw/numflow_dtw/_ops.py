@@ -1,4 +1,4 @@
-"""The dynamic programme and its gradient. Numba compiles them when a run first needs them."""
+"""Soft DTW's dynamic programme and its gradient, as custom ops that Numba compiles."""
 
 import math
 import numbers
@@ -13,7 +13,7 @@ Array = np.ndarray[Any, Any]
 
 @nf.custom_op(shape=lambda given, totals, costs: costs, name="numflow_dtw.shares")
 def _shares(given: Array, totals: Array, costs: Array, out: Array) -> None:
-    """Each cell passes its gradient to the three before it, by their parts in its soft minimum."""
+    """The backward pass: each cell shares its gradient among its three predecessors."""
     batch, rows, columns = costs.shape
     for b in range(batch):
         for i in range(rows - 1, -1, -1):
@@ -33,7 +33,7 @@ def _shares(given: Array, totals: Array, costs: Array, out: Array) -> None:
     name="numflow_dtw.totals",
 )
 def _totals(costs: Array, out: Array) -> None:
-    """Each cell's cost, plus the soft minimum of the totals above, left of and diagonal to it."""
+    """The forward pass: each cell's cost, plus the soft minimum of its predecessors' totals."""
     batch, rows, columns = costs.shape
     for b in range(batch):
         for i in range(rows):
