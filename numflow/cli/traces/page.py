@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from numflow.cli.traces.text import HEADINGS, NUMERIC, amount, cells, duration, summary
 from numflow.tracing import analysis
+from numflow.tracing.analysis import KernelTotals, TraceBar
 from numflow.tracing.graphs import printable
-from numflow.tracing.reading import KernelTotals, TraceBar
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata

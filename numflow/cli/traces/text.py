@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from numflow.tracing import analysis
+from numflow.tracing.analysis import KernelTotals, TraceBar
 from numflow.tracing.flow import WAIT
 from numflow.tracing.graphs import printable
-from numflow.tracing.reading import KernelTotals, TraceBar
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata
