@@ -1,7 +1,7 @@
 """Steps of the wide MLP on Ray, against PyTorch's DistributedDataParallel on gloo.
 
 Each side has four worker processes of one thread, and they take turns. numflow's times include
-fetching the state for the hook that ends each turn. It ends with a projection for larger clusters.
+fetching the state for the hook that ends each turn.
 It all runs in a network namespace with no way out, because Ray probes cloud metadata addresses.
 """
 
@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import functools
 import itertools
-import math
 import multiprocessing
 import os
 import socket
@@ -17,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 
 import numpy as np
 from workloads import B1, B2, EPS, RATE
@@ -98,13 +98,19 @@ def pytorch(batch):
             worker.join()
 
 
-def build(arrays, batch, index, workers):
+def build_loss(arrays, batch, index, workers):
     import numflow as nf
 
     features, labels, parameters = arrays
     with nf.Graph(seed=0):
         data = nf.data.Dataset((features, labels)).shard(index, workers).repeat().batch(batch)
-        loss = WIDE.numflow(parameters, *data.next())
+        return WIDE.numflow(parameters, *data.next())
+
+
+def build(*arguments):
+    import numflow as nf
+
+    with (loss := build_loss(*arguments)).graph:
         return nf.optimizers.Adam(RATE, B1, B2, EPS).minimize(loss)
 
 
@@ -147,54 +153,14 @@ def race(model, peer, rounds, delay):
     return times
 
 
-def costs(model):
-    """Seconds for a worker's and a server's parts of a step, each alone, and a gradient's bytes."""
-    from numflow.distributed.server import Server
-    from numflow.distributed.setup import Job, Parts
-    from numflow.distributed.worker import Order, Worker
-    from numflow.runtime.engine import Engine
+def gradient_seconds(loss):
+    """The time of one worker's forward and backward pass, on one thread."""
+    import numflow as nf
 
-    job = Job(model, None, WORKERS, WORKERS, 1, "cpu", 1, None)
-    parts, worker, server = Parts(job, 0), Worker(0), Server(0)
-    engine = Engine(parts.graph, "cpu", 1, None)
-    worker.start(job, parts.signature(), False)
-    server.load(job, 0, {x.name: engine.device.read(x.name) for x in parts.shards[0].state})
-    news, samples = server.read(0, False), []
-    for step in range(8):
-        clock = [time.perf_counter()]
-        _, gradients = worker.compute(Order(step, parts.position(engine), {}), news)
-        clock.append(time.perf_counter())
-        for index in range(WORKERS):
-            server.add(step, step + 1, index, [1.0], gradients)
-        clock.append(time.perf_counter())
-        news = server.update(step, step + 1, RATE, 1.0)
-        samples.append(np.diff([*clock, time.perf_counter()]) / [1, WORKERS, 1])
-    return *np.median(samples, axis=0), sum(x.nbytes for x in gradients)
-
-
-def project(compute, add, update, size, call):
-    """Two servers, each on a machine of its own with half of the model; so is every worker."""
-
-    def step(workers, backups, gigabits, chance):
-        wire, needed = size / 2 * 8 / (gigabits * 1e9), workers - backups
-        on_time = sum(
-            math.comb(workers, late) * chance**late * (1 - chance) ** (workers - late)
-            for late in range(backups + 1)
-        )
-        # A server sends the variables to all, then takes gradients. The chief's calls overlap.
-        out, back = max(workers * wire, workers * call), needed * max(wire, add / 2, 2 * call)
-        return out + compute * (on_time + SLOWDOWN * (1 - on_time)) + back + update / 2
-
-    print("\nPROJECTION, not a measurement: ms a step (and examples a second over one worker's)")
-    print("| Workers | 10 Gbit/s | 100 Gbit/s | 100, 2% straggle | The same, 10% are backups |")
-    print("|---|---|---|---|---|")
-    for workers in 10, 25, 50, 100, 200:
-        cases = (0, 10, 0), (0, 100, 0), (0, 100, 0.02), (workers // 10, 100, 0.02)
-        cells = [
-            f"{1e3 * (t := step(workers, *case)):,.0f} ({(workers - case[0]) * compute / t:.1f}x)"
-            for case in cases
-        ]
-        print(f"| {workers} | {' | '.join(cells)} |")
+    with loss.graph:
+        gradients = nf.gradients(loss, [x for x in loss.graph.variables if x.trainable])
+    with nf.Session(loss.graph, threads=1) as session:
+        return statistics.median(timeit.repeat(lambda: session.run(gradients), number=1, repeat=8))
 
 
 def main():
@@ -203,8 +169,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     isolate()
-    model = functools.partial(build, WIDE.arrays(np.random.default_rng(0)), options.batch)
-    compute, add, update, size = costs(model)
+    arrays = WIDE.arrays(np.random.default_rng(0))
+    model = functools.partial(build, arrays, options.batch)
+    compute = gradient_seconds(build_loss(arrays, options.batch, 0, WORKERS))
     delay = (SLOWDOWN - 1) * compute
     with pytorch(options.batch) as peer:
         even, slow = (race(model, peer, options.rounds, x) for x in (0, delay))
@@ -217,11 +184,9 @@ def main():
         print(f"| {case} | {ours:.0f} | {theirs:.0f} | {ratio:.2f}x | {verdict} |")
     call = statistics.median(chief for *_, chief in even) / (2 * WORKERS + 1)
     print(
-        f"\nCosts in ms: gradients {1e3 * compute:.1f}, adding one worker's {1e3 * add:.1f}, the "
-        f"update {1e3 * update:.1f}, a call by the chief {1e3 * call:.2f}. The straggler sleeps "
-        f"{1e3 * delay:.0f} a step. The model is {size / 1e6:.1f} MB."
+        f"\nCosts in ms: gradients {1e3 * compute:.1f}, a call by the chief {1e3 * call:.2f}. "
+        f"The straggler sleeps {1e3 * delay:.0f} a step."
     )
-    project(compute, add, update, size, call)
 
 
 if __name__ == "__main__":

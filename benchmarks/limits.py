@@ -20,8 +20,9 @@ from workloads import RATE, find_workloads
 import numflow as nf
 from numflow.backends.cpu.llvm import loader, processor
 from numflow.backends.cpu.llvm.values import fma
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.graph.op import Kind
+from numflow.runtime.session import engine_of
 
 SUMS, TURNS = 12, 100_000
 
@@ -71,7 +72,7 @@ def products(call):
 
 def label(call):
     names = [call.node.op.name] * (call.kind is not Kind.MAP)
-    names += [step.function for step in call.formula.steps]
+    names += [step.function for step in call.formula.instructions]
     depth = f" from {call.inputs[1].shape[-2]}" if call.kind is Kind.MATMUL else ""
     return "x".join(map(str, call.outputs[0].shape)) + depth, " ".join(names or ["copy"])[:50]
 
@@ -84,7 +85,9 @@ def report(name, workload, rounds, top):
     peak, room = loader.function(PeakKernel()), np.zeros(SUMS * processor.vector_bytes(), np.uint8)
     fastest, best = math.inf, collections.defaultdict(lambda: math.inf)
     with nf.Session(graph, threads=1) as session:
-        step = session._engine.executable(((Request(graph, (), (update,)), 1),), (), timed=True)
+        step = engine_of(session).plans.executable(
+            ((Request(graph, (), (update,)), 1),), (), timed=True
+        )
         for _ in range(rounds):
             fastest = min(fastest, nanoseconds(peak, room.ctypes.data))
             step.run(())

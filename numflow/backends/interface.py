@@ -15,11 +15,11 @@ from typing import Any, ClassVar, Protocol
 from numflow._memory import Array, Blame
 from numflow.backends.running_sums import DenseSum, SparseSum
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.bind.cycle import Turn
+from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.plan import View
 from numflow.errors import FailedPreconditionError
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import DType
-from numflow.graph.tensor import Tensor
 
 TIME_SLICE_SECONDS = 0.09  # How long a native loop keeps Ctrl-C and other threads waiting.
 
@@ -102,12 +102,12 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def link(
         self,
-        turns: Sequence[Turn],
+        entries: Sequence[LoopEntry],
         feeds: Sequence[tuple[Sizes, DType, Blame]],
         earlier: Any,
         timed: bool = False,
     ) -> Program:
-        """Makes a program for `turns`. `earlier` is one for fewer bindings, which may be extended.
+        """Makes a program for `entries`. It may extend `earlier`, a program for fewer bindings.
 
         If `timed`, the program is also a `timings.Timed`.
         """

@@ -56,11 +56,3 @@ def _import_backend(kind: str) -> None:
 
 
 parse_name = find
-
-
-def check_name(name: Any) -> None:
-    find(name).check()
-
-
-def open_device(name: str, threads: int | None) -> Any:
-    return find(name).open(threads)

@@ -12,9 +12,9 @@ from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.program import CpuProgram
 from numflow.backends.cpu.run.timed import TimedCpuProgram
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.bind.cycle import Turn, in_turn
+from numflow.compiler.bind.loop_entry import LoopEntry, loop_stage
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import DType
-from numflow.graph.tensor import Tensor
 
 THREADS_PER_CORE = 1  # More would only cut the work smaller. The tests do that on purpose.
 
@@ -33,14 +33,14 @@ class CpuDevice(CpuMemory):
 
     def link(
         self,
-        turns: Sequence[Turn],
+        entries: Sequence[LoopEntry],
         feeds: Sequence[tuple[Sizes, DType, Blame]],
         earlier: CpuProgram | None,
         timed: bool = False,
     ) -> CpuProgram:
-        for binding in (binding for turn in turns for binding in turn.bindings()):
+        for binding in (binding for entry in entries for binding in entry.bindings()):
             self.grow_arena(binding)
-        root, arrays = in_turn(turns), self.feed_arrays(feeds)
+        root, arrays = loop_stage(entries), self.feed_arrays(feeds)
         kind = TimedCpuProgram if timed else CpuProgram
         with loader.together(lambda: kind(self, root, arrays), self.threads):
             if earlier and earlier.arena is self.arena:

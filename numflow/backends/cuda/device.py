@@ -9,7 +9,7 @@ from numflow.backends.cuda.run.memory import CudaMemory
 from numflow.backends.cuda.run.program import CudaProgram
 from numflow.backends.cuda.run.timed import TimedCudaProgram
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.bind.cycle import Turn
+from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.graph.dtypes import DType
 
 
@@ -18,11 +18,11 @@ class CudaDevice(CudaMemory):
 
     def link(
         self,
-        turns: Sequence[Turn],
+        entries: Sequence[LoopEntry],
         feeds: Sequence[tuple[Sizes, DType, Blame]],
         earlier: CudaProgram | None,
         timed: bool = False,
     ) -> CudaProgram:
-        program = earlier or (TimedCudaProgram if timed else CudaProgram)(self, turns, feeds)
+        program = earlier or (TimedCudaProgram if timed else CudaProgram)(self, entries, feeds)
         program.load()
         return program

@@ -27,7 +27,8 @@ def traced(graph, fetches, feeds, threads=None):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8"])
 def test_top_k_has_the_results_of_its_expansion(dtype, monkeypatch):
-    rng, k = np.random.default_rng(0), top_k.MIN_K + 1
+    rng, k = np.random.default_rng(0), 9
+    monkeypatch.setattr(top_k, "MIN_K", k)
     pool = [0, 1, 2, 100, 127]
     if dtype.startswith("float"):  # A subnormal number ties with zero on x86.
         pool += [np.nan, np.inf, -np.inf, -0.0, np.finfo(dtype).smallest_subnormal]

@@ -8,6 +8,7 @@ from support import assert_identical
 from tracing.test_tracing import bars, costs, traced
 
 import numflow as nf
+from numflow.graph.core import contents
 
 large = gpus.fixture("host")
 small = gpus.fixture("simulator")
@@ -38,7 +39,7 @@ def test_tracing_changes_nothing_and_leaves_out_what_was_skipped(small, graph):
         plain.loop(train)
         assert not small or not small.calls["cuEventRecordWithFlags"]
         runs = [traced(session, train) for _ in range(2)]
-        assert_identical(session.get(graph._state), plain.get(graph._state))
+        assert_identical(session.get(contents(graph).state), plain.get(contents(graph).state))
     assert [any("sqrt" in bar.timeline_label for bar in bars(run)) for run in runs] == [False, True]
 
 

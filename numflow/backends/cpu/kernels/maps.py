@@ -48,7 +48,7 @@ class MapKernel(NamedTuple):
 
     def emit(self, code: Code) -> None:
         rows, columns, fault = code.read(3)
-        checks = code.read(sum(step.function == "require" for step in self.formula.steps))
+        checks = code.read(sum(step.function == "require" for step in self.formula.instructions))
         sources = code.read_matrices(len(self.operands))
         targets = code.read_matrices(len(self.outputs))
         is_scalar = all(way.walk == "fixed" for way in (*self.operands, *self.outputs))
@@ -88,7 +88,7 @@ class MapKernel(NamedTuple):
         self, span: _Span, values: list[Value], fault: Value, checks: Sequence[Value]
     ) -> None:
         numbers = iter(checks)
-        for function, dtype, positions in self.formula.steps:
+        for function, dtype, positions in self.formula.instructions:
             arguments = [values[i] for i in positions]
             if function == "require":
                 span.report(fault, next(numbers), *arguments)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from numflow.backends.cpu.llvm.builder import Code
 from numflow.backends.cpu.llvm.loader import Kernel
 from numflow.backends.cpu.llvm.values import Value
+from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op
-from numflow.graph.tensor import Tensor
 
 
 class Offer(NamedTuple):
@@ -40,6 +40,7 @@ def offer(op: Op) -> Callable[[Chooser], Chooser]:
     """Decorates a function that takes a node of `op`, and returns an `Offer`, or `None` to expand.
 
     The function may look at the dtypes and static shapes of the node's inputs, and at attributes.
+    It is asked more than once about a node, and must answer the same each time.
     """
     if op.kind is not Kind.COMPOSITE:
         raise ValueError(f"Only a composite op can be offered a kernel, and {op.name} is not one.")

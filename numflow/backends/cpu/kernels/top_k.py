@@ -9,10 +9,10 @@ import numpy as np
 from numflow.backends.cpu.kernels.offered import Offer, each_problem, offer
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.cpu.llvm.values import Value, lesser, select
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
 from numflow.ops.shape import selection
 
-MIN_K = 8  # For fewer, the expansion's vectorised passes can be faster.
+MIN_K = 64  # For fewer, the expansion's vectorised passes win on short or ascending rows.
 
 
 def _is_larger(a: Value, b: Value) -> Value:

@@ -24,8 +24,8 @@ from numflow._memory import Array
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.cpu.llvm.values import Value, align, call_external, llvm_type
 from numflow.compiler.plan import Call, View
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, INT64, DType
-from numflow.graph.tensor import Tensor
 from numflow.ops.control import custom
 
 SLOT_BYTES = 16 * WORD  # The most lanes, of the widest dtype.
@@ -76,7 +76,7 @@ def addresses(node: Tensor) -> list[int]:
 
 def is_in(call: Call[View]) -> bool:
     """Whether the call runs a user's function."""
-    names = call.node.op.name, *(step.function for step in call.formula.steps)
+    names = call.node.op.name, *(step.function for step in call.formula.instructions)
     return any(name in custom.VARIANTS for name in names)
 
 
@@ -123,7 +123,7 @@ def take_exception(fault: int, check: Tensor) -> BaseException | None:
 
 def link(kernel: Any) -> None:
     """Defines the symbols of the scalar functions that `kernel` calls."""
-    for step in kernel.formula.steps if hasattr(kernel, "formula") else ():
+    for step in kernel.formula.instructions if hasattr(kernel, "formula") else ():
         if step.function in custom.VARIANTS:
             _addresses(custom.VARIANTS[step.function])
 

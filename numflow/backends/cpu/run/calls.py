@@ -45,7 +45,7 @@ def _map_kernel(call: Call[View], *first: Access) -> MapKernel:
 
 
 def _map_cycles(call: Call[View]) -> float:
-    arithmetic = sum(_COSTLY.get(step.function, 0.5) for step in call.formula.steps)
+    arithmetic = sum(_COSTLY.get(step.function, 0.5) for step in call.formula.instructions)
     return (arithmetic + len(call.operands) + 2 * len(call.outputs)) / 8
 
 

@@ -20,7 +20,7 @@ from numflow.backends.cpu.run.partition import Phase, make_phases
 from numflow.backends.cpu.run.tasks import Invocation, Task, padded_table
 from numflow.backends.interface import Exit
 from numflow.compiler.plan import Call, Order, Space, Stage, View
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
 from numflow.ops.control import custom
 
 Instruction = tuple[int, int, int, int]

@@ -12,9 +12,9 @@ from numflow.backends.cuda.codegen import scalar_table, source, user_call
 from numflow.backends.cuda.codegen.jobs import GridJob
 from numflow.backends.cuda.codegen.source import SourceBuilder
 from numflow.compiler.plan import View
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, DType
 from numflow.graph.shapes import Dynamic, is_unit
-from numflow.graph.tensor import Tensor
 from numflow.ops.control import custom
 
 _COMBINE = {"dot": "add", "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -63,7 +63,7 @@ def evaluate(
     values = [*first, *map(code.let, loads)]
     dtypes = [view.dtype for view in (*job.inputs[: len(first)], *job.operands)]
     checks = iter(job.checks)
-    for function, dtype, positions in job.formula.steps:
+    for function, dtype, positions in job.formula.instructions:
         arguments = [values[i] for i in positions]
         dtypes.append(np.dtype(dtype))
         if function == "require":

@@ -15,10 +15,10 @@ from numflow.backends.cuda.codegen.source import product
 from numflow.backends.cuda.run.temporaries import Placed, Places, dense_strides
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.plan import IDENTITY, Call, Formula, Order, View
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import FLOAT32, FLOAT64
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Dynamic, is_unit
-from numflow.graph.tensor import Tensor
 from numflow.ops.shape import indexing
 
 # Up to these, a product inside a kernel saves more in launches than it loses to cuBLAS.

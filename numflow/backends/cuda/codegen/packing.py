@@ -60,7 +60,9 @@ class KernelLevel:
 
 
 def _weight(job: GridJob) -> int:
-    return 4 + len(job.formula.steps) + len(job.reads) + len(job.outputs) + 8 * len(job.inputs)
+    return (
+        4 + len(job.formula.instructions) + len(job.reads) + len(job.outputs) + 8 * len(job.inputs)
+    )
 
 
 def _lane_kind(job: GridJob) -> str:

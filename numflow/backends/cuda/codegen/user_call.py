@@ -10,8 +10,8 @@ import numpy as np
 
 from numflow.backends.cuda.codegen.source import KernelSource, SourceBuilder, stored_as
 from numflow.compiler.plan import View
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL
-from numflow.graph.tensor import Tensor
 from numflow.ops.control import custom
 
 # The class and arguments of each exception that users' functions can raise, by its status.

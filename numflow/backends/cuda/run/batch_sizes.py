@@ -13,8 +13,9 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.bind.cycle import Turn
-from numflow.graph.node import Node, ancestors
+from numflow.compiler.bind.loop_entry import LoopEntry
+from numflow.graph.core import Node
+from numflow.graph.walk import ancestors
 from numflow.ops.stateful import state
 
 
@@ -22,17 +23,19 @@ class BatchSizeForecast:
     """Predicts batch sizes, by evaluating in NumPy the nodes that compute them from counters.
 
     Attributes:
-        order: The number of the turn at each position of the cycle.
+        order: The number of the loop entry at each position of the cycle.
     """
 
-    def __init__(self, turns: Sequence[Turn], read: Callable[[str], int]) -> None:
-        self.order = np.repeat(np.arange(len(turns)), [turn.repeat for turn in turns])
+    def __init__(self, entries: Sequence[LoopEntry], read: Callable[[str], int]) -> None:
+        self.order = np.repeat(np.arange(len(entries)), [entry.repeat for entry in entries])
         self._read = read
-        self._sizes = [turn.plan.prelude.fetches if turn.plan.prelude else () for turn in turns]
+        self._sizes = [
+            entry.plan.prelude.fetches if entry.plan.prelude else () for entry in entries
+        ]
         self._nodes = [ancestors(sizes) for sizes in self._sizes]
         written = [
-            {x.attrs.get("slot") for s in turn.plan.stages for c in s.calls() for x in c.outputs}
-            for turn in turns
+            {x.attrs.get("slot") for s in entry.plan.stages for c in s.calls() for x in c.outputs}
+            for entry in entries
         ]
         counters = {x.attrs["slot"] for xs in self._nodes for x in xs if x.op is state.VARIABLE}
         # Any other size, such as a sparse window's capacity, is expected to stay as it is.
@@ -40,15 +43,15 @@ class BatchSizeForecast:
         self._advances = {x: np.array([x in own & ticking for own in written]) for x in counters}
 
     def stretches(self, position: int, count: int) -> Iterator[tuple[int, Sizes, int]]:
-        """Predicts `count` runs, as (turn, batch sizes, repeats). The first run is certain."""
-        turns = self.order[(position + np.arange(count)) % len(self.order)]
+        """Predicts `count` runs, as (loop entry, batch sizes, repeats). The first is certain."""
+        entries = self.order[(position + np.arange(count)) % len(self.order)]
         counters = {
-            name: self._read(name) + np.cumsum(advances[turns]) - advances[turns]
+            name: self._read(name) + np.cumsum(advances[entries]) - advances[entries]
             for name, advances in self._advances.items()
         }
         table = np.zeros((1 + max(map(len, self._sizes)), count), np.int64)
-        table[0] = turns
-        for turn, nodes in enumerate(self._nodes):
+        table[0] = entries
+        for entry, nodes in enumerate(self._nodes):
             values: dict[Node, Array] = {}
             for x in nodes:
                 if x.op is state.VARIABLE:
@@ -56,9 +59,9 @@ class BatchSizeForecast:
                 else:
                     assert x.op.reference is not None
                     values[x] = x.op.reference(*(values[y] for y in x.inputs), **x.attrs)
-            for row, size in enumerate(self._sizes[turn], 1):
-                np.copyto(table[row], values[size], where=turns == turn)
+            for row, size in enumerate(self._sizes[entry], 1):
+                np.copyto(table[row], values[size], where=entries == entry)
         changes = np.flatnonzero((table[:, 1:] != table[:, :-1]).any(0)) + 1
         for start, stop in itertools.pairwise([0, *changes.tolist(), count]):
-            turn, *sizes = table[:, start].tolist()
-            yield turn, tuple(sizes[: len(self._sizes[turn])]), stop - start
+            entry, *sizes = table[:, start].tolist()
+            yield entry, tuple(sizes[: len(self._sizes[entry])]), stop - start

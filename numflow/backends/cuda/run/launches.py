@@ -21,11 +21,11 @@ from numflow.backends.cuda.codegen.source import GridLaunch, SourceBuilder, prod
 from numflow.backends.cuda.driver import BlasMatrix, Gemm
 from numflow.backends.cuda.run.temporaries import Placed, Places
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.bind.cycle import Turn
+from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.plan import Call, Space, View
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import INT64
 from numflow.graph.shapes import Dynamic
-from numflow.graph.tensor import Tensor
 
 _MAX_ROW_BLOCKS = 2048  # A few for each multiprocessor; beyond that, a block takes more rows.
 
@@ -53,16 +53,16 @@ class RunKernels:
             abandoned before that level.
     """
 
-    def __init__(self, turn: Turn, sizes: Sizes) -> None:
+    def __init__(self, entry: LoopEntry, sizes: Sizes) -> None:
         self.places = places = Places()
         self._calls: dict[GridJob, tuple[int, Call[View]]] = {}  # Numbered in the plan's order.
         prelude: list[GridJob] = []
         self._expected: list[tuple[View, int]] = []
-        if turn.prelude and turn.plan.prelude:
-            calls, words = places.adopt(turn.plan.prelude, turn.prelude)
+        if entry.prelude and entry.plan.prelude:
+            calls, words = places.adopt(entry.plan.prelude, entry.prelude)
             prelude = self._make_jobs(calls)
             self._expected = list(zip(words, sizes, strict=True))
-        calls, self.fetches = places.adopt(turn.plan, turn.variants[sizes])
+        calls, self.fetches = places.adopt(entry.plan, entry.variants[sizes])
         jobs = self._make_jobs(calls)
         self.checks = list(dict.fromkeys(check for job in jobs for check in job.checks))
         self._numbers = {check: number for number, check in enumerate(self.checks)}

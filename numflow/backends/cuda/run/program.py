@@ -19,11 +19,11 @@ from numflow.backends.cuda.run.launches import Control, RunKernels
 from numflow.backends.cuda.run.memory import CudaMemory
 from numflow.backends.interface import TIME_SLICE_SECONDS, Exit
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.bind.cycle import Turn
+from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.plan import Space, View
 from numflow.errors import UnavailableError
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import INT64, DType
-from numflow.graph.tensor import Tensor
 from numflow.ops.control import custom
 
 # How much work is queued at once: a quarter of a time slice, because past timings may mislead.
@@ -42,10 +42,12 @@ class CapturedRun:
         fault_values: For each check, the two words that its error message quotes.
     """
 
-    def __init__(self, device: CudaMemory, turn: Turn, sizes: Sizes, feeds: list[int]) -> None:
-        self.kernels, self.seconds = RunKernels(turn, sizes), TIME_SLICE_SECONDS
-        self.choice = list(turn.variants).index(sizes)
-        self._queue, blame = device.queue, turn.variants[sizes].blame_largest
+    def __init__(
+        self, device: CudaMemory, entry: LoopEntry, sizes: Sizes, feeds: list[int]
+    ) -> None:
+        self.kernels, self.seconds = RunKernels(entry, sizes), TIME_SLICE_SECONDS
+        self.choice = list(entry.variants).index(sizes)
+        self._queue, blame = device.queue, entry.variants[sizes].blame_largest
         self.arena = device.arena_for(self.kernels.places.size, blame)
         self.fault_values = device.queue.gpu.allocate(
             2 * INT64.itemsize * len(self.kernels.checks), blame
@@ -96,13 +98,16 @@ class CudaProgram:
     _run_type = CapturedRun
 
     def __init__(
-        self, device: CudaMemory, turns: Sequence[Turn], feeds: Sequence[tuple[Sizes, DType, Blame]]
+        self,
+        device: CudaMemory,
+        entries: Sequence[LoopEntry],
+        feeds: Sequence[tuple[Sizes, DType, Blame]],
     ) -> None:
-        self._device, self._turns = device, turns
+        self._device, self._entries = device, entries
         self._feed_memory, self._feeds = device.feeds_for(feeds)
-        self._forecast = BatchSizeForecast(turns, device.word)
+        self._forecast = BatchSizeForecast(entries, device.word)
         self._captured: dict[tuple[int, Sizes], CapturedRun] = {}
-        self._latest: dict[int, CapturedRun] = {}  # For each turn.
+        self._latest: dict[int, CapturedRun] = {}  # For each loop entry.
         self._last: CapturedRun | None = None
         self._unbound: Sizes = ()
         self._fault: tuple[Tensor, int, int] | None = None
@@ -111,10 +116,10 @@ class CudaProgram:
 
     def load(self) -> None:
         """Prepares a `CapturedRun` for each binding that does not have one yet."""
-        for number, turn in enumerate(self._turns):
-            for sizes in turn.variants:
+        for number, entry in enumerate(self._entries):
+            for sizes in entry.variants:
                 if (number, sizes) not in self._captured:
-                    captured = self._run_type(self._device, turn, sizes, self._feeds)
+                    captured = self._run_type(self._device, entry, sizes, self._feeds)
                     self._captured[number, sizes] = self._latest[number] = captured
                     self._advances |= "global_step" in captured.kernels.writes
                     self._tables |= {id(array): array for array in captured.kernels.tables}
@@ -160,7 +165,7 @@ class CudaProgram:
         return self._fault
 
     def results(self, views: tuple[View, ...]) -> list[Any]:
-        if any(turn.prelude and views is turn.prelude.fetches for turn in self._turns):
+        if any(entry.prelude and views is entry.prelude.fetches for entry in self._entries):
             return list(self._unbound)
         assert self._last is not None
         start, download = self._last.arena.value, self._device.download
@@ -176,19 +181,19 @@ class CudaProgram:
         order = self._forecast.order
         latest = self._latest.get(order[position % len(order)])
         # A skipped run's cuBLAS calls would overwrite the results of the one before it.
-        room = 1 if self._turns[0].plan.fetches else room
+        room = 1 if self._entries[0].plan.fetches else room
         if room == 1 and may_guess and latest:
             return [(latest, 1)]
         batch: list[tuple[CapturedRun, int]] = []
         seconds = min(seconds, QUEUE_SECONDS)
-        for turn, sizes, count in self._forecast.stretches(position, min(room, _MAX_QUEUED_RUNS)):
-            if (captured := self._captured.get((turn, sizes))) is None:
+        for entry, sizes, count in self._forecast.stretches(position, min(room, _MAX_QUEUED_RUNS)):
+            if (captured := self._captured.get((entry, sizes))) is None:
                 self._unbound = sizes
                 break
             fitting = min(count, max(int(seconds / captured.seconds), 0 if batch else 1))
             if fitting:
                 batch.append((captured, fitting))
-                self._latest[turn] = captured
+                self._latest[entry] = captured
             if fitting < count:
                 break
             seconds -= fitting * captured.seconds

@@ -12,9 +12,9 @@ from numflow._memory import round_up
 from numflow.backends.cuda.codegen.source import product
 from numflow.compiler.bind.binding import Binding, Sizes
 from numflow.compiler.plan import Call, Order, Plan, Space, Stage, View
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import DType
 from numflow.graph.shapes import Dynamic
-from numflow.graph.tensor import Tensor
 
 ALIGNMENT = 256
 # Jobs whose buffers share memory cannot run in parallel, which costs kernels. So buffers share
