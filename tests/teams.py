@@ -4,7 +4,7 @@ import numpy as np
 
 import numflow as nf
 from numflow.hooks import StepHookTrigger
-from numflow.optimizers import Adam
+from numflow.optimizers import Accumulate, Adam, SyncReplicas
 
 FEATURES = np.random.default_rng(0).standard_normal((100, 8), np.float32)
 LABELS = FEATURES[:, :3].argmax(1)
@@ -84,3 +84,45 @@ class Before(nf.hooks.Hook):
 
     def before_session_run(self, run_context):
         self.act(run_context.step)
+
+
+class Lion(nf.optimizers.Rule):
+    def init(self, weight):
+        return {"m": nf.zeros_like(weight)}
+
+    def update(self, gradient, weight, state, rate, step):
+        direction = nf.sign(0.9 * state["m"] + 0.1 * gradient)
+        return weight - rate * direction, {"m": 0.99 * state["m"] + 0.01 * gradient}
+
+
+def mixed_model(rule, rows, every=1, is_sync=False):
+    """A `build` for updates from `rows` rows, which the workers take in `every` micro-batches.
+
+    The model has a sparse and a dense gradient, and the loss two means with different weights. The
+    100 rows end in a short window.
+    """
+
+    def build(index, workers):
+        with nf.Graph(seed=0):
+            data = nf.data.Dataset((FEATURES, LABELS, np.arange(100) % 7)).shard(index, workers)
+            x, y, word = data.batch(rows // workers // every).next()
+            logits = nf.nn.Embedding(50, 3, sparse=True)(word) + nf.nn.Dense(3)(x)
+            errors = nf.nn.softmax_cross_entropy(logits, y)
+            loss = nf.mean(errors) + nf.nn.weighted_mean(errors, nf.abs(x[:, 0]))
+            optimizer = SyncReplicas(rule(), workers, workers) if is_sync else rule()
+            return (Accumulate(optimizer, every) if every > 1 else optimizer).minimize(loss)
+
+    return build
+
+
+def model_of(session):
+    """The step and the trained variables. It closes the session."""
+    with session:
+        graph = session.graph
+        return session.get([graph.global_step, *(v for v in graph.variables if v.trainable)])
+
+
+def model_alone(build, hooks=()):
+    session = nf.MonitoredSession((train := build(0, 1)).graph, hooks)
+    session.loop(train)
+    return model_of(session)

@@ -1,4 +1,4 @@
-"""What the chief asks of the place where workers and servers run, and threads as such a place."""
+"""The interface to the place where workers and servers run, and its implementation on threads."""
 
 from __future__ import annotations
 
@@ -11,32 +11,36 @@ Ref = Any  # Stands for a value that may be elsewhere, or not yet made.
 
 
 class Cluster(Protocol):
-    """An actor that dies is replaced by a new one, which knows only its index."""
+    """Hosts actors and carries their calls.
+
+    An actor that dies is replaced by a new one, which knows only its index.
+    """
 
     def spawn(self, kind: type, index: int, device: str | None) -> Any:
-        """An actor that holds `kind(index)`. With a `device`, it is placed where there is one."""
+        """Starts an actor that holds `kind(index)`, on a machine that has `device` if given."""
 
     def call(
         self, actor: Any, method: str, *arguments: Any, results: int = 1, retries: bool = True
     ) -> Any:
-        """A ref, or a list of several. An actor takes its calls in order, with values for refs.
+        """Starts a call, and returns a ref to its result, or a list of refs to several.
 
+        An actor takes its calls in order, and gets values in place of any refs among the arguments.
         With `retries`, a call whose fate is not known is sent again.
         """
 
     def put(self, value: Any) -> Ref: ...
 
     def wait(self, refs: Sequence[Ref], count: int, seconds: float | None) -> list[Ref]:
-        """Those that are ready, as soon as `count` are, which is 1 or all, or the time is up."""
+        """Returns the refs that are ready, once `count` (1 or all) are or the time is up."""
 
     def get(self, ref: Ref) -> Any:
-        """Raises the call's error, or `UnavailableError` if an actor or a value was lost."""
+        """Returns the value, or raises the call's error; `UnavailableError` if it was lost."""
 
     def end(self, actor: Any) -> None: ...
 
 
 class Threads:
-    """Each actor is a thread of this process."""
+    """A `Cluster` in which each actor is a thread of this process."""
 
     def spawn(self, kind: type, index: int, device: str | None) -> Any:
         name = f"numflow-{kind.__name__.lower()}-{index}"
@@ -75,5 +79,5 @@ class Threads:
         return ref.result()
 
     def end(self, actor: Any) -> None:
-        """A thread cannot be killed. One that is busy ends when its calls have returned."""
+        """Lets the actor's thread end once its calls have returned. A thread cannot be killed."""
         actor[1].shutdown(wait=False)

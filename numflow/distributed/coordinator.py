@@ -1,7 +1,7 @@
-"""The chief's side of training: it alone decides which workers count, so all servers agree.
+"""The chief's side of training. The chief alone decides which workers count, so all servers agree.
 
 A round sends each idle worker an order. As reports come, the first `needed` workers' gradients go
-to the servers by reference. Once every server has them all, each is told to update.
+to the servers by reference. Once every server has all of those, each is told to update.
 """
 
 from __future__ import annotations
@@ -18,37 +18,38 @@ import numpy as np
 from numflow._memory import Array
 from numflow.distributed import ctrl_c
 from numflow.distributed.cluster import Cluster, Ref
+from numflow.distributed.job_spec import JobSpec
 from numflow.distributed.server import Server
-from numflow.distributed.setup import Job, Parts, Position
-from numflow.distributed.worker import Order, Report, Worker
+from numflow.distributed.split_graph import Position, SplitGraph
+from numflow.distributed.worker import Report, Worker, WorkOrder
 from numflow.errors import CancelledError, DeadlineExceededError, UnavailableError
 from numflow.graph.tensor import Tensor
-from numflow.hooks.dispatch import sigterm
 from numflow.hooks.logger import log
+from numflow.hooks.support import sigterm
 from numflow.runtime.engine import Engine
 from numflow.runtime.replicas import Tally
 
-_LAST_WORDS_SECONDS = 5.0  # The wait for workers' `on_error`, and for those that are starting.
+_CLOSE_SECONDS = 5.0  # How long the end waits for `on_error`, and for workers that are starting.
 _SIGTERM_SECONDS = 1.0  # How long a step may go without an answer once SIGTERM has come.
 _SHOWN_WORKERS = 5
-# Once may be the loss of a machine.
+# A first death may be the loss of a machine, so a start is tried twice.
 _DIED_TWICE = (
     "Its process died twice while it started and ran build, as from a crash in native code, an "
     "exit or a lack of memory. Ray's log has the process's last output. {}"
 ).format
 
 
-class Progress(Tally):
-    """The part of the chief's checkpoints that is about the workers."""
+class WorkerProgress(Tally):
+    """The workers' data positions and gradient counts, which the chief's checkpoints hold."""
 
-    _opens_with_session = False
+    opens_with_session = False
 
     def __init__(self) -> None:
         self.positions: list[Position] = []
         self.accepted = self.dropped = 0
 
-    def _open(self, engine: Engine) -> Progress:
-        return Progress()
+    def open(self, engine: Engine) -> WorkerProgress:
+        return WorkerProgress()
 
     def counts(self) -> tuple[int, int, int]:
         return self.accepted, self.dropped, 0
@@ -62,14 +63,14 @@ class Progress(Tally):
 
 
 @dataclass
-class _Seat:
-    """What the chief knows of a worker. It has at most one call under way.
+class _WorkerRecord:
+    """What the chief knows of a worker, which has at most one call under way.
 
     Attributes:
-        refs: The results of that call, which is an order of the round `round`, or else its start.
-        counted: The last round in which its gradients were used.
-        version, constants: Those of the variables that it was last sent.
-        has_left: Its data has ended, or one of its hooks has stopped it.
+        refs: The results of that call: an order of the round `round`, or else the worker's start.
+        counted: The last round in which the worker's gradients were used.
+        version, constants: The version of the variables, and the constants, that it was last sent.
+        has_left: Whether its data has ended, or one of its hooks has stopped it.
         failed_starts: How many of its starts in a row have ended in its death.
     """
 
@@ -83,63 +84,70 @@ class _Seat:
     constants: Ref = None
     has_left: bool = False
     failed_starts: int = 0
-    trouble: str = ""
+    last_failure: str = ""
 
     @property
     def is_lost(self) -> bool:
         return self.failed_starts > 1
 
 
-class Rounds:
-    """Between `push` and `pull` the servers have the variables of record, and else `engine` has."""
+class Coordinator:
+    """Starts the workers and servers, and makes rounds with them.
 
-    def __init__(self, cluster: Cluster, job: Job, parts: Parts) -> None:
-        self._cluster, self._job, self._parts = cluster, job, parts
+    Between `push` and `pull` the servers have the authoritative variables; otherwise the chief's
+    engine has. Loads and rounds are numbered in one sequence, and a version of the variables is the
+    number of the load or round that made it.
+    """
+
+    def __init__(self, cluster: Cluster, job: JobSpec, split: SplitGraph) -> None:
+        self._cluster, self._job, self._split = cluster, job, split
         self._servers: list[Any] = []
-        self._seats: list[_Seat] = []
-        self._synced: dict[Tensor, Array] = {}  # What the others had at the last push or pull.
-        self._number = self._loaded = self._version = self._previous = 0
-        self._news: list[Ref] = []  # What turns the previous version into this one.
-        self._whole: list[Ref] = []
-        self._values: dict[Tensor, Array] = {}  # The session's, at the last push.
+        self._workers: list[_WorkerRecord] = []
+        self._synced: dict[Tensor, Array] = {}  # What the servers and workers had at the last pull.
+        self._last_number = self._loaded = self._version = self._previous = 0
+        self._latest_changes: list[Ref] = []  # What turns the previous version into this one.
+        self._whole_values: list[Ref] = []  # This version, for workers that are further behind.
+        self._values: dict[Tensor, Array] = {}  # The session's values at the last push.
         self._constants: Ref = None
         self._has_failed_to_load = False
         self.step = self._accepted = self._dropped = 0
 
-    def push(self, engine: Engine, progress: Progress) -> None:
-        """Hands over what the chief's hooks, or a checkpoint, have changed."""
-        cluster, parts = self._cluster, self._parts
+    def push(self, engine: Engine, progress: WorkerProgress) -> None:
+        """Sends out what the chief's hooks, or a checkpoint, have changed."""
+        cluster, split = self._cluster, self._split
         if not self._servers:
-            self._spawn(bool(engine.guards))
+            self._spawn(engine.plans.has_guards)
         synced, self._synced = self._synced, {}  # In case no pull follows.
 
         def changed(variables: Iterable[Tensor]) -> bool:
-            values = {x: engine.device.read(x.name) for x in variables}
+            values = {x: engine.state.read(x) for x in variables}
             self._values |= values
             return any(x not in synced or _differ(synced[x], values[x]) for x in values)
 
-        if changed(parts.constants):
-            self._constants = cluster.put({x.name: self._values[x] for x in parts.constants})
-        positions, own = progress.positions, parts.position(engine)
-        if len(positions) != len(self._seats) or positions[0]["counters"] != own["counters"]:
-            positions = [own] * len(self._seats)  # A new job, another team, or a rewind.
-        has_moved = positions != [seat.position for seat in self._seats]
-        if changed(x for shard in parts.shards for x in shard.state) or has_moved:
-            self._load(positions)
+        if changed(split.constants):
+            self._constants = cluster.put({x.name: self._values[x] for x in split.constants})
+        positions, own = progress.positions, split.position(engine)
+        if len(positions) != len(self._workers) or positions[0]["counters"] != own["counters"]:
+            positions = [own] * len(
+                self._workers
+            )  # A new job, another number of workers, or a rewind.
+        has_moved = positions != [worker.position for worker in self._workers]
+        if changed(x for shard in split.shards for x in shard.state) or has_moved:
+            self._load_servers(positions)
         self.step, self._accepted, self._dropped = engine.step, progress.accepted, progress.dropped
 
-    def pull(self, progress: Progress) -> tuple[dict[Tensor, Array], Position]:
-        """The variables for the chief's session to store, and the position for it to take."""
-        graph, values = self._parts.graph, dict[Tensor, Array]()
-        for part in self._answers(self._tell("read", True)):
+    def pull(self, progress: WorkerProgress) -> tuple[dict[Tensor, Array], Position]:
+        """Fetches the variables, and the position of worker 0, for the chief's session to take."""
+        graph, values = self._split.graph, dict[Tensor, Array]()
+        for part in self._answers(self._call_servers("read", True)):
             values |= {graph[name]: value for name, value in part.items()}
         self._synced, self._values = self._values | values, {}
-        progress.positions = [seat.position for seat in self._seats]
+        progress.positions = [worker.position for worker in self._workers]
         progress.accepted, progress.dropped = self._accepted, self._dropped
         return values | {graph.global_step: np.array(self.step)}, progress.positions[0]
 
     def advance(self, feeds: dict[str, Array]) -> bool:
-        """Makes one update, unless too few workers have data left or want to go on."""
+        """Makes one update. Returns false if too few workers have data left or want to go on."""
         deadline = time.monotonic() + (self._job.timeout or math.inf)
         while True:
             reports, receipts = self._collect(feeds, deadline)
@@ -149,43 +157,47 @@ class Rounds:
                 answers = self._answers(receipts)
                 break
             except UnavailableError:
-                self._answers(self._tell("check"))  # If they pass, gradients were lost on the way.
-        scale, limit = 1.0, self._parts.rule.clip_norm
-        if limit is not None:
-            count = len(self._servers)  # A retry may have changed which gradients came last.
-            squares = [x for i in range(count) for x in max(answers[i::count], key=len)]
-            scale = limit / max(math.sqrt(math.fsum(squares)), limit)
+                self._answers(
+                    self._call_servers("check")
+                )  # If they pass, gradients were lost on the way.
+        count = len(self._servers)  # A retry may have changed which gradients came last.
+        squared_norm = math.fsum(x for i in range(count) for x in max(answers[i::count], key=len))
         with ctrl_c.postponed():
-            self._news = self._tell("update", self._number, reports[min(reports)].rate, scale)
-            self._whole = [] if any(shard.rows for shard in self._parts.shards) else self._news
-            self._previous, self._version = self._version, self._number
+            update = self._last_number, squared_norm, reports[min(reports)].settings
+            self._latest_changes = self._call_servers("update", *update)
+            self._whole_values = (
+                []
+                if any(shard.index_places for shard in self._split.shards)
+                else self._latest_changes
+            )
+            self._previous, self._version = self._version, self._last_number
             self.step, self._accepted = self.step + 1, self._accepted + len(reports)
             for index, report in reports.items():
-                seat = self._seats[index]
-                seat.position, seat.counted = report.position, self._number
+                worker = self._workers[index]
+                worker.position, worker.counted = report.position, self._last_number
         return True
 
     def close(self, error: BaseException | None) -> None:
-        """Ends all actors. It waits for a worker only if that has hooks to tell."""
-        cluster, actors = self._cluster, [seat.actor for seat in self._seats] + self._servers
+        """Ends all actors. It waits for the workers only if they have hooks to end."""
+        cluster, actors = self._cluster, [worker.actor for worker in self._workers] + self._servers
         told = error and CancelledError(f"Training has failed with {error!r}.")
         try:
             refs = [cluster.call(actor, "close", told, retries=False) for actor in actors]
-            if self._job.worker_hooks and self._seats:
-                cluster.wait(refs[: len(self._seats)], len(self._seats), _LAST_WORDS_SECONDS)
+            if self._job.worker_hooks and self._workers:
+                cluster.wait(refs[: len(self._workers)], len(self._workers), _CLOSE_SECONDS)
                 if not error:
-                    self._hear_ends(refs)
+                    self._wait_for_ends(refs)
         finally:
-            self._seats, self._servers = [], []
+            self._workers, self._servers = [], []
             for actor in actors:
                 cluster.end(actor)
 
-    def _hear_ends(self, refs: list[Ref]) -> None:
-        """A worker that has not started may have no machine, and has no hooks yet."""
+    def _wait_for_ends(self, refs: list[Ref]) -> None:
+        """Waits for the workers that have started. Any other may have no machine, and no hooks."""
         started = {
-            refs[seat.index]: seat
-            for seat in self._seats
-            if seat.round is not None or not seat.refs or self._cluster.wait(seat.refs, 1, 0)
+            refs[worker.index]: worker
+            for worker in self._workers
+            if worker.round is not None or not worker.refs or self._cluster.wait(worker.refs, 1, 0)
         }
         for ref in self._cluster.wait([*started], len(started), self._job.timeout):
             with contextlib.suppress(UnavailableError):
@@ -193,30 +205,33 @@ class Rounds:
 
     def _spawn(self, is_guarded: bool) -> None:
         cluster, self._sent_job = self._cluster, self._cluster.put(self._job)
-        self._greeting = self._sent_job, self._parts.signature(), is_guarded
-        for index in range(len(self._parts.shards)):
+        self._start_arguments = self._sent_job, self._split.signature(), is_guarded
+        for index in range(len(self._split.shards)):
             self._servers.append(cluster.spawn(Server, index, None))
         for index in range(self._job.workers):
-            self._seats.append(_Seat(index, cluster.spawn(Worker, index, self._job.device)))
-            self._start(self._seats[-1])
+            self._workers.append(
+                _WorkerRecord(index, cluster.spawn(Worker, index, self._job.device))
+            )
+            self._start(self._workers[-1])
 
-    def _start(self, seat: _Seat) -> None:
-        seat.refs = [self._call_once(seat.actor, "start", *self._greeting)]
-        seat.round, seat.version, seat.constants = None, -1, None
+    def _start(self, worker: _WorkerRecord) -> None:
+        worker.refs = [self._call_once(worker.actor, "start", *self._start_arguments)]
+        worker.round, worker.version, worker.constants = None, -1, None
 
     def _call_once(self, actor: Any, method: str, *arguments: Any) -> Ref:
-        """A call that runs `build`. It waits for the actor to be up, but is not sent again."""
+        """Makes a call that runs `build`. It waits for the actor to be up, but is never retried."""
         is_up = self._cluster.call(actor, "ping")
         return self._cluster.call(actor, method, *arguments, is_up, retries=False)
 
-    def _load(self, positions: Sequence[Position]) -> None:
-        self._number += 1
-        self._loaded = self._version = self._previous = self._number
-        self._news, self._whole = [], []
-        for seat, position in zip(self._seats, positions, strict=True):
-            seat.position, seat.has_left = position, False
+    def _load_servers(self, positions: Sequence[Position]) -> None:
+        """Gives the servers the chief's state as a new version, and the workers `positions`."""
+        self._last_number += 1
+        self._loaded = self._version = self._previous = self._last_number
+        self._latest_changes, self._whole_values = [], []
+        for worker, position in zip(self._workers, positions, strict=True):
+            worker.position, worker.has_left = position, False
         loads = []
-        for server, shard in zip(self._servers, self._parts.shards, strict=True):
+        for server, shard in zip(self._servers, self._split.shards, strict=True):
             values = {x.name: self._values[x] for x in shard.state}
             loads.append(self._call_once(server, "load", self._sent_job, self._version, values))
         try:
@@ -231,25 +246,25 @@ class Rounds:
     def _collect(
         self, feeds: dict[str, Array], deadline: float
     ) -> tuple[dict[int, Report], list[Ref]]:
-        """A new round's reports, and the servers' receipts for their gradients."""
-        self._number += 1
+        """Starts a round, and returns its reports and the servers' receipts for the gradients."""
+        self._last_number += 1
         job, reports, receipts = self._job, dict[int, Report](), list[Ref]()
         held: dict[int, list[Ref]] = {}
         # Of equally fast workers the last to be asked is late, so that must not always be the same.
-        seats = sorted(self._seats, key=lambda seat: seat.counted)
-        while late := self._next_to_answer(seats, 0):
-            self._hear(late)
-        while len(reports) < job.needed <= sum(not seat.has_left for seat in seats):
-            able = [seat for seat in seats if not (seat.has_left or seat.is_lost)]
-            ended = sum(seat.has_left for seat in seats)
+        workers = sorted(self._workers, key=lambda worker: worker.counted)
+        while late := self._next_to_answer(workers, 0):
+            self._receive(late)
+        while len(reports) < job.needed <= sum(not worker.has_left for worker in workers):
+            able = [worker for worker in workers if not (worker.has_left or worker.is_lost)]
+            ended = sum(worker.has_left for worker in workers)
             if len(able) < job.needed <= len(able) + ended:
                 break  # The workers that there are have come to the end of their data.
             if len(able) < job.needed:
                 raise CancelledError(f"Too few workers are left {self._counts(reports)}")
-            for seat in able:
-                if not seat.refs and seat.index not in reports:
-                    self._order(seat, feeds)
-            if not (first := self._next_by(deadline, seats)):
+            for worker in able:
+                if not worker.refs and worker.index not in reports:
+                    self._send_order(worker, feeds)
+            if not (first := self._next_by(deadline, workers)):
                 if len(reports) + ended >= job.needed:
                     log(f"Too few workers with data left answered {self._counts(reports)}")
                     break
@@ -257,71 +272,86 @@ class Rounds:
                     f"Too few workers answered in {job.timeout:g} s {self._counts(reports)}"
                 )
             gradients = first.refs[1:]
-            if report := self._hear(first):
+            if report := self._receive(first):
                 reports[first.index], held[first.index] = report, gradients
-            # With no backups they are added in the workers' order, so that results repeat exactly.
+            # With no backups, gradients are added in the workers' order, for repeatable results.
             for index in sorted(held):
                 if job.needed < job.workers or index == len(reports) - len(held):
                     for server, part in zip(self._servers, held.pop(index), strict=True):
-                        message = self._version, self._number, index, reports[index].weights, part
+                        message = (
+                            self._version,
+                            self._last_number,
+                            index,
+                            reports[index].weights,
+                            part,
+                        )
                         receipts.append(self._cluster.call(server, "add", *message))
         return reports, receipts
 
-    def _next_by(self, deadline: float, seats: list[_Seat]) -> _Seat | None:
+    def _next_by(self, deadline: float, workers: list[_WorkerRecord]) -> _WorkerRecord | None:
+        """The next worker to answer before `deadline`, if any does."""
         while (left := deadline - time.monotonic()) > 0:
             is_last_chance = sigterm.has_arrived
-            if seat := self._next_to_answer(seats, min(left, _SIGTERM_SECONDS)):
-                return seat
+            if worker := self._next_to_answer(workers, min(left, _SIGTERM_SECONDS)):
+                return worker
             if is_last_chance:  # Whatever is ending this process may have ended the workers too.
                 raise CancelledError("SIGTERM came.")
         return None
 
-    def _next_to_answer(self, seats: list[_Seat], seconds: float) -> _Seat | None:
-        busy = {seat.refs[0]: seat for seat in seats if seat.refs}
+    def _next_to_answer(self, workers: list[_WorkerRecord], seconds: float) -> _WorkerRecord | None:
+        busy = {worker.refs[0]: worker for worker in workers if worker.refs}
         ready = busy and self._cluster.wait([*busy], 1, seconds)
         return busy[ready[0]] if ready else None
 
-    def _order(self, seat: _Seat, feeds: dict[str, Array]) -> None:
-        news = [] if seat.constants is self._constants else [self._constants]
-        if seat.version != self._version:
-            if seat.version != self._previous and not self._whole:
-                self._whole = self._tell("read", False)
-            news += self._news if seat.version == self._previous else self._whole
-        order, results = Order(self.step, seat.position, feeds), 1 + len(self._servers)
-        seat.refs = self._cluster.call(
-            seat.actor, "compute", order, *news, results=results, retries=False
+    def _send_order(self, worker: _WorkerRecord, feeds: dict[str, Array]) -> None:
+        """Asks `worker` for gradients, and sends it the values that it lacks."""
+        lacking = [] if worker.constants is self._constants else [self._constants]
+        if worker.version != self._version:
+            if worker.version != self._previous and not self._whole_values:
+                self._whole_values = self._call_servers("read", False)
+            lacking += (
+                self._latest_changes if worker.version == self._previous else self._whole_values
+            )
+        order, results = WorkOrder(self.step, worker.position, feeds), 1 + len(self._servers)
+        worker.refs = self._cluster.call(
+            worker.actor, "compute", order, *lacking, results=results, retries=False
         )
-        seat.round, seat.version, seat.constants = self._number, self._version, self._constants
+        worker.round, worker.version, worker.constants = (
+            self._last_number,
+            self._version,
+            self._constants,
+        )
 
-    def _hear(self, seat: _Seat) -> Report | None:
-        """The worker's report, if it counts in this round."""
-        ref, seat.refs = seat.refs[0], []
+    def _receive(self, worker: _WorkerRecord) -> Report | None:
+        """Takes a worker's answer, and returns its report if that counts in this round."""
+        ref, worker.refs = worker.refs[0], []
         try:
-            report: Report | None = self._get(ref, f"worker {seat.index}")
+            report: Report | None = self._get(ref, f"worker {worker.index}")
         except UnavailableError as error:
-            seat.failed_starts = seat.failed_starts + 1 if seat.round is None else 0
-            seat.trouble = _DIED_TWICE(error) if seat.is_lost else str(error)
-            if not seat.is_lost:
-                self._start(seat)
-            self._answers(self._tell("check"))  # It may only have passed on a server's loss.
-            fate = "could not start" if seat.is_lost else "was lost, and will rejoin"
-            log(f"step {self.step}: worker {seat.index} {fate}: {seat.trouble}".splitlines()[0])
+            worker.failed_starts = worker.failed_starts + 1 if worker.round is None else 0
+            worker.last_failure = _DIED_TWICE(error) if worker.is_lost else str(error)
+            if not worker.is_lost:
+                self._start(worker)
+            self._answers(self._call_servers("check"))  # The error may be a server's.
+            fate = "could not start" if worker.is_lost else "was lost, and will rejoin"
+            message = f"step {self.step}: worker {worker.index} {fate}: {worker.last_failure}"
+            log(message.splitlines()[0])
             return None
-        if seat.round is None or seat.round < self._loaded:
+        if worker.round is None or worker.round < self._loaded:
             self._dropped += report is not None
         elif report is None:
-            seat.has_left = True
-        elif seat.round == self._number:
+            worker.has_left = True
+        elif worker.round == self._last_number:
             return report
         else:
-            seat.position, self._dropped = report.position, self._dropped + 1
+            worker.position, self._dropped = report.position, self._dropped + 1
         return None
 
-    def _tell(self, method: str, *arguments: Any) -> list[Ref]:
+    def _call_servers(self, method: str, *arguments: Any) -> list[Ref]:
         return [self._cluster.call(x, method, self._version, *arguments) for x in self._servers]
 
     def _answers(self, refs: list[Ref]) -> list[Any]:
-        """Of the servers."""
+        """Waits for the results of calls to the servers."""
         if len(self._cluster.wait(refs, len(refs), self._job.timeout)) < len(refs):
             raise DeadlineExceededError(
                 f"A parameter server gave no answer in {self._job.timeout:g} s."
@@ -336,16 +366,17 @@ class Rounds:
             raise
 
     def _counts(self, reports: Mapping[int, Report]) -> str:
+        """Describes a round that is short of gradients, for an error message."""
         lines = [
-            f" Worker {seat.index} {'has not started' if seat.round is None else 'is busy'}."
-            + (seat.trouble and f" Its last failure: {seat.trouble}")
-            for seat in self._seats
-            if seat.refs or seat.is_lost
+            f" Worker {worker.index} {'has not started' if worker.round is None else 'is busy'}."
+            + (worker.last_failure and f" Its last failure: {worker.last_failure}")
+            for worker in self._workers
+            if worker.refs or worker.is_lost
         ]
         counts = f"Gradients: {len(reports)} arrived, {self._job.needed} needed."
         return f"at step {self.step}. {counts}{''.join(lines[:_SHOWN_WORKERS])}"
 
 
 def _differ(a: Array, b: Array) -> bool:
-    """In any bit, so that a NaN equals itself."""
+    """Whether `a` and `b` differ in any bit, so that a NaN equals itself."""
     return bool((a.view(f"u{a.itemsize}") != b.view(f"u{b.itemsize}")).any())

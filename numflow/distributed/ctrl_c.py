@@ -1,21 +1,21 @@
-"""Keeping Ctrl-C out of the moments in which the chief's records disagree with each other."""
+"""Postponing Ctrl-C while the chief's records disagree with each other."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
-import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from numflow.hooks.dispatch import interrupts
+from numflow import _system
+from numflow.hooks.support import interrupts
 
 
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
-    """Handles a first Ctrl-C after the block. A second raises at once, and is not saved."""
+    """Handles a first Ctrl-C after the block. A second raises at once, and nothing is saved."""
     handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    if not _system.is_main_thread() or not callable(handler):
         yield
         return
     frames: list[FrameType | None] = []

@@ -1,4 +1,4 @@
-"""The one call."""
+"""`train`, the entry point of distributed training."""
 
 from __future__ import annotations
 
@@ -38,16 +38,16 @@ def train(
             what an optimizer's `minimize` gave. It is called here first, and then by each worker
             and server.
         backup_workers: How many of the `workers` a step does not wait for.
-        hooks: They run in this process, the chief, as in a `MonitoredSession`.
-        worker_hooks: `worker_hooks(index)` makes that worker's own.
-        address: That of a Ray cluster, or "threads" for threads of this process. By default it is
+        hooks: The hooks of this process, the chief. They run as in a `MonitoredSession`.
+        worker_hooks: `worker_hooks(index)` makes that worker's own hooks.
+        address: A Ray cluster's address, or "threads" for threads of this process. The default is
             the Ray that this process is connected to, or else a new one on this machine.
         servers: How many parameter servers share the variables.
-        device, threads: Those of each worker.
+        device, threads: Each worker's device and number of threads.
         timeout: The longest wait for a step's gradients, in seconds, or `None`.
     """
-    # Here, so that `import numflow` does not pay for them.
-    from numflow.distributed import chief, cluster, coordinator, setup
+    # Imported here, so that `import numflow` does not pay for them.
+    from numflow.distributed import chief, cluster, coordinator, job_spec, split_graph
 
     if not callable(build):
         raise InvalidArgumentError(f"build must be a function that makes a graph, not {build!r}.")
@@ -59,14 +59,14 @@ def train(
         raise InvalidArgumentError(f"address must be like 'host:6379', not {address!r}.")
     if timeout is not None and not real("timeout", timeout):
         raise InvalidArgumentError("timeout must be above 0; None waits for ever.")
-    registry.parse_name(device)
+    registry.find(device)
     if ":" in device and address != "threads":
         raise InvalidArgumentError(
             f"Ray gives each worker its GPU, so the device cannot be {device!r}. Leave the number "
             "out, and choose GPUs with CUDA_VISIBLE_DEVICES where Ray is started."
         )
     workers = integer("workers", workers, 1, MAX_WORKERS)
-    asked = setup.Job(
+    job = job_spec.JobSpec(
         build,
         worker_hooks,
         workers,
@@ -81,13 +81,13 @@ def train(
             "Training on several processes needs Ray: install numflow's extra 'ray', or use the "
             "address 'threads'."
         )
-    parts = setup.Parts(asked, 0)
+    split = split_graph.SplitGraph(job, 0)
     with contextlib.ExitStack() as stack:
         place: cluster.Cluster = cluster.Threads()
         if address != "threads":
             from numflow.distributed import on_ray
 
-            place = stack.enter_context(on_ray.connected(address, asked))
-        team = coordinator.Rounds(place, asked, parts)
-        stack.push(lambda kind, error, traceback: team.close(error))
-        return chief.lead(parts, team, hooks, plugins)
+            place = stack.enter_context(on_ray.connected(address, job))
+        rounds = coordinator.Coordinator(place, job, split)
+        stack.push(lambda kind, error, traceback: rounds.close(error))
+        return chief.lead(split, rounds, hooks, plugins)

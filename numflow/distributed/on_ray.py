@@ -1,4 +1,4 @@
-"""Ray as a `Cluster`. It does the transport, the placement and the restarts."""
+"""Ray as a `Cluster`. Ray does the transport, the placement and the restarts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import re
 import shutil
 import signal
 import socket
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,19 +20,21 @@ import ray
 from ray._private import ray_constants
 from ray.exceptions import RayError, RayTaskError
 
+from numflow import _system
+from numflow.backends import registry
 from numflow.distributed.cluster import Ref
-from numflow.distributed.setup import Job
+from numflow.distributed.job_spec import JobSpec
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
-_OLDEST = 2, 61  # From which clusters ask for a token by default.
+_OLDEST = 2, 61  # The first version whose clusters ask for a token by default.
 _FOR_EVER = -1
-# A gRPC server answers the first with a frame whose fourth byte is the second.
+# A gRPC server answers the preface with a frame whose fourth byte says that it holds settings.
 _HTTP2_PREFACE, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 _COLOURS = re.compile(r"\x1b\[[0-9]*m")
 
 
 class Ray:
-    """`cpus` and `gpus` are what a worker reserves. A server reserves nothing."""
+    """A `Cluster` of Ray actors. A worker reserves `cpus` and `gpus`, and a server nothing."""
 
     def __init__(self, cpus: float, gpus: float) -> None:
         self._cpus, self._gpus = cpus, gpus
@@ -41,7 +42,7 @@ class Ray:
     def spawn(self, kind: type, index: int, device: str | None) -> Any:
         options: dict[str, Any] = {
             "num_cpus": self._cpus if device else 0,
-            "num_gpus": self._gpus if device not in (None, "cpu") else 0,
+            "num_gpus": self._gpus if device and registry.find(device).uses_gpu else 0,
             "max_restarts": _FOR_EVER,
             "scheduling_strategy": "DEFAULT" if device else "SPREAD",
         }
@@ -69,8 +70,8 @@ class Ray:
             return ray.get(ref)
         except RayError as caught:
             error: Any = caught
-        while isinstance(error, RayTaskError):  # They nest if it was an argument that failed.
-            error.cause.add_note(_COLOURS.sub("", str(error)))  # It is the remote traceback.
+        while isinstance(error, RayTaskError):  # These nest if an argument failed.
+            error.cause.add_note(_COLOURS.sub("", str(error)))  # The remote traceback.
             error = error.cause
         if isinstance(error, _LOSSES):
             raise UnavailableError(str(error))
@@ -90,8 +91,11 @@ _LOSSES = (
 
 
 @contextlib.contextmanager
-def connected(address: str | None, job: Job) -> Iterator[Ray]:
-    """A connection that the caller made stays open, and only a cluster that starts here ends."""
+def connected(address: str | None, job: JobSpec) -> Iterator[Ray]:
+    """Connects to Ray, or starts it, for the block.
+
+    A connection that the caller made stays open, and only a cluster that was started here is ended.
+    """
     if tuple(map(int, re.findall(r"\d+", ray.__version__)[:2])) < _OLDEST:
         raise FailedPreconditionError(
             f"Ray {ray.__version__} is too old, and starts clusters that are open to anyone. "
@@ -110,7 +114,7 @@ def connected(address: str | None, job: Job) -> Iterator[Ray]:
             gpus = ray.cluster_resources().get("GPU", 0)
             # All workers fit on the one machine: they share its cores and its GPUs.
             yield Ray(0, gpus and 1 / math.ceil(job.workers / gpus))
-        _remove(folder)  # After an error it stays, for its logs.
+        _remove(folder)  # After an error the folder stays, for its logs.
     else:
         with _leaving_no_trace():
             _join(address, job.timeout)
@@ -119,11 +123,11 @@ def connected(address: str | None, job: Job) -> Iterator[Ray]:
 
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """Disconnects, and puts back what `ray.init` sets for good."""
+    """After the block, disconnects and restores what `ray.init` would change for good."""
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-            stack.callback(signal.signal, signal.SIGTERM, handler)
+        if _system.is_main_thread():
+            handler = signal.getsignal(_system.STOP_SIGNAL) or signal.SIG_DFL
+            stack.callback(signal.signal, _system.STOP_SIGNAL, handler)
         for name in "PYTHONBREAKPOINT", "RAY_USAGE_STATS_ENABLED":
             stack.callback(_set_variable, name, os.environ.get(name))
         stack.callback(ray.shutdown, wait_for_processes=True)
@@ -134,8 +138,8 @@ def _leaving_no_trace() -> Iterator[None]:
 def _on_loopback() -> Iterator[None]:
     """Tells Ray that there is no cluster, which is its default on macOS and Windows.
 
-    Otherwise it replaces 127.0.0.1 by the machine's network address, and listens everywhere. Its
-    own processes read the setting from the environment; this one has read it already.
+    Otherwise Ray replaces 127.0.0.1 by the machine's network address, and listens everywhere. Its
+    own processes read the setting from the environment; this process has read it already.
     """
     name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
     variable, constant = os.environ.get(name), ray_constants.ENABLE_RAY_CLUSTER
@@ -160,7 +164,7 @@ def _set_variable(name: str, value: str | None) -> None:
 
 
 def _start() -> Path:
-    """Returns the folder of the new cluster's logs and sockets."""
+    """Starts a cluster on this machine, and returns the folder of its logs and sockets."""
     if (mode := os.environ.get("RAY_AUTH_MODE", "token")).lower() != "token":
         raise FailedPreconditionError(
             f"RAY_AUTH_MODE is {mode!r}, which would let anyone who can reach this machine run "
@@ -181,7 +185,7 @@ def _remove(folder: Path) -> None:
 def _join(address: str, timeout: float | None) -> None:
     try:
         if (url := urlsplit(f"//{address}")).port:
-            _knock(url.hostname, url.port, timeout)
+            _check_address(url.hostname, url.port, timeout)
         ray.init(address, logging_level=logging.WARNING)
     except OSError as error:
         raise UnavailableError(f"Cannot connect to Ray at {address!r}: {error}") from error
@@ -189,8 +193,11 @@ def _join(address: str, timeout: float | None) -> None:
         raise InvalidArgumentError(f"{address!r} is no address of Ray: {error}") from error
 
 
-def _knock(host: str | None, port: int, timeout: float | None) -> None:
-    """At a wrong address Ray would keep trying for 13 minutes, deaf to signals for much of that."""
+def _check_address(host: str | None, port: int, timeout: float | None) -> None:
+    """Raises `OSError` unless a gRPC server answers at the address.
+
+    At a wrong address Ray would keep trying for 13 minutes, and ignore signals for much of that.
+    """
     with socket.create_connection((host, port), timeout) as connection:
         if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
             return

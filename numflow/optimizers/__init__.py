@@ -4,6 +4,7 @@ from numflow.optimizers.accumulate import Accumulate
 from numflow.optimizers.rules import SGD, Adagrad, Adam, AdamW, RMSProp
 from numflow.optimizers.schedules import cosine_decay, linear_decay, step_decay, warmup
 from numflow.optimizers.sync import SyncReplicas
+from numflow.optimizers.update_rule import Rule
 
 __all__ = [
     "SGD",
@@ -12,6 +13,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "RMSProp",
+    "Rule",
     "SyncReplicas",
     "cosine_decay",
     "linear_decay",

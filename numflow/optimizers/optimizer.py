@@ -4,52 +4,57 @@ from __future__ import annotations
 
 import abc
 import warnings
-from collections.abc import Callable, Container, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-import numflow as nf
 from numflow._arguments import optional_name
 from numflow.declarations.training_ops import AccumulationWindow, TrainingOp, TrainingOps
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import blaming
-from numflow.graph.graph import Graph
+from numflow.graph.graph import Graph, contents
 from numflow.graph.node import Node, Operation, ancestors, explain, predecessors, written_by_user
 from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import api as ops
 from numflow.ops.stateful import running_averages
-from numflow.ops.stateful.state import Variable
-from numflow.optimizers import sparse
+from numflow.ops.stateful.state import Variable, has_sparse_gradient
+from numflow.optimizers import sparse_gradients
+from numflow.optimizers.contribution import Gradient, Pairs, tensors_in, tensors_of
 from numflow.runtime.accumulators.sparse import IndexedSlices
+from numflow.transforms.reverse import gradients
 
-Gradient = Tensor | IndexedSlices
-Pairs = list[tuple[Gradient, Variable]]
+
+class Applied(NamedTuple):
+    """The effects of one run of a training op, and the window that its gradients wait in."""
+
+    effects: list[Node]
+    window: AccumulationWindow | None = None
 
 
 class Optimizer(abc.ABC):
     """Turns gradients into an operation that updates variables.
 
     Attributes:
-        loss: What `compute_gradients` or `minimize` was last given.
+        loss: The loss that `compute_gradients` or `minimize` was last given.
     """
 
     def __init__(self, name: str | None) -> None:
         self.loss: Tensor | None = None
         self._name = optional_name(name) or type(self).__name__.lower()
-        self._home: tuple[Graph, str] | None = None
-        self._last: AccumulationWindow | None = None
-        self._state: dict[str, Variable] = {}
-        self._applied: list[tuple[Operation, Pairs]] = []  # One for each `apply_gradients`.
-        self._losses: dict[Operation, Tensor] = {}  # For those of them whose loss is known.
-        self._origins: dict[Tensor, Tensor] = {}  # The loss of each gradient that is unaltered.
+        self._graph_and_path: tuple[Graph, str] | None = None
+        self._lr_scale: Variable | None = None
+        self._gradient_losses: dict[Tensor, Tensor] = {}  # Of the unaltered gradients.
 
     @property
     def lr_scale(self) -> Variable:
         """A float64 variable, at first 1, that multiplies the learning rate. Hooks may set it."""
-        if self._home is None:
-            self._join(context.graph_of())
-        return self._variable("lr_scale", lambda: np.float64(1))
+        if self._graph_and_path is None:
+            self._path_in(context.graph_of())
+        if self._lr_scale is None:
+            self._lr_scale = self._new_variable("lr_scale", np.float64(1))
+        return self._lr_scale
 
     def minimize(
         self,
@@ -64,9 +69,9 @@ class Optimizer(abc.ABC):
         return self.apply_gradients(pairs, advance_step=advance_step, name=name)
 
     def compute_gradients(self, loss: Tensor, variables: Iterable[Variable] | None = None) -> Pairs:
-        """(gradient, variable) for those of `variables` that `loss` depends on.
+        """The (gradient, variable) pairs for those `variables` that `loss` depends on.
 
-        By default they are all the trainable variables of the graph. The gradient of a sparse
+        By default `variables` are all of the graph's trainable variables. The gradient of a sparse
         embedding is an `IndexedSlices` of tensors.
         """
         if not isinstance(loss, Tensor):
@@ -81,22 +86,22 @@ class Optimizer(abc.ABC):
                 f"Expected variables, such as layer.trainable_variables, not {variables!r}."
             )
         unique = list(dict.fromkeys([variables] if isinstance(variables, Variable) else variables))
-        found = zip(nf.gradients(loss, unique), unique, strict=True)
+        found = zip(gradients(loss, unique), unique, strict=True)
         pairs: Pairs = [
-            (sparse.as_slices(g, w) if isinstance(w, Variable) and w._is_sparse else g, w)
+            (sparse_gradients.as_slices(g, w) if _is_sparse(w) else g, w)
             for g, w in found
             if g is not None
         ]
         if not pairs:
             raise InvalidArgumentError(explain(loss, "depends on none of the variables to train"))
         for gradient, w in pairs:
-            if isinstance(w, Variable) and w._is_sparse and sparse.comes_from_a_scan(gradient):
+            if _is_sparse(w) and sparse_gradients.comes_from_a_scan(gradient):
                 message = f"{w.name!r} is looked up inside a scan, so its gradient is dense"
                 warnings.warn(
                     f"{message}, which is slow. Look it up before the scan.", stacklevel=2
                 )
         self.loss = loss
-        self._origins |= {tensors_of(gradient)[-1]: loss for gradient, _ in pairs}
+        self._gradient_losses |= {tensors_of(gradient)[-1]: loss for gradient, _ in pairs}
         return pairs
 
     def apply_gradients(
@@ -120,76 +125,73 @@ class Optimizer(abc.ABC):
             if not isinstance(variable, Variable) or variable.dtype.kind != "f":
                 raise InvalidArgumentError(blame(f"updates float variables, not {variable!r}"))
         graph = context.graph_of(x for g, w in pairs for x in (*tensors_of(g), w))
-        with graph, context.setting(context.SCOPE, f"{self._join(graph)}/"):
+        with graph, context.setting(context.SCOPE, f"{self._path_in(graph)}/"):
             checked = [(_checked(gradient, variable), variable) for gradient, variable in pairs]
             for (given, _), (gradient, _) in zip(pairs, checked, strict=True):
-                if isinstance(x := tensors_of(given)[-1], Tensor) and x in self._origins:
-                    self._origins[tensors_of(gradient)[-1]] = self._origins[x]
-            effects = self._apply(checked, advance_step)
-        operation = nf.group(effects, running_averages.updates_for(checked), name=name)
-        self._applied.append((operation, checked))
-        if len(losses := losses_of(x for g, _ in checked for x in tensors_of(g))) == 1:
-            self._losses[operation] = losses[0]
-        if self not in graph._optimizers:  # A wrapper has taken its place, but it works alone too.
-            graph._optimizers.append(self)
-        records = TrainingOps.of(graph).all
-        records.append(
-            TrainingOp(operation, self, checked, self._losses.get(operation), self._last)
-        )
-        records.sort(key=lambda record: graph.optimizers.index(record.optimizer))
+                if isinstance(x := tensors_of(given)[-1], Tensor) and x in self._gradient_losses:
+                    self._gradient_losses[tensors_of(gradient)[-1]] = self._gradient_losses[x]
+            effects, window = self._apply(checked, advance_step)
+        operation = ops.group(effects, running_averages.updates_for(checked), name=name)
+        losses = losses_of(tensors_in(checked))
+        loss = losses[0] if len(losses) == 1 else None
+        record_training_op(TrainingOp(operation, self, checked, loss, window))
         return operation
 
     @abc.abstractmethod
-    def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
-        """The effects of one run, given gradients that fit their variables."""
+    def _apply(self, pairs: Pairs, advance_step: bool) -> Applied:
+        """Builds the effects of one run, from gradients that fit their variables."""
 
-    def _end_of_data(self, nodes: Container[Node]) -> list[Operation]:
-        """What is left to do when the run of `nodes` finds, without notice, that its data ended."""
-        return []
-
-    def _join(self, graph: Graph) -> str:
-        """The optimizer's path in `graph`, which is the only one that it can serve."""
-        if self._home is None:
-            self._home = graph, graph._paths.claim(self._name)
-            graph._optimizers.append(self)
-        if self._home[0] is not graph:
+    def _path_in(self, graph: Graph) -> str:
+        """Returns the optimizer's path in `graph`. An optimizer serves only one graph."""
+        if self._graph_and_path is None:
+            self._graph_and_path = graph, contents(graph).claim_path(self._name)
+            contents(graph).add_optimizer(self)
+        if self._graph_and_path[0] is not graph:
             raise InvalidArgumentError(
                 blaming("The optimizer", self._name)("belongs to another graph")
             )
-        return self._home[1]
+        return self._graph_and_path[1]
 
-    def _variable(self, role: str, initial: Callable[[], Any]) -> Variable:
-        assert self._home is not None
-        if role not in self._state:
-            with self._home[0], context.setting(context.SCOPE, f"{self._home[1]}/"):
-                self._state[role] = Variable(initial(), role, trainable=False)
-            self._home[0]._bookkeeping.add(self._state[role])
-        return self._state[role]
-
-    def _zeros_for(self, variable: Variable, role: str) -> Variable:
-        return self._variable(f"{variable.name}/{role}", lambda: nf.zeros_like(variable))
+    def _new_variable(self, role: str, initial: Any) -> Variable:
+        """Makes a variable of the optimizer's state, named `<path>/<role>`."""
+        assert self._graph_and_path is not None
+        graph, path = self._graph_and_path
+        with graph, context.setting(context.SCOPE, f"{path}/"):
+            variable = Variable(initial, role, trainable=False)
+        contents(graph).mark_bookkeeping(variable)
+        return variable
 
 
-def tensors_of(gradient: Gradient) -> tuple[Tensor, ...]:
-    return gradient[:2] if isinstance(gradient, IndexedSlices) else (gradient,)
+def record_training_op(training: TrainingOp) -> None:
+    """Adds `training` to its graph's records, which stay in the order of `Graph.optimizers`."""
+    graph = training.op.graph
+    contents(graph).add_optimizer(training.optimizer)  # A wrapper may have taken its place.
+    records, optimizers = TrainingOps.of(graph).all, graph.optimizers
+    records.append(training)
+    records.sort(key=lambda record: optimizers.index(record.optimizer))
 
 
-def losses_of(gradients: Iterable[Tensor]) -> list[Tensor]:
-    """The scalars that `gradients` were derived from."""
+def losses_of(derived: Iterable[Tensor]) -> list[Tensor]:
+    """The scalars that the gradients `derived` were derived from."""
     # The nodes of a gradient name those of the forward pass as their sources.
-    forward = {written_by_user(x) for x in ancestors(gradients) if x.source is not None}
+    forward = {written_by_user(x) for x in ancestors(derived) if x.source is not None}
     inputs = (x for node in forward for x in predecessors(node))
     last = forward.difference(ancestors(inputs, lambda x: (*predecessors(x), written_by_user(x))))
     scalars = (x for x in last if isinstance(x, Tensor) and set(x.shape) <= {1})
     return sorted(scalars, key=lambda x: x.index)
 
 
+def _is_sparse(w: Tensor) -> bool:
+    return isinstance(w, Variable) and has_sparse_gradient(w)
+
+
 def _checked(value: Any, variable: Variable) -> Gradient:
+    """`value` as a gradient in the dtype and shape of `variable`."""
     if isinstance(value, IndexedSlices):
-        return sparse.checked(value, variable)
-    gradient = nf.cast(value, variable.dtype)
+        return sparse_gradients.checked(value, variable)
+    gradient = ops.cast(value, variable.dtype)
     sizes = zip(gradient.shape, variable.shape, strict=False)
     if gradient.ndim != variable.ndim or any(have not in (None, want) for have, want in sizes):
         complaint = f"is {type_of(gradient)}, which is no gradient for {variable!r}"
         raise InvalidArgumentError(explain(gradient, complaint))
-    return nf.broadcast_to(gradient, variable.shape)
+    return ops.broadcast_to(gradient, variable.shape)

@@ -1,18 +1,27 @@
-"""One update from the gradients of several workers."""
+"""`SyncReplicas`, which makes one update from the gradients of several worker threads."""
 
 from __future__ import annotations
 
-import numflow as nf
 from numflow._arguments import integer, real
 from numflow.compiler.passes.lower import Pruned, Request
+from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
+from numflow.graph.dtypes import BOOL
 from numflow.graph.node import Node, ancestors
 from numflow.graph.tensor import Tensor
-from numflow.ops.sources import PLACEHOLDER
-from numflow.optimizers.optimizer import Gradient, Pairs, tensors_of
-from numflow.optimizers.rules import Rule
-from numflow.optimizers.wrapper import Term, Wrapper
+from numflow.ops import sources
+from numflow.ops.stateful.state import Variable
+from numflow.optimizers.contribution import (
+    Contribution,
+    Pairs,
+    placeholder_like,
+    tensors_in,
+    tensors_of,
+)
+from numflow.optimizers.optimizer import Applied
+from numflow.optimizers.update_rule import Rule
+from numflow.optimizers.wrapper import Wrapper
 from numflow.runtime import containers, host_ops, replicas
 
 
@@ -21,7 +30,8 @@ class SyncReplicas(Wrapper):
 
     Each of `total_replicas` workers runs a session of its own, on a thread of its own. A run gives
     its gradients, waits for the update, and takes the new variables. A worker that is too late has
-    all of its gradients dropped, and catches up.
+    all of its gradients dropped, and catches up. For several batches from each worker in one
+    update, wrap this optimizer in `Accumulate`.
 
     Args:
         weight: As for `Accumulate`: by default what the loss is a mean over.
@@ -40,52 +50,62 @@ class SyncReplicas(Wrapper):
         container: str = "",
         shared_name: str | None = None,
     ) -> None:
+        if not isinstance(optimizer, Rule):
+            raise InvalidArgumentError(
+                f"SyncReplicas needs an update rule, such as Adam, not {optimizer!r}. To "
+                "accumulate too, write Accumulate(SyncReplicas(rule, ...), every)."
+            )
         super().__init__(optimizer, weight, "sync_replicas")
-        self._total = integer("total_replicas", total_replicas, 1)
-        self._needed = integer("replicas_to_aggregate", replicas_to_aggregate, 1, self._total)
+        self._total_replicas = integer("total_replicas", total_replicas, 1)
+        self._replicas_to_aggregate = integer(
+            "replicas_to_aggregate", replicas_to_aggregate, 1, self._total_replicas
+        )
         self._timeout = None if timeout is None else real("timeout", timeout)
         containers.check_names(container, shared_name)
         self._container, self._shared_name = container, shared_name
+        self._variables: list[Variable] = []  # In the order in which the group takes gradients.
+        self._settings: list[Tensor] = []  # What the update is fed besides the gradients.
 
-    def _apply(self, pairs: Pairs, advance_step: bool) -> list[Node]:
-        gradients, graph = [x for g, _ in pairs for x in tensors_of(g)], pairs[0][1].graph
-        path = self._join(graph)
-        if self._applied:
+    def _apply(self, pairs: Pairs, advance_step: bool) -> Applied:
+        return Applied(
+            self._submit(
+                Contribution(self._weighted_terms(pairs, self._replicas_to_aggregate)), advance_step
+            )
+        )
+
+    def _submit(self, contribution: Contribution, advance_step: bool) -> list[Node]:
+        """The ops that hand `contribution` to the group of workers, and wait for the update."""
+        graph = contribution.terms[0].weight.graph
+        path = self._path_in(graph)
+        if not self._variables:
+            self._declare(contribution, advance_step, path)
+        elif not contribution.is_remainder:
             complaint = "can be applied only once; make another for another loss"
             raise InvalidArgumentError(blaming("SyncReplicas", path)(complaint))
-        means = [(placeholder_like(g, w), w) for g, w in pairs]
-        effects = self._optimizer._apply(means, advance_step)
-        own = dict.fromkeys(x for mean, _ in means for x in tensors_of(mean))
-        fed = (x for x in ancestors(effects) if isinstance(x, Tensor) and x.op is PLACEHOLDER)
-        settings = [x for x in fed if x not in own]  # Such as a fed learning rate.
-        update = Request(graph, (), tuple(effects), (*own, *settings))
-        used, written = set(ancestors([*gradients, *effects])), tuple(Pruned(update).writes)
-        # A step that the update leaves alone is each worker's own.
-        shared = [v for v in graph.variables if v in used and v is not graph.global_step]
-        graph._resources[path] = replicas.Replica(
-            self._container,
-            self._shared_name or path,
-            self._needed,
-            self._total,
-            update,
-            len(own),
-            written,
-            tuple(dict.fromkeys([*written, *shared])),
-        )
-        graph._revision += 1
-        terms = self._terms(pairs, self._needed)
-        inputs = [weights_of(terms), *(x for term in terms for x in term.tensors), *settings]
+        is_due = contribution.is_due
+        is_due = sources.scalar(True, BOOL, graph) if is_due is None else is_due
+        terms = [{w: gradient for gradient, w in term.pairs} for term in contribution.terms]
+        gradients = (x for term in terms for w in self._variables for x in tensors_of(term[w]))
+        inputs = [is_due, contribution.weights(), *gradients, *self._settings]
         attrs = {"trains": True, "sets_step": advance_step, "timeout": self._timeout}
-        return [host_ops.build(replicas.SYNC, graph, path, inputs, **attrs)]  # type: ignore[arg-type]
+        sync = host_ops.build(replicas.SYNC, graph, path, inputs, **attrs)  # type: ignore[arg-type]
+        return [*contribution.effects, sync]
 
-
-def weights_of(terms: list[Term]) -> Tensor:
-    """The terms' weights, as one vector."""
-    return nf.concatenate([term.weight for term in terms], axis=None)
-
-
-def placeholder_like(gradient: Gradient, w: Tensor) -> Gradient:
-    if isinstance(gradient, Tensor):
-        return nf.placeholder(w.dtype, w.shape)
-    indices, rows = nf.placeholder("int64", [None]), nf.placeholder(w.dtype, (None, *w.shape[1:]))
-    return gradient._replace(indices=indices, values=rows)
+    def _declare(self, contribution: Contribution, advance_step: bool, path: str) -> None:
+        """Builds the update that the group makes of its means, and declares the group."""
+        means = [(placeholder_like(g, w), w) for g, w in contribution.terms[0].pairs]
+        graph, fed_means = means[0][1].graph, dict.fromkeys(tensors_in(means))
+        effects = self._update_rule._update_ops(means, advance_step, None)
+        fed = (x for x in ancestors(effects) if x.op is sources.PLACEHOLDER)
+        settings = [x for x in fed if isinstance(x, Tensor) and x not in fed_means]
+        update = Request(graph, (), tuple(effects), (*fed_means, *settings))
+        written = tuple(Pruned(update).writes)
+        # Each worker has its own window, and its own step unless the update advances that.
+        own = {graph.global_step, *contribution.own_variables()}
+        used = set(ancestors([*contribution.tensors, *effects])) - own
+        shared = tuple(dict.fromkeys([*written, *(v for v in graph.variables if v in used)]))
+        key = self._container, self._shared_name or path
+        sizes = self._replicas_to_aggregate, self._total_replicas
+        replica = replicas.Replica(*key, *sizes, update, len(fed_means), written, shared)
+        Resources.of(graph).declare(path, replica)
+        self._variables, self._settings = [w for _, w in means], settings

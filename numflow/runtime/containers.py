@@ -1,4 +1,4 @@
-"""What the sessions of a process share, by container and name."""
+"""The registry of what a process's sessions share, such as accumulators, by container and name."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from numflow.errors import InvalidArgumentError
 
 
 class Shared(Protocol):
+    """An object in a container. `reset_containers` resets it."""
+
     def _reset(self) -> None: ...
 
 
@@ -27,7 +29,7 @@ def check_names(container: Any, shared_name: Any) -> None:
 
 
 def find(container: str, name: str, make: Callable[[], S]) -> S | Any:
-    """What has that name, which is made if there is nothing. It outlives the sessions."""
+    """The object of that name, which `make` creates if there is none. It outlives sessions."""
     with lock:
         if (container, name) not in _shared:
             _shared[container, name] = make()
@@ -42,7 +44,7 @@ def forget(container: str, name: str) -> None:
 def reset_containers(names: str | Iterable[str] = ("",)) -> None:
     """Cancels the waits on the accumulators in these containers, and forgets their state.
 
-    Sessions live on, and find them empty and at step 0.
+    Sessions live on, and find the accumulators empty and at step 0.
     """
     names = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     for name in names:

@@ -1,7 +1,8 @@
 """Synchronous training on threads: the group that the workers' sessions share.
 
-The group holds the variables of record, and an accumulator for each gradient. The worker whose
-gradients complete a round makes the update in its own session and publishes it; the others copy it.
+The group holds the authoritative copy of the variables, and an accumulator for each gradient. The
+worker whose gradients complete a round makes the update in its own session and publishes the new
+variables, which the other workers copy.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import numpy as np
 from numflow._arguments import INT64_MAX, real
 from numflow._memory import Array
 from numflow.compiler.passes.lower import Request
+from numflow.declarations.training import Trained
 from numflow.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -26,18 +28,20 @@ from numflow.errors import (
     NumflowError,
     OutOfRangeError,
 )
+from numflow.graph.graph import contents
 from numflow.graph.node import Node, ancestors
 from numflow.graph.tensor import Tensor, type_of
 from numflow.ops.stateful import state
 from numflow.runtime import containers, host_ops
+from numflow.runtime.accumulators.gradient_means import GradientMeans
 from numflow.runtime.accumulators.waits import Wait
-from numflow.runtime.accumulators.whole_means import WholeMeans
 from numflow.runtime.checkpoints import training_data
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
+from numflow.runtime.stops import Stopped
 
 _OUT_OF_DATA, _FAILED, _STOPPED = "ran out of data", "failed", "stopped"
-_RATE = "/lr_scale"  # Setting it makes no gradient stale.
+_RATE = "/lr_scale"  # Setting a variable with this suffix makes no gradient stale.
 _WRITES = state.ASSIGN, state.ASSIGN_ADD
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Far from the small steps between seeds that people choose.
 
@@ -47,21 +51,24 @@ class PeersOutOfData(OutOfRangeError):
 
 
 class Tally(host_ops.Resource):
-    """What `ReplicaLogger` reads."""
+    """A resource that counts workers' gradients, for `ReplicaLogger`."""
 
     def counts(self) -> tuple[int, int, int]:
-        """The gradients accepted and dropped in all, and this session's dropped ones."""
+        """The numbers of gradients accepted and dropped in all, and dropped of this session's."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
 class Replica:
-    """What one worker's graph declares.
+    """The declaration by which a graph's sessions join a group of workers.
 
     Attributes:
-        update: The run that updates the variables. Its feeds are `gradients` means, then settings.
-        written: The variables that it writes.
-        shared: Those, and the variables that it or the gradients read.
+        needed, total: How many workers' gradients an update takes, and how many workers there are.
+        update: The run that updates the variables. Its first feeds are the gradients' means, and
+            the rest are settings, such as a learning rate.
+        gradients: How many of those feeds are means.
+        written: The variables that the update writes.
+        shared: Those variables, and the ones that the update or the gradients read.
     """
 
     container: str
@@ -73,25 +80,41 @@ class Replica:
     written: tuple[Tensor, ...]
     shared: tuple[Tensor, ...]
 
-    _opens_with_session = True
+    opens_with_session = True
 
     def signature(self) -> list[str]:
+        """Describes what all the workers of a group must agree on."""
         variables = (f"{x.name} as {type_of(x)}" for x in self.shared)
         means = [f"a gradient as {type_of(x)}" for x in self.update.feeds[: self.gradients]]
         return [f"{self.needed} of {self.total} workers", *sorted(variables), *means, "no more"]
 
-    def _open(self, engine: Engine) -> Worker:
-        return Worker(self, engine)
+    def open(self, engine: Engine) -> Member:
+        return Member(self, engine)
 
 
-class Group:
-    """It knows workers by number, so that it keeps no abandoned session alive.
+class NoGroup(host_ops.Resource):
+    """The declaration that replaces a `Replica` when a distributed job takes over its updates."""
+
+    opens_with_session = False
+
+    def open(self, engine: Engine) -> NoGroup:
+        return self
+
+    def step(self, *arguments: Any) -> bool:
+        raise FailedPreconditionError("Only nf.distributed.train can run this, in this graph.")
+
+
+class ReplicaGroup:
+    """The state that the workers share. Callers hold `lock`.
+
+    It refers to workers by number or weakly, so that it keeps no abandoned session alive.
 
     Attributes:
-        version: Changes when gradients computed before are stale.
-        seeds: Of the workers whose sessions are open.
-        seated: Those of them that have trained. There are at most `total`.
+        version: A number that changes whenever earlier gradients become stale.
+        seeds: The seed of each worker whose session is open.
+        active: The workers with open sessions that have trained. There are at most `total`.
         absent: Why each worker that will give no more gradients left.
+        arrived: The workers whose gradients the current round has.
         position: The data positions and random counters of the latest checkpoint restored.
         edits: What workers' own ops have written to variables, for the next update to start from.
         edited_at: For each such variable, how many updates there had been at its latest edit.
@@ -100,10 +123,10 @@ class Group:
     def __init__(self, replica: Replica, values: dict[str, Array]) -> None:
         self.lock, self.signature, self.values = threading.RLock(), replica.signature(), values
         self.needed, self.total = replica.needed, replica.total
-        self.sums = WholeMeans(replica.update.feeds[: replica.gradients])
+        self.sums = GradientMeans(replica.update.feeds[: replica.gradients])
         self.version = self.updates = self.accepted = self.dropped = self.joined = 0
-        self.seeds: weakref.WeakKeyDictionary[Worker, int] = weakref.WeakKeyDictionary()
-        self.seated: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self.seeds: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
+        self.active: weakref.WeakSet[Member] = weakref.WeakSet()
         self.position: dict[str, Array] = {}
         self.edits: dict[str, Array] = {}
         self.edited_at: dict[str, int] = {}
@@ -119,7 +142,7 @@ class Group:
         self.accepted += 1
 
     def next_round(self, error: NumflowError | None = None) -> None:
-        """Wakes those that wait. Gradients that no update has used count as dropped."""
+        """Gives up the round, and wakes the workers that wait. Its gradients count as dropped."""
         self.accepted -= len(self.arrived)
         self.dropped += len(self.arrived)
         self.sums.clear()
@@ -127,15 +150,17 @@ class Group:
         self.wake(error)
 
     def wake(self, error: NumflowError | None) -> None:
+        """Ends all waits for the update, with `error` if there is one."""
         for wait in self.waits:
             if error:
                 wait.fail(error)
             else:
-                wait.prize = True
+                wait.result = True
                 wait.wake()
         self.waits = []
 
     def counts(self) -> str:
+        """Describes the round and the workers, for an error message."""
         reasons = collections.Counter(self.absent.values())
         return (
             f"Gradients: {len(self.arrived)} arrived, {self.needed} needed, {self.dropped} dropped "
@@ -144,7 +169,7 @@ class Group:
         )
 
     def shortage(self) -> NumflowError | None:
-        """The error for a round that too few workers are left to complete."""
+        """The error to raise if too few workers are left to complete the round."""
         if self.is_reset:
             return CancelledError("The workers' container was reset. Open new sessions.")
         if (
@@ -162,18 +187,18 @@ class Group:
             self.next_round(self.shortage())
 
 
-class Worker(Tally):
-    """A session's part in a group. Callers hold the session's lock."""
+class Member(Tally):
+    """One session's membership of a group. Callers hold the session's lock."""
 
     def __init__(self, replica: Replica, engine: Engine) -> None:
         self._replica, self._engine = replica, engine
         self._shared = {x.name: x for x in replica.shared}
         self._held: dict[str, Array] = {}  # The group's arrays that the session has copies of.
         self.dropped = 0
-        self._position: dict[str, Array] = {}  # The group's, once the session has taken it.
-        self._has_restored = False  # Since its last step, so that it has a position of its own.
-        self._editable: list[Tensor] = []
-        self._graph_size = 0  # When those were looked for.
+        self._position: dict[str, Array] = {}  # The group's position, once the session has it.
+        self._has_restored = False  # Since its last step; then it has a position of its own.
+        self._editable: list[Tensor] = []  # The shared variables that the user's own ops write.
+        self._graph_size = 0  # The number of nodes when `_editable` was found.
         with containers.lock:
             self.group = self._find_group()
             with self.group.lock:
@@ -185,11 +210,14 @@ class Worker(Tally):
     def step(
         self, run: host_ops.HostRun, node: Node, weights: Array, inputs: Sequence[Array]
     ) -> bool:
-        """Gives gradients, waits for the update if they count, and takes the newest variables."""
+        """Gives gradients, waits for the update if they count, and takes the newest variables.
+
+        Returns whether the gradients counted, which stale ones do not.
+        """
         group, wait = self.group, None
         with group.lock:
-            self._require_seat("train")
-            group.seated.add(self)
+            self._require_room("train")
+            group.active.add(self)
             self._offer_edits()
             group.trainers.add(self._number)
             group.absent.pop(self._number, None)
@@ -207,7 +235,7 @@ class Worker(Tally):
             self._wait(run, wait, node.attrs["timeout"])
         with group.lock:
             self._pull()
-        self._engine.shared_updates += self._updates - self._counted
+        self.updates_received += self._updates - self._counted
         self._counted, self._has_restored = self._updates, False
         return is_fresh
 
@@ -215,14 +243,14 @@ class Worker(Tally):
         return self.group.accepted, self.group.dropped, self.dropped
 
     def note_write(self, values: Mapping[Tensor, Any]) -> None:
-        """What one session sets holds for all, even if that session has missed updates."""
+        """Publishes the variables that this session has set, even if it has missed updates."""
         group = self.group
         with group.lock:
-            if self._engine.graph._seed_slot in values:
+            if contents(self._engine.graph).seed_slot in values:
                 self._take_own_seed()
             new = self._read([x for x in values if x.name in self._shared])
             if any(not name.endswith(_RATE) for name in new):
-                self._require_seat("set or restore variables")
+                self._require_room("set or restore variables")
             is_whole = len(new) == len(self._shared)  # As from a checkpoint.
             if is_whole and (slots := [x for x in self._position_slots() if x in values]):
                 self._has_restored = True
@@ -241,41 +269,44 @@ class Worker(Tally):
     def note_failure(self, error: BaseException) -> None:
         if isinstance(error, EndOfData):
             self._leave(_OUT_OF_DATA)
-        elif isinstance(error, host_ops.Stopped):
+        elif isinstance(error, Stopped):
             self._leave(_STOPPED)
         elif not isinstance(error, DeadlineExceededError | CancelledError | PeersOutOfData):
-            self._leave(_FAILED)  # Those three only tell of the other workers.
+            self._leave(_FAILED)  # Those three errors are about the other workers.
 
     def close(self) -> None:
         with containers.lock, self.group.lock:
             if self._number in self.group.trainers:
                 self._leave(_STOPPED)
             del self.group.seeds[self]
-            self.group.seated.discard(self)
+            self.group.active.discard(self)
             if not self.group.seeds and not self.group.is_reset:
                 containers.forget(self._replica.container, self._replica.name)
 
-    def _find_group(self) -> Group:
+    def _find_group(self) -> ReplicaGroup:
+        """The group of the declared name, which is made from this session if there is none."""
         replica = self._replica
         key = replica.container, replica.name
-        group = containers.find(*key, lambda: Group(replica, self._read(replica.shared)))
-        if isinstance(group, Group) and group.joined and not group.seeds:  # All were abandoned.
+        group = containers.find(*key, lambda: ReplicaGroup(replica, self._read(replica.shared)))
+        if (
+            isinstance(group, ReplicaGroup) and group.joined and not group.seeds
+        ):  # All were abandoned.
             containers.forget(*key)
             return self._find_group()
-        theirs = group.signature if isinstance(group, Group) else ["an accumulator"]
+        theirs = group.signature if isinstance(group, ReplicaGroup) else ["an accumulator"]
         for own, other in zip(replica.signature(), theirs, strict=False):
             if own != other:
                 raise InvalidArgumentError(
                     f"The open sessions that share {replica.name!r} have {other}, where this one "
                     f"has {own}. Close them, or give this job its own shared_name."
                 )
-        assert isinstance(group, Group)
+        assert isinstance(group, ReplicaGroup)
         return group
 
-    def _require_seat(self, action: str) -> None:
-        """Refuses a session beyond the group's size, and takes back what it has set."""
+    def _require_room(self, action: str) -> None:
+        """Refuses a session beyond the group's size, and undoes what that session has set."""
         group = self.group
-        if self not in group.seated and len(group.seated) >= group.total:
+        if self not in group.active and len(group.active) >= group.total:
             self._held = {}
             self._pull()
             raise FailedPreconditionError(
@@ -290,7 +321,7 @@ class Worker(Tally):
 
         Every worker may run such an op, so only the first result for each update counts.
         """
-        group, replica, nodes = self.group, self._replica, self._engine.graph._nodes
+        group, replica, nodes = self.group, self._replica, contents(self._engine.graph).nodes
         if self._graph_size != len(nodes):
             own = set(ancestors(replica.update.targets))
             writes = (x for x in list(nodes.values()) if x.op in _WRITES and x not in own)
@@ -303,7 +334,7 @@ class Worker(Tally):
                 group.edits[name], group.edited_at[name] = value, group.updates
 
     def _contribute(self, inputs: Sequence[Array], given: Array) -> None:
-        """`inputs` are the gradients of each term of the loss, and then the settings."""
+        """Adds to the round. `inputs` are the gradients of each term, and then the settings."""
         weights = [real("weight", weight) for weight in given.tolist()]
         group, count = self.group, self._replica.gradients * len(weights)
         try:
@@ -316,10 +347,11 @@ class Worker(Tally):
             raise
 
     def _update(self, settings: Sequence[Array]) -> None:
+        """Makes the round's update in this session, and publishes the result."""
         group = self.group
         self._pull()  # Another worker's hook may have set the learning rate.
         self._held, self._version = {}, -1  # In case this is cut short.
-        self._engine.store({self._shared[name]: x for name, x in group.edits.items()})
+        self._engine.state.store({self._shared[name]: x for name, x in group.edits.items()})
         self._engine.run(self._replica.update, [*group.sums.take(), *map(np.asarray, settings)])
         new = self._read(self._replica.written)
         group.values, group.edits = group.values | group.edits | new, {}
@@ -328,40 +360,43 @@ class Worker(Tally):
         group.wake(None)
 
     def _wait(self, run: host_ops.HostRun, wait: Wait, seconds: float | None) -> None:
+        def sleep(timeout: float | None) -> None:
+            if run.canceller.error:
+                wait.fail(run.canceller.error)
+            wait.sleep(timeout)
+            with self.group.lock:
+                if wait.result is None:
+                    raise wait.error or DeadlineExceededError(
+                        f"No update came in {timeout:g} s. {self.group.counts()}."
+                    )
+
         run.canceller.waits.add(wait)
         try:
-            with run.waiting(seconds) as timeout:
-                if run.canceller.error:
-                    wait.fail(run.canceller.error)
-                wait.sleep(timeout)
-                with self.group.lock:
-                    if wait.prize is None:
-                        raise wait.error or DeadlineExceededError(
-                            f"No update came in {timeout:g} s. {self.group.counts()}."
-                        )
+            run.wait(seconds, sleep)
         finally:
             run.canceller.waits.discard(wait)
 
     def _pull(self) -> None:
+        """Copies the group's newer variables, and a position that another worker has restored."""
         group, engine = self.group, self._engine
-        news = {k: x for k, x in group.values.items() if self._held.get(k) is not x}
-        engine.store({self._shared[name]: value for name, value in news.items()})
+        newer = {k: x for k, x in group.values.items() if self._held.get(k) is not x}
+        engine.state.store({self._shared[name]: value for name, value in newer.items()})
         self._held, self._version, self._updates = dict(group.values), group.version, group.updates
         if self._position is not group.position and not self._has_restored:
-            # Workers draw a batch a round, so the one that restored tells where the others were.
+            # All workers draw equally many batches a round, so one position holds for all of them.
             found = (x for x in self._position_slots() if x.name in group.position)
-            engine.store({x: group.position[x.name] for x in found})
+            engine.state.store({x: group.position[x.name] for x in found})
         self._position = group.position
 
     def _position_slots(self) -> list[Tensor]:
-        """The state of training's random ops and datasets."""
+        """The variables that say where training's random ops and datasets are."""
         graph = self._engine.graph
-        paths = {draw.attrs["path"] for draw in graph._trained_draws}
+        paths = {draw.attrs["path"] for draw in Trained.of(graph).draws}
         names = (training_data.slot_name(x, role) for x in paths for role in training_data.ROLES)
         return [graph[name] for name in names if name in graph]
 
     def _read(self, variables: Sequence[Tensor]) -> dict[str, Array]:
-        return {x.name: self._engine.device.read(x.name) for x in variables}
+        return {x.name: self._engine.state.read(x) for x in variables}
 
     def _leave(self, reason: str) -> None:
         with self.group.lock:
@@ -371,18 +406,18 @@ class Worker(Tally):
                 self.group.wake(error)
 
     def _take_own_seed(self) -> None:
-        """Workers with one seed would all drop out the same units."""
-        seeds, slot = self.group.seeds, self._engine.graph._seed_slot
+        """Changes a seed that another worker has, or both would drop out the same units."""
+        seeds, slot = self.group.seeds, contents(self._engine.graph).seed_slot
         seeds.pop(self, None)
-        seed = int(self._engine.device.read(slot.name))
+        seed = self._engine.state.seed
         while seed in seeds.values():
             seed = (seed + SEED_STRIDE) & INT64_MAX
         seeds[self] = seed
-        self._engine.store({slot: seed})
+        self._engine.state.store({slot: seed})
 
 
-def _step(run: host_ops.HostRun, node: Node, weights: Array, *inputs: Array) -> Any:
-    return np.bool_(run.resource(node).step(run, node, weights, inputs))
+def _step(run: host_ops.HostRun, node: Node, is_due: Array, weights: Array, *inputs: Array) -> Any:
+    return np.bool_(bool(is_due) and run.resource(node).step(run, node, weights, inputs))
 
 
 SYNC = host_ops.define("sync_replicas", _step, waits=True)

@@ -29,7 +29,7 @@ from teams import (
 import numflow as nf
 from numflow.cli.main import main
 from numflow.distributed import cluster, coordinator
-from numflow.distributed.setup import Parts
+from numflow.distributed.split_graph import SplitGraph
 from numflow.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -39,7 +39,7 @@ from numflow.errors import (
     UnavailableError,
 )
 from numflow.hooks import CheckpointSaver, ReplicaLogger, StepHookTrigger, StopAtStep
-from numflow.optimizers import SGD, Accumulate, Adam, SyncReplicas
+from numflow.optimizers import SGD, Adam, SyncReplicas
 
 train = functools.partial(nf.distributed.train, address="threads")
 device = gpus.fixture("simulator")
@@ -311,7 +311,7 @@ def test_a_round_is_made_again_if_gradients_reach_only_some_servers(network, unb
 
 
 def test_too_few_workers_is_an_error_with_the_counts(network, monkeypatch, unbroken):
-    monkeypatch.setattr(coordinator, "_LAST_WORDS_SECONDS", 0)
+    monkeypatch.setattr(coordinator, "_CLOSE_SECONDS", 0)
     may_go_on = Future()
 
     def hooks(index):
@@ -406,9 +406,9 @@ def test_errors_and_ctrl_c_reach_the_caller_and_all_hooks():
 @pytest.mark.parametrize(
     ("place", "name", "count", "saved"),
     [
-        (coordinator.Rounds, "_order", 10, 3),
-        (coordinator.Rounds, "_tell", 4, 3),
-        (Parts, "go_to", 1, 5),
+        (coordinator.Coordinator, "_send_order", 10, 3),
+        (coordinator.Coordinator, "_call_servers", 4, 3),
+        (SplitGraph, "go_to", 1, 5),
     ],
 )
 def test_ctrl_c_saves_a_whole_step(tmp_path, monkeypatch, unbroken, place, name, count, saved):
@@ -423,7 +423,7 @@ def test_ctrl_c_saves_a_whole_step(tmp_path, monkeypatch, unbroken, place, name,
     hooks = [CheckpointSaver(tmp_path, StepHookTrigger(6)), StopAtStep(20)]
     monkeypatch.setattr(place, name, interrupted)
     # As when the rounds outlast the half second for which a session postpones Ctrl-C.
-    monkeypatch.setattr("numflow.hooks.dispatch.interrupts.Deferral._postpones", lambda self: False)
+    monkeypatch.setattr("numflow.hooks.support.interrupts.Deferral._postpones", lambda self: False)
     with pytest.raises(KeyboardInterrupt):
         train(shuffled, 3, hooks=hooks)
     assert [file.name for file in tmp_path.iterdir()] == [f"checkpoint-{saved:08}.safetensors"]
@@ -444,7 +444,7 @@ def test_sigterm_saves_the_step_that_was_reached(tmp_path, unbroken):
 
 @pytest.mark.parametrize("is_due", [False, True])
 def test_sigterm_saves_while_a_step_waits_for_a_worker(tmp_path, monkeypatch, unbroken, is_due):
-    monkeypatch.setattr(coordinator, "_LAST_WORDS_SECONDS", 0)
+    monkeypatch.setattr(coordinator, "_CLOSE_SECONDS", 0)
     may_go_on = threading.Event()
 
     def stall(step):
@@ -482,7 +482,7 @@ def test_the_data_may_end_while_a_backup_stands_in(network, is_for_good):
 
 
 def test_the_end_waits_for_the_hooks_of_only_those_workers_that_have_started(monkeypatch):
-    monkeypatch.setattr(coordinator, "_LAST_WORDS_SECONDS", 0)
+    monkeypatch.setattr(coordinator, "_CLOSE_SECONDS", 0)
     may_start, events = threading.Event(), []
 
     class Slow(nf.hooks.Hook):
@@ -506,7 +506,6 @@ def test_the_end_waits_for_the_hooks_of_only_those_workers_that_have_started(mon
     [
         ({"build": None}, "build must be a function"),
         ({"build": lambda i, n: shuffled(i, n).graph}, "not the op of an optimizer's minimize"),
-        ({"build": lambda i, n: classifier(ROWS.batch(5), Accumulate(SGD(1), 2))}, "Accumulate"),
         (
             {"build": lambda i, n: [shuffled, embedding][i](i, n)},
             "one model, but worker 1 has embedding/.* sparse",

@@ -6,7 +6,9 @@ from support import assert_close, assert_identical, calls_of, plan_for, state_of
 
 import numflow as nf
 from numflow.compiler.plan import Order
+from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
+from numflow.graph.graph import contents
 from numflow.graph.op import Kind
 from numflow.optimizers import SGD, Accumulate, Adam
 from numflow.runtime.loop import Loop
@@ -177,7 +179,7 @@ def test_stopping_in_a_window_and_resuming_changes_no_bit():
     with nf.Session(job.graph) as first, nf.Session(job.graph) as second:
         for _ in range(3):
             first.run([job.train, job.loss])
-        second.set(dict(zip(job.graph._state, state_of(first), strict=True)))
+        second.set(dict(zip(contents(job.graph).state, state_of(first), strict=True)))
         assert second.loop(job.train) == 5
         assert_identical(second.get([*job.variables, job.graph.global_step]), job.trained())
 
@@ -212,8 +214,8 @@ def test_a_micro_step_skips_the_optimizer_and_stores_no_gradient():
 
 
 def test_fetching_the_gradients_changes_no_bit():
-    job = Fit(optimizer := Accumulate(Adam(0.1), 3))
-    [(operation, pairs)] = optimizer._applied
+    job = Fit(Accumulate(Adam(0.1), 3))
+    [(operation, _, pairs, *_)] = TrainingOps.of(job.graph).all
     assert (operation, [w for _, w in pairs]) == (job.train, job.variables)
     gradients = [gradient for gradient, _ in pairs]
     assert len(calls_of(plan_for(job.train, fetches=gradients))) > len(

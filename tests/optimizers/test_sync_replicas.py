@@ -22,6 +22,7 @@ from numflow.errors import (
 )
 from numflow.hooks import StepHookTrigger, StopAtStep
 from numflow.optimizers import SGD, Adam, SyncReplicas
+from numflow.runtime.session import engine_of
 
 FEATURES = np.random.default_rng(0).standard_normal((100, 8), np.float32)
 LABELS = FEATURES[:, :3].argmax(1)
@@ -55,7 +56,7 @@ def until(condition):
 
 
 def group_of(session):
-    return session._engine.resources["sync_replicas"].group
+    return engine_of(session).resources["sync_replicas"].group
 
 
 def test_workers_with_unequal_batches_make_the_updates_of_the_joined_batch():

@@ -1,1 +1,1 @@
-"""Conditional accumulators on arrays. `steps.py` has their rules; devices only add and divide."""
+"""Conditional accumulators on arrays. `base.py` has their rules; devices only add and divide."""

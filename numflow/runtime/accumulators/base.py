@@ -1,7 +1,7 @@
 """The rules of every accumulator: steps, staleness, the queue of takes, timeouts and closing.
 
-Python raises Ctrl-C only at calls and at the end of a loop's turn. So each change of state is one
-statement with no call after its first store, and `_serve` can be run again from any point.
+Python raises Ctrl-C only at calls and at the end of a loop's iteration. So each change of state is
+one statement with no call after its first store, and `_serve` can be run again from any point.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from numflow._arguments import INT64_MAX, integer, real
-from numflow.backends.running_sums import sums_on
+from numflow.backends import registry
 from numflow.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -39,7 +39,7 @@ _CLOSED = "The accumulator is closed."
 
 
 class BaseAccumulator(Generic[R]):
-    """All but `apply_grad`. Any thread may call any method."""
+    """The base of the accumulators, with every method but `apply_grad`. It is thread-safe."""
 
     _round_type: ClassVar[type[Round]]
 
@@ -47,15 +47,15 @@ class BaseAccumulator(Generic[R]):
         self, dtype: Any, shape: Any = None, *, reduction_type: str = "MEAN", device: str = "cpu"
     ) -> None:
         self._settings = check_settings(dtype, shape, reduction_type)
-        self._device, self._sums = device, sums_on(device)
+        self._device, self._backend = device, registry.find(device)
         self._sum_dtype = self._settings.sum_dtype
         limits = np.finfo(self._sum_dtype)
         self._least_weight, self._most_weight = float(limits.tiny), float(limits.max)
         self._lock = threading.RLock()  # A signal handler may close the accumulator, or save it.
         self._round = self._new_round()
-        self._spare: Round | None = None  # Empty, with memory from an earlier round.
+        self._spare: Round | None = None  # An empty round that has memory from an earlier one.
         self._step = self._dropped = 0
-        self._era = 0  # Changes when the whole state is replaced.
+        self._generation = 0  # Changes when the whole state is replaced.
         self._waits: list[Wait] = []  # In order of arrival. Each thread removes its own.
         self._is_closed = self._is_busy = False
 
@@ -87,7 +87,7 @@ class BaseAccumulator(Generic[R]):
         """Sets the step, to a lower one too. Gradients that are held stay."""
         step = integer("step", step, INT64_MIN)
         with self._lock:
-            self._replace(self._round, step, self._dropped, self._era)
+            self._replace(self._round, step, self._dropped, self._generation)
 
     def wait_for_step(self, step: int, timeout: float | None = None) -> int:
         """Waits until the accumulator's step is at least `step`, and returns the step it found."""
@@ -105,15 +105,15 @@ class BaseAccumulator(Generic[R]):
         return f"<{type(self).__name__} {reduction} of {dtype} {shape or 'of any shape'}: {held}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the settings and the state. It is open, and nobody waits on it."""
+        """Pickles the settings and the state. A copy is open, and nobody waits on it."""
         return {**self._settings._asdict(), "device": self._device, "state": self._snapshot()}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         BaseAccumulator.__init__(self, **{k: v for k, v in saved.items() if k != "state"})
-        self._load(saved["state"])
+        self._load_snapshot(saved["state"])
 
     def _apply(self, gradient: Any, shape: Sizes, step: int | None, weight: float) -> bool:
-        """`shape` is what all gradients of a round must share."""
+        """Adds `gradient` unless it is stale. All gradients of a round must have one `shape`."""
         if step is not None and not (type(step) is int and INT64_MIN <= step <= INT64_MAX):
             step = integer("local_step", step, INT64_MIN)
         if not (type(weight) is float and self._least_weight <= weight <= self._most_weight):
@@ -166,7 +166,7 @@ class BaseAccumulator(Generic[R]):
         wait = Wait(True, num_required)
         try:
             self._await(wait, timeout, canceller)
-            held = wait.prize[0]
+            held = wait.result[0]
             result = held.result()  # Outside the lock: the next round is already being added to.
         except BaseException as error:
             self._withdraw(wait, canceller, error)
@@ -183,10 +183,10 @@ class BaseAccumulator(Generic[R]):
         except BaseException as error:
             self._withdraw(wait, canceller, error)
             raise
-        return int(wait.prize)
+        return int(wait.result)
 
     def _await(self, wait: Wait, timeout: float | None, canceller: Canceller | None) -> None:
-        """Returns once `wait` has its prize. After any exception the caller must withdraw it."""
+        """Returns once `wait` has its result. After any exception the caller must withdraw it."""
         with self._lock:
             self._waits.append(wait)
             self._serve()
@@ -198,7 +198,7 @@ class BaseAccumulator(Generic[R]):
         if wait.is_open:
             wait.sleep(timeout)
         with self._lock:
-            if wait.prize is None:
+            if wait.result is None:
                 wait.error = wait.error or self._overdue(wait, timeout)
                 raise wait.error
             self._withdraw(wait, canceller, None)
@@ -206,18 +206,19 @@ class BaseAccumulator(Generic[R]):
     def _withdraw(
         self, wait: Wait, canceller: Canceller | None, error: BaseException | None
     ) -> None:
+        """Removes `wait`. After an `error`, a take puts back what it got."""
         with self._lock:
             self._waits = [other for other in self._waits if other is not wait]
             if canceller:
                 canceller.waits.discard(wait)
-            if error is not None and wait.is_take and wait.prize is not None:
-                self._put_back(error, *wait.prize)
+            if error is not None and wait.is_take and wait.result is not None:
+                self._put_back(error, *wait.result)
             self._serve()
 
-    def _put_back(self, error: BaseException, taken: Round, step: int, era: int) -> None:
+    def _put_back(self, error: BaseException, taken: Round, step: int, generation: int) -> None:
         """Undoes a take whose thread was interrupted before it could return the result."""
         held = self._round
-        if era != self._era:
+        if generation != self._generation:
             return
         if not held.count:
             self._round, self._step = taken, step if self._step == step + 1 else self._step
@@ -231,19 +232,19 @@ class BaseAccumulator(Generic[R]):
             )
 
     def _serve(self) -> None:
-        """Gives each wait that can have it its prize. A take's is the round itself."""
+        """Completes the waits whose goals are met. The result of a take is the round itself."""
         for wait in self._waits:
             if wait.is_take and wait.is_open:
                 held, step = self._round, self._step
                 if held.count < wait.goal or self._is_busy:
                     break
-                empty, prize = self._spare or self._new_round(), (held, step, self._era)
+                empty, taken = self._spare or self._new_round(), (held, step, self._generation)
                 step += step < INT64_MAX
-                wait.prize, self._round, self._spare, self._step = prize, empty, None, step
+                wait.result, self._round, self._spare, self._step = taken, empty, None, step
         for wait in self._waits:
             if not wait.is_take and wait.is_open and self._step >= wait.goal:
-                wait.prize = self._step
-            if wait.prize is not None:
+                wait.result = self._step
+            if wait.result is not None:
                 wait.wake()
 
     def _overdue(self, wait: Wait, timeout: float | None) -> DeadlineExceededError:
@@ -269,10 +270,10 @@ class BaseAccumulator(Generic[R]):
         with self._lock:
             self._end_waits(CancelledError("The accumulator was reset."))
             self._is_closed, self._spare = False, None
-            self._replace(self._new_round(), 0, 0, self._era + 1)
+            self._replace(self._new_round(), 0, 0, self._generation + 1)
 
     def _snapshot(self) -> State:
-        """The whole state, in host arrays of its own. It is the format of checkpoints."""
+        """Copies the whole state into host arrays, in the format of checkpoints."""
         with self._lock:
             held = self._round
             counts = {"step": self._step, "dropped": self._dropped, "count": held.count}
@@ -280,7 +281,7 @@ class BaseAccumulator(Generic[R]):
             return state | {"weight": np.array(held.weight, FLOAT64)} | held.save()
 
     def _check_snapshot(self, state: Mapping[str, Any]) -> None:
-        """Refuses what `_load` would refuse, and changes nothing."""
+        """Refuses what `_load_snapshot` would refuse, and changes nothing."""
         keys = {"step", "dropped", "count", "weight", *self._round_type.KEYS}
         if set(state) != keys:
             raise bad_state(f"it has {sorted(state)}, not {sorted(keys)}")
@@ -298,25 +299,31 @@ class BaseAccumulator(Generic[R]):
             except InvalidArgumentError as error:
                 raise bad_state(str(error).rstrip(".").replace("The", "its", 1)) from None
 
-    def _load(self, state: Mapping[str, Any]) -> None:
+    def _load_snapshot(self, state: Mapping[str, Any]) -> None:
         """Replaces the whole state with a snapshot, or raises and changes nothing."""
         self._check_snapshot(state)
         loaded = self._new_round()
         if count := int(state["count"]):
             loaded.merge(state, count, float(state["weight"]))
         with self._lock:
-            self._replace(loaded, int(state["step"]), int(state["dropped"]), self._era + 1)
+            self._replace(loaded, int(state["step"]), int(state["dropped"]), self._generation + 1)
 
-    def _replace(self, held: Round, step: int, dropped: int, era: int) -> None:
+    def _replace(self, held: Round, step: int, dropped: int, generation: int) -> None:
+        """Sets the state, and serves the waits even if Ctrl-C comes in between."""
         try:
-            self._round, self._step, self._dropped, self._era = held, step, dropped, era
+            self._round, self._step, self._dropped, self._generation = (
+                held,
+                step,
+                dropped,
+                generation,
+            )
             self._serve()
         except BaseException:
             self._serve()
             raise
 
     def _new_round(self) -> Round:
-        return self._round_type(self._settings, self._sums)
+        return self._round_type(self._settings, self._backend)
 
 
 def _seconds(timeout: Any) -> float | None:

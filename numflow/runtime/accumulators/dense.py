@@ -9,13 +9,13 @@ import numpy as np
 
 from numflow import _memory
 from numflow._memory import Array
-from numflow.backends.running_sums import Sums
+from numflow.backends.interface import Backend
 from numflow.errors import InvalidArgumentError
 from numflow.graph.shapes import fits, show
 from numflow.runtime.accumulators.base import BaseAccumulator
 from numflow.runtime.accumulators.pending import (
+    AccumulatorSettings,
     Round,
-    Settings,
     Sizes,
     State,
     bad_state,
@@ -27,13 +27,13 @@ _blame = "The gradient {}.".format
 
 
 class DenseRound(Round):
-    """It saves `sum`, the weighted sum, which has the shape [0] if there are no gradients."""
+    """A round of dense gradients. Its saved `sum` has the shape [0] if there are none."""
 
     KEYS = ("sum",)
 
-    def __init__(self, settings: Settings, sums: Sums) -> None:
-        super().__init__(settings, sums)
-        self._sum = sums.dense(settings.sum_dtype)
+    def __init__(self, settings: AccumulatorSettings, backend: Backend) -> None:
+        super().__init__(settings, backend)
+        self._sum = backend.dense_sum(settings.sum_dtype)
         self._is_mean = settings.reduction_type == "MEAN"
         self._narrows = settings.dtype != settings.sum_dtype
 
@@ -83,8 +83,8 @@ class Accumulator(BaseAccumulator[Array]):
 
     Args:
         dtype: float32, float64, or float16, which is summed in float32.
-        shape: `None` or empty for any; `None` in it is any size. The first gradient after each take
-            fixes what is left open. Nothing broadcasts.
+        shape: `None` or empty for any shape; `None` in it is any size. The first gradient after
+            each take fixes what is left open. Nothing broadcasts.
         reduction_type: "MEAN" or "SUM".
         device: Where the sum is kept.
     """
@@ -94,7 +94,7 @@ class Accumulator(BaseAccumulator[Array]):
     def apply_grad(self, grad: Any, local_step: int | None = None, weight: float = 1.0) -> bool:
         """Adds `weight * grad` if `local_step` is at least `global_step`, and says whether it did.
 
-        With no `local_step`, it counts for the current step. A gradient that is refused with an
+        With no `local_step`, the gradient counts for the current step. One that is refused with an
         error changes nothing.
         """
         dtype = self._sum_dtype

@@ -11,21 +11,22 @@ from numflow._memory import Array
 from numflow.graph.dtypes import INT64
 
 
-class Level(NamedTuple):
-    """Some indices, in increasing order, and the row of each."""
+class IndexRun(NamedTuple):
+    """One level of a directory: some indices, in increasing order, and the row of each."""
 
     indices: Array
     rows: Array
 
 
 class Directory(NamedTuple):
-    """An immutable log-structured merge tree, so that an interrupted apply changes nothing.
+    """A map from indices to rows, as a log-structured merge tree.
 
-    Each level is more than twice as long as the next. So a look-up searches few levels, and an
-    index is copied only a logarithmic number of times.
+    It is immutable, so that an interrupted apply changes nothing. Each level is more than twice as
+    long as the next. So a look-up searches few levels, and an index is copied only a logarithmic
+    number of times.
     """
 
-    levels: tuple[Level, ...]
+    levels: tuple[IndexRun, ...]
     size: int
 
     def including(self, indices: Array) -> tuple[Directory, Array]:
@@ -39,20 +40,20 @@ class Directory(NamedTuple):
         if not len(new):
             return self, rows
         rows[new] = np.arange(self.size, self.size + len(new))
-        levels = [*self.levels, Level(indices[new], rows[new])]
+        levels = [*self.levels, IndexRun(indices[new], rows[new])]
         while len(levels) > 1 and len(levels[-2].rows) <= 2 * len(levels[-1].rows):
             levels[-2:] = [_merged(levels[-2:])]
         return Directory(tuple(levels), self.size + len(new)), rows
 
-    def in_order(self) -> Level:
+    def in_order(self) -> IndexRun:
         """All indices and their rows, in arrays that belong to the caller."""
-        return _merged(self.levels or [Level(np.zeros(0, INT64), np.zeros(0, INT64))])
+        return _merged(self.levels or [IndexRun(np.zeros(0, INT64), np.zeros(0, INT64))])
 
 
 EMPTY = Directory((), 0)
 
 
-def _merged(levels: Sequence[Level]) -> Level:
+def _merged(levels: Sequence[IndexRun]) -> IndexRun:
     indices, rows = (np.concatenate(column) for column in zip(*levels, strict=True))
     order = np.argsort(indices, kind="stable")  # Timsort, which merges sorted runs in linear time.
-    return Level(indices[order], rows[order])
+    return IndexRun(indices[order], rows[order])

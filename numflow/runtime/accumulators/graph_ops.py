@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from numflow._arguments import integer, optional_name, real
+from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import blaming
 from numflow.graph.dtypes import BOOL, FLOAT64, INT64, DType
+from numflow.graph.graph import contents
 from numflow.graph.node import Node, Operation
 from numflow.graph.op import Op
 from numflow.graph.shapes import Shape
@@ -20,16 +22,16 @@ from numflow.ops.stateful import state
 from numflow.runtime import containers, host_ops
 from numflow.runtime.accumulators.base import INT64_MIN, BaseAccumulator
 from numflow.runtime.accumulators.dense import Accumulator
-from numflow.runtime.accumulators.pending import FLOAT16, Settings, check_settings
+from numflow.runtime.accumulators.pending import FLOAT16, AccumulatorSettings, check_settings
 from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 from numflow.runtime.engine import Engine
 from numflow.runtime.host_ops import HostRun
 
 
-class _Link(host_ops.Resource):
-    """From a session to its accumulator. A shared one is looked up each time: it may be reset."""
+class _SessionAccumulator(host_ops.Resource):
+    """A session's link to its accumulator. A shared one may be reset, so it is looked up anew."""
 
-    def __init__(self, declared: _Declaration, device: str) -> None:
+    def __init__(self, declared: _GraphAccumulator, device: str) -> None:
         self._declared, self._device = declared, device
         self._own = None if declared.shared_name else self._make()
 
@@ -56,10 +58,20 @@ class _Link(host_ops.Resource):
         return self.get()._snapshot()
 
     def load_state_dict(self, state: Any, /) -> None:
-        self.get()._load(state)
+        self.get()._load_snapshot(state)
 
 
-def _describe(kind: type, settings: Settings) -> str:
+class _Declared(NamedTuple):
+    """The resource that an accumulator declares in its graph. Sessions open it on first use."""
+
+    accumulator: _GraphAccumulator
+    opens_with_session: bool = False
+
+    def open(self, engine: Engine) -> _SessionAccumulator:
+        return _SessionAccumulator(self.accumulator, engine.device_name)
+
+
+def _describe(kind: type, settings: AccumulatorSettings) -> str:
     shape = shapes.show(settings.shape) if settings.shape else " of any shape"
     return f"a {settings.reduction_type} {kind.__name__} of {settings.dtype}{shape}"
 
@@ -77,14 +89,18 @@ def _apply_grad(run: HostRun, node: Node, weight: Any, step: Any, *gradient: Any
 
 def _take_grad(run: HostRun, node: Node, num_required: Any) -> Any:
     accumulator = _of(run, node)
-    with run.waiting(node.attrs["timeout"]) as timeout:
-        return accumulator._take(int(num_required), timeout, run.canceller)
+    return run.wait(
+        node.attrs["timeout"],
+        lambda timeout: accumulator._take(int(num_required), timeout, run.canceller),
+    )
 
 
 def _wait_for_step(run: HostRun, node: Node, step: Any) -> Any:
     accumulator = _of(run, node)
-    with run.waiting(node.attrs["timeout"]) as timeout:
-        return np.int64(accumulator._wait_for_step(int(step), timeout, run.canceller))
+    return run.wait(
+        node.attrs["timeout"],
+        lambda timeout: np.int64(accumulator._wait_for_step(int(step), timeout, run.canceller)),
+    )
 
 
 def _reading(name: str, read: Any) -> Op:
@@ -103,8 +119,10 @@ COUNT = _reading("num_accumulated", lambda accumulator: accumulator.num_accumula
 DROPPED = _reading("num_dropped", lambda accumulator: accumulator.num_dropped())
 
 
-class _Declaration:
-    """All but `apply_grad` and `take_grad`. Each op first runs the ops that it is `after`.
+class _GraphAccumulator:
+    """The base of the accumulators in a graph, with every method but `apply_grad` and `take_grad`.
+
+    Each op that a method builds first runs the ops that it is `after`.
 
     Attributes:
         operation: The node that declares the accumulator.
@@ -112,7 +130,6 @@ class _Declaration:
     """
 
     _kind: ClassVar[type[BaseAccumulator[Any]]]
-    _opens_with_session = False
 
     def __init__(
         self,
@@ -132,13 +149,13 @@ class _Declaration:
         containers.check_names(container, shared_name)
         self.container, self.shared_name = container, shared_name
         self._graph = graph = context.graph_of()
-        self._path = graph._paths.claim(
+        self._path = contents(graph).claim_path(
             context.SCOPE.get() + (optional_name(name) or "accumulator")
         )
-        self._applied: list[Shape] = []  # The shapes of the gradients, or of their rows.
+        self._applied_shapes: list[Shape] = []  # The shapes of the gradients, or of their rows.
         self.handle: Tensor = self._build(HANDLE, result=(INT64, ()))
         self.operation: Operation = state.group(self.handle, name=name)
-        graph._resources[self._path] = self
+        Resources.of(graph).declare(self._path, _Declared(self))
 
     @property
     def global_step(self) -> Tensor:
@@ -170,9 +187,6 @@ class _Declaration:
         """An operation that cancels waits, and refuses later waits and gradients."""
         return state.group(self._build(CLOSE, after=after), name=name)
 
-    def _open(self, engine: Engine) -> _Link:
-        return _Link(self, engine.device_name)
-
     def _build(self, op: Op, *arguments: Any, **keywords: Any) -> Tensor:
         context.graph_of([*(arguments[0] if arguments else ()), self._graph.global_step])
         return host_ops.build(op, self._graph, self._path, *arguments, **keywords)
@@ -198,7 +212,7 @@ class _Declaration:
             raise InvalidArgumentError(
                 blaming(f"{what} for the accumulator", self._path)(complaint)
             )
-        self._applied.append(shape)
+        self._applied_shapes.append(shape)
 
     def _apply(self, gradient: list[Tensor], local_step: Any, weight: Any, **rest: Any) -> Tensor:
         weight = weight if isinstance(weight, Node) else real("weight", weight)
@@ -215,8 +229,10 @@ class _Declaration:
         return self._build(TAKE, inputs, result, timeout=_timeout(timeout), **rest)
 
     def _likely_shape(self, declared: Shape | None) -> Shape:
-        """What is declared, with what the graph's own gradients so far have in common."""
-        known = [shape for shape in self._applied if len(shape) == len(self._applied[0])]
+        """The declared shape, filled in with the sizes that the graph's gradients so far share."""
+        known = [
+            shape for shape in self._applied_shapes if len(shape) == len(self._applied_shapes[0])
+        ]
         sizes = zip(*known, strict=True)
         common = tuple(same[0] if len(set(same)) == 1 else None for same in sizes)
         if declared is None or not known:
@@ -234,7 +250,7 @@ def _timeout(seconds: Any) -> float | None:
     return None if seconds is None or seconds == np.inf else real("timeout", seconds)
 
 
-class ConditionalAccumulator(_Declaration):
+class ConditionalAccumulator(_GraphAccumulator):
     """An `Accumulator` for each session, or one for all that give a `container` and `shared_name`.
 
     Its methods take tensors, and build ops.
@@ -251,7 +267,7 @@ class ConditionalAccumulator(_Declaration):
         after: Any = (),
         name: str | None = None,
     ) -> Tensor:
-        """Gives whether the gradient was accepted."""
+        """An op that applies the gradient, and gives whether it was accepted."""
         grad = self._tensor("gradient", grad, self._settings.dtype)
         self._note_shape(grad.shape, self._settings.shape, "The gradient")
         return self._apply([grad], local_step, weight, after=after, name=name)
@@ -264,13 +280,16 @@ class ConditionalAccumulator(_Declaration):
         after: Any = (),
         name: str | None = None,
     ) -> Tensor:
-        """Sizes that were not declared are those of the gradients applied in this graph so far."""
+        """An op that waits for `num_required` gradients, and gives their mean or sum.
+
+        Sizes that were not declared are those of the gradients applied in this graph so far.
+        """
         shape = self._likely_shape(self._settings.shape)
         return self._take(num_required, timeout, shape, after=after, name=name)
 
 
-class SparseConditionalAccumulator(_Declaration):
-    """As `ConditionalAccumulator`, for a `SparseAccumulator`."""
+class SparseConditionalAccumulator(_GraphAccumulator):
+    """A `SparseAccumulator` in a graph, as `ConditionalAccumulator` is for an `Accumulator`."""
 
     _kind = SparseAccumulator
 
@@ -285,7 +304,7 @@ class SparseConditionalAccumulator(_Declaration):
         after: Any = (),
         name: str | None = None,
     ) -> Tensor:
-        """Gives whether the gradient was accepted."""
+        """An op that applies the gradient, and gives whether it was accepted."""
         gradient = [
             self._tensor("indices", indices, INT64, 1),
             self._tensor("values", values, self._settings.dtype),
@@ -302,7 +321,7 @@ class SparseConditionalAccumulator(_Declaration):
         after: Any = (),
         name: str | None = None,
     ) -> IndexedSlices:
-        """Three tensors, which come from one take in any run that needs one of them."""
+        """The slices of a take, as three tensors. A run that needs several of them takes once."""
         row = self._likely_shape(self._row_shape)
         take = self._take(num_required, timeout, (), after=after, name=name)
         types = (INT64, (None,)), (take.dtype, (None, *row)), (INT64, (len(row) + 1,))

@@ -1,4 +1,4 @@
-"""An accumulator's settings, and the base of what it holds between two takes."""
+"""An accumulator's settings, and its round: the gradients that it holds between two takes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from numflow._arguments import integer
 from numflow._memory import Array, Blame
-from numflow.backends.running_sums import Sums
+from numflow.backends.interface import Backend
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
 from numflow.graph.dtypes import FLOAT32, FLOAT64, DType
@@ -23,8 +23,8 @@ Sizes = tuple[int, ...]
 FLOAT16: DType = np.dtype("float16")
 
 
-class Settings(NamedTuple):
-    """Accumulators with equal settings behave alike, on any device."""
+class AccumulatorSettings(NamedTuple):
+    """An accumulator's arguments. Accumulators with equal settings behave alike on any device."""
 
     dtype: DType
     shape: Shape | None
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
         return FLOAT64 if self.dtype == FLOAT64 else FLOAT32
 
 
-def check_settings(dtype: Any, shape: Any, reduction_type: Any) -> Settings:
+def check_settings(dtype: Any, shape: Any, reduction_type: Any) -> AccumulatorSettings:
     try:
         found = None if dtype is None else np.dtype(dtype)
     except (TypeError, ValueError):
@@ -53,17 +53,17 @@ def check_settings(dtype: Any, shape: Any, reduction_type: Any) -> Settings:
         size if size is None else integer("A size in an accumulator's shape", size)
         for size in (() if shape is None else shapes.as_tuple(shape))
     )
-    return Settings(np.dtype(found.name), sizes or None, reduction_type)
+    return AccumulatorSettings(np.dtype(found.name), sizes or None, reduction_type)
 
 
 def dense_array(value: Any, dtype: DType, blame: Blame) -> Array:
-    """`value` as a sum takes it. It is cast as a feed is."""
+    """`value` as a contiguous array of `dtype`, cast by the rules for feeds."""
     array = dtypes.convert(value, dtype, blame)
     return array if array.flags.c_contiguous else sources.snapshot(array, blame)
 
 
 def entry(state: Mapping[str, Any], key: str, dtype: DType, shape: Shape | None = None) -> Array:
-    """`state[key]`, if it is of this type."""
+    """`state[key]`, which must be an array of this dtype and shape."""
     value = state[key]
     if not isinstance(value, np.ndarray | np.generic):
         raise bad_state(f"{key!r} is {type(value).__name__}, not an array")
@@ -81,12 +81,12 @@ class Round(abc.ABC):
     """The gradients accepted since the last take. Setting `count` and `weight` to 0 empties it.
 
     Attributes:
-        shape: What the first of them fixed for the others. It means nothing while `count` is 0.
+        shape: The shape that the first gradient fixed. It means nothing while `count` is 0.
     """
 
-    KEYS: ClassVar[tuple[str, ...]]  # Its part of a saved state.
+    KEYS: ClassVar[tuple[str, ...]]  # The keys that `save` gives.
 
-    def __init__(self, settings: Settings, sums: Sums) -> None:
+    def __init__(self, settings: AccumulatorSettings, backend: Backend) -> None:
         self.settings, self.count, self.weight = settings, 0, 0.0
         self.shape: Sizes | None = None
 
@@ -100,7 +100,7 @@ class Round(abc.ABC):
 
     @abc.abstractmethod
     def result(self) -> Any:
-        """What a take returns. It changes nothing."""
+        """Computes what a take returns, and changes nothing."""
 
     @abc.abstractmethod
     def save(self) -> State: ...
@@ -114,6 +114,6 @@ class Round(abc.ABC):
         """Adds all the gradients of a checked, saved round, or none."""
 
     def narrowed(self, result: Array) -> Array:
-        """A result in the accumulator's dtype."""
+        """Casts a result to the accumulator's dtype."""
         with np.errstate(over="ignore", under="ignore"):
             return result.astype(self.settings.dtype, copy=False)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow._memory import Array
-from numflow.backends.running_sums import Sums
+from numflow.backends.interface import Backend
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes
 from numflow.graph.dtypes import FLOAT64, INT64
@@ -17,8 +17,8 @@ from numflow.graph.shapes import fits, show
 from numflow.runtime.accumulators.base import BaseAccumulator
 from numflow.runtime.accumulators.directory import EMPTY, Directory
 from numflow.runtime.accumulators.pending import (
+    AccumulatorSettings,
     Round,
-    Settings,
     Sizes,
     State,
     bad_state,
@@ -31,9 +31,9 @@ _SHORT_SUM = 2048  # More repeats of a row than this are first summed in float64
 
 
 class IndexedSlices(NamedTuple):
-    """Row `indices[i]` of an array of the shape `dense_shape` is `values[i]`; the rest are zero.
+    """Some rows of an array of the shape `dense_shape`, whose other rows are zero.
 
-    The first size in `dense_shape` is -1 if it is not known.
+    Row `indices[i]` is `values[i]`. The first size in `dense_shape` is -1 if it is not known.
     """
 
     indices: Any
@@ -42,15 +42,18 @@ class IndexedSlices(NamedTuple):
 
 
 class SparseRound(Round):
-    """`shape` is a row's. It saves the sorted `indices`, and their `sum` and `row_weights`."""
+    """A round of sparse gradients. `shape` is that of a row.
+
+    It saves the sorted `indices`, and their `sum` and `row_weights`.
+    """
 
     KEYS = "indices", "sum", "row_weights"
 
-    def __init__(self, settings: Settings, sums: Sums) -> None:
-        super().__init__(settings, sums)
-        self._sum = sums.sparse(settings.sum_dtype)
+    def __init__(self, settings: AccumulatorSettings, backend: Backend) -> None:
+        super().__init__(settings, backend)
+        self._sum = backend.sparse_sum(settings.sum_dtype)
         self._directory = EMPTY
-        self._weights = np.zeros(0, FLOAT64)  # For each row of the sum, of those that named it.
+        self._weights = np.zeros(0, FLOAT64)  # By row, the weight of the gradients that named it.
         self.divides_by_total = False
 
     @property
@@ -170,7 +173,7 @@ class SparseAccumulator(BaseAccumulator[IndexedSlices]):
         local_step: int | None = None,
         weight: float = 1.0,
     ) -> bool:
-        """As `Accumulator.apply_grad`. `values` has a row for each of `indices`.
+        """Adds a gradient, as `Accumulator.apply_grad` does. `values` has a row for each index.
 
         Indices come in any order, and the rows of a repeated one are summed. `dense_shape` is only
         checked.
@@ -210,6 +213,6 @@ class SparseAccumulator(BaseAccumulator[IndexedSlices]):
         self._reset()
 
     def _new_round(self) -> Round:
-        made = SparseRound(self._settings, self._sums)
+        made = SparseRound(self._settings, self._backend)
         made.divides_by_total = self._divides_by_total
         return made

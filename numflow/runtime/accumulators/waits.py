@@ -14,33 +14,33 @@ from numflow.errors import NumflowError
 
 
 class Wait:
-    """For `goal` gradients if it is a take, and else for the step `goal`.
+    """One thread's wait: for `goal` gradients if it is a take, and else for the step `goal`.
 
     Attributes:
-        prize: What it waited for, once that has come. It wins over `error`.
+        result: What the thread waits for, once that has come. A result wins over an `error`.
     """
 
     def __init__(self, is_take: bool, goal: int) -> None:
         self.is_take, self.goal = is_take, goal
-        self.prize: Any = None
+        self.result: Any = None
         self.error: NumflowError | None = None
         # Released to wake the thread. Python 3.11's SimpleQueue would wait for ever if the
         # timeout passed just as the wait began.
-        self._bell = threading.Lock()
-        self._bell.acquire()
+        self._wakeup = threading.Lock()
+        self._wakeup.acquire()
 
     @property
     def is_open(self) -> bool:
-        return self.prize is None and self.error is None
+        return self.result is None and self.error is None
 
     def sleep(self, seconds: float | None) -> None:
-        """Until it is woken or the time is up. Ctrl-C interrupts it."""
+        """Blocks until the wait is woken or the time is up. Ctrl-C interrupts it."""
         limit = -1 if seconds is None else min(seconds, threading.TIMEOUT_MAX / 2)
-        self._bell.acquire(timeout=limit)
+        self._wakeup.acquire(timeout=limit)
 
     def wake(self) -> None:
         with contextlib.suppress(RuntimeError):  # It has been woken already.
-            self._bell.release()
+            self._wakeup.release()
 
     def fail(self, error: NumflowError) -> None:
         own = copy.copy(error)  # Each thread's error gets a traceback of its own.
@@ -57,7 +57,7 @@ class Canceller:
         self.waits: set[Wait] = set()
 
     def cancel(self, error: NumflowError) -> None:
-        """Present and later waits raise `error`. A call that need not wait still succeeds."""
+        """Makes present and later waits raise `error`. A call that need not wait succeeds."""
         self.error = error
         for wait in self.waits.copy():
             wait.fail(error)

@@ -20,7 +20,7 @@ both = pytest.mark.parametrize(
 def through_safetensors(accumulator):
     dtype, shape, reduction_type = accumulator._settings
     restored = type(accumulator)(dtype, shape, reduction_type=reduction_type)
-    restored._load(safetensors.numpy.load(safetensors.numpy.save(accumulator._snapshot())))
+    restored._load_snapshot(safetensors.numpy.load(safetensors.numpy.save(accumulator._snapshot())))
     return restored
 
 

@@ -15,8 +15,8 @@ import recorded
 from support import assert_identical
 
 import numflow as nf
-from numflow.backends.cpu.kernels.accumulate import STREAM_BYTES
-from numflow.backends.cpu.llvm import processor
+from numflow import _system
+from numflow.backends.cpu.kernels.accumulators import STREAM_BYTES
 from numflow.backends.cpu.running_sums import MIN_SHARE_BYTES
 from numflow.errors import (
     CancelledError,
@@ -139,7 +139,7 @@ def test_any_layout_of_a_gradient_will_do(acc, rng):
 
 @pytest.mark.parametrize(("threads", "size"), [(1, MIN_SHARE_BYTES * 2), (3, STREAM_BYTES)])
 def test_large_sums_match_numpy_and_results_stay_the_callers(monkeypatch, rng, threads, size):
-    monkeypatch.setattr(processor, "cores", lambda: threads)
+    monkeypatch.setattr(_system, "cores", lambda: threads)
     a, b = rng.standard_normal((2, size // 4 + 3), np.float32)
 
     def rounds(scale):
@@ -301,7 +301,7 @@ def test_a_canceller_ends_only_its_own_waits(acc, waiting):
 def test_a_load_serves_a_waiting_take(acc, waiting):
     (other := nf.Accumulator("float32")).apply_grad(5, weight=2)
     future = waiting(acc.take_grad, 1)
-    acc._load(other._snapshot())
+    acc._load_snapshot(other._snapshot())
     assert future.result(PATIENCE) == 5
 
 
@@ -327,7 +327,7 @@ def test_a_bad_snapshot_is_refused_whole(change, message):
     source.apply_grad([3, 1], np.ones((2, 2)))
     target.apply_grad([0], [[7, 7]])
     before = target._snapshot()
-    for method in target._check_snapshot, target._load:
+    for method in target._check_snapshot, target._load_snapshot:
         with pytest.raises(InvalidArgumentError, match=message):
             method(source._snapshot() | change)
     assert_holds(target, before)
@@ -342,7 +342,7 @@ def test_the_stored_format():
     rows = {"indices": ("i8", [2, 7]), "sum": ("f8", [6, 15]), "row_weights": ("f8", [3, 3])}
     assert stored == [common | {"sum": ("f4", [3, 6])}, common | rows]
     with pytest.raises(InvalidArgumentError, match=r"does not fit.*shape \[2\]"):
-        nf.Accumulator("float16", [3])._load(dense._snapshot())
+        nf.Accumulator("float16", [3])._load_snapshot(dense._snapshot())
 
 
 def test_every_accepted_gradient_of_eight_threads_is_in_exactly_one_take():

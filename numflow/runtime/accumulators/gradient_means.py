@@ -15,11 +15,13 @@ from numflow.runtime.accumulators.dense import Accumulator
 from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 
 
-class WholeMeans:
-    """`feeds` has a tensor for a dense gradient, and int64 indices and then rows for a sparse one.
+class GradientMeans:
+    """Averages workers' contributions, and gives the means in the layout of `feeds`.
 
-    Every row is divided by the whole weight, so a sparse mean equals the dense one. The gradients
-    may come in several terms, each with its own weight. The terms' means are added.
+    `feeds` has one tensor for a dense gradient, and int64 indices and then rows for a sparse one.
+    The index -1 is padding. Every row is divided by the whole weight, so a sparse mean equals the
+    dense one. The gradients may come in several terms, each with its own weight; the terms' means
+    are added.
     """
 
     def __init__(self, feeds: Sequence[Tensor]) -> None:
@@ -27,7 +29,7 @@ class WholeMeans:
         self._terms: list[list[Accumulator | SparseAccumulator]] = []
 
     def add(self, gradients: Sequence[Array], weights: Sequence[float]) -> None:
-        """`gradients` are laid out like the feeds, once for each of the terms' `weights`."""
+        """Adds `gradients`, which are laid out like the feeds, once for each term's weight."""
         self._terms = self._terms or [self._new_sums() for _ in weights]
         if len(weights) != len(self._terms):
             raise InvalidArgumentError(
@@ -38,17 +40,18 @@ class WholeMeans:
         for sums, weight in zip(self._terms, weights, strict=True):
             for total in sums:
                 if isinstance(total, SparseAccumulator):
-                    total.apply_grad(next(arrays), next(arrays), weight=weight)
+                    total.apply_grad(*_without_padding(next(arrays), next(arrays)), weight=weight)
                 else:
                     total.apply_grad(next(arrays), weight=weight)
 
     def take(self) -> list[Array]:
+        """Returns the means, and starts afresh."""
         means = []
         for sums in zip(*self._terms, strict=True):
             terms: list[Any] = [total.take_grad(1) for total in sums]
             if isinstance(sums[0], SparseAccumulator):
                 indices, rows, _ = _merged(terms) if len(terms) > 1 else terms[0]
-                # Each new size has to be bound, so they are rounded up. The index -1 is padding.
+                # Each new size of a feed has to be bound, so the size is padded to a power of 2.
                 more = (1 << len(indices).bit_length()) - len(indices)
                 means.append(np.pad(indices, (0, more), constant_values=-1))
                 means.append(np.pad(rows, [(0, more)] + [(0, 0)] * (rows.ndim - 1)))
@@ -72,6 +75,11 @@ class WholeMeans:
             else:
                 sums.append(Accumulator(feed.dtype))
         return sums
+
+
+def _without_padding(indices: Array, rows: Array) -> tuple[Array, Array]:
+    is_real = indices >= 0
+    return (indices, rows) if is_real.all() else (indices[is_real], rows[is_real])
 
 
 def _merged(terms: list[IndexedSlices]) -> IndexedSlices:

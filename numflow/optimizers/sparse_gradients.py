@@ -1,20 +1,20 @@
-"""Gradients that name only some rows of a variable, at a cost that follows those rows.
+"""Gradients that name only some rows of a variable. Their cost depends only on those rows.
 
 Inside the optimizers, the index -1 is padding: its row of values is ignored.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-import numflow as nf
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
 from numflow.graph.node import ancestors, explain
 from numflow.graph.op import Kind
 from numflow.graph.tensor import Tensor, type_of
+from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.shape import indexing
@@ -23,6 +23,7 @@ from numflow.runtime.accumulators.sparse import IndexedSlices
 
 
 def slices(indices: Tensor, values: Tensor, variable: Variable) -> IndexedSlices:
+    """The sparse gradient of `variable` that has `values` in the rows `indices`."""
     return IndexedSlices(indices, values, sources.hold(np.array(variable.shape), variable.graph))
 
 
@@ -34,17 +35,18 @@ def as_slices(gradient: Tensor, variable: Variable) -> Tensor | IndexedSlices:
         if term.op is scalars.ADD and all(x.shape == term.shape for x in term.inputs):
             pending += term.inputs
         elif term.op is indexing.SCATTER_ADD and term.attrs["axis"] == 0:
-            indices.append(nf.reshape(indexing.checked(term.inputs[1], variable, 0), -1))
-            values.append(nf.reshape(term.inputs[0], (-1, *variable.shape[1:])))
+            indices.append(ops.reshape(indexing.checked(term.inputs[1], variable, 0), -1))
+            values.append(ops.reshape(term.inputs[0], (-1, *variable.shape[1:])))
         else:
             return gradient
     all_indices, all_values = (
-        x[0] if len(x) == 1 else nf.concatenate(x) for x in (indices, values)
+        x[0] if len(x) == 1 else ops.concatenate(x) for x in (indices, values)
     )
     return slices(all_indices, all_values, variable)
 
 
 def comes_from_a_scan(gradient: Tensor | IndexedSlices) -> bool:
+    """Whether a gradient is dense because a part of it is summed over the steps of a scan."""
     roots = [gradient] if isinstance(gradient, Tensor) else []
     terms = ancestors(roots, lambda term: term.inputs if term.op is scalars.ADD else ())
     return any(term.op.kind is Kind.LOOP for term in terms)
@@ -52,7 +54,7 @@ def comes_from_a_scan(gradient: Tensor | IndexedSlices) -> bool:
 
 def checked(gradient: IndexedSlices, variable: Variable) -> IndexedSlices:
     """`gradient` as tensors that fit `variable`. An index that is out of range fails the run."""
-    indices, values = sources.as_tensor(gradient.indices), nf.cast(gradient.values, variable.dtype)
+    indices, values = sources.as_tensor(gradient.indices), ops.cast(gradient.values, variable.dtype)
     if indices.ndim != 1 or indices.dtype.kind not in "iu":
         complaint = f"needs a vector of integers as its indices, not {type_of(indices)}"
         raise InvalidArgumentError(blaming("The gradient of", variable.name)(complaint))
@@ -64,33 +66,43 @@ def checked(gradient: IndexedSlices, variable: Variable) -> IndexedSlices:
     rows = variable.shape[0]
     message = "got the index {value}, which is out of range for {limit} rows"
     ok = elementwise.require((indices >= 0) & (indices < rows), message, indices, rows)
-    values = nf.broadcast_to(values, (*nf.shape(indices), *variable.shape[1:]))
-    return slices(nf.where(ok, indices.astype("int64"), 0), values, variable)
+    values = ops.broadcast_to(values, (*ops.shape(indices), *variable.shape[1:]))
+    return slices(ops.where(ok, indices.astype("int64"), 0), values, variable)
 
 
 class Rows(NamedTuple):
-    """A gradient whose repeated rows are summed. Every repeat has the sum, so they all agree.
+    """A sparse gradient whose repeated rows are summed. Every repeat of a row has the whole sum.
 
     Attributes:
-        last: For each entry, the position of the last one with its index.
-        counts: True at one entry for each row, and never at padding.
+        last: For each entry, the position of the last entry with the same index.
+        is_counted: True at one entry for each row, and never at padding.
     """
 
     indices: Tensor
     sums: Tensor
     last: Tensor
-    counts: Tensor
+    is_counted: Tensor
 
     def of(self, variable: Tensor) -> Tensor:
         """The same rows of `variable`."""
-        return indexing.gather(variable, nf.maximum(self.indices, 0))
+        return indexing.gather(variable, ops.maximum(self.indices, 0))
+
+    def without_repeats(self) -> Tensor:
+        """The sums, with zeros in place of repeats and padding."""
+        return ops.where(by_row(self.is_counted, self.sums), self.sums, 0)
+
+
+def variable_behind(weight: Any) -> Any:
+    """The variable that `Rows.of` cut `weight` from, or else `weight` itself."""
+    return weight.inputs[0] if weight.op is indexing.GATHER else weight
 
 
 def summed(gradient: IndexedSlices, variable: Variable) -> Rows:
+    """Sums the repeated rows of `gradient`, without sorting."""
     indices, values, _ = gradient
     positions = sources.positions(indices, 0)
-    # A directory with an entry for each row, and one for padding. Only those named are touched.
-    like = nf.broadcast_to(positions.graph.global_step, (variable.shape[0] or 0) + 1)
+    # A table with an entry for each row, and one for padding. Only the named entries are touched.
+    like = ops.broadcast_to(positions.graph.global_step, (variable.shape[0] or 0) + 1)
     last = indexing.gather(indexing.put(positions, indices + 1, like), indices + 1)
     sums = indexing.gather(indexing.scatter(values, last, values), last)
     return Rows(indices, sums, last, (last == positions) & (indices >= 0))
@@ -98,4 +110,4 @@ def summed(gradient: IndexedSlices, variable: Variable) -> Rows:
 
 def by_row(x: Tensor, rows: Tensor) -> Tensor:
     """The vector `x`, in a shape that broadcasts along each of `rows`."""
-    return nf.expand_dims(x, range(1, rows.ndim))
+    return ops.expand_dims(x, range(1, rows.ndim))
