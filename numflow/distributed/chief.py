@@ -14,15 +14,14 @@ from typing import Any, cast
 
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.declarations.resources import Resources
 from numflow.declarations.training import Trained
 from numflow.distributed import ctrl_c
 from numflow.distributed.coordinator import Coordinator, WorkerProgress
 from numflow.distributed.split_graph import SplitGraph
 from numflow.errors import CancelledError, NumflowError
-from numflow.graph.graph import contents
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor, contents
 from numflow.hooks.dispatch.remote import RemoteSession
 from numflow.hooks.support import interrupts, sigterm
 from numflow.runtime.engine import Engine

@@ -23,7 +23,7 @@ from numflow.distributed.server import Server
 from numflow.distributed.split_graph import Position, SplitGraph
 from numflow.distributed.worker import Report, Worker, WorkOrder
 from numflow.errors import CancelledError, DeadlineExceededError, UnavailableError
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
 from numflow.hooks.logger import log
 from numflow.hooks.support import sigterm
 from numflow.runtime.engine import Engine

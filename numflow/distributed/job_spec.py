@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from numflow.graph.node import Operation
+from numflow.graph.core import Operation
 
 
 class JobSpec(NamedTuple):

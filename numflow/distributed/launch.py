@@ -10,7 +10,7 @@ from typing import Any
 from numflow._arguments import integer, real
 from numflow.backends import registry
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
-from numflow.graph.node import Operation
+from numflow.graph.core import Operation
 from numflow.runtime.session import MAX_THREADS, Session
 
 MAX_WORKERS = 4096

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.distributed.job_spec import JobSpec
 from numflow.distributed.split_graph import SplitGraph
 from numflow.errors import UnavailableError
+from numflow.graph.core import Variable
 from numflow.ops.shape import indexing
-from numflow.ops.stateful.state import Variable
 from numflow.runtime.accumulators.gradient_means import GradientMeans
 from numflow.runtime.engine import Engine
 

@@ -6,15 +6,14 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.request import Request
 from numflow.declarations.resources import Resources
 from numflow.distributed.job_spec import JobSpec
 from numflow.errors import InvalidArgumentError
-from numflow.graph.graph import contents
-from numflow.graph.node import Operation, explain
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Operation, Tensor, Variable, contents, type_of
+from numflow.graph.walk import explain
 from numflow.ops import sources
-from numflow.ops.stateful.state import Variable
 from numflow.optimizers.contribution import tensors_of
 from numflow.optimizers.split_step import SplitStep, has_been_split, training_op_of
 from numflow.runtime.engine import Engine

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 from numflow import _nest
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.declarations.resources import Resources
 from numflow.distributed.job_spec import JobSpec
 from numflow.distributed.server import NewValues
 from numflow.distributed.split_graph import Position, SplitGraph
 from numflow.errors import InvalidArgumentError, UnavailableError
-from numflow.graph.graph import contents
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor, contents
 from numflow.hooks.dispatch.remote import RemoteSession
 from numflow.hooks.guard import NanGuard
 from numflow.hooks.saver import CheckpointSaver

@@ -9,16 +9,13 @@ import numpy as np
 from numflow._arguments import integer
 from numflow.declarations.training_ops import AccumulationWindow
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
-from numflow.graph import context
 from numflow.graph.build import apply
+from numflow.graph.core import Graph, Node, Operation, Tensor, Variable
 from numflow.graph.dtypes import BOOL
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node, Operation, ancestors
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors, graph_of
 from numflow.ops import api as ops
 from numflow.ops.math import scalars
 from numflow.ops.stateful import state
-from numflow.ops.stateful.state import Variable
 from numflow.optimizers.contribution import Contribution, Pairs, WeightedGradients
 from numflow.optimizers.optimizer import Applied
 from numflow.optimizers.sparse_window import HeldRows
@@ -153,7 +150,7 @@ class Accumulate(Wrapper):
 
     def _accumulated(self, pairs: Pairs, workers: int) -> tuple[WindowState, Contribution]:
         """The window for `pairs` and the mean with them, for an update from several `workers`."""
-        graph = context.graph_of([pairs[0][1], self._given_weight])
+        graph = graph_of([pairs[0][1], self._given_weight])
         batch = Contribution(self._weighted_terms(pairs, self._every * workers))
         window = self._window({w: isinstance(g, Tensor) for g, w in pairs}, len(batch.terms))
         is_full = window.held + 1 >= self._every

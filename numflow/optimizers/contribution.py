@@ -11,11 +11,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numflow.graph.node import Node
+from numflow.graph.core import Node, Tensor, Variable
 from numflow.graph.op import Effect
-from numflow.graph.tensor import Tensor
 from numflow.ops import api as ops
-from numflow.ops.stateful.state import Variable
 from numflow.runtime.accumulators.sparse import IndexedSlices
 
 Gradient = Tensor | IndexedSlices

@@ -14,12 +14,11 @@ from numflow.declarations.training_ops import AccumulationWindow, TrainingOp, Tr
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import blaming
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node, Operation, ancestors, explain, predecessors, written_by_user
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Graph, Node, Operation, Tensor, Variable, contents, type_of
+from numflow.graph.variables import has_sparse_gradient
+from numflow.graph.walk import ancestors, explain, graph_of, predecessors, written_by_user
 from numflow.ops import api as ops
 from numflow.ops.stateful import running_averages
-from numflow.ops.stateful.state import Variable, has_sparse_gradient
 from numflow.optimizers import sparse_gradients
 from numflow.optimizers.contribution import Gradient, Pairs, tensors_in, tensors_of
 from numflow.runtime.accumulators.sparse import IndexedSlices
@@ -51,7 +50,7 @@ class Optimizer(abc.ABC):
     def lr_scale(self) -> Variable:
         """A float64 variable, at first 1, that multiplies the learning rate. Hooks may set it."""
         if self._graph_and_path is None:
-            self._path_in(context.graph_of())
+            self._path_in(graph_of())
         if self._lr_scale is None:
             self._lr_scale = self._new_variable("lr_scale", np.float64(1))
         return self._lr_scale
@@ -124,7 +123,7 @@ class Optimizer(abc.ABC):
         for _, variable in pairs:
             if not isinstance(variable, Variable) or variable.dtype.kind != "f":
                 raise InvalidArgumentError(blame(f"updates float variables, not {variable!r}"))
-        graph = context.graph_of(x for g, w in pairs for x in (*tensors_of(g), w))
+        graph = graph_of(x for g, w in pairs for x in (*tensors_of(g), w))
         with graph, context.setting(context.SCOPE, f"{self._path_in(graph)}/"):
             checked = [(_checked(gradient, variable), variable) for gradient, variable in pairs]
             for (given, _), (gradient, _) in zip(pairs, checked, strict=True):

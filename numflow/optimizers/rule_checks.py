@@ -11,11 +11,10 @@ import numpy as np
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes
 from numflow.graph.build import blaming
-from numflow.graph.node import Node, ancestors, label, operands, predecessors
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Node, Tensor, Variable, operands, type_of
+from numflow.graph.walk import ancestors, label, predecessors
 from numflow.ops import sources
 from numflow.ops.math import narrowing
-from numflow.ops.stateful.state import Variable
 
 _NUMERIC = Tensor, np.ndarray, np.generic, int, float
 _USE_DENSE = "or make the gradient dense, as with Embedding(sparse=False)"

@@ -9,11 +9,10 @@ from collections.abc import Callable
 
 from numflow._arguments import real
 from numflow.errors import InvalidArgumentError
+from numflow.graph.core import Tensor, Variable
 from numflow.graph.dtypes import FLOAT64, DType
-from numflow.graph.tensor import Tensor
 from numflow.ops import api as ops
 from numflow.ops.math import scalars
-from numflow.ops.stateful.state import Variable
 from numflow.optimizers import sparse_gradients
 from numflow.optimizers.update_rule import LearningRate, Rule
 

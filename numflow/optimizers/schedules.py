@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numflow._arguments import INT64_MAX, integer, real
-from numflow.graph.tensor import Tensor
+from numflow.graph.core import Tensor
 from numflow.ops import api as ops
 
 Schedule = Callable[[Any], Tensor]

@@ -11,14 +11,13 @@ import numpy as np
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
-from numflow.graph.node import ancestors, explain
+from numflow.graph.core import Tensor, Variable, type_of
 from numflow.graph.op import Kind
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import ancestors, explain
 from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.shape import indexing
-from numflow.ops.stateful.state import Variable
 from numflow.runtime.accumulators.sparse import IndexedSlices
 
 

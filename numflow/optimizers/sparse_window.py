@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from numflow.graph.build import apply
+from numflow.graph.core import Node, Tensor, Variable
 from numflow.graph.dtypes import INT64
-from numflow.graph.node import Node
-from numflow.graph.tensor import Tensor
 from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.shape import indexing
 from numflow.ops.stateful import state
-from numflow.ops.stateful.state import Variable
 from numflow.optimizers import sparse_gradients
 from numflow.runtime.accumulators.sparse import IndexedSlices
 

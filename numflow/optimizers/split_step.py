@@ -8,14 +8,12 @@ from numflow.declarations.resources import Resources
 from numflow.declarations.training_ops import TrainingOp, TrainingOps
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import apply
+from numflow.graph.core import Graph, Node, Operation, Tensor, Variable, operands
 from numflow.graph.dtypes import INT64
-from numflow.graph.graph import Graph
-from numflow.graph.node import Node, Operation, ancestors, operands
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors
 from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.stateful import running_averages, state
-from numflow.ops.stateful.state import Variable
 from numflow.optimizers.accumulate import Accumulate
 from numflow.optimizers.contribution import (
     Contribution,

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from numflow._arguments import integer, real
-from numflow.compiler.passes.lower import Pruned, Request
+from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.request import Request
 from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import blaming
+from numflow.graph.core import Node, Tensor, Variable
 from numflow.graph.dtypes import BOOL
-from numflow.graph.node import Node, ancestors
-from numflow.graph.tensor import Tensor
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
-from numflow.ops.stateful.state import Variable
 from numflow.optimizers.contribution import (
     Contribution,
     Pairs,

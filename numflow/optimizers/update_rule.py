@@ -14,12 +14,10 @@ from numflow._arguments import real
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import Node, explain
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Graph, Node, Tensor, Variable, contents, type_of
+from numflow.graph.walk import explain
 from numflow.ops import api as ops
 from numflow.ops.stateful import state as state_ops
-from numflow.ops.stateful.state import Variable
 from numflow.optimizers import rule_checks, sparse_gradients
 from numflow.optimizers.contribution import Contribution, Pairs
 from numflow.optimizers.optimizer import Applied, Optimizer

@@ -7,15 +7,12 @@ from collections.abc import Mapping
 from numflow._arguments import real
 from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import InvalidArgumentError
-from numflow.graph import context
+from numflow.graph.core import Graph, Tensor, Variable, contents, type_of
 from numflow.graph.dtypes import FLOAT64
-from numflow.graph.graph import Graph, contents
-from numflow.graph.node import ancestors, explain
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import ancestors, explain, graph_of
 from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.math import means
-from numflow.ops.stateful.state import Variable
 from numflow.optimizers import sparse_gradients
 from numflow.optimizers.contribution import (
     Gradient,
@@ -52,7 +49,7 @@ class Wrapper(Optimizer):
         """The `lr_scale` of the wrapped optimizer."""
         if self._graph_and_path is None:
             home = self._update_rule._graph_and_path
-            self._path_in(home[0] if home else context.graph_of())
+            self._path_in(home[0] if home else graph_of())
         return self._update_rule.lr_scale
 
     def _path_in(self, graph: Graph) -> str:

@@ -18,7 +18,7 @@ import numpy as np
 
 from numflow._arguments import INT64_MAX, real
 from numflow._memory import Array
-from numflow.compiler.passes.lower import Request
+from numflow.compiler.request import Request
 from numflow.declarations.training import Trained
 from numflow.errors import (
     CancelledError,
@@ -28,9 +28,8 @@ from numflow.errors import (
     NumflowError,
     OutOfRangeError,
 )
-from numflow.graph.graph import contents
-from numflow.graph.node import Node, ancestors
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.core import Node, Tensor, contents, type_of
+from numflow.graph.walk import ancestors
 from numflow.ops.stateful import state
 from numflow.runtime import containers, host_ops
 from numflow.runtime.accumulators.gradient_means import GradientMeans

@@ -8,7 +8,7 @@ import numflow as nf
 from numflow.compiler.plan import Order
 from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
-from numflow.graph.graph import contents
+from numflow.graph.core import contents
 from numflow.graph.op import Kind
 from numflow.optimizers import SGD, Accumulate, Adam
 from numflow.runtime.loop import Loop
@@ -206,11 +206,11 @@ def test_a_micro_step_skips_the_optimizer_and_stores_no_gradient():
     stages = plan_for(Fit(Accumulate(Adam(0.1), 4)).train).stages
     for stage in stages:
         for call in stage.calls():
-            assert stage.when or all(step.function != "sqrt" for step in call.formula.steps)
+            assert stage.when or all(step.function != "sqrt" for step in call.formula.instructions)
             assert stage.when or None in call.node.shape or call.kind is not Kind.MATMUL
     commits = [call for stage in stages if stage.order is Order.COMMIT for call in stage.calls()]
     assert sum(call.kind is Kind.MATMUL for call in commits) == 4  # Two weights, in two branches.
-    assert all(call.formula.steps for call in commits if call.node.ndim)  # No copies.
+    assert all(call.formula.instructions for call in commits if call.node.ndim)  # No copies.
 
 
 def test_fetching_the_gradients_changes_no_bit():

@@ -9,8 +9,8 @@ import numpy as np
 
 from numflow._memory import Array
 from numflow.errors import InvalidArgumentError
+from numflow.graph.core import Tensor
 from numflow.graph.dtypes import INT64
-from numflow.graph.tensor import Tensor
 from numflow.runtime.accumulators.dense import Accumulator
 from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 

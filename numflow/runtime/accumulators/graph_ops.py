@@ -11,12 +11,11 @@ from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import blaming
+from numflow.graph.core import Node, Operation, Tensor, contents, type_of
 from numflow.graph.dtypes import BOOL, FLOAT64, INT64, DType
-from numflow.graph.graph import contents
-from numflow.graph.node import Node, Operation
 from numflow.graph.op import Op
 from numflow.graph.shapes import Shape
-from numflow.graph.tensor import Tensor, type_of
+from numflow.graph.walk import graph_of
 from numflow.ops import sources
 from numflow.ops.stateful import state
 from numflow.runtime import containers, host_ops
@@ -148,7 +147,7 @@ class _GraphAccumulator:
             )
         containers.check_names(container, shared_name)
         self.container, self.shared_name = container, shared_name
-        self._graph = graph = context.graph_of()
+        self._graph = graph = graph_of()
         self._path = contents(graph).claim_path(
             context.SCOPE.get() + (optional_name(name) or "accumulator")
         )
@@ -188,7 +187,7 @@ class _GraphAccumulator:
         return state.group(self._build(CLOSE, after=after), name=name)
 
     def _build(self, op: Op, *arguments: Any, **keywords: Any) -> Tensor:
-        context.graph_of([*(arguments[0] if arguments else ()), self._graph.global_step])
+        graph_of([*(arguments[0] if arguments else ()), self._graph.global_step])
         return host_ops.build(op, self._graph, self._path, *arguments, **keywords)
 
     def _tensor(self, what: str, value: Any, dtype: DType, rank: int | None = None) -> Tensor:
