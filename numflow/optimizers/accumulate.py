@@ -202,5 +202,6 @@ def _is_last_batch(roots: list[Tensor], graph: Graph) -> Tensor:
     is_last = apply(state.IS_LAST, [], BOOL, graph=graph, datasets=sized)
     # Streams get a node of their own. They answer through a host op, and a run that is cut at host
     # ops must test the other datasets before that, while their counters have not yet advanced.
-    ends = [x.is_last_batch(draw) for x, draw in read if x.is_stream and x.epochs is not None]
+    asked = (x.is_last_batch(draw) for x, draw in read if x.epochs is not None)
+    ends = [end for end in asked if end is not None]
     return is_last | apply(state.IS_LAST, ends, BOOL, datasets=()) if ends else is_last

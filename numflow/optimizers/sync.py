@@ -87,7 +87,7 @@ class SyncReplicas(Wrapper):
         terms = [{w: gradient for gradient, w in term.pairs} for term in contribution.terms]
         gradients = (x for term in terms for w in self._variables for x in tensors_of(term[w]))
         inputs = [is_due, contribution.weights(), *gradients, *self._settings]
-        attrs = {"trains": True, "sets_step": advance_step, "timeout": self._timeout}
+        attrs = {"sets_step": advance_step, "timeout": self._timeout}
         sync = host_ops.build(replicas.SYNC, graph, path, inputs, **attrs)  # type: ignore[arg-type]
         return [*contribution.effects, sync]
 

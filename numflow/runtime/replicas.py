@@ -29,6 +29,7 @@ from numflow.errors import (
     OutOfRangeError,
 )
 from numflow.graph.core import Node, Tensor, contents, type_of
+from numflow.graph.op import Effect
 from numflow.graph.walk import ancestors
 from numflow.ops.stateful import state
 from numflow.runtime import containers, host_ops
@@ -419,4 +420,4 @@ def _step(run: host_ops.HostRun, node: Node, is_due: Array, weights: Array, *inp
     return np.bool_(bool(is_due) and run.resource(node).step(run, node, weights, inputs))
 
 
-SYNC = host_ops.define("sync_replicas", _step, waits=True)
+SYNC = host_ops.define("sync_replicas", _step, waits=True, effect=Effect.SEND)

@@ -13,7 +13,7 @@ from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import blaming
 from numflow.graph.core import Node, Operation, Tensor, contents, type_of
 from numflow.graph.dtypes import BOOL, FLOAT64, INT64, DType
-from numflow.graph.op import Op
+from numflow.graph.op import Effect, Op
 from numflow.graph.shapes import Shape
 from numflow.graph.walk import graph_of
 from numflow.ops import sources
@@ -107,7 +107,7 @@ def _reading(name: str, read: Any) -> Op:
 
 
 HANDLE = host_ops.define("accumulator", _of, acts=False)
-APPLY = host_ops.define("apply_grad", _apply_grad)
+APPLY = host_ops.define("apply_grad", _apply_grad, effect=Effect.SEND)
 TAKE = host_ops.define("take_grad", _take_grad, waits=True)
 FIELD = host_ops.define("slices_field", lambda run, node, x: x[node.attrs["field"]], acts=False)
 WAIT = host_ops.define("wait_for_step", _wait_for_step, waits=True)
@@ -219,7 +219,7 @@ class _GraphAccumulator:
             self._tensor("weight", weight, FLOAT64, 0),
             self._integer("local_step", 0 if local_step is None else local_step),
         ]
-        rest |= {"has_default_step": local_step is None, "trains": True}
+        rest |= {"has_default_step": local_step is None}
         return self._build(APPLY, [*first, *gradient], (BOOL, ()), **rest)
 
     def _take(self, num_required: Any, timeout: Any, shape: Shape, **rest: Any) -> Tensor:
