@@ -135,13 +135,9 @@ class Freezing(Declarations):
 
 
 def _is_frozen(variable: Variable) -> bool:
-    if hasattr(variable, "_is_frozen"):  # To be deleted.
-        return bool(variable._is_frozen())
     return variable.is_frozen() if isinstance(variable, Statistic) else not variable.trainable
 
 
 def _read_through(variable: Variable) -> Iterable[Node]:
     """The nodes through which `variable` takes part in a loss."""
-    if hasattr(variable, "_samples"):  # To be deleted.
-        return list(variable._samples)
     return variable.sampled_results() if isinstance(variable, Statistic) else [variable]

@@ -19,7 +19,3 @@ class Resources(Declarations):
         """Declares the resource at `path`, in place of any earlier one."""
         self.by_path[path] = resource
         self.mark_changed()
-
-    def clear(self) -> None:
-        """Makes the sessions that open from now on have no resources."""
-        self.by_path.clear()

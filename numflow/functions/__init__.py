@@ -29,10 +29,10 @@ from numflow.graph.core import Graph, Node, Tensor, contents, type_of
 from numflow.graph.walk import MixedGraphs, explain, graph_of
 from numflow.ops import sources
 from numflow.ops.math import elementwise
+from numflow.ops.shape import filling
 from numflow.runtime import options as run_options
 from numflow.runtime.session import Session
 from numflow.tracing.graphs import graph_def
-from numflow.transforms import moving
 from numflow.transforms.reverse import gradients
 
 if TYPE_CHECKING:
@@ -368,7 +368,9 @@ def value_and_grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) ->
         chosen = own[numbers[0]] if is_one else tuple(own[n] for n in numbers)
         xs = _nest.leaves(chosen)
         pairs = zip(xs, gradients(y, xs), strict=True)
-        return y, _nest.refill(chosen, (moving.zeros_like(x) if d is None else d for x, d in pairs))
+        return y, _nest.refill(
+            chosen, (filling.zeros_like(x) if d is None else d for x, d in pairs)
+        )
 
     result = Function(both, wrapped._home)
     result._recipe = value_and_grad, (f, argnums)

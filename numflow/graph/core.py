@@ -26,15 +26,8 @@ from numflow.graph.shapes import Shape
 
 N = TypeVar("N", bound="Node")
 
-
-class _Pending(dict[str, Any]):  # To be deleted once ops/methods.py exists.
-    def __missing__(self, name: str) -> Any:
-        module = "numflow.ops.shape.indexing" if name == "subscript" else "numflow"
-        return getattr(importlib.import_module(module), name)
-
-
 # The functions behind the methods of `Tensor` and `Variable`. `ops/methods.py` fills the table.
-METHODS: dict[str, Callable[..., Any]] = _Pending()
+METHODS: dict[str, Callable[..., Any]] = {}
 _NO_SCANS = frozenset[int]()
 
 
@@ -303,10 +296,6 @@ class GraphContents:
         """Records that `variables` are not part of the model."""
         self.bookkeeping.update(variables)
 
-    def restrict_state(self, variables: Iterable[Variable]) -> None:
-        """Makes the sessions that open from now on store only `variables`."""
-        self.state = list(variables)
-
     def add_optimizer(self, optimizer: object) -> None:
         """Lists `optimizer` in `Graph.optimizers`, unless it is there already."""
         if optimizer not in self.optimizers:
@@ -383,12 +372,9 @@ class Graph:
         self._contents = own = GraphContents(self, optional_seed(seed))
         self._declarations: dict[type, Any] = {}
         self._windows: dict[Tensor, tuple[Tensor, int]] = {}
-        state = importlib.import_module("numflow.ops.stateful.state")  # To be deleted.
         with self, context.setting(context.SCOPE, ""):
-            self._global_step: Variable = state.Variable(
-                np.int64(0), "global_step", trainable=False
-            )
-            own.seed_slot = state.Slot(np.int64(0), "numflow/seed", trainable=False)
+            self._global_step = Variable(np.int64(0), "global_step", trainable=False)
+            own.seed_slot = Slot(np.int64(0), "numflow/seed", trainable=False)
         own.mark_bookkeeping(self._global_step)
 
     @property
@@ -399,8 +385,7 @@ class Graph:
     @property
     def variables(self) -> list[Variable]:
         """Every variable in the order made, the step and optimizers' state among them."""
-        slot = type(self._contents.seed_slot)  # To be `Slot`.
-        return [x for x in self._contents.state if not isinstance(x, slot)]
+        return [x for x in self._contents.state if not isinstance(x, Slot)]
 
     @property
     def optimizers(self) -> list[Any]:

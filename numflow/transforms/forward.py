@@ -19,8 +19,7 @@ from numflow.graph.op import Kind
 from numflow.graph.walk import explain
 from numflow.ops import sources
 from numflow.ops.math import reductions
-from numflow.ops.shape import slicing, views
-from numflow.transforms import moving
+from numflow.ops.shape import filling, slicing, views
 
 
 class _Slopes(Declarations):
@@ -59,7 +58,7 @@ def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None]) -> Tensor | None
     for node in path:
         with context.setting(context.SOURCE, node):
             if node not in slopes:
-                slope = moving.full_like(x, 1) if node is x else _slope(node, slopes)
+                slope = filling.full_like(x, 1) if node is x else _slope(node, slopes)
                 slopes |= {} if slope is None else {node: slope}
     if y not in slopes:
         return None
@@ -83,5 +82,5 @@ def _slope(y: Tensor, slopes: Mapping[Tensor, Tensor]) -> Tensor | None:
         return total if total.shape == y.shape else views.broadcast_to(total, sources.shape(y))
     inputs = [slopes.get(x, x) for x in xs]
     if y.op is slicing.CONCATENATE:
-        inputs = [slopes[x] if x in slopes else moving.zeros_like(x) for x in xs]
+        inputs = [slopes[x] if x in slopes else filling.zeros_like(x) for x in xs]
     return apply(y.op, [*inputs, *y.inputs[len(xs) :]], y.dtype, **y.attrs)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 
 from numflow.graph.core import Node, Tensor, operands
-from numflow.ops.math import elementwise
-from numflow.transforms import moving
+from numflow.ops.math import elementwise, reductions
 
 
 def between(xs: Container[Node], nodes: Iterable[Node]) -> dict[Tensor, None]:
@@ -23,5 +22,5 @@ def between(xs: Container[Node], nodes: Iterable[Node]) -> dict[Tensor, None]:
 
 def add_to(totals: dict[Tensor, Tensor], x: Tensor, dx: Tensor) -> None:
     """Adds `dx` to the gradient for `x`, summed over the axes along which `x` was broadcast."""
-    dx = moving.sum_to(dx, x)
+    dx = reductions.sum_to(dx, x)
     totals[x] = totals[x] + dx if x in totals else dx

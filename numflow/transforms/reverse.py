@@ -10,10 +10,9 @@ from numflow.graph.core import Tensor, operands
 from numflow.graph.op import Kind
 from numflow.graph.walk import ancestors, explain, graph_of
 from numflow.ops.control import scan_nodes
-from numflow.ops.shape import slicing
-from numflow.transforms import forward, moving, scan_gradient
-from numflow.transforms.gradient_path import add_to as add_to
-from numflow.transforms.gradient_path import between as between
+from numflow.ops.shape import filling, slicing
+from numflow.transforms import forward, scan_gradient
+from numflow.transforms.gradient_path import add_to, between
 
 
 def gradients(
@@ -42,7 +41,7 @@ def gradients(
     if mode == "forward":
         return [forward.gradient(y, x, between({x}, path)) for x in xs]
     with context.setting(context.SOURCE, y):
-        totals = {y: moving.full_like(y, 1)}
+        totals = {y: filling.full_like(y, 1)}
     walk_back(path, path, totals)
     return [totals.get(x) for x in xs]
 

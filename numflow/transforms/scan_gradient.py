@@ -10,8 +10,7 @@ from numflow.graph.dtypes import FLOAT64
 from numflow.graph.op import Kind
 from numflow.graph.walk import ancestors
 from numflow.ops.control import scan, scan_nodes
-from numflow.ops.shape import indexing
-from numflow.transforms import moving
+from numflow.ops.shape import filling, indexing
 from numflow.transforms.gradient_path import add_to, between
 
 _SHORT_SCAN = 2048  # Up to this many steps, gradients can be summed one by one in float32.
@@ -57,7 +56,7 @@ def backward(
             add_to(lasts, result.inputs[1], gradient)
         elif result.inputs[1] in body:
             add_to(totals, result.inputs[1], loop.row(gradient))
-    passed = {x: loop.carry(lasts[x] if x in lasts else moving.zeros_like(x)) for x in carries}
+    passed = {x: loop.carry(lasts[x] if x in lasts else filling.zeros_like(x)) for x in carries}
     for x in carries:
         if nexts[x] in body:
             add_to(totals, nexts[x], passed[x])
@@ -67,12 +66,12 @@ def backward(
     length = forward.steps.shape[0]
     is_long = length is None or length > _SHORT_SCAN
     sums = {
-        x: loop.carry(moving.zeros_like(x, FLOAT64 if is_long else x.dtype))
+        x: loop.carry(filling.zeros_like(x, FLOAT64 if is_long else x.dtype))
         for x in outer
         if x in totals
     }
     rows = [x for x in rows if x in totals]
-    results = [totals[x] if x in totals else moving.zeros_like(x) for x in carries]
+    results = [totals[x] if x in totals else filling.zeros_like(x) for x in carries]
     results += [*(total + totals[x] for x, total in sums.items()), *(totals[x] for x in rows)]
     # The forward scan keeps each step's carries and products; the rest is computed again.
     products = [x for x in nodes if x.op.kind is Kind.MATMUL and x.scans == step.scans]
@@ -81,9 +80,7 @@ def backward(
     results = substitute(results, saved | {step: loop.step}, lambda x: step.scans <= x.scans)
     loop.nexts |= zip([*passed.values(), *sums.values()], results, strict=False)
     outputs = results[len(passed) + len(sums) :]
-    back = loop.close(
-        outputs, (vars(scan).get("step_checks") or vars(scan)["_checks"])(loop, results)
-    )
+    back = loop.close(outputs, scan.step_checks(loop, results))
     return [
         *((firsts[x], scan_nodes.final(back, passed[x])) for x in carries if firsts[x] in path),
         *((x, scan_nodes.final(back, total).astype(x.dtype)) for x, total in sums.items()),

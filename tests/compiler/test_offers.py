@@ -60,7 +60,8 @@ def test_one_call_writes_every_result_from_dense_inputs(graph, butterfly, wanted
     results, again = (build.call_all(butterfly, x.T, nf.exp(x).T) for _ in range(2))
     plan = plan_with(butterfly, fetches=[results[i] * again[i] for i in wanted], feeds=[x])
     [call] = whole_calls(plan)
-    assert [y.attrs["result"] for y in call.outputs] == [0, 1] and call.node is call.outputs[0]
+    assert [y.attrs["result"] for y in call.outputs] == [0, 1]
+    assert call.node is call.outputs[0]
     assert all(plan.layouts[y].dense for y in (*call.inputs, *call.outputs))
     [bound] = [c for c in Binding(plan, [(5, 3)]).stage.calls() if c.kind is Kind.COMPOSITE]
     assert len({view.place for view in (*bound.inputs, *bound.outputs)}) == 4

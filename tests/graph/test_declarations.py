@@ -19,7 +19,8 @@ class MoreNotes(Notes):
 
 def test_each_graph_has_one_record_of_each_class():
     first, second = nf.Graph(), nf.Graph()
-    assert Notes.of(first) is Notes.of(first) and Notes.of(first).graph is first
+    assert Notes.of(first) is Notes.of(first)
+    assert Notes.of(first).graph is first
     assert Notes.of(second) is not Notes.of(first)
     assert type(MoreNotes.of(first)) is MoreNotes
 
