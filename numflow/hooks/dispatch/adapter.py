@@ -191,5 +191,3 @@ class HookAdapter:
                 "Give it a next_due that skips steps, or pass plugins=False.",
                 stacklevel=2,
             )
-
-

@@ -154,11 +154,6 @@ class MonitoredSession(Session):
         dispatcher.finish(None if is_clean or isinstance(error, PeersOutOfData) else error)
         return is_clean
 
-    _roster = property(lambda self: self._dispatcher.hooks)  # OLD
-    _bare = property(lambda self: self._dispatcher.bare)  # OLD
-    _training = property(lambda self: self._dispatcher.state)  # OLD
-    _finish = property(lambda self: self._dispatcher.finish)  # OLD
-
     def _run_with_hooks(
         self,
         run: PreparedRun,

@@ -135,8 +135,6 @@ class HookedRunner:
                 options, metadata = merged.options, merged.metadata
             engine.catch_up()
             execute = loop.run_once if loop else engine.execute
-            if loop and type(loop).run_once.__code__.co_varnames[1] == "request":  # OLD
-                run = run.request  # type: ignore[assignment]  # OLD
             is_in_flight = True
             try:
                 if self._hooks.has_savers:
