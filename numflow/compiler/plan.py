@@ -37,10 +37,6 @@ class Formula(NamedTuple):
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]
 
-    @property
-    def steps(self) -> tuple[Instruction, ...]:  # To be deleted once its users are converted.
-        return self.instructions
-
 
 IDENTITY = Formula((), (0,))
 
@@ -158,7 +154,3 @@ class Plan:
     shaped: tuple[Tensor, ...]
     batch_sizes: tuple[BatchSize, ...]
     prelude: Plan | None
-
-    @property
-    def extents(self) -> tuple[BatchSize, ...]:  # To be deleted once its users are converted.
-        return self.batch_sizes

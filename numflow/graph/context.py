@@ -4,20 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
-
-if TYPE_CHECKING:  # To be deleted, with `__getattr__`.
-    from numflow.graph.walk import MixedGraphs as MixedGraphs
-    from numflow.graph.walk import graph_of as graph_of
-else:
-
-    def __getattr__(name):
-        from numflow.graph import walk
-
-        if name not in ("graph_of", "MixedGraphs"):
-            raise AttributeError(name)
-        return getattr(walk, name)
-
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 

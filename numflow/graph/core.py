@@ -8,7 +8,6 @@ does not import the ops.
 from __future__ import annotations
 
 import difflib
-import importlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self, TypeVar
@@ -200,12 +199,13 @@ class Variable(Tensor):
     it was when the run began. Optimizers update the float variables that are `trainable`.
     """
 
-    __slots__ = ("_initial", "_is_sparse", "_trainable")
+    __slots__ = ("_has_sparse_gradient", "_initial_value", "_trainable")
 
     def __init__(self, initial: Any, name: str | None = None, trainable: bool = True) -> None:
         graph, initial = METHODS["checked_initial"](initial, name)
         super().__init__(REGISTRY["variable"], (), {}, initial.dtype, initial.shape)
-        self._initial, self._trainable, self._is_sparse = initial, bool(trainable), False
+        self._initial_value, self._trainable = initial, bool(trainable)
+        self._has_sparse_gradient = False
         contents(graph).add_variable(self, name)
 
     @property
@@ -328,50 +328,15 @@ def contents(graph: Graph) -> GraphContents:
     return graph._contents
 
 
-def _old(module: str, record: str, field: str = "") -> Any:
-    def get(graph: Graph) -> Any:
-        found = getattr(importlib.import_module(f"numflow.{module}"), record).of(graph)
-        return getattr(found, field) if field else found
-
-    return property(get, lambda g, value: get(g).clear())
-
-
-def _own(field: str) -> Any:
-    return property(
-        lambda g: getattr(g._contents, field), lambda g, v: setattr(g._contents, field, v)
-    )
-
-
 class Graph:
     """A computation. Ops made inside `with graph:`, or from its tensors, join it.
 
     `seed` fixes initial weights, shuffling and random ops. Without one, each session picks its own.
     """
 
-    # To be deleted once their users are converted.
-    _seed: int | None = _own("seed")
-    _indices: Iterator[int] = _own("_indices")
-    _nodes: dict[str, Node] = _own("nodes")
-    _paths: Names = _own("_paths")
-    _state: list[Variable] = _own("state")
-    _revision: int = _own("revision")
-    _optimizers: list[Any] = _own("optimizers")
-    _seed_slot: Variable = _own("seed_slot")
-    _bookkeeping: set[Variable] = _own("bookkeeping")
-    _trained: set[Node] = _old("declarations.training", "Trained", "nodes")
-    _trained_draws: list[Node] = _old("declarations.training", "Trained", "draws")
-    _unfeedable: set[Node] = _old("declarations.readers", "Readers", "row_nodes")
-    _readers: dict[Any, tuple[Tensor, Any]] = _old("declarations.readers", "Readers", "by_dataset")
-    _training_calls: list[tuple[range, str, Any]] = _old(
-        "declarations.training", "TrainingCalls", "calls"
-    )
-    _freezing: Any = _old("declarations.freezing", "Freezing")
-    _resources: dict[str, Any] = _old("declarations.resources", "Resources", "by_path")
-
     def __init__(self, seed: int | None = None) -> None:
         self._contents = own = GraphContents(self, optional_seed(seed))
         self._declarations: dict[type, Any] = {}
-        self._windows: dict[Tensor, tuple[Tensor, int]] = {}
         with self, context.setting(context.SCOPE, ""):
             self._global_step = Variable(np.int64(0), "global_step", trainable=False)
             own.seed_slot = Slot(np.int64(0), "numflow/seed", trainable=False)
@@ -384,7 +349,7 @@ class Graph:
 
     @property
     def variables(self) -> list[Variable]:
-        """Every variable in the order made, the step and optimizers' state among them."""
+        """Every variable in the order of creation, including the step and optimizers' state."""
         return [x for x in self._contents.state if not isinstance(x, Slot)]
 
     @property
@@ -414,9 +379,6 @@ class Graph:
             hint = f" Did you mean {near[0]!r}?" if near else ""
             raise NotFoundError(f"The graph has nothing named {name!r}.{hint}")
         return self._contents.nodes[name]
-
-    def _add(self, node: N, name: str | None, *, default_name: str | None = None) -> N:
-        return self._contents.add(node, name, default_name=default_name)
 
 
 def operands(node: Node) -> tuple[Tensor, ...]:

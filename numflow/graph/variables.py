@@ -7,19 +7,19 @@ from numflow.graph.core import Variable
 
 def initial_value(variable: Variable) -> Any:
     """The array that `variable` starts from, or the tensor that each session evaluates for it."""
-    return variable._initial
+    return variable._initial_value
 
 
 def set_initial_value(variable: Variable, value: Any) -> None:
     """Makes the sessions that open from now on start `variable` from `value`."""
-    variable._initial = value
+    variable._initial_value = value
 
 
 def has_sparse_gradient(variable: Variable) -> bool:
     """Whether optimizers update only the rows of `variable` that a step reads."""
-    return variable._is_sparse
+    return variable._has_sparse_gradient
 
 
 def set_sparse_gradient(variable: Variable, is_sparse: bool) -> None:
     """Sets what `has_sparse_gradient` returns for `variable`."""
-    variable._is_sparse = is_sparse
+    variable._has_sparse_gradient = is_sparse

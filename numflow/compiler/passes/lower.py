@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from numflow.compiler.passes import draws, writes
 from numflow.compiler.passes.expand import Offers, PrimitiveGraph
-from numflow.compiler.passes.prune import Pruned as Pruned
+from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.plan import BatchSize
-from numflow.compiler.request import Request as Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply

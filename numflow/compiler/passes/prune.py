@@ -44,9 +44,7 @@ class Pruned:
         self.running = [node for node in ancestors(roots, self._runs) if node not in self.fed]
         effects = [] if request.dry else self.running
         self.writes = writes.by_variable(effects)
-        self.gradient_sends = [
-            x for x in effects if x.attrs.get("trains") or x.op.effect.name == "SEND"
-        ]
+        self.gradient_sends = [x for x in effects if x.op.effect is Effect.SEND]
         self._training = [*self.gradient_sends]
         self._training += (
             x for v, xs in self.writes.items() if not state.only_measures(v) for x in xs
