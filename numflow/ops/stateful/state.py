@@ -10,16 +10,20 @@ from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import apply, blaming, checking
-from numflow.graph.core import Graph, Node, Operation, Tensor, contents, operands, type_of
-from numflow.graph.core import Slot as Slot
-from numflow.graph.core import Variable as Variable
+from numflow.graph.core import (
+    Graph,
+    Node,
+    Operation,
+    Slot,
+    Tensor,
+    Variable,
+    contents,
+    operands,
+    type_of,
+)
 from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.op import Effect, Kind, Op
 from numflow.graph.shapes import Mismatch
-from numflow.graph.variables import has_sparse_gradient as has_sparse_gradient
-from numflow.graph.variables import initial_value as initial_value
-from numflow.graph.variables import set_initial_value as set_initial_value
-from numflow.graph.variables import set_sparse_gradient as set_sparse_gradient
 from numflow.graph.walk import ancestors, graph_of, predecessors
 from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, narrowing, reductions
