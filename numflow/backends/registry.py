@@ -53,6 +53,3 @@ def _import_backend(kind: str) -> None:
             raise UnavailableError(f"{what} failed to load: {error!r}") from error
         if kind not in BACKENDS:
             raise UnavailableError(f"{what} defines no subclass of Backend with kind={kind!r}.")
-
-
-parse_name = find

@@ -11,9 +11,8 @@ therefore changes nothing: an interrupted take can be undone, and a checkpoint i
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from numflow._memory import Array
 
@@ -51,13 +50,3 @@ class SparseSum(Protocol):
 
     def divided(self, rows: Array, divisors: Array) -> Array:
         """sum[rows] / divisors[:, None], as a host array that belongs to the caller."""
-
-
-class Sums(NamedTuple):
-    dense: Callable[[Any], DenseSum]
-    sparse: Callable[[Any], SparseSum]
-
-
-def sums_on(device: str) -> Sums:
-    backend = importlib.import_module("numflow.backends.registry").find(device)
-    return Sums(backend.dense_sum, backend.sparse_sum)
