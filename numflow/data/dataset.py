@@ -96,15 +96,3 @@ class Dataset:
         changed = copy.copy(self)
         changed._source = dataclasses.replace(self._source, **changes)
         return changed
-
-    # OLD
-    _is_stream = property(lambda self: self._source.is_stream)
-    _batches = property(lambda self: self._source.total_batches)
-    _epochs = property(lambda self: self._source.epochs)
-    _is_endless = property(lambda self: self._source.is_known_endless)
-
-    def _is_last(self, draw: Any, of_epoch: bool = False) -> Any:
-        return self._source.is_last_batch(draw, of_epoch=of_epoch)
-
-    def _refuse(self, text: str) -> Any:
-        raise self._source.error(text)

@@ -13,9 +13,8 @@ from numflow.declarations.resources import Resources
 from numflow.errors import CancelledError, FailedPreconditionError
 from numflow.graph.core import Graph, Node, Tensor, Variable, contents
 from numflow.runtime.host_ops import HostResults, HostRun, Resource
-from numflow.runtime.plan_cache import CACHE_ENTRIES as CACHE_ENTRIES  # OLD
 from numflow.runtime.plan_cache import PlanCache
-from numflow.runtime.prepared import PreparedRun, RunEffects
+from numflow.runtime.prepared import PreparedRun
 from numflow.runtime.recorder import Recorder, recording
 from numflow.runtime.session_state import SessionState
 from numflow.runtime.stops import Stopped, Stops
@@ -23,14 +22,22 @@ from numflow.runtime.stops import Stopped, Stops
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
 
-Survey = RunEffects  # OLD
-
 
 class Stateful(Protocol):
     """An object whose state goes into checkpoints."""
 
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> None: ...
+
+
+class DeclaredResource(Protocol):
+    """What a graph declares, with `Resources.declare`, for each session to open a resource from."""
+
+    @property
+    def opens_with_session(self) -> bool:
+        """Whether the resource is opened at once, and not when a run first needs it."""
+
+    def open(self, engine: Engine) -> Resource: ...
 
 
 class CyclePosition:
@@ -95,8 +102,9 @@ class Engine:
         self._open_resources: dict[str, Resource] = {}
         self._after_growth: Callable[[], None] = lambda: None
         self._graph_contents, self._revision_seen = contents(graph), -1
-        self._declared = Resources.of(graph).by_path if only is None else {}
-        self.shared_updates = 0  # OLD
+        self._declared: Mapping[str, DeclaredResource] = (
+            Resources.of(graph).by_path if only is None else {}
+        )
         self.catch_up()
 
     @property
@@ -133,9 +141,7 @@ class Engine:
             self.plans.clear()
             self.state.initialise_new_variables()
             for path, declared in self._declared.items():
-                if getattr(declared, "opens_with_session", None) or getattr(
-                    declared, "_opens_with_session", False
-                ):  # OLD
+                if declared.opens_with_session:
                     self.resource(path)
             self._after_growth()
             self._revision_seen = revision
@@ -143,10 +149,7 @@ class Engine:
     def resource(self, path: str) -> Resource:
         """Returns the resource that the graph declares at `path`, opening it on first use."""
         if path not in self._open_resources:
-            declared = self._declared[path]
-            self._open_resources[path] = (getattr(declared, "open", None) or declared._open)(
-                self
-            )  # OLD
+            self._open_resources[path] = self._declared[path].open(self)
         return self._open_resources[path]
 
     def write(self, values: Mapping[Tensor, Any]) -> None:
@@ -243,47 +246,3 @@ class Engine:
             return host_run.execute(parts, arrays)
         finally:
             self.stops.unwatch(host_run.canceller)
-
-    # OLD
-    @property
-    def stop_requests(self) -> int:
-        return self.stops.count
-
-    @stop_requests.setter
-    def stop_requests(self, n: int) -> None:
-        self.stops.count = n
-
-    @property
-    def parts(self) -> dict[str, Stateful]:
-        return self._checkpoint_parts
-
-    @parts.setter
-    def parts(self, parts: dict[str, Stateful]) -> None:
-        self._checkpoint_parts = parts
-
-    @property
-    def keeps_results(self) -> bool:
-        return self.host_results._is_keeping
-
-    @keeps_results.setter
-    def keeps_results(self, keep: bool) -> None:
-        self.host_results._is_keeping = keep
-
-    @property
-    def guards(self) -> Any:
-        return self.plans._guards
-
-    def survey(self, request: Request) -> RunEffects:
-        return self.plans.prepare(request).effects
-
-    def store(self, values: Mapping[Tensor, Any]) -> None:
-        self.state.store(values)
-
-    def add_guard(self, guard: Any) -> None:
-        self.plans.add_guard(guard)
-
-    def cancel_waits(self, error: CancelledError) -> None:
-        self.stops.cancel_waits(error)
-
-    def executable(self, turns: Any, arrays: Any, timed: bool = False) -> Any:
-        return self.plans.executable(turns, arrays, timed)

@@ -50,11 +50,7 @@ class EndOfData(OutOfRangeError):
         graph = self.dataset.graph
         trained = Trained.of(graph).nodes
         updates: list[Node] = [training.op for training in TrainingOps.of(graph).all]
-        updates += (
-            node
-            for node in trained
-            if node.attrs.get("trains") or node.op.effect is Effect.SEND or _writes_step(node)
-        )
+        updates += (node for node in trained if node.op.effect is Effect.SEND or _writes_step(node))
         used = Readers.of(graph).draws.intersection(ancestors(updates))
         return self.dataset in (used if used or graph.optimizers else trained)
 

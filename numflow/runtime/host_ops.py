@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -31,17 +30,13 @@ from numflow.ops.stateful import state
 from numflow.runtime.accumulators.waits import Canceller
 from numflow.runtime.recorder import Recorder
 from numflow.runtime.session_state import SessionState
-from numflow.runtime.stops import Stopped as Stopped  # OLD
 from numflow.runtime.unlocking import call_unlocked
 
 V = TypeVar("V")
 
 
 class Resource:
-    """What a session keeps for host ops, outside its variables.
-
-    A graph declares a resource by an object with `opens_with_session: bool` and a method
-    `open(engine) -> Resource`.
+    """What a session keeps for host ops, outside its variables. A `DeclaredResource` opens it.
 
     Attributes:
         updates_received: How many updates the resource has brought in from other sessions. A loop
@@ -117,7 +112,7 @@ def build(
     controls = state.nodes_in(op.name, after)
     attrs |= {"resource": resource, "shape": result[1]}
     node = apply(op, inputs, result[0], name, graph=graph, controls=controls, **attrs)
-    if attrs.get("trains") or op.effect is Effect.SEND:
+    if op.effect is Effect.SEND:
         state.note_training(graph, node)
     return node
 
@@ -202,23 +197,6 @@ class HostRun:
         self.engine.catch_up()
         return result
 
-    @contextlib.contextmanager
-    def waiting(self, timeout: float | None) -> Iterator[float | None]:
-        """Unlocks the session for a wait. Yields the shorter of `timeout` and the run's own."""
-        if self._timeout is not None:
-            left = round(max(self._timeout - (time.monotonic() - self._start), 0), 3)
-            timeout = left if timeout is None else min(timeout, left)
-        start = _system.clock_ns() if self._recorder else 0
-        lock: Any = self.engine.lock  # OLD
-        depth = lock._release_save()
-        try:
-            yield timeout
-        finally:
-            lock._acquire_restore(depth)
-        if self._recorder:
-            self._recorder.note_wait(start)
-        self.engine.catch_up()
-
     def execute(self, parts: list[Part], arrays: Sequence[Array]) -> list[Any]:
         """Runs `parts` in order, with `arrays` as the feeds, and returns the fetched values."""
         request = self._request
@@ -287,9 +265,7 @@ class HostRun:
         read = engine.state.device.read
         engine.state.store_by_name({x: n - 1 for x, n in drawn.items() if read(x) == n})
         for node in calls:
-            if (node.attrs.get("trains") or node.op.effect is Effect.SEND) and node.attrs[
-                "resource"
-            ] in engine.resources:
+            if node.op.effect is Effect.SEND and node.attrs["resource"] in engine.resources:
                 self.resource(node).note_failure(error)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from numflow._arguments import INT64_MAX, integer
 from numflow._memory import Array
 from numflow.backends.interface import TIME_SLICE_SECONDS
-from numflow.compiler.request import Request
 from numflow.declarations.readers import Readers
 from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
@@ -113,8 +112,6 @@ class Loop:
     ) -> list[Any]:
         """Makes the loop's next run as `run`, which is `next_run()` with what hooks have added."""
         engine = self.engine
-        if isinstance(run, Request):  # OLD
-            run = engine.plans.prepare(run)
         before = self._updates_received() if self._is_replica else engine.device.step
         results = engine.execute(run, arrays, options, metadata, self._stops_ignored)
         if self._is_replica:  # A worker that was late catches up on several updates at once.
@@ -124,9 +121,7 @@ class Loop:
         return results
 
     def _updates_received(self) -> int:
-        return self.engine.shared_updates + sum(
-            x.updates_received for x in self.engine.resources.values()
-        )  # OLD
+        return sum(resource.updates_received for resource in self.engine.resources.values())
 
     def run_natively(
         self, max_step: int = INT64_MAX, seconds: float = TIME_SLICE_SECONDS, runs: int = INT64_MAX

@@ -39,7 +39,6 @@ class RunEffects(NamedTuple):
     advancing: frozenset[Node] = frozenset()
     fed: frozenset[Node] = frozenset()
     mixed: tuple[MixedBatch, ...] = ()
-    request: Request | None = None  # OLD
 
 
 class PreparedRun:
@@ -81,7 +80,6 @@ class PreparedRun:
             frozenset(pruned.advancing),
             frozenset(pruned.fed.keys() & pruned.nodes),
             tuple(mixed_batches(pruned)),
-            self.request,  # OLD
         )
 
     def derive(self, function: Callable[[Request], V]) -> V:

@@ -66,9 +66,6 @@ class Session:
         seed: Replaces the graph's seed.
     """
 
-    _belongs_to_hooks = False  # OLD
-    _delegate = SessionDelegate()  # OLD
-
     def __init__(
         self,
         graph: Graph,
@@ -145,19 +142,17 @@ class Session:
         first = cycle[0][0].targets
         with engine.lock:
             engine.catch_up(first)
-            loop = Loop(
-                engine, cycle, values, steps, self._belongs_to_hooks or self._delegate.by_hook
-            )
+            loop = Loop(engine, cycle, values, steps, self._delegate.by_hook)
         try:
             while not loop.is_over:
                 with engine.lock:
                     engine.catch_up(first)
-                    self._continue(loop)
+                    self._delegate.advance(loop)
                 loop.give_way()
         except EndOfData as error:
             if not loop.ends_with(error):
                 raise
-            self._data_ended(error, loop.advance)
+            self._delegate.data_ended(error)
         except Stopped:
             pass
         engine.note_end()
@@ -195,7 +190,7 @@ class Session:
             )
         with engine.lock:
             engine.catch_up((draw,))
-            self._rewinding(draw)
+            self._delegate.before_rewind(draw)
             engine.write(dict.fromkeys(training_data.position_slots(draw), 0))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -236,7 +231,7 @@ class Session:
             self._engine.catch_up()
             result = transfer.restore(self._engine, file, stored, variables, rename, strict)
             if stored.notes is not None and variables is None:
-                self._resumed()
+                self._delegate.after_restore()
         return result
 
     def report(self, metrics: Mapping[str, Any]) -> None:
@@ -263,18 +258,6 @@ class Session:
         self._engine.note_end(error)
         self.close()
         return None
-
-    def _continue(self, loop: Loop) -> None:
-        self._delegate.advance(loop)
-
-    def _data_ended(self, error: EndOfData, advance: int | None) -> None:
-        self._delegate.data_ended(error)
-
-    def _rewinding(self, draw: Tensor) -> None:
-        self._delegate.before_rewind(draw)
-
-    def _resumed(self) -> None:
-        self._delegate.after_restore()
 
 
 def engine_of(session: Session) -> Engine:

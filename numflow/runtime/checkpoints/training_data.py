@@ -82,9 +82,7 @@ def position_slots(draw: Tensor) -> list[Tensor]:
 def updates(graph: Graph) -> list[Node]:
     """Returns the ops that train the model: optimizers' ops, or else writes to its variables."""
     trained, bookkeeping = Trained.of(graph).nodes, contents(graph).bookkeeping
-    gradient_sends = [
-        node for node in trained if node.attrs.get("trains") or node.op.effect is Effect.SEND
-    ]
+    gradient_sends = [node for node in trained if node.op.effect is Effect.SEND]
     applied = [training.op for training in TrainingOps.of(graph).all]
     writes = (x for x in trained if x.op.effect is Effect.WRITE and x.inputs[0] not in bookkeeping)
     return [*gradient_sends, *(applied or writes)]
