@@ -13,8 +13,8 @@ import pytest
 from support import assert_close
 
 import numflow as nf
+from numflow import functions
 from numflow.errors import InvalidArgumentError
-from numflow.transforms import function
 
 Pair = collections.namedtuple("Pair", "first second")
 X = np.array([1, 2, 3], "float32")
@@ -110,7 +110,7 @@ def test_layers_keep_their_weights_across_shapes_and_draws_are_new():
 
 
 def test_old_traces_are_dropped_but_never_with_variables(monkeypatch):
-    monkeypatch.setattr(function, "MAX_TRACES", 3)
+    monkeypatch.setattr(functions, "MAX_TRACES", 3)
     layer = nf.nn.Dense(1)
     pure, stateful = nf.function(lambda x, n: x + n), nf.function(lambda x, n: layer(x) + 0 * n)
     assert [pure(1.0, n) for n in range(8)] == list(range(1, 9))
