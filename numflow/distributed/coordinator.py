@@ -128,9 +128,8 @@ class Coordinator:
             self._constants = cluster.put({x.name: self._values[x] for x in split.constants})
         positions, own = progress.positions, split.position(engine)
         if len(positions) != len(self._workers) or positions[0]["counters"] != own["counters"]:
-            positions = [own] * len(
-                self._workers
-            )  # A new job, another number of workers, or a rewind.
+            # It is a new job, or has another number of workers, or has been rewound.
+            positions = [own] * len(self._workers)
         has_moved = positions != [worker.position for worker in self._workers]
         if changed(x for shard in split.shards for x in shard.state) or has_moved:
             self._load_servers(positions)
@@ -157,9 +156,8 @@ class Coordinator:
                 answers = self._answers(receipts)
                 break
             except UnavailableError:
-                self._answers(
-                    self._call_servers("check")
-                )  # If they pass, gradients were lost on the way.
+                # If the servers pass the check, gradients were lost on the way.
+                self._answers(self._call_servers("check"))
         count = len(self._servers)  # A retry may have changed which gradients came last.
         squared_norm = math.fsum(x for i in range(count) for x in max(answers[i::count], key=len))
         with ctrl_c.postponed():

@@ -83,7 +83,10 @@ class SplitStep:
             fed = {squared_norm, rate, *tensors_in(means)}
             inputs = (x for own in writes for x in _inputs_of([*own, *self.counting]))
             others = [x for x in dict.fromkeys(inputs) if x not in fed]
-            self.settings, self.feeds = [rule._rate(graph), *others], (squared_norm, rate, *others)
+            self.settings, self.feeds = (
+                [rule._scheduled_rate(graph), *others],
+                (squared_norm, rate, *others),
+            )
             self.compute = ops.group(
                 self._tick(graph), self.contribution.effects, running_averages.updates_for(pairs)
             )

@@ -96,13 +96,13 @@ class Rule(Optimizer):
         with context.setting(context.SCOPE, f"{self._path_in(graph)}/"):
             summed = sum_repeated_rows(pairs)
             squared_norm = None if self.clip_norm is None else _squared_norm(summed)
-            writes = self._variable_writes(summed, squared_norm, self._rate(graph), when)
+            writes = self._variable_writes(summed, squared_norm, self._scheduled_rate(graph), when)
             ticks = self._count_update([w for _, w in pairs], when)
             if advance_step:
                 ticks.append(state_ops.tick(graph.global_step, when))
             return [*(write for own in writes for write in own), *ticks]
 
-    def _rate(self, graph: Graph) -> Tensor:
+    def _scheduled_rate(self, graph: Graph) -> Tensor:
         """Builds the float64 learning rate of the current step."""
         given = self.learning_rate
         rate = ops.cast(given(graph.global_step) if callable(given) else given, "float64")
@@ -125,7 +125,7 @@ class Rule(Optimizer):
             self._add_counts(variables)
         rate_as = functools.cache(rate.astype)
         incremented = functools.cache(lambda counts: counts + 1)
-        trial_step = functools.cache(lambda: incremented(rate.graph.global_step))
+        trial_step = functools.cache(lambda: ops.identity(rate.graph.global_step))
 
         def new_values(gradient: Tensor | Rows, w: Variable) -> dict[Variable, Tensor]:
             if w in self._count_places:

@@ -85,6 +85,30 @@ def test_hooks_follow_the_updates_and_a_resumed_job_changes_no_bit(tmp_path):
         assert session.restore(tmp_path) == ([], [])
 
 
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_sessions_that_accumulate_resume_from_one_workers_checkpoint(tmp_path, is_stream):
+    rows = ROWS.batch(5).repeat()
+    if is_stream:
+        batches = [(FEATURES[i : i + 5], LABELS[i : i + 5]) for i in range(0, 50, 5)]
+        spec = ("float32", [None, 8]), ("int64", [None])
+        rows = nf.data.Dataset.from_iterable(lambda: batches, spec).repeat()
+
+    def trained(last_step, folder):
+        def build(index, workers):
+            return classifier(rows.shard(index, 2), Accumulate(SyncReplicas(adam(), 2, 2), 3))
+
+        saver = CheckpointSaver(tmp_path / folder, StepHookTrigger(2))
+        steps = [build(i, 2) for i in range(2)]
+        hooks = [StopAtStep(last_step)], [StopAtStep(last_step), saver]
+        sessions = [nf.MonitoredSession(x.graph, own) for x, own in zip(steps, hooks, strict=True)]
+        with ThreadPoolExecutor(2) as pool, sessions[1]:
+            assert all(pool.map(nf.MonitoredSession.loop, sessions, steps))
+        return model_of(sessions[0])
+
+    assert trained(3, "broken")[0] == 3
+    assert_identical(trained(5, "broken"), trained(5, "unbroken"))
+
+
 def test_the_chiefs_guard_checks_every_micro_batch():
     def build(index, workers):
         data = nf.data.Dataset((np.where(np.arange(100)[:, None], FEATURES, np.nan), LABELS))
@@ -113,6 +137,19 @@ def test_on_servers_a_rule_may_read_the_step_variables_feeds_and_random_numbers(
     changes = np.diff(seen, axis=0, prepend=0)
     assert changes[..., 0].tolist() == [[1101] * 2, [1112] * 2, [1123] * 2]
     assert len(set(changes[..., 1].round(4).flat)) == 6
+
+
+@pytest.mark.parametrize("servers", [1, 2])
+def test_on_servers_a_rule_may_read_another_trained_variable(servers):
+    class Sum(Rule):
+        def update(self, gradient, weight, state, rate, step):
+            return weight.graph["a"] + weight.graph["b"], {}
+
+    def build(index, workers):
+        with nf.Graph():
+            return Sum(1).minimize(nf.Variable(1.0, "a") * nf.Variable(2.0, "b"))
+
+    assert model_of(train(build, 2, servers=servers, hooks=[StopAtStep(3)])) == [3, 12, 12]
 
 
 def test_the_wrappers_nest_in_one_order_and_take_one_weight(graph):

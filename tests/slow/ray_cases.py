@@ -24,7 +24,20 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from ray.cluster_utils import Cluster
 from support import ROOT, accuracy_in, assert_identical, output_of
-from teams import Before, Every, alone, assert_close, embedding, in_order, shuffled, variables_of
+from teams import (
+    Before,
+    Every,
+    Lion,
+    alone,
+    assert_close,
+    embedding,
+    in_order,
+    mixed_model,
+    model_alone,
+    model_of,
+    shuffled,
+    variables_of,
+)
 
 import numflow as nf
 from numflow.cli.main import main
@@ -111,6 +124,12 @@ class TestOwnCluster:
         trained = train(in_order, 3, servers=2, hooks=[once_at(acts := {5: look})])
         assert_close(variables_of(trained), alone(in_order))
         assert not acts
+
+    def test_accumulate_and_a_users_rule_make_the_large_batchs_updates(self):
+        rule = functools.partial(Lion, nf.optimizers.linear_decay(0.1, 10), clip_norm=0.5)
+        trained = model_of(train(mixed_model(rule, 30, every=3), 2, servers=2))
+        assert trained[0] == 4
+        assert_close(trained, model_alone(mixed_model(rule, 30)))
 
     def test_it_listens_on_loopback_only(self):
         def look(step, session):
