@@ -1,4 +1,4 @@
-"""The examples, and the code in the docs."""
+"""The examples, and the code, links and paths in the docs."""
 
 import re
 import sys
@@ -11,6 +11,58 @@ BLOCKS = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")])
+# A path from the root, in a code span: a file, or a folder with its slash.
+PATH = r"`(?:\w+ )?((?:numflow|tests|benchmarks|examples|plugins|docs)/[\w/-]*(?:\.\w+|(?<=/)))[` ]"
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """The anchors that GitHub makes from a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def paths_in(page):
+    """The paths from the root, and the files in each table whose head names their folder."""
+    yield from re.findall(PATH, text := prose_of(page))
+    for folder, rows in re.findall(r"^\| In `([\w/]+/)` .*\n((?:\|.*\n)+)", text, re.MULTILINE):
+        yield from (folder + name for name in re.findall(r"`([\w/]+\.py)`", rows))
+
+
+def broken_references(page):
+    """The page's relative links, and its paths from the root, that lead nowhere."""
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`.*?`", "", prose_of(page))):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            yield link
+    yield from (path for path in paths_in(page) if not (ROOT / path).exists())
+
+
+def test_every_link_anchor_and_path_exists():
+    assert [(page.name, link) for page in PAGES for link in broken_references(page)] == []
+
+
+def test_broken_references_are_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# `nf.scan`, and more\n[a](#nfscan-and-more) [b](page.md#less) [`c`](gone.md)\n"
+        "`numflow/errors.py`, `numflow/ops/`, `numflow/ops/gone.py`, `numflow/gone/`\n"
+        "| In `numflow/ops/` | Job |\n|---|---|\n| `api.py`, `lost.py` | |\n"
+    )
+    broken = ["page.md#less", "gone.md", "numflow/ops/gone.py", "numflow/gone/"]
+    assert list(broken_references(page)) == [*broken, "numflow/ops/lost.py"]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [
+        page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name}) |" not in readme
+    ] == []
 
 
 @pytest.mark.parametrize("page", BLOCKS)
