@@ -11,8 +11,8 @@ from numflow import _nest
 from numflow._arguments import integer, optional_seed
 from numflow.data.in_memory import ArraySource
 from numflow.data.stream import StreamSource
+from numflow.declarations.readers import BatchSource, Readers
 from numflow.graph.walk import graph_of
-from numflow.runtime.datasets import BatchSource, read_in
 
 
 class Dataset:
@@ -80,7 +80,7 @@ class Dataset:
 
         In one graph, a dataset always gives the same tensors.
         """
-        batch = read_in(graph_of(), self, self._source).batch
+        batch = Readers.of(graph_of()).add(self, self._source).batch
         return _nest.map_leaves(lambda tensor: tensor, batch)  # The caller may change its nest.
 
     def __repr__(self) -> str:

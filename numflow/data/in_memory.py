@@ -11,6 +11,7 @@ import numpy as np
 from numflow import _nest
 from numflow._arguments import INT64_MAX, optional_name
 from numflow._memory import Array, Blame
+from numflow.declarations.readers import BatchSource, SourceContents
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
 from numflow.graph.build import apply, blaming
@@ -22,7 +23,6 @@ from numflow.ops.math import elementwise
 from numflow.ops.shape import indexing, views
 from numflow.ops.stateful import hashing, state
 from numflow.runtime.checkpoints.training_data import slot_name
-from numflow.runtime.datasets import BatchSource, SourceContents
 
 
 @dataclass(eq=False, kw_only=True, repr=False)

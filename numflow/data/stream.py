@@ -16,6 +16,7 @@ from numflow import _nest
 from numflow._arguments import INT64_MAX, integer, optional_name
 from numflow._memory import Array, Blame
 from numflow.data.prefetch import Epoch, Prefetcher, StartPoint, rows_in
+from numflow.declarations.readers import BatchSource, SourceContents
 from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
@@ -27,7 +28,6 @@ from numflow.ops import sources
 from numflow.ops.math import elementwise
 from numflow.ops.stateful import state
 from numflow.runtime import host_ops
-from numflow.runtime.datasets import BatchSource, SourceContents
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import end_of_data
 

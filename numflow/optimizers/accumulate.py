@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow._arguments import integer
+from numflow.declarations.readers import datasets_in
 from numflow.declarations.training_ops import AccumulationWindow
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.build import apply
@@ -22,7 +23,6 @@ from numflow.optimizers.sparse_window import HeldRows
 from numflow.optimizers.sync import SyncReplicas
 from numflow.optimizers.update_rule import Rule
 from numflow.optimizers.wrapper import Wrapper
-from numflow.runtime.datasets import datasets_in
 
 
 class _RunningMean(NamedTuple):

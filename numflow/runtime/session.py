@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from numflow import _nest
 from numflow._arguments import integer, optional_seed
 from numflow.backends import registry
+from numflow.declarations.readers import datasets_in
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.runtime import options as run_options
@@ -17,7 +18,6 @@ from numflow.runtime import requests
 from numflow.runtime.checkpoints import divergence, job, training_data, transfer
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import Job
-from numflow.runtime.datasets import datasets_in
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop

@@ -41,7 +41,7 @@ def _needed(graph: Graph, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -
     refuse_insiders(request)
     pruned = Pruned(request)
     readers = Readers.of(graph)
-    batches = {x for _, batch in readers.by_dataset.values() for x in _nest.leaves(batch)}
+    batches = {x for read in readers.by_dataset.values() for x in _nest.leaves(read.batch)}
     draws = readers.draws
     for node in reversed(pruned.nodes):  # The node nearest the outputs makes the clearest error.
         if node in pruned.fed:

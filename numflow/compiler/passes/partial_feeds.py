@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from numflow import _nest
 from numflow.compiler.passes.prune import Pruned
-from numflow.declarations.readers import Readers
+from numflow.declarations.readers import datasets_in
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Tensor, operands
 from numflow.graph.walk import ancestors
@@ -34,7 +34,7 @@ def mixed_batches(run: Pruned) -> list[MixedBatch]:
     if not run.fed:
         return []
     found, needed = [], set(run.nodes)
-    for draw, batch in Readers.of(run.request.graph).by_dataset.values():
+    for _, _, draw, batch in datasets_in(run.request.graph):
         columns = _nest.leaves(batch)
         unfed = {x: i for i, x in enumerate(columns) if x in needed and x not in run.fed}
         if unfed and (fed := [x for x in run.fed if x in needed and _has_rows(x, columns, unfed)]):

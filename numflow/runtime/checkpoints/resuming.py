@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from numflow._memory import Array
+from numflow.declarations.readers import datasets_in
 from numflow.declarations.resources import Resources
 from numflow.declarations.training import Trained
 from numflow.errors import FailedPreconditionError
 from numflow.graph.core import Graph, contents
 from numflow.runtime.checkpoints import job, training_data
 from numflow.runtime.checkpoints.training_data import DataDescription, slot_name
-from numflow.runtime.datasets import datasets_in
 from numflow.runtime.engine import Engine
 
 _RESOURCES, _WORKERS = "resources/", "workers"  # `_WORKERS` holds Ray's workers' positions.

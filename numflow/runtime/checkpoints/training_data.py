@@ -16,6 +16,7 @@ import numpy as np
 
 from numflow import _nest
 from numflow._memory import Array
+from numflow.declarations.readers import datasets_in
 from numflow.declarations.training import Trained
 from numflow.declarations.training_ops import TrainingOps
 from numflow.graph.core import Graph, Node, Tensor, contents
@@ -23,7 +24,6 @@ from numflow.graph.op import Effect
 from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.stateful import state
-from numflow.runtime.datasets import datasets_in
 
 # The parts of a dataset's state. `ArraySource._row_numbers` says what they do.
 ROLES = "counter", "key", "shift", "shifted_epoch"
