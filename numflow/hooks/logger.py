@@ -94,9 +94,9 @@ class TensorLogger(TriggeredHook):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"tensors": lookup.as_names(self.tensors), "fetches": None}
 
-    def _fetches_for(self, scope: TaskScope, fed: frozenset[Tensor]) -> Any:
+    def _fetches_in_scope(self, scope: TaskScope, fed: frozenset[Tensor]) -> Any:
         if not (isinstance(self.fetches, dict) and self.fetches):
-            return super()._fetches_for(scope, fed)
+            return super()._fetches_in_scope(scope, fed)
         others = scope.other_losses if self.tensors is None else set()
         return {
             tag: x

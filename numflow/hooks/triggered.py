@@ -116,10 +116,12 @@ class TriggeredHook(Hook):
         """The keys of `fetches` that belong to the runs made since the trigger last fired."""
         state = state_of(session)
         runs = (run for run, step in state.ran_at.items() if step >= self._triggered_at)
-        parts = (self._fetches_for(scope_of(session, run), frozenset(run.feeds)) for run in runs)
+        parts = (
+            self._fetches_in_scope(scope_of(session, run), frozenset(run.feeds)) for run in runs
+        )
         return frozenset(key for part in parts if isinstance(part, dict) for key in part)
 
-    def _fetches_for(self, scope: TaskScope, fed: frozenset[Tensor]) -> Any:
+    def _fetches_in_scope(self, scope: TaskScope, fed: frozenset[Tensor]) -> Any:
         """The part of `fetches` that belongs to a run with `scope`, or `None` if none does."""
         return None if scope.lacks_inputs(self.fetches, fed) else self.fetches
 
@@ -133,7 +135,7 @@ class TriggeredHook(Hook):
             return
         if fetches is not None and state.last_request is not None:
             scope = scope_of(session, state.last_request)
-            if (fetches := self._fetches_for(scope, frozenset(feeds))) is None:
+            if (fetches := self._fetches_in_scope(scope, frozenset(feeds))) is None:
                 return
         if not self._is_announced:
             context = SessionRunContext(SessionRunArgs(feeds=feeds), session, step)

@@ -89,6 +89,7 @@ class HookAdapter:
 
     Attributes:
         name: The name of the installed plugin, or else of the hook's class.
+        methods: For each hookspec that the hook implements, a function of all of its arguments.
         is_stateful: Whether the hook has a state for checkpoints.
         is_scheduled: Whether the hook has `next_due`.
         sees_every_run: Whether the hook takes part in runs and has no `next_due`.
@@ -114,8 +115,8 @@ class HookAdapter:
         except pluggy.PluginValidationError as error:
             raise InvalidArgumentError(f"The hook {self.name} is not valid: {error}") from None
         callers = {spec: getattr(manager.hook, spec) for spec in _SPECS}
-        self._callers = {s: _direct_caller(c, s) for s, c in callers.items() if c.get_hookimpls()}
-        if not self._callers and name is None and not isinstance(hook, Hook):
+        self.methods = {s: _direct_caller(c, s) for s, c in callers.items() if c.get_hookimpls()}
+        if not self.methods and name is None and not isinstance(hook, Hook):
             raise InvalidArgumentError(
                 f"{hook!r} is not a hook: subclass nf.hooks.Hook, or mark methods with nf.hookimpl."
             )
@@ -139,23 +140,31 @@ class HookAdapter:
     @property
     def specs(self) -> list[str]:
         """The names of the hookspecs that the hook implements."""
-        return list(self._callers)
+        return list(self.methods)
 
     def implements(self, spec: str) -> bool:
-        return spec in self._callers
+        return spec in self.methods
 
     def call(self, spec: str, *arguments: Any) -> Any:
         """Calls the hook's `spec`, if it has one, with all of the hookspec's arguments in order."""
-        caller = self._callers.get(spec)
+        caller = self.methods.get(spec)
         try:
             return caller and caller(*arguments)
-        except Exception as error:
+        except BaseException as error:
+            self.annotate(error, spec)
+            raise
+
+    def annotate(self, error: BaseException, spec: str) -> None:
+        """Records on `error` that it came out of the hook's method `spec`.
+
+        The code that runs on every step calls `methods` directly and uses this, since going through
+        `call` would add a tenth to a small step.
+        """
+        is_safe = spec == "next_due" or getattr(self.hook, "_is_safe_to_interrupt", False)
+        if isinstance(error, Exception):
             error.add_note(f"  in {spec} of the hook {self.name}")
-            raise
-        except KeyboardInterrupt as error:
-            if spec != "next_due" and not getattr(self.hook, "_is_safe_to_interrupt", False):
-                interrupts.mark(error, f"{spec} of the hook {self.name}")
-            raise
+        elif isinstance(error, KeyboardInterrupt) and not is_safe:
+            interrupts.mark(error, f"{spec} of the hook {self.name}")
 
     def answering(self, args: Any) -> HookAdapter:
         """A copy for one run, for which `before_session_run` has already returned `args`."""
@@ -166,7 +175,7 @@ class HookAdapter:
 
         def before(context: Any) -> Any:
             with contextlib.suppress(StopIteration):
-                args = self._callers["before_session_run"](context)
+                args = self.methods["before_session_run"](context)
                 return args and dataclasses.replace(args, feeds=None)
             return None
 
@@ -174,7 +183,7 @@ class HookAdapter:
 
     def _with_before(self, method: Callable[[Any], Any]) -> HookAdapter:
         adapter = copy.copy(self)
-        adapter._callers = self._callers | {"before_session_run": method}
+        adapter.methods = self.methods | {"before_session_run": method}
         return adapter
 
     def note_due_after(self, step: int) -> None:

@@ -27,7 +27,11 @@ class DueTimes:
         for hook in hooks:
             if hook.sees_every_run:
                 self._always.append(hook)
-            due = hook.call("next_due", step) if hook.is_scheduled else None
+            try:
+                due = hook.methods["next_due"](step) if hook.is_scheduled else None
+            except BaseException as error:
+                hook.annotate(error, "next_due")
+                raise
             if due is None:
                 pass
             elif type(due) is int or isinstance(due, numbers.Integral):

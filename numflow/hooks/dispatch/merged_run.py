@@ -79,11 +79,21 @@ class MergedRun:
             result = SessionRunResult(
                 values, self.metadata if wants_metadata else None, self.options
             )
-            hook.call("after_session_run", self._context, result)
+            try:
+                if method := hook.methods.get("after_session_run"):
+                    method(self._context, result)
+            except BaseException as error:
+                hook.annotate(error, "after_session_run")
+                raise
 
     def _ask(self, hook: HookAdapter) -> _Asked:
         """Calls a hook's `before_session_run`, and merges the answer into the run."""
-        args, before = hook.call("before_session_run", self._context), self.run.request
+        method, before = hook.methods.get("before_session_run"), self.run.request
+        try:
+            args = method(self._context) if method else None
+        except BaseException as error:
+            hook.annotate(error, "before_session_run")
+            raise
         if args is None:
             return hook, None, (), before, False
         if not isinstance(args, SessionRunArgs):

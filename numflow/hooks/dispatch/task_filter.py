@@ -31,7 +31,7 @@ def own_fetches(
         hook = adapter.hook
         asked = args.fetches if isinstance(args, SessionRunArgs) else None
         if isinstance(hook, TriggeredHook) and asked is not None and asked is hook.fetches:
-            own = hook._fetches_for(scope, fed)
+            own = hook._fetches_in_scope(scope, fed)
             context._skipped_hooks += (id(hook),) if own is None else ()
             filtered.append(adapter.answering(dataclasses.replace(args, fetches=own)))
         else:
