@@ -11,6 +11,7 @@ from numflow import _nest
 from numflow.compiler.passes.partial_feeds import mixed_batches
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.request import Request
+from numflow.declarations.readers import datasets_in
 from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Tensor
@@ -25,7 +26,6 @@ from numflow.ops.math import means
 from numflow.ops.stateful import state
 from numflow.runtime import requests
 from numflow.runtime.checkpoints import training_data
-from numflow.runtime.datasets import datasets_in
 from numflow.runtime.session import Session
 
 MAX_STREAM_BATCHES = 1_000_000  # A stream with more batches is taken to be endless.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from numflow.compiler.request import Request
+from numflow.declarations.readers import datasets_in
 from numflow.declarations.training_ops import TrainingOps
 from numflow.hooks.stopping import StopAtStep
-from numflow.runtime.datasets import datasets_in
 from numflow.runtime.engine import Engine
 from numflow.runtime.loop import Loop
 from numflow.runtime.prepared import PreparedRun, RunEffects
