@@ -1,4 +1,4 @@
-"""numflow: a training engine that compiles the whole step with Numba and runs it natively."""
+"""numflow: a training engine that compiles a step into fused kernels and runs it natively."""
 
 # ruff: noqa: I001
 import typing as _typing
