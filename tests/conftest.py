@@ -12,7 +12,8 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", max_examples=12, derandomize=True, **_COMMON)
 settings.register_profile("fuzz", max_examples=150, derandomize=False, print_blob=True, **_COMMON)
 # For benchmarks/hardware.py. Shrinking a failure would compile kernels for minutes.
-settings.register_profile("hardware", settings.get_profile("quick"), phases=[Phase.generate])
+_UNSHRUNK = Phase.explicit, Phase.generate
+settings.register_profile("hardware", settings.get_profile("quick"), phases=_UNSHRUNK)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 os.environ["NUMFLOW_PLUGINS"] = os.environ["NUMFLOW_PROGRESS"] = "0"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
