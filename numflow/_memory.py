@@ -15,7 +15,7 @@ from numflow import _system
 from numflow.errors import ResourceExhaustedError
 
 Array = NDArray[Any]
-Blame = Callable[[str], str]  # Turns a complaint into a message that names what is at fault.
+ErrorContext = Callable[[str], str]  # Turns a complaint into a message that names what is at fault.
 
 ALIGNMENT = 64
 _MARGIN = 128  # Two of the widest vectors.
@@ -33,21 +33,23 @@ def available() -> int:
     return max(min([int(psutil.virtual_memory().available), *_system.memory_left_by_limits()]), 0)
 
 
-def require(size: int, blame: Blame) -> None:
+def require(size: int, in_context: ErrorContext) -> None:
     """Raises `ResourceExhaustedError` if `size` more bytes do not fit in memory."""
     if size > _ALWAYS_FITS and size > (free := available()):
         raise ResourceExhaustedError(
-            blame(f"needs {size / 2**30:,.2f} GiB of memory, and {free / 2**30:,.2f} GiB is free")
+            in_context(
+                f"needs {size / 2**30:,.2f} GiB of memory, and {free / 2**30:,.2f} GiB is free"
+            )
         )
 
 
-def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], blame: Blame) -> Array:
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], in_context: ErrorContext) -> Array:
     """Allocates zeros that start on a cache line. Kernels may read a little past their end."""
     size = math.prod(shape) * dtype.itemsize
-    require(size, blame)
+    require(size, in_context)
     try:
         raw = np.zeros(size + ALIGNMENT + _MARGIN, np.uint8)
     except MemoryError:
         complaint = f"needs {size / 2**30:,.2f} GiB of memory, which the system refused"
-        raise ResourceExhaustedError(blame(complaint)) from None
+        raise ResourceExhaustedError(in_context(complaint)) from None
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)

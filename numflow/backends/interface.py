@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
-from numflow._memory import Array, Blame
+from numflow._memory import Array, ErrorContext
 from numflow.backends.running_sums import DenseSum, SparseSum
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
@@ -80,7 +80,7 @@ class Device(abc.ABC):
         """The value of the state `global_step`. It is read around every monitored run."""
 
     @abc.abstractmethod
-    def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> None:
+    def add_state(self, name: str, shape: Sizes, dtype: DType, in_context: ErrorContext) -> None:
         """Allocates a variable or counter. Its value is written before it is read."""
 
     @abc.abstractmethod
@@ -103,7 +103,7 @@ class Device(abc.ABC):
     def link(
         self,
         entries: Sequence[LoopEntry],
-        feeds: Sequence[tuple[Sizes, DType, Blame]],
+        feeds: Sequence[tuple[Sizes, DType, ErrorContext]],
         earlier: Any,
         timed: bool = False,
     ) -> Program:

@@ -10,11 +10,11 @@ import numpy as np
 
 from numflow import _nest
 from numflow._arguments import INT64_MAX, optional_name
-from numflow._memory import Array, Blame
+from numflow._memory import Array, ErrorContext
 from numflow.declarations.readers import BatchSource, SourceContents
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
-from numflow.graph.build import apply, blaming
+from numflow.graph.build import apply, error_context
 from numflow.graph.core import Graph, Node, Slot, Tensor, contents
 from numflow.graph.dtypes import INT64
 from numflow.graph.walk import ancestors
@@ -43,15 +43,15 @@ class ArraySource(BatchSource):
     @classmethod
     def of(cls, arrays: Any, name: str | None) -> Self:
         """Checks the user's `arrays`, and returns a source that gives each row once, in order."""
-        own_name, blame = optional_name(name) or "dataset", blaming("The dataset", name)
-        arrays = _nest.map_leaves(lambda v: _usable(v, blame), arrays, (tuple, Mapping))
+        own_name, in_context = optional_name(name) or "dataset", error_context("The dataset", name)
+        arrays = _nest.map_leaves(lambda v: _usable(v, in_context), arrays, (tuple, Mapping))
         lengths = [len(array) for array in _nest.leaves(arrays)]
         if len(set(lengths)) != 1:
             complaint = (
                 f"has arrays of different lengths: {lengths}" if lengths else "has no arrays"
             )
-            raise InvalidArgumentError(blame(complaint))
-        return cls(name=own_name, blame=blame, shard=range(lengths[0]), arrays=arrays)
+            raise InvalidArgumentError(in_context(complaint))
+        return cls(name=own_name, in_context=in_context, shard=range(lengths[0]), arrays=arrays)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -124,12 +124,12 @@ class ArraySource(BatchSource):
         return positions * self.shard.step + self.shard.start
 
 
-def _usable(value: Any, blame: Blame) -> Array:
+def _usable(value: Any, in_context: ErrorContext) -> Array:
     """Converts one of the user's arrays to a contiguous array with rows, copying only if needed."""
     if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
         complaint = "got a list of arrays: pass columns as a tuple, or join rows with np.stack"
-        raise InvalidArgumentError(blame(complaint))
-    array = dtypes.to_array(value, blame)
+        raise InvalidArgumentError(in_context(complaint))
+    array = dtypes.to_array(value, in_context)
     if array.ndim == 0:
-        raise InvalidArgumentError(blame(f"needs arrays with rows, not the scalar {array}"))
-    return array if array.flags.c_contiguous else sources.snapshot(array, blame)
+        raise InvalidArgumentError(in_context(f"needs arrays with rows, not the scalar {array}"))
+    return array if array.flags.c_contiguous else sources.snapshot(array, in_context)

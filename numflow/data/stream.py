@@ -14,7 +14,7 @@ import numpy as np
 
 from numflow import _nest
 from numflow._arguments import INT64_MAX, integer, optional_name
-from numflow._memory import Array, Blame
+from numflow._memory import Array, ErrorContext
 from numflow.data.prefetch import Epoch, Prefetcher, StartPoint, rows_in
 from numflow.declarations.readers import BatchSource, SourceContents
 from numflow.declarations.resources import Resources
@@ -67,7 +67,7 @@ class _Column:
         return f"{self.dtype}{shapes.show(self.shape)}"
 
 
-def _parsed(spec: Any, blame: Blame, depth: int = 0) -> Any:
+def _parsed(spec: Any, in_context: ErrorContext, depth: int = 0) -> Any:
     """Converts the user's `spec` to tuples and dicts of columns."""
     is_sequence = isinstance(spec, tuple | list)
     if is_sequence and len(spec) == 2 and not isinstance(spec[0], tuple | list | Mapping):
@@ -77,10 +77,10 @@ def _parsed(spec: Any, blame: Blame, depth: int = 0) -> Any:
             return _Column(dtypes.as_dtype(dtype), sizes)
     elif (is_sequence or isinstance(spec, Mapping)) and spec and depth < _nest.MAX_DEPTH:
         if isinstance(spec, Mapping):
-            return {key: _parsed(item, blame, depth + 1) for key, item in spec.items()}
-        return tuple(_parsed(item, blame, depth + 1) for item in spec)
+            return {key: _parsed(item, in_context, depth + 1) for key, item in spec.items()}
+        return tuple(_parsed(item, in_context, depth + 1) for item in spec)
     complaint = f"needs a spec of (dtype, shape) pairs, in tuples or dicts, not {spec!r}"
-    raise InvalidArgumentError(blame(complaint))
+    raise InvalidArgumentError(in_context(complaint))
 
 
 class _DeclaredStream(NamedTuple):
@@ -116,18 +116,18 @@ class StreamSource(BatchSource):
         """Checks the arguments of `Dataset.from_iterable`, and returns their source."""
         name, origin = optional_name(name) or "dataset", caller()
 
-        def blame(complaint: str) -> str:
+        def in_context(complaint: str) -> str:
             return f"The dataset {name!r} {complaint}.\n  built at {origin}"
 
         if not callable(make_iterable):
             complaint = f"needs a function that makes the iterable, not {make_iterable!r}"
-            raise InvalidArgumentError(blame(complaint))
+            raise InvalidArgumentError(in_context(complaint))
         return cls(
             name=name,
-            blame=blame,
+            in_context=in_context,
             shard=range(INT64_MAX),
             make_iterable=make_iterable,
-            spec=_parsed(spec, blame),
+            spec=_parsed(spec, in_context),
             prefetch=integer("prefetch", prefetch),
         )
 
@@ -218,14 +218,14 @@ class StreamSource(BatchSource):
     def _arrays_of(self, spec: Any, value: Any, number: int) -> list[Array]:
         """Checks a batch against `spec`, and copies its arrays, which a generator may reuse."""
 
-        def blame(complaint: str) -> str:
-            return self.blame(f"expects {spec}, but in batch {number} that {complaint}")
+        def in_context(complaint: str) -> str:
+            return self.in_context(f"expects {spec}, but in batch {number} that {complaint}")
 
         if isinstance(spec, _Column):
-            array = dtypes.convert(value, spec.dtype, blame)
+            array = dtypes.convert(value, spec.dtype, in_context)
             if not shapes.fits(array.shape, spec.shape):
-                raise InvalidArgumentError(blame(f"has the shape {shapes.show(array.shape)}"))
-            return [sources.snapshot(array, blame)]
+                raise InvalidArgumentError(in_context(f"has the shape {shapes.show(array.shape)}"))
+            return [sources.snapshot(array, in_context)]
         if isinstance(spec, dict) and isinstance(value, Mapping) and spec.keys() <= value.keys():
             pairs = [(spec[key], value[key]) for key in spec]
         elif (
@@ -235,5 +235,5 @@ class StreamSource(BatchSource):
         else:
             parts = f" of {list(value)}" if isinstance(value, Mapping) else ""
             parts = f" of {len(value)}" if isinstance(value, tuple | list) else parts
-            raise InvalidArgumentError(blame(f"is a {type(value).__name__}{parts}"))
+            raise InvalidArgumentError(in_context(f"is a {type(value).__name__}{parts}"))
         return [array for pair in pairs for array in self._arrays_of(*pair, number)]

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numflow._memory import Blame
+from numflow._memory import ErrorContext
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Node, Tensor
 from numflow.graph.declarations import Declarations
@@ -38,13 +38,13 @@ class BatchSource(abc.ABC):
     """Where a dataset's batches come from. The defaults are those of a source of unknown length.
 
     Attributes:
-        blame: Turns a complaint about the dataset into a message that names it.
+        in_context: Turns a complaint about the dataset into a message that names it.
         shard: The items of each epoch that are used: rows of arrays, or batches of a stream.
         epochs: The number of passes over the data, or `None` if it repeats without end.
     """
 
     name: str
-    blame: Blame
+    in_context: ErrorContext
     shard: range
     epochs: int | None = 1
 
@@ -77,7 +77,7 @@ class BatchSource(abc.ABC):
 
     def error(self, complaint: str) -> InvalidArgumentError:
         """Returns an error that names the dataset and goes on with `complaint`."""
-        return InvalidArgumentError(self.blame(complaint))
+        return InvalidArgumentError(self.in_context(complaint))
 
     @abc.abstractmethod
     def contents(self) -> SourceContents: ...

@@ -19,12 +19,12 @@ import numpy as np
 
 from numflow import _nest
 from numflow._arguments import integer
-from numflow._memory import Blame
+from numflow._memory import ErrorContext
 from numflow.backends import registry
 from numflow.errors import InvalidArgumentError
 from numflow.functions.snapshot import Snapshot
 from numflow.graph import context, dtypes
-from numflow.graph.build import blaming
+from numflow.graph.build import error_context
 from numflow.graph.core import Graph, Node, Tensor, contents, type_of
 from numflow.graph.walk import MixedGraphs, explain, graph_of
 from numflow.ops import sources
@@ -146,7 +146,9 @@ class Function:
             found = self._trace_for(arguments, leaves, arrays)
         if isinstance(found, Graph):
             if options is not None or metadata is not None:
-                raise InvalidArgumentError(self._blame("takes options only in a call on arrays"))
+                raise InvalidArgumentError(
+                    self._in_context("takes options only in a call on arrays")
+                )
             with found:
                 values = [sources.constant(x) if _is_array(x) else x for x in leaves]
                 real = _real_for(x for x in values if isinstance(x, Tensor))
@@ -173,10 +175,10 @@ class Function:
             if type(x) is np.ndarray and x.dtype in dtypes.DTYPES:  # The usual case, made quick.
                 found[i] = x
             elif _is_array(x):
-                found[i] = dtypes.to_array(x, self._blame)
+                found[i] = dtypes.to_array(x, self._in_context)
         if floats := [i for i, x in enumerate(leaves) if type(x) is float]:
             real = _real_for(found.values())
-            found |= {i: dtypes.convert(leaves[i], real, self._blame) for i in floats}
+            found |= {i: dtypes.convert(leaves[i], real, self._in_context) for i in floats}
         return dict(sorted(found.items()))
 
     def _trace_for(
@@ -184,7 +186,7 @@ class Function:
     ) -> _Trace | Graph:
         """The trace for these arguments, or the user's graph if `f` uses its tensors or layers."""
         kinds = [
-            (arrays[i].dtype, arrays[i].shape) if i in arrays else _static(x, self._blame)
+            (arrays[i].dtype, arrays[i].shape) if i in arrays else _static(x, self._in_context)
             for i, x in enumerate(leaves)
         ]
         key = _structure(arguments), *kinds
@@ -277,8 +279,8 @@ class Function:
             self._home.makes_variables = True
         return _Trace(workspace, list(inputs.values()), outputs)
 
-    def _blame(self, complaint: str) -> str:
-        return blaming("An argument of the function", self._name)(complaint)
+    def _in_context(self, complaint: str) -> str:
+        return error_context("An argument of the function", self._name)(complaint)
 
 
 def _is_array(value: Any) -> bool:
@@ -292,13 +294,13 @@ def _real_for(arrays: Iterable[Any]) -> dtypes.DType:
     return dtypes.FLOAT64 if floats == {dtypes.FLOAT64} else dtypes.FLOAT32
 
 
-def _static(value: Any, blame: Blame) -> tuple[type, Any]:
+def _static(value: Any, in_context: ErrorContext) -> tuple[type, Any]:
     """The part of a trace's key for an argument that is passed as it is."""
     try:
         hash(value)
     except TypeError:
         complaint = f"is a {type(value).__name__}, which is neither an array nor hashable"
-        raise InvalidArgumentError(blame(complaint)) from None
+        raise InvalidArgumentError(in_context(complaint)) from None
     return type(value), value
 
 
@@ -342,21 +344,21 @@ def value_and_grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) ->
     is_one = not isinstance(argnums, tuple | list)
     numbers = [integer("argnums", n, -(2**31)) for n in np.array(argnums, object).reshape(-1)]
 
-    def blame(complaint: str) -> str:
-        return blaming("The gradient of", wrapped._name)(complaint)
+    def in_context(complaint: str) -> str:
+        return error_context("The gradient of", wrapped._name)(complaint)
 
     def variable(value: Any) -> Tensor:
         """A new node, so that no other use of the tensor counts as one of the argument."""
         if not isinstance(value, Tensor | float) or sources.as_tensor(value).dtype.kind != "f":
             kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
-            raise InvalidArgumentError(blame(f"can be taken only for floats, not for {kind}"))
+            raise InvalidArgumentError(in_context(f"can be taken only for floats, not for {kind}"))
         return elementwise.identity(value)
 
     @functools.wraps(f, updated=())
     def both(*args: Any, **kwargs: Any) -> Any:
         if beyond := [n for n in numbers if not -len(args) <= n < len(args)]:
             complaint = f"is for argument {beyond[0]}, but {len(args)} are given by position"
-            raise InvalidArgumentError(blame(complaint))
+            raise InvalidArgumentError(in_context(complaint))
         own = list(args)
         for n in {n % len(args) for n in numbers}:
             own[n] = _nest.map_leaves(variable, args[n])
@@ -364,7 +366,9 @@ def value_and_grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) ->
         y = sources.constant(y) if isinstance(y, float) or _is_array(y) else y
         if not isinstance(y, Tensor) or y.shape != () or y.dtype.kind != "f":
             kind = type_of(y) if isinstance(y, Tensor) else f"a {type(y).__name__}"
-            raise InvalidArgumentError(blame(f"needs a float scalar as its result, not {kind}"))
+            raise InvalidArgumentError(
+                in_context(f"needs a float scalar as its result, not {kind}")
+            )
         chosen = own[numbers[0]] if is_one else tuple(own[n] for n in numbers)
         xs = _nest.leaves(chosen)
         pairs = zip(xs, gradients(y, xs), strict=True)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from numflow._memory import Blame
+from numflow._memory import ErrorContext
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.core import Graph, Node, Operation, Tensor, contents, operands, type_of
@@ -17,7 +17,7 @@ from numflow.graph.shapes import MAX_RANK, Mismatch, Shape
 from numflow.graph.walk import ancestors, graph_of, predecessors
 
 
-def blaming(what: str, name: str | None = None) -> Blame:
+def error_context(what: str, name: str | None = None) -> ErrorContext:
     """Returns a function that completes a complaint about the op `what` with the user's line."""
 
     def message(complaint: str) -> str:
@@ -42,7 +42,7 @@ def checking(what: str, name: str | None, *inputs: Tensor) -> Iterator[None]:
         yield
     except Mismatch as reason:
         complaint = refusal([type_of(tensor) for tensor in inputs], reason)
-        raise InvalidArgumentError(blaming(what, name)(complaint)) from None
+        raise InvalidArgumentError(error_context(what, name)(complaint)) from None
 
 
 def apply(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from numflow import _memory
-from numflow._memory import Array, Blame
+from numflow._memory import Array, ErrorContext
 from numflow.errors import InvalidArgumentError
 from numflow.graph import foreign_arrays
 
@@ -37,27 +37,27 @@ def floating(dtype: DType) -> DType:
     return np.result_type(dtype, FLOAT32)
 
 
-def numeric(value: Any, blame: Blame) -> Array:
+def numeric(value: Any, in_context: ErrorContext) -> Array:
     """`value` as an array of real numbers, without a copy where it is one already."""
     try:
         array = foreign_arrays.as_numpy(value)
     except foreign_arrays.REFUSALS as error:
-        raise InvalidArgumentError(blame(f"is not an array of numbers ({error})")) from None
+        raise InvalidArgumentError(in_context(f"is not an array of numbers ({error})")) from None
     if array.dtype.kind not in _KIND_RANK:
-        raise InvalidArgumentError(blame(f"holds {array.dtype} values; numflow has {_NAMES}"))
+        raise InvalidArgumentError(in_context(f"holds {array.dtype} values; numflow has {_NAMES}"))
     if foreign_arrays.has_masked_entries(value, array.ndim):
-        raise InvalidArgumentError(blame("has masked entries; fill them first"))
+        raise InvalidArgumentError(in_context("has masked entries; fill them first"))
     return array
 
 
-def to_array(value: Any, blame: Blame) -> Array:
+def to_array(value: Any, in_context: ErrorContext) -> Array:
     """`value` in the dtype that suits it: Python floats are float32, and narrow dtypes widen."""
-    array = numeric(value, blame)
+    array = numeric(value, in_context)
     if array.dtype == FLOAT64 and _is_python(value):
-        return convert(array, FLOAT32, blame)
+        return convert(array, FLOAT32, in_context)
     if array.dtype.name not in _WIDER:
-        raise InvalidArgumentError(blame(f"holds {array.dtype} values; numflow has {_NAMES}"))
-    return convert(array, _WIDER[array.dtype.name], blame)
+        raise InvalidArgumentError(in_context(f"holds {array.dtype} values; numflow has {_NAMES}"))
+    return convert(array, _WIDER[array.dtype.name], in_context)
 
 
 def _is_python(value: Any) -> bool:
@@ -72,28 +72,30 @@ def casts_within_kind(source: DType, target: DType) -> bool:
     return _KIND_RANK[source.kind] <= _KIND_RANK[target.kind]
 
 
-def convert(value: Any, dtype: DType, blame: Blame) -> Array:
+def convert(value: Any, dtype: DType, in_context: ErrorContext) -> Array:
     """`value` as an array of `dtype`, refusing another kind and numbers that do not fit."""
     if type(value) is np.ndarray and value.dtype == dtype:
         return value
-    array = numeric(value, blame)
+    array = numeric(value, in_context)
     if array.dtype == dtype:
         return array
     if array.size and not casts_within_kind(array.dtype, dtype):
-        raise InvalidArgumentError(blame(f"must be {dtype}, but the value is {array.dtype}"))
-    return cast(array, dtype, blame)
+        raise InvalidArgumentError(in_context(f"must be {dtype}, but the value is {array.dtype}"))
+    return cast(array, dtype, in_context)
 
 
-def cast(array: Array, dtype: DType, blame: Blame) -> Array:
+def cast(array: Array, dtype: DType, in_context: ErrorContext) -> Array:
     """A dense copy of `array` as `dtype`, of any kind, refusing numbers that are out of range."""
-    _memory.require(array.size * dtype.itemsize, blame)
+    _memory.require(array.size * dtype.itemsize, in_context)
     if array.size and dtype.kind in "iu":
         for extreme in array.min().item(), array.max().item():
             # Python compares floats with integers exactly. A fraction is truncated, so it fits.
             if not np.iinfo(dtype).min - 1 < extreme < np.iinfo(dtype).max + 1:
-                raise InvalidArgumentError(blame(f"holds {extreme}, which does not fit {dtype}"))
+                raise InvalidArgumentError(
+                    in_context(f"holds {extreme}, which does not fit {dtype}")
+                )
     try:
         with np.errstate(over="raise", under="ignore"):
             return array.astype(dtype, order="C")
     except FloatingPointError:
-        raise InvalidArgumentError(blame(f"holds a number too large for {dtype}")) from None
+        raise InvalidArgumentError(in_context(f"holds a number too large for {dtype}")) from None

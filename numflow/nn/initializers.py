@@ -13,7 +13,7 @@ from typing import Any
 from numflow import random
 from numflow._arguments import real
 from numflow.errors import InvalidArgumentError
-from numflow.graph.build import blaming
+from numflow.graph.build import error_context
 from numflow.graph.core import Tensor, Variable, type_of
 from numflow.graph.dtypes import DType
 from numflow.nn.layer import layer_error
@@ -106,7 +106,7 @@ def orthogonal(shape: Sequence[int], dtype: Any) -> Tensor:
     """A matrix with orthonormal columns (the last axis), or orthonormal rows if there are fewer."""
     if len(shape) < 2:
         complaint = f"needs at least two axes, not the shape {list(shape)}"
-        raise InvalidArgumentError(blaming("orthogonal")(complaint))
+        raise InvalidArgumentError(error_context("orthogonal")(complaint))
     rows, columns = math.prod(shape[:-1]), shape[-1]
     x = random.normal((max(rows, columns), min(rows, columns)), dtype="float64")
     x = x / ops.sqrt(ops.sum(ops.square(x)))

@@ -14,7 +14,7 @@ from numflow.declarations.freezing import Freezing
 from numflow.declarations.training import TrainingCalls
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
-from numflow.graph.build import blaming
+from numflow.graph.build import error_context
 from numflow.graph.core import Graph, Slot, Tensor, Variable, contents
 from numflow.graph.walk import MixedGraphs, graph_of
 from numflow.ops.math.elementwise import cast
@@ -70,7 +70,7 @@ class Layer:
             self._home = graph, contents(graph).claim_path(context.SCOPE.get() + self.name)
         home, path = self._home
         if home is not graph and (variables := self.variables):
-            message = blaming("The layer", path)("belongs to another graph")
+            message = error_context("The layer", path)("belongs to another graph")
             raise MixedGraphs(message, graph, variables[0].graph)
         takes_training = "training" in inspect.signature(self.call).parameters
         if takes_training:
@@ -173,7 +173,7 @@ class Layer:
 
 def layer_error(complaint: str) -> InvalidArgumentError:
     """Makes the error "The layer <path> <complaint>" for the layer that is being called."""
-    return InvalidArgumentError(blaming("The layer")(complaint))
+    return InvalidArgumentError(error_context("The layer")(complaint))
 
 
 def _last_index(graph: Graph) -> int:
@@ -185,4 +185,4 @@ def _made_in_call(path: str, what: str) -> InvalidArgumentError:
         f"makes {what} in its call(), so each call would have new weights; make it in __init__() "
         "or build(), and keep it in an attribute"
     )
-    return InvalidArgumentError(blaming("The layer", path)(complaint))
+    return InvalidArgumentError(error_context("The layer", path)(complaint))

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow import _memory
-from numflow._memory import Array, Blame
+from numflow._memory import Array, ErrorContext
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
-from numflow.graph.build import apply, blaming, checking
+from numflow.graph.build import apply, checking, error_context
 from numflow.graph.core import Graph, Node, Tensor
 from numflow.graph.dtypes import INT64, DType
 from numflow.graph.op import Kind, Op, Parser, expect
@@ -177,17 +177,17 @@ def constant(value: Any, dtype: Any = None, *, name: str | None = None) -> Tenso
 
     A number that is out of the range of `dtype` is refused.
     """
-    blame = blaming("constant", name)
+    in_context = error_context("constant", name)
     if dtype is None:
-        array = snapshot(dtypes.to_array(value, blame), blame)
+        array = snapshot(dtypes.to_array(value, in_context), in_context)
     else:
-        array = dtypes.cast(dtypes.numeric(value, blame), dtypes.as_dtype(dtype), blame)
+        array = dtypes.cast(dtypes.numeric(value, in_context), dtypes.as_dtype(dtype), in_context)
     return hold(array, graph_of(), name)
 
 
-def snapshot(array: Array, blame: Blame) -> Array:
+def snapshot(array: Array, in_context: ErrorContext) -> Array:
     """A dense copy of `array`, which later changes to the original do not affect."""
-    _memory.require(array.nbytes, blame)
+    _memory.require(array.nbytes, in_context)
     return np.array(array, order="C")
 
 

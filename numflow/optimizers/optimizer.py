@@ -13,7 +13,7 @@ from numflow._arguments import optional_name
 from numflow.declarations.training_ops import AccumulationWindow, TrainingOp, TrainingOps
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
-from numflow.graph.build import blaming
+from numflow.graph.build import error_context
 from numflow.graph.core import Graph, Node, Operation, Tensor, Variable, contents, type_of
 from numflow.graph.variables import has_sparse_gradient
 from numflow.graph.walk import ancestors, explain, graph_of, predecessors, written_by_user
@@ -114,15 +114,15 @@ class Optimizer(abc.ABC):
 
         An `IndexedSlices` updates only its rows, of the variable and of the optimizer's state.
         """
-        blame, pairs = blaming(type(self).__name__, name), list(pairs)
+        in_context, pairs = error_context(type(self).__name__, name), list(pairs)
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-            raise InvalidArgumentError(blame("takes (gradient, variable) pairs"))
+            raise InvalidArgumentError(in_context("takes (gradient, variable) pairs"))
         pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
         if not pairs:
-            raise InvalidArgumentError(blame("was given no gradients"))
+            raise InvalidArgumentError(in_context("was given no gradients"))
         for _, variable in pairs:
             if not isinstance(variable, Variable) or variable.dtype.kind != "f":
-                raise InvalidArgumentError(blame(f"updates float variables, not {variable!r}"))
+                raise InvalidArgumentError(in_context(f"updates float variables, not {variable!r}"))
         graph = graph_of(x for g, w in pairs for x in (*tensors_of(g), w))
         with graph, context.setting(context.SCOPE, f"{self._path_in(graph)}/"):
             checked = [(_checked(gradient, variable), variable) for gradient, variable in pairs]
@@ -147,7 +147,7 @@ class Optimizer(abc.ABC):
             contents(graph).add_optimizer(self)
         if self._graph_and_path[0] is not graph:
             raise InvalidArgumentError(
-                blaming("The optimizer", self._name)("belongs to another graph")
+                error_context("The optimizer", self._name)("belongs to another graph")
             )
         return self._graph_and_path[1]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes
-from numflow.graph.build import blaming
+from numflow.graph.build import error_context
 from numflow.graph.core import Node, Tensor, Variable, operands, type_of
 from numflow.graph.walk import ancestors, label, predecessors
 from numflow.ops import sources
@@ -114,7 +114,7 @@ def _like(old: Tensor, value: Any, rule: str, w: Variable, role: str) -> Tensor:
 
 
 def _error(rule: str, method: str, w: Variable, complaint: str) -> InvalidArgumentError:
-    return InvalidArgumentError(blaming(f"{rule}.{method} for", w.name)(complaint))
+    return InvalidArgumentError(error_context(f"{rule}.{method} for", w.name)(complaint))
 
 
 def _shown(value: Any) -> str:

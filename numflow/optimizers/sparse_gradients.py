@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow.errors import InvalidArgumentError
-from numflow.graph.build import blaming
+from numflow.graph.build import error_context
 from numflow.graph.core import Tensor, Variable, type_of
 from numflow.graph.op import Kind
 from numflow.graph.walk import ancestors, explain
@@ -56,7 +56,7 @@ def checked(gradient: IndexedSlices, variable: Variable) -> IndexedSlices:
     indices, values = sources.as_tensor(gradient.indices), ops.cast(gradient.values, variable.dtype)
     if indices.ndim != 1 or indices.dtype.kind not in "iu":
         complaint = f"needs a vector of integers as its indices, not {type_of(indices)}"
-        raise InvalidArgumentError(blaming("The gradient of", variable.name)(complaint))
+        raise InvalidArgumentError(error_context("The gradient of", variable.name)(complaint))
     wanted = (*indices.shape, *variable.shape[1:])
     sizes = zip(values.shape, wanted, strict=False)
     if values.ndim != variable.ndim or any(None not in pair and len({*pair}) > 1 for pair in sizes):

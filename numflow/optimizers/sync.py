@@ -7,7 +7,7 @@ from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.request import Request
 from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
-from numflow.graph.build import blaming
+from numflow.graph.build import error_context
 from numflow.graph.core import Node, Tensor, Variable
 from numflow.graph.dtypes import BOOL
 from numflow.graph.walk import ancestors
@@ -81,7 +81,7 @@ class SyncReplicas(Wrapper):
             self._declare(contribution, advance_step, path)
         elif not contribution.is_remainder:
             complaint = "can be applied only once; make another for another loss"
-            raise InvalidArgumentError(blaming("SyncReplicas", path)(complaint))
+            raise InvalidArgumentError(error_context("SyncReplicas", path)(complaint))
         is_due = contribution.is_due
         is_due = sources.scalar(True, BOOL, graph) if is_due is None else is_due
         terms = [{w: gradient for gradient, w in term.pairs} for term in contribution.terms]

@@ -76,15 +76,17 @@ def values_for(graph: Graph, values: Any) -> dict[Tensor, Array]:
     result: dict[Tensor, Array] = {}
     for key, value in values.items():
         x = find(graph, key)
-        blame = functools.partial(explain, x)
+        in_context = functools.partial(explain, x)
         if not isinstance(x, Tensor):
-            raise InvalidArgumentError(blame("is an operation, and cannot be given a value"))
+            raise InvalidArgumentError(in_context("is an operation, and cannot be given a value"))
         if x in result:
-            raise InvalidArgumentError(blame("is given a value twice"))
-        result[x] = array = dtypes.convert(value, x.dtype, blame)
+            raise InvalidArgumentError(in_context("is given a value twice"))
+        result[x] = array = dtypes.convert(value, x.dtype, in_context)
         if not shapes.fits(array.shape, x.shape):
             given = shapes.show(array.shape)
-            raise InvalidArgumentError(blame(f"is {type_of(x)}, but the value's shape is {given}"))
+            raise InvalidArgumentError(
+                in_context(f"is {type_of(x)}, but the value's shape is {given}")
+            )
     return result
 
 

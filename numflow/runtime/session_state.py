@@ -108,8 +108,8 @@ class SessionState:
 
     def _initialise(self, variable: Variable) -> None:
         shape: Any = variable.shape
-        blame = functools.partial(explain, variable)
-        self.device.add_state(variable.name, shape, variable.dtype, blame)
+        in_context = functools.partial(explain, variable)
+        self.device.add_state(variable.name, shape, variable.dtype, in_context)
         is_seed = variable is self._graph_contents.seed_slot
         value: Any = (
             0 if self._is_partial else self._first_seed if is_seed else initial_value(variable)

@@ -94,7 +94,7 @@ class Driver:
             try:
                 yield self
             finally:
-                self.engine = None
+                self.engine, self.failures = None, {}
         assert not self.errors, self.errors[0]
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from numflow import _system
-from numflow._memory import Blame
+from numflow._memory import ErrorContext
 from numflow.backends.cpu.kernels import offered, top_k  # noqa: F401 (`top_k` makes its offer.)
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.run.memory import CpuMemory
@@ -34,7 +34,7 @@ class CpuDevice(CpuMemory):
     def link(
         self,
         entries: Sequence[LoopEntry],
-        feeds: Sequence[tuple[Sizes, DType, Blame]],
+        feeds: Sequence[tuple[Sizes, DType, ErrorContext]],
         earlier: CpuProgram | None,
         timed: bool = False,
     ) -> CpuProgram:

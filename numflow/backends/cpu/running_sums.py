@@ -25,7 +25,7 @@ _MAX_SHARES = 16  # The work is bound by memory bandwidth, which a few cores sat
 _LARGE = 2 * MIN_SHARE_BYTES
 
 _Function = ctypes.CFUNCTYPE(None)
-_blame = "An accumulator {}.".format
+_in_context = "An accumulator {}.".format
 _dense_table = struct.Struct("5qd").pack
 _teams: weakref.WeakValueDictionary[int, ThreadTeam] = weakref.WeakValueDictionary()
 
@@ -92,7 +92,7 @@ class CpuDenseSum(_Sum):
     def add(self, values: Array, weight: float, is_first: bool) -> Callable[[], object]:
         if is_first and (values.shape != self._sum.shape or not self._small):
             self._small = [_native(kernel) for kernel in self._kernels]
-            self._sum = _memory.allocate(values.shape, values.dtype, _blame)
+            self._sum = _memory.allocate(values.shape, values.dtype, _in_context)
         size = values.nbytes
         table = _dense_table(0, 1, size, id(values), id(self._sum), weight)
         if size < _LARGE:
@@ -117,7 +117,7 @@ class CpuDenseSum(_Sum):
         """
         total = self._sum
         if self._result.shape != total.shape or self._loan() is not None:
-            self._result = _memory.allocate(total.shape, total.dtype, _blame)
+            self._result = _memory.allocate(total.shape, total.dtype, _in_context)
         loan = _Loan(self._result)
         self._loan = weakref.ref(loan)
         return np.asarray(loan)
@@ -131,7 +131,7 @@ class CpuSparseSum(_Sum):
     ) -> Callable[[], object]:
         needed, width = max(held, int(rows.max(initial=-1)) + 1), values.shape[1]
         if needed > len(self._sum) or width != self._sum.shape[1]:
-            larger = _memory.allocate((max(needed, 2 * held), width), values.dtype, _blame)
+            larger = _memory.allocate((max(needed, 2 * held), width), values.dtype, _in_context)
             if held:
                 larger[:held] = self._sum[:held]
             self._sum = larger
@@ -141,7 +141,7 @@ class CpuSparseSum(_Sum):
 
     def divided(self, rows: Array, divisors: Array) -> Array:
         total = self._sum
-        out = _memory.allocate((len(rows), total.shape[1]), total.dtype, _blame)
+        out = _memory.allocate((len(rows), total.shape[1]), total.dtype, _in_context)
         arrays = map(id, (total, rows, divisors, out))
         table = struct.pack("8q", 0, 1, len(rows), total.shape[1] * total.itemsize, *arrays)
         self._launch(DivideRowsKernel(total.dtype.name), table, out.nbytes)()

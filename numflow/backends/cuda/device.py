@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from numflow._memory import Blame
+from numflow._memory import ErrorContext
 from numflow.backends.cuda.run.memory import CudaMemory
 from numflow.backends.cuda.run.program import CudaProgram
 from numflow.backends.cuda.run.timed import TimedCudaProgram
@@ -19,7 +19,7 @@ class CudaDevice(CudaMemory):
     def link(
         self,
         entries: Sequence[LoopEntry],
-        feeds: Sequence[tuple[Sizes, DType, Blame]],
+        feeds: Sequence[tuple[Sizes, DType, ErrorContext]],
         earlier: CudaProgram | None,
         timed: bool = False,
     ) -> CudaProgram:

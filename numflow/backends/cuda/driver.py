@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numflow._memory import Array, Blame
+from numflow._memory import Array, ErrorContext
 from numflow.backends import compile_progress
 from numflow.backends.cuda.codegen import loader
 from numflow.backends.cuda.codegen.source import GridLaunch, KernelSource
@@ -192,7 +192,7 @@ class Gpu:
             while self._garbage:
                 self._garbage.popleft()()
 
-    def allocate(self, size: int, blame: Blame) -> Handle:
+    def allocate(self, size: int, in_context: ErrorContext) -> Handle:
         """Allocates memory that is aligned to 256 bytes. The handle's value is the address."""
         self.collect()
         with self:
@@ -204,7 +204,7 @@ class Gpu:
                     raise
                 need, free = size / 2**30, free / 2**30
                 complaint = f"needs {need:,.2f} GiB of GPU memory, and {free:,.2f} GiB is free"
-                raise ResourceExhaustedError(blame(complaint)) from None
+                raise ResourceExhaustedError(in_context(complaint)) from None
         self.own(memory, _bindings().cuMemFree, memory.value)
         return memory
 

@@ -19,7 +19,7 @@ from numflow.graph.dtypes import INT64, DType
 
 _PER_THREAD = 4  # Loads in flight. One is too few to keep the memory busy.
 
-_blame = "An accumulator {}.".format
+_in_context = "An accumulator {}.".format
 
 
 def dense_pass(
@@ -64,7 +64,7 @@ class _Sum:
         return Queue(self._gpu)
 
     def _download(self, shape: tuple[int, ...], memory: Handle) -> Array:
-        return self._queue.download(_memory.allocate(shape, self._dtype, _blame), memory.value)
+        return self._queue.download(_memory.allocate(shape, self._dtype, _in_context), memory.value)
 
 
 class CudaDenseSum(_Sum):
@@ -78,7 +78,7 @@ class CudaDenseSum(_Sum):
     def add(self, values: Array, weight: float, is_first: bool) -> Callable[[], object]:
         if is_first and (values.shape != self._shape or not self._buffers):
             self._buffers = []
-            self._buffers = [self._gpu.allocate(values.nbytes, _blame) for _ in range(2)]
+            self._buffers = [self._gpu.allocate(values.nbytes, _in_context) for _ in range(2)]
             self._shape = values.shape
         self._queue.upload(self._buffers[1].value, values)
         self._pass("scale" if is_first else "add", weight)
@@ -145,7 +145,7 @@ class CudaSparseSum(_Sum):
     def _grow(self, held: int, needed: int) -> None:
         row, old = self._width * self._dtype.itemsize, self._memory["sum"]
         if needed * row > old.size:
-            larger = self._gpu.allocate(max(needed, 2 * held) * row, _blame)
+            larger = self._gpu.allocate(max(needed, 2 * held) * row, _in_context)
             if held:
                 self._queue.copy(larger.value, old.value, held * row)
                 self._queue.wait()
@@ -155,7 +155,7 @@ class CudaSparseSum(_Sum):
         """The address of the buffer `name`, which is replaced if it has under `size` bytes."""
         if name not in self._memory or size > self._memory[name].size:
             self._queue.wait()  # For what still uses the memory that this replaces.
-            self._memory[name] = self._gpu.allocate(size + size // 2, _blame)
+            self._memory[name] = self._gpu.allocate(size + size // 2, _in_context)
         return int(self._memory[name].value)
 
     def _send(self, code: SourceBuilder, name: str, array: Array) -> str:

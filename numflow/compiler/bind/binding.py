@@ -54,9 +54,9 @@ class Binding:
     def require_memory(self, reusable: int) -> None:
         """Refuses a run whose arena and results do not fit, given an arena of `reusable` bytes."""
         results = sum(math.prod(view.shape) * view.dtype.itemsize for view in self.fetches)
-        _memory.require(max(self.arena.size - reusable, 0) + results, self.blame_largest)
+        _memory.require(max(self.arena.size - reusable, 0) + results, self.largest_in_context)
 
-    def blame_largest(self, complaint: str) -> str:
+    def largest_in_context(self, complaint: str) -> str:
         """An error message about memory that names the largest temporary."""
         if not self.arena.bytes:
             return f"The run {complaint}."

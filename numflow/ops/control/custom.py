@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, overload
 from numflow._arguments import optional_name
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
-from numflow.graph.build import apply, blaming
+from numflow.graph.build import apply, error_context
 from numflow.graph.core import Node, Tensor
 from numflow.graph.dtypes import BOOL, INT64, DType
 from numflow.graph.names import Names
@@ -140,7 +140,7 @@ class CustomOp:
     def __call__(self, *inputs: Any, name: str | None = None) -> Tensor:
         if len(inputs) != self._arity:
             complaint = f"takes {self._arity} inputs, not {len(inputs)}"
-            raise InvalidArgumentError(blaming(self._name, name)(complaint))
+            raise InvalidArgumentError(error_context(self._name, name)(complaint))
         if self._shape is None:
             xs = elementwise.promote(self._name, *inputs)
         else:
@@ -151,7 +151,7 @@ class CustomOp:
         try:
             result = self._static_shape([x.shape for x in xs])
         except Mismatch as reason:
-            raise InvalidArgumentError(blaming(self._name, name)(str(reason))) from None
+            raise InvalidArgumentError(error_context(self._name, name)(str(reason))) from None
         op = self._op_for(xs, dtype, (*(x.ndim for x in xs), len(result)))
         return apply(op, xs, dtype, name, shape=result, message=_RAISED)
 

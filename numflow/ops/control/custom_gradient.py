@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from numflow.errors import InvalidArgumentError
-from numflow.graph.build import apply, blaming, substitute
+from numflow.graph.build import apply, error_context, substitute
 from numflow.graph.core import Node, Tensor, contents, operands, scans_of, type_of
 from numflow.graph.op import Kind, Op
 from numflow.graph.walk import ancestors, explain, graph_of, label
@@ -91,7 +91,7 @@ def custom_gradient(
 
     @functools.wraps(function)
     def decorated(*arguments: Any, **options: Any) -> Tensor:
-        blame = blaming("custom_gradient", getattr(function, "__name__", None))
+        in_context = error_context("custom_gradient", getattr(function, "__name__", None))
         with graph_of([*arguments, *options.values()]) as graph:
             xs = [sources.as_tensor(x) for x in arguments]
             start = contents(graph).reserve_index()
@@ -100,7 +100,7 @@ def custom_gradient(
                     stand_in = apply(INCOMING, [y], y.dtype)
                 case other:
                     complaint = f"must return (a tensor, its gradient function), not {other!r}"
-                    raise InvalidArgumentError(blame(complaint))
+                    raise InvalidArgumentError(in_context(complaint))
             dxs = checked_gradients(gradient(stand_in), xs, y)
             given = {i: dx for i, dx in enumerate(dxs) if dx is not None}
             rule = apply(RULE, [stand_in, *given.values()], y.dtype, given=tuple(given))

@@ -10,7 +10,7 @@ from numflow._arguments import integer
 from numflow.declarations.readers import Readers
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
-from numflow.graph.build import blaming, checking, substitute
+from numflow.graph.build import checking, error_context, substitute
 from numflow.graph.core import Graph, Node, Tensor, operands, type_of
 from numflow.graph.op import Effect, Kind
 from numflow.graph.shapes import Mismatch
@@ -60,7 +60,9 @@ def scan(
             new, y = _nest.map_leaves(sources.as_tensor, returned)
             nexts = _matched(_nest.refill(initial, carries), new)
         except Mismatch as reason:
-            raise InvalidArgumentError(blaming("The step of scan", name)(str(reason))) from None
+            raise InvalidArgumentError(
+                error_context("The step of scan", name)(str(reason))
+            ) from None
         results = [*nexts, *_nest.leaves(y)]
         graph_of([loop.step, *results])
         results = _drawing_afresh(loop, results, graph)

@@ -9,7 +9,7 @@ import numpy as np
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes
-from numflow.graph.build import apply, blaming, checking
+from numflow.graph.build import apply, checking, error_context
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from numflow.graph.op import Kind, Op
@@ -70,12 +70,12 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
         if isinstance(item, Tensor):  # A list of Python floats must not pass through float32.
             with graph:
                 return cast(value if isinstance(value, list | tuple) else item, dtype)
-        blame = blaming(f"A scalar in {what}")
+        in_context = error_context(f"A scalar in {what}")
         try:
             value = float(value) if dtype.kind == "f" else value
         except OverflowError:
-            raise InvalidArgumentError(blame(f"is too large for {dtype}")) from None
-        return sources.hold(dtypes.convert(value, dtype, blame), graph)
+            raise InvalidArgumentError(in_context(f"is too large for {dtype}")) from None
+        return sources.hold(dtypes.convert(value, dtype, in_context), graph)
 
     return list(map(convert, values, items))
 
@@ -220,7 +220,7 @@ def cast(x: Any, dtype: Any, *, name: str | None = None) -> Tensor:
     """`x` as `dtype`. Floats truncate to integers, saturating; NaN becomes 0."""
     dtype = dtypes.as_dtype(dtype)
     if isinstance(x, float | list | tuple):
-        x = dtypes.numeric(x, blaming("cast", name))
+        x = dtypes.numeric(x, error_context("cast", name))
     x = sources.as_tensor(x)
     if x.dtype == dtype:
         return sources.named(x, name)

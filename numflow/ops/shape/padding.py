@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numflow.graph import dtypes
-from numflow.graph.build import apply, blaming, checking
+from numflow.graph.build import apply, checking, error_context
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape
@@ -121,7 +121,7 @@ def pad(
         if mode != "constant" and values.any():
             raise Mismatch(f"constant_values has no meaning in the mode {mode!r}")
     values = values.astype(x.dtype) if x.dtype.kind == "b" else values
-    values = dtypes.convert(values.tolist(), x.dtype, blaming("A constant in pad", name))
+    values = dtypes.convert(values.tolist(), x.dtype, error_context("A constant in pad", name))
     if mode == "constant" and len(np.unique(values)) == 1:
         return sources.named(bordered(x, widths, values.flat[0]), name)
     for axis, (before, after) in enumerate(widths):

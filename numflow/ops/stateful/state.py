@@ -9,7 +9,7 @@ from numflow._arguments import optional_name
 from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
-from numflow.graph.build import apply, blaming, checking
+from numflow.graph.build import apply, checking, error_context
 from numflow.graph.core import (
     Graph,
     Node,
@@ -115,13 +115,13 @@ CHECK: Op = Op(
 
 def checked_initial(initial: Any, name: str | None) -> tuple[Graph, Any]:
     """Checks a new variable's initial value. Returns its graph, and the tensor or an array copy."""
-    graph, blame = graph_of([initial]), blaming("variable", optional_name(name))
+    graph, in_context = graph_of([initial]), error_context("variable", optional_name(name))
     if not isinstance(initial, Tensor):
-        initial = sources.snapshot(dtypes.to_array(initial, blame), blame)
+        initial = sources.snapshot(dtypes.to_array(initial, in_context), in_context)
     elif None in initial.shape:
-        raise InvalidArgumentError(blame(f"needs a known shape, not {type_of(initial)}"))
+        raise InvalidArgumentError(in_context(f"needs a known shape, not {type_of(initial)}"))
     elif fed := [x for x in ancestors([initial], operands) if x.op is sources.PLACEHOLDER]:
-        raise InvalidArgumentError(blame(f"cannot start from the placeholder {fed[0].name!r}"))
+        raise InvalidArgumentError(in_context(f"cannot start from the placeholder {fed[0].name!r}"))
     return graph, initial
 
 
@@ -146,9 +146,9 @@ def write(
     """Applies `ASSIGN` or `ASSIGN_ADD` to `variable`. Runs in which `when` is false skip it."""
     graph = graph_of([variable, value, when])
     if not isinstance(value, Node):
-        blame = blaming(f"{op.name} to", variable.name)
-        array = dtypes.convert(value, variable.dtype, blame)
-        value = sources.hold(sources.snapshot(array, blame), graph)
+        in_context = error_context(f"{op.name} to", variable.name)
+        array = dtypes.convert(value, variable.dtype, in_context)
+        value = sources.hold(sources.snapshot(array, in_context), graph)
     value = sources.as_tensor(value)
     with checking(f"{op.name} to", variable.name, value):
         if not dtypes.casts_within_kind(value.dtype, variable.dtype):
@@ -220,7 +220,9 @@ def nodes_in(what: str, ops: Any) -> list[Node]:
     nodes = _nest.leaves(ops)
     for node in nodes:
         if not isinstance(node, Node):
-            raise InvalidArgumentError(blaming(what)(f"takes tensors and operations, not {node!r}"))
+            raise InvalidArgumentError(
+                error_context(what)(f"takes tensors and operations, not {node!r}")
+            )
     return nodes
 
 

@@ -23,7 +23,7 @@ from numflow.runtime.accumulators.pending import (
     entry,
 )
 
-_blame = "The gradient {}.".format
+_in_context = "The gradient {}.".format
 
 
 class DenseRound(Round):
@@ -45,7 +45,7 @@ class DenseRound(Round):
             wanted = f"those held have {show(self.shape)}"
         else:
             return
-        raise InvalidArgumentError(_blame(f"has the shape {show(shape)}, but {wanted}"))
+        raise InvalidArgumentError(_in_context(f"has the shape {show(shape)}, but {wanted}"))
 
     def add(self, gradient: Array, weight: float, count: int = 1, scale: float = 0.0) -> None:
         total = self.weight
@@ -75,7 +75,7 @@ class DenseRound(Round):
 
     def _zeros(self) -> Array:
         shape = self.shape if self.count and self.shape is not None else (0,)
-        return _memory.allocate(shape, self.settings.sum_dtype, _blame)
+        return _memory.allocate(shape, self.settings.sum_dtype, _in_context)
 
 
 class Accumulator(BaseAccumulator[Array]):
@@ -99,5 +99,5 @@ class Accumulator(BaseAccumulator[Array]):
         """
         dtype = self._sum_dtype
         if not (type(grad) is np.ndarray and grad.dtype is dtype and grad.flags.c_contiguous):
-            grad = dense_array(grad, dtype, _blame)
+            grad = dense_array(grad, dtype, _in_context)
         return self._apply(grad, grad.shape, local_step, weight)

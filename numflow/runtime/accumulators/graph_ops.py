@@ -10,7 +10,7 @@ from numflow._arguments import integer, optional_name, real
 from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
-from numflow.graph.build import blaming
+from numflow.graph.build import error_context
 from numflow.graph.core import Node, Operation, Tensor, contents, type_of
 from numflow.graph.dtypes import BOOL, FLOAT64, INT64, DType
 from numflow.graph.op import Effect, Op
@@ -191,14 +191,14 @@ class _GraphAccumulator:
         return host_ops.build(op, self._graph, self._path, *arguments, **keywords)
 
     def _tensor(self, what: str, value: Any, dtype: DType, rank: int | None = None) -> Tensor:
-        blame = blaming(f"The {what} for the accumulator", self._path)
+        in_context = error_context(f"The {what} for the accumulator", self._path)
         if not isinstance(value, Node):
-            array = sources.snapshot(dtypes.convert(value, dtype, blame), blame)
+            array = sources.snapshot(dtypes.convert(value, dtype, in_context), in_context)
             value = sources.hold(array, self._graph)
         x = sources.as_tensor(value)
         if not dtypes.casts_within_kind(x.dtype, dtype) or rank not in (None, x.ndim):
             wanted = {0: f"a scalar of {dtype}", 1: f"a vector of {dtype}"}.get(rank or 0, dtype)
-            raise InvalidArgumentError(blame(f"must be {wanted}, not {type_of(x)}"))
+            raise InvalidArgumentError(in_context(f"must be {wanted}, not {type_of(x)}"))
         return x
 
     def _integer(self, what: str, value: Any, low: int = INT64_MIN) -> Tensor:
@@ -209,7 +209,7 @@ class _GraphAccumulator:
         if declared is not None and not _agree(shape, declared):
             complaint = f"has the shape {shapes.show(shape)}, not {shapes.show(declared)}"
             raise InvalidArgumentError(
-                blaming(f"{what} for the accumulator", self._path)(complaint)
+                error_context(f"{what} for the accumulator", self._path)(complaint)
             )
         self._applied_shapes.append(shape)
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from numflow._arguments import integer
-from numflow._memory import Array, Blame
+from numflow._memory import Array, ErrorContext
 from numflow.backends.interface import Backend
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
@@ -56,10 +56,10 @@ def check_settings(dtype: Any, shape: Any, reduction_type: Any) -> AccumulatorSe
     return AccumulatorSettings(np.dtype(found.name), sizes or None, reduction_type)
 
 
-def dense_array(value: Any, dtype: DType, blame: Blame) -> Array:
+def dense_array(value: Any, dtype: DType, in_context: ErrorContext) -> Array:
     """`value` as a contiguous array of `dtype`, cast by the rules for feeds."""
-    array = dtypes.convert(value, dtype, blame)
-    return array if array.flags.c_contiguous else sources.snapshot(array, blame)
+    array = dtypes.convert(value, dtype, in_context)
+    return array if array.flags.c_contiguous else sources.snapshot(array, in_context)
 
 
 def entry(state: Mapping[str, Any], key: str, dtype: DType, shape: Shape | None = None) -> Array:

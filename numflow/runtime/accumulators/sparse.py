@@ -26,7 +26,7 @@ from numflow.runtime.accumulators.pending import (
     entry,
 )
 
-_blame = "The gradient {}.".format
+_in_context = "The gradient {}.".format
 _SHORT_SUM = 2048  # More repeats of a row than this are first summed in float64.
 
 
@@ -68,7 +68,9 @@ class SparseRound(Round):
             wanted = f"those held have {show(self.shape)}"
         else:
             return
-        raise InvalidArgumentError(_blame(f"has rows of the shape {show(shape)}, but {wanted}"))
+        raise InvalidArgumentError(
+            _in_context(f"has rows of the shape {show(shape)}, but {wanted}")
+        )
 
     def add(self, gradient: tuple[Array, Array], weight: float) -> None:
         self._add(*gradient, 1, weight, weight, weight)
@@ -147,12 +149,12 @@ def _out_of_range(indices: Array, length: int | None) -> str | None:
 
 
 def _integers(what: str, value: Any) -> Array:
-    blame = f"The gradient's {what} {{}}.".format
-    array = dtypes.numeric(value, blame)
+    in_context = f"The gradient's {what} {{}}.".format
+    array = dtypes.numeric(value, in_context)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         complaint = f"must be a vector of integers, not {array.dtype}{show(array.shape)}"
-        raise InvalidArgumentError(blame(complaint))
-    return dtypes.convert(array, INT64, blame)
+        raise InvalidArgumentError(in_context(complaint))
+    return dtypes.convert(array, INT64, in_context)
 
 
 class SparseAccumulator(BaseAccumulator[IndexedSlices]):
@@ -179,22 +181,22 @@ class SparseAccumulator(BaseAccumulator[IndexedSlices]):
         checked.
         """
         indices = _integers("indices", indices)
-        values = dense_array(values, self._sum_dtype, _blame)
+        values = dense_array(values, self._sum_dtype, _in_context)
         if values.shape[:1] != indices.shape:
             complaint = f"has {len(indices)} indices, but values of the shape {show(values.shape)}"
-            raise InvalidArgumentError(_blame(complaint))
+            raise InvalidArgumentError(_in_context(complaint))
         length = (self._settings.shape or (None,))[0]
         if dense_shape is not None:
             given = tuple(_integers("dense_shape", dense_shape).tolist())
             if not given or given[0] < -1 or given[1:] != values.shape[1:]:
                 complaint = f"has the dense_shape {show(given)}, but values of {show(values.shape)}"
-                raise InvalidArgumentError(_blame(complaint))
+                raise InvalidArgumentError(_in_context(complaint))
             if length is not None and given[0] not in (-1, length):
                 complaint = f"has the dense_shape {show(given)}, but the accumulator {length} rows"
-                raise InvalidArgumentError(_blame(complaint))
+                raise InvalidArgumentError(_in_context(complaint))
             length = length if given[0] == -1 else given[0]
         if problem := _out_of_range(indices, length):
-            raise InvalidArgumentError(_blame(problem))
+            raise InvalidArgumentError(_in_context(problem))
         return self._apply((indices, values), values.shape[1:], local_step, weight)
 
     def __getstate__(self) -> dict[str, Any]:

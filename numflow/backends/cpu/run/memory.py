@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numflow import _memory
-from numflow._memory import Array, Blame, round_up
+from numflow._memory import Array, ErrorContext, round_up
 from numflow.backends.cpu.llvm.builder import WORD
 from numflow.backends.cpu.run.thread_team import ThreadTeam
 from numflow.backends.interface import Device
@@ -38,8 +38,8 @@ class CpuMemory(Device):
     def step(self) -> int:
         return self.state["global_step"].item()  # type: ignore[no-any-return]
 
-    def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> None:
-        self.state[name] = _memory.allocate(shape, dtype, blame)
+    def add_state(self, name: str, shape: Sizes, dtype: DType, in_context: ErrorContext) -> None:
+        self.state[name] = _memory.allocate(shape, dtype, in_context)
 
     def read(self, name: str) -> Array:
         return self.state[name].copy()
@@ -50,16 +50,16 @@ class CpuMemory(Device):
     def grow_arena(self, binding: Binding) -> None:
         """Replaces the arena if it is too small for `binding`."""
         binding.require_memory(reusable=self.arena.size)
-        self.arena = self._at_least(self.arena, binding.arena.size, binding.blame_largest)
+        self.arena = self._at_least(self.arena, binding.arena.size, binding.largest_in_context)
 
-    def feed_arrays(self, feeds: Sequence[tuple[Sizes, DType, Blame]]) -> list[Array]:
+    def feed_arrays(self, feeds: Sequence[tuple[Sizes, DType, ErrorContext]]) -> list[Array]:
         """Returns an array for each feed, in the shared space, which grows if it is too small."""
         offsets = [0]
         for shape, dtype, _ in feeds:
             offsets.append(offsets[-1] + round_up(math.prod(shape) * dtype.itemsize))
         if feeds:
-            blame = max(feeds, key=lambda feed: math.prod(feed[0]))[2]
-            self._feeds = self._at_least(self._feeds, offsets[-1], blame)
+            in_context = max(feeds, key=lambda feed: math.prod(feed[0]))[2]
+            self._feeds = self._at_least(self._feeds, offsets[-1], in_context)
         return [
             np.ndarray(shape, dtype, self._feeds, offset)
             for (shape, dtype, _), offset in zip(feeds, offsets, strict=False)
@@ -79,9 +79,9 @@ class CpuMemory(Device):
         self._scratch.clear()
         self.arena = self._feeds = np.zeros(0, UINT8)
 
-    def _at_least(self, memory: Array, size: int, blame: Blame) -> Array:
+    def _at_least(self, memory: Array, size: int, in_context: ErrorContext) -> Array:
         if size <= memory.size:
             return memory
-        larger = _memory.allocate((size,), UINT8, blame)
+        larger = _memory.allocate((size,), UINT8, in_context)
         self.generation += 1
         return larger

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from numflow import _memory
-from numflow._memory import Array, Blame, round_up
+from numflow._memory import Array, ErrorContext, round_up
 from numflow.backends.cuda.driver import Gpu, Handle, Queue
 from numflow.backends.cuda.run.constants import DeviceCopy
 from numflow.backends.cuda.run.launches import Control
@@ -56,13 +56,13 @@ class CudaMemory(Device):
             return int(self.read(name))
         return (self._words or self._fetch_words())[self._positions[name]]
 
-    def add_state(self, name: str, shape: Sizes, dtype: DType, blame: Blame) -> None:
+    def add_state(self, name: str, shape: Sizes, dtype: DType, in_context: ErrorContext) -> None:
         position = self._positions.get(name, Control.WORDS + len(self._positions))
         if not shape and dtype == INT64 and position < _WORDS:
             self._positions[name] = position
             memory = Handle(self.control.value + position * INT64.itemsize)
         else:
-            memory = self.queue.gpu.allocate(math.prod(shape) * dtype.itemsize, blame)
+            memory = self.queue.gpu.allocate(math.prod(shape) * dtype.itemsize, in_context)
         self._state[name] = memory, shape, dtype
 
     def read(self, name: str) -> Array:
@@ -115,17 +115,19 @@ class CudaMemory(Device):
             self._constants[id(array)] = DeviceCopy(array, self.queue.gpu, self.upload)
         return self._constants[id(array)]
 
-    def arena_for(self, size: int, blame: Blame) -> Handle:
+    def arena_for(self, size: int, in_context: ErrorContext) -> Handle:
         """Returns the arena, which is replaced if it has fewer than `size` bytes."""
-        self.arena = self._at_least(self.arena, size, blame)
+        self.arena = self._at_least(self.arena, size, in_context)
         return self.arena
 
-    def feeds_for(self, feeds: Sequence[tuple[Sizes, DType, Blame]]) -> tuple[Handle, list[int]]:
+    def feeds_for(
+        self, feeds: Sequence[tuple[Sizes, DType, ErrorContext]]
+    ) -> tuple[Handle, list[int]]:
         """Returns the memory for the feeds, and the address of each."""
         sizes = [round_up(math.prod(s) * dtype.itemsize + 1, ALIGNMENT) for s, dtype, _ in feeds]
         if feeds:
-            blame = feeds[sizes.index(max(sizes))][2]
-            self._feeds = self._at_least(self._feeds, sum(sizes), blame)
+            in_context = feeds[sizes.index(max(sizes))][2]
+            self._feeds = self._at_least(self._feeds, sum(sizes), in_context)
         return self._feeds, [*itertools.accumulate(sizes, initial=self._feeds.value)][:-1]
 
     def _fetch_words(self) -> list[int]:
@@ -133,9 +135,9 @@ class CudaMemory(Device):
         self._words = words
         return words
 
-    def _at_least(self, memory: Handle, size: int, blame: Blame) -> Handle:
+    def _at_least(self, memory: Handle, size: int, in_context: ErrorContext) -> Handle:
         if size <= memory.size:
             return memory
-        larger = self.queue.gpu.allocate(size, blame)
+        larger = self.queue.gpu.allocate(size, in_context)
         self.generation += 1
         return larger

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from numflow._arguments import INT64_MAX
-from numflow._memory import Array, Blame
+from numflow._memory import Array, ErrorContext
 from numflow.backends.cuda.codegen import user_call
 from numflow.backends.cuda.driver import Handle
 from numflow.backends.cuda.run.batch_sizes import BatchSizeForecast
@@ -47,10 +47,10 @@ class CapturedRun:
     ) -> None:
         self.kernels, self.seconds = RunKernels(entry, sizes), TIME_SLICE_SECONDS
         self.choice = list(entry.variants).index(sizes)
-        self._queue, blame = device.queue, entry.variants[sizes].blame_largest
-        self.arena = device.arena_for(self.kernels.places.size, blame)
+        self._queue, in_context = device.queue, entry.variants[sizes].largest_in_context
+        self.arena = device.arena_for(self.kernels.places.size, in_context)
         self.fault_values = device.queue.gpu.allocate(
-            2 * INT64.itemsize * len(self.kernels.checks), blame
+            2 * INT64.itemsize * len(self.kernels.checks), in_context
         )
         self.reset_fault_values()
 
@@ -101,7 +101,7 @@ class CudaProgram:
         self,
         device: CudaMemory,
         entries: Sequence[LoopEntry],
-        feeds: Sequence[tuple[Sizes, DType, Blame]],
+        feeds: Sequence[tuple[Sizes, DType, ErrorContext]],
     ) -> None:
         self._device, self._entries = device, entries
         self._feed_memory, self._feeds = device.feeds_for(feeds)
