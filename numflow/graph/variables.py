@@ -10,11 +10,6 @@ def initial_value(variable: Variable) -> Any:
     return variable._initial_value
 
 
-def set_initial_value(variable: Variable, value: Any) -> None:
-    """Makes the sessions that open from now on start `variable` from `value`."""
-    variable._initial_value = value
-
-
 def has_sparse_gradient(variable: Variable) -> bool:
     """Whether optimizers update only the rows of `variable` that a step reads."""
     return variable._has_sparse_gradient
