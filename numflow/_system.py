@@ -128,10 +128,11 @@ def copy_permissions(source: str | os.PathLike[str], descriptor: int) -> None:
             with contextlib.suppress(OSError):
                 os.fchown(descriptor, owner, group)
         if os.fstat(descriptor).st_gid != status.st_gid:
-            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # Another group gains nothing.
+            # The file has a different group, which gets no more rights than everyone else has.
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
         elif hasattr(os, "getxattr"):
             with contextlib.suppress(OSError):  # Most files have no ACL.
-                os.removexattr(descriptor, _ACL)  # The one inherited from the folder.
+                os.removexattr(descriptor, _ACL)  # Drop the ACL inherited from the folder.
             with contextlib.suppress(OSError):
                 os.setxattr(descriptor, _ACL, os.getxattr(source, _ACL))
         os.fchmod(descriptor, mode)
@@ -198,7 +199,7 @@ def cores() -> int:
 
 
 def memory_left_by_limits() -> Iterator[int]:
-    """For each control group or ulimit that limits this process's memory, the bytes left."""
+    """The bytes left under each control group or ulimit that limits this process's memory."""
     yield from _free_in_groups()
     for kind, field in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
@@ -220,7 +221,7 @@ def _cpu_quota(root: Path) -> float:
 
 
 def _free_in_groups() -> Iterator[int]:
-    """For each control group with a memory limit, the bytes that its processes have left."""
+    """The bytes that are still free in each control group that has a memory limit."""
     for version, folder in _control_groups("memory", _ROOT):
         try:
             limit, used = (int((folder / name).read_text()) for name in _MEMORY_FILES[version])

@@ -23,7 +23,8 @@ MAX_BYTES = 256 * 2**20
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _SUFFIX = ".numflow"  # The folder may be shared with tools that also name files by a hash.
-_OWN_FILE = re.compile(r"[0-9a-f]{40}\.numflow(-\w+\.part)?")  # Or a killed writer's draft.
+# Matches a cache entry, or the draft of one that a killed writer left behind.
+_OWN_FILE = re.compile(r"[0-9a-f]{40}\.numflow(-\w+\.part)?")
 
 
 def _prepare(folder: Path) -> bool:

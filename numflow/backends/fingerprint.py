@@ -50,7 +50,7 @@ class Fingerprint:
         if (spec := importlib.util.find_spec(name)) is None:
             return None
         loader: Any = spec.loader
-        if path := getattr(loader, "archive", spec.origin):  # Only a zip importer has one.
+        if path := getattr(loader, "archive", spec.origin):  # Only a zip importer has `archive`.
             self._stamps[path] = _stamp(path)
         with contextlib.suppress(AttributeError, OSError):  # A frozen application has no files.
             content: bytes = loader.get_data(spec.origin)

@@ -56,7 +56,7 @@ class TrainingOps(Declarations):
 def closing_ops(
     training_ops: Iterable[TrainingOp], nodes: Container[Node]
 ) -> dict[Any, tuple[Operation, ...]]:
-    """For each optimizer with a window that `nodes` fill, the ops that close those windows."""
+    """The ops that close the windows which `nodes` fill, grouped by optimizer."""
     found: dict[Any, dict[Operation, None]] = {}
     for training in training_ops:
         if training.window is not None and training.window.held in nodes:

@@ -128,7 +128,7 @@ class Coordinator:
             self._constants = cluster.put({x.name: self._values[x] for x in split.constants})
         positions, own = progress.positions, split.position(engine)
         if len(positions) != len(self._workers) or positions[0]["counters"] != own["counters"]:
-            # It is a new job, or has another number of workers, or has been rewound.
+            # The job is new, or has another number of workers, or has been rewound.
             positions = [own] * len(self._workers)
         has_moved = positions != [worker.position for worker in self._workers]
         if changed(x for shard in split.shards for x in shard.state) or has_moved:
@@ -248,7 +248,8 @@ class Coordinator:
         self._last_number += 1
         job, reports, receipts = self._job, dict[int, Report](), list[Ref]()
         held: dict[int, list[Ref]] = {}
-        # Of equally fast workers the last to be asked is late, so that must not always be the same.
+        # Among equally fast workers, the last to be asked is late. Ask first those whose gradients
+        # have counted least recently, so that the same worker is not always dropped.
         workers = sorted(self._workers, key=lambda worker: worker.counted)
         while late := self._next_to_answer(workers, 0):
             self._receive(late)
@@ -256,7 +257,7 @@ class Coordinator:
             able = [worker for worker in workers if not (worker.has_left or worker.is_lost)]
             ended = sum(worker.has_left for worker in workers)
             if len(able) < job.needed <= len(able) + ended:
-                break  # The workers that there are have come to the end of their data.
+                break  # Too many workers have reached the end of their data.
             if len(able) < job.needed:
                 raise CancelledError(f"Too few workers are left {self._counts(reports)}")
             for worker in able:

@@ -123,7 +123,7 @@ class Snapshot:
             self._names |= {"call", "build"}
             yield from (kind, *self._attributes(value, True))  # numflow's code reads its settings.
         elif kind in (staticmethod, classmethod) or str(kind.__module__).startswith("numflow."):
-            yield getattr(value, "__wrapped__", None)  # An `nf.function` has one too.
+            yield getattr(value, "__wrapped__", None)  # An `nf.function` has `__wrapped__` too.
         elif kind.__module__ != "logging":
             if isinstance(value, tuple | frozenset):
                 yield from value

@@ -74,7 +74,8 @@ class EarlyStopping(Watcher, Stopper):
             self._reporter = "caller after a stop" if has_stopped(session) else "caller"
         self._reported_at = step
         if self._record_if_best(value, step):
-            # Another stopper may just have put its own best weights in place of the last ones.
+            # Another `EarlyStopping` may just have put its own best weights in place of the last
+            # ones.
             if self.restore_best:
                 self._weights, self._left = self._trained or _weights_of(session), None
         elif not state_of(session).is_closing:

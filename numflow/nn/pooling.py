@@ -33,12 +33,16 @@ class _Pool(Windowed, Weightless):
 
 
 class _MaxPool(_Pool):
+    """Max pooling over any number of spatial axes."""
+
     def call(self, x: Any) -> Tensor:
         x = self._input(x)
         return max_pool(x, self._windows, self._padding_for(x))
 
 
 class _AvgPool(_Pool):
+    """Average pooling over any number of spatial axes."""
+
     def call(self, x: Any) -> Tensor:
         x = self._input(x)
         return average_pool(x, self._windows, self._padding_for(x))

@@ -114,7 +114,7 @@ class Rule(Optimizer):
     def _variable_writes(
         self, pairs: SummedPairs, squared_norm: Tensor | None, rate: Tensor, when: Tensor | None
     ) -> list[list[Node]]:
-        """For each pair, the ops that store the variable's new value and new state.
+        """Builds, for each pair, the ops that store the variable's new value and new state.
 
         `squared_norm` is that of all the update's gradients, and is needed only for clipping.
         """

@@ -40,7 +40,8 @@ class Wrapper(Optimizer):
         self._update_rule: Rule = (
             optimizer._update_rule if isinstance(optimizer, Wrapper) else optimizer
         )
-        self._gradient_losses = optimizer._gradient_losses  # Either one may compute the gradients.
+        # The dict is shared, because either optimizer may compute the gradients.
+        self._gradient_losses = optimizer._gradient_losses
         is_number = weight is not None and not isinstance(weight, Tensor)
         self._given_weight = real("weight", weight) if is_number else weight
 

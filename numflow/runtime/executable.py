@@ -100,7 +100,7 @@ class Executable:
             (shape, x.dtype, functools.partial(explain, x))
             for x, shape in zip(fed, shapes, strict=True)
         ]
-        self._fetches = plans[0][0].fetches  # A loop's plans have none.
+        self._fetches = plans[0][0].fetches  # A loop's plans have no fetches.
         self._program = device.link(self._entries, self._feeds, None, timed)
         self._choice = 0  # Which batch size's variant the last run used.
 

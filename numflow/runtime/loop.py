@@ -68,7 +68,8 @@ class Loop:
         # evaluation comes after the stop, and may still keep its totals in variables.
         trains = self.advance != 0 if in_hook else any(effect.trains for effect in effects)
         self._stops_ignored = 0 if trains else engine.stops.count
-        self._records_position = trains and len(self.runs) > 1  # Checkpoints hold its position.
+        # Checkpoints hold the position of a training loop in its cycle.
+        self._records_position = trains and len(self.runs) > 1
         self.position = self.done = 0
         self._resume_cycle()
         self._gave_way = time.monotonic()

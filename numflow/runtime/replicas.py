@@ -196,7 +196,9 @@ class Member(Tally):
         self._held: dict[str, Array] = {}  # The group's arrays that the session has copies of.
         self.dropped = 0
         self._position: dict[str, Array] = {}  # The group's position, once the session has it.
-        self._has_restored = False  # Since its last step; then it has a position of its own.
+        # Whether the session has restored a checkpoint since its last step, and so has a position
+        # of its own.
+        self._has_restored = False
         self._editable: list[Tensor] = []  # The shared variables that the user's own ops write.
         self._graph_size = 0  # The number of nodes when `_editable` was found.
         with containers.lock:
@@ -251,7 +253,7 @@ class Member(Tally):
             new = self._read([x for x in values if x.name in self._shared])
             if any(not name.endswith(_RATE) for name in new):
                 self._require_room("set or restore variables")
-            is_whole = len(new) == len(self._shared)  # As from a checkpoint.
+            is_whole = len(new) == len(self._shared)  # A checkpoint sets every shared variable.
             if is_whole and (slots := [x for x in self._position_slots() if x in values]):
                 self._has_restored = True
                 self._position = group.position = self._read(slots)
@@ -288,9 +290,8 @@ class Member(Tally):
         replica = self._replica
         key = replica.container, replica.name
         group = containers.find(*key, lambda: ReplicaGroup(replica, self._read(replica.shared)))
-        if (
-            isinstance(group, ReplicaGroup) and group.joined and not group.seeds
-        ):  # All were abandoned.
+        if isinstance(group, ReplicaGroup) and group.joined and not group.seeds:
+            # Every session of the group was abandoned.
             containers.forget(*key)
             return self._find_group()
         theirs = group.signature if isinstance(group, ReplicaGroup) else ["an accumulator"]

@@ -154,7 +154,8 @@ class _Reader:
         return Decoded(self.graph, inputs, outputs, preprocessing, frozenset(weights))
 
     def _earlier(self, name: str) -> Any:
-        expect(name in self._nodes, f"{name!r} to be an earlier node")  # So there is no cycle.
+        # A node may refer only to earlier nodes, so the graph has no cycle.
+        expect(name in self._nodes, f"{name!r} to be an earlier node")
         return self._nodes[name]
 
     def _value(self, name: str) -> Tensor:

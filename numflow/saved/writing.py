@@ -187,7 +187,7 @@ def encode(
 
 
 def folded(model: Decoded) -> Decoded:
-    """Folds the constants of `model`. A file from the first release may hold training data."""
+    """Folds the constants of `model`. A file that numflow 0.1.0 wrote may hold training data."""
     outputs, inputs = (*model.outputs.values(),), (*model.inputs.values(),)
     plan = folding.fold(Pruned(Request(model.graph, outputs, feeds=inputs)), model.weights)
     if not (plan.folded or plan.blank or plan.settled):

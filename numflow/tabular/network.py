@@ -32,8 +32,10 @@ _OPTIMIZERS: dict[str, Callable[[float], Any]] = {
 _FILTERS = 16, 32
 _MAX_CHANNELS = 4
 _EMBEDDING_WIDTH = 16
-_SPARSE_FROM = 500  # With more categories, a dense update of them would be most of a step.
-_FARTHEST = 1e4  # In standard deviations. Further out, a value could overflow the network.
+# From this many categories, a dense update of the embedding would take most of a step.
+_SPARSE_FROM = 500
+# Inputs are clipped at this many standard deviations, so that they cannot overflow the network.
+_FARTHEST = 1e4
 EVALUATION_BATCH = 512  # Evaluation uses the training batch size if that is larger.
 _SAMPLE = 4096  # The number of training rows on which the training loss is measured.
 

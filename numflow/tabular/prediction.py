@@ -21,7 +21,8 @@ from numflow.tabular.formats.opening import open_table
 from numflow.tabular.formats.table import CHUNK_CELLS, Cells, Chunk, Column, Table, count, fold
 from numflow.tabular.settings import PredictionSettings
 
-_MAX_ROWS = 4096  # In one run of the model, whose layers may be far wider than the file.
+# The most rows in one run of the model, whose layers may be far wider than the file.
+_MAX_ROWS = 4096
 
 
 class PredictedRows(NamedTuple):

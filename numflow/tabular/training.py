@@ -94,7 +94,8 @@ def begin(examples: Examples, settings: TrainingSettings) -> Iterator[Trainer]:
         "target": preprocessing.target.name,
         **dataclasses.asdict(recipe),
         "early_stopping": settings.patience > 0,
-        "number_of_workers": settings.hardware.workers or 1,  # It decides the steps in an epoch.
+        # The number of workers decides the steps in an epoch.
+        "number_of_workers": settings.hardware.workers or 1,
     }
     changeable = [] if settings.learning_rate is None else ["learning_rate"]
     with run_folder.claim(

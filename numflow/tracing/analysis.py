@@ -123,7 +123,8 @@ def table(metadata: RunMetadata, all_bars: list[TraceBar]) -> list[KernelTotals]
     """The totals of each kernel, with the kernel that took longest first."""
     rows: dict[str, KernelTotals] = {}
     for bar in all_bars:
-        if not bar.device.endswith("/stream:all"):  # TensorFlow repeats its streams there.
+        # TensorFlow repeats every stream's bars in the device "stream:all".
+        if not bar.device.endswith("/stream:all"):
             row = rows.setdefault(
                 bar.name, KernelTotals(bar.name, bar.op, "".join(bar.outputs[:1]))
             )

@@ -1,1 +1,1 @@
-"""Transformations of graphs and functions: differentiation, and `nf.function`."""
+"""Transformations of graphs: differentiation in reverse mode and in forward mode."""

@@ -110,7 +110,8 @@ def _hue(name: str) -> str:
 def _lanes(bars: list[TraceBar], numbers: dict[str, int], scale: Scale) -> str:
     """Renders the timeline, with a row of bars for each lane of each device."""
     lanes: dict[tuple[str, str], list[str]] = {(bar.device, bar.lane): [] for bar in bars}
-    for bar in sorted(bars, key=lambda bar: -bar.duration)[:MAX_BARS]:  # Short ones end on top.
+    # Short bars are drawn last, so that they are on top.
+    for bar in sorted(bars, key=lambda bar: -bar.duration)[:MAX_BARS]:
         left, right = scale(bar.start), scale(bar.start + bar.duration)
         tip = "&#10;".join(map(_text, (bar.name, bar.op, duration(bar.duration), *bar.outputs)))
         lanes[bar.device, bar.lane].append(

@@ -79,7 +79,7 @@ class Pruned:
         return {x for x in ends if x in self.fed or x.inputs[0] in set(self.nodes)}
 
     def _find_advancing(self) -> set[Node]:
-        """A draw that training uses advances only in runs that train on it. Others always do."""
+        """Finds the draws that advance. One that training uses advances only in runs that train."""
         trained = Trained.of(self.request.graph).nodes
         trained_now = set(ancestors(self._training, self.needs))
         return {
@@ -89,7 +89,7 @@ class Pruned:
         }
 
     def _find_side_update(self) -> SideUpdate:
-        """Only the caller's own nodes count: what hooks add neither moves nor resets a counter."""
+        """Decides what the run does to the side counters. Nodes that hooks add do not count."""
         request, own = self.request, set(self.running)
         if request.own:
             roots = (*request.fetches[: request.own[0]], *request.targets[: request.own[1]])

@@ -142,7 +142,8 @@ class HookList:
 
 def _may_report(x: HookAdapter) -> bool:
     """Whether a hook may report metrics whose names are not known in advance."""
-    is_recorder = isinstance(x.hook, TensorLogger) and x.implements("on_metrics")  # As History is.
+    # A recorder, such as the plugin History, only listens to reports.
+    is_recorder = isinstance(x.hook, TensorLogger) and x.implements("on_metrics")
     return not (is_built_in(x.hook) or is_recorder or set(x.specs) <= {"numflow_hooks"})
 
 

@@ -89,7 +89,8 @@ class _StateIndex:
                 kind = self._hooks[new[0]]["kind"]
                 kinds = [x["kind"] for x in (*index.values(), *self._hooks.values())]
                 if size == 2 and kinds.count(kind) > 2:
-                    continue  # Among several of a kind, one with other texts is another hook.
+                    # Among several hooks of one kind, different texts mean different hooks.
+                    continue
                 if len(old[key]) == len(new):
                     pairs.update(zip(old[key], new, strict=True))
                 elif old[key] and size == 3:

@@ -57,7 +57,7 @@ class _Counters:
         self._datasets = [(x.draw, x.source.total_batches) for x in finite]
 
     def windows(self, engine: Engine, effects: RunEffects) -> list[tuple[int, int]]:
-        """For each window that gates a run's update: how many runs it holds, and its size."""
+        """The number of runs held, and the size, of each window that gates a run's update."""
         gating = filter(None, map(self._windows.get, effects.conditions))
         return [(int(engine.device.read(x.held.name)), x.every) for x in gating]
 

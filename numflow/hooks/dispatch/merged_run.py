@@ -107,7 +107,8 @@ class MergedRun:
                 self.run = self._plans.extend_by_node(self.run, fetches)
             else:
                 nodes, tensors, targets = requests.find_parts(graph, fetches, args.targets)
-                if len(nodes) == 1 and args.targets is NO_TARGETS:  # As for a logger of the loss.
+                # The common case, such as a loss logger.
+                if len(nodes) == 1 and args.targets is NO_TARGETS:
                     self.run = self._plans.extend_by_node(self.run, nodes[0])
                 elif tensors or targets:
                     self.run = self._plans.extend(self.run, tensors, targets)

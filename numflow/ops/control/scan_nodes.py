@@ -80,7 +80,8 @@ CARRY: Op = Op(
     lambda like, scan, number: like,
     dtypes="T -> T",
     attributes={"scan": stored.integer(), "number": stored.integer()},
-    onnx=lambda b, y: y.inputs[0],  # Only asked for outside its loop, where its shape is wanted.
+    # A carry is exported this way only outside its loop, where just its shape is needed.
+    onnx=lambda b, y: y.inputs[0],
     reads=0,
     scans=lambda y: frozenset([y.attrs["scan"]]),
 )

@@ -62,7 +62,8 @@ MATMUL = Op(
     onnx=_onnx,
     cost=cost,
     rows=lambda y: (True, False) if y.ndim == 2 else views.broadcast_rows(y),
-    expand=lambda a, b: a * b if a.shape[-1] == b.shape[-2] == 1 else None,  # A map fuses.
+    # A product with one term becomes a multiplication, which fuses with other maps.
+    expand=lambda a, b: a * b if a.shape[-1] == b.shape[-2] == 1 else None,
 )
 
 

@@ -176,7 +176,7 @@ def _erf_grad(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
 
 
 def _erf_onnx(b: OnnxBuilder, y: Tensor, name: str) -> str | Tensor:
-    """Runtimes have `Erf` only for float32, so float64 sums a series of positive terms."""
+    """Emits `Erf` for float32. Runtimes lack it for float64, which sums a positive series."""
     if y.dtype == FLOAT32:
         return b.op("Erf", name)
 
@@ -258,7 +258,7 @@ def _remainder_onnx(b: OnnxBuilder, y: Tensor, x: str, divisor: str) -> str:
 
 
 def _power_onnx(b: OnnxBuilder, y: Tensor, *names: str) -> str | Tensor:
-    """Runtimes compute an integer `Pow` in doubles, so integers square and multiply instead."""
+    """Emits `Pow`, but squares and multiplies integers, which runtimes would round to doubles."""
     if y.dtype.kind == "f":
         return b.op("Pow", *names)
     base, exponent = (x.astype(wide(y.dtype)) for x in y.inputs)

@@ -49,7 +49,7 @@ def _within(rank: int) -> tuple[int, ...]:
 
 
 def _patches(x: Tensor, spans: Sequence[Window], widths: Widths) -> Tensor:
-    """`_slid`, with the axes: the batch, the windows, the elements of a window, the channels."""
+    """The windows of `x`, with the axes: batch, windows, elements of a window, channels."""
     slid = _slid(x, spans, widths)
     return views.transpose(slid, (0, *range(1, slid.ndim - 1, 2), *_within(slid.ndim), -1))
 
@@ -178,7 +178,7 @@ def _sizes(slid: Tensor) -> list[int]:
 
 
 def _taps(slid: Tensor) -> list[Tensor] | None:
-    """For each element of a window, a view of it in every window; `None` for large windows."""
+    """A view of each element of a window, across all windows; `None` for large windows."""
     if math.prod(_sizes(slid)) > _MAX_TAPS:
         return None
     whole = slicing.WHOLE
@@ -227,7 +227,8 @@ def _max_pool_onnx(b: OnnxBuilder, y: Tensor, x: Tensor, spans: Sequence[Window]
             return result
 
         result = b.op("MaxPool", x, **attrs)
-        total = b.op("ReduceSum", b.op("GlobalAveragePool", x), keepdims=0)  # Faster than one sum.
+        # Pooling and then summing is faster than a single `ReduceSum`.
+        total = b.op("ReduceSum", b.op("GlobalAveragePool", x), keepdims=0)
         has_no_nan = b.op("Not", b.op("IsNaN", total))
         lowest = b.op("ReduceMin", result, keepdims=0)
         is_right = b.op("And", has_no_nan, b.op("Greater", lowest, number(np.finfo(FLOAT32).min)))

@@ -33,7 +33,7 @@ def _reference(x: Array, eps: float, centers: bool) -> Array:
 
 
 def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
-    _, scale = _factors(y.inputs[0], **y.attrs)  # The compiler reuses the forward pass's.
+    _, scale = _factors(y.inputs[0], **y.attrs)  # The compiler reuses the forward pass's scale.
     along = y * _mean(dy * y)
     return chain((dy - _mean(dy) if y.attrs["centers"] else dy) - along, scale)
 

@@ -86,7 +86,7 @@ def _gather_rows(y: Tensor) -> tuple[bool, ...]:
 
 
 def _take_onnx(b: OnnxBuilder, y: Tensor, *_: str) -> Tensor | None:
-    """Leaves out the bounds check only for a scan's step: not every runtime checks a `Gather`."""
+    """Emits a checked `Gather`, as not every runtime checks one. A scan's step needs no check."""
     x, indices = y.inputs
     return gather(x, indices, y.attrs["axis"]) if b.is_step_number(indices) else None
 

@@ -14,6 +14,8 @@ from numflow.ops.math import elementwise
 
 
 class _Sample(NamedTuple):
+    """A value to add to a running average, in the runs in which `when` is true."""
+
     value: Tensor
     when: Tensor | bool
 

@@ -33,7 +33,7 @@ MODEL = "model"  # In the notes of a saved model, the version of its format.
 SAVER = "saver"  # In the notes of a file that a CheckpointSaver wrote, the id of its job.
 _VERSION, _CHECKSUM, _NOTES = "numflow.version", "numflow.checksum", "numflow.notes"
 _OWN_KEYS = {_VERSION, _CHECKSUM, _NOTES}
-_METADATA, _MAX_HEADER_BYTES = "__metadata__", 100_000_000  # Safetensors sets these.
+_METADATA, _MAX_HEADER_BYTES = "__metadata__", 100_000_000  # Both are fixed by safetensors.
 _PLAIN_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{k}{n}" for k in "IU" for n in (8, 16, 32, 64))}
 
 

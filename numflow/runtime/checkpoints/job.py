@@ -63,9 +63,8 @@ class Identity:
         return {"id": self.id, "predates_ids": self.predates_ids, "given_seed": self.given_seed}
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
-        if not re.fullmatch(
-            f"[0-9a-f]{{{_ID_DIGITS}}}", str(state["id"])
-        ):  # It goes into file names.
+        # The id is checked because it goes into file names.
+        if not re.fullmatch(f"[0-9a-f]{{{_ID_DIGITS}}}", str(state["id"])):
             raise DataLossError(f"The checkpoint is damaged: {state['id']!r:.80} is no job id.")
         self.id, self.predates_ids = state["id"], state["predates_ids"]
 

@@ -52,7 +52,8 @@ def _untrain_metrics_counters(stored: StoredCheckpoint) -> None:
 def _list_the_weights(stored: StoredCheckpoint) -> None:
     """Tells the model's variables from those of optimizers and metrics by their names."""
     names = [x for x in stored.arrays if not x.startswith("numflow/") and x != "global_step"]
-    markers = "/lr_scale", "/count", "/totals"  # Of a rule, of `Accumulate`, and of a metric.
+    # The scalars that mark the path of a rule, of `Accumulate` and of a metric.
+    markers = "/lr_scale", "/count", "/totals"
     scalars = {x for x in names if stored.arrays[x].dtype.itemsize == 8 and x.endswith(markers)}
     paths = tuple(
         f"{path}/"

@@ -189,7 +189,8 @@ def restore(
         # The file may lack the variables of a metric or a hook that was added after the save.
         optional = contents(graph).bookkeeping.difference(ancestors(training_data.updates(graph)))
     sources = _sources(arrays, rename)
-    if notes is not None:  # Of another tool's file, only the arrays that are taken are read.
+    # Another tool's file has no notes. It is not packed, so that only the arrays in use are read.
+    if notes is not None:
         arrays, sources = packed.pack(engine, arrays, sources)
     missing = [variable for variable in wanted if variable.name not in sources]
     taken = {sources[variable.name] for variable in wanted if variable.name in sources}

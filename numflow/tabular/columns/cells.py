@@ -293,6 +293,6 @@ def _filled(text: Cells, spelling: Spelling) -> Cells:
 
 
 def matches(text: Cells, pattern: str) -> Array:
-    """For each text, whether the RE2 `pattern` is found in it."""
+    """Returns a mask of the texts in which the RE2 `pattern` is found."""
     found = pc.match_substring_regex(text, pattern).fill_null(False)
     return np.asarray(found.to_numpy(zero_copy_only=False))

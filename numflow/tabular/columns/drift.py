@@ -13,7 +13,9 @@ from numflow.tabular.columns import cells
 from numflow.tabular.columns.preprocessing import Categories, Numbers, Preprocessing, Usual
 from numflow.tabular.formats.table import CHUNK_CELLS, Column, count, quoted, words
 
-_MIN_REACH = 5  # The smallest reach that a column is given.
+# A column's reach is how many standard deviations its training values lie within. This is the least
+# that a column is given.
+_MIN_REACH = 5
 _UNKNOWN_REACH = 10  # The reach that is assumed for a model that stores none.
 _FACTOR = 20  # A number this many times larger or smaller than usual suggests another unit.
 _ENOUGH_ROWS = 20  # In a shorter file, a column may well be empty by chance.
@@ -73,7 +75,7 @@ class DriftCheck:
         if isinstance(encoding := self._encoding, Categories):
             self._unknown.add(column, is_row & (values == 0))
             lacks = (values == 0) | (values == encoding.ids.get("", 0))
-            if self._preprocessing.version == 1:  # It stores no rate of rare categories.
+            if self._preprocessing.version == 1:  # Version 1 stores no rate of rare categories.
                 texts, codes = cells.texts(column)
                 lacks &= np.array([not self._preprocessing.spelling.key(x) for x in texts])[codes]
             self._missing.add(column, is_row & lacks)

@@ -64,7 +64,8 @@ def use(
 
 def is_identifier(name: str, values: Array) -> bool:
     """Whether whole numbers count the rows, or never repeat and have a name like `id`."""
-    if re.fullmatch(_PANDAS_INDEX, name):  # It repeats after a `concat`, and gives away the parts.
+    # A pandas index repeats after a `concat`, and would reveal which part each row came from.
+    if re.fullmatch(_PANDAS_INDEX, name):
         return True
     if re.search(_ID_NAME, name):
         return len(np.unique(values)) == len(values) and not np.isnan(values).any()
@@ -87,7 +88,8 @@ def _numbers(name: str, is_date: bool, values: Array, order: Array, training: in
     mean = sum(np.nansum(flat[part], axis, float) for part in parts) / np.maximum(known, 1)
     squares = sum(np.nansum(np.square(flat[part] - mean), axis) for part in parts)
     scale = np.sqrt(squares / np.maximum(known, 1))
-    is_constant = scale <= 1e-14 * np.abs(mean)  # That much is the rounding of the mean.
+    # A spread this small is only the rounding error of the mean.
+    is_constant = scale <= 1e-14 * np.abs(mean)
     gaps = np.flatnonzero(lacking).tolist()
     if is_constant.all() and not gaps:
         return ColumnUse("left out: constant")

@@ -90,10 +90,10 @@ def _is_identifier(name: str, texts: list[str]) -> bool:
     """Judges a column by its name, or by the form of a sample of its cells."""
     if re.search(_NAME, words(name)) or cells.matching_fraction(texts, _HASH) > 0.9:
         return True
-    series = {text.rstrip("0123456789") for text in texts}  # Grades from A1 to G5 have many.
-    is_serial = cells.matching_fraction(texts, _SERIAL) > 0.9 and len(
-        set(texts)
-    ) >= _MIN_GROUPS * len(series)
+    # Serial numbers share a few prefixes, whereas grades from A1 to G5 have many.
+    series = {text.rstrip("0123456789") for text in texts}
+    has_few_series = len(set(texts)) >= _MIN_GROUPS * len(series)
+    is_serial = has_few_series and cells.matching_fraction(texts, _SERIAL) > 0.9
     return is_serial or personal.is_personal(name, texts)
 
 

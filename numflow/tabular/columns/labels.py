@@ -11,7 +11,8 @@ from numflow.tabular.formats.table import fold
 _LETTERS = re.compile(r"[^\W\d_]+")
 _ANSWERS = {"no", "ok", "ja", "si", "sí", "on", "up"}
 _SHORT_WORDS = _ANSWERS | {"of", "to", "in", "at", "by", "or", "de", "la", "le", "el"}
-_INITIALS = {"y", "n"}, {"t", "f"}, {"m", "f"}  # They stand for words, so case does not count.
+# These initials stand for words, so their case does not count.
+_INITIALS = {"y", "n"}, {"t", "f"}, {"m", "f"}
 _REGIONS = {"EU", "EMEA", "APAC", "APJ", "LATAM"}
 # For each spelling of "missing" that may be a label, the pattern of the labels that it fits among:
 # codes (North America, Namibia), chemical elements, and punctuation.

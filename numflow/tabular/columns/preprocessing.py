@@ -105,7 +105,7 @@ class Usual:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """All that turns a table into a model's inputs. `usual` is by column; version 1 lacks it."""
+    """The encodings that turn a table into inputs. `usual` is by column; version 1 lacks it."""
 
     spelling: Spelling
     numbers: list[Numbers]

@@ -111,7 +111,8 @@ def _trend(ranks: Array, matrices: Iterable[Array]) -> float | None:
         spread = sizes @ np.square(means)
         steps = 1 / (1 / sizes[1:] + 1 / sizes[:-1]) @ np.square(np.diff(means, axis=0))
         is_real = (linear > 20) | (spread > freedom + 10 + 6 * np.sqrt(2 * freedom))
-        is_real &= np.abs(x).max(0) < np.sqrt(len(x) / 5)  # Else a few rows account for it.
+        # Leave out a feature whose trend comes from a few outlying rows.
+        is_real &= np.abs(x).max(0) < np.sqrt(len(x) / 5)
         explained += linear[is_real].sum()
         between += np.maximum(spread - freedom + 1, linear)[is_real].sum()
         rough += (steps - freedom)[is_real].sum()

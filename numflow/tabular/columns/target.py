@@ -70,7 +70,8 @@ def _labels(
     literal = labels.literal(zip(texts, plain, strict=True), spelling) if is_current else {}
     keys: list[str | float] = [literal.get(*pair) for pair in zip(texts, plain, strict=True)]
     if values is not None:
-        is_long = is_current and (np.abs(values) >= cells.LONG).any()  # Floats would merge them.
+        # As floats, different long numbers would become one label.
+        is_long = is_current and (np.abs(values) >= cells.LONG).any()
         pairs = zip(plain, values[firsts].tolist(), strict=True)
         keys = ["" if np.isnan(value) else key if is_long else value for key, value in pairs]
     spelled: dict[str | float, Counter[str]] = {}

@@ -75,7 +75,8 @@ def _find_header(head: list[str], wanted: Sequence[str]) -> tuple[str, int]:
         with contextlib.suppress(csv.Error):
             for i, row in enumerate(csv.reader(head, delimiter=separator, skipinitialspace=True)):
                 names = [spellings(name)[-1] for name in row[:MAX_COLUMNS] if name.strip()]
-                is_filled = 2 * len(names) >= min(len(row), MAX_COLUMNS)  # A title row is not.
+                # A header fills at least half of its cells, and a title row does not.
+                is_filled = 2 * len(names) >= min(len(row), MAX_COLUMNS)
                 # A row of data may have a cell that is a wanted name, too.
                 follows = scores.get((separator, i - 1), (0, 0))[1] == len(row)
                 is_data = follows and any(map(str.isdecimal, names))

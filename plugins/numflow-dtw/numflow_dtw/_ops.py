@@ -47,7 +47,7 @@ def _totals(costs: Array, out: Array) -> None:
 
 
 def soft_dtw(x: Any, y: Any, *, gamma: float = 1.0, name: str | None = None) -> nf.Tensor:
-    """For each pair of series, the soft minimum over all alignments of their squared distance.
+    """The soft minimum, over all alignments, of the squared distance of each pair of series.
 
     `x` is (batch, n, features) and `y` is (batch, m, features). As `gamma` goes to 0, the result
     goes to the cost of the best alignment.

@@ -126,7 +126,7 @@ class History(nf.hooks.TensorLogger):
         return super().__getstate__() | {"_file": None, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickles. In the first release's pickles, `_records_loss` means `tensors=None`."""
+        """Unpickles. In the pickles of version 0.1.0, `_records_loss` means `tensors=None`."""
         vars(self).update(state | ({"tensors": None} if state.get("_records_loss") else {}))
 
     def _explaining(self) -> contextlib.AbstractContextManager[None]:

@@ -105,7 +105,7 @@ class Progress(nf.hooks.TensorLogger):
         return super().__getstate__() | {"_bar": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickles. In the first release's pickles, `_shows_loss` means `tensors=None`."""
+        """Unpickles. In the pickles of version 0.1.0, `_shows_loss` means `tensors=None`."""
         vars(self).update(state | ({"tensors": None} if state.get("_shows_loss") else {}))
 
     def _close(self) -> None:

@@ -126,7 +126,7 @@ class TensorBoard(nf.hooks.TensorLogger):
         return super().__getstate__() | {"_writer": None, "_graph": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickles. In the first release's pickles, `_writes_loss` means `tensors=None`."""
+        """Unpickles. In the pickles of version 0.1.0, `_writes_loss` means `tensors=None`."""
         vars(self).update(state | ({"tensors": None} if state.get("_writes_loss") else {}))
 
     def _explaining(self) -> contextlib.AbstractContextManager[None]:

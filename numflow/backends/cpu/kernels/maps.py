@@ -30,7 +30,7 @@ class Access(NamedTuple):
 
 
 def access(view: View, column_axis: int | None) -> Access:
-    """It depends on no run-time size, so that a new size needs no new kernel."""
+    """How a kernel walks `view`. No run-time size is used, so a new size needs no new kernel."""
     if column_axis is None or all(stride == 0 for stride in view.static_strides):
         walk = "fixed"
     else:

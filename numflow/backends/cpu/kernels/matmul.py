@@ -76,9 +76,10 @@ class MatmulSettings(NamedTuple):
     matrix_count: Any = 0  # Without the product.
     depth_offsets: Any = 0  # The address of their table, for an indirect A.
     dense_kernel: Any = 0  # This and the rest are for the kernel that skips zeros.
-    a_lines: Any = 0  # How many lines it takes at once,
-    a_most: Any = 0  # and the count of samples that are not zero at which it stops to gain.
-    b_lines: Any = 0
+    a_lines: Any = 0  # The rows of A in one block.
+    # Skipping A's zeros pays only if fewer than this many sampled elements are nonzero.
+    a_most: Any = 0
+    b_lines: Any = 0  # The same two settings, for the columns of B.
     b_most: Any = 0
 
 
@@ -271,7 +272,7 @@ class _Dense(Product):
         return _padded(self.depth, self.lanes) * (self.panel * self.item)
 
     def _pack_a(self) -> None:
-        """For a transposed A. Each store overlaps the next k, which then overwrites the excess."""
+        """Packs a transposed A. Each store spills into the next k, which then overwrites it."""
         code = self.code
         with code.range(0, self.depth, _PACK_AHEAD) as first:
             row, strip = code.cell(self.top), code.cell(self.scratch + self.s.packed_a)

@@ -14,5 +14,6 @@ def main(parent: int) -> None:
         if _system.is_orphan(parent):
             return
         if not loader.stored(kernel):
-            with contextlib.suppress(Exception):  # It may call a custom op, which the parent has.
+            # The kernel may call a custom op, which only the parent process has.
+            with contextlib.suppress(Exception):
                 loader.compile_and_store(kernel)

@@ -79,12 +79,16 @@ class _Codegen(codegen.JITCPUCodegen):  # type: ignore[misc]
 
 
 class _Typing(typing.Context):  # type: ignore[misc]
+    """Numba's typing context, without the registries that are slow to load."""
+
     def load_additional_registries(self) -> None:
         pass
 
 
 class _Context(cpu.CPUContext):  # type: ignore[misc]
-    emit: Callable[[Any, Any], None]  # Of the kernel that is being compiled.
+    """Numba's target context for kernels, without its registries and its runtime."""
+
+    emit: Callable[[Any, Any], None]  # Writes the body of the kernel that is being compiled.
 
     def init(self) -> None:
         self.is32bit, self._internal_codegen = False, _Codegen("numflow")
@@ -110,6 +114,8 @@ class _Context(cpu.CPUContext):  # type: ignore[misc]
 
 
 class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
+    """Numba's compiler, with only the passes that the stub needs."""
+
     def define_pipelines(self) -> list[Any]:
         passes = compiler_machinery.PassManager("kernel")
         for step in _PASSES:
@@ -122,6 +128,8 @@ _context = _Context(_Typing())
 
 
 class _CFunc(ccallback.CFunc):
+    """Numba's `cfunc`, compiled for this module's target."""
+
     _targetdescr = SimpleNamespace(
         options=cpu.CPUTargetOptions,
         typing_context=_context.typing_context,

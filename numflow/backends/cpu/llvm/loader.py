@@ -47,8 +47,9 @@ class _Linking(threading.local):
 
     dry_run: Callable[[], object] | None = None
     threads = 1
-    folder: Callable[[], Path | None] | None = None  # For reading; it is looked up once.
-    missing: dict[str, Kernel] | None = None  # Only during a dry run.
+    # Returns the cache folder to read from, which is looked up only once.
+    folder: Callable[[], Path | None] | None = None
+    missing: dict[str, Kernel] | None = None  # The kernels to compile, collected during a dry run.
 
 
 _linking = _Linking()
@@ -73,7 +74,7 @@ def function(kernel: Kernel) -> Function:
 
 @contextlib.contextmanager
 def together(dry_run: Callable[[], object], threads: int) -> Iterator[None]:
-    """At the first kernel that is missing, compiles all that `dry_run` asks for, in parallel."""
+    """Compiles all the kernels that `dry_run` asks for in parallel, if the block misses one."""
     try:
         _linking.dry_run, _linking.threads = dry_run, threads
         _linking.folder = functools.cache(_usable_folder)

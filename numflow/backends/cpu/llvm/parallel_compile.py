@@ -19,7 +19,8 @@ from pathlib import Path
 
 from numflow import _system
 
-KERNELS_EACH = 12  # Fewer are compiled before a worker has imported Numba.
+# Kernels for each worker. The parent compiles fewer than this before a worker has imported Numba.
+KERNELS_EACH = 12
 _MOST = 7
 
 _START = """

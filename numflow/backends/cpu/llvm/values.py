@@ -175,7 +175,7 @@ class Value:
         return Value(self.builder, self.builder.icmp_unsigned("!=", bits, bits.type(0)), BOOL)
 
     def trailing_zeros(self) -> Value:
-        """Of an integer that is not 0."""
+        """The number of trailing zero bits of an integer that is not 0."""
         return self.wrap(self.builder.cttz(self.ir, ir.IntType(1)(1)))
 
 

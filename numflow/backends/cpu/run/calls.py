@@ -71,7 +71,7 @@ def _matmul(call: Call[View], context: TaskContext) -> Task:
     """The task for a product and its epilogue, which the product's kernel calls on each tile."""
     (a, b), views = call.inputs, (*call.operands, *call.outputs)
     shape, depth, item = views[0].shape, b.shape[-2], a.dtype.itemsize
-    summed = call.node.attrs.get("summed")  # Of a tensordot.
+    summed = call.node.attrs.get("summed")  # Only a tensordot has this attribute.
     depth_offsets = _offsets(context, a, slice(-summed, None)).address if summed else 0
     epilogue = loader.address(_map_kernel(call, Access(a.dtype.name, "dense")))
     head = [0, 0, context.fault_address, *context.check_numbers(call)]

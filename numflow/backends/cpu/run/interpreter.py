@@ -25,7 +25,7 @@ from numflow.graph.dtypes import INT64
 _LINGER_NANOSECONDS = 1_000_000  # How long an idle helper watches its mailbox before it sleeps.
 _SPINS_BEFORE_YIELDING = 500
 _REVIEW_NANOSECONDS = 20_000_000  # How often a helper asks whether it has had a core to itself.
-_RESTS = 10_000, 900_000  # The shortest and the longest, in microseconds.
+_RESTS = 10_000, 900_000  # A helper's shortest and longest rest, in microseconds.
 POLL_CYCLES = 50_000  # The estimated work between two looks at the clock within a run.
 _FLUSH_SUBNORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR. Arm has no slow case to avoid.
 

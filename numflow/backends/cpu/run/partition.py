@@ -21,7 +21,7 @@ MIN_SHARE_CYCLES = 20_000
 # A slice of rows should fit in the second-level cache, and far outweigh what each slice rereads.
 SLICE_BYTES = 512 * 1024
 _MOST_COMMON_BYTES = 64 * 1024
-_MOST_SLICES = 32  # Each has tables to assemble.
+_MOST_SLICES = 32  # Each slice costs more tables to assemble.
 
 
 def _shares(tasks: Sequence[Task], threads: int) -> int:

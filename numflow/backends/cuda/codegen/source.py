@@ -33,7 +33,7 @@ class GridLaunch(NamedTuple):
 
 
 def product(sizes: Iterable[int]) -> int:
-    """It is a run-time size if any factor is."""
+    """The product of `sizes`, which is a run-time size if any factor is."""
     factors = list(sizes)
     total = math.prod(factors)
     return Dynamic(total) if any(isinstance(size, Dynamic) for size in factors) else total

@@ -10,7 +10,7 @@ from numflow._memory import Array
 from numflow.backends.cuda.driver import Gpu
 from numflow.graph import shapes
 
-_SAMPLE_BLOCKS, _BLOCK_BYTES = 64, 256  # Comparing these takes about a microsecond.
+_SAMPLE_BLOCKS, _BLOCK_BYTES = 64, 256  # Comparing a sample of this size takes about 1 µs.
 
 
 class DeviceCopy:

@@ -108,7 +108,8 @@ class Places:
             large = [x for x, size in arena.bytes.items() if size > x.dtype.itemsize]
             offsets = {x: start + arena.offsets[x] for x in large}
             starts = sorted(set(offsets.values()))
-            for x in sorted(large, key=arena.bytes.__getitem__):  # At a place, the largest wins.
+            # Where arrays start at one place, the largest comes last and wins.
+            for x in sorted(large, key=arena.bytes.__getitem__):
                 place, end = offsets[x], offsets[x] + arena.bytes[x]
                 first, stop = bisect.bisect_left(starts, place), bisect.bisect_left(starts, end)
                 self._overlaps[place] = starts[first:stop]
