@@ -8,7 +8,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from numflow.hooks import TimeHookTrigger, TriggeredHook
 from numflow.runtime.session import Session
-from numflow.tabular.training import Point
+from numflow.tabular.training_run import Point
 
 
 class TrainingDisplay(TriggeredHook):

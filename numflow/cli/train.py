@@ -16,11 +16,11 @@ from numflow import _files
 from numflow._files import explaining
 from numflow.cli import arguments, hook_flag
 from numflow.cli.progress import TrainingDisplay
-from numflow.tabular import digits, run_folder, training
+from numflow.tabular import digits, run_folder, training_run
 from numflow.tabular.examples import read_examples
 from numflow.tabular.formats.table import VERSION, count, listing, quoted
 from numflow.tabular.settings import Hardware, ReadingSettings, TrainingSettings
-from numflow.tabular.training import Point, Trainer, TrainingResult
+from numflow.tabular.training_run import Point, Trainer, TrainingResult
 
 
 def train(options: Namespace) -> None:
@@ -29,7 +29,7 @@ def train(options: Namespace) -> None:
     if options.data is None:
         overrides["max_loss_ratio"] = math.inf
     settings = arguments.settings(TrainingSettings, options, **overrides)
-    version = training.prepare(settings)
+    version = training_run.prepare(settings)
     hooks = [hook_flag.create(*flag) for flag in options.hook]
     if settings.out:
         from numflow.cli import plot  # If matplotlib is missing, say so before training.
@@ -40,7 +40,7 @@ def train(options: Namespace) -> None:
         examples = read_examples(options.data, reading, version)
     # The built-in hooks would log, in their own terms, what is printed here in the user's.
     logs = contextlib.nullcontext() if hooks else _logging_only_warnings()
-    with training.begin(examples, settings) as trainer, logs:
+    with training_run.begin(examples, settings) as trainer, logs:
         if version < VERSION and options.data:
             print(
                 "An earlier numflow began this run, so the file is read by its rules, which keep "
@@ -75,7 +75,7 @@ def _fit_with_display(trainer: Trainer, hooks: list[Any]) -> tuple[TrainingResul
     model, settings = trainer.build(), trainer.settings
     per_epoch, steps = model.steps_per_epoch, settings.epochs * model.steps_per_epoch
     # On a small table, a line for each epoch would fly past.
-    lines = 10 if trainer.examples.training_rows < training.SMALL_TABLE else settings.epochs
+    lines = 10 if trainer.examples.training_rows < training_run.SMALL_TABLE else settings.epochs
     # With workers, each update of the bar fetches the variables from the servers.
     seconds = 1 if settings.hardware.workers else 0.05
     display = TrainingDisplay(settings.epochs, per_epoch, lines, seconds)

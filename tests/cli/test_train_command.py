@@ -33,7 +33,7 @@ import numflow as nf
 from numflow import _memory
 from numflow.cli import arguments, hook_flag
 from numflow.cli.main import main
-from numflow.tabular import network, run_folder, training
+from numflow.tabular import network, run_folder, training_run
 from numflow.tabular.formats import delimited
 from numflow.tabular.settings import TrainingSettings
 
@@ -286,7 +286,7 @@ def test_the_default_rate_suits_the_model_and_the_optimizer(tmp_path):
     examples = read(write(tmp_path / "t.csv", TABLE))
     for flag, rate in {"--seed=0": 1e-3, "--model=linear": 1e-2, "--optimizer=sgd": 1e-2}.items():
         settings = arguments.settings(TrainingSettings, arguments.parse(["train", "digits", flag]))
-        assert training.recipe_for(examples, settings).learning_rate == rate
+        assert training_run.recipe_for(examples, settings).learning_rate == rate
 
 
 def test_hooks_are_made_from_their_names(tmp_path, capsys, caplog):

@@ -7,7 +7,7 @@ import pytest
 from support import run_python
 from tables import plants, write
 
-from numflow.tabular import prediction, training
+from numflow.tabular import prediction, training_run
 from numflow.tabular.columns.preprocessing import Preprocessing
 from numflow.tabular.examples import read_examples
 from numflow.tabular.settings import PredictionSettings, ReadingSettings, TrainingSettings
@@ -21,7 +21,7 @@ def examples(tmp_path):
 def test_it_trains_and_predicts_from_settings_and_prints_nothing(examples, tmp_path, capsys):
     settings = TrainingSettings(hidden=(16,), learning_rate=0.02, epochs=12, out=tmp_path / "run")
     seen = []
-    with training.begin(examples, settings) as trainer:
+    with training_run.begin(examples, settings) as trainer:
         result = trainer.fit(trainer.build(), on_point=lambda points: seen.append(points[-1]))
         trainer.save(result)
     assert (result.steps, result.kept_by, result.stopped_early) == (24, "val_loss", False)
@@ -38,7 +38,7 @@ def test_it_trains_and_predicts_from_settings_and_prints_nothing(examples, tmp_p
 
 
 def test_a_run_stores_its_preprocessing_before_it_trains(examples, tmp_path):
-    with training.begin(examples, TrainingSettings(out=tmp_path / "run")):
+    with training_run.begin(examples, TrainingSettings(out=tmp_path / "run")):
         stored = json.loads((tmp_path / "run" / "run.json").read_text())["preprocessing"]
     assert Preprocessing.from_json(stored, "run.json") == examples.preprocessing
 
