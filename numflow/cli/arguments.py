@@ -152,8 +152,6 @@ def _check_train(train: argparse.ArgumentParser, options: argparse.Namespace) ->
         train.error("--backup-workers and --address need --workers N")
     if options.workers and (options.backup_workers or 0) >= options.workers:
         train.error("--backup-workers counts among --workers, and must be fewer")
-    if options.workers and (options.accumulate or 1) > 1:
-        train.error("--accumulate does not go with --workers; raise --batch-size")
     if options.model == "linear":
         if options.hidden:
             train.error("--model linear has no --hidden layers")

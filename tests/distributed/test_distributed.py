@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import signal
 import threading
 import time
@@ -10,6 +11,7 @@ from concurrent.futures import Future
 import gpus
 import numpy as np
 import pytest
+import safetensors.numpy
 from support import accuracy_in, assert_identical
 from teams import (
     FEATURES,
@@ -547,6 +549,21 @@ def test_the_command_line_trains_on_workers_and_resumes(capsys, tmp_path):
     assert "number of workers is 2 and not 3" in run("--workers", "3")[2]
     assert main(["train", "digits", "--workers=2000", "--address=threads"])
     assert "--workers is 2,000, but only" in capsys.readouterr().err
-    for wrong in "--backup-workers=2", "--accumulate=2":
-        with pytest.raises(SystemExit, match="2"):
-            run(wrong)
+    with pytest.raises(SystemExit, match="2"):
+        run("--backup-workers=2")
+
+
+def test_the_command_line_accumulates_on_workers_as_with_the_larger_batch(capsys, tmp_path):
+    x = np.random.default_rng(0).standard_normal((160, 4))  # Each shard is whole batches.
+    np.savez(tmp_path / "data.npz", x=x, y=x.sum(1))
+
+    def weights(name, *more):
+        options = "--target y --workers 2 --address threads --dropout 0 --epochs 3 --out"
+        arguments = str(tmp_path / "data.npz"), *options.split(), str(tmp_path / name), *more
+        assert main(["train", *arguments]) == 0
+        assert re.search(r"\b6 steps", capsys.readouterr().out)
+        arrays = safetensors.numpy.load_file(tmp_path / name / "model")
+        return np.concatenate([x.ravel() for _, x in sorted(arrays.items()) if x.ndim == 2])
+
+    accumulated = weights("accumulated", "--batch-size=16", "--accumulate=2")
+    np.testing.assert_allclose(accumulated, weights("joined", "--batch-size=32"), atol=1e-5)
