@@ -20,7 +20,7 @@ from numflow.declarations.training import Trained
 from numflow.distributed import ctrl_c
 from numflow.distributed.coordinator import Coordinator, WorkerProgress
 from numflow.distributed.split_graph import SplitGraph
-from numflow.errors import CancelledError, NumflowError
+from numflow.errors import CancelledError, FailedPreconditionError, NumflowError
 from numflow.graph.core import Tensor, contents
 from numflow.hooks.dispatch.remote import RemoteSession
 from numflow.hooks.support import interrupts, sigterm
@@ -53,7 +53,7 @@ class _RemoteLoop(Loop):
         """Makes one step. Hooks' fetches come from worker 0's batch and the old variables."""
         engine, split, request, results = self.engine, self._split, run.request, []
         fed = zip(request.feeds, arrays, strict=True)
-        self._coordinator.push(engine, self._progress)
+        self._push()
         if not self._coordinator.advance({x.name: array for x, array in fed if x in split.nodes}):
             raise _WorkersExhausted
         targets = tuple(x for x in request.targets if x is not split.step.compute)
@@ -71,7 +71,7 @@ class _RemoteLoop(Loop):
     ) -> None:
         """Makes steps until `max_step` or the time is up, and then fetches the state."""
         coordinator, end = self._coordinator, time.monotonic() + min(seconds, _PULL_SECONDS)
-        coordinator.push(self.engine, self._progress)
+        self._push()
         try:
             while (goes_on := coordinator.advance({})) and coordinator.step < max_step:
                 if self.is_over or sigterm.has_arrived or time.monotonic() >= end:
@@ -87,6 +87,16 @@ class _RemoteLoop(Loop):
         self._catch_up()
         if not goes_on:
             raise _WorkersExhausted
+
+    def _push(self) -> None:
+        """Sends the session's state out. Workers start each step with no micro-batch held."""
+        if any(self.engine.state.read(x) for x in self._split.step.window_totals):
+            raise FailedPreconditionError(
+                "The checkpoint was saved in the middle of Accumulate's window, and workers cannot "
+                "take over the micro-batches that it holds. Resume it without workers until the "
+                "next update, or run the optimizer's flush there, and save it again."
+            )
+        self._coordinator.push(self.engine, self._progress)
 
     def _catch_up(self) -> None:
         if self._coordinator.step != self.engine.step:

@@ -20,7 +20,7 @@ from teams import (
 )
 
 import numflow as nf
-from numflow.errors import InvalidArgumentError, NonFiniteError
+from numflow.errors import FailedPreconditionError, InvalidArgumentError, NonFiniteError
 from numflow.hooks import CheckpointSaver, FeedFn, NanGuard, StepHookTrigger, StopAtStep
 from numflow.optimizers import SGD, Accumulate, Adam, Rule, SyncReplicas
 
@@ -83,6 +83,28 @@ def test_hooks_follow_the_updates_and_a_resumed_job_changes_no_bit(tmp_path):
     assert (chiefs.steps, workers.steps) == ([2, 3, 4, 6], [1, 2, 3, 4, 5, 6])
     with nf.Session(build(0, 1).graph) as session:
         assert session.restore(tmp_path) == ([], [])
+
+
+@pytest.mark.parametrize("hook_is_due", [False, True])
+def test_workers_refuse_a_checkpoint_that_holds_micro_batches(tmp_path, hook_is_due):
+    def build(index, workers):
+        return classifier(ROWS.shard(index, workers).repeat().batch(5), Accumulate(adam(), 3))
+
+    def hooks():
+        saver = CheckpointSaver(tmp_path, StepHookTrigger(100))
+        return [saver, StopAtStep(4), *[Every(1, fetches="loss")] * hook_is_due]
+
+    step = build(0, 1)
+    with nf.MonitoredSession(step.graph, hooks()) as session:
+        for _ in range(4):
+            session.run(step)
+    files = {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")}
+    with pytest.raises(FailedPreconditionError, match="middle of Accumulate's window"):
+        train(build, 2, hooks=hooks())
+    assert files == {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")} != {}
+    with nf.MonitoredSession(step.graph, hooks()) as session:
+        session.run(step.graph.optimizers[0].flush)
+    assert model_of(train(build, 2, hooks=hooks()))[0] == 4
 
 
 @pytest.mark.parametrize("is_stream", [False, True])
