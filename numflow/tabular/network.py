@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,14 +21,8 @@ from numflow.runtime.session import Session
 from numflow.saved.model import save as save_model
 from numflow.tabular.columns.preprocessing import Preprocessing
 from numflow.tabular.examples import Examples
+from numflow.tabular.optimizer_choices import OPTIMIZERS
 
-_OPTIMIZERS: dict[str, Callable[[float], Any]] = {
-    "adam": optimizers.Adam,
-    "adamw": optimizers.AdamW,
-    "adagrad": optimizers.Adagrad,
-    "rmsprop": optimizers.RMSProp,
-    "sgd": lambda rate: optimizers.SGD(rate, momentum=0.9),
-}
 _FILTERS = 16, 32
 _MAX_CHANNELS = 4
 _EMBEDDING_WIDTH = 16
@@ -152,7 +146,7 @@ def build(recipe: Recipe, examples: Examples, worker: int = 0, workers: int = 1)
         data = Dataset(examples.training).shard(worker, workers)
         batch = data.shuffle().repeat().batch(batch_size).next()
         loss = ops.mean(losses(batch, True)[1], name="loss")
-        optimizer = _OPTIMIZERS[recipe.optimizer](recipe.learning_rate)
+        optimizer: Any = OPTIMIZERS[recipe.optimizer].make(recipe.learning_rate)
         if recipe.accumulate > 1:
             optimizer = optimizers.Accumulate(optimizer, recipe.accumulate)
         train = optimizer.minimize(loss)

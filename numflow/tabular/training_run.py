@@ -38,6 +38,7 @@ from numflow.tabular import fitting, network, run_folder
 from numflow.tabular.examples import Examples
 from numflow.tabular.formats.table import VERSION
 from numflow.tabular.network import Recipe, TrainingGraph
+from numflow.tabular.optimizer_choices import OPTIMIZERS
 from numflow.tabular.settings import TrainingSettings
 
 SMALL_TABLE = 10_000  # With fewer training rows, a large batch would leave too few steps.
@@ -111,8 +112,8 @@ def recipe_for(examples: Examples, settings: TrainingSettings) -> Recipe:
     if settings.batch_size is None:
         given["batch_size"] = 32 if examples.training_rows < SMALL_TABLE else 128
     if settings.learning_rate is None:
-        is_slow = settings.model == "linear" or settings.optimizer in ("adagrad", "sgd")
-        given["learning_rate"] = 1e-2 if is_slow else 1e-3
+        rate = OPTIMIZERS[settings.optimizer].learning_rate
+        given["learning_rate"] = 1e-2 if settings.model == "linear" else rate
     return Recipe(**given)
 
 
@@ -127,7 +128,7 @@ def _require_memory(settings: TrainingSettings, widths: list[int], rows: int) ->
         replicas, flags = hardware.workers, f"--workers, {flags}"
     weights = sum(a * b for a, b in itertools.pairwise(widths))
     # Measured copies: the optimizer's state, the best weights, and checkpoints of all of those.
-    copies = 11 if settings.optimizer.startswith("adam") else 8
+    copies = 5 + 3 * OPTIMIZERS[settings.optimizer].slots
     size = 4 * (weights * (copies + 2 * replicas) + 2 * rows * sum(widths) * replicas)
     _memory.require(size, f"Training {weights:,} weights {{}}; lower {flags}.".format)
 
