@@ -1,6 +1,8 @@
 """A model with every op that can be saved. Its preprocessing records an input and the results.
 
-A stored file never changes. After adding an op, add it here, and run this with a new file's path.
+A stored file never changes. After adding an op, add it here, and store the model in a new file:
+
+    python tests/golden_model.py tests/goldens/model_NAME.safetensors
 """
 
 import sys

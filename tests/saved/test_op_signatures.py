@@ -41,7 +41,8 @@ def signatures():
 
 
 def test_the_stored_format_of_every_op_is_as_pinned():
-    assert "".join(signatures()) == SNAPSHOT.read_text()
+    advice = "If the format only grew, pin it: python tests/saved/test_op_signatures.py"
+    assert "".join(signatures()) == SNAPSHOT.read_text(), advice
 
 
 if __name__ == "__main__":

@@ -54,7 +54,8 @@ def test_every_op_comes_back_the_same(name, data):
 
 def test_every_op_that_can_be_stored_is_in_a_stored_model():
     graphs = (file_format.read(file).arrays[reading.GRAPH].tobytes() for file in GOLDENS)
-    assert {n.op for g in graphs for n in GraphDef.FromString(g).node} == STORED
+    advice = "Use the op in tests/golden_model.py, and store a new model as that file says."
+    assert {n.op for g in graphs for n in GraphDef.FromString(g).node} == STORED, advice
 
 
 @pytest.mark.parametrize("file", GOLDENS, ids=lambda file: file.stem)
