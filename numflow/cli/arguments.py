@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from numflow.cli import hook_flag
+from numflow.tabular.optimizer_choices import OPTIMIZERS
 
 _T = TypeVar("_T")
 _AddArgument = Callable[..., object]  # The `add_argument` of a parser, or of a group of its flags.
@@ -121,9 +122,9 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     add("--dropout", type=float, help="after each hidden layer (default: 0.2)")
 
     add = train.add_argument_group("training").add_argument
-    optimizers = ["adam", "adamw", "adagrad", "rmsprop", "sgd"]
-    add("--optimizer", type=str.lower, choices=optimizers, help="(default: adam)")
-    add("--learning-rate", type=float, help="(default: 0.001; 0.01 for linear, adagrad and sgd)")
+    add("--optimizer", type=str.lower, choices=list(OPTIMIZERS), help="(default: adam)")
+    rates = ", ".join(f"{name} {choice.learning_rate}" for name, choice in OPTIMIZERS.items())
+    add("--learning-rate", type=float, help=f"(default: {rates}; 0.01 for any linear model)")
     add("--batch-size", type=_positive, help="(default: 32, or 128 from 10,000 training rows)")
     add("--accumulate", type=_accumulated_batches, metavar="N", help="batches in an update")
     add("--epochs", type=_positive, help="the most passes (default: 100)")
