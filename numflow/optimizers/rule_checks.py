@@ -72,14 +72,15 @@ def require_rows(rule: str, w: Variable, state: Mapping[str, Variable]) -> None:
 def require_independent_rows(
     rule: str, w: Variable, rows: list[Tensor], results: Iterable[Tensor]
 ) -> None:
-    """Refuses an update that folds `rows` together, as a norm does.
+    """Refuses an update that combines `rows`, as a norm or a cumulative sum over them does.
 
     The rows of a sparse gradient have repeats and padding, which would count in such a result.
     """
     first, from_rows = min(x.index for x in rows), set[Node](rows)
     for node in _ancestors_since(results, first):
         if isinstance(node, Tensor) and not from_rows.isdisjoint(operands(node)):
-            if node.shape[:1] != rows[0].shape[:1]:
+            along_rows = node.attrs.get("axis") == 0 and node.inputs[0] in from_rows
+            if along_rows or node.shape[:1] != rows[0].shape[:1]:
                 complaint = (
                     f"combines the rows of a sparse gradient, in {label(node)}. Treat each row "
                     f"apart from the others, {_USE_DENSE}"

@@ -186,6 +186,8 @@ def test_a_wrong_init_or_update_is_named(graph, job, init, update, complaint):
         (lambda w: {"columns": nf.zeros(2)}, lambda g, w: w, "'columns', which cannot be cut"),
         (like, lambda g, w: w - g / nf.sqrt(nf.sum(g * g)), "combines the rows .* in sum"),
         (like, lambda g, w: w - nf.mean(w, 0, keepdims=True), "combines the rows"),
+        (like, lambda g, w: w - nf.cumsum(g, 0), "combines the rows .* in cumsum"),
+        (like, lambda g, w: w - nf.nn.softmax(g, axis=-2), "combines the rows .* in softmax"),
     ],
 )
 def test_what_needs_all_rows_is_refused_only_for_a_sparse_gradient(graph, init, update, complaint):
@@ -196,6 +198,16 @@ def test_what_needs_all_rows_is_refused_only_for_a_sparse_gradient(graph, init, 
         sparse_job(make())
     with nf.Graph():
         dense_job(make())
+
+
+def test_a_sparse_update_may_work_along_a_row_and_look_up_a_table(graph):
+    def update(g, w, state, rate, step):
+        return nf.cumsum(g, 1) + nf.take(np.float32([10, 20]), nf.cast(g > 1, "int64"), 0), {}
+
+    train = sparse_job(rule(update))
+    with nf.Session(graph) as session:
+        session.run(train, {"ids": [3], "rows": [[1, 2]]})
+        assert session.get("w")[3].tolist() == [11, 23]
 
 
 def test_an_update_with_another_number_of_rows_fails_the_run(graph):
