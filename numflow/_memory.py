@@ -18,7 +18,7 @@ Array = NDArray[Any]
 ErrorContext = Callable[[str], str]  # Turns a complaint into a message that names what is at fault.
 
 ALIGNMENT = 64
-_MARGIN = 128  # Two of the widest vectors.
+_MARGIN = 128  # Kernels may read this far past an array's end: two of the widest vectors.
 _ALWAYS_FITS = 32 * 2**20
 
 

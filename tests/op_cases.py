@@ -240,7 +240,7 @@ def size(c):
 
 
 def extent(c):
-    return apply(sources.EXTENT, [nf.constant(c.size(least=1))], np.dtype("int64"))
+    return apply(sources.BATCH_RANGE, [nf.constant(c.size(least=1))], np.dtype("int64"))
 
 
 CASES = {

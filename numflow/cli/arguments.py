@@ -18,7 +18,8 @@ from numflow.tabular.optimizer_choices import OPTIMIZERS
 _T = TypeVar("_T")
 _AddArgument = Callable[..., object]  # The `add_argument` of a parser, or of a group of its flags.
 
-_DIGITS_DEFAULTS = {"hidden": [128], "patience": 0}  # Where they differ from those for a file.
+# The defaults for the digits, where they differ from the defaults for a file.
+_DIGITS_DEFAULTS = {"hidden": [128], "patience": 0}
 _ABBREVIATED_FLAGS = "--batch-size", "--device", "--epochs", "--help", "--threads"
 _FOR_FILES = (
     "task",

@@ -115,7 +115,7 @@ class ArraySource(BatchSource):
         start = elementwise.maximum((draw - epoch * steps) * batch + shift, 0)
         has_batch = draw < self.total_batches
         count = elementwise.where(has_batch, elementwise.minimum(rows - start, batch), 0)
-        positions = start + apply(sources.EXTENT, [count], INT64)
+        positions = start + apply(sources.BATCH_RANGE, [count], INT64)
         if self.shuffles and rows:
             key: Any = self.seed
             if key is None:

@@ -123,7 +123,8 @@ class Function:
         if not hasattr(instance, "__dict__"):
             raise InvalidArgumentError(f"The method {self._name} needs a class without __slots__.")
         bound = vars(instance).setdefault("_numflow_functions", _Methods())
-        if self not in bound or bound[self][0] is not instance:  # A copy brings the original's.
+        # A copied instance may still hold the methods that were bound to the original.
+        if self not in bound or bound[self][0] is not instance:
             method = functools.update_wrapper(functools.partial(self._f, instance), self._f)
             bound[self] = instance, Function(method, _Home(self._home.device))
         return bound[self][1]  # type: ignore[no-any-return]

@@ -33,7 +33,8 @@ __all__ = [
 
 Initializer = Callable[[Sequence[int], Any], Tensor]
 
-_REDRAWS = 3  # Four numbers in a million are still out of range after these, and are clipped.
+# After this many redraws, four numbers in a million are still out of range, and are clipped.
+_REDRAWS = 3
 
 
 def variable(name: str, initializer: Any, shape: tuple[int, ...], dtype: DType) -> Variable:

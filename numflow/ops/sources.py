@@ -148,7 +148,7 @@ IOTA = Op(
 )
 # The numbers 0, 1, ... up to a dataset's batch size. That size follows from the session's state
 # alone, so it is known before the run is bound. A size of 0 means the end of the data.
-EXTENT = Op("extent", Kind.SOURCE, lambda count: (None,), np.arange, reads=0)
+BATCH_RANGE = Op("extent", Kind.SOURCE, lambda count: (None,), np.arange, reads=0)
 IDENTITY = Op(
     "identity",
     Kind.COMPOSITE,

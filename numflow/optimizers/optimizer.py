@@ -44,7 +44,8 @@ class Optimizer(abc.ABC):
         self._name = optional_name(name) or type(self).__name__.lower()
         self._graph_and_path: tuple[Graph, str] | None = None
         self._lr_scale: Variable | None = None
-        self._gradient_losses: dict[Tensor, Tensor] = {}  # Of the unaltered gradients.
+        # The loss of each gradient that `compute_gradients` returned, if it is applied unaltered.
+        self._gradient_losses: dict[Tensor, Tensor] = {}
 
     @property
     def lr_scale(self) -> Variable:
@@ -164,7 +165,8 @@ class Optimizer(abc.ABC):
 def record_training_op(training: TrainingOp) -> None:
     """Adds `training` to its graph's records, which stay in the order of `Graph.optimizers`."""
     graph = training.op.graph
-    contents(graph).add_optimizer(training.optimizer)  # A wrapper may have taken its place.
+    # A wrapper may have replaced the optimizer in the graph's list.
+    contents(graph).add_optimizer(training.optimizer)
     records, optimizers = TrainingOps.of(graph).all, graph.optimizers
     records.append(training)
     records.sort(key=lambda record: optimizers.index(record.optimizer))

@@ -95,7 +95,7 @@ def depends_on(results: Iterable[Tensor], x: Tensor) -> bool:
 
 
 def _ancestors_since(roots: Iterable[Node], index: int) -> list[Node]:
-    """Leaves out what lies behind the nodes up to `index`, such as the whole backward pass."""
+    """The ancestors, without going behind nodes up to `index`, such as the backward pass."""
     return ancestors(roots, lambda node: predecessors(node) if node.index > index else ())
 
 

@@ -34,7 +34,7 @@ class HeldRows:
         self._places = make(w, "places", ops.zeros(self._rows, INT64))
         self._capacity = make(w, "capacity", np.int64(1))
         self.count = make(w, "count", np.int64(0))
-        positions = apply(sources.EXTENT, [ops.clip(self._capacity, 1, self._rows)], INT64)
+        positions = apply(sources.BATCH_RANGE, [ops.clip(self._capacity, 1, self._rows)], INT64)
         indices = self._look_up(self._listed, positions)
         self._indices = ops.where(positions < self.count, indices, -1)
         self._values = indexing.gather(self._sums, indices)

@@ -26,7 +26,7 @@ class Cycle:
 
 
 def cycle(*targets: Any) -> Cycle:
-    """For `Session.loop`: run each of `targets` in turn, as a run of its own, again and again.
+    """Makes `Session.loop` run each of `targets` in turn, as a run of its own, again and again.
 
     Each call of `loop` begins with the first.
     """

@@ -44,7 +44,7 @@ class SessionState:
         )
         self._initialised = 0  # How many of the graph's variables have values.
         self._trained_draws_seen = len(self._trained.draws)
-        self._side_counters: set[str] = set()  # The names of those that the device has.
+        self._side_counters: set[str] = set()  # The names of the side counters on the device.
 
     @property
     def seed(self) -> int:
@@ -116,7 +116,8 @@ class SessionState:
         )
         is_fill = isinstance(value, Tensor) and value.op is views.BROADCAST_TO
         if is_fill and (fill := value.inputs[0]).op is sources.CONSTANT and not fill.shape:
-            value = fill.attrs["value"]  # Such as an optimizer's zeros, which need no plan.
+            # A filled value, such as an optimizer's zeros, needs no plan.
+            value = fill.attrs["value"]
         if isinstance(value, Tensor):
             plan = compile_plan(Request(self.graph, (value,), dry=True), self.device.offers)
             [value] = Executable(self.device, [(plan, 1)], (), ()).run(())

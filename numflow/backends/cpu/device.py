@@ -16,7 +16,8 @@ from numflow.compiler.bind.loop_entry import LoopEntry, loop_stage
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import DType
 
-THREADS_PER_CORE = 1  # More would only cut the work smaller. The tests do that on purpose.
+# More threads would only cut the work into smaller shares. Tests raise this to force that.
+THREADS_PER_CORE = 1
 
 
 class CpuDevice(CpuMemory):

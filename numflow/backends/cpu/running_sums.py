@@ -43,7 +43,8 @@ class _Sum:
 
     def __init__(self, dtype: DType) -> None:
         self._sum: Array = np.empty((0, 0), dtype)
-        self._team: ThreadTeam | None = None  # All large sums share one, which ends with the last.
+        # All large sums share one team of threads, which ends when the last of them is freed.
+        self._team: ThreadTeam | None = None
 
     def _launch(self, kernel: loader.Kernel, table: bytes, size: int) -> Callable[[], object]:
         """Prepares a native call of `kernel`, on several threads if `size` bytes are worth it."""
@@ -85,7 +86,7 @@ class CpuDenseSum(_Sum):
     def __init__(self, dtype: DType) -> None:
         super().__init__(dtype)
         self._kernels = [DenseKernel(how, dtype.name) for how in ("add", "scale", "divide")]
-        self._small: list[Any] = []  # Those kernels, once loaded, if the sum is small.
+        self._small: list[Any] = []  # The loaded functions of `_kernels`, if the sum is small.
         self._result = self._sum  # The memory of the last large result.
         self._loan: Callable[[], _Loan | None] = lambda: None  # A weak reference to its loan.
 

@@ -348,7 +348,7 @@ class Queue:
             self._record(levels, timers)
         except UnavailableError as error:
             failure = error
-        finally:  # Or the stream would go on capturing.
+        finally:  # Always end the capture, or the stream would go on capturing.
             status, template = bindings.cuStreamEndCapture(main)
         if status.name == "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED":
             return None

@@ -131,6 +131,6 @@ class Binding:
             return Space.CONSTANT, x.attrs["value"]
         if x.op is sources.SIZE:
             return Space.CONSTANT, np.array(self._shape(x.inputs[0])[x.attrs["axis"]], x.dtype)
-        if x.op in (sources.IOTA, sources.EXTENT):
+        if x.op in (sources.IOTA, sources.BATCH_RANGE):
             return Space.INDEX, None
         return Space.ARENA, self.arena.offsets[x]

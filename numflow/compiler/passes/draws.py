@@ -41,11 +41,11 @@ def reset_side_counters(graph: PrimitiveGraph, run: Pruned) -> Write:
 
 
 def batch_size(graph: PrimitiveGraph, node: Tensor) -> BatchSize:
-    """Lowers an `extent` node to a source whose size binding supplies."""
+    """Lowers a `BATCH_RANGE` node to a source whose size binding supplies."""
     size = node.inputs[0]
     # The draw serves to name the dataset that has ended. Any other size is never 0.
     [dataset] = [x for x in ancestors([size]) if x.op.effect is Effect.DRAW] or [node]
-    return BatchSize(graph.source(sources.EXTENT, node), size, dataset)
+    return BatchSize(graph.source(sources.BATCH_RANGE, node), size, dataset)
 
 
 def is_last(

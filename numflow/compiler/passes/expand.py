@@ -75,7 +75,7 @@ class PrimitiveGraph(Graph):
         return copy(x) if self.layouts[x].base.op.kind is Kind.SOURCE else self.dense(x)
 
     def _is_index(self, x: Tensor) -> bool:
-        return self.layouts[x].base.op in (sources.IOTA, sources.EXTENT)
+        return self.layouts[x].base.op in (sources.IOTA, sources.BATCH_RANGE)
 
     def _keep(self, tensor: Tensor) -> Tensor:
         self._adopt(tensor)

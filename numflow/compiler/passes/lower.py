@@ -74,7 +74,7 @@ def _value(node: Tensor, run: Pruned, values: dict[Node, Tensor], result: Lowere
         raise InvalidArgumentError(explain(node, "is needed by this run, but was not fed"))
     if op is state.VARIABLE:
         return graph.slot(node)
-    if op is sources.EXTENT:
+    if op is sources.BATCH_RANGE:
         result.batch_sizes.append(draws.batch_size(graph, node))
         return result.batch_sizes[-1].node
     if op.effect is Effect.DRAW:

@@ -66,7 +66,7 @@ class Pruned:
         """The nodes whose values, effects or run-time sizes `node` needs in this run."""
         if node in self.fed:
             return ()
-        shape_inputs = (x for x in node.inputs if None in x.shape or node.op is sources.EXTENT)
+        shape_inputs = (x for x in node.inputs if None in x.shape or node.op is sources.BATCH_RANGE)
         stream_ends = (x for x in node.inputs if x in self._stream_ends)
         return (*self._runs(node), *shape_inputs, *stream_ends)
 

@@ -32,7 +32,8 @@ from numflow.ops.math import elementwise, narrowing, scalars
 from numflow.ops.shape import views
 
 _RAISED = "failed: its function raised an exception"
-_TRIAL_SIZES = 720, 5040  # For a shape rule that cannot compute with `None`.
+# Stand-ins for run-time sizes, for a shape rule that cannot compute with `None`.
+_TRIAL_SIZES = 720, 5040
 
 
 class Variant(NamedTuple):
@@ -72,7 +73,7 @@ class Variant(NamedTuple):
 VARIANTS: dict[str, Variant] = {}
 RETURNS = " returns"
 _names, _lock = Names(), threading.Lock()
-_owners: dict[Op, CustomOp] = {}  # For the op of each variant.
+_owners: dict[Op, CustomOp] = {}  # The custom op that each variant's op belongs to.
 # Every living custom op, oldest first, with the packages that define it and its function.
 _defined: weakref.WeakKeyDictionary[CustomOp, set[str]] = weakref.WeakKeyDictionary()
 

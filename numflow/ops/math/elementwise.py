@@ -33,10 +33,14 @@ _FLOATS, _ALL = "f", "fiub"
 
 
 class Unary(Protocol):
+    """The signature of an elementwise function of one tensor."""
+
     def __call__(self, x: Any, *, name: str | None = None) -> Tensor: ...
 
 
 class Binary(Protocol):
+    """The signature of an elementwise function of two tensors."""
+
     def __call__(self, a: Any, b: Any, *, name: str | None = None) -> Tensor: ...
 
 

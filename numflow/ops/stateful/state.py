@@ -33,12 +33,12 @@ from numflow.ops.stored import StoredNode
 
 
 def _load_draw(node: StoredNode) -> Tensor:
-    """A saved model stores a draw's counter as a constant. It becomes a counter again."""
+    """Loads a draw, and turns the constant that a saved model stores back into a counter."""
     return node.build(inputs=[Slot(sources.stored_scalar(node.inputs[0]), trainable=False)])
 
 
 def _after_onnx(b: OnnxBuilder, y: Tensor, _: str) -> Tensor:
-    """ONNX has no control inputs, so the value is made to depend on each check's condition."""
+    """Emits the value so that it depends on each check, since ONNX has no control inputs."""
     x = y.inputs[0]
     for node in ancestors(y.controls, lambda node: node.controls):
         if node.op is CHECK:

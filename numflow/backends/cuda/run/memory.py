@@ -41,7 +41,7 @@ class CudaMemory(Device):
         self.queue.upload(self.control.value, np.zeros(_WORDS, INT64))
         self.arena = self._feeds = Handle(0)
         self._state: dict[str, tuple[Handle, Sizes, DType]] = {}
-        self._positions: dict[str, int] = {}  # Of the counters that are in `control`.
+        self._positions: dict[str, int] = {}  # The position of each counter that is in `control`.
         self._words: list[int] | None = None
         self._settings = np.zeros(Control.WORDS, INT64)
         self._constants: dict[int, DeviceCopy] = {}  # By the array's id.

@@ -30,8 +30,8 @@ from numflow.ops.control import custom
 QUEUE_SECONDS = 0.025
 _MAX_QUEUED_RUNS = 4096
 _RUNS_PER_GRAPH = 16, 4, 1
-_MAX_GRAPH_LEVELS = 256  # With this many, the cost of launching the graph is negligible.
-_LEVELS_PER_PIECE = 8  # Of a slow run. Ctrl-C waits for one piece.
+_MAX_GRAPH_LEVELS = 256  # With this many levels, a graph's launch cost is negligible.
+_LEVELS_PER_PIECE = 8  # A slow run is cut into pieces of this size. Ctrl-C waits for one piece.
 
 
 class CapturedRun:
