@@ -150,7 +150,8 @@ def test_the_callers_floating_point_mode_is_restored():
 def test_kernels_for_other_vector_widths(vector_bytes):
     """LLVM splits vectors that are wider than the machine's, so every width runs anywhere."""
     run_python(f"""
-        import numpy as np, numflow as nf, support, test_kernels
+        import numpy as np, numflow as nf, support
+        from backends.cpu import test_kernels
         from numflow.backends.cpu.llvm import processor as host
         host.vector_bytes = lambda: {vector_bytes}
         rng = np.random.default_rng(0)
