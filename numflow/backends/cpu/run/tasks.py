@@ -18,7 +18,7 @@ from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD
 from numflow.backends.cpu.run.interpreter import NestKernel
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.plan import Call, View
+from numflow.compiler.plan import Call, Space, View
 
 _CACHED_POINTS = 4096
 _FEW_ROWS = 4
@@ -47,6 +47,12 @@ class Strided(NamedTuple):
 
     address: int
     strides: Sizes
+
+
+def strided(context: TaskContext, view: View, strides: Iterable[int]) -> Strided:
+    """The array of `view`, with `strides` (in elements) along the axes of a task."""
+    size = 1 if view.space is Space.INDEX else view.dtype.itemsize
+    return Strided(context.address(view) + view.offset * size, tuple(s * size for s in strides))
 
 
 class Invocation(NamedTuple):
