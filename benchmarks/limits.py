@@ -92,7 +92,7 @@ def report(name, workload, rounds, top):
             fastest = min(fastest, nanoseconds(peak, room.ctypes.data))
             step.run(())
             step.run(())
-            for (call,), spans, *_ in step.timings()[0]:
+            for (call,), spans, *_ in step.timings()[1]:
                 best[call] = min(best[call], sum(span.end - span.start for span in spans))
     rate = SUMS * TURNS * processor.vector_bytes() / fastest  # Bytes of products in a nanosecond.
     rows = collections.defaultdict(lambda: np.zeros(3))

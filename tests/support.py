@@ -100,7 +100,7 @@ def state_of(session):
 
 def plan_for(*targets, fetches=(), feeds=()):
     graph = (*targets, *fetches)[0].graph
-    return compile_plan(Request(graph, tuple(fetches), targets, tuple(feeds)))
+    return compile_plan(Request(graph, tuple(fetches), targets, tuple(feeds))).plan
 
 
 def calls_of(plan):

@@ -10,13 +10,13 @@ import abc
 import enum
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numflow._memory import Array, ErrorContext
 from numflow.backends.running_sums import DenseSum, SparseSum
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.compiler.plan import View
+from numflow.compiler.plan import Value, View
 from numflow.errors import FailedPreconditionError
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import DType
@@ -35,6 +35,19 @@ class Exit(enum.IntEnum):
     PAUSED = 5  # In the middle of a long run, so that Python can handle signals.
 
 
+class Fault(NamedTuple):
+    """A check that failed, and the two numbers for its message.
+
+    Attributes:
+        cause: The exception that a custom op's function raised, if that is why the check failed.
+    """
+
+    check: Value
+    value: int
+    limit: int
+    cause: BaseException | None
+
+
 class Program(Protocol):
     """A repeating cycle of runs, linked for one device and ready to launch."""
 
@@ -50,11 +63,8 @@ class Program(Protocol):
         that the last run chose for its batch sizes.
         """
 
-    def fault(self) -> tuple[Tensor, int, int]:
-        """Returns the check that failed, and the two values for its message.
-
-        If a custom op's function raised an exception, this raises `custom.failure` of it instead.
-        """
+    def fault(self) -> Fault:
+        """Returns the check that made the last launch fail."""
 
     def results(self, views: tuple[View, ...]) -> list[Any]:
         """Returns copies of dense views of the arena. Scalars are NumPy scalars."""

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from numflow.compiler.instance import PlanInstance
 from numflow.compiler.passes.expand import Offers
 from numflow.compiler.passes.fuse import fuse
 from numflow.compiler.passes.lower import lower
 from numflow.compiler.passes.order import arrange
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.scans import Scans, refuse_insiders
-from numflow.compiler.plan import Plan
+from numflow.compiler.plan import BatchSize, Plan
 from numflow.compiler.request import Request, SideUpdate
 
 
-def compile_plan(request: Request, offers: Offers = lambda node: False) -> Plan:
+def compile_plan(request: Request, offers: Offers = lambda node: False) -> PlanInstance:
     """Compiles `request` into a plan that holds for any run-time sizes.
 
     `offers` says whether the device has its own kernel for a composite node. Such a node becomes
     one call, and every other composite is expanded.
     """
     refuse_insiders(request)
-    return _compile(Pruned(request), offers)
+    pruned = Pruned(request)
+    return PlanInstance(_compile(pruned, offers), tuple(pruned.numbers))
 
 
 def _compile(pruned: Pruned, offers: Offers) -> Plan:
@@ -31,13 +33,17 @@ def _compile(pruned: Pruned, offers: Offers) -> Plan:
         sizing = Pruned(Request(request.graph, sizes, dry=True, by_hook=request.by_hook))
         # The prelude writes nothing, but it must see the same draws as the run.
         sizing.advancing, sizing.side = pruned.advancing, SideUpdate(pruned.side.draws)
+        sizing.numbers = pruned.numbers
         prelude = _compile(sizing, offers)
     scans = Scans(lowered)
     return Plan(
-        stages=scans.insert_stages(arrange(fuse(lowered), graph.layouts)),
-        fetches=tuple(lowered.fetches),
-        layouts=graph.layouts,
-        shaped=tuple(graph.shaped),
-        batch_sizes=tuple(lowered.batch_sizes),
+        stages=scans.insert_stages(arrange(fuse(lowered))),
+        fetches=graph.values(lowered.fetches),
+        slots=frozenset(graph.slots),
+        shaped=graph.values(graph.shaped),
+        batch_sizes=tuple(
+            BatchSize(graph.value(batch.node), pruned.numbers[batch.dataset])
+            for batch in lowered.batch_sizes
+        ),
         prelude=prelude,
     )

@@ -1,6 +1,9 @@
 """The plan: the compiler's output, which a back end turns into kernels and runs.
 
-Calls and stages are generic over how they refer to data. In a `Plan` that is a tensor, whose sizes
+A plan is plain data that never changes. It refers to no graph, so all graphs of one structure can
+share it: it knows their nodes only by number, and a `PlanInstance` supplies the nodes.
+
+Calls and stages are generic over how they refer to data. In a `Plan` that is a `Value`, whose sizes
 may be unknown. Binding replaces each with a `View`, which has concrete sizes and a place.
 """
 
@@ -8,15 +11,50 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from numflow.graph.core import Node, Tensor
 from numflow.graph.dtypes import DType
-from numflow.graph.op import Kind
+from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Shape
 
 T = TypeVar("T")
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Value:
+    """An array in a plan: the result of `op` on `inputs`. Ops' rules take it in place of a tensor.
+
+    Attributes:
+        attrs: The op's attributes. Those of a source say where the array is: a placeholder has the
+            number of its `feed`, and a variable the name of its `slot`. A constant has its `value`,
+            or else is an `argument`: the number of the node that has the value.
+        source: The number of the graph's node that this value computes, or helps to compute.
+        strides: What is known of the strides before the run-time sizes are.
+        dense: Whether the elements are in row-major order, without gaps.
+        follows_rows: Whether the value's row r lies within row r of `base`.
+        base: The value that owns the memory, which is this one unless it is a view.
+    """
+
+    op: Op
+    attrs: Mapping[str, Any]
+    dtype: DType
+    shape: Shape
+    source: int
+    strides: Shape
+    dense: bool
+    follows_rows: bool
+    base: Value = field(init=False)
+    inputs: tuple[Value, ...] = field(init=False)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def place(self) -> Any:
+        """The `place` of the views of a constant."""
+        return self.attrs["value"] if "value" in self.attrs else self.attrs["argument"]
 
 
 class Instruction(NamedTuple):
@@ -48,24 +86,24 @@ class Call(Generic[T]):
     Attributes:
         kind: MAP, MATMUL, REDUCE, GATHER, SCATTER or CUSTOM; or COMPOSITE, for a kernel that the
             device offers in place of an op's expansion.
-        node: The tensor that gives the shape of the results and, unless the call is a map, the op
+        node: The value that gives the shape of the results and, unless the call is a map, the op
             and its attributes. For an op with several results, it is the first.
         inputs: The inputs that `node` reads, unless the call is a map.
         formula: The whole of a map, or the epilogue of a matmul.
         operands: What the formula reads, broadcast to the shape of `node`.
         outputs: Where the results go. A composite has one for each result, even an unused one.
-        checks: The `require` nodes of the formula, in order.
-        sources: The user's nodes that this call computes.
+        checks: The `require` values of the formula, in order.
+        sources: The values that this call computes, stored or not.
     """
 
     kind: Kind
-    node: Tensor
+    node: Value
     inputs: tuple[T, ...] = ()
     formula: Formula = IDENTITY
     operands: tuple[T, ...] = ()
     outputs: tuple[T, ...] = ()
-    checks: tuple[Tensor, ...] = ()
-    sources: tuple[Node, ...] = ()
+    checks: tuple[Value, ...] = ()
+    sources: tuple[Value, ...] = ()
 
 
 class Order(enum.Enum):
@@ -89,20 +127,11 @@ class Stage(Generic[T]):
     body: tuple[Call[T] | Stage[T], ...]
     when: tuple[tuple[T, int], ...] = ()
     repeat: int = 1
-    over: Tensor | None = None
+    over: Value | None = None
 
     def calls(self) -> Iterator[Call[T]]:
         for part in self.body:
             yield from part.calls() if isinstance(part, Stage) else (part,)
-
-
-class Layout(NamedTuple):
-    """What is known about a tensor's memory before its run-time sizes are known."""
-
-    base: Tensor  # The tensor that owns the memory.
-    strides: Shape
-    dense: bool
-    follows_rows: bool  # Whether the tensor's row r lies within row r of `base`.
 
 
 class Space(enum.Enum):
@@ -111,7 +140,7 @@ class Space(enum.Enum):
     ARENA = enum.auto()  # A byte offset.
     FEED = enum.auto()  # The number of the feed.
     STATE = enum.auto()  # The variable's name.
-    CONSTANT = enum.auto()  # The array.
+    CONSTANT = enum.auto()  # The array or its node's number. `PlanInstance.array` takes both.
     INDEX = enum.auto()  # Nowhere: each element's value is its offset.
 
 
@@ -130,9 +159,8 @@ class View(NamedTuple):
 class BatchSize(NamedTuple):
     """The size of a dataset's batch, which is computed from the session's state."""
 
-    node: Tensor  # The vector of that size, in the compiler's graph.
-    size: Tensor  # The scalar that computes the size, in the user's graph.
-    dataset: Node  # The dataset's draw, in the user's graph.
+    node: Value  # The vector of that size.
+    dataset: int  # The number of the dataset's draw.
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,16 +169,16 @@ class Plan:
 
     Attributes:
         stages: Compute stages, then commit stages.
-        fetches: Dense tensors in the arena that hold the results.
-        layouts: The layout of every tensor that a call refers to.
-        shaped: The tensors whose shape rules must run again at binding, in order.
+        fetches: Dense values in the arena that hold the results.
+        slots: The names of the session's state that the plan refers to.
+        shaped: The values whose shape rules must run again at binding, in order.
         batch_sizes: The batch sizes that binding needs.
         prelude: A plan that fetches those batch sizes, if there are any.
     """
 
-    stages: tuple[Stage[Tensor], ...]
-    fetches: tuple[Tensor, ...]
-    layouts: Mapping[Tensor, Layout]
-    shaped: tuple[Tensor, ...]
+    stages: tuple[Stage[Value], ...]
+    fetches: tuple[Value, ...]
+    slots: frozenset[str]
+    shaped: tuple[Value, ...]
     batch_sizes: tuple[BatchSize, ...]
     prelude: Plan | None

@@ -8,12 +8,13 @@ from typing import Any, cast
 
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
-from numflow.backends.interface import TIME_SLICE_SECONDS, Device, Exit
+from numflow.backends.interface import TIME_SLICE_SECONDS, Device, Exit, Fault
 from numflow.backends.timings import Timed, Timing
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
+from numflow.compiler.instance import PlanInstance
 from numflow.compiler.passes import counters
-from numflow.compiler.plan import Plan, View
+from numflow.compiler.plan import View
 from numflow.declarations.readers import Readers
 from numflow.declarations.training import Trained
 from numflow.declarations.training_ops import TrainingOps
@@ -21,6 +22,7 @@ from numflow.errors import InvalidArgumentError, NonFiniteError, NumflowError, O
 from numflow.graph.core import Node, Tensor
 from numflow.graph.op import Effect
 from numflow.graph.walk import ancestors, explain
+from numflow.ops.control import custom
 
 _FAULT = int(Exit.FAULT)  # Looking up an enum's member takes as long as a small kernel.
 
@@ -88,7 +90,7 @@ class Executable:
     def __init__(
         self,
         device: Device,
-        plans: Sequence[tuple[Plan, int]],
+        plans: Sequence[tuple[PlanInstance, int]],
         fed: Sequence[Tensor],
         shapes: Sequence[Sizes],
         timed: bool = False,
@@ -100,7 +102,7 @@ class Executable:
             (shape, x.dtype, functools.partial(explain, x))
             for x, shape in zip(fed, shapes, strict=True)
         ]
-        self._fetches = plans[0][0].fetches  # A loop's plans have no fetches.
+        self._fetches = plans[0][0].plan.fetches  # A loop's plans have no fetches.
         self._program = device.link(self._entries, self._feeds, None, timed)
         self._choice = 0  # Which batch size's variant the last run used.
 
@@ -133,26 +135,30 @@ class Executable:
                     position, max_runs, max_updates, max_step, seconds
                 )
                 if exit_ == _FAULT:
-                    raise self._failure(*program.fault())
+                    failed = self._order[(position + runs) % len(self._order)]
+                    raise self._failure(failed.instance, program.fault())
                 if runs:
                     return runs, updates, program.results(self._views()) if self._fetches else []
                 self._bind_next_batch(self._order[position])
         finally:
             device.is_busy = False
 
-    def timings(self) -> tuple[list[Timing], tuple[View, ...]]:
-        """Returns the timings of the last run's kernels, and the views of its fetches."""
-        return cast(Timed, self._program).timings(), self._views()
+    def timings(self) -> tuple[PlanInstance, list[Timing], tuple[View, ...]]:
+        """Returns the last run's plan, the timings of its kernels, and the views of its fetches."""
+        return self._entries[0].instance, cast(Timed, self._program).timings(), self._views()
 
-    def _failure(self, check: Tensor, value: int, limit: int) -> NumflowError:
+    def _failure(self, instance: PlanInstance, fault: Fault) -> NumflowError:
         """Returns the error for a check that failed in native code."""
-        if check.source is not None and check.source.attrs.get("guards_update"):
+        node = instance.node(fault.check)
+        if fault.cause:
+            return custom.failure(node, fault.cause)
+        if node.attrs.get("guards_update"):
             return NonFiniteError(
-                f"{check.source.attrs['message']} at step {self._device.step + 1}; that update "
-                f"was not made.\n  built at {check.origin}"
+                f"{node.attrs['message']} at step {self._device.step + 1}; that update "
+                f"was not made.\n  built at {node.origin}"
             )
-        complaint = check.attrs["message"].format(value=value, limit=limit)
-        return InvalidArgumentError(explain(check, complaint))
+        complaint = fault.check.attrs["message"].format(value=fault.value, limit=fault.limit)
+        return InvalidArgumentError(explain(node, complaint))
 
     def _views(self) -> tuple[View, ...]:
         return list(self._entries[0].variants.values())[self._choice].fetches
@@ -162,7 +168,7 @@ class Executable:
         assert entry.prelude is not None
         sizes = tuple(map(int, self._program.results(entry.prelude.fetches)))
         if 0 in sizes:
-            draw = entry.plan.batch_sizes[sizes.index(0)].dataset
+            draw = entry.instance.nodes[entry.plan.batch_sizes[sizes.index(0)].dataset]
             offsets = {counters.offset_name(draw, by_hook) for by_hook in (False, True)}
             raise end_of_data(draw, not offsets.isdisjoint(counters.names_in(entry.plan)))
         entry.bind(sizes)

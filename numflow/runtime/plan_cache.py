@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from numflow._memory import Array
+from numflow.compiler.instance import PlanInstance
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.split_host import Part, cut
 from numflow.compiler.pipeline import compile_plan
-from numflow.compiler.plan import Plan
 from numflow.compiler.request import Request
 from numflow.declarations.freezing import Freezing
 from numflow.declarations.readers import Readers
@@ -160,10 +160,10 @@ class PlanCache:
         del self._runs[run.request]
         self._runs_by_node = {x: run for x, run in self._runs_by_node.items() if run.is_current}
 
-    def _plan(self, run: PreparedRun) -> Plan:
+    def _plan(self, run: PreparedRun) -> PlanInstance:
         if run.plan is None:
             run.plan = compile_plan(self._checked(run), self._device.offers)
-        self._state.add_side_counters(run.plan)
+        self._state.add_side_counters(run.plan.plan)
         return run.plan
 
     def _checked(self, run: PreparedRun) -> Request:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from numflow.compiler.bind.binding import Sizes
+from numflow.compiler.instance import PlanInstance
 from numflow.compiler.passes.partial_feeds import MixedBatch, mixed_batches
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.split_host import Part
-from numflow.compiler.plan import Plan
 from numflow.compiler.request import Request
 from numflow.graph.core import Node, Tensor
 from numflow.ops.stateful import state
@@ -61,7 +61,7 @@ class PreparedRun:
         self.request = request
         self.is_current, self.last_used = True, 0
         self.parts: list[Part] | None = None
-        self.plan: Plan | None = None
+        self.plan: PlanInstance | None = None
         self.executable: Executable | None = None
         self.feed_shapes: list[Sizes] = []
         self.extensions: dict[Node, PreparedRun] = {}

@@ -32,9 +32,10 @@ class Recorder:
     def run(self, executable: Executable, request: Request, arrays: Sequence[Array]) -> list[Any]:
         """Runs a timed executable, records its kernels, and returns what it fetches."""
         results = executable.run(arrays)
-        timings, views = executable.timings()
+        instance, timings, views = executable.timings()
         fed = [(x, array.shape) for x, array in zip(request.feeds, arrays, strict=True)]
-        self._events.append(Launch(timings, fed, list(zip(request.fetches, views, strict=True))))
+        fetched = list(zip(request.fetches, views, strict=True))
+        self._events.append(Launch(instance, timings, fed, fetched))
         return results
 
     def note_wait(self, start: int) -> None:

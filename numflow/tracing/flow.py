@@ -12,18 +12,21 @@ from typing import Any, NamedTuple
 
 from numflow.backends.timings import Span, Timing
 from numflow.compiler.bind.binding import Sizes
+from numflow.compiler.instance import PlanInstance
 from numflow.compiler.plan import Call, Space, View
 from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.graph.dtypes import DType
 from numflow.graph.op import REGISTRY, Kind
+from numflow.graph.walk import written_by_user
 from numflow.tracing.graphs import Naming, line_of, plain
 
 WAIT = "wait"
 
 
 class Launch(NamedTuple):
-    """A native run: its kernels in order, and the tensors that went in and came out."""
+    """A native run: its plan, its kernels in order, and the tensors that went in and came out."""
 
+    instance: PlanInstance
     timings: Sequence[Timing]
     fed: Sequence[tuple[Tensor, Sizes]]
     fetched: Sequence[tuple[Tensor, View]]
@@ -111,6 +114,7 @@ class Flow:
 
     def add_launch(self, launch: Launch) -> None:
         self._fed, self._arena, self._written = launch.fed, {}, {}
+        self._instance = launch.instance
         for timing in launch.timings:
             self._add_kernel(timing)
         for x, view in launch.fetched:
@@ -136,12 +140,14 @@ class Flow:
     def _add_kernel(self, timing: Timing) -> None:
         calls = timing.calls  # Empty for a GPU kernel that only does bookkeeping.
         main = max(calls, key=lambda call: (_flops(call), _moved(call)), default=None)
-        sources = dict.fromkeys(node for call in calls for node in call.sources)
+        node = self._instance.node(main.node) if main else None
+        sources = dict.fromkeys(x for call in calls for x in sources_of(call, self._instance))
+        ops = dict.fromkeys(op for call in calls for op in _ops(call, self._instance))
         step = Step(
-            self._unique(self._name.of_work(main.node) if main else "numflow/control"),
-            plain("+".join(dict.fromkeys(op for call in calls for op in _ops(call)))) or "control",
-            line_of(main.node) if main else "",
-            [self._name.of_work(node) for node in sources],
+            self._unique("numflow/control" if node is None else self._name.of_work(node)),
+            plain("+".join(ops)) or "control",
+            "" if node is None else line_of(node),
+            [self._name.of_work(x) for x in sources],
             spans=timing.spans,
             scratch=timing.scratch,
         )
@@ -195,8 +201,7 @@ class Flow:
                 output = self._given[view.place] = self._ready(variable, "variable", variable.shape)
                 output.owner.persistent = output.size
             return [self._given[view.place]]
-        if view.space is Space.CONSTANT and view.place.ndim:
-            array = view.place
+        if view.space is Space.CONSTANT and (array := self._instance.array(view.place)).ndim:
             if id(array) not in self._given:
                 step = Step(self._name.claim("constant"), "constant", persistent=array.nbytes)
                 self._given[id(array)] = self._hold(step, array.dtype, array.shape)
@@ -219,12 +224,17 @@ class Flow:
         return name
 
 
-def _ops(call: Call[View]) -> list[str]:
+def sources_of(call: Call[View], instance: PlanInstance) -> list[Node]:
+    """The nodes of the user's program that `call` computes, or computes the gradients of."""
+    return list(dict.fromkeys(written_by_user(instance.node(x)) for x in call.sources))
+
+
+def _ops(call: Call[View], instance: PlanInstance) -> list[str]:
     """Names a call's ops: the primitive that does most of the work, and then the user's ops."""
     if call.kind is Kind.MAP and not call.formula.instructions:
         return ["copy"]
-    core = () if call.kind is Kind.MAP else (call.node,)
-    return [node.op.name for node in (*core, *call.sources)]
+    core = () if call.kind is Kind.MAP else (call.node.op.name,)
+    return [*core, *(node.op.name for node in sources_of(call, instance))]
 
 
 def _size(view: View) -> int:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from numflow.compiler.passes.expand import PrimitiveGraph
 from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.graph.dtypes import DType
 from numflow.graph.names import Names
@@ -48,8 +47,7 @@ def plain(name: str) -> str:
 class Naming:
     """Gives each node a distinct name for traces, which stays the same as the graph grows.
 
-    A gradient's nodes are named `gradients/<forward node>/<op>`. A node that the compiler made has
-    the name of the user's node that it computes.
+    A gradient's nodes are named `gradients/<forward node>/<op>`.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -68,22 +66,14 @@ class Naming:
         An op such as `sum` gives the user's name to a view of its result, and a view has no kernel.
         So an unnamed node takes the name of a named view of it, if there is one.
         """
-        node = _original(node)
         return self(node if _is_named(node) else self._views.get(node, node))
 
     def __call__(self, node: Node) -> str:
-        if (node := _original(node)) not in self._names:
+        if node not in self._names:
             root = written_by_user(node)
             name = node.name if root is node else f"gradients/{root.name}/{node.op.name}"
             self._names[node] = self.claim(plain(name))
         return self._names[node]
-
-
-def _original(node: Node) -> Node:
-    """The node of the user's graph from which the compiler derived `node`."""
-    while isinstance(node.graph, PrimitiveGraph) and node.source is not None:
-        node = node.source
-    return node
 
 
 def _is_named(node: Node) -> bool:

@@ -30,6 +30,7 @@ INGREDIENTS = {
 # These hold types, NumPy's dtypes, what a kernel's own key spells out, and code for users'
 # functions, which is never cached.
 HARMLESS = "graph.", "compiler.plan", "backends.timings", "backends.user_functions"
+HARMLESS += ("compiler.bind.loop_entry",)
 # The code that runs between a kernel's key and its machine code. A CUDA key holds the source text.
 GENERATORS = {
     "cpu": ["kernels/*", "llvm/builder", "llvm/values", "llvm/jit", "run/interpreter", "run/timed"],

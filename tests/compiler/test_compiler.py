@@ -12,8 +12,11 @@ import numflow as nf
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.run.program import CpuProgram
 from numflow.compiler.bind.binding import Binding
+from numflow.compiler.instance import PlanInstance
 from numflow.compiler.passes.fuse import MAX_FUSED_OPS
+from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Order
+from numflow.compiler.request import Request
 from numflow.graph.op import Kind
 from numflow.ops.stateful import state
 from numflow.runtime.executable import Executable
@@ -27,9 +30,10 @@ def test_unused_ops_are_pruned_and_repeated_ones_merged(graph):
     x = nf.placeholder("float32", [None])
     nf.log(x)
     total = nf.add(nf.exp(x * 2, name="first"), nf.exp(x * 2), name="total")
-    [call] = calls_of(plan_for(fetches=[total], feeds=[x]))
+    instance = compile_plan(Request(graph, (total,), feeds=(x,)))
+    [call] = calls_of(instance.plan)
     assert functions_of(call) == ["multiply", "exp", "add"]
-    assert {"first", "total"} <= {node.name for node in call.sources}
+    assert {"first", "total"} <= {instance.node(x).name for x in call.sources}
 
 
 def raw_regression():
@@ -87,10 +91,10 @@ def test_a_predicate_skips_a_write_and_the_work_that_only_it_needs(graph):
 @pytest.mark.parametrize("repeat", [0, 1, 5])
 def test_a_stage_repeats(graph, repeat):
     v = nf.Variable(1)
-    plan = plan_for(v.assign(v * 2))
+    plan, nodes = compile_plan(Request(graph, (), (v.assign(v * 2),)))
     stages = tuple(dataclasses.replace(stage, repeat=repeat) for stage in plan.stages)
     with nf.Session(graph) as session:
-        repeated = dataclasses.replace(plan, stages=stages)
+        repeated = PlanInstance(dataclasses.replace(plan, stages=stages), nodes)
         Executable(session._engine.device, [(repeated, 1)], (), ()).run(())
         assert session.get(v) == 2**repeat
 

@@ -47,7 +47,7 @@ def butterfly():
 
 def plan_with(op, *targets, fetches=(), feeds=()):
     request = Request((*targets, *fetches)[0].graph, tuple(fetches), targets, tuple(feeds))
-    return compile_plan(request, lambda node: node.op is op)
+    return compile_plan(request, lambda node: node.op is op).plan
 
 
 def whole_calls(plan):
@@ -62,7 +62,7 @@ def test_one_call_writes_every_result_from_dense_inputs(graph, butterfly, wanted
     [call] = whole_calls(plan)
     assert [y.attrs["result"] for y in call.outputs] == [0, 1]
     assert call.node is call.outputs[0]
-    assert all(plan.layouts[y].dense for y in (*call.inputs, *call.outputs))
+    assert all(y.dense for y in (*call.inputs, *call.outputs))
     [bound] = [c for c in Binding(plan, [(5, 3)]).stage.calls() if c.kind is Kind.COMPOSITE]
     assert len({view.place for view in (*bound.inputs, *bound.outputs)}) == 4
 

@@ -14,7 +14,7 @@ from models import MODELS, example, nested_scans, saved
 from support import ROOT, examples
 
 import numflow as nf
-from numflow.compiler.bind.binding import Binding
+from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Space
 from numflow.compiler.request import Request
@@ -165,7 +165,8 @@ def test_scans_nest_to_a_limit_and_never_in_themselves(tmp_path):
 
 def assert_views_are_in_bounds(model, shape):
     request = Request(model.graph, (*model.outputs.values(),), feeds=(model.inputs["x"],))
-    binding = Binding(compile_plan(request), [shape])
+    instance = compile_plan(request)
+    [binding] = LoopEntry(instance, [shape], 1).variants.values()
     sizes = {}
     for x, offset in binding.arena.offsets.items():
         sizes[offset] = max(sizes.get(offset, 0), binding.arena.bytes[x])
@@ -176,7 +177,7 @@ def assert_views_are_in_bounds(model, shape):
         if space is Space.ARENA:
             size = sizes[home] // dtype.itemsize
         else:
-            size = math.prod(shape) if space is Space.FEED else home.size
+            size = math.prod(shape) if space is Space.FEED else instance.array(home).size
         reach = [(n - 1) * stride for n, stride in zip(shape_, strides, strict=True)]
         assert offset + sum(min(r, 0) for r in reach) >= 0
         assert offset + sum(max(r, 0) for r in reach) < size

@@ -12,7 +12,7 @@ from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.program import CpuProgram
 from numflow.backends.cpu.run.timed import TimedCpuProgram
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.bind.loop_entry import LoopEntry, loop_stage
+from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import DType
 
@@ -39,12 +39,11 @@ class CpuDevice(CpuMemory):
         earlier: CpuProgram | None,
         timed: bool = False,
     ) -> CpuProgram:
-        for binding in (binding for entry in entries for binding in entry.bindings()):
-            self.grow_arena(binding)
-        root, arrays = loop_stage(entries), self.feed_arrays(feeds)
-        kind = TimedCpuProgram if timed else CpuProgram
-        with loader.together(lambda: kind(self, root, arrays), self.threads):
+        for entry in entries:
+            self.grow_arena(entry)
+        arrays, kind = self.feed_arrays(feeds), TimedCpuProgram if timed else CpuProgram
+        with loader.together(lambda: kind(self, entries, arrays), self.threads):
             if earlier and earlier.arena is self.arena:
-                earlier.load(root)
+                earlier.load(entries)
                 return earlier
-            return kind(self, root, arrays)
+            return kind(self, entries, arrays)

@@ -8,8 +8,7 @@ import math
 from collections.abc import Callable
 
 from numflow._memory import round_up
-from numflow.compiler.plan import Call, Order, Plan, Stage
-from numflow.graph.core import Tensor
+from numflow.compiler.plan import Call, Order, Plan, Stage, Value
 from numflow.graph.op import Kind
 from numflow.ops.control import scan_nodes
 
@@ -17,18 +16,18 @@ from numflow.ops.control import scan_nodes
 class Arena:
     """The byte offset of each temporary of `plan`, and the size that holds them all."""
 
-    def __init__(self, plan: Plan, shape_of: Callable[[Tensor], tuple[int, ...]]) -> None:
-        self.offsets: dict[Tensor, int] = {}
-        self.bytes: dict[Tensor, int] = {}
+    def __init__(self, plan: Plan, shape_of: Callable[[Value], tuple[int, ...]]) -> None:
+        self.offsets: dict[Value, int] = {}
+        self.bytes: dict[Value, int] = {}
         self.size = 0
         self._free: list[tuple[int, int]] = []  # (start, end), sorted, none touching another.
         self._shape_of = shape_of
 
-        def temporaries(*tensors: Tensor) -> list[Tensor]:
-            bases = dict.fromkeys(plan.layouts[x].base for x in tensors)
+        def temporaries(*values: Value) -> list[Value]:
+            bases = dict.fromkeys(x.base for x in values)
             return [x for x in bases if x.op.kind is not Kind.SOURCE or x.op is scan_nodes.CARRY]
 
-        def used_by(part: Call[Tensor] | Stage[Tensor]) -> list[Tensor]:
+        def used_by(part: Call[Value] | Stage[Value]) -> list[Value]:
             """The temporaries that `part` touches. A scan's must live through all of its steps."""
             calls = part.calls() if isinstance(part, Stage) else (part,)
             return temporaries(*(x for c in calls for x in (*c.outputs, *c.inputs, *c.operands)))
@@ -40,25 +39,25 @@ class Arena:
         for stage, calls in zip(plan.stages, uses, strict=True):
             self._place_stage(stage.order, calls)
 
-    def _place_stage(self, order: Order, calls: list[list[Tensor]]) -> None:
+    def _place_stage(self, order: Order, calls: list[list[Value]]) -> None:
         """Places the temporaries of one stage, given those that each of its calls touches.
 
         A row-local or commit stage has no barriers, so its memory is freed only at its end. Before
         that, a buffer first written in a row-local stage may be reused for one with the same number
         and size of rows, because each row then stays with the thread that had it.
         """
-        born: set[Tensor] = set()
-        spare: dict[tuple[int, int], list[Tensor]] = collections.defaultdict(list)
-        dead: list[Tensor] = []
-        for tensors in calls:
-            for x in tensors:
+        born: set[Value] = set()
+        spare: dict[tuple[int, int], list[Value]] = collections.defaultdict(list)
+        dead: list[Value] = []
+        for values in calls:
+            for x in values:
                 if x not in self.offsets:
                     self.bytes[x] = math.prod(self._shape_of(x)) * x.dtype.itemsize
                     twins = spare[self._rows_and_bytes(x)] if order is Order.ROWS else None
                     self.offsets[x] = self.offsets[twins.pop()] if twins else self._take(x)
                     born.add(x)
-            self._uses_left.subtract(tensors)
-            for x in tensors:
+            self._uses_left.subtract(values)
+            for x in values:
                 if self._uses_left[x]:
                     continue
                 if order is Order.SERIAL:
@@ -70,13 +69,13 @@ class Arena:
         for x in (*dead, *(x for twins in spare.values() for x in twins)):
             self._release(x)
 
-    def _rows_and_bytes(self, x: Tensor) -> tuple[int, int]:
+    def _rows_and_bytes(self, x: Value) -> tuple[int, int]:
         return self._shape_of(x)[0], self.bytes[x]
 
-    def _span(self, x: Tensor) -> int:
+    def _span(self, x: Value) -> int:
         return round_up(max(self.bytes[x], 1))
 
-    def _take(self, x: Tensor) -> int:
+    def _take(self, x: Value) -> int:
         """Allocates `x` in the smallest gap that fits, or else at the end of the arena."""
         span = self._span(x)
         gaps = [
@@ -92,7 +91,7 @@ class Arena:
         self.size = start + span
         return start
 
-    def _release(self, x: Tensor) -> None:
+    def _release(self, x: Value) -> None:
         start, end = self.offsets[x], self.offsets[x] + self._span(x)
         i = bisect.bisect(self._free, (start, end))
         if i < len(self._free) and self._free[i][0] == end:

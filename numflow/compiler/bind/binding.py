@@ -1,4 +1,4 @@
-"""Binding: checks a plan against concrete sizes, and gives every tensor a place and strides."""
+"""Binding: checks a plan against concrete sizes, and gives every value a place and strides."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from numflow import _memory
 from numflow._arguments import INT64_MAX
 from numflow.compiler.bind.arena import Arena
-from numflow.compiler.plan import Call, Order, Plan, Space, Stage, View
-from numflow.errors import InvalidArgumentError, ResourceExhaustedError
+from numflow.compiler.plan import Call, Order, Plan, Space, Stage, Value, View
+from numflow.errors import InvalidArgumentError, NumflowError, ResourceExhaustedError
 from numflow.graph import shapes
-from numflow.graph.build import infer, refusal
-from numflow.graph.core import Tensor, operands, type_of
-from numflow.graph.walk import explain
+from numflow.graph.build import refusal
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.shape.views import stretch
@@ -26,8 +23,16 @@ from numflow.ops.stateful import state
 Sizes = tuple[int, ...]
 
 
+class Unfit(Exception):
+    """A plan's refusal of sizes. Whoever knows the graph turns it into an `error` about `value`."""
+
+    def __init__(self, error: type[NumflowError], value: Value, complaint: str) -> None:
+        super().__init__(complaint)
+        self.error, self.value = error, value
+
+
 class Binding:
-    """A plan for one set of feed shapes and batch sizes.
+    """A plan for one set of feed shapes and batch sizes. Like the plan, it refers to no graph.
 
     Attributes:
         stage: The plan's stages, over views.
@@ -36,9 +41,8 @@ class Binding:
     """
 
     def __init__(self, plan: Plan, feeds: Sequence[Sizes], batch_sizes: Sizes = ()) -> None:
-        self._plan = plan
-        self._shapes: dict[Tensor, Sizes] = {}
-        self._views: dict[Tensor, View] = {}
+        self._shapes: dict[Value, Sizes] = {}
+        self._views: dict[Value, View] = {}
         counts = {batch.node: n for batch, n in zip(plan.batch_sizes, batch_sizes, strict=True)}
         for x in plan.shaped:
             if x.op is sources.PLACEHOLDER:
@@ -51,42 +55,34 @@ class Binding:
         self.stage = Stage(Order.SERIAL, tuple(map(self._stage, plan.stages)))
         self.fetches = tuple(map(self._view, plan.fetches))
 
-    def require_memory(self, reusable: int) -> None:
-        """Refuses a run whose arena and results do not fit, given an arena of `reusable` bytes."""
-        results = sum(math.prod(view.shape) * view.dtype.itemsize for view in self.fetches)
-        _memory.require(max(self.arena.size - reusable, 0) + results, self.largest_in_context)
+    def type_of(self, x: Value) -> str:
+        """The dtype and sizes of `x` for a message, such as `float32[32, 10]`."""
+        return f"{x.dtype}{shapes.show(self._shape(x))}"
 
-    def largest_in_context(self, complaint: str) -> str:
-        """An error message about memory that names the largest temporary."""
-        if not self.arena.bytes:
-            return f"The run {complaint}."
-        x = max(self.arena.bytes, key=self.arena.bytes.__getitem__)
-        return explain(x, f"is {type_of(x, self._shape(x))}: its run {complaint}")
-
-    def _shape(self, x: Tensor) -> Sizes:
+    def _shape(self, x: Value) -> Sizes:
         # A captured view is created after its readers, so its own shape may not be inferred yet.
         if x.op is scan_nodes.CAPTURED:
             x = x.inputs[0]
         return self._shapes.get(x) or cast(Sizes, x.shape)
 
-    def _infer(self, x: Tensor) -> Sizes:
+    def _infer(self, x: Value) -> Sizes:
         try:
-            return cast(Sizes, infer(x, [self._shape(y) for y in x.inputs]))
+            return cast(Sizes, x.op.shape(*map(self._shape, x.inputs), **x.attrs))
         except shapes.Mismatch as reason:
-            types = [type_of(y, self._shape(y)) for y in operands(x)]
-            raise InvalidArgumentError(explain(x, refusal(types, reason))) from None
+            types = [self.type_of(y) for y in x.inputs[: x.op.reads]]
+            raise Unfit(InvalidArgumentError, x, refusal(types, reason)) from None
 
-    def _stage(self, stage: Stage[Tensor]) -> Stage[View]:
+    def _stage(self, stage: Stage[Value]) -> Stage[View]:
         body = (self._stage(p) if isinstance(p, Stage) else self._call(p) for p in stage.body)
         when = tuple((self._view(flag), value) for flag, value in stage.when)
         repeat = stage.repeat if stage.over is None else int(self._shape(stage.over)[0])
         return Stage(stage.order, tuple(body), when, repeat, stage.over)
 
-    def _call(self, call: Call[Tensor]) -> Call[View]:
+    def _call(self, call: Call[Value]) -> Call[View]:
         shape = self._shape(call.node)
         if math.prod(filter(None, shape)) > INT64_MAX // 8:
-            complaint = f"is {type_of(call.node, shape)}, more than any memory holds"
-            raise ResourceExhaustedError(explain(call.node, complaint))
+            complaint = f"is {self.type_of(call.node)}, more than any memory holds"
+            raise Unfit(ResourceExhaustedError, call.node, complaint)
         return dataclasses.replace(
             cast(Call[View], call),
             inputs=tuple(map(self._view, call.inputs)),
@@ -94,7 +90,7 @@ class Binding:
             outputs=tuple(map(self._view, call.outputs)),
         )
 
-    def _broadcast(self, x: Tensor, shape: Sizes) -> View:
+    def _broadcast(self, x: Value, shape: Sizes) -> View:
         view = self._view(x)
         return view._replace(
             shape=shape,
@@ -102,7 +98,7 @@ class Binding:
             static_strides=stretch(view.static_strides, x.shape, len(shape)),
         )
 
-    def _view(self, x: Tensor) -> View:
+    def _view(self, x: Value) -> View:
         pending = [x]  # A chain of views can be longer than Python's stack.
         while pending[-1] not in self._views and pending[-1].op.view:
             pending.append(pending[-1].inputs[0])
@@ -111,8 +107,8 @@ class Binding:
                 self._views[y] = self._derive(y)
         return self._views[x]
 
-    def _derive(self, x: Tensor) -> View:
-        shape, static = self._shape(x), self._plan.layouts[x].strides
+    def _derive(self, x: Value) -> View:
+        shape, static = self._shape(x), x.strides
         if x.op.view is None:
             strides = cast(Sizes, shapes.row_major(shape))
             return View(*self._home(x), x.dtype, 0, shape, strides, static)
@@ -121,14 +117,14 @@ class Binding:
         offset, strides = cast(tuple[int, Sizes], rule)
         return View(*parent[:3], parent.offset + offset, shape, strides, static)
 
-    def _home(self, x: Tensor) -> tuple[Space, Any]:
-        """The space and the place of a tensor that is not a view."""
+    def _home(self, x: Value) -> tuple[Space, Any]:
+        """The space and the place of a value that is not a view."""
         if x.op is sources.PLACEHOLDER:
             return Space.FEED, x.attrs["feed"]
         if x.op is state.VARIABLE:
             return Space.STATE, x.attrs["slot"]
         if x.op is sources.CONSTANT:
-            return Space.CONSTANT, x.attrs["value"]
+            return Space.CONSTANT, x.place
         if x.op is sources.SIZE:
             return Space.CONSTANT, np.array(self._shape(x.inputs[0])[x.attrs["axis"]], x.dtype)
         if x.op in (sources.IOTA, sources.BATCH_RANGE):

@@ -1,11 +1,15 @@
-"""The stage of a whole native loop: its entries in order, each with a variant per batch size."""
+"""One entry of a native loop's cycle: a plan, with a variant for each batch size."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
-from numflow.compiler.bind.binding import Binding, Sizes
+from numflow import _memory
+from numflow._memory import ErrorContext
+from numflow.compiler.bind.binding import Binding, Sizes, Unfit
+from numflow.compiler.instance import PlanInstance
 from numflow.compiler.plan import Order, Plan, Stage, View
 
 
@@ -22,20 +26,36 @@ class LoopEntry:
         variants: The binding for each tuple of batch sizes.
     """
 
-    def __init__(self, plan: Plan, feeds: Sequence[Sizes], repeat: int) -> None:
-        self.plan, self.feeds, self.repeat = plan, feeds, repeat
-        self.prelude = Binding(plan.prelude, ()) if plan.prelude else None
+    def __init__(self, instance: PlanInstance, feeds: Sequence[Sizes], repeat: int) -> None:
+        self.instance, self.plan, self.feeds, self.repeat = instance, instance.plan, feeds, repeat
+        self.prelude = self._binding(self.plan.prelude, (), ()) if self.plan.prelude else None
         self.variants: dict[Sizes, Binding] = {}
         if self.prelude is None:
             self.bind(())
 
     def bind(self, batch_sizes: Sizes) -> None:
         """Adds the variant for `batch_sizes`."""
-        self.variants[batch_sizes] = Binding(self.plan, self.feeds, batch_sizes)
+        self.variants[batch_sizes] = self._binding(self.plan, self.feeds, batch_sizes)
 
     def bindings(self) -> list[Binding]:
         """The prelude's binding, if there is one, and then every variant."""
         return [*filter(None, [self.prelude]), *self.variants.values()]
+
+    def require_memory(self, binding: Binding, reusable: int) -> None:
+        """Refuses a run whose arena and results do not fit, given an arena of `reusable` bytes."""
+        results = sum(math.prod(view.shape) * view.dtype.itemsize for view in binding.fetches)
+        _memory.require(max(binding.arena.size - reusable, 0) + results, self.largest(binding))
+
+    def largest(self, binding: Binding) -> ErrorContext:
+        """Returns a function that completes a complaint about memory with the largest temporary."""
+
+        def message(complaint: str) -> str:
+            if not (sizes := binding.arena.bytes):
+                return f"The run {complaint}."
+            x = max(sizes, key=sizes.__getitem__)
+            return self.instance.explain(x, f"is {binding.type_of(x)}: its run {complaint}")
+
+        return message
 
     def stage(self) -> Stage[View]:
         """The stage that runs the prelude, and then the variant for the sizes that it computed."""
@@ -47,7 +67,8 @@ class LoopEntry:
         prelude = (self.prelude.stage,) if self.prelude else ()
         return Stage(Order.RUN, (*prelude, Stage(Order.CHOICE, variants)), repeat=self.repeat)
 
-
-def loop_stage(entries: Sequence[LoopEntry]) -> Stage[View]:
-    """The stage that runs `entries` one after the other."""
-    return Stage(Order.SERIAL, tuple(entry.stage() for entry in entries))
+    def _binding(self, plan: Plan, feeds: Sequence[Sizes], batch_sizes: Sizes) -> Binding:
+        try:
+            return Binding(plan, feeds, batch_sizes)
+        except Unfit as unfit:
+            raise unfit.error(self.instance.explain(unfit.value, str(unfit))) from None

@@ -26,8 +26,7 @@ def offset_name(draw: Node, by_hook: bool) -> str:
 
 def names_in(plan: Plan) -> set[str]:
     """The names of the offsets and stamps that `plan` uses."""
-    names = {x.attrs.get("slot", "") for x in plan.layouts}
-    return {name for name in names if name.startswith((_OFFSETS, _STAMPS))}
+    return {name for name in plan.slots if name.startswith((_OFFSETS, _STAMPS))}
 
 
 def side_draw(

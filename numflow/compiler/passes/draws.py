@@ -5,18 +5,26 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from numflow.compiler.passes import counters
 from numflow.compiler.passes.expand import PrimitiveGraph
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.writes import Write
-from numflow.compiler.plan import BatchSize
 from numflow.graph.core import Node, Tensor
 from numflow.graph.dtypes import BOOL
 from numflow.graph.op import Effect
 from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.math import elementwise
+
+
+class Batch(NamedTuple):
+    """A batch whose size is computed from the session's state."""
+
+    node: Tensor  # The vector of that size, in the compiler's graph.
+    size: Tensor  # The scalar that computes the size, in the user's graph.
+    dataset: Node  # The dataset's draw, in the user's graph.
 
 
 def number(graph: PrimitiveGraph, run: Pruned, draw: Tensor) -> tuple[Tensor, list[Write]]:
@@ -40,12 +48,12 @@ def reset_side_counters(graph: PrimitiveGraph, run: Pruned) -> Write:
     return Write(resets, resets + 1, None)
 
 
-def batch_size(graph: PrimitiveGraph, node: Tensor) -> BatchSize:
+def batch_size(graph: PrimitiveGraph, node: Tensor) -> Batch:
     """Lowers a `BATCH_RANGE` node to a source whose size binding supplies."""
     size = node.inputs[0]
     # The draw serves to name the dataset that has ended. Any other size is never 0.
     [dataset] = [x for x in ancestors([size]) if x.op.effect is Effect.DRAW] or [node]
-    return BatchSize(graph.source(sources.BATCH_RANGE, node), size, dataset)
+    return Batch(graph.source(sources.BATCH_RANGE, node), size, dataset)
 
 
 def is_last(

@@ -7,14 +7,15 @@ result, so a result does not depend on what else the run fetches.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from numflow.compiler.plan import Layout
+from numflow.compiler.plan import Value
 from numflow.graph import shapes
 from numflow.graph.build import apply
-from numflow.graph.core import Graph, Tensor, contents, operands
+from numflow.graph.core import Graph, Node, Tensor, contents, operands
 from numflow.graph.op import RESULT, Kind, Op
+from numflow.graph.shapes import Shape
 from numflow.ops import sources
 from numflow.ops.linalg import matmul
 from numflow.ops.math import scalars
@@ -26,6 +27,15 @@ from numflow.ops.stateful import state
 Offers = Callable[[Tensor], bool]
 
 
+class Layout(NamedTuple):
+    """What is known about a tensor's memory before its run-time sizes are. See `Value`."""
+
+    base: Tensor
+    strides: Shape
+    dense: bool
+    follows_rows: bool
+
+
 class PrimitiveGraph(Graph):
     """The compiler's graph. It keeps only ops that have kernels, and no expression twice.
 
@@ -35,16 +45,18 @@ class PrimitiveGraph(Graph):
         offered: For each result of a composite that the device runs whole, all its op's results.
         shaped: Each tensor with a run-time size, even if it was rewritten, so that binding still
             checks its shape.
+        slots: The source that reads each piece of the session's state, by name.
     """
 
-    def __init__(self, offers: Offers) -> None:
+    def __init__(self, offers: Offers, numbers: Mapping[Node, int]) -> None:
         self.layouts: dict[Tensor, Layout] = {}
         self.pieces: dict[Tensor, list[tuple[Tensor, Tensor]]] = {}
         self.offered: dict[Tensor, tuple[Tensor, ...]] = {}
         self.shaped: list[Tensor] = []
-        self._offers = offers
+        self.slots: dict[str, Tensor] = {}
+        self._offers, self._numbers = offers, numbers
         self._known: dict[Hashable, Tensor] = {}
-        self._slots: dict[str, Tensor] = {}
+        self._values: dict[Tensor, Value] = {}
         super().__init__()
         contents(self).rewrite, self._adopt = self._simplified, contents(self).add_unnamed
 
@@ -55,9 +67,37 @@ class PrimitiveGraph(Graph):
     def slot(self, like: Tensor, name: str | None = None) -> Tensor:
         """The source that reads the variable `like`, or the state called `name` that is like it."""
         name = name or like.name
-        if name not in self._slots:
-            self._slots[name] = self.source(state.VARIABLE, like, slot=name)
-        return self._slots[name]
+        if name not in self.slots:
+            self.slots[name] = self.source(state.VARIABLE, like, slot=name)
+        return self.slots[name]
+
+    def constant(self, like: Tensor) -> Tensor:
+        """The source for a constant of the user's graph. Equal constants share one."""
+        if not is_argument(like):
+            return sources.scalar(like.attrs["value"], like.dtype, self)
+        if (key := ("argument", constant_identity(like))) not in self._known:
+            self._known[key] = self.source(sources.CONSTANT, like, argument=self._numbers[like])
+        return self._known[key]
+
+    def value(self, tensor: Tensor) -> Value:
+        """`tensor` as plain data, for a plan. Its inputs must not be changed after this."""
+        known, pending, new = self._values, [tensor], []
+        while pending:
+            if (x := pending.pop()) not in known:
+                _, strides, dense, follows_rows = self.layouts[x]
+                source = self._numbers[self._original(x)]
+                known[x] = Value(
+                    x.op, x.attrs, x.dtype, x.shape, source, strides, dense, follows_rows
+                )
+                new.append(x)
+                pending += x.inputs
+        for x in new:
+            known[x].inputs = tuple(map(known.__getitem__, x.inputs))
+            known[x].base = known[self.layouts[x].base]
+        return known[tensor]
+
+    def values(self, tensors: Iterable[Tensor]) -> tuple[Value, ...]:
+        return tuple(map(self.value, tensors))
 
     def stored(self, x: Tensor) -> Tensor:
         """`x`, or a copy of it if `x` is an index sequence, which has no memory."""
@@ -73,6 +113,13 @@ class PrimitiveGraph(Graph):
     def temporary(self, x: Tensor) -> Tensor:
         """`x`, or a copy of it, stored densely in the arena, where no commit can change it."""
         return copy(x) if self.layouts[x].base.op.kind is Kind.SOURCE else self.dense(x)
+
+    def _original(self, node: Node) -> Node:
+        """The node of the user's graph from which `node` was derived."""
+        while node.graph is self:
+            assert node.source is not None
+            node = node.source
+        return node
 
     def _is_index(self, x: Tensor) -> bool:
         return self.layouts[x].base.op in (sources.IOTA, sources.BATCH_RANGE)
@@ -156,11 +203,25 @@ def copy(x: Tensor) -> Tensor:
     return scalars.call(scalars.COPY, x)
 
 
+def is_argument(constant: Node) -> bool:
+    """Whether a plan leaves out the value of this constant of the user's graph.
+
+    It keeps only the numbers in gradient rules. They must merge with those in expansions, or else
+    the backward pass of a composite could share no work with its forward pass.
+    """
+    return constant.source is None or constant.attrs["value"].ndim > 0
+
+
+def constant_identity(constant: Node) -> Hashable:
+    """A key that is equal for equal scalars, and for constants that hold the very same array."""
+    value = constant.attrs["value"]
+    return (value.dtype, value.tobytes()) if value.ndim == 0 else id(value)
+
+
 def _identity(tensor: Tensor) -> Hashable:
     """A key that is equal for tensors that compute the same value in the same way."""
     if tensor.op is sources.CONSTANT:
-        value = tensor.attrs["value"]
-        return (tensor.dtype, value.tobytes()) if value.ndim == 0 else id(value)
+        return constant_identity(tensor)
     return tensor.op, tensor.dtype, *(x.index for x in tensor.inputs), *tensor.attrs.items()
 
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 from numflow.compiler.passes.expand import PrimitiveGraph
 from numflow.compiler.passes.lower import Lowered
 from numflow.compiler.passes.writes import Write
-from numflow.compiler.plan import Call, Formula, Instruction
+from numflow.compiler.plan import Call, Formula, Instruction, Value
 from numflow.graph import context
 from numflow.graph.core import Tensor, operands
 from numflow.graph.op import Kind
-from numflow.graph.walk import ancestors, written_by_user
+from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.ops.linalg import matmul
 from numflow.ops.math import scalars
@@ -31,8 +31,8 @@ MAX_FUSED_OPS = 32
 class Guarded(NamedTuple):
     """A call, and the int64 flag that must be 1 for it to run, if it has one."""
 
-    call: Call[Tensor]
-    when: Tensor | None
+    call: Call[Value]
+    when: Value | None
 
 
 class Fused(NamedTuple):
@@ -107,11 +107,15 @@ def fuse(lowered: Lowered) -> Fused:
     for kernel in last:
         for base in kernel.reads:
             readers[base].append(kernel)
-    fused = Fused([], [], [])
+    fused, graph = Fused([], [], []), lowered.graph
+
+    def guarded(call: Call[Value], when: Tensor | None) -> Guarded:
+        return Guarded(call, None if when is None else graph.value(when))
+
     for kernel in kernels:
         if kernel.writes and (core := kernel.core) is not None and core.op is indexing.PUT:
             [call] = _calls(kernel, kernel.writes, lowered)
-            fused.copies.append(Guarded(call, kernel.when))
+            fused.copies.append(guarded(call, kernel.when))
             continue
         in_place = []
         for write in kernel.writes:
@@ -125,10 +129,10 @@ def fuse(lowered: Lowered) -> Fused:
                 in_place.append(write)
             else:
                 kernel.stored[write.value] = None
-                fused.copies.append(Guarded(_copy(write.value, variable), write.when))
+                fused.copies.append(guarded(copy_call(graph, write.value, variable), write.when))
         calls = _calls(kernel, in_place, lowered)
         (fused.updates if in_place else fused.compute).extend(
-            Guarded(call, kernel.when) for call in calls
+            guarded(call, kernel.when) for call in calls
         )
     return fused
 
@@ -202,53 +206,52 @@ def _checks(kernel: _Kernel) -> tuple[Tensor, ...]:
     return tuple(node for node in reversed(kernel.nodes) if node.op is scalars.REQUIRE)
 
 
-def _copy(value: Tensor, destination: Tensor) -> Call[Tensor]:
-    origin = (written_by_user(destination),)
-    return Call(Kind.MAP, destination, operands=(value,), outputs=(destination,), sources=origin)
+def copy_call(graph: PrimitiveGraph, source: Tensor, destination: Tensor) -> Call[Value]:
+    """The call that copies `source` to `destination`."""
+    x, y = graph.values([source, destination])
+    return Call(Kind.MAP, y, operands=(x,), outputs=(y,), sources=(y,))
 
 
-def _addition(value: Tensor, destination: Tensor) -> Call[Tensor]:
-    formula = Formula((Instruction(scalars.ADD.name, value.dtype.name, (0, 1)),), (2,))
-    return replace(_copy(value, destination), formula=formula, operands=(destination, value))
+def _addition(graph: PrimitiveGraph, source: Tensor, destination: Tensor) -> Call[Value]:
+    formula = Formula((Instruction(scalars.ADD.name, source.dtype.name, (0, 1)),), (2,))
+    call = copy_call(graph, source, destination)
+    return replace(call, formula=formula, operands=(*call.outputs, *call.operands))
 
 
-def _calls(kernel: _Kernel, in_place: list[Write], lowered: Lowered) -> list[Call[Tensor]]:
+def _calls(kernel: _Kernel, in_place: list[Write], lowered: Lowered) -> list[Call[Value]]:
     """The calls for `kernel`: one for each piece of a join, and otherwise a single call."""
-    core = kernel.core
+    core, graph = kernel.core, lowered.graph
     if core is not None and core.op.kind is Kind.COMPOSITE:
-        outputs, origin = tuple(kernel.stored), (written_by_user(core),)
-        return [Call(Kind.COMPOSITE, outputs[0], operands(core), outputs=outputs, sources=origin)]
+        given, made = graph.values(operands(core)), graph.values(kernel.stored)
+        return [Call(Kind.COMPOSITE, made[0], given, outputs=made, sources=(graph.value(core),))]
     if core is not None and core.op.kind is Kind.JOIN:
-        first, *others = lowered.graph.pieces[core]
-        return [_copy(*first), *((_addition if core.op.adds else _copy)(*p) for p in others)]
-    results = [*kernel.stored, *(write.value for write in in_place)]
-    formula, read = _formula(kernel, results)
+        first, *others = graph.pieces[core]
+        later = _addition if core.op.adds else copy_call
+        return [copy_call(graph, *first), *(later(graph, *piece) for piece in others)]
+    formula, read = _formula(kernel, [*kernel.stored, *(write.value for write in in_place)])
+    node, inputs = (kernel.nodes[0], ()) if core is None else (core, operands(core))
+    outputs = *kernel.stored, *(write.variable for write in in_place)
+    if matmul.is_tall(node):  # The call works on views whose leading axes are merged.
+        with context.setting(context.SOURCE, node):
+            inputs = matmul.tall(inputs[0]), inputs[1]
+            read, outputs = tuple(map(_flat, read)), tuple(map(matmul.tall, outputs))
+            node = inputs[0] @ inputs[1]
     call = Call(
         Kind.MAP if core is None else core.op.kind,
-        kernel.nodes[0] if core is None else core,
-        () if core is None else operands(core),
+        graph.value(node),
+        graph.values(inputs),
         formula,
-        read,
-        (*kernel.stored, *(write.variable for write in in_place)),
-        _checks(kernel),
-        tuple(dict.fromkeys(map(written_by_user, reversed(kernel.nodes)))),
+        graph.values(read),
+        graph.values(outputs),
+        graph.values(_checks(kernel)),
+        graph.values(reversed(kernel.nodes)),
     )
-    return [_flattened(call) if matmul.is_tall(call.node) else call]
+    return [call]
 
 
-def _flattened(call: Call[Tensor]) -> Call[Tensor]:
-    """The same call on views whose leading axes are merged."""
-
-    def flat(x: Tensor) -> Tensor:
-        is_one_row = set(x.shape[:-1]) <= {1}
-        return views.squeeze(x, range(x.ndim - 1)) if is_one_row else matmul.tall(x)
-
-    with context.setting(context.SOURCE, call.node):
-        a, b = matmul.tall(call.inputs[0]), call.inputs[1]
-        operands, outputs = map(flat, call.operands), map(matmul.tall, call.outputs)
-        return replace(
-            call, node=a @ b, inputs=(a, b), operands=tuple(operands), outputs=tuple(outputs)
-        )
+def _flat(x: Tensor) -> Tensor:
+    is_one_row = set(x.shape[:-1]) <= {1}
+    return views.squeeze(x, range(x.ndim - 1)) if is_one_row else matmul.tall(x)
 
 
 def _formula(kernel: _Kernel, results: list[Tensor]) -> tuple[Formula, tuple[Tensor, ...]]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from numflow.compiler.passes import draws, writes
 from numflow.compiler.passes.expand import Offers, PrimitiveGraph
 from numflow.compiler.passes.prune import Pruned
-from numflow.compiler.plan import BatchSize
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply
@@ -33,12 +32,12 @@ class Lowered:
     targets: list[Tensor] = field(default_factory=list)
     writes: list[writes.Write] = field(default_factory=list)
     checks: list[Tensor] = field(default_factory=list)
-    batch_sizes: list[BatchSize] = field(default_factory=list)
+    batch_sizes: list[draws.Batch] = field(default_factory=list)
 
 
 def lower(run: Pruned, offers: Offers) -> Lowered:
     """Lowers `run`. Each new node has as its `source` the user's node that it stands for."""
-    graph, request = PrimitiveGraph(offers), run.request
+    graph, request = PrimitiveGraph(offers, run.numbers), run.request
     result = Lowered(graph)
     values: dict[Node, Tensor] = {}
     for node in run.nodes:
@@ -74,6 +73,8 @@ def _value(node: Tensor, run: Pruned, values: dict[Node, Tensor], result: Lowere
         raise InvalidArgumentError(explain(node, "is needed by this run, but was not fed"))
     if op is state.VARIABLE:
         return graph.slot(node)
+    if op is sources.CONSTANT:
+        return graph.constant(node)
     if op is sources.BATCH_RANGE:
         result.batch_sizes.append(draws.batch_size(graph, node))
         return result.batch_sizes[-1].node

@@ -6,23 +6,22 @@ of their own, and the writes to variables come last.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from numflow.compiler.passes.fuse import Fused, Guarded
-from numflow.compiler.plan import Call, Layout, Order, Stage
-from numflow.graph.core import Tensor
+from numflow.compiler.plan import Call, Order, Stage, Value
 from numflow.graph.op import Kind
 
 # Moving a call out of the way of a row-local stage keeps its buffers alive for longer.
 MAX_MOVED_CALLS = 8
 
 
-def arrange(fused: Fused, layouts: Mapping[Tensor, Layout]) -> tuple[Stage[Tensor], ...]:
+def arrange(fused: Fused) -> tuple[Stage[Value], ...]:
     """The compute stages for `fused`, followed by its commit stages."""
     stages = [
         Stage(order, tuple(part), when)
         for when, calls in _by_predicate(fused.compute)
-        for order, part in _RowGrouping(calls, layouts).parts
+        for order, part in _RowGrouping(calls).parts
         if part
     ]
     for commits in fused.updates, fused.copies:
@@ -32,12 +31,12 @@ def arrange(fused: Fused, layouts: Mapping[Tensor, Layout]) -> tuple[Stage[Tenso
 
 def _by_predicate(
     calls: list[Guarded],
-) -> Iterator[tuple[tuple[tuple[Tensor, int], ...], list[Call[Tensor]]]]:
+) -> Iterator[tuple[tuple[tuple[Value, int], ...], list[Call[Value]]]]:
     """Groups calls by predicate, starting with the calls that have none.
 
     The order is valid because a call depends only on calls with its own predicate or with none.
     """
-    groups: dict[Tensor | None, list[Call[Tensor]]] = {None: []}
+    groups: dict[Value | None, list[Call[Value]]] = {None: []}
     for call, when in calls:
         groups.setdefault(when, []).append(call)
     for when, group in groups.items():
@@ -51,9 +50,8 @@ class _RowGrouping:
     A row-local stage grows for as long as the other calls can move to before or after it.
     """
 
-    def __init__(self, calls: list[Call[Tensor]], layouts: Mapping[Tensor, Layout]) -> None:
-        self.layouts = layouts
-        self.parts: list[tuple[Order, list[Call[Tensor]]]] = []
+    def __init__(self, calls: list[Call[Value]]) -> None:
+        self.parts: list[tuple[Order, list[Call[Value]]]] = []
         self._open()
         # Where there is a run-time batch axis, other first axes (a weight's) are not rows.
         has_batch = any(call.node.shape[:1] == (None,) for call in calls)
@@ -62,21 +60,21 @@ class _RowGrouping:
             self._place(call, rows is None or (rows > 1 and not has_batch))
 
     def _open(self) -> None:
-        self.before: list[Call[Tensor]] = []
-        self.rows: list[Call[Tensor]] = []
-        self.after: list[Call[Tensor]] = []
-        self.made_in_rows: set[Tensor] = set()
-        self.made_after: set[Tensor] = set()
+        self.before: list[Call[Value]] = []
+        self.rows: list[Call[Value]] = []
+        self.after: list[Call[Value]] = []
+        self.made_in_rows: set[Value] = set()
+        self.made_after: set[Value] = set()
         self.moved = 0
         self.parts += [(Order.SERIAL, self.before), (Order.ROWS, self.rows)]
         self.parts.append((Order.SERIAL, self.after))
 
-    def _place(self, call: Call[Tensor], has_rows: bool) -> None:
-        touched = {self.layouts[x].base for x in (*call.inputs, *call.operands, *call.outputs)}
+    def _place(self, call: Call[Value], has_rows: bool) -> None:
+        touched = {x.base for x in (*call.inputs, *call.operands, *call.outputs)}
         whole = self._needed_whole(call) if has_rows else None
         if self.moved >= MAX_MOVED_CALLS or (whole is not None and touched & self.made_after):
             self._open()
-        made = [self.layouts[x].base for x in call.outputs]
+        made = [x.base for x in call.outputs]
         if whole is not None and not whole & self.made_in_rows:
             self.rows.append(call)
             self.made_in_rows.update(made)
@@ -88,7 +86,7 @@ class _RowGrouping:
         else:
             self.before.append(call)
 
-    def _needed_whole(self, call: Call[Tensor]) -> set[Tensor] | None:
+    def _needed_whole(self, call: Call[Value]) -> set[Value] | None:
         """The buffers that one row needs all of, or `None` if the call is not local to rows."""
         if call.kind is Kind.COMPOSITE:
             return None
@@ -96,11 +94,11 @@ class _RowGrouping:
         local = () if call.kind is Kind.MAP or not node.op.rows else node.op.rows(node)
         if call.kind is not Kind.MAP and not any(local):
             return None
-        if not all(self.layouts[x].follows_rows for x in call.outputs):
+        if not all(x.follows_rows for x in call.outputs):
             return None
         by_row = [*local, *(x.ndim == node.ndim and x.shape[0] != 1 for x in call.operands)]
         return {
-            self.layouts[x].base
+            x.base
             for x, is_by_row in zip((*call.inputs, *call.operands), by_row, strict=True)
-            if not (is_by_row and self.layouts[x].follows_rows)
+            if not (is_by_row and x.follows_rows)
         }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from numflow.compiler.passes import writes
 from numflow.compiler.request import Request, SideUpdate
 from numflow.declarations.readers import Readers
@@ -54,6 +56,16 @@ class Pruned:
         if request.draws is None and not request.dry:
             self.advancing = self._find_advancing()
             self.side = self._find_side_update()
+
+    @functools.cached_property
+    def numbers(self) -> dict[Node, int]:
+        """The number by which a plan knows each node that the compiler may read, in order."""
+        nodes = self.nodes
+        if self.fed:  # Batch sizes are computed before the feeds are known.
+            sizes = [x for x in nodes if x.op is sources.BATCH_RANGE and x not in self.fed]
+            nodes = ancestors([*nodes, *ancestors(sizes)], lambda node: ())
+        unique = dict.fromkeys([self.request.graph.global_step, *nodes])
+        return dict(zip(unique, range(len(unique)), strict=True))
 
     @property
     def advance(self) -> int | None:

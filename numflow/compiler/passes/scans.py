@@ -10,22 +10,22 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from numflow.compiler.passes.expand import copy
-from numflow.compiler.passes.fuse import fuse
+from numflow.compiler.passes.fuse import copy_call, fuse
 from numflow.compiler.passes.lower import Lowered
 from numflow.compiler.passes.order import arrange
 from numflow.compiler.passes.writes import Write
-from numflow.compiler.plan import Call, Order, Stage
+from numflow.compiler.plan import Call, Order, Stage, Value
 from numflow.compiler.request import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply
 from numflow.graph.core import Node, Tensor, operands
 from numflow.graph.op import Kind
-from numflow.graph.walk import ancestors, explain, written_by_user
+from numflow.graph.walk import ancestors, explain
 from numflow.ops.control import scan_nodes
 from numflow.ops.shape import indexing
 
-_StagePart = Call[Tensor] | Stage[Tensor]
+_StagePart = Call[Value] | Stage[Value]
 
 
 def refuse_insiders(request: Request) -> None:
@@ -55,6 +55,7 @@ class Scans:
             if scan.op is scan_nodes.SCAN:
                 with context.setting(context.SOURCE, scan):
                     self._detach(scan, [x for x in nodes if x.inputs[0] is scan])
+        self._tensors = {self._graph.value(x): x for x in nodes}
 
     def _detach(self, scan: Tensor, results: list[Tensor]) -> None:
         parts = scan_nodes.parts(scan)
@@ -82,30 +83,31 @@ class Scans:
         self._values |= values
         scan.inputs = tuple(used)
 
-    def insert_stages(self, stages: Sequence[Stage[Tensor]]) -> tuple[Stage[Tensor], ...]:
+    def insert_stages(self, stages: Sequence[Stage[Value]]) -> tuple[Stage[Value], ...]:
         """`stages`, with a stage in place of the calls of each scan and of its results."""
-        results = [c.node for stage in stages for c in stage.calls() if c.node in self._values]
+        loops = (self._tensors[c.node] for s in stages for c in s.calls() if c.kind is Kind.LOOP)
+        results = [x for x in loops if x in self._values]
 
         def replaced(part: _StagePart) -> Iterable[_StagePart]:
             if isinstance(part, Stage) or part.kind is not Kind.LOOP:
                 return [part]
-            if part.node.op is not scan_nodes.SCAN:
+            if (scan := self._tensors[part.node]).op is not scan_nodes.SCAN:
                 return []
-            with context.setting(context.SOURCE, part.node):
-                return [self._stage(part.node, [x for x in results if x.inputs[0] is part.node])]
+            with context.setting(context.SOURCE, scan):
+                return [self._stage(scan, [x for x in results if x.inputs[0] is scan])]
 
         bodies = (tuple(new for part in stage.body for new in replaced(part)) for stage in stages)
         return tuple(dataclasses.replace(s, body=b) for s, b in zip(stages, bodies, strict=True))
 
-    def _stage(self, scan: Tensor, results: list[Tensor]) -> Stage[Tensor]:
+    def _stage(self, scan: Tensor, results: list[Tensor]) -> Stage[Value]:
         """The stage that sets the carries, repeats the body, and copies out the final carries."""
-        graph, parts, origin = self._graph, self._parts[scan], (written_by_user(scan),)
+        graph, parts, origin = self._graph, self._parts[scan], self._graph.values([scan])
 
-        def move(value: Tensor, target: Tensor) -> Call[Tensor]:
-            return Call(Kind.MAP, target, operands=(value,), outputs=(target,), sources=origin)
+        def move(value: Tensor, target: Tensor) -> Call[Value]:
+            return dataclasses.replace(copy_call(graph, value, target), sources=origin)
 
         def arranged(body: Lowered) -> list[_StagePart]:
-            stages = self.insert_stages(arrange(fuse(body), graph.layouts))
+            stages = self.insert_stages(arrange(fuse(body)))
             return [  # A carry is a temporary, so writing it is not a commit.
                 Stage(Order.SERIAL, stage.body) if stage.order is Order.COMMIT else stage
                 for stage in stages
@@ -119,11 +121,12 @@ class Scans:
         before: list[_StagePart] = []  # Stack a carry before the step overwrites it.
         after: list[_StagePart] = []
         for x, value in values.items():
-            node = indexing.put(value, count.variable, x)
-            put = Call(Kind.SCATTER, node, operands(node), outputs=(x,), sources=origin)
+            node, out = graph.values([indexing.put(value, count.variable, x), x])
+            put = Call(Kind.SCATTER, node, node.inputs[:2], outputs=(out,), sources=origin)
             (before if graph.layouts[value].base.op is scan_nodes.CARRY else after).append(put)
         body = Lowered(graph, fetches=[*values.values()], writes=writes, checks=[*parts.checks])
         step = *before, *arranged(body), *after, *arranged(Lowered(graph, writes=[count]))
         start = map(move, parts.firsts, parts.carries)
         end = (move(self._values[x], x) for x in results if x.op is scan_nodes.FINAL)
-        return Stage(Order.SERIAL, (*start, Stage(Order.SERIAL, step, over=parts.steps), *end))
+        repeated = Stage(Order.SERIAL, step, over=graph.value(parts.steps))
+        return Stage(Order.SERIAL, (*start, repeated, *end))

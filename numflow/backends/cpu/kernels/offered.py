@@ -13,6 +13,7 @@ from typing import NamedTuple
 from numflow.backends.cpu.llvm.builder import Code
 from numflow.backends.cpu.llvm.loader import Kernel
 from numflow.backends.cpu.llvm.values import Value
+from numflow.compiler import plan
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op
 
@@ -31,7 +32,8 @@ class Offer(NamedTuple):
     cycles: float = 1.0
 
 
-Chooser = Callable[[Tensor], Offer | None]
+Candidate = Tensor | plan.Value  # A node while the plan is made, or its value in the plan.
+Chooser = Callable[[Candidate], Offer | None]
 
 _choosers: dict[Op, Chooser] = {}
 
@@ -53,7 +55,7 @@ def offer(op: Op) -> Callable[[Chooser], Chooser]:
     return register
 
 
-def offer_for(node: Tensor) -> Offer | None:
+def offer_for(node: Candidate) -> Offer | None:
     return _choosers[node.op](node) if node.op in _choosers else None
 
 

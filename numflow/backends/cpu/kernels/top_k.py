@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numflow.backends.cpu.kernels.offered import Offer, each_problem, offer
+from numflow.backends.cpu.kernels.offered import Candidate, Offer, each_problem, offer
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.cpu.llvm.values import Value, lesser, select
-from numflow.graph.core import Tensor
 from numflow.ops.shape import selection
 
 MIN_K = 64  # For fewer, the expansion's vectorised passes win on short or ascending rows.
@@ -76,7 +75,7 @@ class TopKKernel(NamedTuple):
 
 
 @offer(selection.TOP_K)
-def _choose(node: Tensor) -> Offer | None:
+def _choose(node: Candidate) -> Offer | None:
     [x] = node.inputs
     is_worthwhile = node.attrs["k"] >= MIN_K
     return Offer(TopKKernel(x.dtype.name), x.ndim - 1, cycles=4) if is_worthwhile else None

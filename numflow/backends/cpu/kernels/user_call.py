@@ -24,7 +24,7 @@ from numflow._memory import Array
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.cpu.llvm.values import Value, align, call_external, llvm_type
 from numflow.compiler.plan import Call, View
-from numflow.graph.core import Tensor
+from numflow.compiler.plan import Value as PlanValue
 from numflow.graph.dtypes import BOOL, INT64, DType
 from numflow.ops.control import custom
 
@@ -69,7 +69,7 @@ def _address_of(callback: Any) -> int:
     return ctypes.cast(callback, ctypes.c_void_p).value or 0
 
 
-def addresses(node: Tensor) -> list[int]:
+def addresses(node: PlanValue) -> list[int]:
     """The addresses of an array op's function, and of the callback for when that has raised."""
     return _addresses(custom.VARIANTS[node.op.name])
 
@@ -111,7 +111,7 @@ def _note_exception(
         _exceptions.setdefault(fault, {})[variant.name] = error.with_traceback(None)
 
 
-def take_exception(fault: int, check: Tensor) -> BaseException | None:
+def take_exception(fault: int, check: PlanValue) -> BaseException | None:
     """The exception that failed `check`, if that is a custom op's, in the program of `fault`."""
     noted = _exceptions.pop(fault, {})
     variants = (custom.VARIANTS.get(x.op.name) for x in (check, *check.inputs[:1]))

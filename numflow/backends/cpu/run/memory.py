@@ -13,7 +13,8 @@ from numflow._memory import Array, ErrorContext, round_up
 from numflow.backends.cpu.llvm.builder import WORD
 from numflow.backends.cpu.run.thread_team import ThreadTeam
 from numflow.backends.interface import Device
-from numflow.compiler.bind.binding import Binding, Sizes
+from numflow.compiler.bind.binding import Sizes
+from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.graph.dtypes import UINT8, DType
 
 
@@ -47,10 +48,11 @@ class CpuMemory(Device):
     def write(self, name: str, value: Any) -> None:
         self.state[name][...] = value
 
-    def grow_arena(self, binding: Binding) -> None:
-        """Replaces the arena if it is too small for `binding`."""
-        binding.require_memory(reusable=self.arena.size)
-        self.arena = self._at_least(self.arena, binding.arena.size, binding.largest_in_context)
+    def grow_arena(self, entry: LoopEntry) -> None:
+        """Replaces the arena if it is too small for one of the entry's bindings."""
+        for binding in entry.bindings():
+            entry.require_memory(binding, reusable=self.arena.size)
+            self.arena = self._at_least(self.arena, binding.arena.size, entry.largest(binding))
 
     def feed_arrays(self, feeds: Sequence[tuple[Sizes, DType, ErrorContext]]) -> list[Array]:
         """Returns an array for each feed, in the shared space, which grows if it is too small."""

@@ -18,10 +18,9 @@ from numflow.backends.cpu.run.interpreter import POLL_CYCLES, InterpreterKernel,
 from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.partition import Phase, make_phases
 from numflow.backends.cpu.run.tasks import Invocation, Task, padded_table
-from numflow.backends.interface import Exit
-from numflow.compiler.plan import Call, Order, Space, Stage, View
-from numflow.graph.core import Tensor
-from numflow.ops.control import custom
+from numflow.backends.interface import Exit, Fault
+from numflow.compiler.bind.loop_entry import LoopEntry
+from numflow.compiler.plan import Call, Order, Space, Stage, Value, View
 
 Instruction = tuple[int, int, int, int]
 
@@ -32,16 +31,18 @@ _CALL_CYCLES = 50  # For an instruction that is too small to have a `POLL` of it
 
 
 class CpuProgram:
-    """Runs the stage `root` over and over, until a limit. It keeps alive all that its tables name.
+    """Runs a loop's entries over and over, until a limit. It keeps alive what its tables name.
 
     `interface.Program` and `TaskContext` describe its public methods.
     """
 
-    def __init__(self, device: CpuMemory, root: Stage[View], feeds: Sequence[Array]) -> None:
+    def __init__(
+        self, device: CpuMemory, entries: Sequence[LoopEntry], feeds: Sequence[Array]
+    ) -> None:
         self._feeds, self._device, self.arena = feeds, device, device.arena
         self._arena_address = device.arena.ctypes.data
         self._kept: list[Any] = []
-        self._checks: list[Tensor] = []
+        self._checks: list[Value] = []
         self._control = padded_table([0] * LoopControl.WORDS)
         self._control_address = self._control.buffer_info()[0]
         self.fault_address = self._control_address + LoopControl.FAULT * WORD
@@ -50,11 +51,14 @@ class CpuProgram:
         self._run = loader.function(InterpreterKernel())
         self._assembled: dict[tuple[Call[View], ...], list[Instruction]] = {}
         self._results: tuple[object, list[Array]] = None, []
-        self.load(root)
+        self.load(entries)
 
-    def load(self, root: Stage[View]) -> None:
-        """Replaces the stage. Calls that it shares with earlier ones are not assembled again."""
-        instructions = self._assemble(root)
+    def load(self, entries: Sequence[LoopEntry]) -> None:
+        """Takes in the entries' new variants. Earlier calls are not assembled again."""
+        instructions: list[Instruction] = []
+        for entry in entries:
+            self._instance = entry.instance
+            instructions += self._assemble(entry.stage())
         instructions.append((Opcode.JUMP, 0, 0, -len(instructions) - 1))
         table = padded_table(itertools.chain(*instructions))
         self._control[LoopControl.INSTRUCTIONS], self._instructions = table.buffer_info()[0], table
@@ -75,12 +79,10 @@ class CpuProgram:
             self._run(self._control_address)
         return results
 
-    def fault(self) -> tuple[Tensor, int, int]:
+    def fault(self) -> Fault:
         number, value, limit = self._control[LoopControl.FAULT : LoopControl.FAULT + 3]
         check = self._checks[number - 1]
-        if error := user_call.take_exception(self.fault_address, check):
-            raise custom.failure(check, error)
-        return check, value, limit
+        return Fault(check, value, limit, user_call.take_exception(self.fault_address, check))
 
     def results(self, views: tuple[View, ...]) -> list[Any]:
         if views is not self._results[0]:
@@ -99,8 +101,8 @@ class CpuProgram:
         if view.space is Space.STATE:
             return self._device.state[view.place].ctypes.data
         if view.space is Space.CONSTANT:
-            self._kept.append(view.place)
-            return int(view.place.ctypes.data)
+            self._kept.append(array := self._instance.array(view.place))
+            return int(array.ctypes.data)
         return 0
 
     def table(self, words: Iterable[int]) -> int:

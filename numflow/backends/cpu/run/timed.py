@@ -18,7 +18,8 @@ from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.program import CpuProgram
 from numflow.backends.cpu.run.tasks import Invocation, Task, padded_table
 from numflow.backends.timings import Span, Timing
-from numflow.compiler.plan import Call, Stage, View
+from numflow.compiler.bind.loop_entry import LoopEntry
+from numflow.compiler.plan import Call, View
 
 MAX_SPANS = 2**17  # For each thread, in one run. Pages that are never written take no memory.
 _ENTRY_WORDS = 4
@@ -55,7 +56,9 @@ class TimedCpuProgram(CpuProgram):
     The launches of a kernel that do not fit in the log become one span, as long as all of them.
     """
 
-    def __init__(self, device: CpuMemory, root: Stage[View], feeds: Sequence[Array]) -> None:
+    def __init__(
+        self, device: CpuMemory, entries: Sequence[LoopEntry], feeds: Sequence[Array]
+    ) -> None:
         self._logs: dict[int, Array] = {}
         # The key is the task's `prepare`, which all parts of a task share.
         self._calls_by_task: dict[object, Call[View]] = {}
@@ -63,7 +66,7 @@ class TimedCpuProgram(CpuProgram):
         self._timers: list[tuple[int, Any]] = []  # Each timer's share and table.
         self._scratch: dict[Call[View], dict[int, int]] = collections.defaultdict(dict)  # By share.
         self._scratch_bytes = 0
-        super().__init__(device, root, feeds)
+        super().__init__(device, entries, feeds)
 
     def launch(
         self, skip: int, runs: int, updates: int, step: int, seconds: float

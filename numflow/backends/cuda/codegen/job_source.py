@@ -11,8 +11,7 @@ import numpy as np
 from numflow.backends.cuda.codegen import scalar_table, source, user_call
 from numflow.backends.cuda.codegen.jobs import GridJob
 from numflow.backends.cuda.codegen.source import SourceBuilder
-from numflow.compiler.plan import View
-from numflow.graph.core import Tensor
+from numflow.compiler.plan import Value, View
 from numflow.graph.dtypes import BOOL, DType
 from numflow.graph.shapes import Dynamic, is_unit
 from numflow.ops.control import custom
@@ -23,7 +22,7 @@ _COMBINE = {"dot": "add", "sum": "add", "prod": "multiply", "max": "maximum", "m
 class Effects(Protocol):
     """What a job needs from the run that it is part of."""
 
-    def report(self, code: SourceBuilder, check: Tensor, value: str, limit: str) -> None: ...
+    def report(self, code: SourceBuilder, check: Value, value: str, limit: str) -> None: ...
     def store(self, code: SourceBuilder, view: View, index: str, value: str) -> None: ...
 
 

@@ -14,8 +14,7 @@ from numflow.backends.cuda.codegen import source
 from numflow.backends.cuda.codegen.source import product
 from numflow.backends.cuda.run.temporaries import Placed, Places, dense_strides
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.plan import IDENTITY, Call, Formula, Order, View
-from numflow.graph.core import Tensor
+from numflow.compiler.plan import IDENTITY, Call, Formula, Order, Value, View
 from numflow.graph.dtypes import FLOAT32, FLOAT64
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Dynamic, is_unit
@@ -51,7 +50,7 @@ class GridJob:
     operands: tuple[View, ...] = ()
     outputs: tuple[View, ...] = ()
     formula: Formula = IDENTITY
-    checks: tuple[Tensor, ...] = ()
+    checks: tuple[Value, ...] = ()
     terms: int = 1
     split: int = 1
     when: tuple[tuple[View, int], ...] = ()

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from numflow.backends.cuda.codegen.source import KernelSource, SourceBuilder, stored_as
-from numflow.compiler.plan import View
-from numflow.graph.core import Tensor
+from numflow.compiler.plan import Value, View
 from numflow.graph.dtypes import BOOL
 from numflow.ops.control import custom
 
@@ -24,7 +23,7 @@ def is_in(kernel: KernelSource) -> bool:
     return _PREFIX in kernel.text
 
 
-def exception(check: Tensor, status: int) -> BaseException | None:
+def exception(check: Value, status: int) -> BaseException | None:
     """The exception that failed `check`, if that is a custom op's, and quoted `status`."""
     is_custom = any(x.op.name in custom.VARIANTS for x in (check, *check.inputs[:1]))
     if not (is_custom and status in EXCEPTIONS):

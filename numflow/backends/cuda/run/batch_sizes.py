@@ -6,6 +6,7 @@ all branches. Instead the host queues the graph for the sizes it predicts, and t
 
 from __future__ import annotations
 
+import graphlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,9 +15,20 @@ import numpy as np
 from numflow._memory import Array
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.graph.core import Node
-from numflow.graph.walk import ancestors
+from numflow.compiler.plan import Value
+from numflow.ops import sources
 from numflow.ops.stateful import state
+
+
+def _in_order(roots: Sequence[Value]) -> list[Value]:
+    """`roots` and all that they are computed from, each after its inputs."""
+    inputs: dict[Value, tuple[Value, ...]] = {}
+    pending = list(roots)
+    while pending:
+        if (x := pending.pop()) not in inputs:
+            inputs[x] = x.inputs
+            pending += x.inputs
+    return list(graphlib.TopologicalSorter(inputs).static_order())
 
 
 class BatchSizeForecast:
@@ -28,11 +40,11 @@ class BatchSizeForecast:
 
     def __init__(self, entries: Sequence[LoopEntry], read: Callable[[str], int]) -> None:
         self.order = np.repeat(np.arange(len(entries)), [entry.repeat for entry in entries])
-        self._read = read
+        self._read, self._instances = read, [entry.instance for entry in entries]
         self._sizes = [
             entry.plan.prelude.fetches if entry.plan.prelude else () for entry in entries
         ]
-        self._nodes = [ancestors(sizes) for sizes in self._sizes]
+        self._nodes = [_in_order(sizes) for sizes in self._sizes]
         written = [
             {x.attrs.get("slot") for s in entry.plan.stages for c in s.calls() for x in c.outputs}
             for entry in entries
@@ -52,10 +64,12 @@ class BatchSizeForecast:
         table = np.zeros((1 + max(map(len, self._sizes)), count), np.int64)
         table[0] = entries
         for entry, nodes in enumerate(self._nodes):
-            values: dict[Node, Array] = {}
+            values: dict[Value, Array] = {}
             for x in nodes:
                 if x.op is state.VARIABLE:
                     values[x] = counters[x.attrs["slot"]]
+                elif x.op is sources.CONSTANT:
+                    values[x] = self._instances[entry].array(x.place)
                 else:
                     assert x.op.reference is not None
                     values[x] = x.op.reference(*(values[y] for y in x.inputs), **x.attrs)

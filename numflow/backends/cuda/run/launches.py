@@ -22,8 +22,7 @@ from numflow.backends.cuda.driver import BlasMatrix, Gemm
 from numflow.backends.cuda.run.temporaries import Placed, Places
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.compiler.plan import Call, Space, View
-from numflow.graph.core import Tensor
+from numflow.compiler.plan import Call, Space, Value, View
 from numflow.graph.dtypes import INT64
 from numflow.graph.shapes import Dynamic
 
@@ -54,7 +53,7 @@ class RunKernels:
     """
 
     def __init__(self, entry: LoopEntry, sizes: Sizes) -> None:
-        self.places = places = Places()
+        self.places = places = Places(entry.instance)
         self._calls: dict[GridJob, tuple[int, Call[View]]] = {}  # Numbered in the plan's order.
         prelude: list[GridJob] = []
         self._expected: list[tuple[View, int]] = []
@@ -94,7 +93,7 @@ class RunKernels:
     def calls_of(self, jobs: Iterable[GridJob]) -> tuple[Call[View], ...]:
         return tuple(dict.fromkeys(call for _, call in sorted(self._calls[job] for job in jobs)))
 
-    def report(self, code: SourceBuilder, check: Tensor, value: str, limit: str) -> None:
+    def report(self, code: SourceBuilder, check: Value, value: str, limit: str) -> None:
         """Emits the code that records a failed check."""
         number, fault_values = self._numbers[check], code.pointer(self._fault_values, INT64)
         name = code.parameter(number)

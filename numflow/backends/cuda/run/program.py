@@ -17,14 +17,12 @@ from numflow.backends.cuda.driver import Handle
 from numflow.backends.cuda.run.batch_sizes import BatchSizeForecast
 from numflow.backends.cuda.run.launches import Control, RunKernels
 from numflow.backends.cuda.run.memory import CudaMemory
-from numflow.backends.interface import TIME_SLICE_SECONDS, Exit
+from numflow.backends.interface import TIME_SLICE_SECONDS, Exit, Fault
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.compiler.plan import Space, View
+from numflow.compiler.plan import Space, Value, View
 from numflow.errors import UnavailableError
-from numflow.graph.core import Tensor
 from numflow.graph.dtypes import INT64, DType
-from numflow.ops.control import custom
 
 # How much work is queued at once: a quarter of a time slice, because past timings may mislead.
 QUEUE_SECONDS = 0.025
@@ -47,7 +45,7 @@ class CapturedRun:
     ) -> None:
         self.kernels, self.seconds = RunKernels(entry, sizes), TIME_SLICE_SECONDS
         self.choice = list(entry.variants).index(sizes)
-        self._queue, in_context = device.queue, entry.variants[sizes].largest_in_context
+        self._queue, in_context = device.queue, entry.largest(entry.variants[sizes])
         self.arena = device.arena_for(self.kernels.places.size, in_context)
         self.fault_values = device.queue.gpu.allocate(
             2 * INT64.itemsize * len(self.kernels.checks), in_context
@@ -110,7 +108,7 @@ class CudaProgram:
         self._latest: dict[int, CapturedRun] = {}  # For each loop entry.
         self._last: CapturedRun | None = None
         self._unbound: Sizes = ()
-        self._fault: tuple[Tensor, int, int] | None = None
+        self._fault: tuple[Value, int, int] | None = None
         self._advances = False
         self._tables: dict[int, Array] = {}  # By id.
 
@@ -158,11 +156,9 @@ class CudaProgram:
                 exit_ = Exit.TIME
         return exit_, runs_done, updates_done, self._last.choice if self._last else 0
 
-    def fault(self) -> tuple[Tensor, int, int]:
+    def fault(self) -> Fault:
         assert self._fault is not None
-        if cause := user_call.exception(*self._fault[:2]):
-            raise custom.failure(self._fault[0], cause)
-        return self._fault
+        return Fault(*self._fault, user_call.exception(*self._fault[:2]))
 
     def results(self, views: tuple[View, ...]) -> list[Any]:
         if any(entry.prelude and views is entry.prelude.fetches for entry in self._entries):

@@ -11,8 +11,8 @@ from typing import NamedTuple, cast
 from numflow._memory import round_up
 from numflow.backends.cuda.codegen.source import product
 from numflow.compiler.bind.binding import Binding, Sizes
-from numflow.compiler.plan import Call, Order, Plan, Space, Stage, View
-from numflow.graph.core import Tensor
+from numflow.compiler.instance import PlanInstance
+from numflow.compiler.plan import Call, Order, Plan, Space, Stage, Value, View
 from numflow.graph.dtypes import DType
 from numflow.graph.shapes import Dynamic
 
@@ -35,15 +35,15 @@ def dense_strides(shape: Sizes) -> Sizes:
 
 
 class Places:
-    """Gives views new offsets in the arena, and marks their run-time strides as `Dynamic`.
+    """Gives views new offsets in the arena or constants' arrays, and marks `Dynamic` strides.
 
     Attributes:
         products: For a matmul, the places of its predicates and of its product.
     """
 
-    def __init__(self) -> None:
-        self.size = 0
-        self.products: dict[Tensor, tuple[list[object], View]] = {}
+    def __init__(self, instance: PlanInstance) -> None:
+        self.size, self._instance = 0, instance
+        self.products: dict[Value, tuple[list[object], View]] = {}
         self._bytes: dict[int, int] = {}  # By offset.
         self._overlaps: dict[int, list[int]] = {}
 
@@ -67,14 +67,18 @@ class Places:
         """Places a binding's arrays. Returns its calls, with loops unrolled, and its fetches."""
         offsets = self._offsets(binding)
 
-        def moved(tensors: Iterable[Tensor], views: Iterable[View]) -> tuple[View, ...]:
+        def place(x: Value, view: View) -> object:
+            if view.space is Space.CONSTANT:
+                return self._instance.array(view.place)
+            return offsets.get(x.base, view.place)
+
+        def moved(values: Iterable[Value], views: Iterable[View]) -> tuple[View, ...]:
             return tuple(
-                _marked(view, offsets.get(plan.layouts[x].base, view.place))
-                for x, view in zip(tensors, views, strict=True)
+                _marked(view, place(x, view)) for x, view in zip(values, views, strict=True)
             )
 
         def walk(
-            own: Stage[Tensor], bound: Stage[View], when: tuple[tuple[View, int], ...]
+            own: Stage[Value], bound: Stage[View], when: tuple[tuple[View, int], ...]
         ) -> Iterator[Placed]:
             words = moved((word for word, _ in own.when), (word for word, _ in bound.when))
             when += tuple(zip(words, (value for _, value in own.when), strict=True))
@@ -100,7 +104,7 @@ class Places:
         self._bytes[place] = size
         return place
 
-    def _offsets(self, binding: Binding) -> dict[Tensor, int]:
+    def _offsets(self, binding: Binding) -> dict[Value, int]:
         """Reserves each array's memory, keeping the binding's reuse only if that saves much."""
         arena, offsets = binding.arena, {}
         if sum(arena.bytes.values()) > arena.size + WORTH_SHARING_BYTES:
