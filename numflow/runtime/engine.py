@@ -81,6 +81,7 @@ class Engine:
         stops: The stop requests.
         host_results: The latest results of host ops, for dry runs.
         cycle: Where an unfinished loop is.
+        rollbacks: How many times the session has gone back to a snapshot.
     """
 
     def __init__(
@@ -97,7 +98,7 @@ class Engine:
         self.state = SessionState(graph, self.device, seed, only)
         self.plans = PlanCache(self.state)
         self.stops, self.host_results, self.cycle = Stops(), HostResults(), CyclePosition()
-        self.is_closed = False
+        self.is_closed, self.rollbacks = False, 0
         self._checkpoint_parts: dict[str, Stateful] = {}
         self._open_resources: dict[str, Resource] = {}
         self._after_growth: Callable[[], None] = lambda: None

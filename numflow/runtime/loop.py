@@ -103,6 +103,17 @@ class Loop:
             self.position = 0
         self._resume_cycle()
 
+    def follow_rollback(self, step: int, done: int) -> None:
+        """Counts on from a snapshot that a hook has restored, so as to end at the same step.
+
+        `step` and `done` are the global step and the loop's count at some time before that.
+        """
+        if self.advance:
+            self.done = done + (self.engine.step - step) // self.advance
+        if self._records_position:
+            self.position = 0
+            self._resume_cycle()
+
     def _resume_cycle(self) -> None:
         if self._records_position:
             position = self.engine.cycle.take_restored(len(self.runs))

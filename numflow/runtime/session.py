@@ -15,7 +15,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.runtime import options as run_options
 from numflow.runtime import requests
-from numflow.runtime.checkpoints import divergence, job, training_data, transfer
+from numflow.runtime.checkpoints import divergence, job, snapshots, training_data, transfer
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import Job
 from numflow.runtime.engine import Engine
@@ -53,7 +53,7 @@ class SessionDelegate:
         """Called before the dataset of `draw` goes back to its start."""
 
     def after_restore(self) -> None:
-        """Called after all of the session's state has come from a checkpoint."""
+        """Called after all of the session's state has come from a checkpoint or a snapshot."""
 
 
 class Session:
@@ -147,7 +147,10 @@ class Session:
             while not loop.is_over:
                 with engine.lock:
                     engine.catch_up(first)
+                    rollbacks, step, done = engine.rollbacks, engine.device.step, loop.done
                     self._delegate.advance(loop)
+                    if engine.rollbacks != rollbacks:
+                        loop.follow_rollback(step, done)
                 loop.give_way()
         except EndOfData as error:
             if not loop.ends_with(error):
@@ -203,13 +206,24 @@ class Session:
         with self._engine.lock:
             transfer.save(self._engine, as_path(path))
 
+    def snapshot(self, *, without: Any = None) -> Mapping[str, Any]:
+        """Copies into memory all that `save` would write, for `restore` to roll back to.
+
+        The result is a dict of numbers, strings and arrays, in which "step" is the global step.
+        A rollback leaves the state of the hook `without` alone, so that hook may keep the
+        snapshot in its own `state_dict`.
+        """
+        with self._engine.lock:
+            return snapshots.take(self._engine, without)
+
     def restore(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Mapping[str, Any],
         *,
         variables: Any = None,
         rename: transfer.Rename = None,
         strict: bool = True,
+        rewind_data: bool = True,
     ) -> transfer.Restored:
         """Reads a checkpoint, the newest sound one in a folder, or anyone's safetensors weights.
 
@@ -219,18 +233,30 @@ class Session:
         A checkpoint that was trained on other data gives its variables to a new job, which keeps
         its own seed, data positions and hooks' state.
 
+        `path` may also be a `snapshot`. If a hook restores one, a loop that is running still ends
+        at the same step.
+
         Args:
             variables: Restores only these. By default a checkpoint restores all that `save` wrote,
                 and other files the model's variables, without the step or optimizers' state.
             rename: A dict or function from a name in the file to a variable, its name, or `None`.
             strict: Makes it an error for a variable to get no value. Without `variables`, it is
                 also an error for numflow's own file to hold model weights that nothing takes.
+            rewind_data: If false, datasets stay where they are, so the batches that were trained
+                on since are passed over.
         """
-        file, stored = transfer.find(as_path(path))
-        with self._engine.lock:
-            self._engine.catch_up()
-            result = transfer.restore(self._engine, file, stored, variables, rename, strict)
+        engine = self._engine
+        if isinstance(path, Mapping):
+            file, stored = snapshots.read(engine.graph, path)
+        else:
+            file, stored = transfer.find(as_path(path))
+        with engine.lock:
+            engine.catch_up()
+            result = transfer.restore(
+                engine, file, stored, variables, rename, strict, rewind_data=rewind_data
+            )
             if stored.notes is not None and variables is None:
+                engine.rollbacks += isinstance(path, Mapping)
                 self._delegate.after_restore()
         return result
 

@@ -79,6 +79,17 @@ def adapt(
     return {**arrays, **positions}, notes | {"parts": kept}, {seed, *random, *positions}
 
 
+def without_positions(
+    graph: Graph, notes: dict[str, Any], slots: set[str]
+) -> tuple[dict[str, Any], set[str]]:
+    """Takes the datasets' positions out of the notes and the slots that `adapt` returned."""
+    paths = [x.draw.attrs["path"] for x in datasets_in(graph)]
+    readers = {_RESOURCES + path for path in (*paths, _WORKERS)}
+    parts = {name: part for name, part in notes["parts"].items() if name not in readers}
+    positions = {slot_name(path, role) for path in paths for role in training_data.ROLES}
+    return notes | {"parts": parts}, slots - positions
+
+
 def _other_data(
     graph: Graph,
     then: list[DataDescription],

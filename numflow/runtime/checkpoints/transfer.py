@@ -45,6 +45,7 @@ Rename = Mapping[str, Any] | Callable[[str], Any] | None
 
 _OWN, _COUNTERS = "numflow/", "numflow/counters/"
 _ARRAY = "numflow/array"  # In JSON, {_ARRAY: name} stands for the array of that name.
+_LEFT_OUT = "numflow/left_out"  # It stands in place of a state that was not taken.
 _SHOWN_NAMES = 5
 _PARTLY = " To take a part of it on purpose, pass `variables`, `rename` or strict=False."
 
@@ -70,8 +71,11 @@ def _stateful_objects(engine: Engine) -> dict[str, Stateful]:
     return {**engine.checkpoint_parts, **resources}
 
 
-def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
-    """Collects the session's state as the arrays and the JSON notes of a checkpoint."""
+def gather(engine: Engine, without: object = None) -> tuple[dict[str, Array], dict[str, Any]]:
+    """Collects the session's state as the arrays and the JSON notes of a checkpoint.
+
+    Restoring the result leaves the state of the hook `without` alone.
+    """
     engine.catch_up()
     state = contents(engine.graph).state
     size = sum(math.prod(map(int, filter(None, v.shape))) * v.dtype.itemsize for v in state)
@@ -84,7 +88,7 @@ def gather(engine: Engine) -> tuple[dict[str, Array], dict[str, Any]]:
         "trained_counters": sorted(resuming.trained_counters(engine.graph)),
         "cycle": engine.cycle.current,
         "parts": {
-            name: _to_json(part.state_dict(), name, arrays)
+            name: _LEFT_OUT if part is without else _to_json(part.state_dict(), name, arrays)
             for name, part in _stateful_objects(engine).items()
         },
     }
@@ -169,11 +173,13 @@ def restore(
     rename: Rename = None,
     strict: bool = True,
     same_job: bool = False,
+    rewind_data: bool = True,
 ) -> Restored:
     """Restores the contents of the file at `path`. All is checked before anything is changed.
 
     With `same_job`, as for a saver, a checkpoint of another model, data or seed is refused, an
     added optimizer starts afresh, and what is built before the next step is restored too.
+    Without `rewind_data`, the datasets stay where they are.
     """
     graph, (arrays, notes, version) = engine.graph, stored
     if notes is not None:
@@ -185,6 +191,8 @@ def restore(
         wanted = weights(graph)
     else:
         arrays, notes, slots = resuming.adapt(engine, path, arrays, notes, same_job)
+        if not rewind_data:
+            notes, slots = resuming.without_positions(graph, notes, slots)
         wanted = _resumed_state(graph, slots)
         # The file may lack the variables of a metric or a hook that was added after the save.
         optional = contents(graph).bookkeeping.difference(ancestors(training_data.updates(graph)))
@@ -322,13 +330,13 @@ def _resume(engine: Engine, values: dict[Tensor, Array], states: dict[str, Any])
         states = part.match(states) if hasattr(part, "match") else states
     with contextlib.ExitStack() as undo:
         for name, part in _stateful_objects(engine).items():
-            if name in states:
+            if not (isinstance(state := states.get(name, _LEFT_OUT), str) and state == _LEFT_OUT):
                 arrays: dict[str, Array] = {}
                 before = _to_json(part.state_dict(), name, arrays)
                 copies = {key: array.copy() for key, array in arrays.items()}
                 undo.callback(part.load_state_dict, _from_json(before, copies))
                 try:
-                    part.load_state_dict(states[name])
+                    part.load_state_dict(state)
                 except Exception as error:
                     error.add_note(f"  in load_state_dict of {name}")
                     raise
