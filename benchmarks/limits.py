@@ -19,7 +19,7 @@ from workloads import RATE, find_workloads
 
 import numflow as nf
 from numflow.backends.cpu.llvm import loader, processor
-from numflow.backends.cpu.llvm.values import fma
+from numflow.backends.llvm_ir.values import fma
 from numflow.compiler.request import Request
 from numflow.graph.op import Kind
 from numflow.runtime.session import engine_of

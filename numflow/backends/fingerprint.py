@@ -24,13 +24,15 @@ class Fingerprint:
     Args:
         modules: The names of modules that are not imported yet. Their files are hashed.
         values: Modules, enums and constants that are imported already. They are hashed as they are
-            in memory. For a module, that means the functions and constants that it defines.
+            in memory. For a module, that means the functions and constants that it defines. A
+            value may also be another fingerprint, which this one then includes.
     """
 
     def __init__(self, modules: Iterable[str], *values: object) -> None:
         self._stamps: dict[str, object] = {}
         contents = [self._content(name) for name in sorted(modules)]
         self._is_valid = bool(contents) and None not in contents
+        self._parts = [value for value in values if isinstance(value, Fingerprint)]
         digest = hashlib.sha256(_describe(values).encode())
         for content in contents:
             digest.update(hashlib.sha256(content or b"").digest())
@@ -43,7 +45,7 @@ class Fingerprint:
         """
         if any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
             self._is_valid = False
-        return self._is_valid
+        return self._is_valid and all(part.is_current() for part in self._parts)
 
     def _content(self, name: str) -> bytes | None:
         """Reads the module's source, or else its bytecode; `None` if its loader gives neither."""
@@ -89,6 +91,8 @@ def _modified(path: Any) -> int:
 
 def _describe(value: object) -> str:
     """Text that changes with a value's behaviour, and not with its address or its file's path."""
+    if isinstance(value, Fingerprint):
+        return value.digest
     if isinstance(value, ModuleType):
         return _describe([x for x in vars(value).items() if _is_defined_by(value, *x)])
     if isinstance(value, FunctionType):

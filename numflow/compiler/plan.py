@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from numflow.graph.dtypes import DType
 from numflow.graph.op import Kind, Op
+from numflow.graph.scalar import Routine
 from numflow.graph.shapes import Shape
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class Instruction(NamedTuple):
     function: str  # The name of a map op.
     dtype: str
     arguments: tuple[int, ...]  # The numbers of earlier values.
+    routine: Routine | None  # What it computes, unless it is a check or a user's function.
 
 
 class Formula(NamedTuple):

@@ -150,6 +150,8 @@ class Op:
         elementwise: Whether a composite computes each element from the same element of its input.
         reads: How many inputs are read, if not all. The rest are shape inputs: only their shapes
             are used.
+        rule: `(*scalars, **attrs)` defines a scalar function for every device, in the language of
+            `graph/scalar.py`.
         rows: `(y)` says for each input whether row r of `y` needs only row r of that input, and
             not all of it. An op without this rule is not row-local.
         expand: `(*inputs, **attrs)` returns the result in simpler ops, or `None` to stay as it is.
@@ -175,6 +177,7 @@ class Op:
     cost: Callable[..., int] | None = None
     elementwise: bool = False
     reads: int | None = None
+    rule: Callable[..., Any] | None = None
     rows: Callable[[Any], tuple[bool, ...]] | None = None
     expand: Callable[..., Any] | None = None
     view: Callable[..., tuple[int | None, Shape]] | None = None

@@ -11,6 +11,7 @@ from numflow.ops.control.custom_gradient import custom_gradient as custom_gradie
 from numflow.ops.control.scan import scan as scan
 from numflow.ops.linalg.einsum import einsum as einsum
 from numflow.ops.linalg.matmul import matmul as matmul
+from numflow.ops.math.special import erf as erf
 from numflow.ops.math.cumsum import cumsum as cumsum
 from numflow.ops.math.elementwise import (
     abs as abs,
@@ -24,7 +25,6 @@ from numflow.ops.math.elementwise import (
     cos as cos,
     divide as divide,
     equal as equal,
-    erf as erf,
     exp as exp,
     expm1 as expm1,
     floor as floor,

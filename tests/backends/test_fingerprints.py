@@ -12,6 +12,7 @@ import pytest
 from support import finish, start_python
 
 import numflow
+from numflow.backends import llvm_ir
 from numflow.backends.cpu.llvm import loader
 
 PACKAGE = Path(numflow.__file__).parent
@@ -23,9 +24,8 @@ INGREDIENTS = {
         ("_memory", "ALIGNMENT", 8),
         ("backends.interface", "TIME_SLICE_SECONDS", 1.0),
         ("ops.control.custom", "RETURNS", " other"),
-        ("ops.stateful.hashing", "THREEFRY_PARITY", 1),
     ],
-    "cuda": [("ops.stateful.hashing", "THREEFRY_PARITY", 1)],
+    "cuda": [],
 }
 # These hold types, NumPy's dtypes, what a kernel's own key spells out, and code for users'
 # functions, which is never cached.
@@ -33,8 +33,8 @@ HARMLESS = "graph.", "compiler.plan", "backends.timings", "backends.user_functio
 HARMLESS += ("compiler.bind.loop_entry",)
 # The code that runs between a kernel's key and its machine code. A CUDA key holds the source text.
 GENERATORS = {
-    "cpu": ["kernels/*", "llvm/builder", "llvm/values", "llvm/jit", "run/interpreter", "run/timed"],
-    "cuda": ["codegen/jit", "codegen/library"],
+    "cpu": ["kernels/*", "llvm/builder", "llvm/jit", "run/interpreter", "run/timed"],
+    "cuda": ["codegen/jit", "codegen/routines"],
 }
 CHOOSES_KERNELS = "ops.shape.selection"  # `top_k.py` names the op that its kernel is for.
 
@@ -71,7 +71,7 @@ def test_an_edit_to_any_generator_changes_the_fingerprint(tmp_path):
 
 @pytest.mark.parametrize("backend", INGREDIENTS)
 def test_generators_import_only_known_ingredients(backend):
-    known = f"backends.{backend}", *HARMLESS, CHOOSES_KERNELS
+    known = f"backends.{backend}", "backends.llvm_ir", *HARMLESS, CHOOSES_KERNELS
     known += tuple(module for module, _, _ in INGREDIENTS[backend])
     for path in generators(backend):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
@@ -98,6 +98,18 @@ def test_each_ingredient_is_in_the_fingerprint(monkeypatch, backend, module, nam
     else:
         monkeypatch.setattr(module, name, value)
     assert digest() != before
+
+
+@pytest.mark.parametrize("backend", INGREDIENTS)
+def test_the_shared_generators_are_in_each_fingerprint(monkeypatch, backend):
+    package = importlib.import_module(f"numflow.backends.{backend}")
+    files = {path.name for path in Path(llvm_ir.__file__).parent.glob("[!_]*.py")}
+    assert {Path(path).name for path in llvm_ir.FINGERPRINT._stamps} == files
+    monkeypatch.setattr(llvm_ir.FINGERPRINT, "digest", "edited")
+    again = runpy.run_path(package.__file__, {"__path__": package.__path__}, package.__name__)
+    assert again["FINGERPRINT"].digest != package.FINGERPRINT.digest
+    monkeypatch.setattr(llvm_ir.FINGERPRINT, "_is_valid", False)
+    assert not again["FINGERPRINT"].is_current()
 
 
 def test_a_kernel_from_outside_the_back_end_is_never_cached(tmp_path, monkeypatch):

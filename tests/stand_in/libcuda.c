@@ -61,6 +61,8 @@ int run_grid(void (*function)(void **), void **values, int blocks, int backwards
 }
 
 float fadd_rn(float a, float b) { return a + b; }
+float fsub_rn(float a, float b) { return a - b; }
 float fmul_rn(float a, float b) { return a * b; }
 double dadd_rn(double a, double b) { return a + b; }
+double dsub_rn(double a, double b) { return a - b; }
 double dmul_rn(double a, double b) { return a * b; }

@@ -1,28 +1,17 @@
 """Runs a kernel's source on Numba's CUDA simulator, with every access to memory checked."""
 
+import functools
 import hashlib
-import math
 import operator
 import threading
 import time
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
-from numflow.backends.cuda.codegen import jit, library
+from numflow.backends.cuda.codegen import jit
+from stand_in.routines import interpret
 
-_UNARY = ["floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "fabs"]
-_FUNCTIONS = {name: getattr(np, name) for name in [*_UNARY, "rint", "fmod"]} | {
-    "pow": np.power,
-    "erf": lambda x: type(x)(math.erf(x)),
-    "fma": lambda a, b, c: type(a)(np.longdouble(a) * b + c),
-}
-_LIBDEVICE = SimpleNamespace(
-    **{name + suffix: function for name, function in _FUNCTIONS.items() for suffix in ("", "f")},
-    **dict.fromkeys(["fadd_rn", "dadd_rn"], operator.add),
-    **dict.fromkeys(["fmul_rn", "dmul_rn"], operator.mul),
-)
 _atomic = threading.Lock()
 
 
@@ -96,8 +85,8 @@ class Simulator:
             thread.syncthreads()
             thread.barriers = getattr(thread, "barriers", 0) + 1
 
-        scope = jit.NAMES | {f.__name__: f for f in library.FUNCTIONS}
-        scope |= {"libdevice": _LIBDEVICE, "select": lambda test, a, b: a if test else b}
+        scope = jit.NAMES | {r.symbol: functools.partial(interpret, r) for r in kernel.routines}
+        scope |= {"select": lambda test, a, b: a if test else b}
         scope |= {"quotient": operator.floordiv, "modulo": operator.mod, "lower": Pointer.lower}
         scope["errstate"] = np.errstate
         exec(kernel.text, scope)

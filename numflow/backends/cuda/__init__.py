@@ -5,8 +5,10 @@ calls (`codegen/packing.py`, `run/launches.py`), which `run/program.py` captures
 replays.
 """
 
+from numflow.backends import llvm_ir
 from numflow.backends.fingerprint import Fingerprint
-from numflow.ops.stateful import hashing
 
 # What a kernel's code depends on besides its source. It is taken before those modules are imported.
-FINGERPRINT = Fingerprint([f"{__name__}.codegen.jit", f"{__name__}.codegen.library"], hashing)
+FINGERPRINT = Fingerprint(
+    [f"{__name__}.codegen.jit", f"{__name__}.codegen.routines"], llvm_ir.FINGERPRINT
+)

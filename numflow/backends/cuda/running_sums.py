@@ -12,10 +12,11 @@ from collections.abc import Callable
 
 from numflow import _memory
 from numflow._memory import Array
-from numflow.backends.cuda.codegen import scalar_table, source
+from numflow.backends.cuda.codegen import source
 from numflow.backends.cuda.codegen.source import GridLaunch, SourceBuilder
 from numflow.backends.cuda.driver import Gpu, Handle, Queue
 from numflow.graph.dtypes import INT64, DType
+from numflow.ops.math import scalars
 
 _PER_THREAD = 4  # Loads in flight. One is too few to keep the memory busy.
 
@@ -37,9 +38,13 @@ def dense_pass(
     def compute(*indices: str) -> None:
         values = []
         for i in indices:
-            value = scalar_table.apply("multiply", dtype, number, f"{new}[{i}]")
+            value = code.apply(
+                scalars.routine(scalars.MULTIPLY, dtype, dtype), number, f"{new}[{i}]"
+            )
             value = (
-                scalar_table.apply("add", dtype, f"{old}[{i}]", value) if how == "add" else value
+                code.apply(scalars.routine(scalars.ADD, dtype, dtype), f"{old}[{i}]", value)
+                if how == "add"
+                else value
             )
             values.append(code.let(f"{old}[{i}] / {number}" if how == "divide" else value))
         for i, value in zip(indices, values, strict=True):
@@ -118,8 +123,10 @@ class CudaSparseSum(_Sum):
         total = code.let(f"{dtype}(-0.0) if {is_new} else {self._at(code, 'sum', place)}")
         with code.range(f"{bounds_}[{i}]", f"{bounds_}[{i} + 1]") as j:
             term = f"{terms}[{order_}[{j}] * {width} + {column}]"
-            term = scalar_table.apply("multiply", dtype, factor, term)
-            code.line(f"{total} = {scalar_table.apply('add', dtype, total, term)}")
+            term = code.apply(scalars.routine(scalars.MULTIPLY, dtype, dtype), factor, term)
+            code.line(
+                f"{total} = {code.apply(scalars.routine(scalars.ADD, dtype, dtype), total, term)}"
+            )
         code.line(f"{self._at(code, 'out', 'point')} = {total}")
         self._queue.launch(self._finish(code, rows))
 

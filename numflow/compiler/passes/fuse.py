@@ -213,7 +213,8 @@ def copy_call(graph: PrimitiveGraph, source: Tensor, destination: Tensor) -> Cal
 
 
 def _addition(graph: PrimitiveGraph, source: Tensor, destination: Tensor) -> Call[Value]:
-    formula = Formula((Instruction(scalars.ADD.name, source.dtype.name, (0, 1)),), (2,))
+    add = scalars.routine(scalars.ADD, source.dtype, source.dtype)
+    formula = Formula((Instruction(scalars.ADD.name, source.dtype.name, (0, 1), add),), (2,))
     call = copy_call(graph, source, destination)
     return replace(call, formula=formula, operands=(*call.outputs, *call.operands))
 
@@ -275,6 +276,8 @@ def _formula(kernel: _Kernel, results: list[Tensor]) -> tuple[Formula, tuple[Ten
             node.op.name,
             node.dtype.name,
             tuple(slots.get((node, i), numbers[x]) for i, x in enumerate(node.inputs)),
+            node.op.rule
+            and scalars.routine(node.op, *(x.dtype for x in node.inputs), **node.attrs),
         )
         for node in maps
     )

@@ -113,7 +113,9 @@ def _publish(function: Any, name: str) -> None:
     function.__doc__ = f"Elementwise `{name}`, with broadcasting."
 
 
-def _unary(op: Op) -> Unary:
+def unary(op: Op) -> Unary:
+    """The public function of a scalar op with one input."""
+
     def function(x: Any, *, name: str | None = None) -> Tensor:
         return _apply(op, [x], name)
 
@@ -121,7 +123,9 @@ def _unary(op: Op) -> Unary:
     return function
 
 
-def _binary(op: Op) -> Binary:
+def binary(op: Op) -> Binary:
+    """The public function of a scalar op with two inputs."""
+
     def function(a: Any, b: Any, *, name: str | None = None) -> Tensor:
         return _apply(op, [a, b], name)
 
@@ -138,45 +142,44 @@ def _logical(public_name: str, op: Op) -> Binary:
     return function
 
 
-negative = _unary(scalars.NEGATIVE)
-abs = _unary(scalars.ABS)
-sign = _unary(scalars.SIGN)
-floor = _unary(scalars.FLOOR)
-ceil = _unary(scalars.CEIL)
-square = _unary(scalars.SQUARE)
-relu = _unary(scalars.RELU)
-sqrt = _unary(scalars.SQRT)
-exp = _unary(scalars.EXP)
-expm1 = _unary(scalars.EXPM1)
-log = _unary(scalars.LOG)
-log1p = _unary(scalars.LOG1P)
-sin = _unary(scalars.SIN)
-cos = _unary(scalars.COS)
-tanh = _unary(scalars.TANH)
-erf = _unary(scalars.ERF)
-sigmoid = _unary(scalars.SIGMOID)
-isnan = _unary(scalars.ISNAN)
-isinf = _unary(scalars.ISINF)
-isfinite = _unary(scalars.ISFINITE)
-invert = _unary(scalars.INVERT)
+negative = unary(scalars.NEGATIVE)
+abs = unary(scalars.ABS)
+sign = unary(scalars.SIGN)
+floor = unary(scalars.FLOOR)
+ceil = unary(scalars.CEIL)
+square = unary(scalars.SQUARE)
+relu = unary(scalars.RELU)
+sqrt = unary(scalars.SQRT)
+exp = unary(scalars.EXP)
+expm1 = unary(scalars.EXPM1)
+log = unary(scalars.LOG)
+log1p = unary(scalars.LOG1P)
+sin = unary(scalars.SIN)
+cos = unary(scalars.COS)
+tanh = unary(scalars.TANH)
+sigmoid = unary(scalars.SIGMOID)
+isnan = unary(scalars.ISNAN)
+isinf = unary(scalars.ISINF)
+isfinite = unary(scalars.ISFINITE)
+invert = unary(scalars.INVERT)
 
-add = _binary(scalars.ADD)
-subtract = _binary(scalars.SUBTRACT)
-multiply = _binary(scalars.MULTIPLY)
-divide = _binary(scalars.DIVIDE)
-floor_divide = _binary(scalars.FLOOR_DIVIDE)
-remainder = _binary(scalars.REMAINDER)
-maximum = _binary(scalars.MAXIMUM)
-minimum = _binary(scalars.MINIMUM)
-equal = _binary(scalars.EQUAL)
-not_equal = _binary(scalars.NOT_EQUAL)
-less = _binary(scalars.LESS)
-less_equal = _binary(scalars.LESS_EQUAL)
-greater = _binary(scalars.GREATER)
-greater_equal = _binary(scalars.GREATER_EQUAL)
-bitwise_and = _binary(scalars.BITWISE_AND)
-bitwise_or = _binary(scalars.BITWISE_OR)
-bitwise_xor = _binary(scalars.BITWISE_XOR)
+add = binary(scalars.ADD)
+subtract = binary(scalars.SUBTRACT)
+multiply = binary(scalars.MULTIPLY)
+divide = binary(scalars.DIVIDE)
+floor_divide = binary(scalars.FLOOR_DIVIDE)
+remainder = binary(scalars.REMAINDER)
+maximum = binary(scalars.MAXIMUM)
+minimum = binary(scalars.MINIMUM)
+equal = binary(scalars.EQUAL)
+not_equal = binary(scalars.NOT_EQUAL)
+less = binary(scalars.LESS)
+less_equal = binary(scalars.LESS_EQUAL)
+greater = binary(scalars.GREATER)
+greater_equal = binary(scalars.GREATER_EQUAL)
+bitwise_and = binary(scalars.BITWISE_AND)
+bitwise_or = binary(scalars.BITWISE_OR)
+bitwise_xor = binary(scalars.BITWISE_XOR)
 logical_and = _logical("logical_and", scalars.BITWISE_AND)
 logical_or = _logical("logical_or", scalars.BITWISE_OR)
 logical_xor = _logical("logical_xor", scalars.BITWISE_XOR)

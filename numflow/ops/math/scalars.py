@@ -1,4 +1,4 @@
-"""The scalar functions. Each is an elementwise op, and every back end implements all of them.
+"""The scalar functions. Each is an elementwise op, whose `rule` defines it for every device.
 
 This module holds the records. `elementwise.py` holds the public functions, which promote dtypes.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import string
 from collections.abc import Callable, Sequence
+from operator import and_, eq, ge, gt, invert, le, lt, mul, ne, neg, or_, sub, truediv, xor
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,15 @@ from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply
 from numflow.graph.core import Tensor
-from numflow.graph.dtypes import BOOL, FLOAT32
+from numflow.graph.dtypes import BOOL, DType
 from numflow.graph.op import Effect, Kind, Op, expect
+from numflow.graph.scalar import Routine, Rule, greater, select, trace
 from numflow.ops import onnx, sources, stored
+from numflow.ops.math import arithmetic, transcendental
 from numflow.ops.onnx import OnnxBuilder, operator, rewritten, wide
 from numflow.ops.shape import filling, views
 
 Partial = Callable[..., Tensor | None] | None
-
-_ERF_IS_ONE, _ERF_TERMS = 6, 100  # For float64: where erf rounds to 1, and the terms needed there.
 
 
 def per_element(result: Sequence[int], *operands: Sequence[int]) -> int:
@@ -56,6 +57,12 @@ def call(op: Op, *values: Any) -> Tensor:
     like = [x for x in values if isinstance(x, Tensor)][-1]
     xs = [x if isinstance(x, Tensor) else sources.scalar(x, like.dtype, like.graph) for x in values]
     return apply(op, xs, BOOL if op.dtype_rule.results == ("bool",) else like.dtype)
+
+
+def routine(op: Op, *dtypes: DType, **attrs: Any) -> Routine:
+    """What a kernel computes for `op` on inputs of `dtypes`. Checks and custom ops have no rule."""
+    assert op.rule is not None
+    return trace(op.name, op.rule, *dtypes, **attrs)
 
 
 def chain(a: Tensor, b: Tensor) -> Tensor:
@@ -116,12 +123,21 @@ def _require_onnx(b: OnnxBuilder, y: Tensor, ok: str, *_: str) -> str:
     return ok
 
 
-COPY = scalar_op("copy", "T -> T", np.copy, lambda dy, y, x: dy, onnx=onnx.first_operand, cost=None)
+COPY = scalar_op(
+    "copy",
+    "T -> T",
+    np.copy,
+    lambda dy, y, x: dy,
+    rule=lambda x: x,
+    onnx=onnx.first_operand,
+    cost=None,
+)
 CAST = scalar_op(
     "cast",
     "any -> any",
     lambda x, dtype: x.astype(dtype),
     lambda dy, y, x: dy.astype(x.dtype),
+    rule=arithmetic.cast,
     load=stored.with_dtype_attribute,
     onnx=_cast_onnx,
 )
@@ -132,6 +148,7 @@ WHERE: Op = scalar_op(
     None,
     lambda dy, y, condition, a, b: _where(condition, dy, 0),
     lambda dy, y, condition, a, b: _where(condition, 0, dy),
+    rule=select,
     onnx=_where_onnx,
 )
 # Returns `ok`, and fails the run where it is false. `message` may quote the other two inputs.
@@ -148,12 +165,22 @@ REQUIRE = scalar_op(
 # Functions of one number.
 
 
-def _unary(name: str, dtypes: str, reference: Any, partial: Partial, form: onnx.Form) -> Op:
-    return scalar_op(name, f"T -> T, T: {dtypes}", reference, partial, onnx=form)
+def _unary(
+    name: str, dtypes: str, reference: Any, rule: Rule, partial: Partial, form: onnx.Form
+) -> Op:
+    return scalar_op(name, f"T -> T, T: {dtypes}", reference, partial, rule=rule, onnx=form)
 
 
-def _rounding_onnx(kind: str) -> onnx.Form:
-    return lambda b, y, x: b.op(kind, x) if y.dtype.kind == "f" else x
+def _rounding(name: str) -> Op:
+    """Defines NumPy's function `name`, which rounds floats and leaves integers as they are."""
+    return _unary(
+        name,
+        "number",
+        getattr(np, name),
+        lambda x: x.library(name) if x.is_float else x,
+        _zero_grad,
+        lambda b, y, x: b.op(name.title(), x) if y.dtype.kind == "f" else x,
+    )
 
 
 def _exact_expm1(x: Tensor) -> Tensor:
@@ -167,56 +194,80 @@ def _exact_log1p(x: Tensor) -> Tensor:
     return _where(abs(x) < 1, _where(u == 1, x, call(LOG, u) * x / (u - 1)), call(LOG, u))
 
 
-def _erf(x: Array) -> Array:
-    return np.vectorize(math.erf, [x.dtype])(x)  # type: ignore[no-any-return]
-
-
-def _erf_grad(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    return chain(dy, 2 / math.sqrt(math.pi) * call(EXP, -call(SQUARE, x)))
-
-
-def _erf_onnx(b: OnnxBuilder, y: Tensor, name: str) -> str | Tensor:
-    """Emits `Erf` for float32. Runtimes lack it for float64, which sums a positive series."""
-    if y.dtype == FLOAT32:
-        return b.op("Erf", name)
-
-    def clip(x: Tensor, limit: int) -> Tensor:
-        return call(MINIMUM, call(MAXIMUM, x, -limit), limit)
-
-    x, total = clip(y.inputs[0], _ERF_IS_ONE), sources.scalar(1, y.dtype, y.graph)
-    square = x * x
-    for n in range(_ERF_TERMS, 0, -1):
-        total = 1 + total * square / (n + 0.5)
-    return clip(2 / math.sqrt(math.pi) * x * call(EXP, -square) * total, 1)
-
-
-NEGATIVE = _unary("negative", "number", np.negative, lambda dy, y, x: -dy, operator("Neg"))
-SIGN = _unary("sign", "number", np.sign, _zero_grad, operator("Sign"))
-ABS = _unary("abs", "number", np.abs, lambda dy, y, x: chain(dy, call(SIGN, x)), operator("Abs"))
-FLOOR = _unary("floor", "number", np.floor, _zero_grad, _rounding_onnx("Floor"))
-CEIL = _unary("ceil", "number", np.ceil, _zero_grad, _rounding_onnx("Ceil"))
+NEGATIVE = _unary("negative", "number", np.negative, neg, lambda dy, y, x: -dy, operator("Neg"))
+SIGN = _unary("sign", "number", np.sign, arithmetic.sign, _zero_grad, operator("Sign"))
+ABS = _unary(
+    "abs", "number", np.abs, abs, lambda dy, y, x: chain(dy, call(SIGN, x)), operator("Abs")
+)
+FLOOR = _rounding("floor")
+CEIL = _rounding("ceil")
 SQUARE = _unary(
-    "square", "number", np.square, lambda dy, y, x: chain(dy, x + x), rewritten(lambda x: x * x)
+    "square",
+    "number",
+    np.square,
+    lambda x: x * x,
+    lambda dy, y, x: chain(dy, x + x),
+    rewritten(lambda x: x * x),
 )
-SQRT = _unary("sqrt", "float", np.sqrt, lambda dy, y, x: chain(dy, 0.5 / y), operator("Sqrt"))
-EXP = _unary("exp", "float", np.exp, lambda dy, y, x: chain(dy, y), operator("Exp"))
+SQRT = _unary(
+    "sqrt",
+    "float",
+    np.sqrt,
+    lambda x: x.library("sqrt"),
+    lambda dy, y, x: chain(dy, 0.5 / y),
+    operator("Sqrt"),
+)
+EXP = _unary(
+    "exp", "float", np.exp, transcendental.exp, lambda dy, y, x: chain(dy, y), operator("Exp")
+)
 EXPM1 = _unary(
-    "expm1", "float", np.expm1, lambda dy, y, x: chain(dy, call(EXP, x)), rewritten(_exact_expm1)
+    "expm1",
+    "float",
+    np.expm1,
+    transcendental.expm1,
+    lambda dy, y, x: chain(dy, call(EXP, x)),
+    rewritten(_exact_expm1),
 )
-LOG = _unary("log", "float", np.log, lambda dy, y, x: chain(dy, 1 / x), operator("Log"))
+LOG = _unary(
+    "log", "float", np.log, transcendental.log, lambda dy, y, x: chain(dy, 1 / x), operator("Log")
+)
 LOG1P = _unary(
-    "log1p", "float", np.log1p, lambda dy, y, x: chain(dy, 1 / (1 + x)), rewritten(_exact_log1p)
+    "log1p",
+    "float",
+    np.log1p,
+    transcendental.log1p,
+    lambda dy, y, x: chain(dy, 1 / (1 + x)),
+    rewritten(_exact_log1p),
 )
-SIN = _unary("sin", "float", np.sin, lambda dy, y, x: chain(dy, call(COS, x)), operator("Sin"))
-COS: Op = _unary("cos", "float", np.cos, lambda dy, y, x: chain(dy, -call(SIN, x)), operator("Cos"))
+SIN = _unary(
+    "sin",
+    "float",
+    np.sin,
+    transcendental.sin,
+    lambda dy, y, x: chain(dy, call(COS, x)),
+    operator("Sin"),
+)
+COS: Op = _unary(
+    "cos",
+    "float",
+    np.cos,
+    transcendental.cos,
+    lambda dy, y, x: chain(dy, -call(SIN, x)),
+    operator("Cos"),
+)
 TANH = _unary(
-    "tanh", "float", np.tanh, lambda dy, y, x: chain(dy, 1 - call(SQUARE, y)), operator("Tanh")
+    "tanh",
+    "float",
+    np.tanh,
+    transcendental.tanh,
+    lambda dy, y, x: chain(dy, 1 - call(SQUARE, y)),
+    operator("Tanh"),
 )
-ERF = _unary("erf", "float", _erf, _erf_grad, _erf_onnx)
 SIGMOID = _unary(
     "sigmoid",
     "float",
     lambda x: 1 / (1 + np.exp(-x)),
+    transcendental.sigmoid,
     lambda dy, y, x: chain(dy, y * (1 - y)),
     # Runtimes approximate `Sigmoid` to an absolute error, which loses small probabilities.
     rewritten(lambda x: 1 / (1 + call(EXP, -x))),
@@ -225,6 +276,7 @@ RELU = _unary(
     "relu",
     "number",
     lambda x: np.maximum(x, 0),
+    lambda x: greater(0, x),
     lambda dy, y, x: _where(y > 0, dy, 0),  # It reads the result, so the input need not be stored.
     lambda b, y, x: b.op("Relu", x) if y.dtype.kind == "f" else call(MAXIMUM, y.inputs[0], 0),
 )
@@ -285,7 +337,7 @@ def propagating_nan(form: Callable[..., str], has_nan: Callable[..., Tensor]) ->
     return with_nan
 
 
-def _extreme(name: str, reference: Any, kind: str) -> Op:
+def _extreme(name: str, reference: Any, rule: Rule, kind: str) -> Op:
     """Defines a maximum or minimum, whose gradient is split evenly at a tie."""
 
     def share(dy: Tensor, y: Tensor, own: Tensor, other: Tensor) -> Tensor:
@@ -293,7 +345,13 @@ def _extreme(name: str, reference: Any, kind: str) -> Op:
 
     form = propagating_nan(operator(kind), lambda a, b: a | b)
     return scalar_op(
-        name, "T T -> T", reference, share, lambda dy, y, a, b: share(dy, y, b, a), onnx=form
+        name,
+        "T T -> T",
+        reference,
+        share,
+        lambda dy, y, a, b: share(dy, y, b, a),
+        rule=rule,
+        onnx=form,
     )
 
 
@@ -301,7 +359,13 @@ _NUMBERS, _FLOATS = "T T -> T, T: number", "T T -> T, T: float"
 _PRODUCT_RULE = lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: chain(dy, a)
 
 ADD = scalar_op(
-    "add", "T T -> T", np.add, lambda dy, y, a, b: dy, lambda dy, y, a, b: dy, onnx=operator("Add")
+    "add",
+    "T T -> T",
+    np.add,
+    lambda dy, y, a, b: dy,
+    lambda dy, y, a, b: dy,
+    rule=lambda a, b: a | b if a.dtype == BOOL else a + b,
+    onnx=operator("Add"),
 )
 SUBTRACT = scalar_op(
     "subtract",
@@ -309,14 +373,18 @@ SUBTRACT = scalar_op(
     np.subtract,
     lambda dy, y, a, b: dy,
     lambda dy, y, a, b: -dy,
+    rule=sub,
     onnx=operator("Sub"),
 )
-MULTIPLY = scalar_op("multiply", "T T -> T", np.multiply, *_PRODUCT_RULE, onnx=operator("Mul"))
+MULTIPLY = scalar_op(
+    "multiply", "T T -> T", np.multiply, *_PRODUCT_RULE, rule=mul, onnx=operator("Mul")
+)
 CHAIN: Op = scalar_op(
     "chain",
     _FLOATS,
     lambda a, b: np.where((a == 0) | (b == 0), 0, a * b),
     *_PRODUCT_RULE,
+    rule=lambda a, b: select((a == 0) | (b == 0), 0, a * b),
     onnx=rewritten(lambda a, b: _where((a == 0) | (b == 0), 0, a * b)),
 )
 DIVIDE = scalar_op(
@@ -325,10 +393,17 @@ DIVIDE = scalar_op(
     np.divide,
     lambda dy, y, a, b: chain(dy, 1 / b),
     lambda dy, y, a, b: chain(dy, -y / b),
+    rule=truediv,
     onnx=operator("Div"),
 )
 FLOOR_DIVIDE = scalar_op(
-    "floor_divide", _NUMBERS, np.floor_divide, _zero_grad, _zero_grad, onnx=_floor_divide_onnx
+    "floor_divide",
+    _NUMBERS,
+    np.floor_divide,
+    _zero_grad,
+    _zero_grad,
+    rule=lambda a, b: arithmetic.divide_with_remainder(a, b)[0],
+    onnx=_floor_divide_onnx,
 )
 REMAINDER = scalar_op(
     "remainder",
@@ -336,6 +411,7 @@ REMAINDER = scalar_op(
     np.remainder,
     lambda dy, y, a, b: dy,
     lambda dy, y, a, b: chain(dy, -(a // b)),
+    rule=lambda a, b: arithmetic.divide_with_remainder(a, b)[1],
     onnx=onnx.widened(_remainder_onnx),
 )
 POWER: Op = scalar_op(
@@ -344,43 +420,46 @@ POWER: Op = scalar_op(
     np.power,
     lambda dy, y, a, b: chain(dy, chain(b, call(POWER, a, b - 1))),
     lambda dy, y, a, b: chain(dy, chain(y, call(LOG, a))),
+    rule=arithmetic.power,
     onnx=_power_onnx,
 )
-MAXIMUM: Op = _extreme("maximum", np.maximum, "Max")
-MINIMUM: Op = _extreme("minimum", np.minimum, "Min")
+MAXIMUM: Op = _extreme("maximum", np.maximum, arithmetic.maximum, "Max")
+MINIMUM: Op = _extreme("minimum", np.minimum, arithmetic.minimum, "Min")
 
 
 # Comparisons and tests.
 
 
-def _predicate(name: str, inputs: str, form: str | Callable[..., Tensor]) -> Op:
+def _predicate(name: str, inputs: str, rule: Rule, form: str | Callable[..., Tensor]) -> Op:
     """Defines NumPy's boolean function `name`. `form` is an ONNX operator, or else other ops."""
     own = operator(form, keeps_dtype=False) if isinstance(form, str) else rewritten(form)
-    return scalar_op(name, f"{inputs} -> bool", getattr(np, name), onnx=own)
+    return scalar_op(name, f"{inputs} -> bool", getattr(np, name), rule=rule, onnx=own)
 
 
-EQUAL = _predicate("equal", "T T", "Equal")
-NOT_EQUAL = _predicate("not_equal", "T T", lambda a, b: ~(a == b))
-LESS = _predicate("less", "T T", "Less")
-LESS_EQUAL = _predicate("less_equal", "T T", "LessOrEqual")
-GREATER = _predicate("greater", "T T", "Greater")
-GREATER_EQUAL = _predicate("greater_equal", "T T", "GreaterOrEqual")
-ISNAN: Op = _predicate("isnan", "float", "IsNaN")
-ISINF: Op = _predicate("isinf", "float", "IsInf")
-ISFINITE: Op = _predicate("isfinite", "float", lambda x: abs(x) < math.inf)
+EQUAL = _predicate("equal", "T T", eq, "Equal")
+NOT_EQUAL = _predicate("not_equal", "T T", ne, lambda a, b: ~(a == b))
+LESS = _predicate("less", "T T", lt, "Less")
+LESS_EQUAL = _predicate("less_equal", "T T", le, "LessOrEqual")
+GREATER = _predicate("greater", "T T", gt, "Greater")
+GREATER_EQUAL = _predicate("greater_equal", "T T", ge, "GreaterOrEqual")
+ISNAN: Op = _predicate("isnan", "float", lambda x: x != x, "IsNaN")
+ISINF: Op = _predicate("isinf", "float", lambda x: abs(x) == math.inf, "IsInf")
+ISFINITE: Op = _predicate(
+    "isfinite", "float", lambda x: abs(x) < math.inf, lambda x: abs(x) < math.inf
+)
 
 
 # Bitwise functions, which on booleans are the logical ones.
 
 
-def _bitwise(name: str, inputs: str, kind: str) -> Op:
+def _bitwise(name: str, inputs: str, rule: Rule, kind: str) -> Op:
     def form(b: OnnxBuilder, y: Tensor, *names: str) -> str:
         return b.op(kind if y.dtype == BOOL else f"Bitwise{kind}", *names)
 
-    return scalar_op(name, f"{inputs} -> T, T: bits", getattr(np, name), onnx=form)
+    return scalar_op(name, f"{inputs} -> T, T: bits", getattr(np, name), rule=rule, onnx=form)
 
 
-INVERT = _bitwise("invert", "T", "Not")
-BITWISE_AND = _bitwise("bitwise_and", "T T", "And")
-BITWISE_OR = _bitwise("bitwise_or", "T T", "Or")
-BITWISE_XOR = _bitwise("bitwise_xor", "T T", "Xor")
+INVERT = _bitwise("invert", "T", invert, "Not")
+BITWISE_AND = _bitwise("bitwise_and", "T T", and_, "And")
+BITWISE_OR = _bitwise("bitwise_or", "T T", or_, "Or")
+BITWISE_XOR = _bitwise("bitwise_xor", "T T", xor, "Xor")

@@ -13,7 +13,7 @@ from numflow.graph.core import Tensor
 from numflow.graph.dtypes import FLOAT32
 from numflow.graph.op import Kind, Op
 from numflow.ops import stored
-from numflow.ops.math import elementwise, scalars
+from numflow.ops.math import elementwise, special
 from numflow.ops.math.scalars import chain
 from numflow.ops.onnx import OnnxBuilder
 
@@ -27,14 +27,14 @@ def _cdf(x: Tensor, approximate: bool) -> Tensor:
     """The standard normal distribution function of `x`, or its approximation."""
     if approximate:
         return elementwise.sigmoid(x * (_A + _B * elementwise.square(x)))
-    return 0.5 + 0.5 * elementwise.erf(x * math.sqrt(0.5))
+    return 0.5 + 0.5 * special.erf(x * math.sqrt(0.5))
 
 
 def _reference(x: Array, approximate: bool) -> Array:
     if approximate:
         return np.asarray(x / (1 + np.exp(-x * (_A + _B * x * x))))
-    assert scalars.ERF.reference
-    return np.asarray(x * (0.5 + 0.5 * scalars.ERF.reference(np.asarray(x * math.sqrt(0.5)))))
+    assert special.ERF.reference
+    return np.asarray(x * (0.5 + 0.5 * special.ERF.reference(np.asarray(x * math.sqrt(0.5)))))
 
 
 def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:

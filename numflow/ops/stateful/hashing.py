@@ -1,7 +1,7 @@
 """The counter-based functions behind random numbers and shuffling.
 
-They hold no state, so a draw is the same on any thread or device, and after a resume. Their NumPy
-references define them bit for bit.
+They hold no state, so a draw is the same on any thread or device, and after a resume. The rounds of
+each are written once, for its rule and its NumPy reference alike.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from numflow.graph.build import apply
 from numflow.graph.core import Graph, Tensor, contents
 from numflow.graph.dtypes import INT64, DType
 from numflow.graph.op import expect
+from numflow.graph.scalar import UINT32, Scalar, integers_for, iterate, lesser, select
 from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.stored import StoredNode
@@ -31,11 +32,11 @@ SHUFFLE_MAX_ROWS = 2**32 - 1
 SHUFFLE_MIN_SIDE = 8
 
 
-def _halves(x: Array) -> tuple[Array, Array]:
-    return x.astype(np.uint32), (x >> 32).astype(np.uint32)
+def _halves(x: Any) -> tuple[Any, Any]:
+    return x.astype(UINT32), (x >> 32).astype(UINT32)
 
 
-def threefry_rounds(k0: Any, k1: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _threefry_rounds(k0: Any, k1: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """Threefry's rounds on uint32 words, held in any type that has the integer operators."""
     keys = (k0, k1, k0 ^ k1 ^ THREEFRY_PARITY)
     a, b = a + k0, b + k1
@@ -47,9 +48,9 @@ def threefry_rounds(k0: Any, k1: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return a, b
 
 
-def _threefry(key: Array, counter: Array) -> Array:
-    low, high = threefry_rounds(*_halves(key), *_halves(counter))
-    return np.asarray(low.astype(INT64) | (high.astype(INT64) << 32))
+def _threefry(key: Any, counter: Any) -> Any:
+    low, high = _threefry_rounds(*_halves(key), *_halves(counter))
+    return low.astype(INT64) | (high.astype(INT64) << 32)
 
 
 def _unit_interval(bits: Array, dtype: str) -> Array:
@@ -57,7 +58,14 @@ def _unit_interval(bits: Array, dtype: str) -> Array:
     return np.asarray((bits & (2**digits - 1)) / 2**digits, dtype)
 
 
-def shuffle_rounds(x: Any, shift: Any, height: Any, k0: Any, k1: Any, minimum: Any) -> Any:
+def _unit_interval_rule(bits: Scalar, dtype: str) -> Any:
+    """Random digits under the exponent of 1 make a float from 1 up to 2."""
+    integers = integers_for(np.dtype(dtype))
+    digits = bits.astype(integers) & (2 ** np.finfo(dtype).nmant - 1)
+    return (digits | int(np.ones((), dtype).view(integers))).bits_as(np.dtype(dtype)) - 1
+
+
+def _shuffle_rounds(x: Any, shift: Any, height: Any, k0: Any, k1: Any, minimum: Any) -> Any:
     """A Feistel permutation of a grid `2**shift` wide and `height` high, on uint32 words."""
     mask = ((shift * 0 + 1) << shift) - 1
     column, row = x & mask, x >> shift
@@ -79,9 +87,22 @@ def _shuffle(position: Array, key: Array, count: Array, shift: Array, height: Ar
     x, shift, height = (np.atleast_1d(v).astype(np.uint32) for v in (position, shift, height))
     pending = np.ones(np.broadcast(x, key).shape, bool)
     while pending.any():
-        x = np.where(pending, shuffle_rounds(x, shift, height, *_halves(key), np.minimum), x)
+        x = np.where(pending, _shuffle_rounds(x, shift, height, *_halves(key), np.minimum), x)
         pending = x >= count
     return x.astype(INT64).reshape(np.broadcast(position, key).shape)
+
+
+def _shuffle_rule(position: Scalar, key: Scalar, *grid: Scalar) -> Scalar:
+    count, shift, height = (x.astype(UINT32) for x in grid)
+
+    def permute(x: Scalar) -> list[Scalar]:
+        moved = _shuffle_rounds(x, shift, height, *_halves(key), lesser)
+        return [moved >= count, moved]
+
+    # A lane past the end of the batch must not start outside the range: it might never return.
+    is_inside = position < grid[0]
+    first = select(is_inside, position, 0).astype(UINT32)
+    return iterate(permute, is_inside.like(True), first)[0].astype(INT64)
 
 
 def _load_shuffle(node: StoredNode) -> Tensor:
@@ -92,13 +113,21 @@ def _load_shuffle(node: StoredNode) -> Tensor:
 
 
 THREEFRY = scalars.scalar_op(
-    "threefry", "int64 int64 -> int64", _threefry, onnx=onnx.unsupported_random
+    "threefry", "int64 int64 -> int64", _threefry, rule=_threefry, onnx=onnx.unsupported_random
 )
 UNIT_INTERVAL = scalars.scalar_op(
-    "unit_interval", "int64 -> float", _unit_interval, load=stored.with_dtype_attribute
+    "unit_interval",
+    "int64 -> float",
+    _unit_interval,
+    rule=_unit_interval_rule,
+    load=stored.with_dtype_attribute,
 )
 SHUFFLE = scalars.scalar_op(
-    "shuffle", "int64 int64 int64 int64 int64 -> int64", _shuffle, load=_load_shuffle
+    "shuffle",
+    "int64 int64 int64 int64 int64 -> int64",
+    _shuffle,
+    rule=_shuffle_rule,
+    load=_load_shuffle,
 )
 
 

@@ -63,24 +63,24 @@ def test_another_cpu_numba_or_source_gets_kernels_of_its_own(filled, tmp_path):
     copy = shutil.copytree(Path(numflow.__file__).parent, tmp_path / "copy" / "numflow")
     prelude = f"import sys; sys.path.insert(0, {str(copy.parent)!r})"
     assert use(filled, prelude) == WARM
-    with (copy / "backends" / "cpu" / "kernels" / "scalar_table.py").open("a") as callee:
+    with (copy / "backends" / "cpu" / "llvm" / "builder.py").open("a") as callee:
         callee.write("# edited\n")
     assert use(filled, prelude) == COLD
 
 
 def test_an_upgrade_under_a_running_process_leaves_no_old_code_in_the_cache(tmp_path):
     copy = shutil.copytree(Path(numflow.__file__).parent, tmp_path / "copy" / "numflow")
-    edited = str(copy / "backends" / "cpu" / "kernels" / "scalar_table.py")
+    edited = str(copy / "backends" / "llvm_ir" / "values.py")
     script = f"""
         import pathlib, sys
         sys.path.insert(0, {str(copy.parent)!r})
         import numflow as nf
         file = pathlib.Path({edited!r})
-        file.write_text(file.read_text().replace("lambda x: x * x,", "lambda x: x * x * x,"))
-        print(nf.function(nf.square)(2.0))
+        file.write_text(file.read_text().replace('"fmul"', '"fadd"'))
+        print(nf.function(nf.square)(3.0))
     """
     answers = [finish(start_python(script, NUMFLOW_CACHE_DIR=tmp_path / "c")).out for _ in "ab"]
-    assert list(map(float, answers)) == [4, 8]
+    assert list(map(float, answers)) == [9, 6]
 
 
 def test_numbas_configuration_file_does_not_change_the_code(filled, tmp_path):

@@ -7,8 +7,8 @@ import pytest
 
 import numflow as nf
 from numflow.backends.cpu.kernels import offered, top_k
-from numflow.backends.cpu.llvm.values import greater, lesser
 from numflow.backends.cpu.run import partition
+from numflow.backends.llvm_ir.values import greater, lesser
 from numflow.errors import InvalidArgumentError
 from numflow.graph import build
 from numflow.graph.op import REGISTRY, Kind, Op

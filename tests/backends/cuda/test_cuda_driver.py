@@ -224,11 +224,11 @@ def test_old_code_is_not_cached_after_an_upgrade_on_disk(tmp_path):
         import sys
         sys.path.insert(0, {str(tmp_path)!r})
         import numpy as np
-        from numflow.backends.cuda.codegen import jit, loader as kernels, library
+        from numflow.backends.cuda.codegen import jit, loader as kernels, routines
         from numflow.backends.cuda import running_sums as sums
-        assert library.__file__.startswith(sys.path[0])
-        with open(library.__file__, "a") as file:
-            file.write("FUNCTIONS = ()")
+        assert routines.__file__.startswith(sys.path[0])
+        with open(routines.__file__, "a") as file:
+            file.write("EDITED = True")
         launch = sums.dense_pass("add", np.dtype("float32"), 9, 256, 512, 1.0)
         print(kernels.machine_code(launch.kernel, (9, 0))[1][1:4])
     """

@@ -12,7 +12,7 @@ import numpy as np
 
 from numflow.backends.cpu.kernels.gather import across
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD, Code
-from numflow.backends.cpu.llvm.values import Value, lesser
+from numflow.backends.llvm_ir.values import Value, lesser
 from numflow.graph.dtypes import FLOAT64, DType
 
 # A target this large leaves the cache before it is used, so it is overwritten without being read in

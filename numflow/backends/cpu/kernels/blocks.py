@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from numflow.backends.cpu.llvm.builder import Code
-from numflow.backends.cpu.llvm.values import Value, lesser
+from numflow.backends.llvm_ir.values import Value, lesser
 from numflow.graph.dtypes import DType
 
 _SEGMENT_BYTES = 16  # Shuffles that stay within such parts of a vector are the cheap ones.

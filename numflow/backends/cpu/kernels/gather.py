@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numflow.backends.cpu.llvm.builder import WORD, Code
-from numflow.backends.cpu.llvm.values import UINT32, Value, lesser
+from numflow.backends.llvm_ir.values import UINT32, Value, lesser
 from numflow.graph.dtypes import FLOAT64, INT64, UINT8, DType
 
 _ROWS_AHEAD = 4  # Shuffled rows come from far memory, and the processor cannot guess which.

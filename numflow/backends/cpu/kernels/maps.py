@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numflow.backends.cpu.kernels import scalar_table, user_call
+from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.llvm.builder import WORD, Code, Matrix
-from numflow.backends.cpu.llvm.values import Value, align
+from numflow.backends.llvm_ir.routines import render
+from numflow.backends.llvm_ir.values import Value, align
 from numflow.compiler.plan import Formula, Space, View
 from numflow.graph.dtypes import INT64
-from numflow.ops.control import custom
 
 _MASKING_VECTOR_BYTES = 64  # Processors with vectors this wide store under a mask at no cost.
 _ROWS_AHEAD = 16
@@ -88,17 +88,15 @@ class MapKernel(NamedTuple):
         self, span: _Span, values: list[Value], fault: Value, checks: Sequence[Value]
     ) -> None:
         numbers = iter(checks)
-        for function, dtype, positions in self.formula.instructions:
+        for function, _, positions, routine in self.formula.instructions:
             arguments = [values[i] for i in positions]
             if function == "require":
                 span.report(fault, next(numbers), *arguments)
                 values.append(arguments[0])
-            elif function in custom.VARIANTS:
+            elif routine is None:
                 values.append(user_call.evaluate(span.code, function, arguments, span.count, fault))
             else:
-                values.append(
-                    scalar_table.evaluate(span.code, function, np.dtype(dtype), arguments)
-                )
+                values.append(render(routine, arguments))
 
 
 class _Span:

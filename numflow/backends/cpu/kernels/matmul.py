@@ -23,7 +23,7 @@ import numpy as np
 from numflow._memory import round_up
 from numflow.backends.cpu.kernels.blocks import block_copier
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD, Code
-from numflow.backends.cpu.llvm.values import Value, fma, greater, lesser, select
+from numflow.backends.llvm_ir.values import Value, fma, greater, lesser, select
 from numflow.graph.dtypes import FLOAT64
 
 Length = TypeVar("Length", int, Value)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from numflow.backends.cpu.llvm.builder import Code
 from numflow.backends.cpu.llvm.loader import Kernel
-from numflow.backends.cpu.llvm.values import Value
+from numflow.backends.llvm_ir.values import Value
 from numflow.compiler import plan
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numflow.backends.cpu.kernels import scalar_table
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, Code
-from numflow.backends.cpu.llvm.values import Value, lesser, select
+from numflow.backends.llvm_ir.routines import render
+from numflow.backends.llvm_ir.values import Value, lesser, select
 from numflow.graph.dtypes import DType
+from numflow.graph.scalar import Routine
 
-_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
-    "sum": operator.add,
-    "prod": operator.mul,
-    "max": scalar_table.maximum,
-    "min": scalar_table.minimum,
-}
 _BLOCK = 16  # Terms added one after the other, as in each of NumPy's partial sums.
 _ROWS_AHEAD = 16  # The processor does not prefetch for loads under a mask.
 
@@ -44,6 +38,10 @@ class ReduceKernel(NamedTuple):
     function: str
     dtype: str
     vectors: int
+    combine: Routine
+
+    def _combine(self, a: Value, b: Value) -> Value:
+        return render(self.combine, (a, b))
 
     def emit(self, code: Code) -> None:
         rows, columns, count, stride = code.read(4)
@@ -67,7 +65,7 @@ class ReduceKernel(NamedTuple):
                 code.store(out.at(row, column), self._pairwise(code, count, lanes, term), mask)
 
     def _row(self, code: Code, start: Value, count: Value, lanes: int) -> Value:
-        dtype, combine = np.dtype(self.dtype), _COMBINE[self.function]
+        dtype, combine = np.dtype(self.dtype), self._combine
         size, vectors = lanes * dtype.itemsize, count >> int(math.log2(lanes))
         total = self._pairwise(
             code, vectors, lanes, lambda i: code.load(start + i * size, dtype, lanes)
@@ -83,7 +81,7 @@ class ReduceKernel(NamedTuple):
         self, code: Code, count: Value, lanes: int, term: Callable[[Value], Value]
     ) -> Value:
         """Blocks are merged like the carries of a binary counter, on a stack of partial results."""
-        dtype, combine = np.dtype(self.dtype), _COMBINE[self.function]
+        dtype, combine = np.dtype(self.dtype), self._combine
         neutral = code.constant(_identity(self.function, dtype), dtype, lanes)
         size = lanes * dtype.itemsize
         bottom = code.reserve(64 * size)

@@ -19,7 +19,7 @@ import numpy as np
 from numflow._memory import round_up
 from numflow.backends.cpu.kernels.matmul import MatmulSettings, Product
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD, Code
-from numflow.backends.cpu.llvm.values import Value, fma, lesser, select
+from numflow.backends.llvm_ir.values import Value, fma, lesser, select
 from numflow.graph.dtypes import INT64, DType
 
 _VECTORS = 8  # Sums in flight, to cover the latency of two adders.

@@ -8,7 +8,7 @@ import numpy as np
 
 from numflow.backends.cpu.kernels.offered import Candidate, Offer, each_problem, offer
 from numflow.backends.cpu.llvm.builder import WORD, Code
-from numflow.backends.cpu.llvm.values import Value, lesser, select
+from numflow.backends.llvm_ir.values import Value, lesser, select
 from numflow.ops.shape import selection
 
 MIN_K = 64  # For fewer, the expansion's vectorised passes win on short or ascending rows.

@@ -22,7 +22,7 @@ from llvmlite import binding, ir
 from numflow import _system
 from numflow._memory import Array
 from numflow.backends.cpu.llvm.builder import WORD, Code
-from numflow.backends.cpu.llvm.values import Value, align, call_external, llvm_type
+from numflow.backends.llvm_ir.values import Value, align, call_external, llvm_type
 from numflow.compiler.plan import Call, View
 from numflow.compiler.plan import Value as PlanValue
 from numflow.graph.dtypes import BOOL, INT64, DType

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from numflow.backends.cpu.llvm.values import Value, call_external, constant, llvm_type, type_suffix
+from numflow.backends.llvm_ir.values import Value, call_external, constant, llvm_type, type_suffix
 from numflow.graph.dtypes import BOOL, INT32, INT64, UINT8, DType
 
 WORD = 8

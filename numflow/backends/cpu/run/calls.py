@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,10 +17,13 @@ from numflow.backends.cpu.run.tasks import Task, TaskContext, strided
 from numflow.compiler.plan import Call, View
 from numflow.graph import shapes
 from numflow.graph.op import Kind
+from numflow.graph.scalar import Routine
+from numflow.ops.math import scalars
 
 # Rough costs in processor cycles, to decide what is worth sharing among threads.
-_COSTLY = dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos"), 12)
-_COSTLY |= {"divide": 4, "sqrt": 5, "erf": 30, "threefry": 40, "shuffle": 100, "power": 300}
+_COSTLY = {"input": 0, "literal": 0, "bits": 0, "truediv": 4, "sqrt": 5, "pow": 300}
+_COMBINE = {"sum": scalars.ADD, "prod": scalars.MULTIPLY}
+_COMBINE |= {"max": scalars.MAXIMUM, "min": scalars.MINIMUM}
 
 
 def _column_axis(call: Call[View]) -> int | None:
@@ -33,8 +37,13 @@ def _map_kernel(call: Call[View], *first: Access) -> MapKernel:
     return MapKernel(call.formula, operands, tuple(access(view, axis) for view in call.outputs))
 
 
+@functools.cache
+def _cycles(routine: Routine | None) -> float:
+    return sum(_COSTLY.get(step.primitive, 0.5) for step in routine.steps) if routine else 0.5
+
+
 def _map_cycles(call: Call[View]) -> float:
-    arithmetic = sum(_COSTLY.get(step.function, 0.5) for step in call.formula.instructions)
+    arithmetic = sum(_cycles(step.routine) for step in call.formula.instructions)
     return (arithmetic + len(call.operands) + 2 * len(call.outputs)) / 8
 
 
@@ -59,7 +68,8 @@ def _reduce(call: Call[View], context: TaskContext) -> Task:
     width = shapes.product(call.node.shape[after:])  # Each pass over a large array costs as much.
     vectors = 2 if width is None or width * x.dtype.itemsize <= 2 * processor.vector_bytes() else 8
     vectors = vectors * 4 // max(x.dtype.itemsize, 4)
-    kernel = ReduceKernel(call.node.op.name, x.dtype.name, 0 if along_rows else vectors)
+    combine = scalars.routine(_COMBINE[call.node.op.name], x.dtype, x.dtype)
+    kernel = ReduceKernel(call.node.op.name, x.dtype.name, 0 if along_rows else vectors, combine)
     arrays = tuple(strided(context, view, (*view.strides[:first], 1)) for view in (x, out))
     prepared = kernel, [count, inner * x.dtype.itemsize]
     cycles = count / 4 + 20 * along_rows

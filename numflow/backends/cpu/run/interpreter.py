@@ -18,8 +18,8 @@ from llvmlite import ir
 from numflow import _system
 from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.llvm.builder import WORD, Cell, Code
-from numflow.backends.cpu.llvm.values import UINT32, Value, call_external, select
 from numflow.backends.interface import TIME_SLICE_SECONDS, Exit
+from numflow.backends.llvm_ir.values import UINT32, Value, call_external, select
 from numflow.graph.dtypes import INT64
 
 _LINGER_NANOSECONDS = 1_000_000  # How long an idle helper watches its mailbox before it sleeps.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
 import warnings
@@ -13,9 +14,10 @@ from unittest import mock
 
 import numpy as np
 
-from numflow.backends.cuda.codegen import library
+from numflow.backends.cuda.codegen import routines
 from numflow.backends.cuda.codegen.source import KernelSource
 from numflow.graph.dtypes import DTYPES
+from numflow.graph.scalar import Routine
 
 
 @contextlib.contextmanager
@@ -34,7 +36,7 @@ def as_in_old_numpy() -> Iterator[None]:
 with as_in_old_numpy():
     from cuda.bindings import nvjitlink
     from numba import cuda
-    from numba.cuda import dispatcher, libdevice, types
+    from numba.cuda import dispatcher, types
     from numba.cuda.core.compiler_lock import global_compiler_lock
     from numba.cuda.extending import intrinsic
 
@@ -83,37 +85,25 @@ def _lower(context: Any, words: Any, index: Any, value: Any) -> Any:
     return types.int64(words, types.int64, types.int64), emit
 
 
-def _inside(function: Any) -> Any:
-    """A function of int64 values, for kernels. `cuda.jit` would open a GPU to compile it."""
-    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
-
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return context.compile_internal(builder, function, signature, values)
-
-    def two(context: Any, a: Any, b: Any) -> Any:
-        return signature, emit
-
-    def five(context: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
-        return signature, emit
-
-    return intrinsic({2: two, 5: five}[len(signature.args)])
+@functools.cache
+def _intrinsic(routine: Routine) -> Any:
+    return intrinsic(routines.definition(routine, types))
 
 
 NAMES: dict[str, Any] = {
     "cuda": cuda,
-    "libdevice": libdevice,
     "inf": math.inf,
     "nan": math.nan,
     "boolean": np.bool_,
     **{dtype.name: dtype.type for dtype in DTYPES if dtype.kind != "b"},
     **{f.__name__[1:]: intrinsic(f) for f in (_select, _quotient, _modulo, _lower)},
-    **{f.__name__: _inside(f) for f in library.FUNCTIONS},
 }
 
 
 def compile_ptx(kernel: KernelSource, name: str, capability: tuple[int, int]) -> tuple[str, str]:
     """The name of the entry point, which holds `name`, and the PTX."""
     scope: dict[str, Any] = NAMES | {"__name__": "numflow"}
+    scope |= {routine.symbol: _intrinsic(routine) for routine in kernel.routines}
     exec(compile(kernel.text, f"<{name}>", "exec"), scope)
     function = scope["kernel"]
     function.__name__ = function.__qualname__ = name

@@ -8,15 +8,18 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from numflow.backends.cuda.codegen import scalar_table, source, user_call
+from numflow.backends.cuda.codegen import source, user_call
 from numflow.backends.cuda.codegen.jobs import GridJob
 from numflow.backends.cuda.codegen.source import SourceBuilder
 from numflow.compiler.plan import Value, View
+from numflow.graph import scalar
 from numflow.graph.dtypes import BOOL, DType
 from numflow.graph.shapes import Dynamic, is_unit
 from numflow.ops.control import custom
+from numflow.ops.math import scalars
 
-_COMBINE = {"dot": "add", "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_COMBINE = {"dot": scalars.ADD, "sum": scalars.ADD, "prod": scalars.MULTIPLY}
+_COMBINE |= {"max": scalars.MAXIMUM, "min": scalars.MINIMUM}
 
 
 class Effects(Protocol):
@@ -60,19 +63,18 @@ def evaluate(
     """The names of the formula's results at `point`. `first` is what it starts from."""
     loads = (code.load(view, code.index(point, job.shape, view.strides)) for view in job.operands)
     values = [*first, *map(code.let, loads)]
-    dtypes = [view.dtype for view in (*job.inputs[: len(first)], *job.operands)]
     checks = iter(job.checks)
-    for function, dtype, positions in job.formula.instructions:
+    for function, _, positions, routine in job.formula.instructions:
         arguments = [values[i] for i in positions]
-        dtypes.append(np.dtype(dtype))
         if function == "require":
             with code.under(f"if not {arguments[0]}"):
                 quoted = code.statuses.get(arguments[0], arguments[1])
                 effects.report(code, next(checks), quoted, arguments[2])
             values.append(arguments[0])
+        elif routine is None:
+            values.append(user_call.evaluate(code, function, arguments))
         else:
-            given = dtypes[positions[-1]]
-            values.append(scalar_table.evaluate(code, function, dtypes[-1], given, arguments))
+            values.append(code.let(code.apply(routine, *arguments)))
     return [values[i] for i in job.formula.results]
 
 
@@ -107,8 +109,12 @@ def _fold(code: SourceBuilder, job: GridJob, point: str, part: str, total: str) 
         values = [
             code.let(code.load(x, at(term))) for x, at in zip(job.inputs, indices, strict=True)
         ]
-        function = "multiply_add" if job.method == "dot" else _COMBINE[job.method]
-        code.line(f"{total} = {scalar_table.apply(function, job.inputs[0].dtype, *values, total)}")
+        dtype = job.inputs[0].dtype
+        if job.method == "dot":
+            routine = scalar.trace("multiply_add", scalar.fma, dtype, dtype, dtype)
+        else:
+            routine = scalars.routine(_COMBINE[job.method], dtype, dtype)
+        code.line(f"{total} = {code.apply(routine, *values, total)}")
 
 
 def _new_total(code: SourceBuilder, job: GridJob) -> str:
@@ -134,9 +140,8 @@ def _fold_together(code: SourceBuilder, job: GridJob, span: PointRange, effects:
         with code.under(f"if ({part} == 0) & ({point} < {span.stop})"):
             with code.range(1, job.split) as other:
                 term = code.let(f"{shared}[t + {other} * {gap}]{' != 0' * (dtype == BOOL)}")
-                code.line(
-                    f"{total} = {scalar_table.apply(_COMBINE[job.method], dtype, total, term)}"
-                )
+                combine = scalars.routine(_COMBINE[job.method], dtype, dtype)
+                code.line(f"{total} = {code.apply(combine, total, term)}")
             _finish(code, job, point, effects, total)
         code.line("cuda.syncthreads()")
 
@@ -155,7 +160,9 @@ def _scatter(code: SourceBuilder, job: GridJob, point: str) -> None:
                 return
             update = f"{out.dtype}({code.load(updates, update_at(term))})"
             values = code.let(code.load(out, index)), code.let(update)
-            code.store(out, index, scalar_table.apply("add", out.dtype, *values))
+            code.store(
+                out, index, code.apply(scalars.routine(scalars.ADD, out.dtype, out.dtype), *values)
+            )
 
 
 def emit(code: SourceBuilder, job: GridJob, span: PointRange, effects: Effects) -> None:

@@ -13,17 +13,22 @@ from typing import NamedTuple
 
 from numflow.compiler.plan import Space, View
 from numflow.graph.dtypes import BOOL, INT64, UINT8, DType
+from numflow.graph.scalar import Routine
 from numflow.graph.shapes import Dynamic, is_unit
 
 THREADS = 256  # In every block.
 
 
 class KernelSource(NamedTuple):
-    """`text` defines `kernel`. Each of `types` is a dtype's name, with "*" for a pointer."""
+    """`text` defines `kernel`. Each of `types` is a dtype's name, with "*" for a pointer.
+
+    The text calls `routines` by their symbols.
+    """
 
     text: str
     types: tuple[str, ...]
     threads: int
+    routines: tuple[Routine, ...] = ()
 
 
 class GridLaunch(NamedTuple):
@@ -60,15 +65,15 @@ class SourceBuilder:
         self._types: list[str] = []
         self._arguments: list[int | float] = []
         self._pointers: dict[Hashable, str] = {}
+        self._routines: dict[Routine, None] = {}
         self._indent = ""
         self._names = 0
 
     def finish(self, blocks: int) -> GridLaunch:
         parameters = ", ".join(f"p{i}" for i in range(len(self._types)))
         text = "\n    ".join([f"def kernel({parameters}):", *self._head, *self._lines]) + "\n"
-        return GridLaunch(
-            KernelSource(text, tuple(self._types), THREADS), blocks, tuple(self._arguments)
-        )
+        kernel = KernelSource(text, tuple(self._types), THREADS, tuple(self._routines))
+        return GridLaunch(kernel, blocks, tuple(self._arguments))
 
     def line(self, text: str) -> None:
         self._lines.append(self._indent + text)
@@ -82,6 +87,11 @@ class SourceBuilder:
             return expression
         self.line(f"{(name := self.name())} = {expression}")
         return name
+
+    def apply(self, routine: Routine, *arguments: str) -> str:
+        """An expression for a scalar function of `arguments`."""
+        self._routines[routine] = None
+        return f"{routine.symbol}({', '.join(arguments)})"
 
     @contextlib.contextmanager
     def under(self, header: str) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Vectorised transcendental functions, good to a few units in the last place.
+"""The rules of the transcendental functions, good to a few units in the last place.
 
 Most reduce their argument to a small range and sum a series there. Results below twice the
 smallest normal number may be zero.
@@ -12,34 +12,23 @@ from fractions import Fraction
 
 import numpy as np
 
-from numflow.backends.cpu.llvm.builder import Code
-from numflow.backends.cpu.llvm.values import Value, fma, greater, lesser, select
-from numflow.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from numflow.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
+from numflow.graph.scalar import Scalar, fma, greater, integers_for, iterate, lesser, select
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
 # Up to here, whole quarter turns times 33 bits of pi/2 are exact in float64.
 _REDUCIBLE = 2.0**19
-# For `_saturating`: minimax fits of the relative error, by Lawson's method. They are good to 3 eps.
+# For `saturating`: a minimax fit of the relative error, by Lawson's method. It is good to 3 eps.
 _TANH = (
     9.0,
     (1.0, 0.1338398, 0.0034989964, 2.0661268e-05, 1.3419828e-08),
     (1.0, 0.467173, 0.025890207, 0.00032910387, 7.8047316e-07),
 )
-_ERF = (
-    3.92,
-    (1.1283792, 0.18987973, 0.052679338, 0.0037428478, 0.0002843394, 2.0538832e-06),
-    (1.0, 0.50160944, 0.11389147, 0.014924024, 0.0011569338, 3.810228e-05),
-)
 
 
-def _by_width(x: Value, single: int, double: int) -> int:
+def _by_width(x: Scalar, single: int, double: int) -> int:
     return single if x.dtype == FLOAT32 else double
-
-
-def integers_for(dtype: DType) -> DType:
-    """The integers that are as wide as the floats `dtype`."""
-    return INT32 if dtype == FLOAT32 else INT64
 
 
 def _split(number: Fraction, bits: int, parts: int) -> list[float]:
@@ -51,14 +40,14 @@ def _split(number: Fraction, bits: int, parts: int) -> list[float]:
     return [*result, float(number)]
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = fma(total, x, coefficient)
     return total
 
 
-def _remove_multiples(x: Value, unit: Fraction, parts: list[float]) -> tuple[Value, Value]:
+def _remove_multiples(x: Scalar, unit: Fraction, parts: list[float]) -> tuple[Scalar, Scalar]:
     """The nearest whole number of `unit`s in `x`, as an integer, and what is left."""
     # Adding this rounds to a whole number and leaves it in the low bits.
     magic = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
@@ -68,12 +57,12 @@ def _remove_multiples(x: Value, unit: Fraction, parts: list[float]) -> tuple[Val
     return shifted.bits_as(integers_for(x.dtype)) - magic.bits_as(integers_for(x.dtype)), x
 
 
-def _two_to(exponent: Value, dtype: DType) -> Value:
+def _two_to(exponent: Scalar, dtype: DType) -> Scalar:
     info = np.finfo(dtype)
     return ((exponent + (info.maxexp - 1)) << info.nmant).bits_as(dtype)
 
 
-def _exp_parts(x: Value, lowest: float) -> tuple[Value, Value]:
+def _exp_parts(x: Scalar, lowest: float) -> tuple[Scalar, Scalar]:
     """`n` and `p` such that exp(x) = 2**n (1 + p)."""
     highest = math.log(np.finfo(x.dtype).max) + 0.2
     x = lesser(highest, greater(lowest, x))
@@ -82,38 +71,38 @@ def _exp_parts(x: Value, lowest: float) -> tuple[Value, Value]:
     return n, fma(r * r, _polynomial(r, series), r)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Scalar) -> Scalar:
     n, p = _exp_parts(x, np.finfo(x.dtype).minexp * math.log(2))
     return fma(p, 2, 2) * _two_to(n - 1, x.dtype)  # 2**n itself may be out of range.
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Scalar) -> Scalar:
     n, p = _exp_parts(x, -50)
     half = _two_to(n - 1, x.dtype)
     return select(n == 0, p, fma(half, p, half - 0.5) * 2)
 
 
-def _saturating(x: Value, limit: float, above: Sequence[float], below: Sequence[float]) -> Value:
+def saturating(x: Scalar, limit: float, above: Sequence[float], below: Sequence[float]) -> Scalar:
     """`x` times a ratio of polynomials in x², for an odd function that rounds to 1 from `limit`."""
     square = lesser(limit**2, x * x)
     return greater(-1, lesser(1, x * _polynomial(square, above) / _polynomial(square, below)))
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Scalar) -> Scalar:
     if x.dtype == FLOAT32:
-        return _saturating(x, *_TANH)
+        return saturating(x, *_TANH)
     n, p = _exp_parts(lesser(20, abs(x)) * 2, 0)
     scale = _two_to(n, x.dtype)
     grown = fma(scale, p, scale - 1)  # exp(2|x|) - 1, without cancellation near 0.
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    return (grown / (grown + 2)).library("copysign", x)
 
 
-def sigmoid(x: Value) -> Value:
+def sigmoid(x: Scalar) -> Scalar:
     small = exp(-abs(x))
     return select(x < 0, small, 1) / (small + 1)
 
 
-def log(x: Value) -> Value:
+def log(x: Scalar) -> Scalar:
     info, bits = np.finfo(x.dtype), x.bits_as(integers_for(x.dtype))
     # x = 2**n (1 + f), with 1 + f between the square roots of 1/2 and 2.
     n = (bits - x.like(math.sqrt(0.5)).bits_as(bits.dtype)) >> info.nmant
@@ -127,13 +116,21 @@ def log(x: Value) -> Value:
     return select(x < 0, math.nan, select(x < info.tiny, -math.inf, result))
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: Scalar) -> Scalar:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
     return log(rounded) + select(abs(lost) < 1, lost, 0)
 
 
-def sine(code: Code, x: Value, quarter_turns: int) -> Value:
+def sin(x: Scalar) -> Scalar:
+    return _sine(x, 0)
+
+
+def cos(x: Scalar) -> Scalar:
+    return _sine(x, 1)
+
+
+def _sine(x: Scalar, quarter_turns: int) -> Scalar:
     """sin(x) with no extra quarter turn, cos(x) with one."""
     n, wide = _remove_multiples(x.astype(FLOAT64), _HALF_PI, _split(_HALF_PI, 32, 3))
     n, r = n.astype(integers_for(x.dtype)) + quarter_turns, wide.astype(x.dtype)
@@ -141,26 +138,16 @@ def sine(code: Code, x: Value, quarter_turns: int) -> Value:
     odd = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
     even = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in terms])
     value = select((n & 1) == 0, fma(odd * (r * r), r, r), fma(even, r * r, 1))
-    result = code.cell(select((n & 2) == 0, value, -value))
+    near, name = select((n & 2) == 0, value, -value), "cos" if quarter_turns else "sin"
+    # A loop of at most one round, so that the slow library call is made only where it is needed.
     far = abs(x) > _REDUCIBLE
-    with code.when(far.any(), likely=False):
-        result.set(select(far, x.intrinsic("cos" if quarter_turns else "sin"), result.get()))
-    return result.get()
+    return iterate(lambda _: [far.like(False), x.library(name)], far, near)[0]
 
 
-def _fitted(x: Value, f: Callable[[float], float], low: float, high: float, degree: int) -> Value:
+def fitted(x: Scalar, f: Callable[[float], float], low: float, high: float, degree: int) -> Scalar:
     """The polynomial that meets `f` at the Chebyshev points from `low` to `high`."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(f), degree, [low, high])
     # Once more on what is left, which removes most of the rounding error of the first fit.
     series += series.interpolate(np.vectorize(lambda t: f(t) - series(t)), degree, [low, high])
     offset, scale = series.mapparms()
     return _polynomial(fma(x, scale, offset), list(np.polynomial.chebyshev.cheb2poly(series.coef)))
-
-
-def erf(x: Value) -> Value:
-    if x.dtype == FLOAT32:
-        return _saturating(x, *_ERF)
-    size = lesser(6, abs(x))  # From there on it rounds to 1.
-    near = _fitted(size * size, lambda z: math.erf(z**0.5) / z**0.5, 0, 1, 11)
-    tail = _fitted(1 / size, lambda t: math.erfc(1 / t) * math.exp(t**-2), 1 / 6, 1, 22)
-    return select(size < 1, size * near, 1 - exp(-size * size) * tail).intrinsic("copysign", x)

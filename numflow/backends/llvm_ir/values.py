@@ -132,12 +132,10 @@ class Value:
         source, target = self.dtype, llvm_type(dtype, self.lanes)
         if dtype == BOOL:
             return self != 0
-        if source.kind == "f" and dtype.kind != "f":
-            types = f"{type_suffix(dtype, self.lanes)}.{type_suffix(source, self.lanes)}"
-            name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{types}"
-            return self.wrap(call_external(self.builder, name, target, self.ir), dtype)
         narrows = dtype.itemsize < source.itemsize
-        if source.kind == "f":
+        if source.kind == "f" and dtype.kind != "f":  # It must fit.
+            name = "fptosi" if dtype.kind == "i" else "fptoui"
+        elif source.kind == "f":
             name = "fptrunc" if narrows else "fpext"
         elif dtype.kind == "f":
             name = "sitofp" if source.kind == "i" else "uitofp"
@@ -171,6 +169,8 @@ class Value:
         return Value(self.builder, self.builder.zext(bits, llvm_type(UINT32)), UINT32)
 
     def any(self) -> Value:
+        if self.lanes == 1:
+            return self
         bits = self.builder.bitcast(self.ir, ir.IntType(self.lanes))
         return Value(self.builder, self.builder.icmp_unsigned("!=", bits, bits.type(0)), BOOL)
 

@@ -1,0 +1,6 @@
+"""Writing LLVM IR for arithmetic. Numba compiles through LLVM for the CPU and for CUDA alike."""
+
+from numflow.backends.fingerprint import Fingerprint
+
+# Part of each back end's fingerprint. It is taken before these modules are imported.
+FINGERPRINT = Fingerprint([f"{__name__}.routines", f"{__name__}.values"])
