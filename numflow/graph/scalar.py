@@ -73,7 +73,9 @@ def trace(name: str, rule: Rule, *dtypes: DType, **attrs: Any) -> Routine:
     return Routine(f"{name}_{digest[:20]}", tuple(steps), result.index)
 
 
-def _binary(primitive: str, dtype: DType | None = None, *, reflected: bool = False) -> Any:
+def _binary(
+    primitive: str, dtype: DType | None = None, *, reflected: bool = False
+) -> Callable[[Scalar, Any], Scalar]:
     def method(left: Scalar, right: Any) -> Scalar:
         a, b = _alike(right, left) if reflected else _alike(left, right)
         return a.then(primitive, a, b, dtype=dtype)
@@ -105,12 +107,12 @@ class Scalar:
     __lshift__, __rshift__ = _binary("lshift"), _binary("rshift")
     __lt__, __le__ = _binary("lt", BOOL), _binary("le", BOOL)
     __gt__, __ge__ = _binary("gt", BOOL), _binary("ge", BOOL)
-    __eq__, __ne__ = _binary("eq", BOOL), _binary("ne", BOOL)
+    __eq__, __ne__ = _binary("eq", BOOL), _binary("ne", BOOL)  # type: ignore[assignment]
 
     def __neg__(self) -> Scalar:
         return self.then("neg", self)
 
-    def __invert__(self) -> Any:
+    def __invert__(self) -> Scalar:
         return self ^ -1
 
     def __abs__(self) -> Scalar:
@@ -179,7 +181,7 @@ def greater(a: Any, b: Any) -> Scalar:
     return select(a > b, a, b)
 
 
-def fma(a: Scalar, b: Any, c: Any) -> Any:
+def fma(a: Scalar, b: Any, c: Any) -> Scalar:
     """`a * b + c`. Floats are rounded once, on every processor that can."""
     return a.then("fma", *_alike(a, b, c)) if a.is_float else a * b + c
 

@@ -35,7 +35,7 @@ def minimum(a: Scalar, b: Scalar) -> Scalar:
     return _or_nan(lesser(a, b), a)
 
 
-def _or_nan(result: Scalar, a: Scalar) -> Any:
+def _or_nan(result: Scalar, a: Scalar) -> Scalar:
     """NaN where `a` is. All bits set is a NaN, and setting them is quicker than a selection."""
     if not a.is_float:
         return result
