@@ -3,10 +3,11 @@
 from numflow.hooks.evaluator import Evaluator
 from numflow.hooks.feeding import FeedFn, FinalOps
 from numflow.hooks.guard import NanGuard
-from numflow.hooks.logger import LossLogger, ReplicaLogger, StepRateLogger, TensorLogger
+from numflow.hooks.logger import LossLogger, ReplicaLogger, StepRateLogger, TensorLogger, log
 from numflow.hooks.named import create
 from numflow.hooks.plateau import EarlyStopping, ReduceOnPlateau
 from numflow.hooks.profiler import Profiler
+from numflow.hooks.recorder import Recorder
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.saver import CheckpointSaver
 from numflow.hooks.spec import Hook
@@ -26,6 +27,7 @@ __all__ = [
     "NanGuard",
     "NoHookTrigger",
     "Profiler",
+    "Recorder",
     "ReduceOnPlateau",
     "ReplicaLogger",
     "SessionRunArgs",
@@ -40,4 +42,5 @@ __all__ = [
     "TimeHookTrigger",
     "TriggeredHook",
     "create",
+    "log",
 ]

@@ -46,6 +46,8 @@ class HistoryFile:
 
     Attributes:
         last_step: The step of the last row, or -1 if there are no rows.
+        resumed_at: The step to which the job last went back. New rows of that step replace old
+            ones with the same tags.
     """
 
     last_step: int
@@ -60,7 +62,7 @@ class HistoryFile:
         elif older:  # The old file's later rows may be another job's, so it is left as it is.
             rows = [row for row in rows if row.step <= step]
         self.path = own or folder.claim(job.id, suffix)
-        self._resumed_at = step if rows else None
+        self.resumed_at = step if rows else None
         self._rewrite(rows)
 
     def train_from(self, step: int) -> None:
@@ -69,12 +71,12 @@ class HistoryFile:
             rows = read(self.path)
             self._set_aside([row for row in rows if row.step > step])
             self._rewrite([row for row in rows if row.step <= step])
-            self._resumed_at = step
+            self.resumed_at = step
 
     def add(self, rows: list[Row]) -> None:
         """Adds rows of one step: all of them, or none if the disk is full."""
         step, tags = rows[0].step, {row.tag for row in rows}
-        if step >= self.last_step and step != self._resumed_at:
+        if step >= self.last_step and step != self.resumed_at:
             _append(self.path, self._format.text_of(rows))
             self.last_step = step
             return

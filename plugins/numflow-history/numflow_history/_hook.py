@@ -19,7 +19,7 @@ from numflow_history._folder import HistoryFolder
 from numflow_history._formats import FORMATS, Row
 
 
-class History(nf.hooks.TensorLogger):
+class History(nf.hooks.Recorder):
     """Records the loss and reported metrics in history.csv, and draws them in history.png.
 
     Args:
@@ -53,10 +53,7 @@ class History(nf.hooks.TensorLogger):
             raise InvalidArgumentError(f"format must be 'csv' or 'jsonl', not {format!r}.")
         if not isinstance(plot, bool):
             raise InvalidArgumentError(f"plot must be True or False, not {plot!r}.")
-        if not isinstance(every, int | np.integer) or every < 1:
-            raise InvalidArgumentError(f"every must be a positive integer, not {every!r}.")
-        trigger = nf.hooks.StepHookTrigger(every) if trigger is None else trigger
-        super().__init__(tensors, trigger)
+        super().__init__(tensors, trigger, every=every)
         self._path, self._should_plot = Path(directory, f"history.{format}"), plot
         self._file: HistoryFile | None = None
 
@@ -64,63 +61,45 @@ class History(nf.hooks.TensorLogger):
         super().begin(graph)
         if self._lock:
             raise FailedPreconditionError("This History is in use by a session that is still open.")
-        for tag, x in self.fetches.items():
-            if not isinstance(x, nf.Tensor) or any(size != 1 for size in x.shape):
-                raise InvalidArgumentError(f"History records scalars, but {tag!r} is {x!r}.")
+        for tag in self.fetches:
             FORMATS[self._path.suffix[1:]].check_tag(str(tag))
         self._plain, self.path = self._path.expanduser().absolute(), None
 
     def after_session_creation(self, session: nf.Session) -> None:
         if not self._lock:  # Else the session is recovering from a failure.
             self._open()
-        self._file, self._is_training = None, False
+        self._file = None
 
-    def next_due(self, step: int) -> int | float | None:
-        """When the trigger is due, or else the next step if the file has to be prepared.
+    def after_restore(self, session: nf.Session, step: int) -> None:
+        super().after_restore(session, step)
+        if self._file:
+            self._file.resumed_at = step
 
-        The file has to be prepared at the first step, and whenever it has rows of later steps.
-        """
-        if self._is_training and self._file and self._file.last_step <= step:
-            return super().next_due(step)
-        return step + 1
+    def train_from(self, session: nf.Session, step: int) -> None:
+        with self._explaining():
+            self._file_for(session, step).train_from(step)
 
-    def before_session_run(
-        self, run_context: nf.hooks.SessionRunContext
-    ) -> nf.hooks.SessionRunArgs | None:
-        if args := super().before_session_run(run_context):  # The run can advance the step.
-            with self._explaining():
-                self._file_for(run_context.session, run_context.step).train_from(run_context.step)
-            self._is_training = True
-        return args
-
-    def on_trigger(
-        self,
-        step: int,
-        elapsed: tuple[float, int] | None,
-        run_result: nf.hooks.SessionRunResult,
-        session: nf.Session,
-    ) -> None:
-        self._record(session, step, run_result.values)
-
-    def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
-        tagged = {f"reported/{t}" if t in self.fetches else t: v for t, v in metrics.items()}
+    def record(self, session: nf.Session, step: int, values: dict[str, Any]) -> None:
         if self._lock:
-            self._record(session, step, tagged)
+            self._write(session, step, values)
             return
         self._open()  # A hook that opens before this one, or ends after it, is reporting.
         try:
-            self._record(session, step, tagged)
+            self._write(session, step, values)
         finally:
-            self._close()
+            self.close(session, None)
 
-    def end(self, session: nf.Session) -> None:
-        try:
-            super().end(session)
-        finally:
-            self._close()
+    def close(self, session: nf.Session, error: BaseException | None) -> None:
+        """Draws the curves, and releases the lock."""
+        lock, self._lock = self._lock, None
+        if lock is None:
+            return
+        with lock, nf.files.explaining(f"draw the curves in {self._plain.parent}"):
+            if self._should_plot and self._file and (rows := read(self._file.path)):
+                # Matplotlib is imported late, because every session imports this module.
+                from numflow_history._plot import png_of
 
-    def on_error(self, session: nf.Session, error: BaseException) -> None:
-        self._close()
+                self._file.write_picture(png_of(rows))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_file": None, "_lock": None}
@@ -156,33 +135,21 @@ class History(nf.hooks.TensorLogger):
             self.path = self._file.path
         return self._file
 
-    def _record(self, session: nf.Session, step: int, values: Mapping[str, Any]) -> None:
+    def _write(self, session: nf.Session, step: int, values: Mapping[str, Any]) -> None:
         """Writes single numbers as rows, and other values to the job's file of others."""
         now, rows, others = round(time.time(), 3), [], ""
         for tag, value in values.items():
-            if (number := _number(value)) is None:
-                entry = {"step": step, "time": now, "tag": str(tag), "value": _plain_value(value)}
-                others += f"{json.dumps(entry)}\n"
+            if isinstance(value, int | float):
+                FORMATS[self._path.suffix[1:]].check_tag(tag)
+                rows.append(Row(step, now, tag, value))
             else:
-                FORMATS[self._path.suffix[1:]].check_tag(str(tag))
-                rows.append(Row(step, now, str(tag), number))
+                entry = {"step": step, "time": now, "tag": tag, "value": _plain_value(value)}
+                others += f"{json.dumps(entry)}\n"
         with self._explaining():
             if rows:
                 self._file_for(session, step).add(rows)
             if others:
                 self._file_for(session, step).add_others(others)
-
-    def _close(self) -> None:
-        """Draws the curves, and releases the lock."""
-        lock, self._lock = self._lock, None
-        if lock is None:
-            return
-        with lock, nf.files.explaining(f"draw the curves in {self._plain.parent}"):
-            if self._should_plot and self._file and (rows := read(self._file.path)):
-                # Matplotlib is imported late, because every session imports this module.
-                from numflow_history._plot import png_of
-
-                self._file.write_picture(png_of(rows))
 
 
 def _plain_value(value: Any) -> Any:
@@ -197,14 +164,3 @@ def _plain_value(value: Any) -> Any:
         )
     except (TypeError, ValueError):  # The value has a key that is not text, or contains itself.
         return repr(value)
-
-
-def _number(value: Any) -> float | None:
-    """`value` as a Python number, or `None` if it is not a single number."""
-    if isinstance(value, list | tuple):
-        return None
-    array = np.asarray(value)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        return None
-    # Convert through text, so that a float32 of 0.1 is not written as 0.10000000149011612.
-    return float(str(array.flat[0])) if array.dtype.kind == "f" else int(array.flat[0])

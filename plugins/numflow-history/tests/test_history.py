@@ -128,6 +128,32 @@ def test_going_back_sets_later_rows_aside_only_when_training_goes_on(job, tmp_pa
     assert (rows_in(history.path), rows_in(aside)) == (tested[:3], tested[2:])
 
 
+class RollBackOnce(nf.hooks.Hook):
+    """Goes back from step 40 to step 20, inside the loop."""
+
+    snapshot = None
+    steps = (20, 40)
+
+    def next_due(self, step):
+        return self.steps[0] if self.steps else None
+
+    def after_session_run(self, run_context):
+        session, self.steps = run_context.session, self.steps[1:]
+        if self.steps:
+            self.snapshot = session.snapshot()
+        else:
+            session.restore(self.snapshot)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["before", "after"])
+def test_a_rollback_writes_no_step_twice(job, tmp_path, order):
+    with nf.MonitoredSession(
+        job.graph, [History(tmp_path, every=10, plot=False), RollBackOnce()][::order]
+    ) as session:
+        session.loop(job.train, 50)
+    assert rows_in(tmp_path / "history.csv") == losses(10, 20, 30, 40, 50)
+
+
 @both_formats
 def test_jobs_that_share_the_folder_keep_their_own_rows(job, tmp_path, format):
     history = History(tmp_path, every=10, format=format, plot=False)

@@ -8,10 +8,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 import numflow as nf
-from numflow.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from numflow_progress._bar import TerminalBar
@@ -19,7 +16,7 @@ if TYPE_CHECKING:
 _RATE_WINDOW = 20  # The rate is averaged over this many firings.
 
 
-class Progress(nf.hooks.TensorLogger):
+class Progress(nf.hooks.Recorder):
     """Shows a progress bar on standard error. Off a terminal it is silent, and never due.
 
     Args:
@@ -37,20 +34,13 @@ class Progress(nf.hooks.TensorLogger):
         trigger: nf.hooks.HookTrigger | None = None,
         tensors: Mapping[str, Any] | None = None,
     ) -> None:
-        if every is not None and not (isinstance(every, int | np.integer) and every > 0):
-            raise InvalidArgumentError(f"every must be a positive integer, not {every!r}.")
-        if trigger is None and every is not None:
-            trigger = nf.hooks.StepHookTrigger(every)
-        elif trigger is None:
+        if trigger is None and every is None:
             trigger = nf.hooks.TimeHookTrigger(seconds)
-        super().__init__(tensors, trigger)
+        super().__init__(tensors, trigger, every=1 if every is None else every)
         self._bar: TerminalBar | None = None
 
     def begin(self, graph: nf.Graph) -> None:
         super().begin(graph)
-        for tag, x in self.fetches.items():
-            if not isinstance(x, nf.Tensor) or any(size != 1 for size in x.shape):
-                raise InvalidArgumentError(f"Progress shows scalars, but {tag!r} is {x!r}.")
         self._last_step: int | None = None
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)
 
@@ -60,6 +50,7 @@ class Progress(nf.hooks.TensorLogger):
             from numflow_progress._bar import TerminalBar
 
             self._bar, self._opened = TerminalBar(), time.monotonic()
+        self.trigger_at_end = self._bar is not None
 
     def next_due(self, step: int) -> int | float | None:
         return super().next_due(step) if self._bar else None
@@ -83,23 +74,17 @@ class Progress(nf.hooks.TensorLogger):
             self._recent.append(elapsed)
         seconds = sum(seconds for seconds, _ in self._recent)
         rate = sum(steps for _, steps in self._recent) / seconds if seconds else None
-        self._bar.values |= _numbers(run_result.values)
+        super().on_trigger(step, elapsed, run_result, session)
         self._bar.show(step, self._last_step, rate, time.monotonic() - self._opened)
 
-    def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
+    def record(self, session: nf.Session, step: int, values: dict[str, Any]) -> None:
         if self._bar:
-            for tag, number in _numbers(metrics).items():
-                self._bar.values[f"reported/{tag}" if tag in self.fetches else tag] = number
+            self._bar.values |= {tag: x for tag, x in values.items() if isinstance(x, int | float)}
 
-    def end(self, session: nf.Session) -> None:
-        try:
-            if self._bar:
-                super().end(session)
-        finally:
-            self._close()
-
-    def on_error(self, session: nf.Session, error: BaseException) -> None:
-        self._close()
+    def close(self, session: nf.Session, error: BaseException | None) -> None:
+        bar, self._bar = self._bar, None
+        if bar:
+            bar.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_bar": None}
@@ -108,11 +93,6 @@ class Progress(nf.hooks.TensorLogger):
         """Unpickles. In the pickles of version 0.1.0, `_shows_loss` means `tensors=None`."""
         vars(self).update(state | ({"tensors": None} if state.get("_shows_loss") else {}))
 
-    def _close(self) -> None:
-        bar, self._bar = self._bar, None
-        if bar:
-            bar.close()
-
 
 def _has_free_terminal() -> bool:
     """Whether standard error is a terminal on which rich has no other live display.
@@ -120,9 +100,3 @@ def _has_free_terminal() -> bool:
     Two live displays would draw over each other, so the first keeps the terminal.
     """
     return bool(sys.stderr) and sys.stderr.isatty() and not hasattr(sys.stderr, "rich_proxied_file")
-
-
-def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    """The single numbers among `values`. Anything else was reported for some other hook."""
-    arrays = {t: np.asarray(v) for t, v in values.items() if not isinstance(v, list | tuple)}
-    return {tag: x.item() for tag, x in arrays.items() if x.size == 1 and x.dtype.kind in "biuf"}

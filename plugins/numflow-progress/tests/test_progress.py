@@ -123,7 +123,8 @@ def test_a_session_that_does_not_train_leaves_nothing_on_the_screen(job, attach)
 def test_it_is_due_only_when_its_trigger_is(job, attach):
     attach()
     progress = Progress(trigger=nf.hooks.StepHookTrigger(500))
-    with nf.MonitoredSession(job.graph, [progress]):
+    with nf.MonitoredSession(job.graph, [progress]) as session:
+        session.run(job.train)
         assert progress.next_due(1) == 500
 
 
@@ -166,7 +167,7 @@ def test_it_pickles_while_it_shows(job, attach):
         ({"seconds": "soon"}, "seconds must be a number"),
         ({"trigger": 100}, "Expected a trigger"),
         ({"tensors": ["w"]}, "takes a dict"),
-        ({"tensors": {"v": "vector"}}, "shows scalars, but 'v'"),
+        ({"tensors": {"v": "vector"}}, "records scalars, but 'v'"),
     ],
 )
 def test_bad_options_are_refused(job, options, message):

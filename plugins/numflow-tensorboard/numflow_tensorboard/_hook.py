@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from numflow_tensorboard._writer import EventWriter
 
 
-class TensorBoard(nf.hooks.TensorLogger):
+class TensorBoard(nf.hooks.Recorder):
     """Writes the graph, the loss and reported metrics: numbers as curves, arrays as histograms.
 
     Args:
@@ -33,6 +33,7 @@ class TensorBoard(nf.hooks.TensorLogger):
         path: The directory of the session's job, once it has trained or reported.
     """
 
+    takes_arrays = True
     path: Path | None = None
 
     def __init__(
@@ -52,10 +53,7 @@ class TensorBoard(nf.hooks.TensorLogger):
         for name, flag in ("histograms", histograms), ("trace", trace):
             if not isinstance(flag, bool):
                 raise InvalidArgumentError(f"{name} must be True or False, not {flag!r}.")
-        if not isinstance(every, int | np.integer) or every < 1:
-            raise InvalidArgumentError(f"every must be a positive integer, not {every!r}.")
-        trigger = nf.hooks.StepHookTrigger(every) if trigger is None else trigger
-        super().__init__(tensors, trigger)
+        super().__init__(tensors, trigger, every=every)
         self._directory = Path(directory)
         self._traces = trace
         self._writes_variables = histograms
@@ -69,37 +67,23 @@ class TensorBoard(nf.hooks.TensorLogger):
         if self._writes_variables:
             variables = {f"variables/{v.name}": v for v in graph.variables if v.trainable}
             self.fetches = variables | self.fetches
-        for tag, x in self.fetches.items():
-            if not isinstance(x, nf.Tensor):
-                raise InvalidArgumentError(f"TensorBoard writes tensors, but {tag!r} is {x!r}.")
-        # The declared shape decides, so a last batch of one row makes no histogram a scalar.
-        self._scalars = {t for t, x in self.fetches.items() if all(n == 1 for n in x.shape)}
 
     def after_session_creation(self, session: nf.Session) -> None:
         with self._explaining():
             self._root.mkdir(parents=True, exist_ok=True)
         if self._graph is None:
             self._graph = nf.timeline.graph_def(session.graph)
-        self._is_training = False
 
-    def next_due(self, step: int) -> int | float | None:
-        """When the trigger is due, or else the next step if the run has to be prepared.
-
-        The run has to be prepared at the first step, and whenever it has points of later steps.
-        """
-        if self._is_training and self._writer and self._writer.last_step <= step:
-            return super().next_due(step)
-        return step + 1
+    def after_restore(self, session: nf.Session, step: int) -> None:
+        super().after_restore(session, step)
+        if self._writer:
+            self._writer.resumed_at = step
 
     def before_session_run(
         self, run_context: nf.hooks.SessionRunContext
     ) -> nf.hooks.SessionRunArgs | None:
-        if (args := super().before_session_run(run_context)) is None:  # The step will not advance.
-            return None
-        with self._explaining():
-            self._writer_for(run_context.session, run_context.step).train_from(run_context.step)
-        self._is_training = True
-        return nf.hooks.SessionRunArgs(args.fetches, want_metadata=self._traces)
+        args = super().before_session_run(run_context)
+        return args and nf.hooks.SessionRunArgs(args.fetches, want_metadata=self._traces)
 
     def on_trigger(
         self,
@@ -108,17 +92,22 @@ class TensorBoard(nf.hooks.TensorLogger):
         run_result: nf.hooks.SessionRunResult,
         session: nf.Session,
     ) -> None:
-        values = run_result.values.items()
-        arrays = {t: np.reshape(x, () if t in self._scalars else -1) for t, x in values}
-        self._write(session, step, arrays, run_result.run_metadata)
+        super().on_trigger(step, elapsed, run_result, session)
+        if run_result.run_metadata is not None:
+            with self._explaining():
+                self._writer_for(session, step).add_trace(step, run_result.run_metadata)
 
-    def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
-        tagged = {f"reported/{t}" if t in self.fetches else t: v for t, v in metrics.items()}
-        self._write(session, step, {tag: _numbers_or_text(x) for tag, x in tagged.items()})
+    def train_from(self, session: nf.Session, step: int) -> None:
+        with self._explaining():
+            self._writer_for(session, step).train_from(step)
 
-    def end(self, session: nf.Session) -> None:
-        super().end(session)
-        if self._writer is None:  # A session that only builds a graph still shows it.
+    def record(self, session: nf.Session, step: int, values: dict[str, Any]) -> None:
+        summaries = {tag: _numbers_or_text(value) for tag, value in values.items()}
+        with self._explaining():
+            self._writer_for(session, step).add_summaries(step, summaries)
+
+    def close(self, session: nf.Session, error: BaseException | None) -> None:
+        if self._writer is None and error is None:  # A session that only builds a graph shows it.
             with self._explaining():
                 self._writer_for(session, int(session.get(session.graph.global_step)))
 
@@ -143,15 +132,6 @@ class TensorBoard(nf.hooks.TensorLogger):
             self._writer = EventWriter(self._root, job, step, graph)
             self.path = self._writer.directory
         return self._writer
-
-    def _write(
-        self, session: nf.Session, step: int, values: Mapping[str, Any], trace: Any = None
-    ) -> None:
-        with self._explaining():
-            if values:
-                self._writer_for(session, step).add_summaries(step, values)
-            if trace is not None:
-                self._writer_for(session, step).add_trace(step, trace)
 
 
 def _numbers_or_text(value: Any) -> Any:

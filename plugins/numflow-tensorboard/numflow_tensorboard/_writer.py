@@ -32,6 +32,8 @@ class EventWriter:
     Attributes:
         directory: The job's run: `root`, or a folder in it if `root` is another job's.
         last_step: The step of the last point that TensorBoard shows, or -1.
+        resumed_at: The step to which the job last went back. New points of that step replace old
+            ones with the same tags.
     """
 
     def __init__(self, root: Path, job: nf.Job, step: int, graph_def: Any) -> None:
@@ -44,7 +46,7 @@ class EventWriter:
         self.directory = self._path.parent
         self._graph = Event(graph_def=graph_def.SerializeToString())
         self.last_step = max((event.step for event in self._shown()), default=-1)
-        self._resumed_at = step if self.last_step >= 0 else None
+        self.resumed_at = step if self.last_step >= 0 else None
         # TensorBoard discards nothing at a run's first START event. So a harmless one is written
         # here, and later ones take effect.
         _append(self._path, [self._graph, _start(max(self.last_step, 0) + 1)])
@@ -57,12 +59,12 @@ class EventWriter:
             aside.chmod(self._path.stat().st_mode & 0o666)
             _append(aside, [event for event in self._shown() if event.step > step])
             _append(self._path, [_start(step + 1)])
-            self._resumed_at = self.last_step = step
+            self.resumed_at = self.last_step = step
 
     def add_summaries(self, step: int, arrays: Mapping[str, NDArray[Any] | str]) -> None:
         """Writes the values of one step, in place of earlier ones with the same step and tag."""
         values = [summary_of(tag, array) for tag, array in arrays.items()]
-        if step >= self.last_step and step != self._resumed_at:
+        if step >= self.last_step and step != self.resumed_at:
             _append(self._path, [Event(step=step, summary={"value": values})])
             self.last_step = step
             return

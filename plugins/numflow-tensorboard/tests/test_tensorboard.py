@@ -97,6 +97,32 @@ def test_scalars_can_be_read_as_they_come(job, tmp_path):
     assert shown(tmp_path / "new")["loss"][2:] == [(25, 75)]
 
 
+class RollBackOnce(nf.hooks.Hook):
+    """Goes back from step 40 to step 20, inside the loop."""
+
+    snapshot = None
+    steps = (20, 40)
+
+    def next_due(self, step):
+        return self.steps[0] if self.steps else None
+
+    def after_session_run(self, run_context):
+        session, self.steps = run_context.session, self.steps[1:]
+        if self.steps:
+            self.snapshot = session.snapshot()
+        else:
+            session.restore(self.snapshot)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["before", "after"])
+def test_a_rollback_writes_no_step_twice(job, tmp_path, order):
+    with nf.MonitoredSession(
+        job.graph, [TensorBoard(tmp_path, every=10), RollBackOnce()][::order]
+    ) as session:
+        session.loop(job.train, 50)
+    assert shown(tmp_path)["loss"] == losses(10, 20, 30, 40, 50)
+
+
 def test_given_tensors_replace_the_loss_and_arrays_are_histograms(job, tmp_path):
     train(job, TensorBoard(tmp_path, tensors={"v": "vector", "twice": 2 * job.w}), 4)
     run = shown(tmp_path)
