@@ -67,6 +67,11 @@ def address(kernel: Kernel) -> int:
     return obtain(kernel)
 
 
+def is_dry_run() -> bool:
+    """Whether `address` may give this thread 0."""
+    return _linking.missing is not None
+
+
 def function(kernel: Kernel) -> Function:
     """The kernel as a Python function, which runs without the GIL."""
     return ctypes.CFUNCTYPE(None, ctypes.c_int64)(address(kernel) or obtain(kernel))

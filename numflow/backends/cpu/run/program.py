@@ -1,10 +1,10 @@
-"""Assembling a bound stage into the interpreter's instructions and the kernels' tables."""
+"""Assembling a bound stage into the interpreter's instructions, with a session's addresses."""
 
 from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -13,16 +13,13 @@ from numflow._memory import Array
 from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD
-from numflow.backends.cpu.run.calls import make_task
-from numflow.backends.cpu.run.interpreter import POLL_CYCLES, InterpreterKernel, LoopControl, Opcode
+from numflow.backends.cpu.run.interpreter import InterpreterKernel, LoopControl, Opcode
 from numflow.backends.cpu.run.memory import CpuMemory
-from numflow.backends.cpu.run.partition import Phase, make_phases
-from numflow.backends.cpu.run.tasks import Invocation, Task, padded_table
+from numflow.backends.cpu.run.sections import Base, Calls, Instruction, Region, Section, section_for
+from numflow.backends.cpu.run.tasks import padded_table
 from numflow.backends.interface import Exit, Fault
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.compiler.plan import Call, Order, Space, Stage, Value, View
-
-Instruction = tuple[int, int, int, int]
+from numflow.compiler.plan import Order, Space, Stage, Value, View
 
 _set_limits, _LIMITS_AT = struct.Struct("6q").pack_into, LoopControl.NANOSECONDS * WORD
 _get_results, _RESULTS_AT = struct.Struct("4q").unpack_from, LoopControl.EXIT * WORD
@@ -33,7 +30,7 @@ _CALL_CYCLES = 50  # For an instruction that is too small to have a `POLL` of it
 class CpuProgram:
     """Runs a loop's entries over and over, until a limit. It keeps alive what its tables name.
 
-    `interface.Program` and `TaskContext` describe its public methods.
+    `interface.Program` describes its public methods.
     """
 
     def __init__(
@@ -49,7 +46,7 @@ class CpuProgram:
         self._control[LoopControl.GLOBAL_STEP] = device.state["global_step"].ctypes.data
         self._control[LoopControl.MAILBOXES] = device.team.mailboxes.ctypes.data
         self._run = loader.function(InterpreterKernel())
-        self._assembled: dict[tuple[Call[View], ...], list[Instruction]] = {}
+        self._assembled: dict[Calls, list[Instruction]] = {}
         self._results: tuple[object, list[Array]] = None, []
         self.load(entries)
 
@@ -93,28 +90,21 @@ class CpuProgram:
         offset = view.place + view.offset * view.dtype.itemsize if 0 not in view.shape else 0
         return np.ndarray(view.shape, view.dtype, self.arena, offset)
 
-    def address(self, view: View) -> int:
-        if view.space is Space.ARENA:
-            return int(self._arena_address + view.place)
-        if view.space is Space.FEED:
-            return int(self._feeds[view.place].ctypes.data)
-        if view.space is Space.STATE:
-            return self._device.state[view.place].ctypes.data
-        if view.space is Space.CONSTANT:
-            self._kept.append(array := self._instance.array(view.place))
+    def _address(self, base: Base) -> int:
+        """The number that a section's offsets from `base` are added to."""
+        region, place = base
+        if region is Space.CONSTANT:
+            self._kept.append(array := self._instance.array(place))
             return int(array.ctypes.data)
-        return 0
-
-    def table(self, words: Iterable[int]) -> int:
-        self._kept.append(table := padded_table(words))
-        return table.buffer_info()[0]
-
-    def check_numbers(self, call: Call[View]) -> list[int]:
-        self._checks += call.checks
-        return list(range(len(self._checks) - len(call.checks) + 1, len(self._checks) + 1))
-
-    def scratch(self, share: int, size: int) -> int:
-        return self._device.scratch(share, size)
+        if region is Space.STATE:
+            return self._device.state[place].ctypes.data
+        if region is Space.ARENA:
+            return int(self._arena_address + place)
+        if region is Space.FEED:
+            return int(self._feeds[place].ctypes.data)
+        if region is Region.SCRATCH:
+            return self._device.scratch(*place)
+        return self.fault_address if region is Region.FAULT else len(self._checks) + 1
 
     def _assemble(self, stage: Stage[View], then: Sequence[Instruction] = ()) -> list[Instruction]:
         """Returns the stage's instructions, followed by `then` under the stage's predicate."""
@@ -125,13 +115,14 @@ class CpuProgram:
             code += [(Opcode.GATE, 0, 0, 0), (Opcode.END, 0, 0, 0)]
             code = [(Opcode.BEGIN, 0, 0, len(code)), *code]
         if stage.repeat != 1:
-            counter = self.table([0])
+            self._kept.append(table := padded_table([0]))
+            counter = table.buffer_info()[0]
             cycles = 0 if stage.over is None else len(code) * _CALL_CYCLES  # A scan's steps poll.
             again = (Opcode.REPEAT, counter, cycles, -len(code) - 1)
             code = [(Opcode.SET, counter, stage.repeat, 0), *code, again] if stage.repeat else []
         code += then
         for word, value in stage.when:
-            address = self.address(word) + word.offset * WORD
+            address = self._address((word.space, word.place)) + word.offset * WORD
             code = [(Opcode.UNLESS, address, value, len(code)), *code]
         return code
 
@@ -149,35 +140,21 @@ class CpuProgram:
             if are_stages:
                 code += (line for part in parts for line in self._assemble(cast(Stage[View], part)))
             else:
-                code += self._calls(stage.order, cast(tuple[Call[View], ...], tuple(parts)))
+                code += self._calls(stage.order, cast(Calls, tuple(parts)))
         return code
 
-    def _calls(self, order: Order, calls: tuple[Call[View], ...]) -> list[Instruction]:
+    def _calls(self, order: Order, calls: Calls) -> list[Instruction]:
         if calls not in self._assembled:
-            phases = make_phases(order, list(map(self._task, calls)), self._device.threads)
-            is_foreign = any(map(user_call.is_in, calls))  # A user's function has no known cost.
-            code: list[Instruction] = []
-            for phase in phases:
-                code += self._phase(phase)
-                cycles = int(sum(task.cost for task in phase[0])) + is_foreign * POLL_CYCLES // 4
-                if order is not Order.COMMIT and cycles >= POLL_CYCLES // 4:
-                    code.append((Opcode.POLL, cycles, 0, 0))
-            self._assembled[calls] = code
+            self._assembled[calls] = self._link(order, calls)
         return self._assembled[calls]
 
-    def _task(self, call: Call[View]) -> Task:
-        return make_task(call, self)
+    def _link(self, order: Order, calls: Calls) -> list[Instruction]:
+        return self._place(section_for(order, calls, self._device.threads))[1]
 
-    def _launch(self, task: Task, share: int) -> Invocation | None:
-        return task.launch(self, share)
-
-    def _phase(self, phase: Phase) -> list[Instruction]:
-        shares = [
-            [launch for task in tasks if (launch := self._launch(task, share))]
-            for share, tasks in enumerate(phase)
-        ]
-        if len(shares) == 1:
-            return [(Opcode.CALL, *launch, 0) for launch in shares[0]]
-        self._device.team.start_helpers(len(shares) - 1)
-        lists = [self.table([len(share), *itertools.chain(*share)]) for share in shares]
-        return [(Opcode.FORK, self.table(lists), len(lists), 0)]
+    def _place(self, section: Section) -> tuple[Array, list[Instruction]]:
+        """Makes the program's own copy of `section`. Returns its words and its instructions."""
+        self._device.team.start_helpers(section.helpers)
+        words, code = section.place(self._address)
+        self._kept += words, section.arrays
+        self._checks += section.checks
+        return words, code

@@ -25,7 +25,10 @@ _FEW_ROWS = 4
 
 
 class TaskContext(Protocol):
-    """What a task needs from the program that it is part of."""
+    """What a task needs from the section that it is part of.
+
+    All the numbers that it gives are `sections.Address`es, which are completed for each session.
+    """
 
     fault_address: int  # Where a kernel records the first check that fails.
 
@@ -33,7 +36,7 @@ class TaskContext(Protocol):
         """The address of the memory that `view` is a view of, without the view's offset."""
 
     def table(self, words: Iterable[int]) -> int:
-        """Stores a table for as long as the program lives, and returns its address."""
+        """Stores a table, and returns its address."""
 
     def check_numbers(self, call: Call[View]) -> list[int]:
         """Gives each of the call's checks a number, which its kernel reports on failure."""

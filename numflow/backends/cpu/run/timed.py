@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.cpu.run.interpreter import now
 from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.program import CpuProgram
-from numflow.backends.cpu.run.tasks import Invocation, Task, padded_table
+from numflow.backends.cpu.run.sections import Assembler, Calls, Instruction
+from numflow.backends.cpu.run.tasks import Invocation, Task
 from numflow.backends.timings import Span, Timing
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.compiler.plan import Call, View
+from numflow.compiler.plan import Call, Order, View
 
 MAX_SPANS = 2**17  # For each thread, in one run. Pages that are never written take no memory.
 _ENTRY_WORDS = 4
@@ -50,53 +51,29 @@ class TimerKernel(NamedTuple):
                 code.store(word, code.load(word) + amount)
 
 
-class TimedCpuProgram(CpuProgram):
-    """A program with the usual kernels, tables and shares, and a timer around each kernel.
+class _Timer(NamedTuple):
+    """The timer around one share's part of a call.
 
-    The launches of a kernel that do not fit in the log become one span, as long as all of them.
+    Attributes:
+        table: The position of its table among the words of its section.
     """
 
-    def __init__(
-        self, device: CpuMemory, entries: Sequence[LoopEntry], feeds: Sequence[Array]
-    ) -> None:
-        self._logs: dict[int, Array] = {}
+    call: Call[View]
+    share: int
+    scratch_bytes: int
+    table: int
+
+
+class _TimingAssembler(Assembler):
+    """Puts a timer around each kernel, numbered from `first`, and adds to a program's `logs`."""
+
+    def __init__(self, first: int, logs: dict[int, Array]) -> None:
+        super().__init__()
+        self.timers: list[_Timer] = []
+        self._first, self._logs = first, logs
         # The key is the task's `prepare`, which all parts of a task share.
         self._calls_by_task: dict[object, Call[View]] = {}
-        self._parts: list[Call[View]] = []  # By the number of the timer.
-        self._timers: list[tuple[int, Any]] = []  # Each timer's share and table.
-        self._scratch: dict[Call[View], dict[int, int]] = collections.defaultdict(dict)  # By share.
         self._scratch_bytes = 0
-        super().__init__(device, entries, feeds)
-
-    def launch(
-        self, skip: int, runs: int, updates: int, step: int, seconds: float
-    ) -> tuple[int, int, int, int]:
-        for log in self._logs.values():
-            log[0, 0] = 0
-        for _, table in self._timers:
-            table[4] = table[5] = 0
-        return super().launch(skip, runs, updates, step, seconds)
-
-    def timings(self) -> list[Timing]:
-        caller = threading.get_ident()
-        spans: dict[int, list[Span]] = collections.defaultdict(list)
-        for share, log in self._logs.items():
-            for number, thread, start, end in log[1 : int(log[0, 0]) + 1].tolist():
-                # The caller takes back the shares that no helper has started.
-                spans[number].append(Span(start, end, 0 if thread == caller else share))
-        launches = {number: len(own) for number, own in spans.items()}
-        ends = {share: int(log[-1, 3]) for share, log in self._logs.items()}
-        for number, (share, table) in enumerate(self._timers):
-            if table[4]:
-                spans[number].append(Span(ends[share], ends[share] + table[5], share))
-                ends[share] += table[5]
-                launches[number] = launches.get(number, 0) + table[4]
-        found: dict[Call[View], Timing] = {}
-        for number, own in spans.items():
-            call = self._parts[number]
-            rest, scratch = found.get(call, Timing((call,), [])), sum(self._scratch[call].values())
-            found[call] = Timing((call,), sorted(rest.spans + own), launches[number], scratch)
-        return sorted(found.values(), key=lambda timing: timing.spans[0])
 
     def scratch(self, share: int, size: int) -> int:
         self._scratch_bytes = size
@@ -113,8 +90,63 @@ class TimedCpuProgram(CpuProgram):
             return None
         if share not in self._logs:
             self._logs[share] = np.zeros((MAX_SPANS + 1, _ENTRY_WORDS), np.uint64)
-        table = padded_table([*launch, len(self._parts), self._logs[share].ctypes.data, 0, 0])
-        self._timers.append((share, table))
-        self._parts.append(call := self._calls_by_task[task.prepare])
-        self._scratch[call][share] = max(self._scratch[call].get(share, 0), self._scratch_bytes)
-        return Invocation(loader.address(TimerKernel(MAX_SPANS)), table.buffer_info()[0])
+        number = self._first + len(self.timers)
+        table = self.table([*launch, number, self._logs[share].ctypes.data, 0, 0])
+        call = self._calls_by_task[task.prepare]
+        self.timers.append(_Timer(call, share, self._scratch_bytes, table // WORD))
+        return Invocation(loader.address(TimerKernel(MAX_SPANS)), table)
+
+
+class TimedCpuProgram(CpuProgram):
+    """A program with the usual kernels, tables and shares, and a timer around each kernel.
+
+    The launches of a kernel that do not fit in the log become one span, as long as all of them.
+    """
+
+    def __init__(
+        self, device: CpuMemory, entries: Sequence[LoopEntry], feeds: Sequence[Array]
+    ) -> None:
+        self._logs: dict[int, Array] = {}
+        self._timers: list[_Timer] = []
+        self._overflows: list[Array] = []  # The last two words of each timer's table.
+        super().__init__(device, entries, feeds)
+
+    def launch(
+        self, skip: int, runs: int, updates: int, step: int, seconds: float
+    ) -> tuple[int, int, int, int]:
+        for log in self._logs.values():
+            log[0, 0] = 0
+        for overflow in self._overflows:
+            overflow.fill(0)
+        return super().launch(skip, runs, updates, step, seconds)
+
+    def timings(self) -> list[Timing]:
+        caller = threading.get_ident()
+        spans: dict[int, list[Span]] = collections.defaultdict(list)
+        for share, log in self._logs.items():
+            for number, thread, start, end in log[1 : int(log[0, 0]) + 1].tolist():
+                # The caller takes back the shares that no helper has started.
+                spans[number].append(Span(start, end, 0 if thread == caller else share))
+        launches = {number: len(own) for number, own in spans.items()}
+        ends = {share: int(log[-1, 3]) for share, log in self._logs.items()}
+        scratch: dict[Call[View], dict[int, int]] = collections.defaultdict(dict)  # By share.
+        for number, (call, share, size, _) in enumerate(self._timers):
+            scratch[call][share] = max(scratch[call].get(share, 0), size)
+            count, nanoseconds = self._overflows[number].tolist()
+            if count:
+                spans[number].append(Span(ends[share], ends[share] + nanoseconds, share))
+                ends[share] += nanoseconds
+                launches[number] = launches.get(number, 0) + count
+        found: dict[Call[View], Timing] = {}
+        for number, own in spans.items():
+            call = self._timers[number].call
+            rest, size = found.get(call, Timing((call,), [])), sum(scratch[call].values())
+            found[call] = Timing((call,), sorted(rest.spans + own), launches[number], size)
+        return sorted(found.values(), key=lambda timing: timing.spans[0])
+
+    def _link(self, order: Order, calls: Calls) -> list[Instruction]:
+        assembler = _TimingAssembler(len(self._timers), self._logs)
+        words, code = self._place(assembler.assemble(order, calls, self._device.threads))
+        self._timers += assembler.timers
+        self._overflows += (words[timer.table + 4 : timer.table + 6] for timer in assembler.timers)
+        return code

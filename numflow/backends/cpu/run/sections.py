@@ -1,0 +1,197 @@
+"""Relocatable code: the instructions and kernel tables for some consecutive calls of a stage.
+
+Working out the tables takes far longer than a small step. So, like a section of an object file,
+they are written with offsets in place of a session's addresses. Each session that runs the same
+binding copies the section, and adds its own addresses.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from numflow._memory import Array
+from numflow.backends.cpu.kernels import user_call
+from numflow.backends.cpu.llvm import loader
+from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD
+from numflow.backends.cpu.run.calls import make_task
+from numflow.backends.cpu.run.interpreter import INSTRUCTION_WORDS, POLL_CYCLES, Opcode
+from numflow.backends.cpu.run.partition import Phase, make_phases
+from numflow.backends.cpu.run.tasks import Invocation, Task
+from numflow.compiler.plan import Call, Order, Space, Value, View
+
+Calls = tuple[Call[View], ...]
+Instruction = tuple[int, int, int, int]
+
+_PADDING = [0] * (CACHE_LINE // WORD)  # Kernels write to some tables, so no two share a line.
+_MOST_SHARED_BYTES = 256 * 1024  # A larger section does enough work to be worth assembling again.
+
+
+class Region(enum.Enum):
+    """What an address can be relative to, besides the `Space` of a view."""
+
+    TABLES = enum.auto()  # The program's copy of the section.
+    FAULT = enum.auto()  # The words in which a kernel records a failed check.
+    CHECKS = enum.auto()  # Not memory: the number of the section's first check in the program.
+    SCRATCH = enum.auto()  # The place is the share, and the bytes that it needs.
+
+
+Base = tuple[Space | Region, Any]  # With the place in it.
+
+
+class Address(int):
+    """An offset from a base. It may be moved by adding or subtracting, and be put in a table."""
+
+    base: Base
+
+    def __new__(cls, base: Base, offset: int = 0) -> Self:
+        address = super().__new__(cls, offset)
+        address.base = base
+        return address
+
+    def __add__(self, offset: int) -> Address:
+        return Address(self.base, int(self) + _plain(offset)) if offset else self
+
+    __radd__ = __add__
+
+    def __sub__(self, offset: int) -> Address:
+        return self + -_plain(offset)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Address) and (self.base, int(self)) == (other.base, int(other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
+def _plain(offset: int) -> int:
+    if isinstance(offset, Address):
+        raise TypeError("An address can be moved only by a plain number.")
+    return offset
+
+
+class Section(NamedTuple):
+    """Assembled calls, which refer to no session.
+
+    Attributes:
+        words: The tables, followed by `length` instructions.
+        relocations: The positions of the words that are offsets, and the number of each one's base.
+        checks: The checks, in the order of their numbers.
+        helpers: How many helper threads the instructions use.
+        arrays: The arrays whose real addresses are among the words.
+    """
+
+    words: Array
+    length: int
+    relocations: tuple[Array, Array]
+    bases: tuple[Base, ...]
+    checks: tuple[Value, ...]
+    helpers: int
+    arrays: tuple[Array, ...]
+
+    def place(self, address_of: Callable[[Base], int]) -> tuple[Array, list[Instruction]]:
+        """Returns a copy of the words for one program, and the instructions among them."""
+        words, (positions, numbers) = self.words.copy(), self.relocations
+        own = words.ctypes.data
+        bases = [own if base[0] is Region.TABLES else address_of(base) for base in self.bases]
+        words[positions] += np.array(bases, np.int64)[numbers]
+        code = words[len(words) - self.length * INSTRUCTION_WORDS :]
+        return words, code.reshape(-1, INSTRUCTION_WORDS).tolist()
+
+
+class Assembler:
+    """Writes one section. `TaskContext` describes the methods that tasks call."""
+
+    fault_address: int = Address((Region.FAULT, None))
+
+    def __init__(self) -> None:
+        self._words: list[int] = []
+        self._checks: list[Value] = []
+        self._arrays: list[Array] = []
+
+    def assemble(self, order: Order, calls: Calls, threads: int) -> Section:
+        phases = make_phases(order, list(map(self._task, calls)), threads)
+        is_foreign = any(map(user_call.is_in, calls))  # A user's function has no known cost.
+        code: list[Instruction] = []
+        for phase in phases:
+            code += self._phase(phase)
+            cycles = int(sum(task.cost for task in phase[0])) + is_foreign * POLL_CYCLES // 4
+            if order is not Order.COMMIT and cycles >= POLL_CYCLES // 4:
+                code.append((Opcode.POLL, cycles, 0, 0))
+        words = [*self._words, *itertools.chain(*code)]
+        moving = {at: word.base for at, word in enumerate(words) if isinstance(word, Address)}
+        bases = {base: number for number, base in enumerate(dict.fromkeys(moving.values()))}
+        numbers = [bases[base] for base in moving.values()]
+        return Section(
+            np.array(words, np.int64),
+            len(code),
+            (np.array(list(moving), np.intp), np.array(numbers, np.intp)),
+            tuple(bases),
+            tuple(self._checks),
+            max(map(len, phases), default=1) - 1,
+            tuple(self._arrays),
+        )
+
+    def address(self, view: View) -> int:
+        if view.space is Space.INDEX:
+            return 0
+        if view.space is Space.ARENA:
+            return Address((Space.ARENA, 0), view.place)
+        if isinstance(view.place, np.ndarray):  # It belongs to the plan, and not to a graph.
+            self._arrays.append(view.place)
+            return view.place.ctypes.data
+        return Address((view.space, view.place))
+
+    def table(self, words: Iterable[int]) -> int:
+        table = [*words, *_PADDING]
+        self._words += table
+        return Address((Region.TABLES, None), (len(self._words) - len(table)) * WORD)
+
+    def check_numbers(self, call: Call[View]) -> list[int]:
+        first = Address((Region.CHECKS, None), len(self._checks))
+        self._checks += call.checks
+        return [first + number for number in range(len(call.checks))]
+
+    def scratch(self, share: int, size: int) -> int:
+        return Address((Region.SCRATCH, (share, size)))
+
+    def _task(self, call: Call[View]) -> Task:
+        return make_task(call, self)
+
+    def _launch(self, task: Task, share: int) -> Invocation | None:
+        return task.launch(self, share)
+
+    def _phase(self, phase: Phase) -> list[Instruction]:
+        shares = [
+            [launch for task in tasks if (launch := self._launch(task, share))]
+            for share, tasks in enumerate(phase)
+        ]
+        if len(shares) == 1:
+            return [(Opcode.CALL, *launch, 0) for launch in shares[0]]
+        lists = [self.table([len(share), *itertools.chain(*share)]) for share in shares]
+        return [(Opcode.FORK, self.table(lists), len(lists), 0)]
+
+
+# By a section's first call, and then the number of threads. So it lives as long as its binding.
+_sections: weakref.WeakKeyDictionary[Call[View], dict[int, Section]] = weakref.WeakKeyDictionary()
+
+
+def section_for(order: Order, calls: Calls, threads: int) -> Section:
+    """The section for `calls`, which is assembled only if no session has needed it before."""
+    known = _sections.setdefault(calls[0], {})
+    if (section := known.get(threads)) is None:
+        section = Assembler().assemble(order, calls, threads)
+        size = sum(array.nbytes for array in (section.words, *section.arrays))
+        if size <= _MOST_SHARED_BYTES and not loader.is_dry_run():
+            known[threads] = section
+    return section
