@@ -246,6 +246,7 @@ class GraphContents:
         seed_slot: The member of `state` that holds the session's seed.
         bookkeeping: The variables that are not the model's, such as the step and optimizers' state.
         optimizers: The optimizers that have been applied.
+        layers: The layers that have been called, by their `id`.
         revision: A number that changes whenever open sessions must catch up with the graph.
         rewrite: Set by the compiler's graph, to choose the tensor that stands for an op's result.
     """
@@ -258,6 +259,7 @@ class GraphContents:
         self.state: list[Variable] = []
         self.bookkeeping: set[Variable] = set()
         self.optimizers: list[Any] = []
+        self.layers: dict[int, Any] = {}
         self.revision = 0
         self.rewrite: Callable[[Tensor], Tensor] | None = None
         self._graph = graph
@@ -306,6 +308,10 @@ class GraphContents:
         if optimizer in self.optimizers:
             self.optimizers.remove(optimizer)
 
+    def add_layer(self, layer: object) -> None:
+        """Lists `layer` in `Graph.layers`, unless it is there already."""
+        self.layers.setdefault(id(layer), layer)
+
     def claim_path(self, wanted: str) -> str:
         """A unique path for a layer, an optimizer, a dataset or a random op."""
         return self._paths.claim(wanted)
@@ -351,6 +357,16 @@ class Graph:
     def variables(self) -> list[Variable]:
         """Every variable in the order of creation, including the step and optimizers' state."""
         return [x for x in self._contents.state if not isinstance(x, Slot)]
+
+    @property
+    def model_variables(self) -> list[Variable]:
+        """The weights and statistics: no step, and no state of an optimizer, metric or hook."""
+        return [x for x in self.variables if x not in self._contents.bookkeeping]
+
+    @property
+    def layers(self) -> list[Any]:
+        """The layers called in this graph, inner ones too, in the order of their first calls."""
+        return list(self._contents.layers.values())
 
     @property
     def optimizers(self) -> list[Any]:

@@ -16,7 +16,6 @@ from numflow.hooks.run import SessionRunContext
 from numflow.hooks.stopping import Stopper
 from numflow.hooks.support.bare import has_stopped, state_of
 from numflow.hooks.watcher import Watcher, built_in_metrics
-from numflow.runtime.checkpoints import transfer
 from numflow.runtime.session import Session, engine_of
 
 Weights = dict[str, Array]
@@ -184,7 +183,7 @@ def fetches_something_new(session: Session, fetches: Iterable[Node]) -> bool:
 
 
 def _weights_of(session: Session) -> Weights:
-    return {v.name: session.get(v) for v in transfer.weights(session.graph)}
+    return {v.name: session.get(v) for v in session.graph.model_variables}
 
 
 def _set_weights(session: Session, weights: Weights) -> None:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from numflow import _nest
 from numflow._arguments import optional_name
 from numflow.declarations.freezing import Freezing
 from numflow.declarations.training import TrainingCalls
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes
 from numflow.graph.build import error_context
-from numflow.graph.core import Graph, Slot, Tensor, Variable, contents
+from numflow.graph.core import Graph, Slot, Tensor, Variable, contents, type_of
+from numflow.graph.declarations import Declarations
 from numflow.graph.walk import MixedGraphs, graph_of
+from numflow.nn.summary import Row, Summary
 from numflow.ops.math.elementwise import cast
 from numflow.ops.stateful.running_averages import RunningAverage
 
@@ -26,6 +29,15 @@ class _ActiveCall(NamedTuple):
 
     path: str
     inner: set[Variable]  # The variables made by the layers that this call has called.
+    layers: list[Layer]  # Those layers, in the order of their calls.
+
+
+class _FirstCalls(Declarations):
+    """The type of each layer's first result, and the layers that it called, by the layer's `id`."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.by_layer: dict[int, tuple[str, list[Layer]]] = {}
 
 
 _ACTIVE_CALL: ContextVar[_ActiveCall | None] = ContextVar("call", default=None)
@@ -36,8 +48,12 @@ class Layer:
 
     A layer's path is the path of the layer that first calls it, followed by its own name. Siblings
     with the same name are numbered. A variable is named `<path>/<the variable's own name>`.
+
+    Attributes:
+        path: That path, or `None` before the first call.
     """
 
+    path: str | None = None
     _maker: str | None = None  # The path of the layer whose `call` made this one.
 
     def __init__(self, *, name: str | None = None, dtype: Any = "float32") -> None:
@@ -68,10 +84,12 @@ class Layer:
             trace.undo.append(functools.partial(setattr, self, "__dict__", dict(vars(self))))
         if self._home is None:
             self._home = graph, contents(graph).claim_path(context.SCOPE.get() + self.name)
+            vars(self).setdefault("path", self._home[1])  # A subclass may use the name itself.
         home, path = self._home
         if home is not graph and (variables := self.variables):
             message = error_context("The layer", path)("belongs to another graph")
             raise MixedGraphs(message, graph, variables[0].graph)
+        contents(graph).add_layer(self)
         takes_training = "training" in inspect.signature(self.call).parameters
         if takes_training:
             options["training"] = training
@@ -84,7 +102,7 @@ class Layer:
                     self.build(*inputs)
                 self._is_built = True
             built = len(state)
-            with context.setting(_ACTIVE_CALL, call := _ActiveCall(path, set())):
+            with context.setting(_ACTIVE_CALL, call := _ActiveCall(path, set(), [])):
                 result = self.call(*inputs, **options)
         if takes_training and (isinstance(training, Tensor) or training):
             TrainingCalls.of(graph).add(range(start + 1, _last_index(graph) + 1), path, training)
@@ -97,6 +115,8 @@ class Layer:
         self._made = [*self._made, *made]
         if outer := _ACTIVE_CALL.get():
             outer.inner.update(made)
+            outer.layers.append(self)
+        _FirstCalls.of(graph).by_layer.setdefault(id(self), (_types_in(result), call.layers))
         if trace and not any(layer is self for layer in trace.new_layers):
             trace.lasting.update(made)
         if layers and made:
@@ -114,6 +134,19 @@ class Layer:
             if variable.trainable and variable not in unfrozen:
                 self._frozen = {*(self._frozen or ()), variable}
                 variable.trainable = False
+
+    def summary(self) -> str:
+        """A table of this layer and those in it, with their first outputs and parameter counts.
+
+        It is also the layer's `repr`. A row's counts include its sublayers.
+        """
+        return Summary.of(list(_rows(self, 0, set())))
+
+    def __repr__(self) -> str:
+        return str(Layer.summary(self)) if hasattr(self, "_home") else super().__repr__()
+
+    def _repr_html_(self) -> str:
+        return Summary.of(list(_rows(self, 0, set())))._repr_html_()
 
     @property
     def variables(self) -> list[Variable]:
@@ -156,19 +189,46 @@ class Layer:
 
     def _parts(self) -> Iterator[Layer | Variable]:
         """Yields this layer, and the layers and variables in its attributes, lists and dicts."""
-        pending: list[Any] = [self]
-        seen: set[int] = set()
+        pending: list[Layer | Variable] = [self]
+        seen = {id(self)}
         while pending:
-            item = pending.pop()
-            if id(item) in seen:
-                continue
+            yield (part := pending.pop())
+            if isinstance(part, Layer):
+                pending += _held_in(vars(part).values(), seen)
+
+
+def _rows(layer: Layer, depth: int, shown: set[int]) -> Iterator[Row]:
+    """Yields the summary's rows. A layer that has been `shown` gets a row without sublayers."""
+    calls = _FirstCalls.of(layer._home[0]).by_layer if layer._home else {}
+    output, called = calls.get(id(layer), ("not called", []))
+    name = layer.name + layer._home[1].rpartition(layer.name)[2] if layer._home else layer.name
+    if id(layer) in shown:
+        yield Row(depth, f"{name} (shared)", type(layer).__name__, output, layer.variables)
+        return
+    shown.add(id(layer))
+    yield Row(depth, name, type(layer).__name__, output, layer.variables)
+    held = (x for x in _held_in(vars(layer).values(), set()) if isinstance(x, Layer))
+    for inner in {id(x): x for x in called}.values():
+        yield from _rows(inner, depth + 1, shown)
+    for inner in held:
+        if id(inner) not in shown:
+            yield from _rows(inner, depth + 1, shown)
+
+
+def _held_in(items: Iterable[Any], seen: set[int]) -> Iterator[Layer | Variable]:
+    """Yields the layers and variables in `items` and in their lists and dicts, unless `seen`."""
+    for item in items:
+        if id(item) not in seen:
             seen.add(id(item))
             if isinstance(item, Layer | Variable):
                 yield item
-            if isinstance(item, Layer):
-                pending += vars(item).values()
             elif isinstance(item, list | tuple | dict):
-                pending += item.values() if isinstance(item, dict) else item
+                yield from _held_in(item.values() if isinstance(item, dict) else item, seen)
+
+
+def _types_in(result: Any) -> str:
+    """The dtypes and shapes of the tensors in a layer's result."""
+    return ", ".join(type_of(x) for x in _nest.leaves(result) if isinstance(x, Tensor))
 
 
 def layer_error(complaint: str) -> InvalidArgumentError:

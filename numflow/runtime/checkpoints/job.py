@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from numflow._arguments import INT64_MAX
 from numflow.errors import DataLossError
-from numflow.graph.core import Graph, Variable, contents, type_of
+from numflow.graph.core import Graph, contents, type_of
 from numflow.runtime.checkpoints import training_data
 from numflow.runtime.checkpoints.training_data import DataDescription, digest
 from numflow.runtime.engine import Engine
@@ -86,7 +86,7 @@ class Identity:
         graph = self._graph
         if self._described[0] != (size := len(contents(graph).nodes)):
             found = training_data.describe(graph, self._checksums)
-            model = digest(sorted((v.name, type_of(v)) for v in weights(graph)))
+            model = digest(sorted((v.name, type_of(v)) for v in graph.model_variables))
             self._described = size, found, model, digest([x.sample for x in found if x.trains])
         return self._described[1:]
 
@@ -94,8 +94,3 @@ class Identity:
 def identity_of(engine: Engine) -> Identity:
     """Returns the identity of the job that `engine` is running."""
     return cast(Identity, engine.checkpoint_parts[PART])
-
-
-def weights(graph: Graph) -> list[Variable]:
-    """Returns the model's variables, without the step and optimizers', metrics' or hooks' state."""
-    return [variable for variable in graph.variables if variable not in contents(graph).bookkeeping]

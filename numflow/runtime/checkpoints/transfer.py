@@ -37,7 +37,6 @@ from numflow.runtime.checkpoints import (
     training_data,
 )
 from numflow.runtime.checkpoints.file_format import SAVER, Contents, FileKind
-from numflow.runtime.checkpoints.job import weights as weights
 from numflow.runtime.checkpoints.migration import StoredCheckpoint
 from numflow.runtime.engine import Engine, Stateful
 
@@ -83,7 +82,7 @@ def gather(engine: Engine, without: object = None) -> tuple[dict[str, Array], di
     arrays = {variable.name: engine.state.read(variable) for variable in state}
     packed.unpack(engine.graph, arrays)
     notes = {
-        "weights": [variable.name for variable in weights(engine.graph)],
+        "weights": [variable.name for variable in engine.graph.model_variables],
         "data": [source._asdict() for source in job.identity_of(engine).sources()],
         "trained_counters": sorted(resuming.trained_counters(engine.graph)),
         "cycle": engine.cycle.current,
@@ -188,7 +187,7 @@ def restore(
     if variables is not None:
         wanted = [requests.find_variable(graph, item) for item in _nest.leaves(variables)]
     elif notes is None:
-        wanted = weights(graph)
+        wanted = graph.model_variables
     else:
         arrays, notes, slots = resuming.adapt(engine, path, arrays, notes, same_job)
         if not rewind_data:
@@ -292,7 +291,7 @@ def require_same_job(engine: Engine, path: Path, stored: Contents) -> None:
     arrays, notes = _upgraded(graph, path, stored)
     resuming.adapt(engine, path, arrays, notes, same_job=True)
     shapes_then = {name: arrays[name].shape for name in notes["weights"]}
-    if shapes_then != {variable.name: variable.shape for variable in weights(graph)}:
+    if shapes_then != {variable.name: variable.shape for variable in graph.model_variables}:
         advice = resuming.other_job_advice(path, is_other_model=True)
         raise FailedPreconditionError(f"{path} is of another model.{advice}")
 
