@@ -18,7 +18,6 @@ from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.plan import Value, View
 from numflow.errors import FailedPreconditionError
-from numflow.graph.core import Tensor
 from numflow.graph.dtypes import DType
 
 TIME_SLICE_SECONDS = 0.09  # How long a native loop keeps Ctrl-C and other threads waiting.
@@ -101,11 +100,12 @@ class Device(abc.ABC):
     def write(self, name: str, value: Any) -> None:
         """Sets a variable or counter to `value`, which has its shape or is a scalar."""
 
-    def offers(self, node: Tensor) -> bool:
+    def offers(self, node: Value) -> bool:
         """Whether the device has a kernel to use in place of this composite node's expansion.
 
         If so, the plan has one call of the kind `COMPOSITE`, with dense inputs and a dense output
-        for each of the op's results. The answer must be the same for all of those results.
+        for each of the op's results. The answer must be the same for all of those results. It may
+        depend on the op, its attributes, and its own and its inputs' dtypes and static shapes.
         """
         return False
 

@@ -21,10 +21,11 @@ def compile_plan(request: Request, offers: Offers = lambda node: False) -> PlanI
     """
     refuse_insiders(request)
     pruned = Pruned(request)
-    return PlanInstance(_compile(pruned, offers), tuple(pruned.numbers))
+    return PlanInstance(compile_pruned(pruned, offers), tuple(pruned.numbers))
 
 
-def _compile(pruned: Pruned, offers: Offers) -> Plan:
+def compile_pruned(pruned: Pruned, offers: Offers) -> Plan:
+    """Runs the passes after pruning. `structure.py` must describe all that they read."""
     lowered = lower(pruned, offers)
     graph, prelude = lowered.graph, None
     if lowered.batch_sizes:
@@ -34,7 +35,7 @@ def _compile(pruned: Pruned, offers: Offers) -> Plan:
         # The prelude writes nothing, but it must see the same draws as the run.
         sizing.advancing, sizing.side = pruned.advancing, SideUpdate(pruned.side.draws)
         sizing.numbers = pruned.numbers
-        prelude = _compile(sizing, offers)
+        prelude = compile_pruned(sizing, offers)
     scans = Scans(lowered)
     return Plan(
         stages=scans.insert_stages(arrange(fuse(lowered))),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,6 +10,8 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.core import Graph, Node
 from numflow.graph.origin import caller
+
+_INDEX = operator.attrgetter("index")
 
 
 def predecessors(node: Node) -> tuple[Node, ...]:
@@ -27,7 +30,7 @@ def ancestors(
             if node not in seen:
                 seen.add(node)
                 pending.append(node)
-    return sorted(seen, key=lambda node: node.index)
+    return sorted(seen, key=_INDEX)
 
 
 def written_by_user(node: Node) -> Node:

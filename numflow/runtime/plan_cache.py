@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from numflow._memory import Array
+from numflow.compiler import store
 from numflow.compiler.instance import PlanInstance
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.split_host import Part, cut
-from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.request import Request
 from numflow.declarations.freezing import Freezing
 from numflow.declarations.readers import Readers
@@ -35,7 +35,10 @@ _INPUTS = sources.PLACEHOLDER, DRAW
 
 
 class PlanCache:
-    """Compiles and links requests, and keeps the most recently used results."""
+    """Links requests' plans for one session, and keeps the most recently used results.
+
+    The plans themselves come from `compiler/store.py`, which all sessions share.
+    """
 
     def __init__(self, state: SessionState) -> None:
         self._state, self._graph, self._device = state, state.graph, state.device
@@ -162,7 +165,9 @@ class PlanCache:
 
     def _plan(self, run: PreparedRun) -> PlanInstance:
         if run.plan is None:
-            run.plan = compile_plan(self._checked(run), self._device.offers)
+            request = self._checked(run)
+            pruned = run.pruned if request is run.request else Pruned(request)
+            run.plan = store.plan_for(pruned, self._device.offers)
         self._state.add_side_counters(run.plan.plan)
         return run.plan
 
@@ -173,13 +178,14 @@ class PlanCache:
             for batch in run.effects.mixed:
                 raise batch.error()
         self._freezing.note_run(request)
-        return self._guarded(request)
+        return self._guarded(run)
 
-    def _guarded(self, request: Request) -> Request:
+    def _guarded(self, run: PreparedRun) -> Request:
         """Adds the guards' checks, which may not bring in another feed, draw or host op."""
+        request = run.request
         if not self._guards or request.dry or request.draws is not None:
             return request
-        pruned = Pruned(request)
+        pruned = run.pruned
         known = set(pruned.nodes)
 
         def adds_no_input(node: Node) -> bool:

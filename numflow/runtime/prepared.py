@@ -68,8 +68,12 @@ class PreparedRun:
         self._derived: dict[Callable[[Request], Any], Any] = {}
 
     @functools.cached_property
+    def pruned(self) -> Pruned:
+        return Pruned(self.request)
+
+    @functools.cached_property
     def effects(self) -> RunEffects:
-        pruned = Pruned(self.request)
+        pruned = self.pruned
         steps = pruned.writes.get(self.request.graph.global_step, [])
         conditions = tuple(x for write in steps for x in write.inputs[2:])
         return RunEffects(

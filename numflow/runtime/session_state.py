@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import functools
+import math
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from numflow._memory import Array
 from numflow.backends.interface import Device
+from numflow.compiler import store
+from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.passes import counters
-from numflow.compiler.pipeline import compile_plan
+from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.plan import Plan
 from numflow.compiler.request import Request
 from numflow.declarations.training import Trained
 from numflow.graph.core import Graph, Tensor, Variable, contents
 from numflow.graph.dtypes import INT64
 from numflow.graph.variables import initial_value
-from numflow.graph.walk import explain
+from numflow.graph.walk import ancestors, explain
 from numflow.ops import sources
 from numflow.ops.shape import views
 from numflow.runtime.executable import Executable
+
+# Initial values that are computed together are all in the arena at once, and the arena stays.
+_MOST_BYTES_TOGETHER = 4 * 2**20
 
 
 class SessionState:
@@ -68,21 +74,20 @@ class SessionState:
     def store_by_name(self, values: Mapping[str, Any]) -> None:
         """As `store`, by name, so that it reaches the side counters too."""
 
-        def store() -> None:
+        def write_all() -> None:
             for name, value in values.items():
                 self.device.write(name, value)
 
         try:
-            store()
+            write_all()
         except KeyboardInterrupt:
-            store()
+            write_all()
             raise
 
     def initialise_new_variables(self) -> None:
         """Gives their initial values to the variables that the graph has gained."""
-        for variable in self._variables[self._initialised :]:
-            self._initialise(variable)
-            self._initialised += 1
+        while self._initialised < len(self._variables):
+            self._initialised += self._initialise(self._variables[self._initialised :])
         # Runs made before any training was built on a counter have not used up its draws.
         draws = self._trained.draws[self._trained_draws_seen :]
         self.store({draw.inputs[0]: 0 for draw in draws})
@@ -106,19 +111,42 @@ class SessionState:
                 for name in offsets & self._side_counters:
                     self.device.write(name, 0)
 
-    def _initialise(self, variable: Variable) -> None:
-        shape: Any = variable.shape
-        in_context = functools.partial(explain, variable)
-        self.device.add_state(variable.name, shape, variable.dtype, in_context)
-        is_seed = variable is self._graph_contents.seed_slot
-        value: Any = (
-            0 if self._is_partial else self._first_seed if is_seed else initial_value(variable)
-        )
-        is_fill = isinstance(value, Tensor) and value.op is views.BROADCAST_TO
-        if is_fill and (fill := value.inputs[0]).op is sources.CONSTANT and not fill.shape:
-            # A filled value, such as an optimizer's zeros, needs no plan.
-            value = fill.attrs["value"]
-        if isinstance(value, Tensor):
-            plan = compile_plan(Request(self.graph, (value,), dry=True), self.device.offers)
-            [value] = Executable(self.device, [(plan, 1)], (), ()).run(())
-        self.device.write(variable.name, value)
+    def _initialise(self, variables: Sequence[Variable]) -> int:
+        """Initialises as many of the first `variables` as one plan can serve, and counts them.
+
+        The plan ends before a variable that starts from one of its results, or makes it too large.
+        """
+        computed: dict[Variable, Tensor] = {}
+        count = total = 0
+        for variable in variables:
+            value, shape = self._initial_value(variable), cast(Sizes, variable.shape)
+            if isinstance(value, Tensor):
+                total += math.prod(shape) * variable.dtype.itemsize
+                is_full = total > _MOST_BYTES_TOGETHER
+                if computed and (is_full or not computed.keys().isdisjoint(ancestors([value]))):
+                    break
+                computed[variable] = value
+            in_context = functools.partial(explain, variable)
+            self.device.add_state(variable.name, shape, variable.dtype, in_context)
+            if variable not in computed:
+                self.device.write(variable.name, value)
+            count += 1
+        if computed:
+            run = Pruned(Request(self.graph, tuple(computed.values()), dry=True))
+            plan = store.plan_for(run, self.device.offers)
+            results = Executable(self.device, [(plan, 1)], (), ()).run(())
+            self.store(dict(zip(computed, results, strict=True)))
+        return count
+
+    def _initial_value(self, variable: Variable) -> Any:
+        """A number or an array to fill `variable` with, or else the tensor to compute for it."""
+        if self._is_partial:
+            return 0
+        if variable is self._graph_contents.seed_slot:
+            return self._first_seed
+        value = initial_value(variable)
+        if not isinstance(value, Tensor):
+            return value
+        given = value.inputs[0] if value.op is views.BROADCAST_TO else value
+        is_known = given.op is sources.CONSTANT and given.shape in ((), value.shape)
+        return given.attrs["value"] if is_known else value

@@ -13,7 +13,7 @@ from numflow.backends.cpu.run.program import CpuProgram
 from numflow.backends.cpu.run.timed import TimedCpuProgram
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.graph.core import Tensor
+from numflow.compiler.plan import Value
 from numflow.graph.dtypes import DType
 
 # More threads would only cut the work into smaller shares. Tests raise this to force that.
@@ -29,7 +29,7 @@ class CpuDevice(CpuMemory):
         cores = _system.cores()
         super().__init__(min(threads or cores, cores * THREADS_PER_CORE))
 
-    def offers(self, node: Tensor) -> bool:
+    def offers(self, node: Value) -> bool:
         return offered.offer_for(node) is not None
 
     def link(

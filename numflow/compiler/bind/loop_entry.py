@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from numflow import _memory
 from numflow._memory import ErrorContext
+from numflow.compiler import store
 from numflow.compiler.bind.binding import Binding, Sizes, Unfit
 from numflow.compiler.instance import PlanInstance
 from numflow.compiler.plan import Order, Plan, Stage, View
@@ -69,6 +70,6 @@ class LoopEntry:
 
     def _binding(self, plan: Plan, feeds: Sequence[Sizes], batch_sizes: Sizes) -> Binding:
         try:
-            return Binding(plan, feeds, batch_sizes)
+            return store.binding_for(plan, feeds, batch_sizes)
         except Unfit as unfit:
             raise unfit.error(self.instance.explain(unfit.value, str(unfit))) from None

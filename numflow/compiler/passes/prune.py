@@ -9,7 +9,7 @@ from numflow.compiler.request import Request, SideUpdate
 from numflow.declarations.readers import Readers
 from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
-from numflow.graph.core import Node, operands
+from numflow.graph.core import Node
 from numflow.graph.op import Effect
 from numflow.graph.walk import ancestors, explain
 from numflow.ops import sources
@@ -78,12 +78,14 @@ class Pruned:
         """The nodes whose values, effects or run-time sizes `node` needs in this run."""
         if node in self.fed:
             return ()
+        if node.op.reads is None:
+            return node.inputs + node.controls
         shape_inputs = (x for x in node.inputs if None in x.shape or node.op is sources.BATCH_RANGE)
         stream_ends = (x for x in node.inputs if x in self._stream_ends)
         return (*self._runs(node), *shape_inputs, *stream_ends)
 
     def _runs(self, node: Node) -> tuple[Node, ...]:
-        return () if node in self.fed else operands(node) + node.controls
+        return () if node in self.fed else node.inputs[: node.op.reads] + node.controls
 
     def _find_stream_ends(self) -> set[Node]:
         """The flags that say whether a stream ends, for the streams that the run reads anyway."""

@@ -46,7 +46,8 @@ class CpuProgram:
         self._control[LoopControl.GLOBAL_STEP] = device.state["global_step"].ctypes.data
         self._control[LoopControl.MAILBOXES] = device.team.mailboxes.ctypes.data
         self._run = loader.function(InterpreterKernel())
-        self._assembled: dict[Calls, list[Instruction]] = {}
+        # Two entries may share a binding, and still have different constants.
+        self._assembled: dict[tuple[LoopEntry, Calls], list[Instruction]] = {}
         self._results: tuple[object, list[Array]] = None, []
         self.load(entries)
 
@@ -54,7 +55,7 @@ class CpuProgram:
         """Takes in the entries' new variants. Earlier calls are not assembled again."""
         instructions: list[Instruction] = []
         for entry in entries:
-            self._instance = entry.instance
+            self._entry = entry
             instructions += self._assemble(entry.stage())
         instructions.append((Opcode.JUMP, 0, 0, -len(instructions) - 1))
         table = padded_table(itertools.chain(*instructions))
@@ -94,7 +95,7 @@ class CpuProgram:
         """The number that a section's offsets from `base` are added to."""
         region, place = base
         if region is Space.CONSTANT:
-            self._kept.append(array := self._instance.array(place))
+            self._kept.append(array := self._entry.instance.array(place))
             return int(array.ctypes.data)
         if region is Space.STATE:
             return self._device.state[place].ctypes.data
@@ -144,9 +145,9 @@ class CpuProgram:
         return code
 
     def _calls(self, order: Order, calls: Calls) -> list[Instruction]:
-        if calls not in self._assembled:
-            self._assembled[calls] = self._link(order, calls)
-        return self._assembled[calls]
+        if (key := (self._entry, calls)) not in self._assembled:
+            self._assembled[key] = self._link(order, calls)
+        return self._assembled[key]
 
     def _link(self, order: Order, calls: Calls) -> list[Instruction]:
         return self._place(section_for(order, calls, self._device.threads))[1]
