@@ -139,7 +139,8 @@ class Loop:
         self, max_step: int = INT64_MAX, seconds: float = TIME_SLICE_SECONDS, runs: int = INT64_MAX
     ) -> None:
         """Makes from one to `runs` runs, until the step reaches `max_step` or the time is up."""
-        arrays, left = list(self.feeds.values()), self.limit - self.done
+        # After a rollback to before the loop's start, `done` is negative.
+        arrays, left = list(self.feeds.values()), min(self.limit - self.done, INT64_MAX)
         if self._has_host_ops:
             self.run_once(self.next_run(), arrays, None)
             return

@@ -100,6 +100,18 @@ def test_a_rollback_can_pass_over_the_batches_since(stream):
         assert session.get(w) == 1 + 2 + 6 + 7 + 8 + 9
 
 
+def test_an_endless_loop_can_be_rolled_back_to_before_its_start():
+    class GoBackAtFive(GoBackOnce):
+        def next_due(self, step):
+            return step + 1 if self.runs < 5 else None
+
+    graph, w, train = summing(stream=False)
+    with nf.MonitoredSession(graph, [GoBackAtFive(1, 5)]) as session:
+        session.loop(train, 3)
+        assert session.loop(train) == 37
+        assert session.get(w) == sum(range(41))
+
+
 def test_a_cycle_goes_on_from_its_place_in_the_snapshot(graph):
     w = nf.Variable(1.0)
     double, add = w.assign(2 * w), nf.optimizers.SGD(1.0).minimize(-w)
