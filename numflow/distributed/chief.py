@@ -116,6 +116,7 @@ def lead(
     """Trains to the end, and returns a session without hooks that has the result."""
     graph = split.graph
     Resources.of(graph).declare(path := contents(graph).claim_path("workers"), WorkerProgress())
+    split.step.report_from(path)
     with RemoteSession(graph, hooks, plugins=plugins) as session:
         progress = cast(WorkerProgress, session.engine.resource(path))
         with contextlib.suppress(_WorkersExhausted):

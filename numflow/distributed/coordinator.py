@@ -7,6 +7,7 @@ to the servers by reference. Once every server has all of those, each is told to
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,12 +23,18 @@ from numflow.distributed.job_spec import JobSpec
 from numflow.distributed.server import Server
 from numflow.distributed.split_graph import Position, SplitGraph
 from numflow.distributed.worker import Report, Worker, WorkOrder
-from numflow.errors import CancelledError, DeadlineExceededError, UnavailableError
+from numflow.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    UnavailableError,
+)
 from numflow.graph.core import Tensor
 from numflow.hooks.logger import log
 from numflow.hooks.support import sigterm
+from numflow.optimizers.contribution import tensors_of
 from numflow.runtime.engine import Engine
-from numflow.runtime.replicas import Tally
+from numflow.runtime.replicas import LastUpdate, Tally, mean_loss
 
 _CLOSE_SECONDS = 5.0  # How long the end waits for `on_error`, and for workers that are starting.
 _SIGTERM_SECONDS = 1.0  # How long a step may go without an answer once SIGTERM has come.
@@ -43,6 +50,7 @@ class WorkerProgress(Tally):
     """The workers' data positions and gradient counts, which the chief's checkpoints hold."""
 
     opens_with_session = False
+    last_update: LastUpdate | None = None
 
     def __init__(self) -> None:
         self.positions: list[Position] = []
@@ -55,7 +63,8 @@ class WorkerProgress(Tally):
         return self.accepted, self.dropped, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": 1, **vars(self)}
+        counts = {"accepted": self.accepted, "dropped": self.dropped}
+        return {"version": 1, "positions": self.positions, **counts}
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
         self.positions = state["positions"]
@@ -110,6 +119,7 @@ class Coordinator:
         self._values: dict[Tensor, Array] = {}  # The session's values at the last push.
         self._constants: Ref = None
         self._has_failed_to_load = False
+        self._last_update: LastUpdate | None = None
         self.step = self._accepted = self._dropped = 0
 
     def push(self, engine: Engine, progress: WorkerProgress) -> None:
@@ -143,6 +153,7 @@ class Coordinator:
         self._synced, self._values = self._values | values, {}
         progress.positions = [worker.position for worker in self._workers]
         progress.accepted, progress.dropped = self._accepted, self._dropped
+        progress.last_update = self._last_update
         return values | {graph.global_step: np.array(self.step)}, progress.positions[0]
 
     def advance(self, feeds: dict[str, Array]) -> bool:
@@ -170,6 +181,9 @@ class Coordinator:
             )
             self._previous, self._version = self._version, self._last_number
             self.step, self._accepted = self.step + 1, self._accepted + len(reports)
+            loss = mean_loss((reports[i].weights, reports[i].losses) for i in sorted(reports))
+            rate, means = float(update[-1][0]), functools.cache(self._applied_means)
+            self._last_update = LastUpdate(loss, rate, means)
             for index, report in reports.items():
                 worker = self._workers[index]
                 worker.position, worker.counted = report.position, self._last_number
@@ -189,6 +203,17 @@ class Coordinator:
             self._workers, self._servers = [], []
             for actor in actors:
                 cluster.end(actor)
+
+    def _applied_means(self) -> list[Array]:
+        """Fetches the latest update's mean gradients, in the order of the optimizer's pairs."""
+        if not self._servers:
+            raise FailedPreconditionError("The job has ended, and its servers had the gradients.")
+        found: dict[Tensor, Array] = {}
+        answers = self._answers(self._call_servers("applied"))
+        for shard, means in zip(self._split.shards, answers, strict=True):
+            found |= zip(shard.means, means, strict=True)
+        updates = self._split.step.updates.values()
+        return [found[x] for update in updates for x in tensors_of(update.mean)]
 
     def _wait_for_ends(self, refs: list[Ref]) -> None:
         """Waits for the workers that have started. Any other may have no machine, and no hooks."""

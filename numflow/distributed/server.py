@@ -37,6 +37,7 @@ class Server:
         self._means: list[Array] = []
         self._squared_norms: list[float] = []
         self._new_values: NewValues = {}
+        self._applied: list[Array] = []
         self._is_open = False
 
     def ping(self) -> None:
@@ -84,8 +85,13 @@ class Server:
             feeds = [*self._means, *map(np.asarray, (squared_norm, *settings))]
             self._engine.run(self._shard.update, feeds)
             new_values = {w.name: self._new_value(w) for w in self._shard.variables}
-            self._version, self._new_values = round_, new_values
+            self._version, self._new_values, self._applied = round_, new_values, self._means
         return self._new_values
+
+    def applied(self, version: int) -> list[Array]:
+        """Returns the means of the latest update."""
+        self.check(version)
+        return self._applied
 
     def read(self, version: int, with_state: bool) -> NewValues:
         """Returns the whole variables and, `with_state`, the optimizer's state for them."""

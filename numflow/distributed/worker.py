@@ -38,12 +38,13 @@ class Report(NamedTuple):
     """What the chief learns of a worker's gradients, which themselves go straight to the servers.
 
     Attributes:
-        weights: The weight of each term of the loss.
+        weights, losses: The weight and the value of each term of the loss.
         settings: What the update reads besides the gradients, such as the learning rate.
         position: The worker's place in its data after the step.
     """
 
     weights: list[float]
+    losses: list[float]
     settings: list[Array]
     position: Position
 
@@ -138,7 +139,8 @@ class Worker:
             [x for term in given for w in shard.variables for x in term[w.name]]
             for shard in split.shards
         )
-        return Report(fetched["weights"].tolist(), settings, split.position(engine)), *gradients
+        weights, losses = fetched["weights"].tolist(), fetched["losses"].tolist()
+        return Report(weights, losses, settings, split.position(engine)), *gradients
 
     def close(self, error: BaseException | None) -> None:
         if self._is_open:
@@ -180,7 +182,11 @@ class Worker:
 
 
 def _fetches_for(contribution: Contribution) -> dict[str, Any]:
-    """The weights, each term's gradients by variable name and, if it has one, the predicate."""
+    """The weights, the losses, each term's gradients by variable name, and any predicate."""
     terms = [{w.name: tensors_of(g) for g, w in term.pairs} for term in contribution.terms]
-    fetches: dict[str, Any] = {"weights": contribution.weights(), "terms": terms}
+    fetches: dict[str, Any] = {
+        "weights": contribution.weights(),
+        "losses": contribution.losses(),
+        "terms": terms,
+    }
     return fetches if contribution.is_due is None else fetches | {"is_due": contribution.is_due}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from numflow.declarations.training_ops import Update
 from numflow.runtime.session import Session, engine_of
 
 if TYPE_CHECKING:
@@ -95,6 +96,16 @@ class SessionRunContext:
     @property
     def optimizers(self) -> list[Any]:
         """The optimizers that this run applies. There are none if it does not train."""
+        return []
+
+    @property
+    def updates(self) -> list[Update]:
+        """For each training op in this run, the tensors of the update that it applies.
+
+        Each has the `optimizer`, its `gradients`, `rate` and `loss`, and `is_applied`: a boolean
+        that is false in a run that only accumulates, or `None`. Unlike the optimizer's attributes,
+        these also tell its several ops apart, such as `minimize`'s and `flush`.
+        """
         return []
 
     @property

@@ -2,41 +2,72 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numflow._arguments import integer
 from numflow.declarations.readers import datasets_in
-from numflow.declarations.training_ops import AccumulationWindow
+from numflow.declarations.training_ops import LOSS_SUMS, AccumulationWindow
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
+from numflow.graph import context
 from numflow.graph.build import apply
-from numflow.graph.core import Graph, Node, Operation, Tensor, Variable
-from numflow.graph.dtypes import BOOL
-from numflow.graph.walk import ancestors, graph_of
+from numflow.graph.core import Graph, Node, Operation, Slot, Tensor, Variable, type_of
+from numflow.graph.dtypes import BOOL, INT64
+from numflow.graph.walk import ancestors, explain, graph_of
 from numflow.ops import api as ops
-from numflow.ops.math import scalars
+from numflow.ops.math import elementwise, scalars
 from numflow.ops.stateful import state
-from numflow.optimizers.contribution import Contribution, Pairs, WeightedGradients
+from numflow.optimizers.contribution import Contribution, Pairs, StepSpec, WeightedGradients
 from numflow.optimizers.optimizer import Applied
 from numflow.optimizers.sparse_window import HeldRows
 from numflow.optimizers.sync import SyncReplicas
 from numflow.optimizers.update_rule import Rule
-from numflow.optimizers.wrapper import Wrapper
+from numflow.optimizers.wrapper import Wrapper, for_sending
+
+
+class _LossSum(Slot, state.Totals):
+    """A sum over a window's losses. No update depends on it, and users see no variable for it."""
+
+    __slots__ = ()
 
 
 class _RunningMean(NamedTuple):
-    """The weighted mean of one term's gradients. `dense` means nothing while `weight` is 0."""
+    """The weighted mean of one term's gradients. `dense` means nothing while `weight` is 0.
+
+    Attributes:
+        rows: For the variables whose gradients are sparse.
+        loss_sums: The sums of weight times loss, and of the weights, over the runs that have added
+            their loss. They mean nothing while `weight` is 0.
+    """
 
     weight: Variable
     dense: dict[Variable, Variable]
-    rows: dict[Variable, HeldRows]  # For the variables whose gradients are sparse.
+    rows: dict[Variable, HeldRows]
+    loss_sums: tuple[Variable, ...]
 
-    def held(self) -> WeightedGradients:
-        """Builds the mean as it stands."""
-        dense: Pairs = [(ops.where(self.weight > 0, mean, 0), w) for w, mean in self.dense.items()]
-        rows: Pairs = [(kept.mean(self.weight), w) for w, kept in self.rows.items()]
-        return WeightedGradients(self.weight, dense + rows)
+    def held(self, like: WeightedGradients) -> WeightedGradients:
+        """Builds the mean as it stands, of the gradients and the loss that `like` has."""
+        pairs: Pairs = [
+            (ops.where(self.weight > 0, self.dense[w], 0), w)
+            if w in self.dense
+            else (self.rows[w].mean(self.weight), w)
+            for _, w in like.pairs
+        ]
+        loss = None if like.loss is None else _ratio(*self._held_loss())
+        return WeightedGradients(self.weight, pairs, loss)
+
+    def add_loss(self, term: WeightedGradients) -> tuple[Tensor | None, list[Node]]:
+        """The mean loss that includes `term`, and the ops that keep it."""
+        if term.loss is None:
+            return None, []
+        added = _times(term.weight, term.loss), term.weight
+        sums = [old + new for old, new in zip(self._held_loss(), added, strict=True)]
+        return _ratio(*sums), [x.assign(new) for x, new in zip(self.loss_sums, sums, strict=True)]
+
+    def _held_loss(self) -> list[Tensor]:
+        return [ops.where(self.weight > 0, x, 0) for x in self.loss_sums]
 
     def add(
         self, term: WeightedGradients, is_held: Tensor, ends: Tensor
@@ -70,14 +101,29 @@ class WindowState(NamedTuple):
         held: How many micro-batches there are.
         means: Their running mean for each term of the loss.
         totals: The counts and weights. Setting these to 0, as `clear` does, empties the window.
-        remainder: Hands in what the window holds, if it holds anything, and empties it.
     """
 
     held: Variable
     means: list[_RunningMean]
     totals: list[Variable]
     clear: Operation
+
+
+class Accumulated(NamedTuple):
+    """What one run of a training op does with its window.
+
+    Attributes:
+        contribution: Adds the run's batch, and hands in the mean if the window then ends.
+        remainder: Hands in what the window holds, if it holds anything, and empties it.
+        is_last: Whether the run ends its data.
+        loss_sums: The writes that keep the mean loss, unless `contribution` has them.
+    """
+
+    window: WindowState
+    contribution: Contribution
     remainder: Contribution
+    is_last: Tensor
+    loss_sums: list[Node]
 
 
 class Accumulate(Wrapper):
@@ -90,6 +136,8 @@ class Accumulate(Wrapper):
     Args:
         optimizer: An update rule, or a `SyncReplicas`. Then each worker hands in the mean of its
             own `every` runs.
+        every: A whole number, an integer scalar tensor such as a variable that a hook sets, or a
+            function from the global step to either. A window ends as soon as it has that many runs.
         weight: A scalar tensor. By default it is what the loss is a mean over: the total weight of
             a `weighted_mean`, or the run-time count of an `nf.mean`. For another loss it is the
             batch size, or 1 if there is none. If the loss adds means whose weights differ, each
@@ -103,7 +151,7 @@ class Accumulate(Wrapper):
     def __init__(
         self,
         optimizer: Rule | SyncReplicas,
-        every: int,
+        every: int | Tensor | Callable[[Tensor], Any],
         *,
         weight: Tensor | float | None = None,
         drop_remainder: bool = False,
@@ -120,11 +168,17 @@ class Accumulate(Wrapper):
                 )
             weight = optimizer._given_weight
         super().__init__(optimizer, weight, None)
-        self._every = integer("every", every) or 1
+        is_number = not (isinstance(every, Tensor) or callable(every))
+        self._every = (integer("every", every) or 1) if is_number else every
         self._drops_remainder = drop_remainder
         self._windows: dict[tuple[frozenset[tuple[Variable, bool]], int], WindowState] = {}
         self._flushes: dict[Variable, Operation] = {}  # By the count of each one's window.
         self._flush: Operation | None = None
+
+    @property
+    def every(self) -> int | Tensor | Callable[[Tensor], Any]:
+        """The size of a window, as it was given; 1 in place of 0."""
+        return self._every
 
     @property
     def flush(self) -> Operation:
@@ -135,33 +189,54 @@ class Accumulate(Wrapper):
             )
         return self._flush
 
-    def _apply(self, pairs: Pairs, advance_step: bool) -> Applied:
+    def _apply(self, spec: StepSpec) -> Applied:
         inner = self._wrapped
-        workers = inner._replicas_to_aggregate if isinstance(inner, SyncReplicas) else 1
-        window, contribution = self._accumulated(pairs, workers)
-        effects = inner._submit(contribution, advance_step)
+        workers = inner._replicas_to_aggregate if isinstance(inner, SyncReplicas) else None
+        every = self._size_in(spec.rate.graph)
+        window, contribution, remainder, is_last, sums = self._accumulated(spec, every, workers)
+        applied, flushing = inner._submit(contribution, spec), inner._submit(remainder, spec)
         if window.held not in self._flushes:
-            self._flushes[window.held] = ops.group(inner._submit(window.remainder, advance_step))
+            self._flushes[window.held] = ops.group(flushing.effects)
             self._flush = ops.group(*self._flushes.values())
-        close = window.clear if self._drops_remainder else self._flushes[window.held]
-        assert contribution.is_due is not None
-        record = AccumulationWindow(window.held, self._every, contribution.is_due, close)
-        return Applied(effects, record)
+        flush, is_due = self._flushes[window.held], contribution.is_due
+        close = window.clear if self._drops_remainder else flush
+        update, flushed = (x.update._replace(optimizer=self) for x in (applied, flushing))
+        assert is_due is not None
+        record = AccumulationWindow(
+            window.held, every, is_due, is_last, close, flush, flushed, tuple(sums)
+        )
+        return Applied(applied.effects, update, record)
 
-    def _accumulated(self, pairs: Pairs, workers: int) -> tuple[WindowState, Contribution]:
-        """The window for `pairs` and the mean with them, for an update from several `workers`."""
-        graph = graph_of([pairs[0][1], self._given_weight])
-        batch = Contribution(self._weighted_terms(pairs, self._every * workers))
-        window = self._window({w: isinstance(g, Tensor) for g, w in pairs}, len(batch.terms))
-        is_full = window.held + 1 >= self._every
-        ends = is_full | _is_last_batch([*batch.tensors, *(t.weight for t in batch.terms)], graph)
+    def _size_in(self, graph: Graph) -> int | Tensor:
+        """Builds the number of runs that fill the current window."""
+        every = self._every
+        return _checked_size(every(graph.global_step) if callable(every) else every)
+
+    def _accumulated(self, spec: StepSpec, every: int | Tensor, workers: int | None) -> Accumulated:
+        """Builds one run's use of the window, for an update from several `workers` if given."""
+        graph = graph_of([spec.rate, self._given_weight, every])
+        most = 2 if isinstance(every, Tensor) else every  # All that matters is whether it is 1.
+        terms = self._weighted_terms(spec, most * (workers or 1))
+        batch = Contribution(for_sending(terms) if workers else terms)
+        window = self._window({w: isinstance(g, Tensor) for g, w in spec.pairs}, len(terms))
+        is_full = window.held + 1 >= every
+        is_last = _is_last_batch([*batch.tensors, *(term.weight for term in terms)], graph)
+        ends = is_full | is_last
         is_due = is_full if self._drops_remainder else ends
         is_held = ~is_due
-        terms = zip(window.means, batch.terms, strict=True)
-        added = [mean.add(term, is_held, ends) for mean, term in terms]
-        effects = [op for _, holding in added for op in holding]
-        effects.append(window.held.assign(ops.where(ends, 0, window.held + 1)))
-        return window, Contribution([mean for mean, _ in added], is_due, effects)
+        effects: list[Node] = [window.held.assign(ops.where(ends, 0, window.held + 1))]
+        sums: list[Node] = []
+        means, held = [], []
+        for running, term in zip(window.means, batch.terms, strict=True):
+            mean, holding = running.add(term, is_held, ends)
+            loss, adding = running.add_loss(term)
+            means.append(mean._replace(loss=loss))
+            held.append(running.held(term))
+            effects += holding
+            # A worker always sends its loss, since another's hook may be due.
+            (effects if workers else sums).extend(adding)
+        remainder = Contribution(held, window.held > 0, [window.clear], is_remainder=True)
+        return Accumulated(window, Contribution(means, is_due, effects), remainder, is_last, sums)
 
     def _window(self, is_dense: dict[Variable, bool], terms: int) -> WindowState:
         """The window for one set of variables, which is made on first use."""
@@ -174,9 +249,7 @@ class Accumulate(Wrapper):
             rows = (kept.count for mean in means for kept in mean.rows.values())
             totals = [held, *(mean.weight for mean in means), *rows]
             clear = ops.group([x.assign(0) for x in totals])
-            gradients = [mean.held() for mean in means]
-            remainder = Contribution(gradients, held > 0, [clear], is_remainder=True)
-            self._windows[key] = WindowState(held, means, totals, clear, remainder)
+            self._windows[key] = WindowState(held, means, totals, clear)
         return self._windows[key]
 
     def _running_mean(self, is_dense: dict[Variable, bool], prefix: str) -> _RunningMean:
@@ -186,7 +259,29 @@ class Accumulate(Wrapper):
         weight = self._new_variable(f"{prefix}weight", np.float64(0))
         dense = {w: make(w, "mean", ops.zeros_like(w)) for w in is_dense if is_dense[w]}
         rows = {w: HeldRows(w, make) for w in is_dense if w not in dense}
-        return _RunningMean(weight, dense, rows)
+        with context.setting(context.SCOPE, f"{LOSS_SUMS}{weight.name}/"):
+            sums = tuple(_LossSum(np.float64(0), role) for role in ("loss", "weight"))
+        return _RunningMean(weight, dense, rows, sums)
+
+
+def _checked_size(every: Any) -> int | Tensor:
+    """Checks a window's size: a number now, and a tensor's value in each run."""
+    if not isinstance(every, Tensor):
+        return integer("every", every) or 1
+    if every.shape or every.dtype.kind not in "iu":
+        complaint = f"is {type_of(every)}, but Accumulate's every must be an integer scalar"
+        advice = "" if every.shape else '; round it and use astype("int64")'
+        raise InvalidArgumentError(explain(every, complaint + advice))
+    size = every.astype(INT64)
+    with context.setting(context.SOURCE, every):
+        is_valid = elementwise.require(
+            size >= 0, "is {value}, but every must not be negative", size
+        )
+    return ops.where(is_valid, size, 1)
+
+
+def _ratio(total: Tensor, weight: Tensor) -> Tensor:
+    return ops.where(weight > 0, total / weight, 0)
 
 
 def _times(share: Tensor, x: Tensor) -> Tensor:

@@ -8,23 +8,46 @@ those of other threads, and `numflow.distributed` on parameter servers.
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numflow.graph.core import Node, Tensor, Variable
+from numflow.graph.dtypes import FLOAT64
 from numflow.graph.op import Effect
 from numflow.ops import api as ops
+from numflow.ops import sources
 from numflow.runtime.accumulators.sparse import IndexedSlices
 
 Gradient = Tensor | IndexedSlices
 Pairs = list[tuple[Gradient, Variable]]
 
 
+class StepSpec(NamedTuple):
+    """What a training op is to do.
+
+    Attributes:
+        pairs: One batch's gradients, which fit their variables.
+        loss: The scalar that they were derived from, if it is known.
+        rate: The float64 learning rate.
+    """
+
+    pairs: Pairs
+    loss: Tensor | None
+    rate: Tensor
+    advance_step: bool
+
+
 class WeightedGradients(NamedTuple):
-    """The gradients of one term of a loss, and the float64 weight that they are averaged by."""
+    """The gradients of one term of a loss, and the float64 weight that they are averaged by.
+
+    `loss` is the term's value, as a float64 scalar, if it is known.
+    """
 
     weight: Tensor
     pairs: Pairs
+    loss: Tensor | None = None
 
 
 class Contribution(NamedTuple):
@@ -55,6 +78,20 @@ class Contribution(NamedTuple):
     def weights(self) -> Tensor:
         """Builds the vector of the terms' weights."""
         return ops.concatenate([term.weight for term in self.terms], axis=None)
+
+    def losses(self) -> Tensor:
+        """Builds the vector of the terms' losses, with NaN for an unknown one."""
+        unknown = sources.scalar(math.nan, FLOAT64, self.terms[0].weight.graph)
+        return ops.concatenate(
+            [unknown if x.loss is None else x.loss for x in self.terms], axis=None
+        )
+
+    def loss(self, like: Tensor | None) -> Tensor | None:
+        """Builds the sum of the terms' losses, in the type of `like`; if unknown, it is `like`."""
+        known = [term.loss for term in self.terms if term.loss is not None]
+        if like is None or len(known) < len(self.terms):
+            return like
+        return ops.reshape(functools.reduce(operator.add, known).astype(like.dtype), like.shape)
 
     def total(self) -> Pairs:
         """Builds the sum of the terms' gradients, for each variable."""

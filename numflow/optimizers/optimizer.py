@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numflow._arguments import optional_name
-from numflow.declarations.training_ops import AccumulationWindow, TrainingOp, TrainingOps
-from numflow.errors import InvalidArgumentError
+from numflow.declarations.training_ops import AccumulationWindow, TrainingOp, TrainingOps, Update
+from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import error_context
 from numflow.graph.core import Graph, Node, Operation, Tensor, Variable, contents, type_of
@@ -20,32 +20,60 @@ from numflow.graph.walk import ancestors, explain, graph_of, predecessors, writt
 from numflow.ops import api as ops
 from numflow.ops.stateful import running_averages
 from numflow.optimizers import sparse_gradients
-from numflow.optimizers.contribution import Gradient, Pairs, tensors_in, tensors_of
+from numflow.optimizers.contribution import Gradient, Pairs, StepSpec, tensors_in, tensors_of
 from numflow.runtime.accumulators.sparse import IndexedSlices
 from numflow.transforms.reverse import gradients
 
 
 class Applied(NamedTuple):
-    """The effects of one run of a training op, and the window that its gradients wait in."""
+    """The effects of one run of a training op, its update, and any window of gradients."""
 
     effects: list[Node]
+    update: Update
     window: AccumulationWindow | None = None
 
 
 class Optimizer(abc.ABC):
     """Turns gradients into an operation that updates variables.
 
-    Attributes:
-        loss: The loss that `compute_gradients` or `minimize` was last given.
+    `gradients`, `rate` and `loss` are tensors of the update that its latest operation makes. Fetch
+    them in a run of that operation.
     """
 
     def __init__(self, name: str | None) -> None:
-        self.loss: Tensor | None = None
+        self._update: Update | None = None
+        self._given_loss: Tensor | None = None  # A loss that `_update` does not account for.
         self._name = optional_name(name) or type(self).__name__.lower()
         self._graph_and_path: tuple[Graph, str] | None = None
         self._lr_scale: Variable | None = None
         # The loss of each gradient that `compute_gradients` returned, if it is applied unaltered.
         self._gradient_losses: dict[Tensor, Tensor] = {}
+
+    @property
+    def gradients(self) -> list[tuple[Any, Variable]]:
+        """The (gradient, variable) pairs that are applied, before clipping.
+
+        With `Accumulate`, `SyncReplicas` or workers they are the update's weighted means. A sparse
+        gradient is an `IndexedSlices`, in which the values of a repeated index add up.
+        """
+        return list(self._latest_update("gradients").gradients)
+
+    @property
+    def rate(self) -> Tensor:
+        """The float64 learning rate that is applied: the schedule's value times `lr_scale`."""
+        return self._latest_update("rate").rate
+
+    @property
+    def loss(self) -> Tensor | None:
+        """The loss, averaged as `gradients` are. Set it if the gradients were made by hand."""
+        if self._given_loss is not None or self._update is None:
+            return self._given_loss
+        TrainingOps.of(self._update.rate.graph).keep_window_losses()
+        return self._update.loss
+
+    @loss.setter
+    def loss(self, loss: Tensor | None) -> None:
+        self._given_loss = loss
 
     @property
     def lr_scale(self) -> Variable:
@@ -130,16 +158,43 @@ class Optimizer(abc.ABC):
             for (given, _), (gradient, _) in zip(pairs, checked, strict=True):
                 if isinstance(x := tensors_of(given)[-1], Tensor) and x in self._gradient_losses:
                     self._gradient_losses[tensors_of(gradient)[-1]] = self._gradient_losses[x]
-            effects, window = self._apply(checked, advance_step)
+            loss = self._loss_behind(checked)
+            spec = StepSpec(checked, loss, self._scheduled_rate(graph), advance_step)
+            effects, update, window = self._apply(spec)
         operation = ops.group(effects, running_averages.updates_for(checked), name=name)
-        losses = losses_of(tensors_in(checked))
-        loss = losses[0] if len(losses) == 1 else None
-        record_training_op(TrainingOp(operation, self, checked, loss, window))
+        record_training_op(TrainingOp(operation, self, checked, loss, update, window))
+        self._show(update)
         return operation
 
     @abc.abstractmethod
-    def _apply(self, pairs: Pairs, advance_step: bool) -> Applied:
-        """Builds the effects of one run, from gradients that fit their variables."""
+    def _apply(self, spec: StepSpec) -> Applied:
+        """Builds the effects of one run."""
+
+    @abc.abstractmethod
+    def _scheduled_rate(self, graph: Graph) -> Tensor:
+        """Builds the float64 learning rate of the current step."""
+
+    def _show(self, update: Update) -> None:
+        """Makes `update` the one that `gradients`, `rate` and `loss` describe."""
+        self._update = update
+        if update.loss is not None:
+            self._given_loss = None
+
+    def _latest_update(self, wanted: str) -> Update:
+        if self._update is None:
+            raise FailedPreconditionError(
+                f"{type(self).__name__} has no {wanted} before its minimize or apply_gradients is "
+                "called."
+            )
+        return self._update
+
+    def _loss_behind(self, pairs: Pairs) -> Tensor | None:
+        """The one loss that `pairs` were derived from, or else the loss last given."""
+        [loss, *others] = {self._gradient_losses.get(tensors_of(g)[-1]) for g, _ in pairs}
+        if loss is not None and not others:
+            return loss
+        losses = losses_of(tensors_in(pairs))
+        return losses[0] if len(losses) == 1 else self._given_loss
 
     def _path_in(self, graph: Graph) -> str:
         """Returns the optimizer's path in `graph`. An optimizer serves only one graph."""

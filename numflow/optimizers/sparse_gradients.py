@@ -44,6 +44,16 @@ def as_slices(gradient: Tensor, variable: Variable) -> Tensor | IndexedSlices:
     return slices(all_indices, all_values, variable)
 
 
+def without_padding(gradient: Tensor | IndexedSlices) -> Tensor | IndexedSlices:
+    """`gradient` for users: each padding entry becomes a repeat of another index, with zeros."""
+    if isinstance(gradient, Tensor):
+        return gradient
+    indices, values, shape = gradient
+    is_real, spare = indices >= 0, ops.maximum(ops.max(indices), 0)
+    values = ops.where(by_row(is_real, values), values, 0)
+    return IndexedSlices(ops.where(is_real, indices, spare), values, shape)
+
+
 def comes_from_a_scan(gradient: Tensor | IndexedSlices) -> bool:
     """Whether a gradient is dense because a part of it is summed over the steps of a scan."""
     roots = [gradient] if isinstance(gradient, Tensor) else []

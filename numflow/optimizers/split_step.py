@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numflow.declarations.resources import Resources
-from numflow.declarations.training_ops import TrainingOp, TrainingOps
+from numflow.declarations.training_ops import TrainingOp, TrainingOps, Update
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import apply
 from numflow.graph.core import Graph, Node, Operation, Tensor, Variable, operands
@@ -18,13 +18,15 @@ from numflow.optimizers.accumulate import Accumulate
 from numflow.optimizers.contribution import (
     Contribution,
     Gradient,
+    StepSpec,
     placeholder_like,
     tensors_in,
 )
 from numflow.optimizers.optimizer import record_training_op
+from numflow.optimizers.remote_update import remote_update
 from numflow.optimizers.sync import SyncReplicas
-from numflow.optimizers.update_rule import Rule, sum_repeated_rows
-from numflow.optimizers.wrapper import Wrapper, weighted_terms
+from numflow.optimizers.update_rule import Rule, sum_repeated_rows, update_of
+from numflow.optimizers.wrapper import Wrapper, for_sending, weighted_terms
 from numflow.runtime import replicas
 
 _INPUTS = sources.PLACEHOLDER, state.VARIABLE, state.DRAW
@@ -63,16 +65,19 @@ class SplitStep:
         self.remainder: Contribution | None = None
         self.window_totals: list[Variable] = []
         with graph:
-            if isinstance(optimizer, Accumulate) and optimizer._every > 1:
-                window, self.contribution = optimizer._accumulated(pairs, needed)
-                self.remainder = None if optimizer._drops_remainder else window.remainder
+            self._spec = spec = StepSpec(pairs, training.loss, rule._scheduled_rate(graph), True)
+            every = training.window.every if training.window else 1
+            if isinstance(optimizer, Accumulate) and (isinstance(every, Tensor) or every > 1):
+                window, self.contribution, rest, *_ = optimizer._accumulated(spec, every, needed)
+                self.remainder = None if optimizer._drops_remainder else rest
                 self.window_totals = window.totals
             elif isinstance(optimizer, Wrapper):
-                self.contribution = Contribution(optimizer._weighted_terms(pairs, needed))
-            else:
                 self.contribution = Contribution(
-                    weighted_terms(pairs, needed, rule._gradient_losses)
+                    for_sending(optimizer._weighted_terms(spec, needed))
                 )
+            else:
+                terms = weighted_terms(spec, needed, rule._gradient_losses)
+                self.contribution = Contribution(for_sending(terms))
             means = [(placeholder_like(g, w), w) for g, w in pairs]
             squared_norm, rate = ops.placeholder("float64", []), ops.placeholder("float64", [])
             writes = rule._variable_writes(sum_repeated_rows(means), squared_norm, rate, None)
@@ -84,7 +89,7 @@ class SplitStep:
             inputs = (x for own in writes for x in _inputs_of([*own, *self.counting]))
             others = [x for x in dict.fromkeys(inputs) if x not in fed]
             self.settings, self.feeds = (
-                [rule._scheduled_rate(graph), *others],
+                [spec.rate, *others],
                 (squared_norm, rate, *others),
             )
             self.compute = ops.group(
@@ -94,7 +99,18 @@ class SplitStep:
         records = TrainingOps.of(graph).all
         records[:] = [record._replace(window=None) for record in records]
         record_training_op(training._replace(op=self.compute, window=None))
-        rule._is_split = True
+        self._optimizer, self._ops, rule._is_split = optimizer, (training.op, self.compute), True
+        self._show(update_of(optimizer, self.contribution, spec))
+
+    def report_from(self, path: str) -> None:
+        """Makes the chief's optimizer show the `last_update` of the resource at `path`."""
+        sent = self.contribution._replace(is_due=None)
+        self._show(remote_update(self._optimizer, path, sent, self._spec))
+
+    def _show(self, update: Update) -> None:
+        records = TrainingOps.of(self.compute.graph).all
+        records[:] = [x._replace(update=update) if x.op in self._ops else x for x in records]
+        self._optimizer._show(update)
 
     def _tick(self, graph: Graph) -> Tensor:
         """Advances the step after the gradients, which makes computing them a training run."""

@@ -8,20 +8,21 @@ from numflow.compiler.request import Request
 from numflow.declarations.resources import Resources
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import error_context
-from numflow.graph.core import Node, Tensor, Variable
+from numflow.graph.core import Tensor, Variable
 from numflow.graph.dtypes import BOOL
 from numflow.graph.walk import ancestors
 from numflow.ops import sources
 from numflow.optimizers.contribution import (
     Contribution,
-    Pairs,
+    StepSpec,
     placeholder_like,
     tensors_in,
     tensors_of,
 )
 from numflow.optimizers.optimizer import Applied
+from numflow.optimizers.remote_update import remote_update
 from numflow.optimizers.update_rule import Rule
-from numflow.optimizers.wrapper import Wrapper
+from numflow.optimizers.wrapper import Wrapper, for_sending
 from numflow.runtime import containers, host_ops, replicas
 
 
@@ -66,19 +67,16 @@ class SyncReplicas(Wrapper):
         self._variables: list[Variable] = []  # In the order in which the group takes gradients.
         self._settings: list[Tensor] = []  # What the update is fed besides the gradients.
 
-    def _apply(self, pairs: Pairs, advance_step: bool) -> Applied:
-        return Applied(
-            self._submit(
-                Contribution(self._weighted_terms(pairs, self._replicas_to_aggregate)), advance_step
-            )
-        )
+    def _apply(self, spec: StepSpec) -> Applied:
+        terms = self._weighted_terms(spec, self._replicas_to_aggregate)
+        return self._submit(Contribution(for_sending(terms)), spec)
 
-    def _submit(self, contribution: Contribution, advance_step: bool) -> list[Node]:
+    def _submit(self, contribution: Contribution, spec: StepSpec) -> Applied:
         """The ops that hand `contribution` to the group of workers, and wait for the update."""
         graph = contribution.terms[0].weight.graph
         path = self._path_in(graph)
         if not self._variables:
-            self._declare(contribution, advance_step, path)
+            self._declare(contribution, spec, path)
         elif not contribution.is_remainder:
             complaint = "can be applied only once; make another for another loss"
             raise InvalidArgumentError(error_context("SyncReplicas", path)(complaint))
@@ -86,19 +84,25 @@ class SyncReplicas(Wrapper):
         is_due = sources.scalar(True, BOOL, graph) if is_due is None else is_due
         terms = [{w: gradient for gradient, w in term.pairs} for term in contribution.terms]
         gradients = (x for term in terms for w in self._variables for x in tensors_of(term[w]))
-        inputs = [is_due, contribution.weights(), *gradients, *self._settings]
-        attrs = {"sets_step": advance_step, "timeout": self._timeout}
+        inputs = [
+            is_due,
+            contribution.weights(),
+            contribution.losses(),
+            *gradients,
+            *self._settings,
+        ]
+        attrs = {"sets_step": spec.advance_step, "timeout": self._timeout}
         sync = host_ops.build(replicas.SYNC, graph, path, inputs, **attrs)  # type: ignore[arg-type]
-        return [*contribution.effects, sync]
+        return Applied([*contribution.effects, sync], remote_update(self, path, contribution, spec))
 
-    def _declare(self, contribution: Contribution, advance_step: bool, path: str) -> None:
+    def _declare(self, contribution: Contribution, spec: StepSpec, path: str) -> None:
         """Builds the update that the group makes of its means, and declares the group."""
         means = [(placeholder_like(g, w), w) for g, w in contribution.terms[0].pairs]
         graph, fed_means = means[0][1].graph, dict.fromkeys(tensors_in(means))
-        effects = self._update_rule._update_ops(means, advance_step, None)
-        fed = (x for x in ancestors(effects) if x.op is sources.PLACEHOLDER)
+        effects = self._update_rule._update_ops(means, spec, None)
+        fed = (x for x in ancestors([spec.rate, *effects]) if x.op is sources.PLACEHOLDER)
         settings = [x for x in fed if isinstance(x, Tensor) and x not in fed_means]
-        update = Request(graph, (), tuple(effects), (*fed_means, *settings))
+        update = Request(graph, (spec.rate,), tuple(effects), (*fed_means, *settings))
         written = tuple(Pruned(update).writes)
         # Each worker has its own window, and its own step unless the update advances that.
         own = {graph.global_step, *contribution.own_variables()}

@@ -12,6 +12,7 @@ import numpy as np
 
 from numflow._arguments import real
 from numflow._memory import Array
+from numflow.declarations.training_ops import Update
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.core import Graph, Node, Tensor, Variable, contents, type_of
@@ -19,7 +20,7 @@ from numflow.graph.walk import explain
 from numflow.ops import api as ops
 from numflow.ops.stateful import state as state_ops
 from numflow.optimizers import rule_checks, sparse_gradients
-from numflow.optimizers.contribution import Contribution, Pairs
+from numflow.optimizers.contribution import Contribution, Pairs, StepSpec
 from numflow.optimizers.optimizer import Applied, Optimizer
 from numflow.optimizers.sparse_gradients import Rows
 from numflow.runtime.checkpoints.packed import Packed
@@ -82,28 +83,28 @@ class Rule(Optimizer):
             step: An int64 scalar that counts this variable's updates, from 1.
         """
 
-    def _apply(self, pairs: Pairs, advance_step: bool) -> Applied:
-        return Applied(self._update_ops(pairs, advance_step, None))
+    def _apply(self, spec: StepSpec) -> Applied:
+        effects = self._update_ops(spec.pairs, spec, None)
+        return Applied(effects, Update(self, list(spec.pairs), spec.rate, spec.loss))
 
-    def _submit(self, contribution: Contribution, advance_step: bool) -> list[Node]:
-        """The ops that make an update of `contribution` alone."""
-        update = self._update_ops(contribution.total(), advance_step, contribution.is_due)
-        return [*contribution.effects, *update]
+    def _submit(self, contribution: Contribution, spec: StepSpec) -> Applied:
+        """Builds an update of `contribution` alone."""
+        effects = self._update_ops(contribution.total(), spec, contribution.is_due)
+        return Applied([*contribution.effects, *effects], update_of(self, contribution, spec))
 
-    def _update_ops(self, pairs: Pairs, advance_step: bool, when: Tensor | None) -> list[Node]:
+    def _update_ops(self, pairs: Pairs, spec: StepSpec, when: Tensor | None) -> list[Node]:
         """The ops of one update. Runs in which the boolean `when` is false skip all of the work."""
-        graph = pairs[0][1].graph
+        graph = spec.rate.graph
         with context.setting(context.SCOPE, f"{self._path_in(graph)}/"):
             summed = sum_repeated_rows(pairs)
             squared_norm = None if self.clip_norm is None else _squared_norm(summed)
-            writes = self._variable_writes(summed, squared_norm, self._scheduled_rate(graph), when)
+            writes = self._variable_writes(summed, squared_norm, spec.rate, when)
             ticks = self._count_update([w for _, w in pairs], when)
-            if advance_step:
+            if spec.advance_step:
                 ticks.append(state_ops.tick(graph.global_step, when))
             return [*(write for own in writes for write in own), *ticks]
 
     def _scheduled_rate(self, graph: Graph) -> Tensor:
-        """Builds the float64 learning rate of the current step."""
         given = self.learning_rate
         rate = ops.cast(given(graph.global_step) if callable(given) else given, "float64")
         if rate.shape:
@@ -194,6 +195,12 @@ class Rule(Optimizer):
         for vector, i in filter(None, map(self._count_places.get, variables)):
             amounts.setdefault(vector, np.zeros(len(vector.names), "int64"))[i] = 1
         return [state_ops.write(state_ops.ASSIGN_ADD, v, x, when=when) for v, x in amounts.items()]
+
+
+def update_of(optimizer: Optimizer, contribution: Contribution, spec: StepSpec) -> Update:
+    """Builds the tensors that show an update of `contribution` alone."""
+    pairs = [(sparse_gradients.without_padding(g), w) for g, w in contribution.total()]
+    return Update(optimizer, pairs, spec.rate, contribution.loss(spec.loss), contribution.is_due)
 
 
 def sum_repeated_rows(pairs: Pairs) -> SummedPairs:

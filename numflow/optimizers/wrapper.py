@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from numflow._arguments import real
-from numflow.declarations.training_ops import TrainingOps
+from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.request import Request
+from numflow.declarations.training_ops import TrainingOps, Update
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Tensor, Variable, contents, type_of
 from numflow.graph.dtypes import FLOAT64
@@ -15,14 +18,17 @@ from numflow.ops import sources
 from numflow.ops.math import means
 from numflow.optimizers import sparse_gradients
 from numflow.optimizers.contribution import (
+    Contribution,
     Gradient,
     Pairs,
+    StepSpec,
     WeightedGradients,
     tensors_in,
     tensors_of,
 )
 from numflow.optimizers.optimizer import Optimizer, losses_of
 from numflow.optimizers.update_rule import Rule
+from numflow.runtime.additions import can_add
 from numflow.transforms.reverse import gradients
 
 
@@ -46,6 +52,11 @@ class Wrapper(Optimizer):
         self._given_weight = real("weight", weight) if is_number else weight
 
     @property
+    def optimizer(self) -> Any:
+        """The optimizer that this one wraps."""
+        return self._wrapped
+
+    @property
     def lr_scale(self) -> Variable:
         """The `lr_scale` of the wrapped optimizer."""
         if self._graph_and_path is None:
@@ -60,29 +71,41 @@ class Wrapper(Optimizer):
             contents(graph).remove_optimizer(self._wrapped)
         return path
 
-    def _weighted_terms(self, pairs: Pairs, batches: int) -> list[WeightedGradients]:
+    def _scheduled_rate(self, graph: Graph) -> Tensor:
+        return self._update_rule._scheduled_rate(graph)
+
+    def _show(self, update: Update) -> None:
+        super()._show(update)
+        if self._wrapped not in update.rate.graph.optimizers:  # Else it has operations of its own.
+            self._wrapped._show(update)
+
+    def _loss_behind(self, pairs: Pairs) -> Tensor | None:
+        loss = super()._loss_behind(pairs)
+        return self._wrapped._loss_behind(pairs) if loss is None else loss
+
+    def _weighted_terms(self, spec: StepSpec, batches: int) -> list[WeightedGradients]:
         """As `weighted_terms`, unless the user has given a weight."""
-        if self._given_weight is None:
-            return weighted_terms(pairs, batches, self._gradient_losses)
-        if isinstance(self._given_weight, Tensor):
-            return [WeightedGradients(self._given_weight.astype(FLOAT64), pairs)]
-        return [
-            WeightedGradients(sources.scalar(self._given_weight, FLOAT64, pairs[0][1].graph), pairs)
-        ]
+        if (weight := self._given_weight) is None:
+            return weighted_terms(spec, batches, self._gradient_losses)
+        if not isinstance(weight, Tensor):
+            weight = sources.scalar(weight, FLOAT64, spec.rate.graph)
+        return [_with_loss(WeightedGradients(weight.astype(FLOAT64), spec.pairs), spec.loss)]
 
 
 def weighted_terms(
-    pairs: Pairs, batches: int, origins: Mapping[Tensor, Tensor]
+    spec: StepSpec, batches: int, origins: Mapping[Tensor, Tensor]
 ) -> list[WeightedGradients]:
-    """Splits `pairs` into weighted terms, for an update from that many `batches`.
+    """Splits one batch's gradients into weighted terms, for an update from that many `batches`.
 
     There are several terms only if the loss adds means whose weights differ. `origins` has the loss
     of each gradient that came straight from `compute_gradients`.
     """
+    pairs = spec.pairs
     losses = losses_of(tensors_in(pairs))
     weights = means.weights_of(losses) if losses else []
     if len(weights) < 2 or batches == 1:
-        return [_weighted(pairs, weights[0] if len(weights) == 1 else None, losses)]
+        whole = _weighted(pairs, weights[0] if len(weights) == 1 else None, losses)
+        return [_with_loss(whole, spec.loss)]
     [loss, *others] = {origins.get(tensors_of(gradient)[-1]) for gradient, _ in pairs}
     if loss is None or others:
         complaint = (
@@ -92,7 +115,22 @@ def weighted_terms(
             "such as weight=nf.sum(mask)"
         )
         raise InvalidArgumentError(explain(losses[-1], complaint))
-    return [_weighted(_gradients_of(x, pairs), weight, [x]) for x, weight in means.terms(loss)]
+    return [
+        _with_loss(_weighted(_gradients_of(x, pairs), weight, [x]), x)
+        for x, weight in means.terms(loss)
+    ]
+
+
+def for_sending(terms: list[WeightedGradients]) -> list[WeightedGradients]:
+    """`terms` for a worker to hand in: without their losses, if those need any further input."""
+    graph, losses = terms[0].weight.graph, tuple(x.loss for x in terms if x.loss is not None)
+    sent = *Contribution(terms).tensors, *(term.weight for term in terms)
+    has_losses = can_add(Pruned(Request(graph, sent)), *losses)
+    return terms if has_losses else [term._replace(loss=None) for term in terms]
+
+
+def _with_loss(term: WeightedGradients, loss: Tensor | None) -> WeightedGradients:
+    return term if loss is None else term._replace(loss=ops.reshape(loss, ()).astype(FLOAT64))
 
 
 def _weighted(pairs: Pairs, weight: Tensor | None, losses: list[Tensor]) -> WeightedGradients:

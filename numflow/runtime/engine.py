@@ -10,8 +10,10 @@ from numflow._memory import Array
 from numflow.backends import registry
 from numflow.compiler.request import Request
 from numflow.declarations.resources import Resources
+from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import CancelledError, FailedPreconditionError
 from numflow.graph.core import Graph, Node, Tensor, Variable, contents
+from numflow.runtime import additions
 from numflow.runtime.host_ops import HostResults, HostRun, Resource
 from numflow.runtime.plan_cache import PlanCache
 from numflow.runtime.prepared import PreparedRun
@@ -140,6 +142,8 @@ class Engine:
             raise FailedPreconditionError(f"The session is closed and cannot be used{about}.")
         if (revision := self._graph_contents.revision) != self._revision_seen:
             self.plans.clear()
+            if TrainingOps.of(self.graph).sums_window_losses:
+                self.plans.add_guard(additions.window_loss_sums)
             self.state.initialise_new_variables()
             for path, declared in self._declared.items():
                 if declared.opens_with_session:

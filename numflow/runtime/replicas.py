@@ -10,9 +10,9 @@ from __future__ import annotations
 import collections
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,27 @@ class PeersOutOfData(OutOfRangeError):
     """Training is over, because too many of the other workers have run out of data."""
 
 
+class LastUpdate(NamedTuple):
+    """What the latest update from several workers applied.
+
+    `means` gives the mean gradients, in the layout that `GradientMeans` describes.
+    """
+
+    loss: float
+    rate: float
+    means: Callable[[], Sequence[Array]]
+
+
+def mean_loss(parts: Iterable[tuple[Sequence[float], Sequence[float]]]) -> float:
+    """The loss of an update, from each worker's weights and losses for the terms of its loss."""
+    terms = zip(*(zip(weights, losses, strict=True) for weights, losses in parts), strict=True)
+    return sum(
+        sum(weight * loss for weight, loss in term if weight) / total
+        for term in terms
+        if (total := sum(weight for weight, _ in term))
+    )
+
+
 class Tally(host_ops.Resource):
     """A resource that counts workers' gradients, for `ReplicaLogger`."""
 
@@ -64,8 +85,8 @@ class Replica:
 
     Attributes:
         needed, total: How many workers' gradients an update takes, and how many workers there are.
-        update: The run that updates the variables. Its first feeds are the gradients' means, and
-            the rest are settings, such as a learning rate.
+        update: The run that updates the variables, and fetches the rate. Its first feeds are the
+            gradients' means, and the rest are settings, such as a learning rate.
         gradients: How many of those feeds are means.
         written: The variables that the update writes.
         shared: Those variables, and the ones that the update or the gradients read.
@@ -96,6 +117,7 @@ class NoGroup(host_ops.Resource):
     """The declaration that replaces a `Replica` when a distributed job takes over its updates."""
 
     opens_with_session = False
+    last_update = None
 
     def open(self, engine: Engine) -> NoGroup:
         return self
@@ -114,7 +136,7 @@ class ReplicaGroup:
         seeds: The seed of each worker whose session is open.
         active: The workers with open sessions that have trained. There are at most `total`.
         absent: Why each worker that will give no more gradients left.
-        arrived: The workers whose gradients the current round has.
+        arrived: The weights and losses of the workers whose gradients the current round has.
         position: The data positions and random counters of the latest checkpoint restored.
         edits: What workers' own ops have written to variables, for the next update to start from.
         edited_at: For each such variable, how many updates there had been at its latest edit.
@@ -132,13 +154,16 @@ class ReplicaGroup:
         self.edited_at: dict[str, int] = {}
         self.trainers: set[int] = set()  # A session may also be there only to evaluate.
         self.absent: dict[int, str] = {}
-        self.arrived: set[int] = set()
+        self.arrived: dict[int, tuple[list[float], list[float]]] = {}
+        self.last_update: LastUpdate | None = None
         self.waits: list[Wait] = []
         self.is_reset = False
 
-    def add(self, worker: int, gradients: Sequence[Array], weights: list[float]) -> None:
+    def add(
+        self, worker: int, gradients: Sequence[Array], weights: list[float], losses: list[float]
+    ) -> None:
         self.sums.add(gradients, weights)
-        self.arrived.add(worker)
+        self.arrived[worker] = weights, losses
         self.accepted += 1
 
     def next_round(self, error: NumflowError | None = None) -> None:
@@ -146,7 +171,7 @@ class ReplicaGroup:
         self.accepted -= len(self.arrived)
         self.dropped += len(self.arrived)
         self.sums.clear()
-        self.arrived = set()
+        self.arrived = {}
         self.wake(error)
 
     def wake(self, error: NumflowError | None) -> None:
@@ -195,6 +220,7 @@ class Member(Tally):
         self._shared = {x.name: x for x in replica.shared}
         self._held: dict[str, Array] = {}  # The group's arrays that the session has copies of.
         self.dropped = 0
+        self.last_update: LastUpdate | None = None  # As of this session's latest step.
         self._position: dict[str, Array] = {}  # The group's position, once the session has it.
         # Whether the session has restored a checkpoint since its last step, and so has a position
         # of its own.
@@ -210,7 +236,12 @@ class Member(Tally):
                 self._pull()
 
     def step(
-        self, run: host_ops.HostRun, node: Node, weights: Array, inputs: Sequence[Array]
+        self,
+        run: host_ops.HostRun,
+        node: Node,
+        weights: Array,
+        losses: Array,
+        inputs: Sequence[Array],
     ) -> bool:
         """Gives gradients, waits for the update if they count, and takes the newest variables.
 
@@ -230,13 +261,14 @@ class Member(Tally):
             elif error := group.shortage():
                 raise error
             else:
-                self._contribute(inputs, weights)
+                self._contribute(inputs, weights, losses)
                 if self._number in group.arrived:
                     group.waits.append(wait := Wait(False, 0))
         if wait:
             self._wait(run, wait, node.attrs["timeout"])
         with group.lock:
             self._pull()
+            self.last_update = group.last_update
         self.updates_received += self._updates - self._counted
         self._counted, self._has_restored = self._updates, False
         return is_fresh
@@ -334,13 +366,13 @@ class Member(Tally):
             if is_first and name in self._held and value.tobytes() != self._held[name].tobytes():
                 group.edits[name], group.edited_at[name] = value, group.updates
 
-    def _contribute(self, inputs: Sequence[Array], given: Array) -> None:
+    def _contribute(self, inputs: Sequence[Array], given: Array, losses: Array) -> None:
         """Adds to the round. `inputs` are the gradients of each term, and then the settings."""
         weights = [real("weight", weight) for weight in given.tolist()]
         group, count = self.group, self._replica.gradients * len(weights)
         try:
             if self._number not in group.arrived:  # Else this is another try, after a timeout.
-                group.add(self._number, inputs[:count], weights)
+                group.add(self._number, inputs[:count], weights, losses.tolist())
             if len(group.arrived) >= group.needed:
                 self._update(inputs[count:])
         except BaseException as error:
@@ -353,11 +385,13 @@ class Member(Tally):
         self._pull()  # Another worker's hook may have set the learning rate.
         self._held, self._version = {}, -1  # In case this is cut short.
         self._engine.state.store({self._shared[name]: x for name, x in group.edits.items()})
-        self._engine.run(self._replica.update, [*group.sums.take(), *map(np.asarray, settings)])
+        means = group.sums.take()
+        [rate] = self._engine.run(self._replica.update, [*means, *map(np.asarray, settings)])
+        group.last_update = LastUpdate(mean_loss(group.arrived.values()), rate, lambda: means)
         new = self._read(self._replica.written)
         group.values, group.edits = group.values | group.edits | new, {}
         self._held = dict(group.values)
-        group.version, group.updates, group.arrived = group.version + 1, group.updates + 1, set()
+        group.version, group.updates, group.arrived = group.version + 1, group.updates + 1, {}
         group.wake(None)
 
     def _wait(self, run: host_ops.HostRun, wait: Wait, seconds: float | None) -> None:
@@ -417,8 +451,9 @@ class Member(Tally):
         self._engine.state.store({slot: seed})
 
 
-def _step(run: host_ops.HostRun, node: Node, is_due: Array, weights: Array, *inputs: Array) -> Any:
-    return np.bool_(bool(is_due) and run.resource(node).step(run, node, weights, inputs))
+def _step(run: host_ops.HostRun, node: Node, is_due: Array, *given: Array) -> Any:
+    weights, losses, *inputs = given
+    return np.bool_(bool(is_due) and run.resource(node).step(run, node, weights, losses, inputs))
 
 
 SYNC = host_ops.define("sync_replicas", _step, waits=True, effect=Effect.SEND)

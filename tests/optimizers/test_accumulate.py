@@ -231,7 +231,7 @@ def test_it_stands_in_for_the_optimizer(graph):
     inner, w = SGD(1), nf.Variable(0.0)
     scale, optimizer = inner.lr_scale, Accumulate(inner, 2)
     train = optimizer.minimize(loss := 3 * w, advance_step=False)
-    assert (graph.optimizers, optimizer.loss, optimizer.lr_scale) == ([optimizer], loss, scale)
+    assert (graph.optimizers, optimizer.lr_scale) == ([optimizer], scale)
     with nf.Session(graph) as session:
         session.set({optimizer.lr_scale: 2})
         assert session.loop(train, 5) == 5

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.request import Request
 from numflow.declarations.readers import datasets_in
 from numflow.declarations.training_ops import TrainingOps
+from numflow.graph.core import Tensor
+from numflow.graph.walk import ancestors
 from numflow.hooks.stopping import StopAtStep
+from numflow.runtime.additions import can_add
 from numflow.runtime.engine import Engine
 from numflow.runtime.loop import Loop
 from numflow.runtime.prepared import PreparedRun, RunEffects
@@ -21,7 +25,7 @@ def last_step(
     if loop and loop.advance and loop.has_limit:
         limits.append(engine.step + (loop.limit - loop.done) * loop.advance)
     effects, counters = run.effects, run.derive(_Counters)
-    windows = counters.windows(engine, effects)
+    windows = counters.windows(engine, effects) if counters.has_fixed_windows else []
     is_regular = len(windows) == len(effects.conditions) <= 1
     if effects.advance and is_regular and (loop is None or len(loop.runs) == 1):
         [(held, every)] = windows or [(0, 1)]
@@ -53,13 +57,29 @@ class _Counters:
     def __init__(self, request: Request) -> None:
         updates = TrainingOps.of(request.graph).all
         self._windows = {x.window.is_due: x.window for x in updates if x.window}
+        self.has_fixed_windows = all(isinstance(x.every, int) for x in self._windows.values())
+        self._request = request
+        self._sizes: dict[Tensor, Request | None] = {}
         finite = (x for x in datasets_in(request.graph) if x.source.epochs is not None)
         self._datasets = [(x.draw, x.source.total_batches) for x in finite]
 
     def windows(self, engine: Engine, effects: RunEffects) -> list[tuple[int, int]]:
-        """The number of runs held, and the size, of each window that gates a run's update."""
+        """The number of runs held, and the size, of each window that gates a run's update.
+
+        A size that may change within the window counts as 0, so that any run may be an update.
+        """
         gating = filter(None, map(self._windows.get, effects.conditions))
-        return [(int(engine.device.read(x.held.name)), x.every) for x in gating]
+        return [(int(engine.device.read(x.held.name)), self._size(engine, x.every)) for x in gating]
+
+    def _size(self, engine: Engine, every: int | Tensor) -> int:
+        if isinstance(every, int):
+            return every
+        if every not in self._sizes:
+            graph, run, needed = every.graph, Pruned(self._request), ancestors([every])
+            changing = {*run.writes, *run.fed} - {graph.global_step}
+            is_steady = changing.isdisjoint(needed) and can_add(Pruned(Request(graph, ())), every)
+            self._sizes[every] = Request(graph, (every,), dry=True) if is_steady else None
+        return int(engine.run(request, ())[0]) if (request := self._sizes[every]) else 0
 
     def batches_left(self, engine: Engine, effects: RunEffects) -> list[int | None]:
         """The batches left in each finite dataset that a run reads, or `None` for a stream."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from numflow import _nest
 from numflow._memory import Array
 from numflow.compiler.request import Request
+from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import (
     CancelledError,
     FailedPreconditionError,
@@ -57,6 +58,8 @@ class MonitoredSession(Session):
         with graph:
             hook_list.call_all("begin", graph)
         inside.mark_bookkeeping(*inside.state[known:])  # Hooks' variables are not the model's.
+        if any(x.implements("before_session_run") for x in hook_list.adapters):
+            TrainingOps.of(graph).keep_window_losses()
         engine = engine_of(Session(graph, device=device, threads=threads, seed=seed))
         if hook_list.has_end:  # A final firing needs the results of the last step's host ops.
             engine.host_results.start_keeping()

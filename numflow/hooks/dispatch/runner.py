@@ -9,7 +9,7 @@ from numflow._memory import Array
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.request import Request
 from numflow.declarations.training import Trained
-from numflow.declarations.training_ops import TrainingOps, closing_ops
+from numflow.declarations.training_ops import TrainingOps, Update, closing_ops
 from numflow.errors import UnavailableError
 from numflow.graph.core import Tensor
 from numflow.hooks.dispatch import lookahead, task_filter
@@ -49,6 +49,10 @@ class _MonitoredRunContext(SessionRunContext):
     @property
     def optimizers(self) -> list[Any]:
         return list(self._run.derive(TaskScope).optimizers)
+
+    @property
+    def updates(self) -> list[Update]:
+        return list(self._run.derive(TaskScope).updates)
 
 
 class HookedRunner:

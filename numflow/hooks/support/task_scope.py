@@ -11,7 +11,7 @@ from typing import Any
 from numflow import _nest
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.request import Request
-from numflow.declarations.training_ops import TrainingOp, TrainingOps, closing_ops
+from numflow.declarations.training_ops import TrainingOp, TrainingOps, updates_in
 from numflow.graph.core import Graph, Node, Tensor
 from numflow.graph.walk import ancestors
 from numflow.ops.sources import PLACEHOLDER
@@ -21,20 +21,26 @@ from numflow.runtime.session import Session, engine_of
 
 def losses(graph: Graph) -> dict[str, Tensor]:
     """The optimizers' losses by tag: `loss`, or `loss/0`, `loss/1` and so on."""
-    found = [*map(_loss_of, TrainingOps.of(graph).all), *(o.loss for o in graph.optimizers)]
-    unique = dict.fromkeys(loss for loss in found if loss is not None)
+    # Optimizers of one loss may average it over different windows. The first stands for them all.
+    found: dict[Tensor | None, Tensor | None] = {}
+    for training in TrainingOps.of(graph).all:
+        loss = _loss_of(training)
+        found.setdefault(loss if training.loss is None else training.loss, loss)
+    applied = {training.update.loss for training in TrainingOps.of(graph).all}
+    given = (o.loss for o in graph.optimizers if o.loss not in applied)
+    unique = dict.fromkeys(loss for loss in (*found.values(), *given) if loss is not None)
     return {"loss" if len(unique) == 1 else f"loss/{i}": x for i, x in enumerate(unique)}
 
 
-def _loss_of(update: TrainingOp) -> Tensor | None:
-    return update.optimizer.loss if update.loss is None else update.loss
+def _loss_of(training: TrainingOp) -> Tensor | None:
+    return training.optimizer.loss if training.update.loss is None else training.update.loss
 
 
 class TaskScope:
     """The task that a request trains, as against the graph's other tasks.
 
     Attributes:
-        optimizers: The optimizers that the run applies.
+        updates, optimizers: The updates that the run makes, and their optimizers.
         other_losses: The losses of updates that this run leaves out, and that advance the step in
             runs of their own. A discriminator's update that leaves the step alone is not one.
         other_inputs: The placeholders that some update or loss needs, and this run does not.
@@ -52,12 +58,13 @@ class TaskScope:
             if x.op not in running
             and (loss := _loss_of(x)) is not None
             and Pruned(Request(graph, (), (x.op,))).advance != 0
+            and (x.loss is None or all(x.loss is not y.loss for y in own))
         }.difference(map(_loss_of, own))
         needed = set(ancestors([*(x.op for x in updates), *losses(graph).values()]))
         self.other_inputs = {x for x in needed.difference(run.nodes) if x.op is PLACEHOLDER}
         self.has_other_tasks = bool(self.other_losses or self.other_inputs)
-        closing = [o for o, ops in closing_ops(updates, needed).items() if running & set(ops)]
-        self.optimizers = list(dict.fromkeys([*(x.optimizer for x in own), *closing]))
+        self.updates = updates_in(graph, running)
+        self.optimizers = list(dict.fromkeys(update.optimizer for update in self.updates))
         self._is_unfed: dict[tuple[Node, frozenset[Tensor]], bool] = {}
 
     def lacks_inputs(self, fetches: Any, fed: frozenset[Tensor]) -> bool:

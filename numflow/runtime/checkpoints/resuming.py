@@ -10,6 +10,7 @@ from numflow._memory import Array
 from numflow.declarations.readers import datasets_in
 from numflow.declarations.resources import Resources
 from numflow.declarations.training import Trained
+from numflow.declarations.training_ops import LOSS_SUMS
 from numflow.errors import FailedPreconditionError
 from numflow.graph.core import Graph, contents
 from numflow.runtime.checkpoints import job, training_data
@@ -76,7 +77,8 @@ def adapt(
     # A random op that only evaluates must not get the counter of a training op of the same name.
     unfit = counters | (set(notes["trained_counters"]) - trained_counters(graph))
     random = {name for name in arrays if name.startswith(slot_name("")) and name not in unfit}
-    return {**arrays, **positions}, notes | {"parts": kept}, {seed, *random, *positions}
+    sums = {name for name in arrays if name.startswith(LOSS_SUMS)}
+    return {**arrays, **positions}, notes | {"parts": kept}, {seed, *random, *positions, *sums}
 
 
 def without_positions(
