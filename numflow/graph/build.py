@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from numflow._memory import ErrorContext
@@ -15,6 +15,8 @@ from numflow.graph.op import RESULT, Op
 from numflow.graph.origin import caller
 from numflow.graph.shapes import MAX_RANK, Mismatch, Shape
 from numflow.graph.walk import ancestors, graph_of, predecessors
+
+_SHAPE = operator.attrgetter("shape")
 
 
 def error_context(what: str, name: str | None = None) -> ErrorContext:
@@ -35,14 +37,30 @@ def refusal(types: Sequence[str], reason: object) -> str:
     return f"cannot take {shown}: {reason}"
 
 
-@contextlib.contextmanager
-def checking(what: str, name: str | None, *inputs: Tensor) -> Iterator[None]:
-    """Reports a `Mismatch` as the failure to build the op `what` from `inputs`."""
-    try:
-        yield
-    except Mismatch as reason:
-        complaint = refusal([type_of(tensor) for tensor in inputs], reason)
-        raise InvalidArgumentError(error_context(what, name)(complaint)) from None
+class checking:
+    """A context manager that reports a `Mismatch` as the failure to build `what` from `inputs`.
+
+    Most ops enter it, and a class is faster than `contextlib.contextmanager`.
+    """
+
+    __slots__ = ("_inputs", "_name", "_what")
+
+    def __init__(self, what: str, name: str | None, *inputs: Tensor) -> None:
+        self._what, self._name, self._inputs = what, name, inputs
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, reason: BaseException | None, traceback: object) -> None:
+        if isinstance(reason, Mismatch):
+            raise _refused(self._what, self._name, self._inputs, reason) from None
+
+
+def _refused(
+    what: str, name: str | None, inputs: Sequence[Tensor], reason: Mismatch
+) -> InvalidArgumentError:
+    complaint = refusal([type_of(tensor) for tensor in inputs], reason)
+    return InvalidArgumentError(error_context(what, name)(complaint))
 
 
 def apply(
@@ -61,10 +79,12 @@ def apply(
     when there are no inputs.
     """
     if inputs or graph is None:
-        graph = graph_of([*inputs, *controls])
+        graph = graph_of([*inputs, *controls] if controls else inputs)
     tensor = Tensor(op, tuple(inputs), attrs, result_dtype, (), tuple(controls))
-    with checking(op.name, name, *operands(tensor)):
-        tensor.shape = infer(tensor, [x.shape for x in inputs])
+    try:
+        tensor.shape = infer(tensor, map(_SHAPE, inputs))
+    except Mismatch as reason:
+        raise _refused(op.name, name, operands(tensor), reason) from None
     return contents(graph).add_result(tensor, name)
 
 
@@ -98,7 +118,7 @@ def check(op: Op, inputs: Sequence[Tensor], dtype: DType, attrs: Mapping[str, An
         op.check(*inputs, **{key: value for key, value in attrs.items() if key != RESULT})
 
 
-def infer(tensor: Tensor, input_shapes: Sequence[Shape]) -> Shape:
+def infer(tensor: Tensor, input_shapes: Iterable[Shape]) -> Shape:
     """The shape that `tensor` has when its inputs have `input_shapes`."""
     shape: Shape = tensor.op.shape(*input_shapes, **tensor.attrs)
     if len(shape) > MAX_RANK:

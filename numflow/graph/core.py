@@ -69,7 +69,7 @@ class Node:
         controls: tuple[Node, ...] = (),
     ) -> None:
         self.op, self.inputs, self.attrs, self.controls = op, inputs, attrs, controls
-        self.scans = op.scans(self) if op.scans else scans_of(operands(self) + controls)
+        self.scans = op.scans(self) if op.scans else scans_of(inputs[: op.reads] + controls)
 
 
 class Operation(Node):
@@ -90,7 +90,7 @@ def _operator(function: str, *, reflected: bool = False) -> Callable[[Tensor, An
     def method(self: Tensor, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
-        return METHODS[function](*((other, self) if reflected else (self, other)))
+        return METHODS[function](other, self) if reflected else METHODS[function](self, other)
 
     return method
 
@@ -116,7 +116,7 @@ class Tensor(Node):
         shape: Shape,
         controls: tuple[Node, ...] = (),
     ) -> None:
-        super().__init__(op, inputs, attrs, controls)
+        Node.__init__(self, op, inputs, attrs, controls)
         self.dtype, self.shape = dtype, shape
 
     @property
@@ -270,7 +270,7 @@ class GraphContents:
     def add(self, node: N, name: str | None = None, *, default_name: str | None = None) -> N:
         """Names `node` and adds it. A `name` that the user gives twice becomes ambiguous."""
         self._stamp(node)
-        name = optional_name(name)
+        name = name if name is None else optional_name(name)
         default_name = default_name or f"{context.SCOPE.get()}{node.op.name}:{node.index}"
         node.name = self._names.claim(name or default_name)
         if name and node.name != name:
@@ -404,8 +404,11 @@ def operands(node: Node) -> tuple[Tensor, ...]:
 
 def scans_of(nodes: Iterable[Node]) -> frozenset[int]:
     """The scans that any of `nodes` is inside."""
-    found = [node.scans for node in nodes if node.scans]
-    return _NO_SCANS.union(*found) if found else _NO_SCANS
+    found = _NO_SCANS
+    for node in nodes:
+        if node.scans:
+            found |= node.scans
+    return found
 
 
 def type_of(tensor: Tensor, shape: Shape | None = None) -> str:

@@ -55,6 +55,8 @@ def to_array(value: Any, in_context: ErrorContext) -> Array:
     array = numeric(value, in_context)
     if array.dtype == FLOAT64 and _is_python(value):
         return convert(array, FLOAT32, in_context)
+    if array.dtype in DTYPES:
+        return array
     if array.dtype.name not in _WIDER:
         raise InvalidArgumentError(in_context(f"holds {array.dtype} values; numflow has {_NAMES}"))
     return convert(array, _WIDER[array.dtype.name], in_context)
@@ -76,12 +78,21 @@ def convert(value: Any, dtype: DType, in_context: ErrorContext) -> Array:
     """`value` as an array of `dtype`, refusing another kind and numbers that do not fit."""
     if type(value) is np.ndarray and value.dtype == dtype:
         return value
+    if _surely_fits(value, dtype):
+        return np.array(value, dtype)
     array = numeric(value, in_context)
     if array.dtype == dtype:
         return array
     if array.size and not casts_within_kind(array.dtype, dtype):
         raise InvalidArgumentError(in_context(f"must be {dtype}, but the value is {array.dtype}"))
     return cast(array, dtype, in_context)
+
+
+def _surely_fits(value: Any, dtype: DType) -> bool:
+    """Whether `value` is a Python number that needs no check, as most of those in formulas are."""
+    if type(value) is float:
+        return dtype.kind == "f" and (value == 0 or 1e-37 < abs(value) < 1e38)
+    return type(value) is int and dtype == INT64 and abs(value) < 2**63
 
 
 def cast(array: Array, dtype: DType, in_context: ErrorContext) -> Array:

@@ -34,9 +34,8 @@ def show(shape: Iterable[Size]) -> str:
 
 def product(sizes: Iterable[Size]) -> Size:
     """The product of `sizes`, or `None` if one of them is not known."""
-    sizes = list(sizes)
-    known = [size for size in sizes if size is not None]
-    return math.prod(known) if len(known) == len(sizes) else None
+    known: list[Any] = list(sizes)
+    return None if None in known else math.prod(known)
 
 
 def same(a: Size, b: Size, note: str = "") -> Size:
@@ -50,6 +49,15 @@ def same(a: Size, b: Size, note: str = "") -> Size:
 
 def broadcast(*shapes: Shape) -> Shape:
     """The shape that `shapes` broadcast to, by NumPy's rule."""
+    common: Shape = ()
+    for shape in shapes:  # Usually all are the same, or are scalars'.
+        if shape and common and (shape != common or 1 in shape):
+            return _stretched(shapes)
+        common = common or shape
+    return tuple(common)
+
+
+def _stretched(shapes: Sequence[Shape]) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -103,5 +111,5 @@ def many_axes(axes: Any, rank: int) -> tuple[int, ...]:
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
     """A sequence as a tuple, and anything else as a tuple of one."""
-    several = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1
+    several = isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) == 1
     return tuple(value) if several else (value,)

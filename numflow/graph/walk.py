@@ -24,13 +24,13 @@ def ancestors(
 ) -> list[Node]:
     """`roots` and all that `edges` leads to, in the order of creation, which is topological."""
     seen = set(roots)
-    pending = list(seen)
-    while pending:
-        for node in edges(pending.pop()):
+    found = list(seen)
+    for later in found:  # The list grows as it is walked.
+        for node in edges(later):
             if node not in seen:
                 seen.add(node)
-                pending.append(node)
-    return sorted(seen, key=_INDEX)
+                found.append(node)
+    return sorted(found, key=_INDEX)
 
 
 def written_by_user(node: Node) -> Node:
@@ -64,14 +64,18 @@ class MixedGraphs(InvalidArgumentError):
 
 def graph_of(values: Iterable[Any] = ()) -> Graph:
     """The graph of the nodes among `values`, or else the one that this thread has entered."""
-    nodes = [value for value in values if isinstance(value, Node)]
-    for node in nodes[1:]:
-        if node.graph is not nodes[0].graph:
-            complaint = f"belongs to another graph than {nodes[0].name!r}"
+    first: Node | None = None
+    for node in values:
+        if not isinstance(node, Node):
+            continue
+        if first is None:
+            first = node
+        elif node.graph is not first.graph:
+            complaint = f"belongs to another graph than {first.name!r}"
             message = f"{explain(node, complaint)}\n  used at {caller()}"
-            raise MixedGraphs(message, nodes[0].graph, node.graph)
-    if nodes:
-        return nodes[0].graph
+            raise MixedGraphs(message, first.graph, node.graph)
+    if first is not None:
+        return first.graph
     if not context.GRAPHS.get():
         raise FailedPreconditionError(
             f"There is no graph to add to: build inside `with nf.Graph():`.\n  at {caller()}"

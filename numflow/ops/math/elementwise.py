@@ -10,7 +10,7 @@ import numpy as np
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes
 from numflow.graph.build import apply, checking, error_context
-from numflow.graph.core import Tensor
+from numflow.graph.core import Graph, Tensor
 from numflow.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch
@@ -45,7 +45,7 @@ class Binary(Protocol):
 
 
 def _is_python_scalar(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, np.generic)
+    return isinstance(value, (int, float)) and not isinstance(value, np.generic)
 
 
 def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> list[Tensor]:
@@ -56,32 +56,53 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
     that holds both sides.
     """
     graph = graph_of(values)
-    weak = [value for value in values if _is_python_scalar(value)]
-    items = [v if _is_python_scalar(v) else sources.as_tensor(v, graph) for v in values]
-    tensors = [item for item in items if isinstance(item, Tensor)]
-    if any(x.dtype.kind == "f" for x in tensors):  # A run-time size stands for a Python int.
-        tensors = [x for x in tensors if x.op is not sources.SIZE]
-    dtype = np.result_type(BOOL, *(x.dtype for x in tensors))
-    if dtype.kind != "f":
-        if any(isinstance(value, float) for value in weak) or (weak and kinds == _FLOATS):
-            dtype = FLOAT64 if exact else FLOAT32
-        elif kinds == _FLOATS:
-            dtype = dtypes.floating(dtype)
-        elif any(_outgrows(value, dtype, exact) for value in weak):
-            dtype = INT64
+    weak: list[Any] = []
+    tensors: list[Tensor] = []
+    items = list(values)
+    for i, value in enumerate(values):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif _is_python_scalar(value):
+            weak.append(value)
+        else:
+            items[i] = sources.as_tensor(value, graph)
+            tensors.append(items[i])
+    dtype = _common_dtype(tensors, weak, kinds, exact)
+    for i, item in enumerate(items):
+        if not isinstance(item, Tensor):
+            items[i] = _scalar(what, item, dtype, graph)
+        elif item is not values[i] or item.dtype != dtype:
+            with graph:  # A list of Python floats must not pass through float32.
+                items[i] = cast(values[i] if isinstance(values[i], list | tuple) else item, dtype)
+    return items
 
-    def convert(value: Any, item: Any) -> Tensor:
-        if isinstance(item, Tensor):  # A list of Python floats must not pass through float32.
-            with graph:
-                return cast(value if isinstance(value, list | tuple) else item, dtype)
-        in_context = error_context(f"A scalar in {what}")
-        try:
-            value = float(value) if dtype.kind == "f" else value
-        except OverflowError:
-            raise InvalidArgumentError(in_context(f"is too large for {dtype}")) from None
-        return sources.hold(dtypes.convert(value, dtype, in_context), graph)
 
-    return list(map(convert, values, items))
+def _common_dtype(tensors: list[Tensor], weak: list[Any], kinds: str, exact: bool) -> DType:
+    """The dtype to which `promote` converts `tensors` and the Python scalars `weak`."""
+    dtype = tensors[0].dtype if tensors else BOOL
+    for x in tensors:
+        if x.dtype != dtype:
+            has_float = any(y.dtype.kind == "f" for y in tensors)
+            # Beside a float, a run-time size stands for a Python int.
+            counted = (y for y in tensors if not (has_float and y.op is sources.SIZE))
+            dtype = np.result_type(*(y.dtype for y in counted))
+            break
+    if dtype.kind == "f":
+        return dtype
+    if kinds == _FLOATS and not weak:
+        return dtypes.floating(dtype)
+    if kinds == _FLOATS or any(isinstance(value, float) for value in weak):
+        return FLOAT64 if exact else FLOAT32
+    return INT64 if dtype != INT64 and any(_outgrows(x, dtype, exact) for x in weak) else dtype
+
+
+def _scalar(what: str, value: float, dtype: DType, graph: Graph) -> Tensor:
+    in_context = error_context(f"A scalar in {what}")
+    try:
+        value = float(value) if dtype.kind == "f" else value
+    except OverflowError:
+        raise InvalidArgumentError(in_context(f"is too large for {dtype}")) from None
+    return sources.hold(dtypes.convert(value, dtype, in_context), graph)
 
 
 def _outgrows(value: int, dtype: DType, exact: bool) -> bool:
@@ -226,7 +247,7 @@ def where(condition: Any, a: Any, b: Any, *, name: str | None = None) -> Tensor:
 def cast(x: Any, dtype: Any, *, name: str | None = None) -> Tensor:
     """`x` as `dtype`. Floats truncate to integers, saturating; NaN becomes 0."""
     dtype = dtypes.as_dtype(dtype)
-    if isinstance(x, float | list | tuple):
+    if isinstance(x, (float, list, tuple)):
         x = dtypes.numeric(x, error_context("cast", name))
     x = sources.as_tensor(x)
     if x.dtype == dtype:
