@@ -119,7 +119,7 @@ class SessionState:
         computed: dict[Variable, Tensor] = {}
         count = total = 0
         for variable in variables:
-            value, shape = self._initial_value(variable), cast(Sizes, variable.shape)
+            value, shape = self._first_value(variable), cast(Sizes, variable.shape)
             if isinstance(value, Tensor):
                 total += math.prod(shape) * variable.dtype.itemsize
                 is_full = total > _MOST_BYTES_TOGETHER
@@ -138,7 +138,7 @@ class SessionState:
             self.store(dict(zip(computed, results, strict=True)))
         return count
 
-    def _initial_value(self, variable: Variable) -> Any:
+    def _first_value(self, variable: Variable) -> Any:
         """A number or an array to fill `variable` with, or else the tensor to compute for it."""
         if self._is_partial:
             return 0
