@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,40 +14,20 @@ import psutil
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from numflow import data, nn, optimizers
 from numflow._nest import map_leaves
 from numflow.errors import InvalidArgumentError, OutOfRangeError, UnavailableError
-from numflow.graph.core import Graph
 from numflow.hooks import Hook, SessionRunContext
 from numflow.hooks.dispatch.monitored import MonitoredSession
-from numflow.ops import api as ops
 from numflow.runtime.session import Session
+from numflow.testing.hook_comparisons import compare_hooks
+from numflow.testing.hook_jobs import BATCHES, Regression
 
-_BATCHES = 24
-_CALLS = st.integers(0, 12) | st.sampled_from(["run", "evaluate", "report", "recover"])
+_CALLS = st.integers(0, 12) | st.sampled_from(["run", "evaluate", "report", "recover", "roll back"])
 _ENDINGS = "close", "stop", "end of data", "error", "failed run"
 
 
 class _ScriptError(Exception):
     """The error that the test's training script raises on purpose."""
-
-
-class _Regression:
-    """A small regression with dropout, shuffled data, a short last batch and a second dataset."""
-
-    def __init__(self) -> None:
-        inputs = np.random.default_rng(0).standard_normal((14, 3), np.float32)
-        rows = data.Dataset((inputs, inputs[:, :1] - inputs[:, 1:2]))
-        with Graph(seed=0) as self.graph:
-            model = nn.Sequential(nn.Dropout(0.25), nn.Dense(1))
-            x, y = rows.shuffle().repeat(_BATCHES // 4).batch(4).next()
-            self.loss = ops.mean(nn.squared_error(model(x, training=True), y), name="loss")
-            self.batch = {x: inputs[:4], y: inputs[:4, :1]}
-            self.train = optimizers.SGD(0.05).minimize(self.loss, name="train")
-            self.failure = ops.group(self.train, ops.check(self.loss < 0, "planted"))
-            x, y = rows.batch(4).next()
-            ops.mean(nn.squared_error(model(x, training=False), y), name="val_loss")
-        self.variables = self.graph.variables
 
 
 class _Outage(Hook):
@@ -64,7 +44,11 @@ class _Outage(Hook):
 
 
 def check_hook(
-    factory: Callable[[], Any], *, changes_training: bool = False, examples: int = 20
+    factory: Callable[[], Any],
+    *,
+    changes_training: bool = False,
+    examples: int = 20,
+    ignore: Collection[str] = (),
 ) -> None:
     """Drives new hooks from `factory()` through random runs, loops, stops, errors and resumes.
 
@@ -74,8 +58,16 @@ def check_hook(
     - raises, even while closing after the script's own error;
     - leaves a file open;
     - has a state that does not come back whole from a checkpoint;
-    - changes the trained values, unless `changes_training`.
+    - changes the trained values, unless `changes_training`;
+    - acts otherwise after a resume than in an unbroken job;
+    - acts otherwise in its second session than a new hook does.
+
+    The last two compare the variables, the reports, `state_dict` and the hook's public attributes,
+    apart from the attributes and reports named in `ignore`. The hook is also run and resumed under
+    `Accumulate`, and in a `cycle` of two optimizers unless its `begin` refuses that with a
+    `FailedPreconditionError`.
     """
+    ignore = [ignore] if isinstance(ignore, str) else ignore
 
     @settings(
         max_examples=examples,
@@ -88,13 +80,13 @@ def check_hook(
     @given(calls=st.lists(_CALLS, max_size=6), ending=st.sampled_from(_ENDINGS))
     @example(calls=[], ending="close")
     @example(calls=[], ending="error")
-    @example(calls=["run", "report", "evaluate", 7, "recover"], ending="end of data")
+    @example(calls=["run", "report", "evaluate", 7, "recover", "roll back"], ending="end of data")
     def script(calls: list[int | str], ending: str) -> None:
         files = _open_files()
         with tempfile.TemporaryDirectory() as folder:
             saved, resume = Path(folder, "saved.safetensors"), list[Any]()
             for _ in range(2):
-                job, hook, outage = _Regression(), factory(), _Outage()
+                job, hook, outage = Regression(rows=14), factory(), _Outage()
                 hooks = [*(make(hook) for make in resume), hook, outage]
                 with (
                     _expecting_planted_errors(),
@@ -113,6 +105,7 @@ def check_hook(
                     raise AssertionError(f"The hook left {sorted(left)} open.")
 
     script()
+    compare_hooks(factory, changes_training, ignore)
 
 
 class _Resume(Hook):
@@ -143,21 +136,25 @@ def _state_of(hook: Any) -> Any:
 
 
 def _make_call(
-    session: MonitoredSession, job: _Regression, call: int | str, outage: _Outage
+    session: MonitoredSession, job: Regression, call: int | str, outage: _Outage
 ) -> None:
     """Makes one of the script's calls. An int is the number of steps of a loop."""
     if isinstance(call, int):
         session.loop(job.train, call)
     elif call == "report":
         session.report({"val_loss": float(session.run(job.loss, job.batch))})
-    elif call == "run" and not session.should_stop and session.get("global_step") < _BATCHES:
+    elif call == "roll back":
+        snapshot = session.snapshot()
+        session.loop(job.train, 4)
+        session.restore(snapshot)
+    elif call == "run" and not session.should_stop and session.get("global_step") < BATCHES:
         session.run(job.train)
     else:
         outage.is_armed = call == "recover"
         session.run(job.loss, job.batch)
 
 
-def _end(session: MonitoredSession, job: _Regression, ending: str) -> None:
+def _end(session: MonitoredSession, job: Regression, ending: str) -> None:
     """Ends the script in the way that `ending` names."""
     if ending == "stop":
         session.request_stop()
@@ -182,7 +179,7 @@ def _expecting_planted_errors() -> Iterator[None]:
             raise AssertionError(f"The hook failed after the script's error:{notes[0]}") from error
 
 
-def _compare_with_plain_training(session: Session, job: _Regression) -> None:
+def _compare_with_plain_training(session: Session, job: Regression) -> None:
     """Asserts that a session without hooks trains to the same values in as many steps."""
     with Session(job.graph, threads=1) as plain:
         plain.loop(job.train, steps := int(session.get("global_step")))

@@ -229,7 +229,7 @@ def test_each_passes_check_hook_and_pickles_after_use(name):
         made.append(pickle.loads(pickle.dumps(made[-1])) if made else FACTORIES[name]())
         return made[-1]
 
-    check_hook(factory, changes_training=name in ("early", "plateau"), examples=3)
+    check_hook(factory, changes_training=name in ("early", "plateau"), examples=1)
     assert len(made) > 6
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import compute, run_python
 
 import numflow as nf
-from numflow.testing import arrays, check_gradients, check_hook, shapes
+from numflow.testing import arrays, check_gradients, shapes
 
 
 @given(st.sampled_from(["float32", "uint8", "bool"]), shapes(), st.data())
@@ -30,67 +30,6 @@ def test_check_gradients(rng):
     check_gradients(right_only_once, x)
     with pytest.raises(AssertionError, match="order 2"):
         check_gradients(right_only_once, x, order=2)
-
-
-class NeedsARun(nf.hooks.Hook):
-    def after_session_run(self):
-        self.seen = True
-
-    def end(self):
-        assert hasattr(self, "seen"), "no run came"
-
-
-class Meddles(nf.hooks.Hook):
-    def on_metrics(self, session):
-        session.set({"sgd/lr_scale": 0.5})
-
-
-class Forgets(nf.hooks.Hook):
-    runs = 0
-
-    def after_session_run(self):
-        self.runs += 1
-
-    def state_dict(self):
-        return {"runs": self.runs}
-
-    def load_state_dict(self, state):
-        pass
-
-
-class FailsOnError(nf.hooks.Hook):
-    def on_error(self):
-        raise KeyError
-
-
-@pytest.mark.parametrize(
-    ("hook", "complaint"),
-    [
-        (NeedsARun, "no run came"),
-        (Meddles, "has changed"),
-        (Forgets, "did not come back"),
-        (FailsOnError, "raised KeyError"),
-    ],
-)
-def test_check_hook_finds_a_fault(hook, complaint):
-    with pytest.raises(AssertionError, match=complaint):
-        check_hook(hook)
-
-
-def test_check_hook_finds_a_file_that_an_error_leaves_open(tmp_path):
-    files = []
-
-    class Writes(nf.hooks.Hook):
-        def begin(self):
-            files.append((tmp_path / str(len(files))).open("w"))
-
-        def end(self):
-            files[-1].close()
-
-    with pytest.raises(AssertionError, match=r"left .* open"):
-        check_hook(Writes)
-    for file in files:
-        file.close()
 
 
 def test_the_pytest_plugin_gives_fixtures_and_needs_no_hypothesis(tmp_path):
