@@ -1,6 +1,7 @@
 """Optimizers. Each is its equations in ordinary ops, which the compiler fuses like any others."""
 
 from numflow.optimizers.accumulate import Accumulate
+from numflow.optimizers.rate_finder import RateSearch, find_learning_rate
 from numflow.optimizers.rules import SGD, Adagrad, Adam, AdamW, RMSProp
 from numflow.optimizers.schedules import cosine_decay, linear_decay, step_decay, warmup
 from numflow.optimizers.sync import SyncReplicas
@@ -13,9 +14,11 @@ __all__ = [
     "Adam",
     "AdamW",
     "RMSProp",
+    "RateSearch",
     "Rule",
     "SyncReplicas",
     "cosine_decay",
+    "find_learning_rate",
     "linear_decay",
     "step_decay",
     "warmup",
