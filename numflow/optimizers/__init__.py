@@ -1,5 +1,6 @@
 """Optimizers. Each is its equations in ordinary ops, which the compiler fuses like any others."""
 
+from numflow.declarations.training_ops import Update
 from numflow.optimizers.accumulate import Accumulate
 from numflow.optimizers.rate_finder import RateSearch, find_learning_rate
 from numflow.optimizers.rules import SGD, Adagrad, Adam, AdamW, RMSProp
@@ -17,6 +18,7 @@ __all__ = [
     "RateSearch",
     "Rule",
     "SyncReplicas",
+    "Update",
     "cosine_decay",
     "find_learning_rate",
     "linear_decay",

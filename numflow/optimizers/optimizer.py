@@ -76,6 +76,12 @@ class Optimizer(abc.ABC):
         self._given_loss = loss
 
     @property
+    def updates(self) -> list[Update]:
+        """The update of each op that its `minimize` and `apply_gradients` have built."""
+        records = TrainingOps.of(self._graph_and_path[0]).all if self._graph_and_path else []
+        return [record.update for record in records if record.optimizer is self]
+
+    @property
     def lr_scale(self) -> Variable:
         """A float64 variable, at first 1, that multiplies the learning rate. Hooks may set it."""
         if self._graph_and_path is None:

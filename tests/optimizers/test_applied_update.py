@@ -173,3 +173,10 @@ def test_the_size_may_follow_the_step_or_a_feed(graph):
 def test_a_size_that_is_no_whole_number_is_refused(graph, every):
     with pytest.raises(InvalidArgumentError, match="every"):
         Accumulate(SGD(0.5), every).minimize(2 * nf.Variable(1.0))
+
+
+def test_an_optimizer_lists_the_update_of_each_of_its_ops(graph):
+    a, b, optimizer = nf.Variable(1.0, "a"), nf.Variable(1.0, "b"), Accumulate(SGD(0.1), 2)
+    assert optimizer.updates == []
+    optimizer.minimize(a), SGD(0.1).minimize(a), optimizer.minimize(b)
+    assert [[w.name for _, w in x.gradients] for x in optimizer.updates] == [["a"], ["b"]]
