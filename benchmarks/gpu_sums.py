@@ -15,7 +15,7 @@ from rich.table import Table
 
 import numflow as nf
 from numflow.backends.cuda.driver import Queue, gpu
-from numflow.backends.cuda.running_sums import dense_pass
+from numflow.backends.cuda.running_sums import dense_launch
 
 TARGET = 0.9
 COPY = "copy on the device"
@@ -26,13 +26,11 @@ def measure(size, rounds, repeats):
     gradient = np.random.default_rng(0).standard_normal(size, np.float32)
     queue, accumulator = Queue(gpu(0)), nf.Accumulator("float32", device="cuda")
     total, out = buffers = [queue.gpu.allocate(gradient.nbytes, str) for _ in range(2)]
-    add, divide = (
-        dense_pass(how, gradient.dtype, size, total.value, out.value, 0.75)
-        for how in ("add", "divide")
-    )
+    arguments = gradient.dtype, size, out.value, total.value, 0.75
+    add, divide = dense_launch("add", *arguments, False), dense_launch("average", *arguments)
 
     def apply_and_take():
-        accumulator.apply_grad(gradient, accumulator.global_step)
+        accumulator.apply_grad(gradient, weight=0.75)
         accumulator.take_grad(1)
 
     contestants = {  # The work, and how many arrays it reads or writes.

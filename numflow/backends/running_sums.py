@@ -12,6 +12,7 @@ therefore changes nothing: an interrupted take can be undone, and a checkpoint i
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from numflow._memory import Array
@@ -23,8 +24,24 @@ from numflow._memory import Array
 Commit = Callable[[], object]
 
 
+@dataclass(frozen=True, slots=True)
+class Staging:
+    """A shortcut for `DenseSum.add`, for a sum so small that Python's calls outweigh the adding.
+
+    To add a gradient of this `shape` with the weight 1, copy it into `values` and call `add`, or
+    `overwrite` if it is the first.
+    """
+
+    shape: tuple[int, ...]
+    values: Array
+    add: Commit
+    overwrite: Commit
+
+
 class DenseSum(Protocol):
     """A running sum of arrays of one shape."""
+
+    staging: Staging | None  # It may change at any first add.
 
     def add(self, values: Array, weight: float, is_first: bool) -> Commit:
         """sum += weight * values. The first add overwrites the sum, and may change its shape."""

@@ -30,11 +30,20 @@ INGREDIENTS = {
 # These hold types, NumPy's dtypes, what a kernel's own key spells out, and code for users'
 # functions, which is never cached.
 HARMLESS = "graph.", "compiler.plan", "backends.timings", "backends.user_functions"
-HARMLESS += ("compiler.bind.loop_entry",)
+HARMLESS += "compiler.bind.loop_entry", "_memory.Array"
 # The code that runs between a kernel's key and its machine code. A CUDA key holds the source text.
 GENERATORS = {
-    "cpu": ["kernels/*", "llvm/builder", "llvm/jit", "run/interpreter", "run/timed"],
-    "cuda": ["codegen/jit", "codegen/routines"],
+    "cpu": [
+        "kernels/*",
+        "written/*",
+        "llvm/written_jit",
+        "llvm/machine_code",
+        "llvm/builder",
+        "llvm/jit",
+        "run/interpreter",
+        "run/timed",
+    ],
+    "cuda": ["codegen/jit", "codegen/routines", "written/[!_]*"],
 }
 CHOOSES_KERNELS = "ops.shape.selection"  # `top_k.py` names the op that its kernel is for.
 

@@ -15,6 +15,8 @@ from numflow.backends.cuda.codegen import jit, loader
 _SPECIAL = {
     r"llvm\.nvvm\.read\.ptx\.sreg\.tid\.x": "stand_in_thread_index",
     r"llvm\.nvvm\.read\.ptx\.sreg\.ctaid\.x": "stand_in_block_index",
+    r"llvm\.nvvm\.read\.ptx\.sreg\.ntid\.x": "stand_in_block_size",
+    r"llvm\.nvvm\.read\.ptx\.sreg\.nctaid\.x": "stand_in_grid_size",
     r"llvm\.nvvm\.barrier0": "stand_in_barrier",
     r'call i32 @"?llvm\.nvvm\.read\.ptx\.sreg\.\w+\.[yz]"?\(\)': "add i32 0, 0",
     "__nv_": "stand_in_",

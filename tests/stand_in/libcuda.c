@@ -15,11 +15,13 @@ enum { THREADS = 256, STACK_BYTES = 1 << 16 };
 static jmp_buf scheduler, threads[THREADS];
 static char stacks[THREADS][STACK_BYTES];
 static void *waits_at[THREADS]; /* A barrier, or null for a thread that has finished. */
-static int thread, block, has_threads;
+static int thread, block, grid, has_threads;
 static void (*kernel)(void **), **arguments;
 
 int thread_index(void) { return thread; }
 int block_index(void) { return block; }
+int block_size(void) { return THREADS; }
+int grid_size(void) { return grid; }
 
 static void give_way(void *place) {
     waits_at[thread] = place;
@@ -37,7 +39,7 @@ static void serve(void) {
 
 /* Each thread runs to its next barrier in turn. Returns 1 if they do not all reach the same one. */
 int run_grid(void (*function)(void **), void **values, int blocks, int backwards) {
-    kernel = function, arguments = values;
+    kernel = function, arguments = values, grid = blocks;
     for (thread = 0; thread < THREADS && !has_threads; thread++) {
         ucontext_t context;
         getcontext(&context);

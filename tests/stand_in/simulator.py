@@ -5,6 +5,7 @@ import hashlib
 import operator
 import threading
 import time
+import types
 from unittest import mock
 
 import numpy as np
@@ -90,6 +91,10 @@ class Simulator:
         scope |= {"quotient": operator.floordiv, "modulo": operator.mod, "lower": Pointer.lower}
         scope["errstate"] = np.errstate
         exec(kernel.text, scope)
+        if written := getattr(scope["kernel"], "py_func", None):
+            # The simulator swaps `cuda` in the globals of the function that it is given.
+            scope |= {k: v for k, v in written.__globals__.items() if not k.startswith("__")}
+            scope["kernel"] = types.FunctionType(written.__code__, scope)
         exec("def quiet(*values):\n    with errstate(all='ignore'): kernel(*values)", scope)
         values = map(argument, kernel.types, arguments)
         try:

@@ -1,41 +1,64 @@
-"""Accumulators' sums on the CPU. `backends/running_sums.py` describes their methods."""
+"""Accumulators' sums on the CPU: their memory, and the calls of `written/accumulators.py`.
+
+`backends/running_sums.py` describes their methods.
+"""
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
-import struct
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from numflow import _memory, _system
 from numflow._memory import Array
-from numflow.backends.cpu.kernels.accumulators import AddRowsKernel, DenseKernel, DivideRowsKernel
+from numflow.backends.cpu.kernels import written
 from numflow.backends.cpu.llvm import loader
-from numflow.backends.cpu.llvm.builder import WORD
+from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD
 from numflow.backends.cpu.run.interpreter import ForkKernel
 from numflow.backends.cpu.run.thread_team import ThreadTeam
+from numflow.backends.running_sums import Commit, Staging
 from numflow.graph.dtypes import DType
 
+STAGED_BYTES = 2**14  # Up to this size, copying an array takes less time than finding its address.
 MIN_SHARE_BYTES = 2**20  # A smaller share is done before a sleeping helper has woken.
+STREAM_BYTES = 2**24  # An array this large leaves the cache before it is used again.
 _MAX_SHARES = 16  # The work is bound by memory bandwidth, which a few cores saturate.
 _LARGE = 2 * MIN_SHARE_BYTES
+# Positions in the table of a dense kernel, which takes two vectors and a number.
+_TARGET, _SOURCE, _FACTOR = 0, 2, 4
 
-_Function = ctypes.CFUNCTYPE(None)
+# Gives the arguments of a kernel for the items from a start to a stop.
+_ShareArguments = Callable[[int, int], Sequence[written.Argument]]
+
 _in_context = "An accumulator {}.".format
-_dense_table = struct.Struct("5qd").pack
 _teams: weakref.WeakValueDictionary[int, ThreadTeam] = weakref.WeakValueDictionary()
 
 
-def _native(kernel: loader.Kernel) -> Any:
-    """The kernel as a Python function, which runs without the GIL.
+@functools.cache
+def _function(address: int, keeps_gil: bool = False) -> Any:
+    """A kernel as a Python function. Releasing the GIL takes longer than a small add."""
+    return (ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE)(None)(address)
 
-    The function takes its table as bytes, which ctypes passes faster than an address.
-    """
-    return _Function(loader.obtain(kernel))
+
+class _Table:
+    """A kernel's table. Its arguments can be changed through the views `words` and `floats`."""
+
+    def __init__(self, words: list[int]) -> None:
+        self._memory = (ctypes.c_int64 * len(words))()
+        self._memory[:], self.address = [*words], ctypes.addressof(self._memory)
+        view = memoryview(self._memory).cast("B")
+        self.words, self.floats = view.cast("q"), view.cast("d")
+
+    def call(self, kernel: loader.Kernel, keeps_gil: bool = False) -> Commit:
+        """A call of `kernel` on this table. It runs no Python code, so Ctrl-C cannot stop it."""
+        function = _function(loader.obtain(kernel), keeps_gil)
+        return functools.partial(function, ctypes.byref(self._memory))
 
 
 class _Sum:
@@ -46,10 +69,19 @@ class _Sum:
         # All large sums share one team of threads, which ends when the last of them is freed.
         self._team: ThreadTeam | None = None
 
-    def _launch(self, kernel: loader.Kernel, table: bytes, size: int) -> Callable[[], object]:
-        """Prepares a native call of `kernel`, on several threads if `size` bytes are worth it."""
+    def _prepare(
+        self, name: str, count: int, size: int, arguments: _ShareArguments, unit: int = 1
+    ) -> Commit:
+        """Prepares a native call of the kernel `name` on `count` items, of `size` bytes in all.
+
+        If they are large, each thread gets a share that starts at a multiple of `unit`.
+        """
+        bind = functools.partial(written.bind, f"accumulators.{name}")
         if size < _LARGE:
-            return functools.partial(_native(kernel), table)
+            kernel, words = bind(*arguments(0, count))
+            return functools.partial(
+                _function(loader.obtain(kernel)), array.array("q", words).tobytes()
+            )
         if self._team is None:
             threads = min(_system.cores(), _MAX_SHARES)
             if (team := _teams.get(threads)) is None:
@@ -57,20 +89,21 @@ class _Sum:
                 _teams[threads] = team
             self._team = team
         shares = min(size // MIN_SHARE_BYTES, len(self._team.mailboxes))
-        return functools.partial(_native(ForkKernel()), _forked(kernel, table, shares, self._team))
+        cuts = [*(count * share // shares // unit * unit for share in range(shares)), count]
+        return _forked([bind(*arguments(*ends)) for ends in itertools.pairwise(cuts)], self._team)
 
 
-def _forked(kernel: loader.Kernel, table: bytes, shares: int, team: ThreadTeam) -> Any:
-    """A table for `ForkKernel`, followed by all that it points to."""
-    own = memoryview(table).cast("q")[2:].tolist()
-    first, each = 4 + shares, 5 + len(own)
-    words = (ctypes.c_int64 * (first + shares * each))()
-    base, function = ctypes.addressof(words), loader.obtain(kernel)
-    words[:4] = [team.claim_address, team.mailboxes.ctypes.data, base + 4 * WORD, shares]
-    for share, at in enumerate(range(first, len(words), each)):
-        words[4 + share] = base + at * WORD
-        words[at : at + each] = [1, function, base + (at + 3) * WORD, share, shares, *own]
-    return words
+def _forked(calls: Sequence[tuple[loader.Kernel, list[int]]], team: ThreadTeam) -> Commit:
+    """A call of `ForkKernel`, whose table is followed by the shares and their kernels' tables."""
+    first, each = 4 + len(calls), 3 + len(calls[0][1])
+    fork = _Table([0] * (first + len(calls) * each))
+    shares = [fork.address + start * WORD for start in range(first, len(fork.words), each)]
+    words = [team.claim_address, team.mailboxes.ctypes.data, fork.address + 4 * WORD, len(calls)]
+    words += shares
+    for share, (kernel, table) in zip(shares, calls, strict=True):
+        words += 1, loader.obtain(kernel), share + 3 * WORD, *table
+    fork.words[:] = array.array("q", words)
+    return fork.call(ForkKernel())
 
 
 class _Loan:
@@ -81,35 +114,79 @@ class _Loan:
 
 
 class CpuDenseSum(_Sum):
-    """A `DenseSum` in host memory."""
+    """A `DenseSum` in host memory.
+
+    Unless the sum is large, its calls are prepared once for each shape. If it is small, gradients
+    and results pass through a staging array, so that no address changes from call to call.
+    """
 
     def __init__(self, dtype: DType) -> None:
         super().__init__(dtype)
-        self._kernels = [DenseKernel(how, dtype.name) for how in ("add", "scale", "divide")]
-        self._small: list[Any] = []  # The loaded functions of `_kernels`, if the sum is small.
+        self._shape: tuple[int, ...] | None = None
+        self.staging: Staging | None = None
+        self._adding = self._dividing = _Table([0])
+        self._calls: list[Commit] = []  # Of `add`, `overwrite` and `average`, on those tables.
         self._result = self._sum  # The memory of the last large result.
         self._loan: Callable[[], _Loan | None] = lambda: None  # A weak reference to its loan.
 
-    def add(self, values: Array, weight: float, is_first: bool) -> Callable[[], object]:
-        if is_first and (values.shape != self._sum.shape or not self._small):
-            self._small = [_native(kernel) for kernel in self._kernels]
-            self._sum = _memory.allocate(values.shape, values.dtype, _in_context)
-        size = values.nbytes
-        table = _dense_table(0, 1, size, id(values), id(self._sum), weight)
-        if size < _LARGE:
-            return functools.partial(self._small[is_first], table)
-        return self._launch(self._kernels[is_first], table, size)
+    def add(self, values: Array, weight: float, is_first: bool) -> Commit:
+        if is_first and values.shape != self._shape:
+            self._reshape(values.shape)
+        if not self._calls:
+            return self._large("overwrite" if is_first else "add", self._sum, values, weight)
+        self._adding.floats[_FACTOR] = weight
+        if self.staging is not None:
+            self.staging.values[...] = values
+        else:
+            self._adding.words[_SOURCE] = written.address_of(values)
+        return self._calls[is_first]
 
     def divided(self, divisor: float) -> Array:
-        total = self._sum
-        size = total.nbytes
-        out = np.empty(total.shape, total.dtype) if size < _LARGE else self._recycled()
-        table = _dense_table(0, 1, size, id(total), id(out), divisor)
-        if size < _LARGE:
-            self._small[2](table)
-        else:
-            self._launch(self._kernels[2], table, size)()
+        if not self._calls:
+            self._large("average", out := self._recycled(), self._sum, divisor)()
+            return out
+        if divisor == 1.0:  # A signal handler may save the sum while the tables are in use.
+            return self._sum.copy()
+        self._dividing.floats[_FACTOR] = divisor
+        if self.staging is not None:
+            self._calls[2]()
+            return self.staging.values.copy()
+        out = np.empty(self._sum.shape, self._sum.dtype)
+        self._dividing.words[_TARGET] = written.address_of(out)
+        self._calls[2]()
         return out
+
+    def _reshape(self, shape: tuple[int, ...]) -> None:
+        """Allocates a sum of another shape, and prepares its calls."""
+        self._shape, self.staging, self._calls = None, None, []
+        total = self._sum = _memory.allocate(shape, self._sum.dtype, _in_context)
+        if total.nbytes < _LARGE:
+            is_small, one = total.nbytes <= STAGED_BYTES, total.dtype.type(1)
+            other = _memory.allocate(shape, total.dtype, _in_context) if is_small else total
+            add, words = written.bind("accumulators.add", total.ravel(), other.ravel(), one)
+            overwrite = add._replace(function="accumulators.overwrite")
+            average, reverse = written.bind(
+                "accumulators.average", other.ravel(), total.ravel(), one
+            )
+            self._adding, self._dividing = _Table(words), _Table(reverse)
+            self._calls = [self._adding.call(kernel, is_small) for kernel in (add, overwrite)]
+            self._calls.append(self._dividing.call(average, is_small))
+            if is_small:
+                calls = (_Table(words).call(kernel, is_small) for kernel in (add, overwrite))
+                self.staging = Staging(shape, other, *calls)
+        self._shape = shape
+
+    def _large(self, name: str, target: Array, source: Array, factor: float) -> Commit:
+        if name != "add" and target.nbytes >= STREAM_BYTES:
+            name += "_streaming"
+        target, source, number = target.ravel(), source.ravel(), target.dtype.type(factor)
+        return self._prepare(
+            name,
+            len(target),
+            target.nbytes,
+            lambda a, b: (target[a:b], source[a:b], number),
+            CACHE_LINE,
+        )
 
     def _recycled(self) -> Array:
         """An array for a large result. It reuses the last one's memory if no view of that is left.
@@ -129,21 +206,26 @@ class CpuSparseSum(_Sum):
 
     def add(
         self, values: Array, order: Array, bounds: Array, rows: Array, held: int, weight: float
-    ) -> Callable[[], object]:
+    ) -> Commit:
         needed, width = max(held, int(rows.max(initial=-1)) + 1), values.shape[1]
         if needed > len(self._sum) or width != self._sum.shape[1]:
             larger = _memory.allocate((max(needed, 2 * held), width), values.dtype, _in_context)
             if held:
                 larger[:held] = self._sum[:held]
             self._sum = larger
-        arrays = map(id, (values, order, bounds, rows, self._sum))
-        table = struct.pack("10qd", 0, 1, len(rows), width * values.itemsize, held, *arrays, weight)
-        return self._launch(AddRowsKernel(values.dtype.name), table, values.nbytes)
+        total, factor = self._sum, values.dtype.type(weight)
+
+        def arguments(start: int, stop: int) -> Sequence[written.Argument]:
+            return total, values, order, bounds[start:], rows[start:stop], held, factor
+
+        return self._prepare("add_rows", len(rows), values.nbytes, arguments)
 
     def divided(self, rows: Array, divisors: Array) -> Array:
         total = self._sum
         out = _memory.allocate((len(rows), total.shape[1]), total.dtype, _in_context)
-        arrays = map(id, (total, rows, divisors, out))
-        table = struct.pack("8q", 0, 1, len(rows), total.shape[1] * total.itemsize, *arrays)
-        self._launch(DivideRowsKernel(total.dtype.name), table, out.nbytes)()
+
+        def arguments(start: int, stop: int) -> Sequence[written.Argument]:
+            return out[start:], total, rows[start:stop], divisors[start:]
+
+        self._prepare("average_rows", len(rows), out.nbytes, arguments)()
         return out

@@ -5,10 +5,18 @@ calls (`codegen/packing.py`, `run/launches.py`), which `run/program.py` captures
 replays.
 """
 
+import pkgutil
+
 from numflow.backends import llvm_ir
+from numflow.backends.cuda import written
 from numflow.backends.fingerprint import Fingerprint
 
 # What a kernel's code depends on besides its source. It is taken before those modules are imported.
 FINGERPRINT = Fingerprint(
-    [f"{__name__}.codegen.jit", f"{__name__}.codegen.routines"], llvm_ir.FINGERPRINT
+    [
+        f"{__name__}.codegen.jit",
+        f"{__name__}.codegen.routines",
+        *(module.name for module in pkgutil.iter_modules(written.__path__, f"{written.__name__}.")),
+    ],
+    llvm_ir.FINGERPRINT,
 )

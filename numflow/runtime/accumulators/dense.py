@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from numflow import _memory
+from numflow._arguments import INT64_MAX
 from numflow._memory import Array
 from numflow.backends.interface import Backend
 from numflow.errors import InvalidArgumentError
@@ -33,7 +34,7 @@ class DenseRound(Round):
 
     def __init__(self, settings: AccumulatorSettings, backend: Backend) -> None:
         super().__init__(settings, backend)
-        self._sum = backend.dense_sum(settings.sum_dtype)
+        self.sum = backend.dense_sum(settings.sum_dtype)
         self._is_mean = settings.reduction_type == "MEAN"
         self._narrows = settings.dtype != settings.sum_dtype
 
@@ -49,20 +50,20 @@ class DenseRound(Round):
 
     def add(self, gradient: Array, weight: float, count: int = 1, scale: float = 0.0) -> None:
         total = self.weight
-        commit = self._sum.add(gradient, scale or weight, not total) if weight else None
+        commit = self.sum.add(gradient, scale or weight, not total) if weight else None
         self.shape, self.count, self.weight = gradient.shape, self.count + count, total + weight
         if commit:
             commit()
 
     def result(self) -> Any:
         weight = self.weight
-        result = self._sum.divided(weight if self._is_mean else 1.0) if weight else self._zeros()
+        result = self.sum.divided(weight if self._is_mean else 1.0) if weight else self._zeros()
         if self._narrows:
             result = self.narrowed(result)
         return result if self.shape else result[()]
 
     def save(self) -> State:
-        return {"sum": self._sum.divided(1.0) if self.weight else self._zeros()}
+        return {"sum": self.sum.divided(1.0) if self.weight else self._zeros()}
 
     def check_saved(self, state: Mapping[str, Any], count: int, weight: float) -> Sizes:
         total = entry(state, "sum", self.settings.sum_dtype, None if count else (0,))
@@ -90,6 +91,7 @@ class Accumulator(BaseAccumulator[Array]):
     """
 
     _round_type = DenseRound
+    _round: DenseRound
 
     def apply_grad(self, grad: Any, local_step: int | None = None, weight: float = 1.0) -> bool:
         """Adds `weight * grad` if `local_step` is at least `global_step`, and says whether it did.
@@ -97,7 +99,35 @@ class Accumulator(BaseAccumulator[Array]):
         With no `local_step`, the gradient counts for the current step. One that is refused with an
         error changes nothing.
         """
-        dtype = self._sum_dtype
-        if not (type(grad) is np.ndarray and grad.dtype is dtype and grad.flags.c_contiguous):
-            grad = dense_array(grad, dtype, _in_context)
+        if type(grad) is not ndarray or grad.dtype is not self._sum_dtype:
+            grad = dense_array(grad, self._sum_dtype, _in_context)
+        elif (
+            self._round.sum.staging is not None
+            and type(weight) is float
+            and weight == 1.0
+            and (local_step is None or type(local_step) is int)
+        ):
+            # What `_apply` does with a small gradient that it has no reason to refuse or drop.
+            try:
+                self._lock.acquire()  # A `with` statement would take longer than the kernel.
+                held = self._round
+                staging, total = held.sum.staging, held.weight
+                if (
+                    staging is not None
+                    and grad.shape == staging.shape
+                    and (total or not held.count)  # Or the round may have another shape.
+                    and (local_step is None or self._step <= local_step <= INT64_MAX)
+                    and not (self._waits or self._is_closed or self._is_busy)
+                ):
+                    staging.values[...] = grad
+                    held.shape, held.count, held.weight = staging.shape, held.count + 1, total + 1.0
+                    (staging.add if total else staging.overwrite)()
+                    return True
+            finally:
+                try:  # noqa: SIM105 (Ctrl-C could come at a call before the release.)
+                    self._lock.release()
+                except RuntimeError:  # Ctrl-C came while another thread had the lock.
+                    pass
+        if not grad.flags.c_contiguous:
+            grad = dense_array(grad, self._sum_dtype, _in_context)
         return self._apply(grad, grad.shape, local_step, weight)

@@ -33,10 +33,10 @@ class Directory(NamedTuple):
         """A directory that has the increasing `indices` too, and their rows. New rows come last."""
         rows = np.full(len(indices), -1, INT64)
         for level in self.levels:
-            places = np.searchsorted(level.indices[:-1], indices)
+            places = level.indices[:-1].searchsorted(indices)
             is_here = level.indices[places] == indices
             rows[is_here] = level.rows[places[is_here]]
-        new = np.flatnonzero(rows < 0)
+        [new] = (rows < 0).nonzero()
         if not len(new):
             return self, rows
         rows[new] = np.arange(self.size, self.size + len(new))

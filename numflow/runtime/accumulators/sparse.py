@@ -82,7 +82,7 @@ class SparseRound(Round):
         held, shape, commit = self._held, values.shape[1:], None
         rows, row_weights = np.zeros(0, INT64), np.zeros(0, FLOAT64)
         if weight and len(indices):
-            order = np.argsort(indices, kind="stable")
+            order = indices.argsort(kind="stable")
             ordered = indices[order]
             bounds = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
             before = held.size
@@ -149,6 +149,8 @@ def _out_of_range(indices: Array, length: int | None) -> str | None:
 
 
 def _integers(what: str, value: Any) -> Array:
+    if type(value) is np.ndarray and value.dtype is INT64 and value.ndim == 1:
+        return value
     in_context = f"The gradient's {what} {{}}.".format
     array = dtypes.numeric(value, in_context)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):

@@ -500,6 +500,14 @@ def test_accumulators_keep_the_rules(either, machine, kind):
     )
 
 
+def test_an_accumulator_rounds_each_product(compiled):
+    nf.Accumulator("float32", device="cuda").apply_grad([1, 2])
+    nf.SparseAccumulator("float32", device="cuda").apply_grad([0], [1])
+    texts = [ptx for kernel, ptx in compiled.engine.ptx.items() if "import add" in kernel.text]
+    assert len(texts) >= 2
+    assert all("mul.rn" in ptx and "fma" not in ptx for ptx in texts)
+
+
 def test_an_accumulator_in_a_graph_works_on_the_sessions_gpu(small, graph):
     w = nf.Variable(np.ones(3, "float32"))
     accumulator = nf.ConditionalAccumulator("float32", (3,))

@@ -208,7 +208,7 @@ def test_a_warm_cache_needs_no_numba_and_numpy_needs_no_row_stack(tmp_path):
         from numflow.backends.cuda.codegen import loader as kernels
         from numflow.backends.cuda import running_sums as sums
         vars(np).pop("row_stack", None)
-        launch = sums.dense_pass("add", np.dtype("float32"), 9, 256, 512, 1.0)
+        launch = sums.dense_launch("average", np.dtype("float32"), 9, 256, 512, 1.0)
         images = [kernels.machine_code(launch.kernel, gpu)[1] for gpu in [(7, 5), (9, 0), (12, 0)]]
         assert all(image.startswith(b"\\x7fELF") for image in images) and len(set(images)) == 3
         print(dict(kernels.counts), "numba" in sys.modules, hasattr(np, "row_stack"))
@@ -229,7 +229,7 @@ def test_old_code_is_not_cached_after_an_upgrade_on_disk(tmp_path):
         assert routines.__file__.startswith(sys.path[0])
         with open(routines.__file__, "a") as file:
             file.write("EDITED = True")
-        launch = sums.dense_pass("add", np.dtype("float32"), 9, 256, 512, 1.0)
+        launch = sums.dense_launch("average", np.dtype("float32"), 9, 256, 512, 1.0)
         print(kernels.machine_code(launch.kernel, (9, 0))[1][1:4])
     """
     assert run_python(code, NUMFLOW_CACHE_DIR=tmp_path / "cache").out == "b'ELF'\n"

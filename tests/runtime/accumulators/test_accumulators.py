@@ -16,8 +16,7 @@ from support import assert_identical
 
 import numflow as nf
 from numflow import _system
-from numflow.backends.cpu.kernels.accumulators import STREAM_BYTES
-from numflow.backends.cpu.running_sums import MIN_SHARE_BYTES
+from numflow.backends.cpu.running_sums import MIN_SHARE_BYTES, STAGED_BYTES, STREAM_BYTES
 from numflow.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -129,10 +128,64 @@ def test_a_sparse_apply_allocates_for_its_own_rows_and_not_for_those_held():
     np.testing.assert_array_equal(values, np.repeat([2, 3, 2, 1], [900, 199_000, 100, 800]))
 
 
-def test_any_layout_of_a_gradient_will_do(acc, rng):
-    x = rng.standard_normal((6, 7), np.float32)
+def test_small_arrays_of_the_last_shape_keep_every_rule(acc):
+    """They take a shortcut in `apply_grad`."""
+    pair, triple = np.float32([1, 2]), np.float32([1, 2, 3])
+    assert [acc.apply_grad(pair, weight=w) for w in (1.0, 2.0, 1.0)] == [True] * 3
+    assert acc.take_grad(3).tolist() == [1, 2]
+    assert (acc.apply_grad(pair, 0), acc.num_dropped()) == (False, 1)
+    with pytest.raises(InvalidArgumentError, match="local_step"):
+        acc.apply_grad(pair, 2**63)
+    acc.apply_grad(triple, weight=0.0)
+    with pytest.raises(InvalidArgumentError, match="those held have"):
+        acc.apply_grad(pair)
+    assert acc.take_grad(1).tolist() == [0, 0, 0]
+    acc.apply_grad(pair * 3)
+    with pytest.raises(InvalidArgumentError, match="those held have"):
+        acc.apply_grad(triple)
+    with ThreadPoolExecutor() as pool:
+        take = pool.submit(acc.take_grad, 2, PATIENCE)
+        while not acc._waits:
+            time.sleep(1e-3)
+        acc.apply_grad(pair)
+        assert take.result().tolist() == [2, 4]
+    acc.close()
+    with pytest.raises(CancelledError):
+        acc.apply_grad(pair)
+
+
+def test_ctrl_c_ends_an_apply_that_waits_for_the_lock(acc):
+    acc.apply_grad(pair := np.float32([1, 2]))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(acc._lock.acquire).result()
+        with pytest.raises(KeyboardInterrupt), alarm(signal.default_int_handler, 0.02):
+            acc.apply_grad(pair)
+        pool.submit(acc._lock.release).result()
+    assert acc.num_accumulated() == 1
+
+
+@pytest.mark.parametrize("size", [3, STAGED_BYTES])
+def test_a_signal_handler_may_save_in_the_middle_of_any_call(acc, size):
+    ones, saves = np.ones(size, np.float32), []
+
+    def save(*_):
+        saves.append(acc._snapshot())
+        if len(saves) < 300:
+            signal.setitimer(signal.ITIMER_REAL, 1e-4)
+
+    with alarm(save, 1e-4):
+        while len(saves) < 300:
+            acc.apply_grad(ones, weight=3.0)
+            acc.apply_grad(ones)
+            assert acc.take_grad(2)[-1] == 1
+    assert all((state["sum"] == state["weight"]).all() for state in saves)
+
+
+@pytest.mark.parametrize("columns", [7, STAGED_BYTES])
+def test_any_layout_of_a_gradient_will_do(acc, rng, columns):
+    x = rng.standard_normal((6, columns), np.float32)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
-    for given in x.T, x[::-2, 1:], x.astype(">f4"), unaligned, np.broadcast_to(x[0], (3, 7)):
+    for given in x.T, x[::-2, 1:], x.astype(">f4"), unaligned, np.broadcast_to(x[0], (3, columns)):
         acc.apply_grad(given, FRESH)
         np.testing.assert_array_equal(acc.take_grad(1), given)
 

@@ -7,9 +7,9 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 
 from numflow.backends import user_functions
+from numflow.backends.cpu.written.intrinsics import as_pointer
 from numflow.graph import dtypes
 from numflow.ops.control.custom import Variant
 
@@ -41,13 +41,6 @@ def entry(table):
 """
 
 
-def _pointer(context: Any, address: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), lower
-
-
 def _array(address: str, shape: str, dtype: np.dtype[Any]) -> str:
     return f"carray(pointer({address}), {shape}, np.{dtype.name.replace('bool', 'bool_')})"
 
@@ -59,7 +52,7 @@ def compile_variant(variant: Variant, slot_bytes: int, suspect: Any) -> tuple[An
     """
     jit = numba.njit(error_model="numpy", boundscheck=True)
     inputs, word = user_functions.argument_types(variant, types), types.int64
-    scope = {"np": np, "carray": numba.carray, "pointer": intrinsic(_pointer), "__name__": __name__}
+    scope = {"np": np, "carray": numba.carray, "pointer": as_pointer, "__name__": __name__}
     scope |= {"result": variant.result.type, "suspect": suspect}
     names = [f"x{i}" for i in range(len(variant.inputs))]
     if variant.ranks is None:

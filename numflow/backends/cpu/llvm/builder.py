@@ -122,15 +122,6 @@ class Code:
             name = f"llvm.masked.store.{type_suffix(value.dtype, value.lanes)}.p0"
             call_external(self.builder, name, ir.VoidType(), value.ir, pointer, _I32(1), mask.ir)
 
-    def stream(self, address: Value, vector: Value) -> None:
-        """Stores at an aligned address, past the cache. `fence` must follow the last of them."""
-        pointer = self.pointer(address, vector.ir.type)
-        store = self.builder.store(vector.ir, pointer, align=self.vector_bytes)
-        store.set_metadata("nontemporal", self.builder.module.add_metadata([_I32(1)]))
-
-    def fence(self) -> None:
-        self.builder.fence("seq_cst")
-
     def load_strided(
         self, address: Value, stride: Value, dtype: DType, lanes: int, count: Value | None = None
     ) -> Value:

@@ -23,17 +23,19 @@ from numflow import _system
 from numflow.backends import cache
 from numflow.backends.cpu import FINGERPRINT
 from numflow.backends.cpu.kernels import user_call
+from numflow.backends.cpu.kernels.written import WrittenKernel
 from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.llvm.builder import Code
 from numflow.backends.fingerprint import installed_version
 
 
-class Kernel(Protocol):
-    """A kernel's description: a named tuple whose class and values decide what `emit` writes."""
+class GeneratedKernel(Protocol):
+    """A named tuple whose class and values decide what LLVM IR its `emit` writes."""
 
     def emit(self, code: Code) -> None: ...
 
 
+Kernel = GeneratedKernel | WrittenKernel
 Function = Callable[[int], None]
 
 counts: collections.Counter[str] = collections.Counter()  # Kernels "compiled" and "loaded".
@@ -111,7 +113,9 @@ def _compile_all(kernels: Sequence[Kernel], threads: int) -> None:
 
 
 def _is_built_in(kernel: Kernel) -> bool:
-    """Whether the fingerprint covers the kernel's generator. Only then is it cached on disk."""
+    """Whether the fingerprint covers the kernel's source. Only then is it cached on disk."""
+    if isinstance(kernel, WrittenKernel):
+        return isinstance(kernel.function, str)
     return type(kernel).__module__.startswith("numflow.backends.cpu.")
 
 
@@ -134,7 +138,8 @@ def _fingerprint() -> str:
 
 
 def _key(kernel: Kernel) -> str:
-    owner = "" if _is_built_in(kernel) else id(type(kernel))  # Two classes may have one name.
+    source = kernel.function if isinstance(kernel, WrittenKernel) else type(kernel)
+    owner = "" if _is_built_in(kernel) else id(source)  # Two of them may have one name.
     return hashlib.sha256(f"{_fingerprint()}{owner}{kernel!r}".encode()).hexdigest()[:40]
 
 
@@ -146,11 +151,17 @@ def stored(kernel: Kernel) -> bytes | None:
 
 def compile_and_store(kernel: Kernel) -> bytes:
     """Compiles the kernel, writes its entry to the cache, and returns the entry."""
-    from numflow.backends.cpu.llvm import jit  # With a warm cache, Numba is never imported.
-
     key = _key(kernel)
     name = f"{type(kernel).__name__}_{key}"
-    symbol, code = jit.compile_kernel(name, kernel.emit, processor.vector_bytes())
+    # Both modules import Numba, which a process with a warm cache never does.
+    if isinstance(kernel, WrittenKernel):
+        from numflow.backends.cpu.llvm import written_jit
+
+        symbol, code = written_jit.compile_kernel(name, kernel)
+    else:
+        from numflow.backends.cpu.llvm import jit
+
+        symbol, code = jit.compile_kernel(name, kernel.emit, processor.vector_bytes())
     entry = symbol.encode() + b"\0" + code
     if _is_built_in(kernel) and (folder := _usable_folder()):
         cache.write(folder, key, entry)

@@ -8,7 +8,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -104,14 +104,15 @@ def compile_ptx(kernel: KernelSource, name: str, capability: tuple[int, int]) ->
     """The name of the entry point, which holds `name`, and the PTX."""
     scope: dict[str, Any] = NAMES | {"__name__": "numflow"}
     scope |= {routine.symbol: _intrinsic(routine) for routine in kernel.routines}
-    exec(compile(kernel.text, f"<{name}>", "exec"), scope)
-    function = scope["kernel"]
-    function.__name__ = function.__qualname__ = name
     parameters = [
         types.CPointer(getattr(types, kind[:-1])) if kind.endswith("*") else getattr(types, kind)
         for kind in kernel.types
     ]
     with compiling_for(capability):
+        exec(compile(kernel.text, f"<{name}>", "exec"), scope)
+        found = getattr(scope["kernel"], "py_func", scope["kernel"])  # Without `cuda.jit`.
+        function = FunctionType(found.__code__, found.__globals__)
+        function.__name__ = function.__qualname__ = name
         ptx, _ = cuda.compile_ptx(
             function,
             types.void(*parameters),

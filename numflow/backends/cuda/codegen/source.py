@@ -22,7 +22,7 @@ THREADS = 256  # In every block.
 class KernelSource(NamedTuple):
     """`text` defines `kernel`. Each of `types` is a dtype's name, with "*" for a pointer.
 
-    The text calls `routines` by their symbols.
+    The text calls `routines` by their symbols. For a written kernel, it is only an import.
     """
 
     text: str

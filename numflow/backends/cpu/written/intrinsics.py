@@ -1,0 +1,63 @@
+"""What written kernels need and Python cannot say, as Numba intrinsics."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from numflow._memory import ALIGNMENT
+
+BLOCK_BYTES = 256  # Enough for a vectorised loop, and few enough to overlap with the next loads.
+
+_LINE = ir.VectorType(ir.IntType(64), ALIGNMENT // 8)
+
+
+@intrinsic
+def as_pointer(typing_context: Any, address: Any) -> Any:
+    """An integer address as a pointer, from which `numba.carray` can make an array."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), emit
+
+
+@intrinsic
+def stack_block(typing_context: Any) -> Any:
+    """A pointer to `BLOCK_BYTES` on the calling function's stack, which start on a cache line."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        with builder.goto_entry_block():
+            block = builder.alloca(ir.ArrayType(ir.IntType(8), BLOCK_BYTES))
+        block.align = ALIGNMENT
+        return builder.bitcast(block, context.get_value_type(types.voidptr))
+
+    return types.voidptr(), emit
+
+
+@intrinsic
+def stream_block(typing_context: Any, target: Any, source: Any) -> Any:
+    """Copies `BLOCK_BYTES` between two cache-aligned addresses, with non-temporal stores."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        hint = builder.module.add_metadata([ir.IntType(32)(1)])
+        for offset in range(0, BLOCK_BYTES, ALIGNMENT):
+            to, origin = (
+                builder.inttoptr(builder.add(address, address.type(offset)), _LINE.as_pointer())
+                for address in arguments
+            )
+            line = builder.load(origin, align=ALIGNMENT)
+            builder.store(line, to, align=ALIGNMENT).set_metadata("nontemporal", hint)
+
+    return types.void(types.intp, types.intp), emit
+
+
+@intrinsic
+def fence(typing_context: Any) -> Any:
+    """Makes earlier non-temporal stores visible to other threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
