@@ -135,6 +135,10 @@ class StreamSource(BatchSource):
     def is_known_endless(self) -> bool:
         return self._has_endless_iterator
 
+    def can_be_read_twice(self) -> bool:
+        iterable = self.make_iterable()
+        return not isinstance(iterable, Iterator) or iterable is not self.make_iterable()
+
     def is_last_batch(self, draw: Tensor, *, of_epoch: bool = False) -> Tensor:
         """Builds the test for the last batch. A run that needs it waits for the next batch too."""
         return host_ops.build(IS_LAST, draw.graph, draw.attrs["path"], [draw], of_epoch=of_epoch)

@@ -68,6 +68,10 @@ class BatchSource(abc.ABC):
         """Whether a single epoch is known never to end."""
         return False
 
+    def can_be_read_twice(self) -> bool:
+        """Whether a second session can read the batches without taking them from the first."""
+        return True
+
     def is_last_batch(self, draw: Tensor, *, of_epoch: bool = False) -> Tensor | None:
         """Builds a stream's test of whether batch `draw` is the last, of all or of its epoch.
 

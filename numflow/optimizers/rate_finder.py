@@ -119,8 +119,8 @@ def find_learning_rate(
 
 def _update_of(op: Node) -> Update:
     """The one update that `op` makes. Refuses any op that a copy of the session could not run."""
-    running = set(Pruned(Request(op.graph, (), (op,))).running)
-    updates = updates_in(op.graph, running)
+    run = Pruned(Request(op.graph, (), (op,)))
+    updates, needed = updates_in(op.graph, set(run.running)), set(run.nodes)
     if len(updates) != 1 or updates[0].loss is None:
         raise InvalidArgumentError(
             f"find_learning_rate needs the result of one optimizer's minimize, not {op!r}."
@@ -131,6 +131,12 @@ def _update_of(op: Node) -> Update:
             "find_learning_rate cannot try an update that several workers share. Search in a "
             "graph without SyncReplicas."
         )
+    for reader in datasets_in(op.graph):
+        if reader.draw in needed and not reader.source.can_be_read_twice():
+            raise reader.source.error(
+                "has a function that returns the same iterator each time, so find_learning_rate "
+                "would use up the session's batches. Make a new iterator in each call"
+            )
     return updates[0]
 
 

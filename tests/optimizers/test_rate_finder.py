@@ -65,3 +65,18 @@ def test_feeds_come_from_a_function_and_other_ops_are_refused(graph):
             find_learning_rate(session, train, start=1, end=0.1)
         with pytest.raises(FailedPreconditionError, match="nan before any update"):
             find_learning_rate(session, train, feeds={x: np.nan})
+
+
+def test_a_stream_is_read_anew_unless_it_has_only_one_iterator(graph):
+    w, numbers = nf.Variable(0.0), np.arange(30, dtype=np.float32)[:, None]
+    shared, one = iter(numbers), w - nf.stop_gradient(w) + 1
+    own, only = (
+        SGD(0.0).minimize(one * nf.mean(nf.data.Dataset.from_iterable(f, ("float32", [1])).next()))
+        for f in (lambda: iter(numbers), lambda: shared)
+    )
+    with nf.Session(graph) as session:
+        session.loop(own, 2)
+        assert find_learning_rate(session, own, steps=10).losses.tolist() == list(range(2, 12))
+        assert session.run(graph.optimizers[0].loss, targets=own) == 2
+        with pytest.raises(InvalidArgumentError, match="would use up the session's batches"):
+            find_learning_rate(session, only)
