@@ -1,23 +1,23 @@
-"""The check that refuses to run a training op which ignores a later change of `trainable`.
+"""Which training ops follow a change of `trainable` that comes after they were built.
 
-`minimize` decides once which variables its op updates. A later switch of `trainable` is meant for a
-later `minimize`, as in a GAN. Until there is one, the ops that would ignore the switch are refused.
+A switch may also be meant for a later `minimize`, as in a GAN. So a switch is only recorded here,
+and a later op that uses the variable cancels it. Sessions call `settle` before they run anything,
+which rebuilds the ops that are to follow the remaining switches.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import FailedPreconditionError
-from numflow.graph.core import Graph, Node, Variable
+from numflow.graph.core import Graph, Node, Variable, contents
 from numflow.graph.declarations import Declarations
-from numflow.graph.op import Kind
 from numflow.graph.origin import Origin, caller
-from numflow.graph.walk import ancestors, predecessors, written_by_user
-
-_CACHED_REQUESTS = 64
+from numflow.graph.variables import set_trainable
 
 
 class Statistic(Variable):
@@ -37,107 +37,268 @@ class Statistic(Variable):
         raise NotImplementedError
 
 
-class _Request(Protocol):
-    """What the check needs of the compiler's `Request`."""
+def is_frozen(variable: Variable) -> bool:
+    return variable.is_frozen() if isinstance(variable, Statistic) else not variable.trainable
+
+
+class Rebuildable(Protocol):
+    """A training op that can be rebuilt to train other variables. `optimizers/variants.py` has it.
+
+    Attributes:
+        op: The operation, which stays the same object.
+        key: Its name in checkpoints.
+        trained, frozen: The variables behind its loss that it was built to update, and those that
+            it leaves alone because they were frozen then.
+        fixed_by: If the op cannot be rebuilt, the reason.
+    """
+
+    op: Node
+    key: str
+    fixed_by: str | None
 
     @property
-    def fetches(self) -> tuple[Node, ...]: ...
+    def trained(self) -> set[Variable]: ...
     @property
-    def targets(self) -> tuple[Node, ...]: ...
+    def frozen(self) -> set[Variable]: ...
+
+    def closeness(self, variable: Variable) -> int | None:
+        """How well a variable of `frozen` fits among those trained; `None` if it cannot join."""
+
+    def rebuild(self, flipped: frozenset[Variable]) -> None:
+        """Makes the op treat `flipped` in the opposite way to how it was built."""
+
+
+class LayerSetting(Protocol):
+    """A layer's variables, and those that its `trainable = False` froze; `None` if it trains."""
+
     @property
-    def dry(self) -> bool: ...
+    def variables(self) -> list[Variable]: ...
+
+    frozen: set[Variable] | None
 
 
-class _Settings(NamedTuple):
-    """How the variables behind a training op's loss were set when the op was built."""
+@dataclass
+class _Switches:
+    """The history of one variable's `trainable`, since the first change that an op had to follow.
 
-    trained: set[Variable]
-    frozen: set[Variable]
+    Attributes:
+        origin, known: The line of the latest switch, and how many ops there were then.
+        ops: The ops that now treat the variable in the opposite way to how they were built.
+        reached: All ops that have been in `ops`. They may have optimizer state for the variable.
+        refusing: The ops that should follow the latest switch, and cannot.
+        is_pending: Whether none of `ops` has run since the latest switch.
+        has_run: Whether an op has ever run while it was in `ops`.
+        start: `trainable` and `ops` before the first switch that followed the opening of a session.
+            Earlier switches are part of building the graph, so checkpoints leave them out.
+        is_own: Whether the program has made such a later switch, and not only a restore.
+    """
+
+    origin: Origin
+    known: int = 0
+    ops: frozenset[Rebuildable] = frozenset()
+    reached: set[Rebuildable] = field(default_factory=set)
+    refusing: frozenset[Rebuildable] = frozenset()
+    is_pending: bool = False
+    has_run: bool = False
+    start: tuple[bool, frozenset[Rebuildable]] | None = None
+    is_own: bool = False
 
 
 class Freezing(Declarations):
-    """A graph's record of the switches of `trainable` that its training ops do not follow.
+    """A graph's record of the changes of `trainable` that its training ops must follow.
 
     Attributes:
-        ignored: For each such variable, the line that switched it and the ops that ignore it.
+        layers: The layers that have been called, by path.
+        late_state: The optimizers' variables that rebuilding has made. Older checkpoints lack them.
     """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        self.ignored: dict[Variable, tuple[Origin, list[Node]]] = {}
-        self._settings: dict[Node, _Settings] = {}
-        self._have_run: set[Node] = set()
-        self._ops_of: dict[_Request, set[Node]] = {}
+        self.layers: dict[str, LayerSetting] = {}
+        self.late_state: list[Variable] = []
+        self._ops: list[Rebuildable] = []
+        self._have_run: set[Rebuildable] = set()
+        self._switches: dict[Variable, _Switches] = {}
+        self._has_session = self._is_unsettled = False
+        self._lock = threading.RLock()
+
+    def add_op(self, new: Rebuildable) -> None:
+        """Records a new training op. The pending switches of its variables were meant for it."""
+        self._ops.append(new)
+        for variable, switches in list(self._switches.items()):
+            is_open = switches.is_pending or switches.refusing
+            if is_open and (variable in new.trained or variable in new.frozen):
+                self._set(switches, frozenset())
+                if not switches.has_run:
+                    del self._switches[variable]
+
+    def fix(self, op: Node, reason: str) -> None:
+        """Follows the switches so far, and then refuses any later one for the training op `op`."""
+        self.settle()
+        for each in self._ops:
+            if each.op is op:
+                each.fixed_by = reason
 
     def note_switch(self, variable: Variable, trainable: bool) -> None:
-        """Records which ops would ignore a switch. Call it before `variable` is switched."""
-        if _is_frozen(variable) != trainable:
+        """Decides which ops follow a switch. Call it before `variable` is switched."""
+        if is_frozen(variable) != trainable or not self._ops:
             return
-        self._add_new_ops()
-        trained = [op for op, then in self._settings.items() if variable in then.trained]
-        frozen = [op for op, then in self._settings.items() if variable in then.frozen]
-        following, ignoring = (trained, frozen) if trainable else (frozen, trained)
-        if following:  # A GAN's script may switch back after its last `minimize`.
-            ignoring = [op for op in ignoring if op in self._have_run]
-        self.ignored.pop(variable, None)
-        if ignoring:
-            self.ignored[variable] = caller(), ignoring
-            self.mark_changed()  # Sessions must check even a repeated run again.
+        with self._lock:
+            switches = self._switches.get(variable) or _Switches(caller())
+            before = switches.ops
+            wanted = self._opposed(variable, trainable, switches)
+            joining = self._closest(variable, wanted) if trainable else wanted
+            able = frozenset(x for x in joining if not x.fixed_by)
+            # An op that was fixed in an earlier variant must keep that one.
+            fixed = frozenset(x for x in before if x.fixed_by)
+            if not (wanted or before or switches.refusing):
+                return
+            self._switches[variable] = switches
+            if self._has_session:
+                switches.start, switches.is_own = switches.start or (not trainable, before), True
+            self._set(switches, able | fixed)
+            switches.origin, switches.known = caller(), len(self._ops)
+            switches.refusing = ((joining or wanted) - able) ^ fixed
 
-    def note_run(self, request: _Request) -> None:
-        """Records that training has begun for the training ops in `request`."""
-        self._have_run |= self._ops_in(request)
+    def note_run(self, running: Iterable[Node]) -> None:
+        """Records that the nodes `running` are about to train. Raises if one ignores a switch."""
+        nodes = set(running)
+        ops = {x for x in self._ops if x.op in nodes}
+        for variable, switches in self._switches.items():
+            for refusing in switches.refusing & ops:
+                raise _refusal(variable, switches.origin, refusing)
+            if switches.ops & ops:
+                switches.is_pending, switches.has_run = False, True
+        self._have_run |= ops
 
-    def check(self, request: _Request) -> None:
-        """Raises if `request` runs an op that ignores a switch."""
-        self._add_new_ops()
-        running = self._ops_in(request)
-        for variable, (origin, ops) in self.ignored.items():
-            for op in running.intersection(ops):
-                change, effect = "unfrozen", "would not train it"
-                if _is_frozen(variable):
-                    change, effect = "frozen", "would go on training it"
-                raise FailedPreconditionError(
-                    f"{variable.name!r} was {change} after this training op was built, and the op "
-                    f"{effect}. Call minimize again and run the new op, which keeps the "
-                    f"optimizer's state; or undo the change.\n  {change} at {origin}"
-                    f"\n  built at {op.origin}"
-                )
+    def settle(self) -> None:
+        """Rebuilds the ops that have switches to follow. Each session calls it to catch up."""
+        with self._lock:
+            self._has_session = True
+            if self._is_unsettled:
+                for op in self._ops:
+                    self._rebuild(op, (v for v, x in self._switches.items() if op in x.ops))
+                self._is_unsettled = False
 
-    def _ops_in(self, request: _Request) -> set[Node]:
-        if (found := self._ops_of.get(request)) is None:
-            if len(self._ops_of) == _CACHED_REQUESTS:
-                self._ops_of.clear()
-            ops: set[Node] = {training.op for training in TrainingOps.of(self.graph).all}
-            roots = (*request.fetches, *request.targets) if ops and not request.dry else ()
-            found = self._ops_of[request] = ops.intersection(ancestors(roots))
-        return found
+    def state_dict(self) -> dict[str, Any]:
+        """The switches that were made once a session had been opened, for a checkpoint."""
+        variables = {
+            variable.name: {
+                "trainable": not is_frozen(variable),
+                "ops": sorted(op.key for op in switches.ops),
+                "reached": sorted(op.key for op in switches.reached),
+            }
+            for variable, switches in self._switches.items()
+            if switches.start
+        }
+        layers = {
+            path: sorted(variable.name for variable in layer.frozen)
+            for path, layer in self.layers.items()
+            if layer.frozen is not None
+        }
+        return {"variables": variables, "layers": layers} if variables or layers else {}
 
-    def _add_new_ops(self) -> None:
-        """Records the settings of the training ops that were built since the last call.
+    def load_state_dict(self, state: Mapping[str, Any], *, overrides: bool) -> None:
+        """Goes back to stored switches. Only with `overrides` does it undo the program's own."""
+        stored, by_key = state.get("variables", {}), {op.key: op for op in self._ops}
+        variables, changed = {v.name: v for v in self.graph.variables}, set[Variable]()
+        with self._lock:
+            for name, variable in variables.items():
+                switches, entry = self._switches.get(variable), stored.get(name)
+                if entry is not None:
+                    switches = self._switches.setdefault(variable, switches or _Switches(caller()))
+                    switches.start = switches.start or (not is_frozen(variable), switches.ops)
+                    switches.reached |= {by_key[x] for x in entry["reached"] if x in by_key}
+                if switches and switches.start and (overrides or not switches.is_own):
+                    trainable, ops = switches.start
+                    if entry is not None:
+                        trainable = entry["trainable"]
+                        ops = frozenset(by_key[x] for x in entry["ops"] if x in by_key)
+                    if (trainable, ops) != (not is_frozen(variable), switches.ops):
+                        self._put_back(variable, switches, trainable, ops)
+                        changed.add(variable)
+            for path, layer in self.layers.items() if changed else ():
+                if not changed.isdisjoint(layer.variables):
+                    names = state.get("layers", {}).get(path)
+                    found = {variables[x] for x in names or () if x in variables}
+                    layer.frozen = None if names is None else found
+            self._make_stored_state(stored)
 
-        Every switch calls this first, so the settings are still those that the new ops saw.
-        """
-        for training in TrainingOps.of(self.graph).all:
-            if training.op in self._settings:
-                continue
-            # A gradient need not read its loss, but it names the loss as its source.
-            nodes = set(ancestors([training.op], lambda x: (*predecessors(x), written_by_user(x))))
-            effects = (x for x in nodes if x.op.kind is Kind.EFFECT and x.inputs)
-            written = {w for _, w in training.gradients} | {x.inputs[0] for x in effects}
-            used = [v for v in self.graph.variables if not nodes.isdisjoint(_read_through(v))]
-            self._settings[training.op] = _Settings(
-                trained={v for v in used if v in written and not _is_frozen(v)},
-                frozen={v for v in used if v not in written and _is_frozen(v)},
-            )
-            for variable in used:
-                self.ignored.pop(variable, None)
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Undoes any `load_state_dict` inside the block, if the block raises."""
+        before = self.state_dict()
+        try:
+            yield
+        except BaseException:
+            self.load_state_dict(before, overrides=True)
+            raise
+
+    def _put_back(
+        self, variable: Variable, switches: _Switches, trainable: bool, ops: frozenset[Rebuildable]
+    ) -> None:
+        """Makes a switch as a checkpoint has it."""
+        set_trainable(variable, trainable and not isinstance(variable, Statistic))
+        opposed = frozenset(x for x in ops if variable in (x.frozen if trainable else x.trained))
+        able = frozenset(
+            x
+            for x in opposed
+            if not x.fixed_by and (not trainable or x.closeness(variable) is not None)
+        )
+        fixed = frozenset(x for x in switches.ops if x.fixed_by)
+        self._set(switches, able | fixed)
+        switches.refusing, switches.known = (opposed - able) ^ fixed, len(self._ops)
+        switches.is_pending, switches.has_run = False, True
+        self._have_run.update(self._ops)
+
+    def _make_stored_state(self, stored: Mapping[str, Any]) -> None:
+        """Makes the optimizers' state for variables that were unfrozen and then frozen again."""
+        for op in (x for x in self._ops if not x.fixed_by):
+            reached = (v for v, x in self._switches.items() if v.name in stored and op in x.reached)
+            if once := [v for v in reached if v in op.frozen and op.closeness(v) is not None]:
+                self._rebuild(op, once)
+                self._is_unsettled = True
+                self.mark_changed()
+
+    def _opposed(
+        self, variable: Variable, trainable: bool, switches: _Switches
+    ) -> frozenset[Rebuildable]:
+        """The ops that were built with the other setting, and are to follow a switch."""
+        trained = [x for x in self._ops if variable in x.trained]
+        frozen = [x for x in self._ops if variable in x.frozen]
+        agreeing, opposed = (trained, frozen) if trainable else (frozen, trained)
+        if trainable and (switches.ops or switches.refusing):
+            # This ends a freeze. A GAN's generator must not start to train the discriminator.
+            opposed = [x for x in opposed if x in self._ops[switches.known :]]
+        if agreeing:  # A GAN's script may switch back after its last `minimize`.
+            opposed = [x for x in opposed if x in self._have_run]
+        return frozenset(opposed)
+
+    def _closest(self, variable: Variable, ops: frozenset[Rebuildable]) -> frozenset[Rebuildable]:
+        """Those of `ops` among whose variables the unfrozen `variable` fits best."""
+        scores = {op: score for op in ops if (score := op.closeness(variable)) is not None}
+        return frozenset(op for op in scores if scores[op] == max(scores.values()))
+
+    def _set(self, switches: _Switches, ops: frozenset[Rebuildable]) -> None:
+        switches.ops, switches.refusing, switches.is_pending = ops, frozenset(), bool(ops)
+        switches.reached |= ops
+        self._is_unsettled = True
+        self.mark_changed()
+
+    def _rebuild(self, op: Rebuildable, flipped: Iterable[Variable]) -> None:
+        state = contents(self.graph).state
+        known = len(state)
+        op.rebuild(frozenset(flipped))
+        self.late_state += state[known:]
 
 
-def _is_frozen(variable: Variable) -> bool:
-    return variable.is_frozen() if isinstance(variable, Statistic) else not variable.trainable
-
-
-def _read_through(variable: Variable) -> Iterable[Node]:
-    """The nodes through which `variable` takes part in a loss."""
-    return variable.sampled_results() if isinstance(variable, Statistic) else [variable]
+def _refusal(variable: Variable, origin: Origin, op: Rebuildable) -> FailedPreconditionError:
+    change, effect = "unfrozen", "would not train it"
+    if is_frozen(variable):
+        change, effect = "frozen", "would go on training it"
+    reason = op.fixed_by or "it was given a list of other variables, or gradients made by hand"
+    return FailedPreconditionError(
+        f"{variable.name!r} was {change} after this training op was built, and the op {effect}, "
+        f"because {reason}. Call minimize again and run the new op, or undo the change."
+        f"\n  {change} at {origin}\n  built at {op.op.origin}"
+    )

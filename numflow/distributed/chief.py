@@ -15,6 +15,7 @@ from typing import Any, cast
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array
 from numflow.compiler.request import Request
+from numflow.declarations.freezing import Freezing
 from numflow.declarations.resources import Resources
 from numflow.declarations.training import Trained
 from numflow.distributed import ctrl_c
@@ -90,6 +91,7 @@ class _RemoteLoop(Loop):
 
     def _push(self) -> None:
         """Sends the session's state out. Workers start each step with no micro-batch held."""
+        Freezing.of(self._split.graph).note_run([self._split.step.original])
         if any(self.engine.state.read(x) for x in self._split.step.window_totals):
             raise FailedPreconditionError(
                 "The checkpoint was saved in the middle of Accumulate's window, and workers cannot "

@@ -15,7 +15,7 @@ from numflow.graph.core import Operation, Tensor, Variable, contents, type_of
 from numflow.graph.walk import explain
 from numflow.ops import sources
 from numflow.optimizers.contribution import tensors_of
-from numflow.optimizers.split_step import SplitStep, has_been_split, training_op_of
+from numflow.optimizers.split_step import SplitStep, fixed_training_op, has_been_split
 from numflow.runtime.engine import Engine
 
 Position = dict[str, Any]  # Where a worker is in its data and its random numbers, as JSON.
@@ -117,11 +117,13 @@ class SplitGraph:
 
 def _split(train: Any, job: JobSpec) -> SplitStep:
     """Checks the op that `build` gave, and cuts it."""
-    training = training_op_of(train) if isinstance(train, Operation) else None
+    training = fixed_training_op(train) if isinstance(train, Operation) else None
     if training is None:
         raise InvalidArgumentError(
             f"build gave {train!r}, not the op of an optimizer's minimize or apply_gradients."
         )
+    if not training.gradients:
+        raise InvalidArgumentError(explain(train, "trains no variable, since all are frozen"))
     if has_been_split(train.graph):
         raise InvalidArgumentError(
             "build gave a graph that it has given before. Each call must make a new one, which "

@@ -210,7 +210,7 @@ class Variable(Tensor):
 
     @property
     def trainable(self) -> bool:
-        """Whether optimizers update the variable. After changing it, call `minimize` again."""
+        """Whether optimizers update the variable. A change takes effect from the next run."""
         return self._trainable
 
     @trainable.setter

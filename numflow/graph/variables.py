@@ -18,3 +18,8 @@ def has_sparse_gradient(variable: Variable) -> bool:
 def set_sparse_gradient(variable: Variable, is_sparse: bool) -> None:
     """Sets what `has_sparse_gradient` returns for `variable`."""
     variable._has_sparse_gradient = is_sparse
+
+
+def set_trainable(variable: Variable, trainable: bool) -> None:
+    """Sets `variable.trainable` without telling the training ops."""
+    variable._trainable = trainable

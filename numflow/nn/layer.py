@@ -84,6 +84,7 @@ class Layer:
             trace.undo.append(functools.partial(setattr, self, "__dict__", dict(vars(self))))
         if self._home is None:
             self._home = graph, contents(graph).claim_path(context.SCOPE.get() + self.name)
+            Freezing.of(graph).layers[self._home[1]] = _Setting(self)
             vars(self).setdefault("path", self._home[1])  # A subclass may use the name itself.
         home, path = self._home
         if home is not graph and (variables := self.variables):
@@ -161,7 +162,7 @@ class Layer:
 
     @property
     def trainable(self) -> bool:
-        """Whether `minimize` trains the layer. After a change, older training ops refuse to run."""
+        """Whether optimizers train the layer. A change takes effect from the next run."""
         return self._frozen is None
 
     @trainable.setter
@@ -229,6 +230,25 @@ def _held_in(items: Iterable[Any], seen: set[int]) -> Iterator[Layer | Variable]
 def _types_in(result: Any) -> str:
     """The dtypes and shapes of the tensors in a layer's result."""
     return ", ".join(type_of(x) for x in _nest.leaves(result) if isinstance(x, Tensor))
+
+
+class _Setting:
+    """A layer's `trainable`, as checkpoints store and restore it."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+
+    @property
+    def variables(self) -> list[Variable]:
+        return self._layer.variables
+
+    @property
+    def frozen(self) -> set[Variable] | None:
+        return self._layer._frozen
+
+    @frozen.setter
+    def frozen(self, variables: set[Variable] | None) -> None:
+        self._layer._frozen = variables
 
 
 def layer_error(complaint: str) -> InvalidArgumentError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,10 +21,10 @@ from numflow.ops import api as ops
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.stateful import state
 from numflow.optimizers.contribution import Contribution, Pairs, StepSpec, WeightedGradients
-from numflow.optimizers.optimizer import Applied
 from numflow.optimizers.sparse_window import HeldRows
 from numflow.optimizers.sync import SyncReplicas
 from numflow.optimizers.update_rule import Rule
+from numflow.optimizers.variants import Variant
 from numflow.optimizers.wrapper import Wrapper, for_sending
 
 
@@ -66,6 +67,16 @@ class _RunningMean(NamedTuple):
         sums = [old + new for old, new in zip(self._held_loss(), added, strict=True)]
         return _ratio(*sums), [x.assign(new) for x, new in zip(self.loss_sums, sums, strict=True)]
 
+    def forget(self, term: WeightedGradients, held: Tensor, ends: Tensor) -> list[Node]:
+        """The ops that empty the means of frozen variables, which may be unfrozen in any run."""
+        trained = {w for _, w in term.pairs}
+        dense = [mean for w, mean in self.dense.items() if w not in trained]
+        counts = [kept.count for w, kept in self.rows.items() if w not in trained]
+        return [
+            *(state.write(state.ASSIGN, mean, 0, when=held == 0) for mean in dense),
+            *(count.assign(ops.where(ends, 0, count)) for count in counts),
+        ]
+
     def _held_loss(self) -> list[Tensor]:
         return [ops.where(self.weight > 0, x, 0) for x in self.loss_sums]
 
@@ -100,11 +111,13 @@ class WindowState(NamedTuple):
     Attributes:
         held: How many micro-batches there are.
         means: Their running mean for each term of the loss.
+        prefixes: What the names of each term's variables start with.
         totals: The counts and weights. Setting these to 0, as `clear` does, empties the window.
     """
 
     held: Variable
     means: list[_RunningMean]
+    prefixes: tuple[str, ...]
     totals: list[Variable]
     clear: Operation
 
@@ -189,7 +202,7 @@ class Accumulate(Wrapper):
             )
         return self._flush
 
-    def _apply(self, spec: StepSpec) -> Applied:
+    def _apply(self, spec: StepSpec) -> Variant:
         inner = self._wrapped
         workers = inner._replicas_to_aggregate if isinstance(inner, SyncReplicas) else None
         every = self._size_in(spec.rate.graph)
@@ -205,7 +218,7 @@ class Accumulate(Wrapper):
         record = AccumulationWindow(
             window.held, every, is_due, is_last, close, flush, flushed, tuple(sums)
         )
-        return Applied(applied.effects, update, record)
+        return Variant(applied.effects, update, record, tuple(flushing.effects))
 
     def _size_in(self, graph: Graph) -> int | Tensor:
         """Builds the number of runs that fill the current window."""
@@ -218,7 +231,7 @@ class Accumulate(Wrapper):
         most = 2 if isinstance(every, Tensor) else every  # All that matters is whether it is 1.
         terms = self._weighted_terms(spec, most * (workers or 1))
         batch = Contribution(for_sending(terms) if workers else terms)
-        window = self._window({w: isinstance(g, Tensor) for g, w in spec.pairs}, len(terms))
+        window = self._window(spec, len(terms))
         is_full = window.held + 1 >= every
         is_last = _is_last_batch([*batch.tensors, *(term.weight for term in terms)], graph)
         ends = is_full | is_last
@@ -227,41 +240,51 @@ class Accumulate(Wrapper):
         effects: list[Node] = [window.held.assign(ops.where(ends, 0, window.held + 1))]
         sums: list[Node] = []
         means, held = [], []
-        for running, term in zip(window.means, batch.terms, strict=True):
+        for running, whole in zip(window.means, batch.terms, strict=True):
+            term = whole._replace(pairs=spec.without_frozen(whole.pairs))
             mean, holding = running.add(term, is_held, ends)
             loss, adding = running.add_loss(term)
             means.append(mean._replace(loss=loss))
             held.append(running.held(term))
-            effects += holding
+            effects += holding + running.forget(term, window.held, ends)
             # A worker always sends its loss, since another's hook may be due.
             (effects if workers else sums).extend(adding)
         remainder = Contribution(held, window.held > 0, [window.clear], is_remainder=True)
         return Accumulated(window, Contribution(means, is_due, effects), remainder, is_last, sums)
 
-    def _window(self, is_dense: dict[Variable, bool], terms: int) -> WindowState:
-        """The window for one set of variables, which is made on first use."""
-        key = frozenset(is_dense.items()), terms
+    def _window(self, spec: StepSpec, terms: int) -> WindowState:
+        """The window for one set of variables. It is made on first use, and grows on unfreezing."""
+        is_dense = {w: isinstance(g, Tensor) for g, w in spec.pairs}
+        key = frozenset(x for x in is_dense.items() if x[0] not in spec.unfrozen), terms
         if key not in self._windows:
             prefix = f"window_{len(self._windows)}/" if self._windows else ""
             held = self._new_variable(f"{prefix}count", np.int64(0))
             prefixes = prefix, *(f"{prefix}term_{i}/" for i in range(1, terms))
-            means = [self._running_mean(is_dense, x) for x in prefixes]
-            rows = (kept.count for mean in means for kept in mean.rows.values())
-            totals = [held, *(mean.weight for mean in means), *rows]
+            means = [self._running_mean(x) for x in prefixes]
+            totals = [held, *(mean.weight for mean in means)]
             clear = ops.group([x.assign(0) for x in totals])
-            self._windows[key] = WindowState(held, means, totals, clear)
-        return self._windows[key]
+            self._windows[key] = WindowState(held, means, prefixes, totals, clear)
+        window = self._windows[key]
+        for mean, prefix in zip(window.means, window.prefixes, strict=True):
+            make = functools.partial(self._new_variable_for, prefix)
+            for w in (w for w in is_dense if w not in mean.dense and w not in mean.rows):
+                if is_dense[w]:
+                    mean.dense[w] = make(w, "mean", ops.zeros_like(w))
+                else:
+                    kept = mean.rows[w] = HeldRows(w, make)
+                    window.totals.append(kept.count)
+                    window.clear.controls += (kept.count.assign(0),)
+        return window
 
-    def _running_mean(self, is_dense: dict[Variable, bool], prefix: str) -> _RunningMean:
-        def make(w: Variable, role: str, initial: Any) -> Variable:
-            return self._new_variable(f"{w.name}/{prefix}{role}", initial)
+    def _new_variable_for(self, prefix: str, w: Variable, role: str, initial: Any) -> Variable:
+        return self._new_variable(f"{w.name}/{prefix}{role}", initial)
 
+    def _running_mean(self, prefix: str) -> _RunningMean:
+        """Makes the mean of one term, at first for no variable."""
         weight = self._new_variable(f"{prefix}weight", np.float64(0))
-        dense = {w: make(w, "mean", ops.zeros_like(w)) for w in is_dense if is_dense[w]}
-        rows = {w: HeldRows(w, make) for w in is_dense if w not in dense}
         with context.setting(context.SCOPE, f"{LOSS_SUMS}{weight.name}/"):
             sums = tuple(_LossSum(np.float64(0), role) for role in ("loss", "weight"))
-        return _RunningMean(weight, dense, rows, sums)
+        return _RunningMean(weight, {}, {}, sums)
 
 
 def _checked_size(every: Any) -> int | Tensor:

@@ -31,12 +31,21 @@ class StepSpec(NamedTuple):
         pairs: One batch's gradients, which fit their variables.
         loss: The scalar that they were derived from, if it is known.
         rate: The float64 learning rate.
+        statistics: The running averages that it updates, if the loss samples them.
+        frozen: The variables of `pairs` that have since been frozen, which it leaves alone.
+        unfrozen: The variables that it was built without, and now trains too.
     """
 
     pairs: Pairs
     loss: Tensor | None
     rate: Tensor
     advance_step: bool
+    statistics: frozenset[Variable] = frozenset()
+    frozen: frozenset[Variable] = frozenset()
+    unfrozen: frozenset[Variable] = frozenset()
+
+    def without_frozen(self, pairs: Pairs) -> Pairs:
+        return [(gradient, w) for gradient, w in pairs if w not in self.frozen]
 
 
 class WeightedGradients(NamedTuple):

@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import abc
 import warnings
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from numflow._arguments import optional_name
-from numflow.declarations.training_ops import AccumulationWindow, TrainingOp, TrainingOps, Update
+from numflow.declarations.freezing import Freezing
+from numflow.declarations.training_ops import TrainingOp, TrainingOps, Update
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import error_context
-from numflow.graph.core import Graph, Node, Operation, Tensor, Variable, contents, type_of
+from numflow.graph.core import Graph, Operation, Tensor, Variable, contents, type_of
 from numflow.graph.variables import has_sparse_gradient
 from numflow.graph.walk import ancestors, explain, graph_of, predecessors, written_by_user
 from numflow.ops import api as ops
 from numflow.ops.stateful import running_averages
 from numflow.optimizers import sparse_gradients
 from numflow.optimizers.contribution import Gradient, Pairs, StepSpec, tensors_in, tensors_of
+from numflow.optimizers.variants import Variant, Variants
 from numflow.runtime.accumulators.sparse import IndexedSlices
 from numflow.transforms.reverse import gradients
-
-
-class Applied(NamedTuple):
-    """The effects of one run of a training op, its update, and any window of gradients."""
-
-    effects: list[Node]
-    update: Update
-    window: AccumulationWindow | None = None
 
 
 class Optimizer(abc.ABC):
@@ -120,12 +114,7 @@ class Optimizer(abc.ABC):
                 f"Expected variables, such as layer.trainable_variables, not {variables!r}."
             )
         unique = list(dict.fromkeys([variables] if isinstance(variables, Variable) else variables))
-        found = zip(gradients(loss, unique), unique, strict=True)
-        pairs: Pairs = [
-            (sparse_gradients.as_slices(g, w) if _is_sparse(w) else g, w)
-            for g, w in found
-            if g is not None
-        ]
+        pairs = self._gradients_of(loss, unique)
         if not pairs:
             raise InvalidArgumentError(explain(loss, "depends on none of the variables to train"))
         for gradient, w in pairs:
@@ -135,7 +124,6 @@ class Optimizer(abc.ABC):
                     f"{message}, which is slow. Look it up before the scan.", stacklevel=2
                 )
         self.loss = loss
-        self._gradient_losses |= {tensors_of(gradient)[-1]: loss for gradient, _ in pairs}
         return pairs
 
     def apply_gradients(
@@ -160,20 +148,75 @@ class Optimizer(abc.ABC):
                 raise InvalidArgumentError(in_context(f"updates float variables, not {variable!r}"))
         graph = graph_of(x for g, w in pairs for x in (*tensors_of(g), w))
         with graph, context.setting(context.SCOPE, f"{self._path_in(graph)}/"):
-            checked = [(_checked(gradient, variable), variable) for gradient, variable in pairs]
-            for (given, _), (gradient, _) in zip(pairs, checked, strict=True):
-                if isinstance(x := tensors_of(given)[-1], Tensor) and x in self._gradient_losses:
-                    self._gradient_losses[tensors_of(gradient)[-1]] = self._gradient_losses[x]
-            loss = self._loss_behind(checked)
-            spec = StepSpec(checked, loss, self._scheduled_rate(graph), advance_step)
-            effects, update, window = self._apply(spec)
-        operation = ops.group(effects, running_averages.updates_for(checked), name=name)
-        record_training_op(TrainingOp(operation, self, checked, loss, update, window))
-        self._show(update)
+            checked = self._checked(pairs)
+            loss, rate = self._loss_behind(checked), self._scheduled_rate(graph)
+        statistics = running_averages.unfrozen_in(graph)
+        first = self._variant(spec := StepSpec(checked, loss, rate, advance_step, statistics))
+        operation = ops.group(first.effects, name=name)
+        self._record(operation, spec, first)
         return operation
 
+    def _gradients_of(self, loss: Tensor, variables: list[Variable]) -> Pairs:
+        """Builds the gradients for those `variables` that `loss` depends on."""
+        found = zip(gradients(loss, variables), variables, strict=True)
+        pairs: Pairs = [
+            (sparse_gradients.as_slices(g, w) if _is_sparse(w) else g, w)
+            for g, w in found
+            if g is not None
+        ]
+        self._gradient_losses |= {tensors_of(gradient)[-1]: loss for gradient, _ in pairs}
+        return pairs
+
+    def _checked(self, pairs: Sequence[tuple[Any, Variable]]) -> Pairs:
+        """`pairs`, with each gradient in the dtype and shape of its variable."""
+        checked = [(_fitted(gradient, variable), variable) for gradient, variable in pairs]
+        for (given, _), (gradient, _) in zip(pairs, checked, strict=True):
+            if isinstance(x := tensors_of(given)[-1], Tensor) and x in self._gradient_losses:
+                self._gradient_losses[tensors_of(gradient)[-1]] = self._gradient_losses[x]
+        return checked
+
+    def _variant(self, spec: StepSpec) -> Variant:
+        """Builds all that one run of a training op does."""
+        graph = spec.rate.graph
+        with graph, context.setting(context.SCOPE, f"{self._path_in(graph)}/"):
+            if spec.unfrozen:
+                assert spec.loss is not None
+                wanted = {*(w for _, w in spec.pairs), *spec.unfrozen}
+                found = self._gradients_of(spec.loss, sorted(wanted, key=lambda w: w.index))
+                spec = spec._replace(pairs=self._checked(found))
+            variant, pairs = self._apply(spec), spec.without_frozen(spec.pairs)
+            effects = [*variant.effects, *running_averages.updates_for(spec.pairs, spec.statistics)]
+            if not pairs:  # A write that depends on the batch makes the run use that batch up.
+                batch = tensors_in(spec.pairs) if spec.loss is None else spec.loss
+                effects.append(self.lr_scale.assign_add(ops.after(batch, np.float64(0))))
+        return variant._replace(effects=effects, pairs=pairs)
+
+    def _record(self, op: Operation, spec: StepSpec, first: Variant) -> None:
+        """Tells the graph's records about the new training op `op`."""
+        records = TrainingOps.of(op.graph).all
+        key = f"{self._path_in(op.graph)}:{sum(x.optimizer is self for x in records)}"
+        record_training_op(TrainingOp(op, self, first.pairs, spec.loss, first.update, first.window))
+        self._show(first.update)
+
+        def install(variant: Variant) -> None:
+            [(i, old)] = [(i, x) for i, x in enumerate(records) if x.op is op]
+            update = variant.update
+            records[i] = old._replace(gradients=variant.pairs, update=update, window=variant.window)
+            if self._update is old.update:
+                self._show(update)
+
+        origins = {self._gradient_losses.get(tensors_of(g)[-1]) for g, _ in spec.pairs}
+        is_plain = len(origins) == 1 and spec.loss in origins
+        variants = Variants(op, key, spec, first, is_plain, self._variant, install)
+        variants.fixed_by = self._fixed_by()
+        Freezing.of(op.graph).add_op(variants)
+
+    def _fixed_by(self) -> str | None:
+        """Why this optimizer's ops cannot follow a later change of `trainable`, if they cannot."""
+        return None
+
     @abc.abstractmethod
-    def _apply(self, spec: StepSpec) -> Applied:
+    def _apply(self, spec: StepSpec) -> Variant:
         """Builds the effects of one run."""
 
     @abc.abstractmethod
@@ -247,7 +290,7 @@ def _is_sparse(w: Tensor) -> bool:
     return isinstance(w, Variable) and has_sparse_gradient(w)
 
 
-def _checked(value: Any, variable: Variable) -> Gradient:
+def _fitted(value: Any, variable: Variable) -> Gradient:
     """`value` as a gradient in the dtype and shape of `variable`."""
     if isinstance(value, IndexedSlices):
         return sparse_gradients.checked(value, variable)

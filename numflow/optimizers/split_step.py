@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from numflow.declarations.freezing import Freezing
 from numflow.declarations.resources import Resources
 from numflow.declarations.training_ops import TrainingOp, TrainingOps, Update
 from numflow.errors import InvalidArgumentError
@@ -45,6 +46,7 @@ class SplitStep:
     `needed` of `workers` workers contribute to each update.
 
     Attributes:
+        original: The op that was cut.
         compute: The workers' op. It draws a batch and advances the step, but trains nothing.
         contribution: What a worker fetches with `compute`, and hands in when that is due.
         remainder: What a worker hands in if its data ends while a window is partly full.
@@ -59,6 +61,7 @@ class SplitStep:
 
     def __init__(self, training: TrainingOp, needed: int, workers: int) -> None:
         optimizer, pairs, graph = training.optimizer, training.gradients, training.op.graph
+        averages = [x for x in training.op.controls if running_averages.is_update(x)]
         rule: Rule = optimizer._update_rule if isinstance(optimizer, Wrapper) else optimizer
         self.clips, self.lr_scale = rule.clip_norm is not None, rule.lr_scale
         _detach_threads(optimizer, graph, needed, workers)
@@ -92,14 +95,13 @@ class SplitStep:
                 [spec.rate, *others],
                 (squared_norm, rate, *others),
             )
-            self.compute = ops.group(
-                self._tick(graph), self.contribution.effects, running_averages.updates_for(pairs)
-            )
+            self.compute = ops.group(self._tick(graph), self.contribution.effects, averages)
         # NanGuard finds the gradients by the new record. No hook may close a window locally.
         records = TrainingOps.of(graph).all
         records[:] = [record._replace(window=None) for record in records]
         record_training_op(training._replace(op=self.compute, window=None))
         self._optimizer, self._ops, rule._is_split = optimizer, (training.op, self.compute), True
+        self.original = training.op
         self._show(update_of(optimizer, self.contribution, spec))
 
     def report_from(self, path: str) -> None:
@@ -123,8 +125,9 @@ class SplitStep:
         return tick
 
 
-def training_op_of(op: Operation) -> TrainingOp | None:
-    """The record of `op`, if an optimizer's `minimize` or `apply_gradients` made it."""
+def fixed_training_op(op: Operation) -> TrainingOp | None:
+    """The record of `op`, if an optimizer made it. From now on it trains the same variables."""
+    Freezing.of(op.graph).fix(op, "all processes of a job must train the same variables")
     return next((record for record in TrainingOps.of(op.graph).all if record.op is op), None)
 
 

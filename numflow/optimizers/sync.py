@@ -19,9 +19,9 @@ from numflow.optimizers.contribution import (
     tensors_in,
     tensors_of,
 )
-from numflow.optimizers.optimizer import Applied
 from numflow.optimizers.remote_update import remote_update
 from numflow.optimizers.update_rule import Rule
+from numflow.optimizers.variants import Variant
 from numflow.optimizers.wrapper import Wrapper, for_sending
 from numflow.runtime import containers, host_ops, replicas
 
@@ -67,11 +67,14 @@ class SyncReplicas(Wrapper):
         self._variables: list[Variable] = []  # In the order in which the group takes gradients.
         self._settings: list[Tensor] = []  # What the update is fed besides the gradients.
 
-    def _apply(self, spec: StepSpec) -> Applied:
+    def _apply(self, spec: StepSpec) -> Variant:
         terms = self._weighted_terms(spec, self._replicas_to_aggregate)
         return self._submit(Contribution(for_sending(terms)), spec)
 
-    def _submit(self, contribution: Contribution, spec: StepSpec) -> Applied:
+    def _fixed_by(self) -> str | None:
+        return "all workers of a SyncReplicas must train the same variables"
+
+    def _submit(self, contribution: Contribution, spec: StepSpec) -> Variant:
         """The ops that hand `contribution` to the group of workers, and wait for the update."""
         graph = contribution.terms[0].weight.graph
         path = self._path_in(graph)
@@ -93,7 +96,7 @@ class SyncReplicas(Wrapper):
         ]
         attrs = {"sets_step": spec.advance_step, "timeout": self._timeout}
         sync = host_ops.build(replicas.SYNC, graph, path, inputs, **attrs)  # type: ignore[arg-type]
-        return Applied([*contribution.effects, sync], remote_update(self, path, contribution, spec))
+        return Variant([*contribution.effects, sync], remote_update(self, path, contribution, spec))
 
     def _declare(self, contribution: Contribution, spec: StepSpec, path: str) -> None:
         """Builds the update that the group makes of its means, and declares the group."""

@@ -21,8 +21,9 @@ from numflow.ops import api as ops
 from numflow.ops.stateful import state as state_ops
 from numflow.optimizers import rule_checks, sparse_gradients
 from numflow.optimizers.contribution import Contribution, Pairs, StepSpec
-from numflow.optimizers.optimizer import Applied, Optimizer
+from numflow.optimizers.optimizer import Optimizer
 from numflow.optimizers.sparse_gradients import Rows
+from numflow.optimizers.variants import Variant
 from numflow.runtime.checkpoints.packed import Packed
 
 LearningRate = float | Tensor | Callable[[Tensor], Any]
@@ -83,21 +84,23 @@ class Rule(Optimizer):
             step: An int64 scalar that counts this variable's updates, from 1.
         """
 
-    def _apply(self, spec: StepSpec) -> Applied:
-        effects = self._update_ops(spec.pairs, spec, None)
-        return Applied(effects, Update(self, list(spec.pairs), spec.rate, spec.loss))
+    def _apply(self, spec: StepSpec) -> Variant:
+        pairs = spec.without_frozen(spec.pairs)
+        return Variant(
+            self._update_ops(pairs, spec, None), Update(self, pairs, spec.rate, spec.loss)
+        )
 
-    def _submit(self, contribution: Contribution, spec: StepSpec) -> Applied:
+    def _submit(self, contribution: Contribution, spec: StepSpec) -> Variant:
         """Builds an update of `contribution` alone."""
         effects = self._update_ops(contribution.total(), spec, contribution.is_due)
-        return Applied([*contribution.effects, *effects], update_of(self, contribution, spec))
+        return Variant([*contribution.effects, *effects], update_of(self, contribution, spec))
 
     def _update_ops(self, pairs: Pairs, spec: StepSpec, when: Tensor | None) -> list[Node]:
         """The ops of one update. Runs in which the boolean `when` is false skip all of the work."""
         graph = spec.rate.graph
         with context.setting(context.SCOPE, f"{self._path_in(graph)}/"):
             summed = sum_repeated_rows(pairs)
-            squared_norm = None if self.clip_norm is None else _squared_norm(summed)
+            squared_norm = _squared_norm(summed) if self.clip_norm and pairs else None
             writes = self._variable_writes(summed, squared_norm, spec.rate, when)
             ticks = self._count_update([w for _, w in pairs], when)
             if spec.advance_step:
@@ -120,7 +123,7 @@ class Rule(Optimizer):
         `squared_norm` is that of all the update's gradients, and is needed only for clipping.
         """
         variables, scale = [w for _, w in pairs], None
-        if self.clip_norm is not None:
+        if self.clip_norm is not None and pairs:
             scale = self.clip_norm / ops.maximum(ops.sqrt(squared_norm), self.clip_norm)
         if self._is_known_to_read_step:
             self._add_counts(variables)

@@ -79,6 +79,9 @@ class Wrapper(Optimizer):
         if self._wrapped not in update.rate.graph.optimizers:  # Else it has operations of its own.
             self._wrapped._show(update)
 
+    def _fixed_by(self) -> str | None:
+        return self._wrapped._fixed_by()
+
     def _loss_behind(self, pairs: Pairs) -> Tensor | None:
         loss = super()._loss_behind(pairs)
         return self._wrapped._loss_behind(pairs) if loss is None else loss

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from numflow._memory import Array
 from numflow.backends import registry
 from numflow.compiler.request import Request
+from numflow.declarations.freezing import Freezing
 from numflow.declarations.resources import Resources
 from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import CancelledError, FailedPreconditionError
@@ -140,7 +141,9 @@ class Engine:
         if self.is_closed:
             about = f" for {wanted[0].name!r}" if wanted else ""
             raise FailedPreconditionError(f"The session is closed and cannot be used{about}.")
-        if (revision := self._graph_contents.revision) != self._revision_seen:
+        if self._graph_contents.revision != self._revision_seen:
+            Freezing.of(self.graph).settle()
+            revision = self._graph_contents.revision
             self.plans.clear()
             if TrainingOps.of(self.graph).sums_window_losses:
                 self.plans.add_guard(additions.window_loss_sums)
@@ -243,7 +246,6 @@ class Engine:
             if recorder:
                 return self.run_natively(run.request, arrays, recorder)
             return self.plans.run_natively(run, arrays)
-        self.plans.check_freezing(run.request)
         timeout = options.timeout_in_ms / 1000 or None if options else None
         host_run = HostRun(self, run.request, timeout, recorder)
         try:

@@ -140,6 +140,7 @@ class Loop:
     ) -> None:
         """Makes from one to `runs` runs, until the step reaches `max_step` or the time is up."""
         # After a rollback to before the loop's start, `done` is negative.
+        self.engine.catch_up()  # A hook's `next_due` may have changed the graph.
         arrays, left = list(self.feeds.values()), min(self.limit - self.done, INT64_MAX)
         if self._has_host_ops:
             self.run_once(self.next_run(), arrays, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -15,12 +16,12 @@ from numflow.compiler.request import Request
 from numflow.declarations.freezing import Freezing
 from numflow.declarations.readers import Readers
 from numflow.declarations.resources import Resources
+from numflow.declarations.training_ops import TrainingOps
+from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Node, Tensor
-from numflow.graph.op import Kind
-from numflow.graph.walk import ancestors
-from numflow.ops import sources
-from numflow.ops.stateful.state import DRAW
+from numflow.graph.walk import explain
 from numflow.runtime import host_ops
+from numflow.runtime.additions import can_add
 from numflow.runtime.executable import Executable
 from numflow.runtime.prepared import PreparedRun
 from numflow.runtime.session_state import SessionState
@@ -31,7 +32,6 @@ LoopRequests = tuple[tuple[Request, int], ...]
 Guard = Callable[[Sequence[Node], Callable[[Node], bool]], Iterable[Node]]
 
 CACHE_ENTRIES = 64
-_INPUTS = sources.PLACEHOLDER, DRAW
 
 
 class PlanCache:
@@ -117,8 +117,6 @@ class PlanCache:
         self, requests: LoopRequests, arrays: Sequence[Array], timed: bool = False
     ) -> Executable:
         """Returns the runs of `requests`, linked for the shapes of the feeds `arrays`."""
-        for request, _ in requests:
-            self.check_freezing(request)
         shapes = tuple([array.shape for array in arrays]) if arrays else ()
         key = requests, shapes, timed
         if (executable := self._executables.get(key)) is not None:
@@ -136,11 +134,6 @@ class PlanCache:
             for run in self._runs.values():
                 run.executable = None
         return executable
-
-    def check_freezing(self, request: Request) -> None:
-        """Refuses a training op that was built before a variable was frozen or unfrozen."""
-        if self._freezing.ignored:
-            self._freezing.check(request)
 
     @property
     def has_guards(self) -> bool:
@@ -177,7 +170,12 @@ class PlanCache:
         if request.feeds and Readers.of(self._graph).by_dataset and request.draws is None:
             for batch in run.effects.mixed:
                 raise batch.error()
-        self._freezing.note_run(request)
+        for training in TrainingOps.of(self._graph).all if request.draws is None else ():
+            if (rate := training.update.rate) in request.feeds:
+                complaint = "is an optimizer's rate; set lr_scale, or give it a placeholder to feed"
+                raise InvalidArgumentError(explain(rate, complaint))
+        if not request.dry:
+            self._freezing.note_run(run.pruned.running)
         return self._guarded(run)
 
     def _guarded(self, run: PreparedRun) -> Request:
@@ -185,13 +183,6 @@ class PlanCache:
         request = run.request
         if not self._guards or request.dry or request.draws is not None:
             return request
-        pruned = run.pruned
-        known = set(pruned.nodes)
-
-        def adds_no_input(node: Node) -> bool:
-            needed = ancestors([node], pruned.needs)
-            new = (x.op for x in needed if x not in known and x not in pruned.fed)
-            return not any(op in _INPUTS or op.kind is Kind.HOST for op in new)
-
-        checks = [check for guard in self._guards for check in guard(pruned.running, adds_no_input)]
+        running, can_compute = run.pruned.running, functools.partial(can_add, run.pruned)
+        checks = [check for guard in self._guards for check in guard(running, can_compute)]
         return request._replace(targets=(*request.targets, *checks))

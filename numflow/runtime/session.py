@@ -253,7 +253,14 @@ class Session:
         with engine.lock:
             engine.catch_up()
             result = transfer.restore(
-                engine, file, stored, variables, rename, strict, rewind_data=rewind_data
+                engine,
+                file,
+                stored,
+                variables,
+                rename,
+                strict,
+                rewind_data=rewind_data,
+                is_rollback=isinstance(path, Mapping),
             )
             if stored.notes is not None and variables is None:
                 engine.rollbacks += isinstance(path, Mapping)

@@ -93,6 +93,14 @@ class SessionState:
         self.store({draw.inputs[0]: 0 for draw in draws})
         self._trained_draws_seen += len(draws)
 
+    def reset(self, variable: Variable) -> None:
+        """Gives `variable` its initial value, which may depend on the others' values now."""
+        if isinstance(value := self._first_value(variable), Tensor):
+            run = Pruned(Request(self.graph, (value,), dry=True))
+            plan = store.plan_for(run, self.device.offers)
+            [value] = Executable(self.device, [(plan, 1)], (), ()).run(())
+        self.device.write(variable.name, value)
+
     def add_side_counters(self, plan: Plan) -> None:
         """Allocates the side counters that `plan` uses and the device lacks."""
         for name in sorted(counters.names_in(plan) - self._side_counters):

@@ -109,6 +109,8 @@ def test_gradients_are_shown_before_clipping(graph):
     with nf.Session(graph) as session:
         assert session.run(optimizer.gradients, targets=train) == [(5, 1)]
         assert session.get(w) == 0
+        with pytest.raises(InvalidArgumentError, match="rate; set lr_scale"):
+            session.run(train, {optimizer.rate: 2})
 
 
 DATA = [1, 2, 3, 10, 5, 5, 8, 2]

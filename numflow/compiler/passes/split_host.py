@@ -7,6 +7,7 @@ variables again, since a host op may have waited for an update. Only the last pa
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
@@ -42,7 +43,8 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
         return []
     follows: dict[Node, set[Node]] = {}  # The nearest host ops that each node needs.
     drawn: set[Node] = set()
-    for node in run.nodes:
+    # A training op that has been rebuilt is older than its controls.
+    for node in graphlib.TopologicalSorter({x: run.needs(x) for x in run.nodes}).static_order():
         needed = run.needs(node)
         follows[node] = set().union(*({x} if x in hosts else follows[x] for x in needed))
         if node.op.effect in (Effect.DRAW, Effect.READ_POSITION) or not drawn.isdisjoint(needed):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 from numflow import _nest
 from numflow.declarations.freezing import Statistic
 from numflow.graph import context
-from numflow.graph.core import Node, Tensor, contents
+from numflow.graph.core import Graph, Node, Tensor, Variable, contents
+from numflow.graph.op import Effect
 from numflow.graph.walk import ancestors, predecessors, written_by_user
 from numflow.ops.math import elementwise
 
@@ -23,8 +24,8 @@ class _Sample(NamedTuple):
 class RunningAverage(Statistic):
     """A variable that holds an exponential moving average, such as a batch norm's statistics.
 
-    Each finite sample makes `average' = momentum average + (1 - momentum) sample`. `is_frozen` is
-    called whenever an optimizer builds an op, which then leaves a frozen average alone.
+    Each finite sample makes `average' = momentum average + (1 - momentum) sample`. Optimizers
+    leave it alone while `is_frozen()` is true.
     """
 
     __slots__ = ("_ask_frozen", "_momentum", "_samples", "_steps")
@@ -66,11 +67,22 @@ class RunningAverage(Statistic):
             yield update
 
 
-def updates_for(gradients: Any) -> list[Node]:
-    """The ops that update the running averages behind the loss of some nested `gradients`."""
+def unfrozen_in(graph: Graph) -> frozenset[Variable]:
+    """The running averages of `graph` that are not frozen."""
+    state = contents(graph).state
+    return frozenset(v for v in state if isinstance(v, RunningAverage) and not v.is_frozen())
+
+
+def is_update(node: Node) -> bool:
+    """Whether `node` writes a running average."""
+    return node.op.effect is Effect.WRITE and isinstance(node.inputs[0], RunningAverage)
+
+
+def updates_for(gradients: Any, wanted: Container[Variable]) -> list[Node]:
+    """The ops that update the `wanted` averages behind the loss of some nested `gradients`."""
     roots = [leaf for leaf in _nest.leaves(gradients) if isinstance(leaf, Tensor)]
     state = contents(roots[0].graph).state
-    averages = [v for v in state if isinstance(v, RunningAverage) and not v.is_frozen()]
+    averages = [v for v in state if isinstance(v, RunningAverage) and v in wanted]
     if not averages:
         return []
     # A gradient need not read its loss, but it names the loss as its source.

@@ -17,6 +17,7 @@ import numpy as np
 
 from numflow import _memory, _nest
 from numflow._memory import Array
+from numflow.declarations.freezing import Freezing
 from numflow.declarations.readers import Readers
 from numflow.declarations.resources import Resources
 from numflow.declarations.training import Trained
@@ -45,6 +46,7 @@ Rename = Mapping[str, Any] | Callable[[str], Any] | None
 _OWN, _COUNTERS = "numflow/", "numflow/counters/"
 _ARRAY = "numflow/array"  # In JSON, {_ARRAY: name} stands for the array of that name.
 _LEFT_OUT = "numflow/left_out"  # It stands in place of a state that was not taken.
+_TRAINABLE = "trainable"  # The part that holds the changes of `trainable` during the job.
 _SHOWN_NAMES = 5
 _PARTLY = " To take a part of it on purpose, pass `variables`, `rename` or strict=False."
 
@@ -81,7 +83,7 @@ def gather(engine: Engine, without: object = None) -> tuple[dict[str, Array], di
     _memory.require(size, "Saving {}.".format)
     arrays = {variable.name: engine.state.read(variable) for variable in state}
     packed.unpack(engine.graph, arrays)
-    notes = {
+    notes: dict[str, Any] = {
         "weights": [variable.name for variable in engine.graph.model_variables],
         "data": [source._asdict() for source in job.identity_of(engine).sources()],
         "trained_counters": sorted(resuming.trained_counters(engine.graph)),
@@ -91,6 +93,8 @@ def gather(engine: Engine, without: object = None) -> tuple[dict[str, Array], di
             for name, part in _stateful_objects(engine).items()
         },
     }
+    if switches := Freezing.of(engine.graph).state_dict():
+        notes["parts"][_TRAINABLE] = switches
     return arrays, notes
 
 
@@ -173,13 +177,33 @@ def restore(
     strict: bool = True,
     same_job: bool = False,
     rewind_data: bool = True,
+    is_rollback: bool = False,
 ) -> Restored:
     """Restores the contents of the file at `path`. All is checked before anything is changed.
 
     With `same_job`, as for a saver, a checkpoint of another model, data or seed is refused, an
     added optimizer starts afresh, and what is built before the next step is restored too.
-    Without `rewind_data`, the datasets stay where they are.
+    Without `rewind_data`, the datasets stay where they are. Only with `is_rollback` does it undo
+    the program's own changes of `trainable`.
     """
+    with Freezing.of(engine.graph).undone_on_error():
+        return _restore(
+            engine, path, stored, variables, rename, strict, same_job, rewind_data, is_rollback
+        )
+
+
+def _restore(
+    engine: Engine,
+    path: Path,
+    stored: Contents,
+    variables: Iterable[Any] | None,
+    rename: Rename,
+    strict: bool,
+    same_job: bool,
+    rewind_data: bool,
+    is_rollback: bool,
+) -> Restored:
+    freezing = Freezing.of(engine.graph)
     graph, (arrays, notes, version) = engine.graph, stored
     if notes is not None:
         arrays, notes = _upgraded(graph, path, stored)
@@ -192,9 +216,13 @@ def restore(
         arrays, notes, slots = resuming.adapt(engine, path, arrays, notes, same_job)
         if not rewind_data:
             notes, slots = resuming.without_positions(graph, notes, slots)
+        # Unfreezing makes optimizers' state, so it comes before the variables are listed.
+        freezing.load_state_dict(notes["parts"].get(_TRAINABLE, {}), overrides=is_rollback)
+        engine.catch_up()
         wanted = _resumed_state(graph, slots)
         # The file may lack the variables of a metric or a hook that was added after the save.
         optional = contents(graph).bookkeeping.difference(ancestors(training_data.updates(graph)))
+        optional.update(freezing.late_state)
     sources = _sources(arrays, rename)
     # Another tool's file has no notes. It is not packed, so that only the arrays in use are read.
     if notes is not None:
@@ -230,6 +258,9 @@ def restore(
     else:
         _resume(engine, values, _from_json(notes["parts"], arrays))
         engine.cycle.restore(notes["cycle"])
+        for variable in freezing.late_state:
+            if variable not in values:
+                engine.state.reset(variable)
     job.identity_of(engine).jumps.append(engine.step)
     if same_job:
         engine.call_after_growth(_LateRestore(engine, path, values))
