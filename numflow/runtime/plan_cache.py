@@ -171,7 +171,7 @@ class PlanCache:
             for batch in run.effects.mixed:
                 raise batch.error()
         for training in TrainingOps.of(self._graph).all if request.draws is None else ():
-            if (rate := training.update.rate) in request.feeds:
+            if (rate := training.update.rate) in run.pruned.fed:
                 complaint = "is an optimizer's rate; set lr_scale, or give it a placeholder to feed"
                 raise InvalidArgumentError(explain(rate, complaint))
         if not request.dry:
