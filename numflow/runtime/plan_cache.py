@@ -25,6 +25,7 @@ from numflow.runtime.additions import can_add
 from numflow.runtime.executable import Executable
 from numflow.runtime.prepared import PreparedRun
 from numflow.runtime.session_state import SessionState
+from numflow.tracing.listing import NativePart
 
 # The runs of a loop's cycle, each with the number of times that it repeats.
 LoopRequests = tuple[tuple[Request, int], ...]
@@ -104,6 +105,20 @@ class PlanCache:
             has_host_ops = bool(Resources.of(self._graph).by_path)
             run.parts = cut(self._checked(run), host_ops.waits) if has_host_ops else []
         return run.parts
+
+    def preview(self, request: Request) -> list[NativePart | Node]:
+        """Returns the plans and host ops that a run would have, in order, and records nothing."""
+        run = PreparedRun(request)
+        for batch in run.effects.mixed:
+            raise batch.error()
+        request = self._guarded(run)
+        found: list[NativePart | Node] = []
+        for native, _, calls in cut(request, host_ops.waits) or [Part(request, frozenset(), ())]:
+            if native:
+                plan = store.plan_for(Pruned(native), self._device.offers)
+                found.append(NativePart(plan, native.feeds))
+            found += calls
+        return found
 
     def run_natively(self, run: PreparedRun, arrays: Sequence[Array]) -> list[Any]:
         """Runs a current prepared run that has no host ops, and returns what it fetches."""

@@ -6,15 +6,17 @@ import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from numflow import _nest
 from numflow._memory import Array
+from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.request import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
 from numflow.graph.core import Graph, Node, Tensor, Variable, type_of
 from numflow.graph.walk import explain
+from numflow.ops import sources
 from numflow.runtime.plan_cache import LoopRequests
 
 
@@ -126,6 +128,28 @@ def for_loop(graph: Graph, targets: Any, feeds: Mapping[Tensor, Array]) -> LoopR
     # Grouped by identity, because `==` on tensors builds an op.
     groups = itertools.groupby(requests, lambda request: tuple(map(id, request.targets)))
     return tuple((run[0], len(run)) for run in (list(group) for _, group in groups))
+
+
+def for_explaining(graph: Graph, targets: Any, fetches: Any, feeds: Any) -> LoopRequests:
+    """Returns the requests of a run or a cycle, fed `feeds` and all the placeholders needed."""
+    fed = dict.fromkeys(find_all(graph, list(feeds) if isinstance(feeds, Mapping) else feeds))
+    for x in fed:
+        if not isinstance(x, Tensor):
+            raise InvalidArgumentError(explain(x, "is an operation, and cannot be fed"))
+    if isinstance(targets, Cycle) and fetches is None:
+        cycle = for_loop(graph, targets, {})
+    else:
+        nodes, tensors, others = find_parts(graph, fetches, targets)
+        if not (nodes or others):
+            raise InvalidArgumentError("There is nothing to explain: give targets or fetches.")
+        cycle = ((Request(graph, tensors, others), 1),)
+
+    def with_feeds(request: Request) -> Request:
+        return request._replace(feeds=cast(tuple[Tensor, ...], tuple(fed)))
+
+    needed = [x for request, _ in cycle for x in Pruned(with_feeds(request)).nodes]
+    fed |= dict.fromkeys(x for x in needed if x.op is sources.PLACEHOLDER)
+    return tuple((with_feeds(request), repeat) for request, repeat in cycle)
 
 
 def shape_results(fetches: Any, nodes: tuple[Node, ...], values: list[Any]) -> Any:

@@ -22,6 +22,7 @@ from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
 from numflow.runtime.stops import Stopped
+from numflow.tracing.listing import Listing
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
@@ -160,6 +161,23 @@ class Session:
             pass
         engine.note_end()
         return max(loop.done, 0)
+
+    def explain(self, targets: Any = (), *, fetches: Any = None, feeds: Any = None) -> str:
+        """Describes how a run would be computed: its stages, kernels, shapes and source lines.
+
+        Nothing is run, and no hook is called. `targets` may be a `cycle`. `feeds` are the tensors
+        that would be fed, or a dict with those as its keys; placeholders need not be listed. The
+        text is for reading, and its form may change in any release.
+        """
+        engine = self._engine
+        cycle = requests.for_explaining(engine.graph, targets, fetches, feeds)
+        listing = Listing(engine.device_name)
+        with engine.lock:
+            engine.catch_up()
+            for request, repeat in cycle:
+                parts = engine.plans.preview(request._replace(by_hook=self._delegate.by_hook))
+                listing.add_run((*request.fetches, *request.targets), repeat, parts)
+        return str(listing)
 
     def get(self, variables: Any) -> Any:
         """Returns copies of the values of `variables` (or their names), in the same nesting."""

@@ -139,6 +139,16 @@ def test_random_graphs_match_numpy(engine):
         check()
 
 
+def test_a_gpu_explains_a_step_without_compiling_it(stand_in):
+    job = classifier()
+    with nf.Session(job.graph, device="cuda") as session:
+        with mock.patch.object(session._engine.device, "link") as link:
+            text = session.explain(job.train)
+        assert (link.called, session.get(job.graph.global_step)) == (False, 0)
+    assert " on cuda" in text
+    assert "matmul add relu" in text
+
+
 def test_results_depend_on_neither_fetches_nor_how_runs_are_queued(large):
     job = classifier(rows=40)
     looped, stepped = (nf.Session(job.graph, device="cuda") for _ in range(2))
