@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import os
 import warnings
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 
 class Plugin(NamedTuple):
@@ -41,6 +43,13 @@ def is_on() -> bool:
     return os.environ.get("NUMFLOW_PLUGINS") != "0"
 
 
+def entry_points(group: str) -> list[EntryPoint]:
+    """The entry points that installed packages have in `group`."""
+    import importlib.metadata  # Slow to import, and a plain session never asks.
+
+    return list(importlib.metadata.entry_points(group=group))
+
+
 def installed_plugins() -> list[Plugin]:
     """The plugins that load, sorted by name. Each plugin that fails gives one warning."""
     return _loaded() if is_on() else []
@@ -58,11 +67,11 @@ def _loaded() -> list[Plugin]:
 @functools.cache
 def all_plugins() -> list[Plugin]:
     """Every installed plugin, sorted by name, including those that fail to load."""
-    entries = importlib.metadata.entry_points(group="numflow")
+    entries = entry_points("numflow")
     return [_load(entry) for entry in sorted(entries, key=lambda e: (e.name, e.value))]
 
 
-def _load(entry: importlib.metadata.EntryPoint) -> Plugin:
+def _load(entry: EntryPoint) -> Plugin:
     assert entry.dist is not None
     about = entry.name, entry.dist.name, entry.dist.version
     try:

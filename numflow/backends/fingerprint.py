@@ -10,10 +10,10 @@ from __future__ import annotations
 import contextlib
 import enum
 import hashlib
-import importlib.metadata
 import importlib.util
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -70,10 +70,23 @@ class Fingerprint:
 
 def installed_version(package: str) -> str | None:
     """A package's version, or `None` without metadata (a frozen application, a system toolkit)."""
+    import importlib.metadata  # It takes a tenth of the time from a warm start to the first step.
+
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def numba_version() -> str | None:
+    """Text that names Numba's version and commit, found without importing Numba or any metadata."""
+    spec = importlib.util.find_spec("numba")
+    with contextlib.suppress(OSError):
+        if spec and spec.origin:
+            text = Path(spec.origin).with_name("_version.py").read_text("utf-8")
+            if "version_json = " in text and "def git_" not in text:  # A checkout's file asks git.
+                return text
+    return installed_version("numba")
 
 
 def _stamp(path: Any) -> tuple[int, int, int]:

@@ -8,15 +8,17 @@ in the entry-point group `numflow.backends`.
 from __future__ import annotations
 
 import importlib
-import importlib.metadata
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # Imported with numflow, so that upgrading numflow under a running process cannot mix two versions.
 import numflow.backends.cpu.backend  # noqa: F401
 from numflow import discovery
 from numflow.backends.interface import BACKENDS, Backend
 from numflow.errors import InvalidArgumentError, UnavailableError
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 _ON_DEMAND = {"cuda": "numflow.backends.cuda.backend"}  # Only its users pay for the import.
 _BUILT_IN = "cpu", *_ON_DEMAND
@@ -37,8 +39,8 @@ def find(name: Any) -> Backend:
     )
 
 
-def _installed() -> dict[str, importlib.metadata.EntryPoint]:
-    entries = importlib.metadata.entry_points(group="numflow.backends") if discovery.is_on() else ()
+def _installed() -> dict[str, EntryPoint]:
+    entries = discovery.entry_points("numflow.backends") if discovery.is_on() else ()
     return {entry.name: entry for entry in entries}
 
 

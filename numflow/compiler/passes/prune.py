@@ -39,11 +39,12 @@ class Pruned:
                 raise InvalidArgumentError(explain(tensor, "is inside a dataset; feed the batch"))
         roots = [*request.fetches, *request.targets]
         self._stream_ends: set[Node] = set()
-        self.nodes = ancestors(roots, self.needs)
+        running = ancestors(roots, self._runs)
+        self.nodes = self._with_shape_inputs(running)
         if ends := self._find_stream_ends():
             self._stream_ends = ends
             self.nodes = ancestors(roots, self.needs)
-        self.running = [node for node in ancestors(roots, self._runs) if node not in self.fed]
+        self.running = [node for node in running if node not in self.fed]
         effects = [] if request.dry else self.running
         self.writes = writes.by_variable(effects)
         self.gradient_sends = [x for x in effects if x.op.effect is Effect.SEND]
@@ -87,6 +88,12 @@ class Pruned:
     def _runs(self, node: Node) -> tuple[Node, ...]:
         return () if node in self.fed else node.inputs[: node.op.reads] + node.controls
 
+    def _with_shape_inputs(self, running: list[Node]) -> list[Node]:
+        """All that `running` needs. Usually that is nothing more, which saves a second walk."""
+        known = set(running)
+        needed = (x for node in running if node.op.reads is not None for x in self.needs(node))
+        return running if known.issuperset(needed) else ancestors(running, self.needs)
+
     def _find_stream_ends(self) -> set[Node]:
         """The flags that say whether a stream ends, for the streams that the run reads anyway."""
         ends = (x for n in self.nodes if n.op.effect is Effect.READ_POSITION for x in n.inputs)
@@ -95,12 +102,9 @@ class Pruned:
     def _find_advancing(self) -> set[Node]:
         """Finds the draws that advance. One that training uses advances only in runs that train."""
         trained = Trained.of(self.request.graph).nodes
-        trained_now = set(ancestors(self._training, self.needs))
-        return {
-            node
-            for node in self.nodes
-            if node.op.effect is Effect.DRAW and (node in trained_now or node not in trained)
-        }
+        draws = [node for node in self.nodes if node.op.effect is Effect.DRAW]
+        trained_now = set(ancestors(self._training if draws else (), self.needs))
+        return {node for node in draws if node in trained_now or node not in trained}
 
     def _find_side_update(self) -> SideUpdate:
         """Decides what the run does to the side counters. Nodes that hooks add do not count."""

@@ -26,7 +26,7 @@ from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.kernels.written import WrittenKernel
 from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.llvm.builder import Code
-from numflow.backends.fingerprint import installed_version
+from numflow.backends.fingerprint import numba_version
 
 
 class GeneratedKernel(Protocol):
@@ -128,7 +128,7 @@ def _fingerprint() -> str:
     """Everything besides a kernel's description that its code depends on."""
     facts = (
         FINGERPRINT.digest,
-        installed_version("numba"),
+        numba_version(),
         llvmlite.__version__,
         binding.get_process_triple(),
         processor.target(),
