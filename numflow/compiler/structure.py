@@ -76,7 +76,7 @@ def _describe(numbers: dict[Node, int]) -> tuple[Hashable, ...]:
     return tuple(described)
 
 
-def _exact(value: Any) -> Hashable:
+def _exact(value: Any) -> Any:
     """A key for an attribute that tells 1 from 1.0 and `True`, and 0.0 from -0.0."""
     kind = type(value)
     if isinstance(value, tuple):

@@ -11,7 +11,7 @@ import enum
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -106,7 +106,7 @@ class Section(NamedTuple):
         bases = [own if base[0] is Region.TABLES else address_of(base) for base in self.bases]
         words[positions] += np.array(bases, np.int64)[numbers]
         code = words[len(words) - self.length * INSTRUCTION_WORDS :]
-        return words, code.reshape(-1, INSTRUCTION_WORDS).tolist()
+        return words, cast(list[Instruction], code.reshape(-1, INSTRUCTION_WORDS).tolist())
 
 
 class Assembler:
