@@ -25,6 +25,9 @@ from numflow.graph.walk import ancestors
 from numflow.ops.stateful import state
 
 TAGGED = Op("tagged", Kind.COMPOSITE, lambda x, tag: x, expand=lambda x, tag: x)
+TIMES_LENGTH = Op(
+    "times_length", Kind.COMPOSITE, lambda x, y: x, reads=1, expand=lambda x, y: x * y.shape[0]
+)
 TRIPLED = [nf.custom_op(f, name="tripled") for f in (lambda x: 3 * x, lambda x: x + x + x)]
 ROWS = np.arange(40, dtype="float32").reshape(10, 4)
 
@@ -67,7 +70,7 @@ def random_run(pick):
 
     def derived(x):  # Like a gradient rule, whose numbers stay in the plan.
         with context.setting(context.SOURCE, x):
-            return x * number()
+            return x * pick(7.0, 9.0)
 
     def scanned(x):
         scale, body = number(), pick(nf.add, nf.maximum)
@@ -79,7 +82,6 @@ def random_run(pick):
         batch = nf.data.Dataset(ROWS).shuffle(pick(7, 8)).batch(pick(4, 5)).next().astype(dtype)
         fed, other = (nf.placeholder(dtype, [pick(None, 4), 4]) for _ in range(2))
         w, v = (nf.Variable(np.ones(4, dtype), name, False) for name in pick("wv", "vw", "wu"))
-        unread = nf.zeros(pick((4,), (1, 4)), dtype)
         steps = [
             lambda x: x * number() + number(),
             lambda x: pick(nf.exp, nf.tanh)(x),
@@ -90,17 +92,18 @@ def random_run(pick):
             lambda x: nf.nn.softmax(x, pick(0, 1)),
             lambda x: x + nf.top_k(x, pick(1, 4))[0],
             lambda x: x + nf.random.uniform(4, dtype=dtype, name=pick("a", "b")),
-            lambda x: x + nf.zeros_like(unread),
+            lambda x: apply(TIMES_LENGTH, [x, nf.zeros(pick(2, 3))], x.dtype),
             lambda x: nf.after(nf.check(pick(x, w) > 0, pick("low", "small")), x),
-            lambda x: x + apply(TAGGED, [v], v.dtype, tag=pick((1,), (True,), (0.0,), (-0.0,))),
+            lambda x: x + apply(TAGGED, [v], v.dtype, tag=(pick(1, True), pick(0.0, -0.0))),
             lambda x: pick(*TRIPLED)(nf.stop_gradient(x)) + x,
+            lambda x: nf.after(pick([], [y := x * x]), y + x),
             derived,
             scanned,
         ]
         x = first = pick(batch, fed)
         for step in steps[pick.seed % len(steps)], pick(*steps):
             x = step(x)
-        loss = nf.sum(x * w)
+        loss = nf.sum(nf.exp(product := x * w))
         train = pick(lambda: nf.optimizers.SGD(pick(0.1, 0.2)).minimize(loss, [w]), nf.group)()
         write = pick(v.assign, v.assign_add)(number())
         pick(lambda: nf.Variable(np.zeros((), dtype)).assign(loss), nf.group)()  # Not run.
@@ -108,10 +111,10 @@ def random_run(pick):
     request = Request(
         graph,
         pick((loss,), (loss, x), (x, loss)),
-        pick((train,), (train, write), (write,), ()),
+        (*pick((train,), (train, write), (write,), ()), *pick((), (product,))),
         pick((fed, other), (other, fed), (first, other) if first is fed else (first,)),
-        dry=pick(False, False, True),
-        draws=pick(None, None, None, frozenset(), draws),
+        dry=pick(False, True),
+        draws=pick(None, None, frozenset(), draws),
         side=pick(None, SideUpdate(draws), SideUpdate(resets=True)),
         by_hook=pick(False, True),
     )
@@ -119,7 +122,7 @@ def random_run(pick):
     return request, lambda node: node.op.name in offered
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_stored_plan_equals_a_fresh_one_for_graphs_that_differ_in_one_choice(seed):
     request, offers = random_run(choices := Choices(seed))
     hits = 0
