@@ -24,7 +24,7 @@ from numflow.graph.op import Kind, Op
 from numflow.graph.walk import ancestors
 from numflow.ops.stateful import state
 
-TAGGED = Op("tagged", Kind.COMPOSITE, lambda x, tag: x, expand=lambda x, tag: x)
+TAGGED = Op("tagged", Kind.COMPOSITE, lambda x, tag: x, expand=lambda x, tag: x * len(repr(tag)))
 TIMES_LENGTH = Op(
     "times_length", Kind.COMPOSITE, lambda x, y: x, reads=1, expand=lambda x, y: x * y.shape[0]
 )
@@ -242,7 +242,7 @@ def test_an_op_with_an_object_as_an_attribute_is_not_stored(graph):
     assert structure_of(Pruned(Request(graph, (x,)))) is None
     store.clear()
     with nf.Session(graph) as session:
-        assert session.run(x).tolist() == [1, 1]
+        assert session.run(x).tolist() == [len(repr(graph))] * 2
     assert not store._entries
 
 
