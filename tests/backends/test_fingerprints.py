@@ -63,7 +63,8 @@ def test_an_edit_to_any_generator_changes_the_fingerprint(tmp_path):
         import importlib, runpy, sys
         sys.path.insert(0, {str(tmp_path)!r})
         def digest(file):
-            package = importlib.import_module("numflow.backends." + file.split("/")[-3])
+            backend = file.rpartition("/backends/")[2].split("/")[0]
+            package = importlib.import_module("numflow.backends." + backend)
             again = runpy.run_path(package.__file__, dict(vars(package)), package.__name__)
             return again["FINGERPRINT"].digest
         missed = []

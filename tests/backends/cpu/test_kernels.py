@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import assert_close, assert_identical, compute, examples, run_python
 
 import numflow as nf
-from numflow.backends.cpu.kernels import sparse_matmul
+from numflow.backends.cpu.kernels.matmul import sparse
 from numflow.ops.stateful import hashing
 
 FUNCTIONS = {
@@ -179,7 +179,7 @@ def test_skipping_zeros_changes_no_bit(sizes, dtype, rng):
 
     for x, y in (few_a, b), (a, few_b):
         arrays = x, x.T.copy(), y, y.T.copy(), bias
-        with mock.patch.object(sparse_matmul, "MIN_PRODUCTS", math.inf):
+        with mock.patch.object(sparse, "MIN_PRODUCTS", math.inf):
             dense = compute(products, *arrays)
         for expected, found in zip(dense, compute(products, *arrays, threads=1), strict=True):
             np.testing.assert_array_equal(found, expected)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from numflow.backends.cpu.kernels import matmul
+from numflow.backends.cpu.kernels.matmul import tiles
 from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.run.tasks import Task
 from numflow.compiler.plan import Order
@@ -43,7 +43,7 @@ def _split(task: Task, shares: int) -> list[Task]:
         return [task]
     task = task.merged()
     last = len(task.shape) - 1
-    unit = matmul.TILE_VECTORS * processor.vector_bytes() // 4
+    unit = tiles.PANEL_VECTORS * processor.vector_bytes() // 4
     pieces = [*task.shape[:last], -(-task.shape[last] // unit)]
     ample = [axis for axis, count in enumerate(pieces) if count >= 4 * shares or count == shares]
     if _is_wide_product(task) and last in ample:

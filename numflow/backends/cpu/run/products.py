@@ -7,12 +7,13 @@ from typing import cast
 
 import numpy as np
 
-from numflow.backends.cpu.kernels import matmul, sparse_matmul
+from numflow.backends.cpu.kernels.matmul import dense, sparse
+from numflow.backends.cpu.kernels.matmul.settings import Factor, Problem, choose_settings
 from numflow.backends.cpu.llvm import loader, processor
 from numflow.backends.cpu.llvm.builder import WORD
 from numflow.backends.cpu.run.tasks import Strided, Task, TaskContext, plane_words, strided
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.plan import Call, Space, View
+from numflow.compiler.plan import IDENTITY, Call, Space, View
 from numflow.graph import shapes
 from numflow.graph.dtypes import INT64
 
@@ -36,13 +37,9 @@ def product_task(
     summed = call.node.attrs.get("summed")  # Only a tensordot has this attribute.
     depth_offsets = _offsets(context, a, slice(-summed, None)).address if summed else 0
     head = [0, 0, context.fault_address, *context.check_numbers(call)]
-    # If the result is one column, the epilogue's vectors run down the rows. So do the product's,
-    # which is computed as b.T @ a.T.
-    is_column = call.node.shape[-1] == 1
-    transposed = is_column and not summed
-    steps = a.strides[-1] * item, b.strides[-2] * item
-    has_margin = (a if transposed else b).space is not Space.CONSTANT  # See `_memory.allocate`.
-    a_step, b_step = steps[::-1] if transposed else steps
+    is_column = call.node.shape[-1] == 1  # Then the epilogue's vectors run down the rows.
+    # See `_memory.allocate`.
+    a_has_margin, b_has_margin = (view.space is not Space.CONSTANT for view in (a, b))
 
     def batched(view: View, *last: int) -> Strided:
         pairs = zip(view.shape[:-2], view.strides[:-2], strict=True)
@@ -51,11 +48,10 @@ def product_task(
 
     def prepare(task: Task, share: int) -> tuple[loader.Kernel, Iterable[int]]:
         (rows, columns), planes = task.shape, task.arrays[len(factors) :]
-        if is_column and not transposed:
+        if is_column:
             planes = tuple(Strided(address, (strides[0],) * 2) for address, strides in planes)
-        sizes, width = (rows, columns, depth), processor.vector_bytes()
-        a_strides = (0, 0) if summed else (task.arrays[0].strides[0], a_step)
-        strides = a_strides, (b_step, task.arrays[len(factors) - 1].strides[1])
+        a_strides = (0, 0) if summed else (task.arrays[0].strides[0], a.strides[-1] * item)
+        b_strides = task.arrays[len(factors) - 1].strides[1], b.strides[-2] * item
         uneven = {
             i: (down, across) == (0, item)
             and view.dtype == a.dtype
@@ -63,11 +59,21 @@ def product_task(
             for i, (view, (_, (down, across))) in enumerate(zip(views, planes, strict=True))
             if down != across * columns
         }
-        settings, size = matmul.choose_settings(sizes, *strides, item, width, uneven, has_margin)
-        kernel: loader.Kernel = matmul.MatmulKernel(a.dtype.name, bool(summed))
-        if found := sparse_matmul.with_skipping(settings, sizes, strides, a.dtype, width):
+        problem = Problem(
+            Factor(rows, *a_strides, a_has_margin),
+            Factor(columns, *b_strides, b_has_margin),
+            depth,
+            a.dtype,
+            processor.vector_bytes(),
+            is_indirect=bool(summed),
+            uneven=uneven,
+            only_copies=call.formula == IDENTITY and planes[0].strides[1] == item,
+        )
+        settings, size = choose_settings(problem)
+        kernel: loader.Kernel = dense.MatmulKernel(a.dtype.name, bool(summed))
+        if found := sparse.with_skipping(settings, problem):
             settings = found[0]._replace(dense_kernel=loader.address(kernel))
-            kernel, size = sparse_matmul.SkippingKernel(a.dtype.name), max(size, found[1])
+            kernel, size = sparse.SkippingKernel(a.dtype.name), max(size, found[1])
         table = context.table([*head, 0, 0, item, *plane_words(planes)])
         settings = settings._replace(
             scratch=context.scratch(share, size),
@@ -84,8 +90,7 @@ def product_task(
     else:
         factors = [batched(a, a.strides[-2], 0)]
     factors.append(batched(b, 0, 1 if is_column else b.strides[-1]))
-    factors = factors[::-1] if transposed else factors
     arrays = (*factors, *(strided(context, view, view.strides) for view in views))
     own_axes = 1 if summed and not is_column else 2  # With one B for all, the rows can merge.
     cycles = depth * item / 56 + epilogue_cycles
-    return Task(shape, arrays, own_axes, prepare, cycles, transposed, depth * shape[-1] * item)
+    return Task(shape, arrays, own_axes, prepare, cycles, common_bytes=depth * shape[-1] * item)

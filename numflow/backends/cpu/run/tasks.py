@@ -74,7 +74,6 @@ class Task:
         prepare: Takes the task cut to two axes and the share's number. Returns the kernel, and the
             words of its table that come between the sizes and the arrays.
         cycles: An estimate of the processor cycles for each point of the space.
-        transposed: Whether the kernel takes the last two axes in the other order.
         common_bytes: The bytes that every slice of rows reads, such as a product's right factor.
     """
 
@@ -83,7 +82,6 @@ class Task:
     own_axes: int
     prepare: Callable[[Task, int], tuple[loader.Kernel, Iterable[int]]]
     cycles: float
-    transposed: bool = False
     common_bytes: int = 0
 
     @property
@@ -135,8 +133,6 @@ class Task:
         For a map, the kernel's rows are the longest axis of a block that stays in the cache.
         """
         *axes, rows, columns = range(len(self.shape))
-        if self.transposed:
-            return self._reordered(*axes, columns, rows)
         if self.own_axes or not axes:
             return self
         for axis in reversed(axes):

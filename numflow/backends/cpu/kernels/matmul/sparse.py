@@ -17,10 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from numflow._memory import round_up
-from numflow.backends.cpu.kernels.matmul import MatmulSettings, Product
+from numflow.backends.cpu.kernels.matmul.product import Lines, Product
+from numflow.backends.cpu.kernels.matmul.settings import MatmulSettings, Problem
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD, Code
 from numflow.backends.llvm_ir.values import Value, fma, lesser, select
-from numflow.graph.dtypes import INT64, DType
+from numflow.graph.dtypes import INT64
 
 _VECTORS = 8  # Sums in flight, to cover the latency of two adders.
 _SLAB_BYTES = 16 * 1024  # Of the other factor at a time.
@@ -38,18 +39,13 @@ def _chunk(vector_bytes: int) -> int:
     return min(_SLAB_BYTES // (_VECTORS * vector_bytes), 64)
 
 
-def with_skipping(
-    settings: MatmulSettings,
-    sizes: tuple[int, int, int],
-    strides: tuple[tuple[int, int], tuple[int, int]],
-    dtype: DType,
-    vector_bytes: int,
-) -> tuple[MatmulSettings, int] | None:
+def with_skipping(settings: MatmulSettings, problem: Problem) -> tuple[MatmulSettings, int] | None:
     """The settings with this kernel's words and its scratch bytes, unless it could never gain."""
-    (rows, columns, depth), item = sizes, dtype.itemsize
+    a, b, depth, dtype, vector_bytes, *_ = problem
+    rows, columns, item = a.lines, b.lines, dtype.itemsize
     lanes, chunk = vector_bytes // item, _chunk(vector_bytes)
-    is_large = rows * columns * depth >= MIN_PRODUCTS and min(sizes) >= lanes
-    has_dense_axes = all(item in pair for pair in strides)
+    is_large = rows * columns * depth >= MIN_PRODUCTS and min(rows, columns, depth) >= lanes
+    has_dense_axes = all(item in (x.line_stride, x.depth_stride) for x in (a, b))
     if dtype.kind != "f" or not is_large or not has_dense_axes or settings.repeats:
         return None
     if settings.totals:  # Only the dense kernel sums in groups of blocks.
@@ -79,39 +75,22 @@ class SkippingKernel(NamedTuple):
         _Skipping(code, np.dtype(self.dtype)).emit()
 
 
-class _Factor(NamedTuple):
-    """A with its rows as lines, or B with its columns."""
-
-    address: Value
-    size: Value
-    line_stride: Value
-    depth_stride: Value
-
-    def at(self, line: Value, k: Value) -> Value:
-        return self.address + line * self.line_stride + k * self.depth_stride
-
-
 class _Skipping(Product):
     """Loops, outermost first: blocks of lines; panels; blocks and chunks of depth; lines."""
 
     def emit(self) -> None:
         code, s = self.code, self.s
         self.chunk, self.row_bytes = _chunk(code.vector_bytes), _VECTORS * code.vector_bytes
-        a = _Factor(self.a.address, self.rows, self.a.row_stride, s.a_depth_stride)
-        b = _Factor(self.b.address, self.columns, self.b.column_stride, s.b_depth_stride)
-        a_gain, b_gain = s.a_most - self._sample(a), s.b_most - self._sample(b)
+        a_gain, b_gain = s.a_most - self._sample(self.a), s.b_most - self._sample(self.b)
         self.turns = b_gain > a_gain
         with code.either((a_gain <= 0) & (b_gain <= 0)) as (dense, sparse):
             with dense:
                 code.call(s.dense_kernel, code.table)
             with sparse:
-                self.lines, self.other = (
-                    _Factor(*(select(self.turns, y, x) for x, y in zip(p, q, strict=True)))
-                    for p, q in ((a, b), (b, a))
-                )
+                self.lines, self.other = self.factors(self.turns)
                 self._blocks(select(self.turns, s.b_lines, s.a_lines))
 
-    def _sample(self, factor: _Factor) -> Value:
+    def _sample(self, factor: Lines) -> Value:
         """How many elements are not zero, in vectors from scattered places."""
         code, depth, along_depth = self.code, self.s.depth, factor.depth_stride == self.item
         lines = factor.size - select(along_depth, 0, code.constant(self.lanes - 1))

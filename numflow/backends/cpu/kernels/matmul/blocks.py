@@ -34,16 +34,25 @@ def _copy(dtype: DType, code: Code, *arguments: Value) -> None:
             with code.when(whole < columns):
                 mask = code.first_lanes(columns - whole, lanes)
                 code.store(end + whole * item, code.load(start + whole * item, dtype, lanes, mask))
-        with other, code.range(0, columns, lanes) as column:
-            starts = [source + lesser(column + i, columns - 1) * across for i in range(lanes)]
-            end, turned = target + column * item, (rows & -side) * (down == item).astype(rows.dtype)
-            with code.range(0, turned, side) as row:
-                pieces = [code.load(start + row * item, dtype, side) for start in starts]
-                for i, vector in enumerate(_transposed(pieces)):
-                    code.store(end + (row + i) * target_down, vector)
-            with code.range(turned, rows) as row, code.range(lanes) as lane:
-                at = source + row * down + lesser(column + lane, columns - 1) * across
-                code.store(end + row * target_down + lane * item, code.load(at, dtype))
+        # From right to left: if the target's rows touch, a row's excess lands on the next.
+        with other, code.range(0, columns, lanes) as done:
+            column = ((columns - 1) & -lanes) - done
+            first, last, end = (
+                source + column * across,
+                columns - 1 - column,
+                target + column * item,
+            )
+            with code.either((down == item) & (rows >= side)) as (transposes, gathers):
+                with transposes:
+                    starts = [first + lesser(last, i) * across for i in range(lanes)]
+                    with code.range(0, rows, side) as next_row:
+                        row = lesser(next_row, rows - side)  # The last rows may be copied twice.
+                        pieces = [code.load(start + row * item, dtype, side) for start in starts]
+                        for i, vector in enumerate(_transposed(pieces)):
+                            code.store(end + (row + i) * target_down, vector)
+                with gathers, code.range(rows) as row, code.range(lanes) as lane:
+                    at = first + row * down + lesser(lane, last) * across
+                    code.store(end + row * target_down + lane * item, code.load(at, dtype))
 
 
 def _transposed(pieces: list[Value]) -> list[Value]:

@@ -1,0 +1,210 @@
+"""How the kernel goes about a matrix product: which way round, in which blocks, with which copies.
+
+The settings follow from sizes and strides alone. Of them, only `depth_block` can change a bit of
+the result, and it follows from K.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from numflow._memory import round_up
+from numflow.backends.cpu.kernels.matmul.tiles import PANEL_VECTORS, TALL_ROWS, TILE_ROWS, most_sums
+from numflow.backends.cpu.llvm.builder import CACHE_LINE
+from numflow.graph.dtypes import FLOAT64, DType
+
+DEPTH_BLOCK = 512
+DEPTH_GROUP = 128  # Blocks that are added in the product's own dtype.
+ROW_BLOCK = 1056
+STRIP_LANES = 8  # A vector that covers the rows of a packed strip.
+# By the bytes of a vector: how much packed B stays in the second-level cache while A passes by.
+PACKED_B_BYTES = {16: 128 * 1024, 32: 128 * 1024, 64: 512 * 1024}
+TILE_BUFFER_BYTES = 8 * 1024
+IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing.
+_MOST_TURNED_VECTORS = 3  # In the rows of a wider result, few lanes are idle.
+_TRANSPOSING_CYCLES = 5  # For each vector.
+
+
+class Factor(NamedTuple):
+    """One factor of a product. A *line* is a row of A or a column of B. Strides are in bytes."""
+
+    lines: int
+    line_stride: int
+    depth_stride: int
+    has_margin: bool  # Whether a vector may be read past its end.
+
+
+class Problem(NamedTuple):
+    """A product A @ B with its epilogue, as far as its settings depend on them.
+
+    Attributes:
+        uneven: The numbers of the epilogue's matrices whose rows do not follow each other in
+            memory, and whether each is one dense row of the product's dtype, as a bias is.
+        only_copies: Whether the epilogue just copies the product, to a matrix with dense rows.
+    """
+
+    a: Factor
+    b: Factor
+    depth: int
+    dtype: DType
+    vector_bytes: int
+    is_indirect: bool
+    uneven: Mapping[int, bool]
+    only_copies: bool
+
+
+class MatmulSettings(NamedTuple):
+    """The words between a table's sizes and its matrices, which are A, B and the epilogue's.
+
+    An indirect A is followed by the offsets of its rows. In a turned product, the settings from
+    `tile_rows` to `partial_stride` describe B.T @ A.T.
+    """
+
+    depth: Any
+    depth_block: Any
+    a_depth_stride: Any
+    b_depth_stride: Any
+    turns: Any  # Whether to compute B.T @ A.T, and transpose that for the epilogue.
+    tile_rows: Any
+    row_block: Any
+    column_block: Any
+    packs_a: Any
+    packs_b: Any
+    packs_ragged: Any  # Whether to pack just the last panel, if it is not whole.
+    strip_bytes: Any  # Of a packed strip,
+    panel_bytes: Any  # and of a packed panel.
+    buffer_rows: Any
+    buffer_stride: Any
+    partial_stride: Any
+    skips_epilogue: Any  # Tiles go straight to the epilogue's only matrix.
+    is_flat: Any  # The result's rows touch, and the epilogue takes them as one long row.
+    repeats: Any  # The number, from 1, of an epilogue's matrix whose one row is repeated for that,
+    repeated_rows: Any  # and how often.
+    packed_a: Any  # This and the next five: offsets in the scratch space, where packed B is first.
+    buffer: Any
+    turned_back: Any
+    repeated: Any
+    partial: Any
+    totals: Any  # Of the groups of blocks so far, or 0 if there is only one group.
+    scratch: Any = 0  # The address of the word that holds the scratch space's address.
+    epilogue: Any = 0
+    epilogue_table: Any = 0
+    epilogue_matrices: Any = 0  # Where they are in its table. The product is the first.
+    matrix_count: Any = 0  # Without the product.
+    depth_offsets: Any = 0  # The address of their table, for an indirect A.
+    dense_kernel: Any = 0  # This and the rest are for the kernel that skips zeros.
+    a_lines: Any = 0  # The rows of A in one block.
+    # Skipping A's zeros pays only if fewer than this many sampled elements are nonzero.
+    a_most: Any = 0
+    b_lines: Any = 0  # The same two settings, for the columns of B.
+    b_most: Any = 0
+
+
+def _even_blocks(size: int, largest: int, unit: int) -> int:
+    size = max(size, 1)
+    return round_up(-(-size // -(-size // largest)), unit)
+
+
+def _is_better_turned(problem: Problem) -> bool:
+    """Whether vectors should run down the result's columns, because its rows are too short."""
+    a, b, item = problem.a, problem.b, problem.dtype.itemsize
+    lanes = problem.vector_bytes // item
+    if problem.is_indirect or b.lines > _MOST_TURNED_VECTORS * lanes:
+        return False
+
+    def cycles(left: Factor, right: Factor) -> float:
+        vectors = -(-right.lines // lanes)
+        # Two multiply-adds in a cycle, but only one if each needs its own load.
+        multiplying = max(left.lines * vectors / 2, left.lines, vectors)
+        transposing = (right.line_stride != item) * vectors * _TRANSPOSING_CYCLES
+        return problem.depth * (multiplying + transposing)
+
+    turning_back = (b.lines > 1) * a.lines * -(-b.lines // lanes) * _TRANSPOSING_CYCLES
+    return cycles(b, a) + turning_back < 0.9 * cycles(a, b)
+
+
+def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
+    """The settings for a product, and the bytes of scratch space that they need."""
+    turns, depth, item = _is_better_turned(problem), problem.depth, problem.dtype.itemsize
+    a, b = (problem.b, problem.a) if turns else (problem.a, problem.b)
+    rows, columns, lanes = a.lines, b.lines, problem.vector_bytes // item
+    panel = PANEL_VECTORS * lanes
+    depth_block = _even_blocks(depth, DEPTH_BLOCK, 1)
+
+    a_is_large = depth_block * abs(a.depth_stride) > IN_PLACE_BYTES
+    packs_a = a.line_stride == item and a_is_large and columns > panel
+    b_is_large = depth_block * abs(b.depth_stride) > IN_PLACE_BYTES and rows > TILE_ROWS
+    # Vectors that straddle cache lines cost a little on each use.
+    straddles = b.depth_stride % problem.vector_bytes != 0 and rows > 8 * TILE_ROWS
+    packs_b = b.line_stride != item or b_is_large or straddles
+    packs_ragged = not packs_b and not b.has_margin and columns % lanes != 0
+    # Room for whole vectors, and not a power of two, which would crowd a few sets of the cache.
+    padded = (depth_block | (max(lanes, STRIP_LANES) - 1)) + 2
+    panel_bytes, strip_bytes = padded * panel * item, padded * TILE_ROWS * item
+
+    is_tall = columns <= most_sums(problem.vector_bytes) // TALL_ROWS * lanes and not packs_a
+    tile_rows = TALL_ROWS if is_tall else TILE_ROWS
+    row_block = _even_blocks(rows, ROW_BLOCK, tile_rows)
+    if turns:  # All rows go in the buffer at once. They use a panel briefly, so it must stay near.
+        column_bytes = max(rows, depth_block // 2 * (b.line_stride != item)) * item
+        unit = 2 * panel
+        column_block = round_up(min(max(TILE_BUFFER_BYTES // column_bytes, 1), columns), unit)
+    else:
+        panels = min(
+            max(PACKED_B_BYTES[problem.vector_bytes] // (depth_block * panel * item), 1), 64
+        )
+        column_block = _even_blocks(columns, panels * panel, panel)
+
+    # Short rows are slow, so a bias is repeated to make them one long row.
+    width, uneven = problem.b.lines, problem.uneven
+    is_long = width < 4 * lanes and rows * columns * item > 2 * TILE_BUFFER_BYTES
+    repeats = is_long and list(uneven.values()) == [True]
+    is_flat = (repeats or not uneven) and (turns or columns <= column_block)
+    buffer_stride = (columns if is_flat and not turns else column_block) * item
+    buffer_rows = rows if turns else max(TILE_BUFFER_BYTES // buffer_stride, tile_rows)
+    buffer_bytes = buffer_rows * buffer_stride + problem.vector_bytes
+
+    partial_stride = round_up(columns, panel) * item + CACHE_LINE
+    partial_bytes = min(rows, row_block) * partial_stride
+    is_deep = depth > DEPTH_GROUP * depth_block
+    offsets = [0]
+    for size in (
+        (column_block // panel if packs_b else packs_ragged) * panel_bytes,
+        packs_a * (row_block // TILE_ROWS + 2) * strip_bytes,
+        buffer_bytes,
+        turns * buffer_bytes,
+        repeats * buffer_bytes,
+        (depth > depth_block) * partial_bytes,
+        is_deep * partial_bytes * FLOAT64.itemsize // item,
+    ):
+        offsets.append(offsets[-1] + round_up(size, CACHE_LINE))
+    settings = MatmulSettings(
+        depth=depth,
+        depth_block=depth_block,
+        a_depth_stride=problem.a.depth_stride,
+        b_depth_stride=problem.b.depth_stride,
+        turns=turns,
+        tile_rows=tile_rows,
+        row_block=row_block,
+        column_block=column_block,
+        packs_a=packs_a,
+        packs_b=packs_b,
+        packs_ragged=packs_ragged,
+        strip_bytes=strip_bytes,
+        panel_bytes=panel_bytes,
+        buffer_rows=buffer_rows,
+        buffer_stride=buffer_stride,
+        partial_stride=partial_stride,
+        skips_epilogue=problem.only_copies and not turns and columns % lanes == 0,
+        is_flat=is_flat,
+        repeats=min(uneven) + 1 if repeats and is_flat else 0,
+        repeated_rows=column_block if turns else buffer_rows,
+        packed_a=offsets[1],
+        buffer=offsets[2],
+        turned_back=offsets[3],
+        repeated=offsets[4],
+        partial=offsets[5],
+        totals=offsets[6] if is_deep else 0,
+    )
+    return settings, offsets[7]
