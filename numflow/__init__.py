@@ -32,6 +32,7 @@ from numflow.runtime.accumulators.sparse import (
     SparseAccumulator as SparseAccumulator,
 )
 from numflow.runtime.checkpoints.job import Job as Job
+from numflow.runtime.checks import PendingUpdate as PendingUpdate
 from numflow.runtime.containers import reset_containers as reset_containers
 from numflow.runtime.requests import cycle as cycle
 from numflow.runtime.session import Session as Session

@@ -33,6 +33,7 @@ from numflow.graph.core import Tensor
 from numflow.hooks.logger import log
 from numflow.hooks.support import sigterm
 from numflow.optimizers.contribution import tensors_of
+from numflow.runtime.checks import Checker
 from numflow.runtime.engine import Engine
 from numflow.runtime.replicas import LastUpdate, Tally, mean_loss
 
@@ -126,7 +127,7 @@ class Coordinator:
         """Sends out what the chief's hooks, or a checkpoint, have changed."""
         cluster, split = self._cluster, self._split
         if not self._servers:
-            self._spawn(engine.plans.has_guards)
+            self._spawn(engine.checks.checkers)
         synced, self._synced = self._synced, {}  # In case no pull follows.
 
         def changed(variables: Iterable[Tensor]) -> bool:
@@ -226,9 +227,12 @@ class Coordinator:
             with contextlib.suppress(UnavailableError):
                 self._get(ref, f"worker {started[ref].index}")
 
-    def _spawn(self, is_guarded: bool) -> None:
+    def _spawn(self, checkers: list[Checker]) -> None:
+        # A worker only notes its failures, so it needs no copy of the hook that decides on them.
+        self._checkers = list(checkers)
+        sent = [x._replace(on_failure=x.on_failure and _ask_chief) for x in checkers]
         cluster, self._sent_job = self._cluster, self._cluster.put(self._job)
-        self._start_arguments = self._sent_job, self._split.signature(), is_guarded
+        self._start_arguments = self._sent_job, self._split.signature(), sent
         for index in range(len(self._split.shards)):
             self._servers.append(cluster.spawn(Server, index, None))
         for index in range(self._job.workers):
@@ -362,13 +366,15 @@ class Coordinator:
             log(message.splitlines()[0])
             return None
         if worker.round is None or worker.round < self._loaded:
-            self._dropped += report is not None
+            self._dropped += bool(report and report.weights)
         elif report is None:
             worker.has_left = True
-        elif worker.round == self._last_number:
-            return report
         else:
-            worker.position, self._dropped = report.position, self._dropped + 1
+            for number, message in report.failures:
+                self._checkers[number].skip_or_raise(self.step, message)
+            if worker.round == self._last_number and report.weights:
+                return report
+            worker.position, self._dropped = report.position, self._dropped + bool(report.weights)
         return None
 
     def _call_servers(self, method: str, *arguments: Any) -> list[Ref]:
@@ -399,6 +405,11 @@ class Coordinator:
         ]
         counts = f"Gradients: {len(reports)} arrived, {self._job.needed} needed."
         return f"at step {self.step}. {counts}{''.join(lines[:_SHOWN_WORKERS])}"
+
+
+def _ask_chief(step: int, error: Exception) -> bool:
+    """Stands for a checker's `on_failure` on its way to a worker."""
+    return True
 
 
 def _differ(a: Array, b: Array) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,14 +17,16 @@ from numflow.distributed.split_graph import Position, SplitGraph
 from numflow.errors import InvalidArgumentError, UnavailableError
 from numflow.graph.core import Tensor, contents
 from numflow.hooks.dispatch.remote import RemoteSession
-from numflow.hooks.guard import NanGuard
 from numflow.hooks.saver import CheckpointSaver
 from numflow.ops.stateful import state
 from numflow.optimizers.contribution import Contribution, tensors_of
 from numflow.runtime import host_ops
+from numflow.runtime.checks import Checker
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.replicas import SEED_STRIDE
+
+_MAX_FAILURES = 100  # A worker that has skipped so many batches for one order asks the chief.
 
 
 class WorkOrder(NamedTuple):
@@ -41,12 +44,15 @@ class Report(NamedTuple):
         weights, losses: The weight and the value of each term of the loss.
         settings: What the update reads besides the gradients, such as the learning rate.
         position: The worker's place in its data after the step.
+        failures: The checker's number and the message, for each batch that it skipped. The chief
+            decides whether that was right. A report of nothing but failures has no weights.
     """
 
     weights: list[float]
     losses: list[float]
     settings: list[Array]
     position: Position
+    failures: list[tuple[int, str]]
 
 
 class _ReadOnly(host_ops.Resource):
@@ -73,11 +79,14 @@ class Worker:
 
     def __init__(self, index: int) -> None:
         self._index, self._is_open = index, False
+        self._failures: list[tuple[int, str]] = []
 
     def ping(self) -> None:
         """Answers once the process is up. `start` takes the answer, and so waits for it."""
 
-    def start(self, job: JobSpec, signature: list[str], is_guarded: bool, ping: None) -> None:
+    def start(
+        self, job: JobSpec, signature: list[str], checkers: list[Checker], ping: None
+    ) -> None:
         """Builds the graph, compares it with the chief's `signature`, and opens the session."""
         if self._is_open:
             return
@@ -109,8 +118,9 @@ class Worker:
         self._session = RemoteSession(
             graph, hooks, plugins=False, device=job.device, threads=job.threads
         )
-        if is_guarded:
-            NanGuard().after_session_creation(self._session)
+        for number, (make_checks, error, on_failure) in enumerate(checkers):
+            note = functools.partial(self._note_failure, number) if on_failure else None
+            self._session.add_checks(make_checks, error=error, on_failure=note)
         self._is_open = True
 
     def compute(self, order: WorkOrder, *new_values: NewValues) -> tuple[Any, ...]:
@@ -126,9 +136,11 @@ class Worker:
             engine.state.store({split.graph.global_step: order.step})
             self._session.resume(has_gone_back)
         before = {x: engine.state.read(x) for x in split.changed}
+        failures = self._failures = []
         if (found := self._run_until_due(order.feeds)) is None:
             engine.state.store(before)
-            return (None,) * (1 + len(split.shards))
+            report = Report([], [], [], split.position(engine), failures) if failures else None
+            return report, *(None for _ in split.shards)
         fetched, settings = found
         terms = fetched["terms"]
         # The servers add the terms' means, so each term carries an equal share of a change.
@@ -140,16 +152,20 @@ class Worker:
             for shard in split.shards
         )
         weights, losses = fetched["weights"].tolist(), fetched["losses"].tolist()
-        return Report(weights, losses, settings, split.position(engine)), *gradients
+        return Report(weights, losses, settings, split.position(engine), failures), *gradients
 
     def close(self, error: BaseException | None) -> None:
         if self._is_open:
             self._session.finish(error)
 
+    def _note_failure(self, checker: int, step: int, error: Exception) -> bool:
+        self._failures.append((checker, str(error)))
+        return True
+
     def _run_until_due(self, feeds: dict[str, Array]) -> tuple[Any, list[Array]] | None:
         """Runs one batch, or `Accumulate`'s window of them, and returns gradients and settings."""
         session, step, settings = self._session, self._split.step, None
-        while not session.should_stop:
+        while not session.should_stop and (skipped := len(self._failures)) < _MAX_FAILURES:
             try:
                 fetches = self._contribution, step.settings
                 fetched, settings = session.run(fetches, feeds, targets=step.compute)
@@ -157,13 +173,11 @@ class Worker:
                 if not session.should_stop:  # Some other data than that of training has ended.
                     raise
             else:
-                if fetched.get("is_due", True):
+                if len(self._failures) == skipped and fetched.get("is_due", True):
                     return fetched, settings
         if settings is not None and self._remainder:
             leaves = _nest.leaves(self._remainder)
-            with (
-                session.engine.lock
-            ):  # The session has stopped, and its hooks have seen each batch.
+            with session.engine.lock:  # The session's hooks have seen each batch.
                 values = session.engine.run(Request(session.graph, tuple(leaves)), ())
             fetched = _nest.refill(self._remainder, values)
             if fetched["is_due"]:

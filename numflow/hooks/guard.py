@@ -1,18 +1,18 @@
-"""The hook that stops training at the first NaN or infinity."""
+"""The hook that keeps NaN and infinity out of the variables."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from numflow.declarations.training_ops import TrainingOps
-from numflow.graph import context
-from numflow.graph.core import Node, Operation, Tensor, contents
+from numflow._arguments import integer
+from numflow.errors import NonFiniteError
+from numflow.graph.core import Graph, Operation, Tensor
+from numflow.hooks.logger import log
 from numflow.hooks.spec import Hook
-from numflow.ops.math import elementwise, reductions
-from numflow.ops.stateful import state
-from numflow.runtime.accumulators.sparse import IndexedSlices
-from numflow.runtime.session import Session, engine_of
+from numflow.ops import api as ops
+from numflow.runtime.checks import PendingUpdate
+from numflow.runtime.session import Session
 
 
 class NanGuard(Hook):
@@ -20,58 +20,66 @@ class NanGuard(Hook):
 
     The checks are compiled into the step, so the loop stays native. In a run without an optimizer,
     it checks what is written to trainable variables.
+
+    Args:
+        skip: Leaves the bad batch out, and goes on with the next. With `Accumulate` the window
+            keeps its other micro-batches, and with workers only that worker's batch is left out.
+        max_skips: It raises after all once it has skipped so many batches at one global step.
+
+    Attributes:
+        skipped: How many batches the job has left out.
     """
 
-    def __init__(self) -> None:
-        self._checks: dict[object, list[Node]] = {}
+    skip, max_skips, skipped = False, 1000, 0  # For pickles that lack them.
+    _step = _skips_at_step = 0
+
+    def __init__(self, *, skip: bool = False, max_skips: int = 1000) -> None:
+        self.skip, self.max_skips = bool(skip), integer("max_skips", max_skips, 1)
+
+    def begin(self, graph: Graph) -> None:
+        self.skipped = self._step = self._skips_at_step = 0
 
     def after_session_creation(self, session: Session) -> None:
-        self._checks = {}
-        engine_of(session).plans.add_guard(self._checks_for)
+        on_failure = self._count if self.skip else None
+        session.add_checks(_finite_checks, error=NonFiniteError, on_failure=on_failure)
 
-    def _checks_for(
-        self, running: Sequence[Node], can_compute: Callable[[Node], bool]
-    ) -> Iterator[Node]:
-        """The check ops to add to a run of the nodes `running`. Each is built only once."""
-        nodes, built = set(running), TrainingOps.of(running[0].graph).all if running else []
-        last_ops = {update.optimizer: update.op for update in built}
-        updates = [update for update in built if update.op in nodes]
-        for update in updates:
-            op, loss = update.op, update.loss
-            if loss is None and op is last_ops[update.optimizer]:
-                loss = update.optimizer.loss
-            loss = loss if loss is not None and can_compute(loss) else None
-            if (key := (op, loss is None)) not in self._checks:
-                self._checks[key] = list(_update_checks(update.gradients, loss))
-            yield from self._checks[key]
-        for node in () if updates else running:
-            variable: Any = node.op in (state.ASSIGN, state.ASSIGN_ADD) and node.inputs[0]
-            if isinstance(node, Tensor) and variable is not False and variable.trainable:
-                if node not in self._checks:
-                    subject = f"The new value of {variable.name!r}"
-                    self._checks[node] = [_check(node, subject, elementwise.isfinite(node))]
-                yield from self._checks[node]
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped": self.skipped}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_checks": {}}
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.skipped, self._skips_at_step = integer("skipped", state["skipped"]), 0
+
+    def _count(self, step: int, error: Exception) -> bool:
+        """Counts a bad batch, and says whether to go on without it."""
+        if step != self._step:
+            self._step, self._skips_at_step = step, 0
+        if self._skips_at_step == self.max_skips:
+            self._skips_at_step = 0
+            error.add_note(
+                f"  NanGuard has already skipped {self.max_skips:,} batches at this step, so the "
+                "model may have diverged. If it is only the data, raise max_skips."
+            )
+            return False
+        self.skipped, self._skips_at_step = self.skipped + 1, self._skips_at_step + 1
+        if self.skipped & (self.skipped - 1) == 0:  # The 1st, 2nd, 4th, 8th and so on.
+            log(f"NanGuard: {self.skipped:,} skipped. {str(error).splitlines()[0]}")
+        return True
 
 
-def _update_checks(pairs: Sequence[tuple[Any, Tensor]], loss: Tensor | None) -> Iterator[Node]:
-    """Builds the checks of one update: of its loss, if given, and of each gradient."""
+def _finite_checks(update: PendingUpdate) -> list[Operation]:
+    """Builds the checks of one update: of its loss, of each gradient, and of each new value."""
+
+    def check(subject: str, is_valid: Tensor) -> Operation:
+        return ops.check(is_valid, f"{subject} is NaN or infinite")
+
+    checks = [check(f"The new value of {w.name!r}", ops.isfinite(x)) for x, w in update.values]
     # A bad loss spoils the gradients, whose checks may run first. The error should name the loss,
     # so a gradient's check passes if the loss is bad.
     is_loss_bad: Any = False
-    if loss is not None:
-        is_loss_bad = ~reductions.all(is_finite := elementwise.isfinite(loss))
-        yield _check(loss, f"The loss {loss.name!r}", is_finite)
-    for given, variable in pairs:
-        gradient = given.values if isinstance(given, IndexedSlices) else given
-        is_valid = elementwise.isfinite(gradient) | is_loss_bad
-        yield _check(gradient, f"The gradient of {variable.name!r}", is_valid)
-
-
-def _check(x: Tensor, subject: str, is_valid: Tensor) -> Operation:
-    """Builds an op that fails the run, with an error about `x`, unless `is_valid` is all true."""
-    attrs = {"message": f"{subject} is NaN or infinite", "guards_update": True}
-    with context.setting(context.SOURCE, x):
-        return contents(x.graph).add(Operation(state.CHECK, (is_valid,), attrs))
+    if (loss := update.loss) is not None:
+        is_loss_bad = ~ops.all(is_finite := ops.isfinite(loss))
+        checks.append(check(f"The loss {loss.name!r}", is_finite))
+    for gradient, w in update.gradients:
+        values = gradient if isinstance(gradient, Tensor) else gradient.values
+        checks.append(check(f"The gradient of {w.name!r}", ops.isfinite(values) | is_loss_bad))
+    return checks

@@ -15,6 +15,8 @@ from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import CancelledError, FailedPreconditionError
 from numflow.graph.core import Graph, Node, Tensor, Variable, contents
 from numflow.runtime import additions
+from numflow.runtime.checks import Checker, Checks
+from numflow.runtime.executable import FailedCheck
 from numflow.runtime.host_ops import HostResults, HostRun, Resource
 from numflow.runtime.plan_cache import PlanCache
 from numflow.runtime.prepared import PreparedRun
@@ -81,6 +83,7 @@ class Engine:
     Attributes:
         state: The values of the variables and counters.
         plans: The caches of prepared runs and executables.
+        checks: The checks that join every training run.
         stops: The stop requests.
         host_results: The latest results of host ops, for dry runs.
         cycle: Where an unfinished loop is.
@@ -99,7 +102,7 @@ class Engine:
         self.graph, self.lock = graph, threading.RLock()
         self.device_name, self.device = device, registry.find(device).open(threads)
         self.state = SessionState(graph, self.device, seed, only)
-        self.plans = PlanCache(self.state)
+        self.plans, self.checks = PlanCache(self.state), Checks()
         self.stops, self.host_results, self.cycle = Stops(), HostResults(), CyclePosition()
         self.is_closed, self.rollbacks = False, 0
         self._checkpoint_parts: dict[str, Stateful] = {}
@@ -185,7 +188,7 @@ class Engine:
         if self.is_closed or self._graph_contents.revision != self._revision_seen:
             self.catch_up((node,))
         run = self.plans.prepare_node(node)
-        results = self.execute(run, ()) if run.executable is None else run.executable.run(())
+        results = self.execute(run, ())
         return results[0] if results else None
 
     def execute(
@@ -200,12 +203,54 @@ class Engine:
 
         A loop passes `stops_ignored`: any further stop request ends the run's waits with `Stopped`.
         """
-        if run.executable is not None and not arrays and metadata is None:
-            return run.executable.run(arrays)  # The usual case: a native run is repeated.
-        if metadata is None:
-            return self._execute(run, arrays, options, stops_ignored, None)
-        with recording(self.graph, self.device.label, options, metadata) as recorder:
-            return self._execute(run, arrays, options, stops_ignored, recorder)
+        try:
+            if run.executable is not None and not arrays and metadata is None:
+                return run.executable.run(arrays)  # The usual case: a native run is repeated.
+            if metadata is None:
+                return self._execute(run, arrays, options, stops_ignored, None)
+            with recording(self.graph, self.device.label, options, metadata) as recorder:
+                return self._execute(run, arrays, options, stops_ignored, recorder)
+        except FailedCheck as failure:
+            check = failure.check
+        return self.skip_or_raise(check, run, arrays, stops_ignored)
+
+    def add_checker(self, checker: Checker) -> None:
+        """Makes the checks of `checker` join all later training runs, unless they already do."""
+        if checker not in self.checks.checkers:
+            self.checks.checkers.append(checker)
+            self.plans.add_guard(self.checks.for_run)
+            self.plans.clear()
+
+    def skip_or_raise(
+        self, check: Node, run: PreparedRun, arrays: Sequence[Array], stops_ignored: int | None
+    ) -> list[Any]:
+        """Raises the error of the `check` that failed in `run`, unless the run is to be skipped.
+
+        A skipped run uses up its draws and gives its fetches, but trains nothing. If its batch was
+        the last, the micro-batches before it are applied, as they would have been with it.
+        """
+        try:
+            self.checks.skip_or_raise(check, self.step)
+        except Exception as error:
+            self.note_end(error)
+            raise
+        self.catch_up()
+        request, running = run.request, set(run.pruned.running)
+        windows = [x.window for x in TrainingOps.of(self.graph).all if x.window and x.op in running]
+        draws, count = run.effects.advancing, len(request.fetches)
+        passing = request._replace(
+            fetches=(*request.fetches, *(window.is_last for window in windows)),
+            targets=tuple(sorted(draws, key=lambda draw: draw.index)),
+            dry=True,
+            draws=draws,
+            own=None,
+        )
+        results = self.execute(self.plans.prepare(passing), arrays, stops_ignored=stops_ignored)
+        ended = zip(windows, results[count:], strict=True)
+        if closing := tuple(window.close for window, is_last in ended if is_last):
+            last = self.plans.prepare(Request(self.graph, (), closing, request.feeds))
+            self.execute(last, arrays, stops_ignored=stops_ignored)
+        return results[:count]
 
     def run_natively(
         self, request: Request, arrays: Sequence[Array], recorder: Recorder | None

@@ -18,7 +18,7 @@ from numflow.compiler.plan import View
 from numflow.declarations.readers import Readers
 from numflow.declarations.training import Trained
 from numflow.declarations.training_ops import TrainingOps
-from numflow.errors import InvalidArgumentError, NonFiniteError, NumflowError, OutOfRangeError
+from numflow.errors import InvalidArgumentError, NumflowError, OutOfRangeError
 from numflow.graph.core import Node, Tensor
 from numflow.graph.op import Effect
 from numflow.graph.walk import ancestors, explain
@@ -58,6 +58,18 @@ class EndOfData(OutOfRangeError):
 
     def __reduce__(self) -> Any:
         return OutOfRangeError, self.args  # A node does not pickle.
+
+
+class FailedCheck(NumflowError):
+    """A check from `Session.add_checks` has failed. The engine skips the run or raises its error.
+
+    Attributes:
+        runs, updates: What the native loop had done before that run.
+    """
+
+    def __init__(self, check: Node, runs: int, updates: int) -> None:
+        super().__init__(check.attrs["message"])
+        self.check, self.runs, self.updates = check, runs, updates
 
 
 def _writes_step(node: Node) -> bool:
@@ -136,7 +148,7 @@ class Executable:
                 )
                 if exit_ == _FAULT:
                     failed = self._order[(position + runs) % len(self._order)]
-                    raise self._failure(failed.instance, program.fault())
+                    raise self._failure(failed.instance, program.fault(), runs, updates)
                 if runs:
                     return runs, updates, program.results(self._views()) if self._fetches else []
                 self._bind_next_batch(self._order[position])
@@ -147,16 +159,15 @@ class Executable:
         """Returns the last run's plan, the timings of its kernels, and the views of its fetches."""
         return self._entries[0].instance, cast(Timed, self._program).timings(), self._views()
 
-    def _failure(self, instance: PlanInstance, fault: Fault) -> NumflowError:
+    def _failure(
+        self, instance: PlanInstance, fault: Fault, runs: int, updates: int
+    ) -> NumflowError:
         """Returns the error for a check that failed in native code."""
         node = instance.node(fault.check)
         if fault.cause:
             return custom.failure(node, fault.cause)
         if node.attrs.get("guards_update"):
-            return NonFiniteError(
-                f"{node.attrs['message']} at step {self._device.step + 1}; that update "
-                f"was not made.\n  built at {node.origin}"
-            )
+            return FailedCheck(node, runs, updates)
         complaint = fault.check.attrs["message"].format(value=fault.value, limit=fault.limit)
         return InvalidArgumentError(explain(node, complaint))
 

@@ -15,7 +15,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Tensor
 from numflow.graph.walk import explain
 from numflow.runtime.engine import Engine
-from numflow.runtime.executable import EndOfData
+from numflow.runtime.executable import EndOfData, FailedCheck
 from numflow.runtime.plan_cache import LoopRequests
 from numflow.runtime.prepared import PreparedRun
 
@@ -148,9 +148,15 @@ class Loop:
         max_runs = left if self.advance == 0 else runs
         executable = self.engine.plans.executable(self.cycle, arrays)
         seconds = min(seconds, TIME_SLICE_SECONDS)
-        runs, updates, _ = executable.launch(
-            arrays, self.position, max_runs, left, max_step, seconds
-        )
+        try:
+            runs, updates, _ = executable.launch(
+                arrays, self.position, max_runs, left, max_step, seconds
+            )
+        except FailedCheck as failure:
+            self.count(failure.runs, failure.updates)
+            step = self.engine.step
+            self.engine.skip_or_raise(failure.check, self.next_run(), arrays, self._stops_ignored)
+            runs, updates = 1, self.engine.step != step
         self.count(runs, updates)
 
     def give_way(self) -> None:

@@ -150,10 +150,6 @@ class PlanCache:
                 run.executable = None
         return executable
 
-    @property
-    def has_guards(self) -> bool:
-        return bool(self._guards)
-
     def add_guard(self, guard: Guard) -> None:
         """Makes `guard` add its checks to every later run that may write variables."""
         if guard not in self._guards:

@@ -37,7 +37,7 @@ from numflow.runtime.accumulators.gradient_means import GradientMeans
 from numflow.runtime.accumulators.waits import Wait
 from numflow.runtime.checkpoints import training_data
 from numflow.runtime.engine import Engine
-from numflow.runtime.executable import EndOfData
+from numflow.runtime.executable import EndOfData, FailedCheck
 from numflow.runtime.stops import Stopped
 
 _OUT_OF_DATA, _FAILED, _STOPPED = "ran out of data", "failed", "stopped"
@@ -305,6 +305,8 @@ class Member(Tally):
             self._leave(_OUT_OF_DATA)
         elif isinstance(error, Stopped):
             self._leave(_STOPPED)
+        elif isinstance(error, FailedCheck):
+            pass  # The run may be skipped. If it is not, its own error follows.
         elif not isinstance(error, DeadlineExceededError | CancelledError | PeersOutOfData):
             self._leave(_FAILED)  # Those three errors are about the other workers.
 

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from numflow import _nest
 from numflow._arguments import integer, optional_seed
 from numflow.backends import registry
-from numflow.declarations.readers import datasets_in
+from numflow.declarations.readers import DatasetInGraph, datasets_in
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.runtime import options as run_options
-from numflow.runtime import requests
+from numflow.runtime import requests, skipping
 from numflow.runtime.checkpoints import divergence, job, snapshots, training_data, transfer
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import Job
+from numflow.runtime.checks import Checker, PendingUpdate
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
@@ -204,15 +205,46 @@ class Session:
     def rewind(self, dataset: Any) -> None:
         """Takes `dataset` back to its first batch. A shuffled one repeats its orders."""
         engine = self._engine
-        draw = next((x.draw for x in datasets_in(engine.graph) if x.dataset is dataset), None)
-        if draw is None:
-            raise InvalidArgumentError(
-                f"The graph does not read {dataset!r}; pass the dataset whose next() was called."
-            )
+        draw = _read_by(engine.graph, dataset).draw
         with engine.lock:
             engine.catch_up((draw,))
             self._delegate.before_rewind(draw)
             engine.write(dict.fromkeys(training_data.position_slots(draw), 0))
+
+    def skip(self, dataset: Any, batches: int = 1) -> int:
+        """Passes over the next `batches` of `dataset`, and returns how many of them it had.
+
+        After a run has failed, the next batch is the one that it failed on. Skipping the last batch
+        ends `Accumulate`'s window, as training on it would.
+        """
+        read = _read_by(self._engine.graph, dataset)
+        with self._engine.lock:
+            self._engine.catch_up((read.draw,))
+            return skipping.pass_over(self._engine, read, integer("batches", batches))
+
+    def add_checks(
+        self,
+        make_checks: Callable[[PendingUpdate], Any],
+        *,
+        error: Callable[[str], Exception] = InvalidArgumentError,
+        on_failure: Callable[[int, Exception], bool | None] | None = None,
+    ) -> None:
+        """Compiles checks into each of the session's training runs, so that loops stay native.
+
+        Args:
+            make_checks: Is called once for each training op, with a `PendingUpdate`, and returns
+                `nf.check` ops. They see every batch, also inside `Accumulate`'s window.
+            error: The class of the error for a run in which one of them fails.
+            on_failure: Is called with the global step and that error, before it is raised. If it
+                returns true, the run is skipped: it gives its fetches and uses up its batch, but
+                changes no variable.
+        """
+        checker = Checker(make_checks, error, on_failure)
+        for name, given in checker._asdict().items():
+            if not callable(given) and not (given is None and name == "on_failure"):
+                raise InvalidArgumentError(f"{name} must be a function or a class, not {given!r}.")
+        with self._engine.lock:
+            self._engine.add_checker(checker)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint: all variables, data positions, random counters and hooks' state.
@@ -309,6 +341,16 @@ class Session:
         self._engine.note_end(error)
         self.close()
         return None
+
+
+def _read_by(graph: Graph, dataset: Any) -> DatasetInGraph:
+    """Returns the record of how `graph` reads `dataset`."""
+    for read in datasets_in(graph):
+        if read.dataset is dataset:
+            return read
+    raise InvalidArgumentError(
+        f"The graph does not read {dataset!r}; pass the dataset whose next() was called."
+    )
 
 
 def engine_of(session: Session) -> Engine:

@@ -131,6 +131,25 @@ class TestOwnCluster:
         assert trained[0] == 4
         assert_close(trained, model_alone(mixed_model(rule, 30)))
 
+    def test_hooks_see_the_applied_means_and_a_guard_skips_a_workers_batch(self):
+        def build(index, workers):
+            values = np.float32([[1, 2, 5, 6], [3, np.nan, 10, 7, 2]][index])
+            with nf.Graph():
+                loss = (nf.Variable(1.0) + nf.Variable(0.0)) * nf.data.Dataset(values).next()
+                return nf.optimizers.Accumulate(nf.optimizers.SGD(0.125), 2).minimize(loss)
+
+        class Watch(nf.hooks.TriggeredHook):
+            def begin(self, graph):
+                [optimizer] = graph.optimizers
+                self.fetches = optimizer.loss, optimizer.rate, [g for g, _ in optimizer.gradients]
+
+            def on_trigger(self, step, elapsed, run_result, session):
+                seen.append(run_result.values)
+
+        seen, guard = [], nf.hooks.NanGuard(skip=True)
+        train(build, 2, servers=2, hooks=[guard, Watch(StepHookTrigger(1))]).close()
+        assert (seen, guard.skipped) == ([(4, 0.125, [4, 4]), (0, 0.125, [5, 5])], 1)
+
     def test_it_listens_on_loopback_only(self):
         def look(step, session):
             for process in psutil.Process(), *processes():

@@ -356,17 +356,21 @@ def test_a_bad_index_in_the_middle_of_a_queue_changes_nothing(either, long_queue
     assert cuda.get(graph.global_step) == 8
 
 
-def test_a_nan_guard_stop_changes_nothing(small, long_queues):
+def test_a_nan_guard_stops_or_skips_and_changes_nothing(small, long_queues):
     features = np.ones((12, 2), "float32")
     features[7] = np.inf
     with nf.Graph(seed=0) as graph:
-        x = nf.data.Dataset(features).batch(2).next()
+        x = (data := nf.data.Dataset(features).batch(2)).next()
         train = nf.optimizers.Adam(0.1).minimize(nf.mean(nf.nn.Dense(2)(x) ** 2, name="loss"))
     cpu = nf.Session(graph)
     cpu.loop(train, 3)
     with nf.MonitoredSession(graph, [nf.hooks.NanGuard()], device="cuda") as cuda:
         with pytest.raises(nf.errors.NonFiniteError, match=r"'loss'.* at step 4"):
             cuda.loop(train)
+        assert_same_state(cpu, cuda)
+    cpu.skip(data)
+    with nf.MonitoredSession(graph, [nf.hooks.NanGuard(skip=True)], device="cuda") as cuda:
+        assert cuda.loop(train) == 3 + cpu.loop(train) == 5
         assert_same_state(cpu, cuda)
 
 
