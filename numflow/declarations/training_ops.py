@@ -78,11 +78,17 @@ class TrainingOp(NamedTuple):
 
 
 class TrainingOps(Declarations):
-    """What the optimizers of a graph have built. `all` is in the order of `Graph.optimizers`."""
+    """What the optimizers of a graph have built.
+
+    Attributes:
+        all: The training ops, in the order of `Graph.optimizers`.
+        updated: For each variable, the placeholder that `optimizer.updated` has given out.
+    """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.all: list[TrainingOp] = []
+        self.updated: dict[Tensor, Tensor] = {}
         self._keeps_losses = False
 
     @property

@@ -11,6 +11,9 @@ T = TypeVar("T")
 GRAPHS: ContextVar[tuple[Any, ...]] = ContextVar("graphs", default=())  # Innermost last.
 SCOPE: ContextVar[str] = ContextVar("scope", default="")  # A layer's path and a slash.
 SOURCE: ContextVar[Any] = ContextVar("source", default=None)  # The `source` of new nodes.
+# While a hook builds: takes a new variable's graph, the variable and its name, and returns the
+# variable whose place it is to take, if any.
+ADOPT: ContextVar[Callable[..., Any] | None] = ContextVar("adopt", default=None)
 
 
 class TraceRecord:

@@ -289,7 +289,13 @@ class GraphContents:
 
     def add_variable(self, variable: Variable, name: str | None) -> None:
         """Adds `variable` to the nodes and to the state, with its name in the current scope."""
-        scope = context.SCOPE.get()
+        scope, adopt = context.SCOPE.get(), context.ADOPT.get()
+        if adopt and (old := adopt(self._graph, variable, optional_name(name))) is not None:
+            self._stamp(variable)
+            variable.name, variable.index = old.name, old.index
+            place = next(i for i, x in enumerate(self.state) if x.name == old.name)
+            self.nodes[old.name] = self.state[place] = variable
+            return
         self.add(variable, name and scope + name, default_name=scope + "variable")
         self.state.append(variable)
         self.mark_changed()

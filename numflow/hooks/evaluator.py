@@ -43,7 +43,7 @@ class Evaluator(TriggeredHook):
         values: The latest results.
     """
 
-    _is_reporter = True
+    reports_metrics = defers_ctrl_c = True
 
     def __init__(
         self,

@@ -40,6 +40,8 @@ class FeedFn(Hook):
 
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
         graph, self._reader = run_context.session.graph, None
+        if not run_context.takes_batch:
+            return None
         consumes, known = self._consumes_feeds(run_context), self._feeds.keys()
         if self._is_used_up and consumes:
             self._feeds = requests.values_for(graph, self._next_feeds(run_context))
@@ -54,7 +56,7 @@ class FeedFn(Hook):
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        if self._consumes_feeds(run_context):
+        if run_context.takes_batch and self._consumes_feeds(run_context):
             self._is_used_up = True
             self._readers.clear()
         elif self._reader:

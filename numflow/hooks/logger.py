@@ -65,6 +65,8 @@ class TensorLogger(TriggeredHook):
     graph has several, `loss/0`, `loss/1` and so on.
     """
 
+    defers_ctrl_c = True
+
     def __init__(
         self,
         tensors: Mapping[str, Any] | None,
@@ -131,7 +133,7 @@ class StepRateLogger(TriggeredHook):
     The first firing only starts the clock, so that compiling is not counted.
     """
 
-    _is_reporter = True
+    reports_metrics = defers_ctrl_c = True
     _reports = ("steps_per_second",)
 
     def __init__(
@@ -157,7 +159,7 @@ class ReplicaLogger(TriggeredHook):
     `own_gradients_dropped`.
     """
 
-    _is_reporter = True
+    reports_metrics = defers_ctrl_c = True
     _reports = "gradients_accepted", "gradients_dropped", "own_gradients_dropped"
 
     def __init__(

@@ -9,6 +9,7 @@ from typing import Any
 from numflow import discovery
 from numflow.errors import InvalidArgumentError, NotFoundError
 from numflow.hooks.dispatch.adapter import HookAdapter
+from numflow.hooks.dispatch.manager import HookManager
 from numflow.hooks.guard import NanGuard
 from numflow.hooks.logger import LossLogger, StepRateLogger
 from numflow.hooks.plateau import EarlyStopping, ReduceOnPlateau
@@ -92,7 +93,8 @@ def factory(name: str, with_plugins: bool = True) -> Factory:
 
 def offered_by(plugin: HookAdapter) -> dict[str, Factory]:
     """The hook factories that an installed plugin offers, by name."""
-    offers = plugin.call("numflow_hooks") or {}
+    answers = HookManager([plugin]).call("numflow_hooks")
+    offers = answers[0][1] if answers else {}
     if not isinstance(offers, Mapping) or not all(map(callable, offers.values())):
         raise InvalidArgumentError(
             f"numflow_hooks of the plugin {plugin.name} gave {offers!r}, not a dict of factories."

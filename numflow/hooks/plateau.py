@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ import numpy as np
 from numflow._arguments import real
 from numflow._memory import Array
 from numflow.errors import FailedPreconditionError
-from numflow.graph.core import Graph, Node, contents
+from numflow.graph.core import Graph
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext
+from numflow.hooks.spec import hookimpl
+from numflow.hooks.status import SessionStatus
 from numflow.hooks.stopping import Stopper
-from numflow.hooks.support.bare import has_stopped, state_of
 from numflow.hooks.watcher import Watcher, built_in_metrics
-from numflow.runtime.session import Session, engine_of
+from numflow.runtime.session import Session
 
 Weights = dict[str, Array]
 
@@ -56,37 +57,58 @@ class EarlyStopping(Watcher, Stopper):
         super().after_session_creation(session)
         if self._trained is not None:
             self._shown = _weights_of(session)
-        if self._waited >= self.patience:
-            self._stop()
+
+    @hookimpl(specname="on_metrics", tryfirst=True)
+    def _mark_report(self, session: Session) -> None:
+        if self._trained is not None:
+            SessionStatus(session).is_about_best = True
 
     def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
         if (value := self._watched_value(session, step, metrics)) is None or self._has_stopped:
             return
-        if state_of(session).is_about_best:
+        if SessionStatus(session).is_about_best:
             return
         self._forget_earlier_stop(step)
-        if state_of(session).is_closing:
+        if SessionStatus(session).is_closing:
             self._before_closing, self._closing_step = self.state_dict(), step
-        if not state_of(session).is_callers_report:
+        if not SessionStatus(session).is_callers_report:
             self._reporter = "hook"
         else:
-            self._reporter = "caller after a stop" if has_stopped(session) else "caller"
+            self._reporter = (
+                "caller after a stop" if SessionStatus(session).has_stopped else "caller"
+            )
         self._reported_at = step
         if self._record_if_best(value, step):
             # Another `EarlyStopping` may just have put its own best weights in place of the last
             # ones.
             if self.restore_best:
                 self._weights, self._left = self._trained or _weights_of(session), None
-        elif not state_of(session).is_closing:
+        elif not SessionStatus(session).is_closing:
             self._waited += 1
             if self._waited >= self.patience:
                 log(f"step {step}: stopping; {self._describe_best()}")
                 self._stop()
                 self.restore(session)
 
+    def while_stopped(self, session: Session, cause: str) -> None:
+        """Puts the best weights in place, once the hooks have seen the last, which may be best."""
+        if self is not _deciding_stopper(session) or _best_weights_are_in_place(session):
+            return
+        # Once the caller has reported, a new fetch is not its usual evaluation.
+        has_reported = any(x._reported_at is not None for x in _stoppers(session))
+        if not self._awaits_report(session, cause == "read" or (cause == "fetch" and has_reported)):
+            SessionStatus(session).announce_last_step()
+            (_deciding_stopper(session) or self).restore(session)
+
+    @hookimpl(specname="end", wrapper=True)
+    def _show_last_weights(self, session: Session) -> Generator[None, Any, Any]:
+        if self is _deciding_stopper(session):
+            SessionStatus(session).announce_last_step()
+        return (yield)
+
     def end(self, session: Session) -> None:
         super().end(session)
-        if self is deciding_stopper(session) and not best_weights_are_in_place(session):
+        if self is _deciding_stopper(session) and not _best_weights_are_in_place(session):
             self.restore(session)
 
     def next_due(self, step: int) -> float | None:
@@ -106,7 +128,7 @@ class EarlyStopping(Watcher, Stopper):
 
     def restore(self, session: Session) -> None:
         """Sets the model's variables to those of the best report, if they were kept."""
-        self._forget_earlier_stop(engine_of(session).step)
+        self._forget_earlier_stop(SessionStatus(session).step)
         if not (best := self._left[1] if self._left and self.restore_best else self._weights):
             return
         stoppers = self, *_stoppers(session)
@@ -125,6 +147,12 @@ class EarlyStopping(Watcher, Stopper):
         self._weights = state["weights"] if self.restore_best else {}
         self._trained, self._reporter = state["trained"], state.get("reporter", "caller")
         self._shown = self._left = self._before_closing = self._reported_at = None
+
+    def _is_out_of_patience(self) -> bool:
+        return self._waited >= self.patience
+
+    def _renew_patience(self) -> None:
+        self._waited = 0
 
     def _forget(self) -> None:
         super()._forget()
@@ -145,7 +173,7 @@ class EarlyStopping(Watcher, Stopper):
         wait, unless the caller's last report also came after a stop, as in a loop over epochs.
         """
         is_by_hook = self._reporter == "hook" or self.monitor in built_in_metrics(session)
-        if is_by_hook or self._reported_at == engine_of(session).step:
+        if is_by_hook or self._reported_at == SessionStatus(session).step:
             return False
         return self._reporter == "caller after a stop" or not is_reading
 
@@ -156,30 +184,18 @@ class EarlyStopping(Watcher, Stopper):
 
 
 def _stoppers(session: Session) -> list[EarlyStopping]:
-    return [hook for hook in state_of(session).hooks if isinstance(hook, EarlyStopping)]
+    return [hook for hook in SessionStatus(session).hooks if isinstance(hook, EarlyStopping)]
 
 
-def deciding_stopper(session: Session) -> EarlyStopping | None:
+def _deciding_stopper(session: Session) -> EarlyStopping | None:
     """The hook that chooses the weights: the one that stopped, or else the last listed."""
     found = [stopper for stopper in reversed(_stoppers(session)) if stopper.restore_best]
     return max(found, key=lambda x: (x._has_stopped, bool(x._weights)), default=None)
 
 
-def best_weights_are_in_place(session: Session) -> bool:
+def _best_weights_are_in_place(session: Session) -> bool:
     """Whether the variables hold the best weights, and not the last ones."""
     return any(stopper._trained is not None for stopper in _stoppers(session))
-
-
-def fetches_something_new(session: Session, fetches: Iterable[Node]) -> bool:
-    """Records the caller's `fetches`, and says whether they include a new tensor of the model.
-
-    Once the caller has reported a metric, such a run is not its usual evaluation, so it should see
-    the best weights.
-    """
-    fetched = state_of(session).fetched
-    fetched |= (new := {*fetches} - fetched)
-    is_about_model = not new <= contents(session.graph).bookkeeping
-    return is_about_model and any(x._reported_at is not None for x in _stoppers(session))
 
 
 def _weights_of(session: Session) -> Weights:
@@ -221,7 +237,11 @@ class ReduceOnPlateau(Watcher):
 
     def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
         value = self._watched_value(session, step, metrics)
-        if value is None or state_of(session).is_closing or state_of(session).is_about_best:
+        if (
+            value is None
+            or SessionStatus(session).is_closing
+            or SessionStatus(session).is_about_best
+        ):
             return
         if self._record_if_best(value, step):
             return

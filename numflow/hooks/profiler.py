@@ -39,6 +39,7 @@ class Profiler(Hook):
     trace of that step moves to `trace-<first step>.1.pb`, or the next free number.
     """
 
+    defers_ctrl_c = True
     _room: int  # How many more runs may be traced before the next update.
 
     def __init__(

@@ -71,14 +71,17 @@ class SessionRunContext:
         trains: Whether the caller's run trains. Updating a metric is not training.
         max_advance: The most that the caller's run can add to the global step, or `None` if that
             is not known beforehand. It is 0 for a run that cannot, such as an evaluation.
+        takes_batch: False for the run that applies what `Accumulate` holds after a hook's data has
+            ended. That run ignores hooks' feeds.
     """
 
     # A context that is made by hand, as in a test, describes a training run and predicts nothing.
     trains: bool = True
     max_advance: int | None = None
+    takes_batch: bool = True
 
-    _has_other_tasks = False  # Whether the run leaves out some update of the graph.
-    _skipped_hooks: tuple[int, ...] = ()  # The ids of hooks whose fetches belong to another run.
+    # If the run leaves out some update of the graph: its `TaskScope`, and all that it is fed.
+    _other_tasks: Any = None
 
     def __init__(self, args: SessionRunArgs, session: Session, step: int) -> None:
         self.args, self.session, self.step = args, session, step
@@ -97,6 +100,12 @@ class SessionRunContext:
     def optimizers(self) -> list[Any]:
         """The optimizers that this run applies. There are none if it does not train."""
         return []
+
+    def can_fetch(self, fetches: Any) -> bool:
+        """Whether `fetches` need no unfed placeholder of another task, for `narrow_run_args`."""
+        return self._other_tasks is None or not self._other_tasks[0].lacks_inputs(
+            fetches, self._other_tasks[1]
+        )
 
     @property
     def updates(self) -> list[Update]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
 from numflow._arguments import integer
 from numflow.errors import CancelledError, DataLossError
 from numflow.hooks.logger import log
-from numflow.hooks.run import SessionRunResult
+from numflow.hooks.run import SessionRunContext, SessionRunResult
+from numflow.hooks.spec import hookimpl
+from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import interrupts, sigterm
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
@@ -31,7 +33,7 @@ class CheckpointSaver(TriggeredHook):
     `NonFiniteError` in place of saving weights that have diverged.
     """
 
-    _is_safe_to_interrupt = True
+    saves_on_ctrl_c = defers_ctrl_c = True
     # The checkpoint from which the session's state descends, and how many times the user had set
     # the global step when that checkpoint was saved or restored.
     _tip: tuple[Path | None, int] = None, 0
@@ -46,19 +48,39 @@ class CheckpointSaver(TriggeredHook):
         self._folder = Folder(self.directory)
         self._saved: int | None = None  # The fingerprint of the state last saved or restored.
 
+    @hookimpl(specname="after_session_creation", wrapper=True, tryfirst=True)
+    def _resume(self, session: Session) -> Generator[None, Any, Any]:
+        """Restores the newest checkpoint before any hook starts. One saver does it for all."""
+        savers = [x for x in SessionStatus(session).hooks if isinstance(x, CheckpointSaver)]
+        if savers[0] is self:
+            _restore_newest(savers, session)
+        return (yield)
+
+    @hookimpl(trylast=True)
     def next_due(self, step: int) -> int | float | None:
         self._exit_if_terminated()  # `next_due` is called between runs, when the state is whole.
         return super().next_due(step)
+
+    @hookimpl(trylast=True)
+    def after_session_run(
+        self, run_context: SessionRunContext, run_result: SessionRunResult
+    ) -> None:
+        super().after_session_run(run_context, run_result)
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
         self._save(session, even_unchanged=True)
 
+    def after_last_step(self, session: Session) -> None:
+        """Does nothing: the last checkpoint is written in `end`."""
+
+    @hookimpl(trylast=True)
     def end(self, session: Session) -> None:
         self._save(session)
         self._exit_if_terminated()
 
+    @hookimpl(trylast=True)
     def on_error(self, session: Session, error: BaseException) -> None:
         if self._session is not session or self._saved is None:  # The session never opened.
             return
@@ -83,6 +105,7 @@ class CheckpointSaver(TriggeredHook):
 
     def _save(self, session: Session, even_unchanged: bool = False) -> None:
         """Writes a checkpoint if the state has changed, and removes old checkpoints."""
+        SessionStatus(session).complete_calls()
         # A fingerprint detects changes: accumulating and setting weights leave the step alone.
         engine, folder = engine_of(session), self._folder
         arrays, notes = transfer.gather(engine)
@@ -106,6 +129,7 @@ class CheckpointSaver(TriggeredHook):
             folder.claim()
             self._folder, self._session, self._saved = folder, session, None
             self._tip = None, 0
+            SessionStatus(session).call_on_close(lambda: self._release_folder(session))
             sigterm.watch(
                 self, lambda: engine_of(session).stops.cancel_waits(CancelledError("SIGTERM came."))
             )
@@ -119,13 +143,8 @@ class CheckpointSaver(TriggeredHook):
             sigterm.unwatch(self)
 
 
-def restore_newest(savers: Sequence[CheckpointSaver], session: Session) -> None:
-    """Locks the savers' folders, and restores the newest checkpoint among them.
-
-    The session calls this before any hook's `after_session_creation`.
-    """
-    if not savers:
-        return
+def _restore_newest(savers: Sequence[CheckpointSaver], session: Session) -> None:
+    """Locks the savers' folders, and restores the newest checkpoint among them."""
     engine, furthest = (
         engine_of(session),
         max(savers, key=lambda saver: saver._claim_folder(session)),
@@ -133,7 +152,7 @@ def restore_newest(savers: Sequence[CheckpointSaver], session: Session) -> None:
     if newest := furthest._folder.newest():
         engine.catch_up()
         transfer.restore(engine, *newest, same_job=True)
-        delegate_of(session).after_restore()
+        delegate_of(session).after_restore(is_whole=True)
         log(f"step {engine.step}: restored {newest[0]}")
         furthest._tip = newest[0], len(identity_of(engine).jumps)
     for saver in savers:

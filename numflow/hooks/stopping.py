@@ -10,6 +10,7 @@ from numflow.errors import FailedPreconditionError
 from numflow.graph.core import Graph
 from numflow.hooks.run import SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
+from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import lookup
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
@@ -17,68 +18,99 @@ from numflow.runtime.session import Session, engine_of
 
 
 class Stopper(Hook):
-    """The base class of hooks whose decision to stop follows from the session's state.
+    """The base class of hooks whose decision to stop follows from their state.
 
-    If a recovery takes the session back to an earlier state, the hook withdraws its stop request.
+    If a restore or a recovery takes that state back, the hook withdraws its stop request.
     """
 
+    defers_ctrl_c = True
     _session: Session | None = None
     _has_stopped = False
 
     def after_session_creation(self, session: Session) -> None:
         other = self._session
-        is_taken = other is not None and other is not session and not engine_of(other).is_closed
-        if is_taken and not isinstance(self, StopAtStep):
+        if other is not None and other is not session and not engine_of(other).is_closed:
             raise FailedPreconditionError(
                 f"This {type(self).__name__} serves a session that is still open."
             )
-        if self._has_stopped and session is self._session:
-            engine_of(session).stops.withdraw()
+        session.clear_stop(by=self)
         self._session, self._has_stopped = session, False
+        if self._is_out_of_patience():
+            self._stop()
+
+    def after_restore(self, session: Session, step: int) -> None:
+        if self._has_stopped and not self._is_out_of_patience():
+            session.clear_stop(by=self)
+            self._has_stopped = False
+
+    def after_clear_stop(self, session: Session) -> None:
+        if self._has_stopped:
+            self._has_stopped = False
+            self._renew_patience()
+
+    def _is_out_of_patience(self) -> bool:
+        raise NotImplementedError
+
+    def _renew_patience(self) -> None:
+        raise NotImplementedError
 
     def _stop(self) -> None:
-        # Request the stop only once: a second request would end an evaluation that is under way.
-        if self._session is not None and not self._has_stopped:
+        if self._session is not None:
             self._has_stopped = True
-            self._session.request_stop()
+            self._session.request_stop(by=self)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None}
 
 
-class StopAtStep(Stopper):
-    """Stops when the global step reaches `last_step`. If it is there already, nothing trains."""
+class StopAtStep(Hook):
+    """Stops when the global step reaches `last_step`. If it is there already, nothing trains.
+
+    Several open sessions, such as those of workers, may share one.
+    """
+
+    defers_ctrl_c = True
 
     def __init__(self, last_step: int) -> None:
         self.last_step = integer("last_step", last_step)
 
     def after_session_creation(self, session: Session) -> None:
-        super().after_session_creation(session)
-        self.next_due(engine_of(session).step)
+        sessions = vars(self).setdefault("_sessions", {})
+        sessions[session] = None
+        SessionStatus(session).call_on_close(lambda: sessions.pop(session, None))
+        self.after_restore(session, SessionStatus(session).step)
+
+    def after_restore(self, session: Session, step: int) -> None:
+        if step < self.last_step:
+            session.clear_stop(by=self)
+        else:
+            session.request_stop(by=self)
+
+    def stops_at(self) -> int:
+        return self.last_step
 
     def next_due(self, step: int) -> int:
         # The check is made here, and not only after runs, because the step can be set between runs.
         if step >= self.last_step:
-            self._stop()
+            for session in list(vars(self).get("_sessions", ())):
+                if SessionStatus(session).step == step:
+                    session.request_stop(by=self)
         return self.last_step
 
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
-        self.next_due(run_context.current_step)
+        if run_context.current_step >= self.last_step:
+            run_context.session.request_stop(by=self)
 
-
-class SessionStopAtStep(StopAtStep):
-    """One session's proxy for a `StopAtStep`, which several workers' sessions may share."""
-
-    def __init__(self, shared: StopAtStep) -> None:
-        self._shared = shared
-
-    last_step = property(lambda self: self._shared.last_step)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_sessions"}
 
 
 class StopAfterSeconds(Hook):
     """Stops after the first training run that starts `seconds` after the session opened."""
+
+    defers_ctrl_c = True
 
     def __init__(self, seconds: float) -> None:
         self.seconds = real("seconds", seconds)
@@ -86,6 +118,10 @@ class StopAfterSeconds(Hook):
 
     def begin(self, graph: Graph) -> None:
         self._deadline = time.monotonic() + self.seconds
+
+    def after_clear_stop(self, session: Session) -> None:
+        if self._deadline is None:
+            self.begin(session.graph)
 
     def next_due(self, step: int) -> float | None:
         return self._deadline
@@ -106,7 +142,7 @@ class StopOnLossChange(Stopper, TriggeredHook):
     `EarlyStopping`.
     """
 
-    _watches_loss = True
+    state_key = ("loss",)
     _previous: float | None  # The loss at the last firing.
     _level: int  # How many firings in a row have found the loss level.
 
@@ -128,10 +164,11 @@ class StopOnLossChange(Stopper, TriggeredHook):
         self.fetches = lookup.loss(self, graph, self.loss)
         self.load_state_dict({"previous": None, "level": 0})
 
-    def after_session_creation(self, session: Session) -> None:
-        super().after_session_creation(session)
-        if self._level >= self.patience:
-            self._stop()
+    def _is_out_of_patience(self) -> bool:
+        return self._level >= self.patience
+
+    def _renew_patience(self) -> None:
+        self._level = 0
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session

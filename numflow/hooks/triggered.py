@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from typing import Any
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Tensor
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
-from numflow.hooks.spec import Hook
+from numflow.hooks.spec import Hook, hookimpl
+from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import lookup
-from numflow.hooks.support.bare import fetch_on_last_batch, state_of
+from numflow.hooks.support.bare import state_of
 from numflow.hooks.support.task_scope import TaskScope, scope_of
 from numflow.hooks.triggers import HookTrigger
 from numflow.runtime.session import Session, engine_of
@@ -34,7 +36,8 @@ class TriggeredHook(Hook):
     """
 
     fetches: Any = None
-    # The next three attributes matter only in a graph with several tasks.
+    # The next four attributes matter only in a graph with several tasks.
+    _is_skipped = False  # The current run cannot compute `fetches`.
     _is_owed = False  # The trigger has fired on a run that could not compute `fetches`.
     _missed: frozenset[Any] = frozenset()  # The keys of `fetches` that await other tasks' runs.
     _triggered_at = 0  # The step at which the trigger last fired.
@@ -70,20 +73,31 @@ class TriggeredHook(Hook):
             self._call_on_first_trigger(run_context)
         return SessionRunArgs(self.fetches)
 
+    def narrow_run_args(
+        self, run_context: SessionRunContext, run_args: SessionRunArgs
+    ) -> SessionRunArgs | None:
+        self._is_skipped = False
+        if run_args.fetches is None or run_args.fetches is not self.fetches:
+            return None
+        own = self._fetches_in_scope(*run_context._other_tasks)
+        self._is_skipped = own is None
+        return dataclasses.replace(run_args, fetches=own)
+
     def after_session_run(
         self, run_context: SessionRunContext, run_result: SessionRunResult
     ) -> None:
         session, step, missed = run_context.session, run_context.current_step, self._missed
-        if step == run_context.step or run_context.max_advance == 0:
+        # The step may even be lower, if an earlier hook has rolled the session back.
+        if step <= run_context.step or run_context.max_advance == 0:
             return
         if missed:
             self._missed = frozenset()  # So that `next_due` says whether the trigger fires.
         due = self.next_due(run_context.step)
         if due is not None and (time.monotonic() if isinstance(due, float) else step) >= due:
-            self._is_owed = run_context._has_other_tasks and id(self) in run_context._skipped_hooks
+            self._is_owed = run_context._other_tasks is not None and self._is_skipped
             if self._is_owed:
                 return
-            if run_context._has_other_tasks and isinstance(run_result.values, dict):
+            if run_context._other_tasks and isinstance(run_result.values, dict):
                 self._missed = self._recent_keys(session).difference(run_result.values)
                 self._triggered_at = step
             self._fire(step, run_result, session)
@@ -92,6 +106,9 @@ class TriggeredHook(Hook):
             if self._missed != missed:
                 self._fire(step, run_result, session)
 
+    def after_last_step(self, session: Session) -> None:
+        self._fire_at_end(session)
+
     def end(self, session: Session) -> None:
         self._fire_at_end(session)
 
@@ -99,14 +116,19 @@ class TriggeredHook(Hook):
         """The state to pickle, with the tensors in `fetches` replaced by their names."""
         return vars(self) | {"fetches": lookup.as_names(self.fetches)}
 
+    # These three are implementations of their own, so that a subclass has no `super()` to forget.
+    @hookimpl(specname="begin", tryfirst=True)
     def _reset_for_session(self) -> None:
-        """Prepares the hook for a new session.
-
-        The session calls this itself, so that a subclass has no `super().begin()` to forget.
-        """
+        """Prepares the hook for a new session."""
         self._is_announced = False
         self._forget_firings()
 
+    @hookimpl(specname="after_restore", tryfirst=True)
+    def _forget_undone_firings(self, step: int) -> None:
+        if self._last and self._last[1] > step:
+            self._forget_firings()
+
+    @hookimpl(specname="after_session_creation", tryfirst=True)
     def _forget_firings(self) -> None:
         """Forgets the earlier firings, when a session opens or recovers from a failure."""
         self._last: tuple[float, int] | None = None  # The time and step of the last firing.
@@ -141,7 +163,8 @@ class TriggeredHook(Hook):
             context = SessionRunContext(SessionRunArgs(feeds=feeds), session, step)
             context.trains, context.max_advance = False, 0
             self._call_on_first_trigger(context)
-        self._fire(step, SessionRunResult(fetch_on_last_batch(session, fetches)), session)
+        values = SessionStatus(session).fetch_on_last_batch(fetches)
+        self._fire(step, SessionRunResult(values), session)
 
     def _call_on_first_trigger(self, run_context: SessionRunContext) -> None:
         self._is_announced = True

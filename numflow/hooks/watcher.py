@@ -12,10 +12,10 @@ from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph
 from numflow.hooks.evaluator import Evaluator
-from numflow.hooks.logger import ReplicaLogger, StepRateLogger
+from numflow.hooks.logger import ReplicaLogger, StepRateLogger, TensorLogger
 from numflow.hooks.spec import Hook
+from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import metric_names
-from numflow.hooks.support.bare import state_of
 from numflow.hooks.triggered import TriggeredHook, has_fired
 from numflow.runtime.session import Session
 
@@ -57,8 +57,13 @@ class Watcher(Hook):
         if self._is_misspelling_of(built_in_metrics(session)):
             self._require_reports(session)
 
+    def before_loop(self, session: Session, is_endless: bool) -> None:
+        """Refuses a metric that no hook can report, since the caller now cannot either."""
+        if is_endless and not any(map(_may_report, SessionStatus(session).hooks)):
+            self._require_reports(session)
+
     def end(self, session: Session) -> None:
-        if self._heard or state_of(session).last_feeds is not None:
+        if self._heard or SessionStatus(session).has_stepped:
             self._require_reports(session)
 
     def state_dict(self) -> dict[str, Any]:
@@ -121,7 +126,7 @@ class Watcher(Hook):
 
 def _is_evaluation(session: Session, metrics: dict[str, Any]) -> bool:
     """Whether a report is on held-out data. Others, such as a batch's loss, come more often."""
-    evaluators = (hook for hook in state_of(session).hooks if isinstance(hook, Evaluator))
+    evaluators = (hook for hook in SessionStatus(session).hooks if isinstance(hook, Evaluator))
     return any(metrics.keys() == hook.metrics.keys() for hook in evaluators) or any(
         metric_names.is_held_out(str(name)) for name in metrics
     )
@@ -131,9 +136,16 @@ def _all_fired(session: Session) -> bool:
     """Whether each triggered hook that is not built in has had a chance to report."""
     return all(
         has_fired(hook) or is_built_in(hook)
-        for hook in state_of(session).hooks
+        for hook in SessionStatus(session).hooks
         if isinstance(hook, TriggeredHook)
     )
+
+
+def _may_report(hook: object) -> bool:
+    """Whether a hook may report metrics whose names are not known in advance."""
+    # A recorder, such as the plugin History, only listens to reports.
+    is_recorder = isinstance(hook, TensorLogger) and type(hook).on_metrics is not Hook.on_metrics
+    return not (is_built_in(hook) or is_recorder)
 
 
 def is_built_in(hook: object) -> bool:
@@ -144,7 +156,7 @@ def is_built_in(hook: object) -> bool:
 def built_in_metrics(session: Session) -> set[str]:
     """The names of the metrics that the session's built-in hooks report."""
     names: set[str] = set()
-    for hook in state_of(session).hooks:
+    for hook in SessionStatus(session).hooks:
         if isinstance(hook, Evaluator):
             names.update(hook.metrics)
         elif isinstance(hook, StepRateLogger | ReplicaLogger):

@@ -84,6 +84,17 @@ class Optimizer(abc.ABC):
             self._lr_scale = self._new_variable("lr_scale", np.float64(1))
         return self._lr_scale
 
+    def updated(self, variable: Variable) -> Tensor:
+        """The value that any `variable` has after the update, for use in hooks' step targets."""
+        if not isinstance(variable, Variable):
+            raise InvalidArgumentError(f"updated takes a variable, not {variable!r}.")
+        stand_ins = TrainingOps.of(variable.graph).updated
+        if variable not in stand_ins:
+            with variable.graph:
+                name = f"updated({variable.name}), which only a step target can use"
+                stand_ins[variable] = ops.placeholder(variable.dtype, variable.shape, name)
+        return stand_ins[variable]
+
     def minimize(
         self,
         loss: Tensor,
@@ -274,6 +285,7 @@ def record_training_op(training: TrainingOp) -> None:
     records, optimizers = TrainingOps.of(graph).all, graph.optimizers
     records.append(training)
     records.sort(key=lambda record: optimizers.index(record.optimizer))
+    contents(graph).mark_changed()  # Open sessions ask their hooks for step targets.
 
 
 def losses_of(derived: Iterable[Tensor]) -> list[Tensor]:

@@ -22,6 +22,7 @@ from numflow.runtime.plan_cache import PlanCache
 from numflow.runtime.prepared import PreparedRun
 from numflow.runtime.recorder import Recorder, recording
 from numflow.runtime.session_state import SessionState
+from numflow.runtime.step_targets import StepTargets
 from numflow.runtime.stops import Stopped, Stops
 
 if TYPE_CHECKING:
@@ -88,6 +89,8 @@ class Engine:
         host_results: The latest results of host ops, for dry runs.
         cycle: Where an unfinished loop is.
         rollbacks: How many times the session has gone back to a snapshot.
+        step_targets: The ops that hooks add to each update.
+        before_growth: Is called when the graph has changed, and may add to it.
     """
 
     def __init__(
@@ -105,6 +108,8 @@ class Engine:
         self.plans, self.checks = PlanCache(self.state), Checks()
         self.stops, self.host_results, self.cycle = Stops(), HostResults(), CyclePosition()
         self.is_closed, self.rollbacks = False, 0
+        self.step_targets = StepTargets(graph)
+        self.before_growth: Callable[[], None] = lambda: None
         self._checkpoint_parts: dict[str, Stateful] = {}
         self._open_resources: dict[str, Resource] = {}
         self._after_growth: Callable[[], None] = lambda: None
@@ -146,6 +151,7 @@ class Engine:
             raise FailedPreconditionError(f"The session is closed and cannot be used{about}.")
         if self._graph_contents.revision != self._revision_seen:
             Freezing.of(self.graph).settle()
+            self.before_growth()
             revision = self._graph_contents.revision
             self.plans.clear()
             if TrainingOps.of(self.graph).sums_window_losses:

@@ -89,16 +89,6 @@ class PlanCache:
             )
         )
 
-    def extend_by_node(self, run: PreparedRun, node: Node) -> PreparedRun:
-        """As `extend`, for one node of the graph. Asking again builds no request."""
-        if (extended := run.extensions.get(node)) is None or not extended.is_current:
-            fetches, targets = ((node,), ()) if isinstance(node, Tensor) else ((), (node,))
-            if len(run.extensions) >= CACHE_ENTRIES:
-                run.extensions.clear()
-            extended = run.extensions[node] = self.extend(run, fetches, targets)
-        extended.last_used = self._clock
-        return extended
-
     def parts(self, run: PreparedRun) -> list[Part]:
         """Returns a run's host ops and the native runs between them; none if it has no host op."""
         if run.parts is None:

@@ -54,7 +54,6 @@ class PreparedRun:
         parts: The native runs and host ops that it is split into; empty if it is one native run.
         plan: The compiled plan of a native run.
         executable: The plan as linked for the latest run, whose feeds had `feed_shapes`.
-        extensions: This run with one more node, which a hook has asked for, by that node.
     """
 
     def __init__(self, request: Request) -> None:
@@ -64,7 +63,6 @@ class PreparedRun:
         self.plan: PlanInstance | None = None
         self.executable: Executable | None = None
         self.feed_shapes: list[Sizes] = []
-        self.extensions: dict[Node, PreparedRun] = {}
         self._derived: dict[Callable[[Request], Any], Any] = {}
 
     @functools.cached_property
@@ -98,4 +96,3 @@ class PreparedRun:
         """Marks the object as dropped from its cache, and frees what was compiled for it."""
         self.is_current = False
         self.parts = self.plan = self.executable = None
-        self.extensions.clear()

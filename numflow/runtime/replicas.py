@@ -43,7 +43,10 @@ from numflow.runtime.stops import Stopped
 _OUT_OF_DATA, _FAILED, _STOPPED = "ran out of data", "failed", "stopped"
 _RATE = "/lr_scale"  # Setting a variable with this suffix makes no gradient stale.
 _WRITES = state.ASSIGN, state.ASSIGN_ADD
+_MAX_BACKLOG = 16  # How many updates may wait for the step targets of an idle worker.
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Far from the small steps between seeds that people choose.
+
+_Values = Mapping[str, Array]
 
 
 class PeersOutOfData(OutOfRangeError):
@@ -227,6 +230,8 @@ class Member(Tally):
         self._has_restored = False
         self._editable: list[Tensor] = []  # The shared variables that the user's own ops write.
         self._graph_size = 0  # The number of nodes when `_editable` was found.
+        # The updates that the step targets have yet to see, with the variables before and after.
+        self._backlog: collections.deque[tuple[LastUpdate, _Values, _Values]] = collections.deque()
         with containers.lock:
             self.group = self._find_group()
             with self.group.lock:
@@ -268,6 +273,7 @@ class Member(Tally):
             self._wait(run, wait, node.attrs["timeout"])
         with group.lock:
             self._pull()
+            self._run_step_targets()
             self.last_update = group.last_update
         self.updates_received += self._updates - self._counted
         self._counted, self._has_restored = self._updates, False
@@ -288,6 +294,7 @@ class Member(Tally):
             is_whole = len(new) == len(self._shared)  # A checkpoint sets every shared variable.
             if is_whole and (slots := [x for x in self._position_slots() if x in values]):
                 self._has_restored = True
+                self._backlog.clear()
                 self._position = group.position = self._read(slots)
             group.edits = {k: x for k, x in group.edits.items() if k not in new}
             changed = {k: x for k, x in new.items() if x.tobytes() != group.values[k].tobytes()}
@@ -391,10 +398,37 @@ class Member(Tally):
         [rate] = self._engine.run(self._replica.update, [*means, *map(np.asarray, settings)])
         group.last_update = LastUpdate(mean_loss(group.arrived.values()), rate, lambda: means)
         new = self._read(self._replica.written)
-        group.values, group.edits = group.values | group.edits | new, {}
+        old = group.values | group.edits
+        group.values, group.edits = old | new, {}
         self._held = dict(group.values)
         group.version, group.updates, group.arrived = group.version + 1, group.updates + 1, {}
         group.wake(None)
+        for member in list(group.seeds):
+            if member._engine.step_targets:
+                member._hear_of_update(group.last_update, old, dict(group.values))
+
+    def _hear_of_update(self, update: LastUpdate, old: _Values, new: _Values) -> None:
+        """Keeps an update for this session's step targets. Any worker's thread may call it."""
+        self._backlog.append((update, old, new))
+        if len(self._backlog) > _MAX_BACKLOG and self._engine.lock.acquire(blocking=False):
+            try:
+                self._run_step_targets()
+            finally:
+                self._engine.lock.release()
+
+    def _run_step_targets(self) -> None:
+        """Runs the step targets once for each update of the group since they last ran."""
+        engine, latest = self._engine, self.last_update
+        try:
+            while self._backlog:
+                engine.catch_up()
+                self.last_update, old, new = self._backlog.popleft()
+                path = next(path for path, x in engine.resources.items() if x is self)
+                request, sources = engine.step_targets.for_group(path, self._replica.shared)
+                if request.targets:
+                    engine.run(request, [(new if is_new else old)[x] for x, is_new in sources])
+        finally:
+            self.last_update = latest
 
     def _wait(self, run: host_ops.HostRun, wait: Wait, seconds: float | None) -> None:
         def sleep(timeout: float | None) -> None:

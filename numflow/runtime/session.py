@@ -54,8 +54,14 @@ class SessionDelegate:
     def before_rewind(self, draw: Tensor) -> None:
         """Called before the dataset of `draw` goes back to its start."""
 
-    def after_restore(self) -> None:
-        """Called after all of the session's state has come from a checkpoint or a snapshot."""
+    def before_save(self) -> None:
+        """Called before the session's state goes into a checkpoint or a snapshot."""
+
+    def after_restore(self, is_whole: bool) -> None:
+        """Called after a restore: of all the session's state if `is_whole`, else of variables."""
+
+    def after_clear_stop(self) -> None:
+        """Called after all stop requests have been taken back."""
 
 
 class Session:
@@ -254,6 +260,7 @@ class Session:
         variable NaN or infinite, it raises `NonFiniteError`.
         """
         with self._engine.lock:
+            self._delegate.before_save()
             transfer.save(self._engine, as_path(path))
 
     def snapshot(self, *, without: Any = None) -> Mapping[str, Any]:
@@ -264,6 +271,7 @@ class Session:
         snapshot in its own `state_dict`.
         """
         with self._engine.lock:
+            self._delegate.before_save()
             return snapshots.take(self._engine, without)
 
     def restore(
@@ -312,17 +320,34 @@ class Session:
                 rewind_data=rewind_data,
                 is_rollback=isinstance(path, Mapping),
             )
-            if stored.notes is not None and variables is None:
-                engine.rollbacks += isinstance(path, Mapping)
-                self._delegate.after_restore()
+            is_whole = stored.notes is not None and variables is None
+            engine.rollbacks += is_whole and isinstance(path, Mapping)
+            self._delegate.after_restore(is_whole)
         return result
 
     def report(self, metrics: Mapping[str, Any]) -> None:
         """Passes `metrics` to the `on_metrics` of each hook, if there are hooks."""
 
-    def request_stop(self) -> None:
-        """Ends any loop that is running, and any later one that trains. Any thread may call it."""
-        self._engine.stops.request()
+    def request_stop(self, *, by: Any = None) -> None:
+        """Ends any loop that is running, and any later one that trains. Any thread may call it.
+
+        `by` is the requester, such as a hook, for `clear_stop`. Its requests count only once.
+        """
+        self._engine.stops.request(by)
+
+    def clear_stop(self, *, by: Any = None) -> None:
+        """Lets training go on after a stop. With `by`, only that requester's stop is taken back.
+
+        Data that has ended still needs `rewind`, and a `StopAtStep` a later `last_step`.
+        """
+        engine = self._engine
+        with engine.lock:
+            engine.catch_up()
+            if by is None:
+                engine.stops.withdraw_all()
+                self._delegate.after_clear_stop()
+            else:
+                engine.stops.withdraw(by)
 
     def close(self) -> None:
         """Frees the session's memory and threads, and cancels any of its runs that is waiting."""

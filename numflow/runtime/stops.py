@@ -23,19 +23,29 @@ class Stops:
     def __init__(self) -> None:
         self.count = 0
         self._watched: dict[Canceller, int | None] = {}
+        self._requesters: dict[int, object] = {}  # By id, since two hooks may be equal.
 
-    def request(self) -> None:
-        """Adds a stop request."""
+    def request(self, by: object = None) -> None:
+        """Adds a stop request, unless one of the requester `by` is in force."""
+        if by is not None:
+            if self.is_requested_by(by):
+                return
+            self._requesters[id(by)] = by
         self.count += 1
         self._cancel_stopped_runs()
 
-    def withdraw(self) -> None:
-        """Takes back one stop request that the caller made."""
-        self.count -= 1
+    def is_requested_by(self, by: object) -> bool:
+        return id(by) in self._requesters
+
+    def withdraw(self, by: object) -> None:
+        """Takes back the stop request of `by`, if it has made one."""
+        if self._requesters.pop(id(by), None) is not None:
+            self.count -= 1
 
     def withdraw_all(self) -> None:
         """Takes back every stop request, so that the session can train again."""
         self.count = 0
+        self._requesters.clear()
 
     def cancel_waits(self, error: CancelledError) -> None:
         """Makes every run with host ops that is in progress raise `error` when it waits."""

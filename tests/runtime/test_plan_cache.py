@@ -45,7 +45,6 @@ def test_a_hooks_node_extends_a_run_after_the_callers_fetches(graph):
     with nf.Session(graph) as session:
         engine = engine_of(session)
         run = engine.plans.prepare_node(own)
-        extended = engine.plans.extend_by_node(run, asked)
-        assert extended is engine.plans.extend(run, (asked,), ())
+        extended = engine.plans.extend(run, (asked,), ())
         assert extended.request.own == (1, 0)
         assert engine.execute(extended, ()) == [4, 6]

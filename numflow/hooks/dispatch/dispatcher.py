@@ -6,13 +6,12 @@ import time
 from typing import Any
 
 from numflow.errors import CancelledError, UnavailableError
-from numflow.hooks import plateau
 from numflow.hooks.dispatch import lookahead
 from numflow.hooks.dispatch.hook_list import HookList
+from numflow.hooks.dispatch.manager import Call
 from numflow.hooks.dispatch.runner import HookedRunner
 from numflow.hooks.logger import log
-from numflow.hooks.stopping import SessionStopAtStep
-from numflow.hooks.support.bare import BareSession, MonitoredState, StateTracker
+from numflow.hooks.support.bare import BareSession, MonitoredState, StateTracker, has_stopped
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
@@ -30,36 +29,55 @@ class HookDispatcher(StateTracker):
     """
 
     def __init__(self, engine: Engine, hooks: HookList) -> None:
-        state = MonitoredState([x.hook for x in hooks.adapters], self._on_report)
+        state = MonitoredState(
+            [x.hook for x in hooks.adapters],
+            hooks.manager,
+            self._on_report,
+            lambda spec: hooks.manager.call(spec, session=self.bare),
+            self._announce_restore,
+            hooks.manager.complete_calls,
+        )
         super().__init__(engine, state, by_hook=False)
         self.hooks, self.bare = hooks, BareSession(engine, state)
         self.runner = HookedRunner(hooks, self.bare)
+        self.watches_stops = "while_stopped" in hooks.manager.implemented
         self._failures, self._furthest_failure = 0, -1
         self._checked_loop: Loop | None = None
+        self._is_starting = self._has_restored = False
 
     def open(self) -> None:
-        """Restores any checkpoint and starts the hooks. If that fails, it closes the session."""
-        if self.hooks.has_savers:
+        """Starts the hooks. If that fails, it closes the session."""
+        if self.hooks.saves_on_ctrl_c:
             self.runner.ctrl_c.install()
         try:
             try:
-                self.hooks.open(self.bare)
+                self.start_hooks()
             except UnavailableError as error:
                 self.recover(error)
         except BaseException as error:
             self.finish(error)
             raise
 
+    def start_hooks(self, has_restored: bool = False) -> None:
+        """Calls `after_session_creation`, and then `after_restore` if there has been a restore."""
+        self._is_starting, self._has_restored = True, has_restored
+        try:
+            self.state.call_hooks("after_session_creation")
+        finally:
+            self._is_starting = False
+        if self._has_restored:
+            self._announce_restore()
+
     def advance(self, loop: Loop) -> None:
         if loop is not self._checked_loop:
             self._checked_loop = loop
             self.runner.has_trained |= _trains(loop)
-            if lookahead.is_endless(loop) and not self.engine.stops.count:
-                self.hooks.require_reports(self.bare)
+            is_endless = lookahead.is_endless(loop)
+            self.hooks.manager.call("before_loop", session=self.bare, is_endless=is_endless)
         try:
             self.runner.advance(loop)
         except StopIteration as error:
-            if error is not self.runner.exhausted:
+            if error is not self.state.exhausted:
                 if _trains(loop):
                     raise
                 loop.limit = loop.done  # A loop that only evaluates ends with its data.
@@ -77,26 +95,21 @@ class HookDispatcher(StateTracker):
             self.state.ended.add(error.dataset)
             self.state.ended_at = self.engine.step
 
-    def after_restore(self) -> None:
-        super().after_restore()
-        for hook in self.state.hooks:
-            if isinstance(hook, SessionStopAtStep):  # The step may be short of the last one again.
-                hook.after_session_creation(self.bare)
-
     def after_cancel(self) -> None:
         """Lets a saver act, if it was SIGTERM that cancelled a wait. Savers act in `next_due`."""
         if not self.engine.is_closed:
             self.hooks.due_times(self.engine.step)
 
-    def restore_best(self, is_reading: bool = False) -> None:
-        """As `HookList.restore_best`, if the session is open and has an `EarlyStopping`."""
-        if self.hooks.has_stoppers:
+    def announce_stop(self, cause: str = "stop") -> None:
+        """Calls `while_stopped`, if training has stopped and the session is open."""
+        if self.watches_stops:
             with self.engine.lock:
-                if not self.engine.is_closed:
-                    self.hooks.restore_best(self.bare, is_reading)
+                is_open = not (self.engine.is_closed or self.state.is_closing)
+                if is_open and has_stopped(self.bare):
+                    self.hooks.manager.call("while_stopped", session=self.bare, cause=cause)
 
     def recover(self, error: UnavailableError) -> None:
-        """Goes back to the newest checkpoint, if there is one, and starts the hooks again.
+        """Starts the hooks again, at which a saver goes back to its newest checkpoint.
 
         It raises the error once several attempts in a row have reached no later step.
         """
@@ -111,7 +124,7 @@ class HookDispatcher(StateTracker):
             time.sleep(RETRY_PAUSES[self._failures])
             self._failures += 1
             try:
-                return self.hooks.open(self.bare)
+                return self.start_hooks()
             except UnavailableError as again:
                 error = again
 
@@ -119,17 +132,30 @@ class HookDispatcher(StateTracker):
         """Calls each hook's `end`, or `on_error` if there is an `error`, and closes the engine."""
         self.runner.ctrl_c.uninstall()
         with self.engine.lock:
-            if self.state.is_closing:
-                return
-            self.state.is_closing = True
-            with self.bare:
+            if not self.state.is_closing:
+                with self.bare:
+                    self.end_hooks(error)
+
+    def end_hooks(self, error: BaseException | None) -> None:
+        """Calls each hook's `end` or `on_error`, and then what the hooks have left to clean up."""
+        self.state.is_closing = True
+        with self.state.clean_up:
+            if not self.engine.is_closed:
                 self.hooks.close(self.bare, error)
 
+    def _announce_restore(self) -> None:
+        self._has_restored = True
+        if not self._is_starting:  # Or some hooks have not opened their files yet.
+            self.hooks.manager.call("after_restore", session=self.bare, step=self.engine.step)
+
     def _on_report(self, metrics: dict[str, Any]) -> None:
-        hooks, bare = self.hooks, self.bare
-        self.state.is_about_best = hooks.has_stoppers and plateau.best_weights_are_in_place(bare)
-        for hook in hooks.adapters:  # Each hook gets its own dict, to keep or change.
-            hook.call("on_metrics", bare, self.engine.step, dict(metrics))
+        state, manager = self.state, self.hooks.manager
+        arguments = {"session": self.bare, "step": self.engine.step, "metrics": metrics}
+        outer, state.is_about_best = state.is_about_best, False
+        try:  # Each hook gets its own dict, to keep or change.
+            manager.make(Call(manager.caller("on_metrics"), arguments, lambda hook: dict(metrics)))
+        finally:
+            state.is_about_best = outer
 
 
 def _trains(loop: Loop) -> bool:

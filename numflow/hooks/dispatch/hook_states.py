@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
+from numflow.declarations.hook_variables import Owner
 from numflow.errors import FailedPreconditionError
 from numflow.graph.core import Node
-from numflow.graph.names import Names
 from numflow.hooks.dispatch.adapter import HookAdapter
+from numflow.hooks.spec import Hook
 from numflow.runtime.engine import Stateful
 
 _INDEX, _PREFIX = "hooks", "hooks/"
@@ -33,26 +34,44 @@ class _HookDescription(TypedDict):
     numbers: list[str]
 
 
-def checkpoint_parts(hooks: Sequence[HookAdapter]) -> dict[str, Stateful]:
-    """The stateful hooks by their names in a checkpoint, and an index that describes them."""
-    names = Names()
-    found = {_PREFIX + names.claim(x.name): x for x in hooks if x.is_stateful}
-    parts: dict[str, Any] = {name: x.hook for name, x in found.items()}
-    return (
-        parts | {_INDEX: _StateIndex({name: _describe(x) for name, x in found.items()})}
-        if found
-        else {}
-    )
+class StateIndex:
+    """The part of a checkpoint that says which hook each state and each variable belongs to.
 
+    It is made before `begin`, which may change the attributes that describe a hook.
+    """
 
-class _StateIndex:
-    """The part of a checkpoint that says which hook each state belongs to."""
+    def __init__(self, owners: Mapping[HookAdapter, Owner]) -> None:
+        self._owners = {_PREFIX + x.unique_name: owner for x, owner in owners.items()}
+        self._described = {_PREFIX + x.unique_name: _describe(x) for x in owners}
+        self._stateful: dict[str, Any] = {
+            _PREFIX + x.unique_name: x.hook for x in owners if x.is_stateful
+        }
 
-    def __init__(self, hooks: dict[str, _HookDescription]) -> None:
-        self._hooks = hooks
+    @property
+    def _hooks(self) -> dict[str, _HookDescription]:
+        """The hooks that have anything to store, by their names in a checkpoint."""
+        described = self._described.items()
+        return {k: x for k, x in described if k in self._stateful or self._owners[k].variables}
 
-    def state_dict(self) -> dict[str, _HookDescription]:
-        return self._hooks
+    def checkpoint_parts(self) -> dict[str, Stateful]:
+        """The stateful hooks by their names in a checkpoint, and this index."""
+        return self._stateful | {_INDEX: self} if self._described else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: {**x, "variables": {k: v.name for k, v in self._owners[name].variables.items()}}
+            for name, x in self._hooks.items()
+        }
+
+    def match_variables(self, states: dict[str, Any]) -> dict[str, str | None]:
+        """For each variable of the hooks, its name in the checkpoint that has `states`, if any."""
+        index = states.get(_INDEX, {})
+        stored = {new: index[old].get("variables", {}) for old, new in self._by_description(index)}
+        return {
+            variable.name: stored.get(name, {}).get(key)
+            for name, owner in self._owners.items()
+            for key, variable in owner.variables.items()
+        }
 
     def load_state_dict(self, state: Any, /) -> None:
         """Does nothing: `match` has already used the stored index."""
@@ -63,12 +82,12 @@ class _StateIndex:
         index = states.get(_INDEX)
         pairs = self._in_order(stored) if index is None else self._by_description(index)
         others = {name: state for name, state in states.items() if name not in stored}
-        return others | {new: states[old] for old, new in pairs}
+        return others | {new: states[old] for old, new in pairs if old in states}
 
     def _in_order(self, stored: list[str]) -> list[tuple[str, str]]:
         """Pairs stored and new names by order. Format version 1 has only `Kind`, `Kind_1` etc."""
         pairs: list[tuple[str, str]] = []
-        for new in _grouped(self._hooks, list(self._hooks), ["kind"]).values():
+        for new in _grouped(self._hooks, list(self._stateful), ["kind"]).values():
             kind = self._hooks[new[0]]["kind"]
             old = [x for x in stored if re.fullmatch(rf"{re.escape(_PREFIX + kind)}(_\d+)?", x)]
             if old and len(old) != len(new):
@@ -119,9 +138,7 @@ def _ambiguous(kind: str, old: list[str], new: list[str], advice: str) -> Failed
 
 def _describe(adapter: HookAdapter) -> _HookDescription:
     hook = adapter.hook
-    watches = [_text(getattr(hook, name, None)) for name in ("monitor", "mode")]
-    if getattr(hook, "_watches_loss", False):
-        watches = [_text(getattr(hook, "loss", None))]
+    watches = [_text(getattr(hook, x, None)) for x in getattr(hook, "state_key", Hook.state_key)]
     arguments = inspect.signature(type(hook).__init__).parameters
     values = {name: getattr(hook, name, getattr(hook, f"_{name}", None)) for name in arguments}
     values.setdefault("fetches", getattr(hook, "fetches", None))

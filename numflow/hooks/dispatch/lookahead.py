@@ -10,7 +10,6 @@ from numflow.declarations.readers import datasets_in
 from numflow.declarations.training_ops import TrainingOps
 from numflow.graph.core import Tensor
 from numflow.graph.walk import ancestors
-from numflow.hooks.stopping import StopAtStep
 from numflow.runtime.additions import can_add
 from numflow.runtime.engine import Engine
 from numflow.runtime.loop import Loop
@@ -18,10 +17,10 @@ from numflow.runtime.prepared import PreparedRun, RunEffects
 
 
 def last_step(
-    engine: Engine, hooks: Iterable[object], run: PreparedRun, loop: Loop | None
+    engine: Engine, stops: Iterable[int], run: PreparedRun, loop: Loop | None
 ) -> int | None:
-    """The earliest known step at which a `StopAtStep`, the loop or the data ends training."""
-    limits = [hook.last_step for hook in hooks if isinstance(hook, StopAtStep)]
+    """The earliest known step at which training ends: one of `stops`, or the loop's or data's."""
+    limits = list(stops)
     if loop and loop.advance and loop.has_limit:
         limits.append(engine.step + (loop.limit - loop.done) * loop.advance)
     effects, counters = run.effects, run.derive(_Counters)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from numflow._memory import Array
+from numflow.compiler.passes.partial_feeds import mixed_batches
+from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.request import Request
 from numflow.declarations.readers import Readers
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Node, Tensor
 from numflow.graph.walk import explain
 from numflow.hooks.dispatch.adapter import HookAdapter
-from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
+from numflow.hooks.dispatch.fetch_plans import FetchPlans
+from numflow.hooks.dispatch.manager import Answers
+from numflow.hooks.run import SessionRunArgs, SessionRunResult
 from numflow.hooks.support.bare import dry_run
 from numflow.runtime import options, requests
 from numflow.runtime.engine import Engine
@@ -23,123 +26,133 @@ from numflow.runtime.session import NO_TARGETS
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata, RunOptions
 
-# A hook, its fetches as given and as nodes, the request before they were added, and whether the
-# hook wants metadata. A plain tuple, because one is made for each hook on each step.
-_Asked = tuple[HookAdapter, Any, tuple[Node, ...], Request, bool]
+# A hook's fetches as given and as nodes, the position of their first value among the results, and
+# whether the hook wants metadata. A plain tuple, because one is made for each hook on each step.
+_Asked = tuple[Any, tuple[Node, ...], int, bool]
+_NOTHING: _Asked = None, (), 0, False
+_CACHED_FETCHES = 4096
 
 
 class MergedRun:
-    """The caller's run together with what each of `hooks` adds. The caller's fetches stay first.
+    """The caller's run together with the hooks' `answers` to `before_session_run`.
 
-    The constructor calls each hook's `before_session_run`. The attributes `run`, `feeds`, `options`
-    and `metadata` are then the arguments with which to execute the merged run.
+    Attributes:
+        feeds, options, metadata: Those of the caller and the hooks together.
     """
 
-    # For each fetch: its value if a separate run has computed it, or else `None`.
+    # For each result: its value if a separate run has computed it, or else `None`.
     _precomputed: list[Any] | None = None
+    _results: list[Any]
 
     def __init__(
         self,
         engine: Engine,
-        hooks: Sequence[HookAdapter],
-        context: SessionRunContext,
+        answers: Answers,
         run: PreparedRun,
         feeds: dict[Tensor, Array],
+        run_options: RunOptions | None,
         metadata: RunMetadata | None,
     ) -> None:
-        self._plans, self._context = engine.plans, context
-        self.run, self.feeds, self.metadata = run, feeds, metadata
-        self.options: RunOptions | None = context.args.options
-        if self.options is not None:  # Hooks get a copy.
-            self.options = options.merge([self.options])
+        self._engine, self._run, self.feeds, self.metadata = engine, run, feeds, metadata
+        # Hooks get a copy of the caller's options.
+        self.options = None if run_options is None else options.merge([run_options])
+        self._fetches: tuple[Tensor, ...] = ()
         self._feeders: dict[Tensor, str] = {}
-        self._asked: list[_Asked] = []
-        for hook in hooks:
-            self._asked.append(self._ask(hook))
+        self._asked: dict[HookAdapter, _Asked] = {}
+        self._parts: list[tuple[tuple[Tensor, ...], tuple[Node, ...]]] = []
+        has_targets = False
+        for hook, args in answers:
+            has_targets |= self._add(hook, args)
         if self._feeders:
             self._add_feeds(feeds, "the caller")
-            self.run = self._plans.prepare(self.run.request._replace(feeds=tuple(self.feeds)))
-        may_mix = self.feeds and self.run.request.own and Readers.of(engine.graph).by_dataset
-        if may_mix and self.run.effects.mixed:
-            self._keep_batches_whole(engine, run.request)
+            self._run = engine.plans.prepare(run.request._replace(feeds=tuple(self.feeds)))
+        base = self._run
+        if has_targets:
+            targets = tuple(x for _, own in self._parts for x in own)
+            self._run = engine.plans.extend(base, (), targets)
+        if self.feeds and Readers.of(engine.graph).by_dataset:
+            self._keep_batches_whole(base)
 
-    def hand_out(self, results: list[Any]) -> None:
-        """Calls each hook's `after_session_run` with its own part of `results`."""
+    def execute(
+        self, execute: Callable[..., list[Any]], expected: Callable[[], Iterable[Tensor]] | None
+    ) -> list[Any]:
+        """Makes the run with `execute`, and returns its results, of which the caller's are first.
+
+        `expected` gives the tensors that hooks are likely to ask for in other runs. Without it,
+        the run computes only what was asked for.
+        """
+        plans, run, fetches = self._engine.plans, self._run, self._fetches
+        arguments = [*self.feeds.values()], self.options, self.metadata
+        if not fetches:
+            results = execute(run, *arguments)
+        elif self.metadata is not None or expected is None:
+            results = execute(plans.extend(run, fetches, ()), *arguments)
+        else:
+            chooser = run.derive(FetchPlans)
+            results = chooser.execute(plans, run, fetches, expected, execute, arguments)
         if self._precomputed is not None:
             computed = iter(results)
             results = [next(computed) if x is None else x for x in self._precomputed]
-        for hook, fetches, nodes, before, wants_metadata in self._asked:
-            start = len(before.fetches)
-            if isinstance(fetches, Tensor):
-                values: Any = results[start]
-            elif nodes:
-                values = requests.shape_results(fetches, nodes, results[start:])
-            else:
-                values = fetches
-            result = SessionRunResult(
-                values, self.metadata if wants_metadata else None, self.options
-            )
-            try:
-                if method := hook.methods.get("after_session_run"):
-                    method(self._context, result)
-            except BaseException as error:
-                hook.annotate(error, "after_session_run")
-                raise
+        self._results = results
+        return results
 
-    def _ask(self, hook: HookAdapter) -> _Asked:
-        """Calls a hook's `before_session_run`, and merges the answer into the run."""
-        method, before = hook.methods.get("before_session_run"), self.run.request
-        try:
-            args = method(self._context) if method else None
-        except BaseException as error:
-            hook.annotate(error, "before_session_run")
-            raise
-        if args is None:
-            return hook, None, (), before, False
+    def result_for(self, hook: HookAdapter) -> SessionRunResult:
+        """The hook's own part of the results."""
+        fetches, nodes, start, wants_metadata = self._asked.get(hook, _NOTHING)
+        if isinstance(fetches, Tensor):
+            values: Any = self._results[start]
+        elif nodes:
+            values = requests.shape_results(fetches, nodes, self._results[start:])
+        else:
+            values = fetches
+        return SessionRunResult(values, self.metadata if wants_metadata else None, self.options)
+
+    def _add(self, hook: HookAdapter, args: Any) -> bool:
+        """Merges one answer into the run, and says whether it has targets."""
         if not isinstance(args, SessionRunArgs):
             raise InvalidArgumentError(
                 f"before_session_run of the hook {hook.name} gave {args!r}, not SessionRunArgs."
             )
-        graph, fetches = before.graph, args.fetches
+        request, fetches = self._run.request, args.fetches
         try:
-            if isinstance(fetches, Node) and fetches.graph is graph and args.targets is NO_TARGETS:
-                nodes: tuple[Node, ...] = (fetches,)
-                self.run = self._plans.extend_by_node(self.run, fetches)
+            if fetches is None and args.targets is NO_TARGETS:
+                nodes: tuple[Node, ...] = ()
+                tensors: tuple[Tensor, ...] = ()
+                targets: tuple[Node, ...] = ()
             else:
-                nodes, tensors, targets = requests.find_parts(graph, fetches, args.targets)
-                # The common case, such as a loss logger.
-                if len(nodes) == 1 and args.targets is NO_TARGETS:
-                    self.run = self._plans.extend_by_node(self.run, nodes[0])
-                elif tensors or targets:
-                    self.run = self._plans.extend(self.run, tensors, targets)
+                nodes, tensors, targets = requests.find_parts(request.graph, fetches, args.targets)
             if args.feeds is not None:
-                self._add_feeds(requests.values_for(graph, args.feeds), f"the hook {hook.name}")
+                feeds = requests.values_for(request.graph, args.feeds)
+                self._add_feeds(feeds, f"the hook {hook.name}")
             has_options = args.options is not None or args.want_metadata
-            return hook, fetches, nodes, before, has_options and self._add_options(args)
+            wants_metadata = has_options and self._add_options(args)
         except Exception as error:
             error.add_note(f"  asked for by the hook {hook.name}")
             raise
+        start = len(request.fetches) + len(self._fetches)
+        self._asked.setdefault(hook, (fetches, nodes, start, wants_metadata))
+        self._fetches += tensors
+        self._parts.append((tensors, targets))
+        return bool(targets)
 
-    def _keep_batches_whole(self, engine: Engine, callers: Request) -> None:
+    def _keep_batches_whole(self, callers: PreparedRun) -> None:
         """Takes out of the run each hook that would make it read a batch only partly from feeds.
 
         Such a hook's fetches are computed now, from the dataset's batch. Its targets are skipped.
         """
+        engine, plans = self._engine, self._engine.plans
         engine.catch_up()
-        whole = self.run.request
-        self.run = self._plans.prepare(callers._replace(feeds=whole.feeds, own=whole.own))
-        if self.run.effects.mixed:
-            return  # The caller's own feeds are at fault, and the run will be refused.
-        precomputed: list[Any] = [None] * len(callers.fetches)
-        for before, after in itertools.pairwise([*(asked[3] for asked in self._asked), whole]):
-            fetches = after.fetches[len(before.fetches) :]
-            extended = self._plans.extend(self.run, fetches, after.targets[len(before.targets) :])
+        if not self._run.derive(_MixesBatches)[self._fetches] or callers.effects.mixed:
+            return  # If the caller's own feeds are at fault, the run will be refused.
+        run, precomputed = callers, list[Any]([None] * len(callers.request.fetches))
+        for fetches, targets in self._parts:
+            extended = plans.extend(run, fetches, targets)
             if extended.effects.mixed:
                 precomputed += dry_run(engine, fetches, self.feeds)
             else:
-                self.run = extended
+                run = extended
                 precomputed += [None] * len(fetches)
-        self._precomputed = precomputed
+        self._run, self._fetches, self._precomputed = run, (), precomputed
 
     def _add_options(self, args: SessionRunArgs) -> bool:
         """Merges a hook's options into the run's, and says whether the hook wants metadata."""
@@ -160,3 +173,17 @@ class MergedRun:
                 first, second = sorted((self._feeders[x], feeder), key=lambda f: f != "the caller")
                 raise InvalidArgumentError(explain(x, f"is fed by both {first} and {second}"))
             self.feeds[x], self._feeders[x] = array, feeder
+
+
+class _MixesBatches(dict[tuple[Tensor, ...], bool]):
+    """Whether adding some fetches to a request makes it read a batch only partly from its feeds."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __missing__(self, fetches: tuple[Tensor, ...]) -> bool:
+        if len(self) == _CACHED_FETCHES:
+            self.clear()
+        request = self._request._replace(fetches=self._request.fetches + fetches)
+        self[fetches] = bool(mixed_batches(Pruned(request)))
+        return self[fetches]

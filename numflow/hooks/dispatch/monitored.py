@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+import pluggy
+
 from numflow import _nest
 from numflow._memory import Array
 from numflow.compiler.request import Request
@@ -18,7 +20,6 @@ from numflow.errors import (
     UnavailableError,
 )
 from numflow.graph.core import Graph, Node, Tensor, contents
-from numflow.hooks import plateau
 from numflow.hooks.dispatch import hook_states, lookahead
 from numflow.hooks.dispatch.dispatcher import HookDispatcher
 from numflow.hooks.dispatch.hook_list import HookList
@@ -53,20 +54,35 @@ class MonitoredSession(Session):
         seed: int | None = None,
     ) -> None:
         check_settings(graph, device, threads, seed)
-        hook_list, inside = HookList(hooks, plugins), contents(graph)
-        parts, known = hook_states.checkpoint_parts(hook_list.adapters), len(inside.state)
-        with graph:
-            hook_list.call_all("begin", graph)
-        inside.mark_bookkeeping(*inside.state[known:])  # Hooks' variables are not the model's.
-        if any(x.implements("before_session_run") for x in hook_list.adapters):
+        hook_list = HookList(graph, hooks, plugins)
+        index = hook_states.StateIndex(hook_list.owners)
+        hook_list.begin()
+        if "before_session_run" in hook_list.manager.implemented:
             TrainingOps.of(graph).keep_window_losses()
         engine = engine_of(Session(graph, device=device, threads=threads, seed=seed))
         if hook_list.has_end:  # A final firing needs the results of the last step's host ops.
             engine.host_results.start_keeping()
-        engine.add_checkpoint_parts(parts)
+        engine.add_checkpoint_parts(index.checkpoint_parts())
         self._dispatcher = HookDispatcher(engine, hook_list)
         attach(self, engine, self._dispatcher)
+        try:
+            if "step_targets" in hook_list.manager.implemented:
+                engine.before_growth = lambda: hook_list.add_step_targets(engine)
+                engine.before_growth()
+                engine.catch_up()
+            self._set_up(self._dispatcher)
+        except BaseException:
+            engine.close()
+            raise
         self._dispatcher.open()
+
+    def _set_up(self, dispatcher: HookDispatcher) -> None:
+        """Lets a subclass adjust or refuse the session, before the hooks start."""
+
+    @property
+    def plugin_manager(self) -> pluggy.PluginManager:
+        """The manager that calls the hooks, for pluggy's tracing and call monitoring."""
+        return self._dispatcher.hooks.manager
 
     @property
     def should_stop(self) -> bool:
@@ -76,7 +92,7 @@ class MonitoredSession(Session):
         with engine.lock:
             if not (engine.is_closed or engine.stops.count):
                 dispatcher.hooks.due_times(engine.step)  # A hook may request a stop in `next_due`.
-            dispatcher.restore_best(is_reading=True)
+            dispatcher.announce_stop("read")
             return bool(engine.is_closed or engine.stops.count or dispatcher.state.ended)
 
     def run(
@@ -112,21 +128,22 @@ class MonitoredSession(Session):
     ) -> int:
         """As `Session.loop`, with the hooks that are due."""
         if self._dispatcher.engine.stops.count:
-            self._dispatcher.restore_best()
+            self._dispatcher.announce_stop()
         done = super().loop(targets, steps, feeds)
-        self._dispatcher.restore_best()
+        self._dispatcher.announce_stop()
         return done
 
     def get(self, variables: Any) -> Any:
         """As `Session.get`."""
-        if self._dispatcher.hooks.has_stoppers:
+        if self._dispatcher.watches_stops:
             found = {requests.find_variable(self.graph, x) for x in _nest.leaves(variables)}
-            self._dispatcher.restore_best(is_reading=not found <= contents(self.graph).bookkeeping)
+            is_reading = not found <= contents(self.graph).bookkeeping
+            self._dispatcher.announce_stop("read" if is_reading else "stop")
         return super().get(variables)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As `Session.save`."""
-        self._dispatcher.restore_best(is_reading=True)
+        self._dispatcher.announce_stop("read")
         super().save(path)
 
     def report(self, metrics: Mapping[str, Any]) -> None:
@@ -138,7 +155,7 @@ class MonitoredSession(Session):
                 dispatcher.bare.report(metrics)
             finally:
                 dispatcher.state.is_callers_report = False
-            dispatcher.restore_best()
+            dispatcher.announce_stop()
 
     def close(self) -> None:
         """Calls each hook's `end`, then frees the session."""
@@ -152,7 +169,7 @@ class MonitoredSession(Session):
     ) -> bool | None:
         dispatcher = self._dispatcher
         is_end_of_data = isinstance(error, EndOfData) and error.is_callers
-        is_clean = is_end_of_data or error is dispatcher.runner.exhausted
+        is_clean = is_end_of_data or error is dispatcher.state.exhausted
         dispatcher.engine.note_end(error)
         dispatcher.finish(None if is_clean or isinstance(error, PeersOutOfData) else error)
         return is_clean
@@ -168,11 +185,13 @@ class MonitoredSession(Session):
         dispatcher, effects = self._dispatcher, run.effects
         engine, hooks = dispatcher.engine, dispatcher.hooks
         due_times = hooks.due_times(step := engine.device.step)
-        if hooks.has_stoppers and not effects.trains:
-            is_reading = plateau.fetches_something_new(dispatcher.bare, run.request.fetches)
-            dispatcher.restore_best(is_reading)
+        if dispatcher.watches_stops and not effects.trains:
+            fetched = dispatcher.state.fetched
+            fetched |= (new := {*run.request.fetches} - fetched)
+            is_about_model = not new <= contents(engine.graph).bookkeeping
+            dispatcher.announce_stop("fetch" if is_about_model else "stop")
         if effects.trains and engine.stops.count:
-            dispatcher.restore_best()
+            dispatcher.announce_stop()
             raise FailedPreconditionError(
                 f"Training has been stopped at step {engine.step}, and this run would write a "
                 "variable. Check session.should_stop before each run."
@@ -183,19 +202,19 @@ class MonitoredSession(Session):
                 due = due_times.due(0 if accumulating else effects.advance)
                 results = dispatcher.runner.run(step, due, args, run, feeds, metadata)
                 if engine.stops.count:
-                    dispatcher.restore_best()
+                    dispatcher.announce_stop()
                 return results
             except EndOfData as error:
                 if error.dataset in effects.draws:
                     dispatcher.data_ended(error)
-                    dispatcher.restore_best()
+                    dispatcher.announce_stop()
                 raise
             except StopIteration as error:
-                if error is not dispatcher.runner.exhausted and not effects.trains:
+                if error is not dispatcher.state.exhausted and not effects.trains:
                     raise OutOfRangeError(
                         "A hook's data ended in a run that does not train."
                     ) from error
-                dispatcher.restore_best()
+                dispatcher.announce_stop()
                 raise
             except CancelledError:
                 dispatcher.after_cancel()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numflow.errors import InvalidArgumentError
+from numflow.hooks.dispatch.dispatcher import HookDispatcher
 from numflow.hooks.dispatch.monitored import MonitoredSession
 from numflow.runtime.engine import Engine
 from numflow.runtime.loop import Loop
@@ -14,6 +16,16 @@ class RemoteSession(MonitoredSession):
     The chief calls `drive` and then `end_hooks`. A worker calls `resume` before each run, and
     `finish` when the job ends.
     """
+
+    def _set_up(self, dispatcher: HookDispatcher) -> None:
+        # A remote step cannot be made again if a fetch that nobody asked for fails after it.
+        dispatcher.runner.expected_fetches = None
+        if dispatcher.engine.step_targets:
+            names = [x.name for x in dispatcher.hooks.adapters if "step_targets" in x.specs]
+            raise InvalidArgumentError(
+                f"The step targets of {', '.join(names)} cannot join updates that parameter "
+                "servers make. Leave that out, or train on threads with SyncReplicas."
+            )
 
     @property
     def engine(self) -> Engine:
@@ -37,8 +49,7 @@ class RemoteSession(MonitoredSession):
         """Calls each hook's `end`, and returns a session without hooks that keeps the state."""
         dispatcher = self._dispatcher
         with self.engine.lock:
-            dispatcher.state.is_closing = True  # From now on, `close` leaves the engine open.
-            dispatcher.hooks.close(dispatcher.bare, None)
+            dispatcher.end_hooks(None)  # From now on, `close` leaves the engine open.
             self.engine.stops.withdraw_all()
         result = Session.__new__(Session)
         attach(result, self.engine, SessionDelegate())
@@ -52,7 +63,7 @@ class RemoteSession(MonitoredSession):
         dispatcher = self._dispatcher
         with self.engine.lock:
             if has_gone_back:
-                dispatcher.hooks.open(dispatcher.bare)
+                dispatcher.start_hooks(has_restored=True)
             dispatcher.state.ended.clear()
 
     def finish(self, error: BaseException | None) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from numflow._memory import Array
@@ -12,15 +14,16 @@ from numflow.declarations.training import Trained
 from numflow.declarations.training_ops import TrainingOps, Update, closing_ops
 from numflow.errors import UnavailableError
 from numflow.graph.core import Tensor
-from numflow.hooks.dispatch import lookahead, task_filter
-from numflow.hooks.dispatch.adapter import HookAdapter
+from numflow.hooks.dispatch import lookahead
+from numflow.hooks.dispatch.due_times import Hooks
 from numflow.hooks.dispatch.hook_list import HookList
+from numflow.hooks.dispatch.manager import Answers, Call
 from numflow.hooks.dispatch.merged_run import MergedRun
-from numflow.hooks.feeding import FeedFn
-from numflow.hooks.run import SessionRunArgs, SessionRunContext
+from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.support import interrupts
 from numflow.hooks.support.bare import BareSession, state_of
 from numflow.hooks.support.task_scope import TaskScope
+from numflow.runtime import requests
 from numflow.runtime.loop import Loop
 from numflow.runtime.prepared import PreparedRun
 from numflow.runtime.session import Session, engine_of
@@ -28,6 +31,8 @@ from numflow.runtime.session import Session, engine_of
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata
 
+_BEFORE = "before_session_run"
+_EMPTY = SessionRunResult()
 _UNSEEN = "a run that some hooks had yet to see"
 
 
@@ -43,8 +48,9 @@ class _MonitoredRunContext(SessionRunContext):
 
     @property
     def last_step(self) -> int | None:
-        hooks = state_of(self.session).hooks
-        return lookahead.last_step(engine_of(self.session), hooks, self._run, self._loop)
+        manager: Any = state_of(self.session).manager
+        stops = (step for _, step in manager.call("stops_at"))
+        return lookahead.last_step(engine_of(self.session), stops, self._run, self._loop)
 
     @property
     def optimizers(self) -> list[Any]:
@@ -59,7 +65,7 @@ class HookedRunner:
     """Makes the runs of one monitored session. The caller holds the engine's lock.
 
     Attributes:
-        exhausted: The `StopIteration` by which a hook said that the training data has ended.
+        expected_fetches: Gives what hooks are likely to fetch; `None` if no plan may be shared.
         has_trained: Whether the session has trained.
         ctrl_c: Postpones a Ctrl-C until the hooks have seen the run during which it came.
     """
@@ -67,7 +73,7 @@ class HookedRunner:
     def __init__(self, hooks: HookList, bare: BareSession) -> None:
         self._hooks, self._bare = hooks, bare
         self._engine, self._state = engine_of(bare), state_of(bare)
-        self.exhausted: StopIteration | None = None
+        self.expected_fetches: Callable[[], Iterable[Tensor]] | None = hooks.expected_fetches
         self.has_trained, self.ctrl_c = False, interrupts.Deferral()
         self._last_fed: dict[Tensor, Array] = {}  # The feeds of the last training run with hooks.
 
@@ -110,40 +116,50 @@ class HookedRunner:
     def run(
         self,
         step: int,
-        hooks: list[HookAdapter],
+        hooks: Hooks,
         args: SessionRunArgs,
         run: PreparedRun,
         feeds: dict[Tensor, Array],
         metadata: RunMetadata | None,
         loop: Loop | None = None,
+        takes_batch: bool = True,
     ) -> list[Any]:
         """Makes one run from `step` for the caller and `hooks`. The caller's results come first."""
         engine, request, effects = self._engine, run.request, run.effects
-        device, ctrl_c = engine.device, self.ctrl_c
+        device, ctrl_c, manager = engine.device, self.ctrl_c, self._hooks.manager
         is_in_flight = False  # True from the start of the run until the last hook has seen it.
         holds_hooks = False  # Whether Ctrl-C waits for the hooks too, and not only for the run.
         try:
-            if self._hooks.has_savers and all(x.defers_ctrl_c for x in hooks):
+            if self._hooks.saves_on_ctrl_c and all(x.defers_ctrl_c for x in hooks):
                 holds_hooks, ctrl_c.thread = True, threading.get_ident()
             can_step = effects.advance != 0
             has_other_tasks = can_step and run.derive(TaskScope).has_other_tasks
             if has_other_tasks or (can_step and request not in self._state.ran_at):
                 self._state.ran_at[request] = step
-            merged, fed, options = None, feeds, args.options
+            merged, fed = None, feeds
             if hooks:
                 context = _MonitoredRunContext(args, self._bare, step, run, loop)
+                if takes_batch:
+                    call = Call(manager.caller(_BEFORE, hooks), {"run_context": context})
+                    if len(hooks) > 2 and _BEFORE not in manager.wrapped:
+                        call.check = self._refuse_shared_feeds
+                    answers = manager.make(call)
+                else:
+                    answers = self._ask_without_feeds(hooks, context)
                 if has_other_tasks:
-                    hooks = task_filter.own_fetches(hooks, context, run.derive(TaskScope), feeds)
-                merged = MergedRun(engine, hooks, context, run, feeds, metadata)
-                run, fed = merged.run, merged.feeds
-                options, metadata = merged.options, merged.metadata
+                    answers = self._narrowed(answers, context, run.derive(TaskScope), feeds)
+                merged = MergedRun(engine, answers, run, feeds, args.options, metadata)
+                fed = merged.feeds
             engine.catch_up()
             execute = loop.run_once if loop else engine.execute
             is_in_flight = True
             try:
-                if self._hooks.has_savers:
+                if self._hooks.saves_on_ctrl_c:
                     ctrl_c.thread = threading.get_ident()
-                results = execute(run, [*fed.values()], options, metadata)
+                if merged:
+                    results = merged.execute(execute, self.expected_fetches)
+                else:
+                    results = execute(run, [*fed.values()], args.options, metadata)
             finally:
                 if ctrl_c.thread and not holds_hooks:
                     ctrl_c.leave()
@@ -152,11 +168,15 @@ class HookedRunner:
             if can_step and self._hooks.has_end and device.step != step:
                 self._note_step(fed, request)
             if merged:
-                merged.hand_out(results)
+                whole = SessionRunResult(None, None, merged.options) if merged.options else _EMPTY
+                after = {"run_context": context, "run_result": whole}
+                manager.make(
+                    Call(manager.caller("after_session_run", hooks), after, merged.result_for)
+                )
             is_in_flight = False
         except StopIteration as error:
             if effects.trains or self.only_predicts():
-                is_first, self.exhausted = self.exhausted is None, error
+                is_first, self._state.exhausted = self._state.exhausted is None, error
                 if is_first:
                     self._apply_short_windows(request, feeds, loop)
                 self._bare.request_stop()
@@ -183,6 +203,42 @@ class HookedRunner:
         graph = self._engine.graph
         return not (self.has_trained or graph.optimizers or Trained.of(graph).draws)
 
+    def _refuse_shared_feeds(self, answers: Answers) -> None:
+        """Refuses two hooks' feeds for one tensor at once, as TensorFlow does."""
+        if getattr(answers[-1][1], "feeds", None):
+            feeding = [(hook, x) for hook, x in answers if getattr(x, "feeds", None)]
+            if len(feeding) > 1:
+                nothing = self._engine.plans.prepare(Request(self._engine.graph, ()))
+                only_feeds = [(hook, SessionRunArgs(feeds=x.feeds)) for hook, x in feeding]
+                MergedRun(self._engine, only_feeds, nothing, {}, None, None)
+
+    def _ask_without_feeds(self, hooks: Hooks, context: SessionRunContext) -> Answers:
+        """Calls `before_session_run` for a run that takes no batch, so that no data can end."""
+        context.takes_batch, manager = False, self._hooks.manager
+        caller = manager.caller(_BEFORE, hooks)
+        call = Call(caller, {"run_context": context})
+        call.ignored = StopIteration
+        return [
+            (hook, dataclasses.replace(x, feeds=None) if isinstance(x, SessionRunArgs) else x)
+            for hook, x in manager.make(call)
+        ]
+
+    def _narrowed(
+        self, answers: Answers, context: SessionRunContext, scope: TaskScope, fed: Iterable[Tensor]
+    ) -> Answers:
+        """Lets hooks take out of their `answers` what belongs to other tasks than the run's."""
+        own = {hook: x for hook, x in reversed(answers) if isinstance(x, SessionRunArgs)}
+        given = (x.feeds for x in own.values() if isinstance(x.feeds, Mapping))
+        found = (requests.find(scope.graph, key) for each in given for key in each)
+        context._other_tasks = (
+            scope,
+            frozenset([*fed, *(x for x in found if isinstance(x, Tensor))]),
+        )
+        manager, arguments = self._hooks.manager, {"run_context": context, "run_args": context.args}
+        call = Call(manager.caller("narrow_run_args", tuple(own)), arguments, own.__getitem__)
+        new = dict(manager.make(call))
+        return [(hook, new.get(hook, x) if x is own.get(hook) else x) for hook, x in answers]
+
     def _apply_short_windows(
         self, request: Request, feeds: dict[Tensor, Array], loop: Loop | None
     ) -> None:
@@ -194,8 +250,8 @@ class HookedRunner:
             fed, step = self._last_fed | feeds, engine.step
             closing = engine.plans.prepare(Request(engine.graph, (), ops, tuple(fed)))
             due = self._hooks.due_times(step).due(closing.effects.advance)
-            due = [x.without_feeds() for x in due if not isinstance(x.hook, FeedFn)]
-            self.run(step, due, SessionRunArgs(None, fed or None, ops), closing, fed, None)
+            args = SessionRunArgs(None, fed or None, ops)
+            self.run(step, due, args, closing, fed, None, takes_batch=False)
             if loop:
                 loop.done += engine.step != step
 

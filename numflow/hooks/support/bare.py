@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import pluggy
 
 from numflow._memory import Array
 from numflow.compiler.request import Request
@@ -17,13 +20,19 @@ from numflow.runtime.session import Session, SessionDelegate, attach, delegate_o
 
 @dataclass
 class MonitoredState:
-    """What a monitored session knows about its training. Built-in hooks reach it by `state_of`.
+    """What a monitored session knows about its training. `SessionStatus` shows it to hooks.
 
     Attributes:
         hooks: All of the session's hooks, in order.
+        manager: The plugin manager that calls them.
         on_report: Passes reported metrics to the hooks.
+        call_hooks: Calls a hookspec whose only argument is the session.
+        after_restore: Tells the hooks of a restore.
+        complete_calls: Finishes the calls of hooks that are under way.
+        clean_up: What to call when the hooks have ended.
         ended: The draws of the training data that has run out.
         ended_at: The step at which training data last ran out.
+        exhausted: The `StopIteration` by which a hook said that the training data has ended.
         last_request: The run that made the last step.
         last_feeds: The feeds of that run, or `None` if no step has been made.
         rewound: For each dataset that was rewound after that run, its position before the rewind.
@@ -31,13 +40,19 @@ class MonitoredState:
         is_closing: Whether the hooks are making their final firings, or are ending.
         is_callers_report: Whether the report under way comes from the caller, and not from a hook.
         is_about_best: Whether that report was made with the best weights in place of the last.
-        fetched: What the caller has fetched in runs that do not train, if `EarlyStopping` is used.
+        fetched: What the caller has fetched in runs that do not train, for `while_stopped`.
     """
 
     hooks: list[Any] = field(default_factory=list)
+    manager: pluggy.PluginManager | None = None
     on_report: Callable[[dict[str, Any]], None] = lambda metrics: None
+    call_hooks: Callable[[str], object] = lambda spec: None
+    after_restore: Callable[[], None] = lambda: None
+    complete_calls: Callable[[], None] = lambda: None
+    clean_up: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     ended: set[Node | None] = field(default_factory=set)
     ended_at: int | None = None
+    exhausted: StopIteration | None = None
     last_request: Request | None = None
     last_feeds: dict[Tensor, Array] | None = None
     rewound: dict[Tensor, Any] = field(default_factory=dict)
@@ -59,9 +74,18 @@ class StateTracker(SessionDelegate):
         self.state.rewound.setdefault(position, self.engine.state.read(position))
         self.state.ended.discard(draw)
 
-    def after_restore(self) -> None:
-        self.state.ended.clear()
-        self.state.last_feeds, self.state.rewound = None, {}
+    def before_save(self) -> None:
+        self.state.complete_calls()
+
+    def after_restore(self, is_whole: bool) -> None:
+        if is_whole:
+            self.state.ended.clear()
+            self.state.last_feeds, self.state.rewound = None, {}
+        self.state.after_restore()
+
+    def after_clear_stop(self) -> None:
+        self.state.exhausted = None
+        self.state.call_hooks("after_clear_stop")
 
 
 class BareSession(Session):

@@ -6,6 +6,7 @@ from typing import Any
 
 from numflow import _nest
 from numflow._arguments import optional_name
+from numflow.declarations.hook_variables import HookVariables
 from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context, dtypes, shapes
@@ -136,8 +137,25 @@ class Totals(Variable):
 
 
 def only_measures(variable: Node) -> bool:
-    """Whether `variable` holds a metric's totals that training does not read."""
-    return isinstance(variable, Totals) and variable not in Trained.of(variable.graph).nodes
+    """Whether `variable` is a metric's or a hook's, and training does not read it."""
+    is_measure = _measuring_writes(variable) is not None
+    return is_measure and variable not in Trained.of(variable.graph).nodes
+
+
+def _measuring_writes(node: Node) -> list[Node] | None:
+    """The ops that write `node`, if it is a metric's totals or a hook's variable."""
+    if isinstance(node, Totals):
+        return node._writes
+    if isinstance(node, Variable) and node in (owned := HookVariables.of(node.graph)):
+        return owned.writes[node]
+    return None
+
+
+def _note_write(variable: Variable, node: Node) -> None:
+    if (earlier := _measuring_writes(variable)) is not None:
+        earlier.append(node)
+    if not only_measures(variable):
+        note_training(variable.graph, node)
 
 
 def write(
@@ -159,10 +177,7 @@ def write(
     value = views.broadcast_to(value, variable.shape)
     inputs = [variable, value, *([] if when is None else [views.reshape(when.astype(BOOL), ())])]
     node = apply(op, inputs, variable.dtype, name)
-    if isinstance(variable, Totals):
-        variable._writes.append(node)
-    if not only_measures(variable):
-        note_training(graph, node)
+    _note_write(variable, node)
     return node
 
 
@@ -172,7 +187,7 @@ def write_rows(
     """An operation that stores `rows` at `indices`, in place, and touches no other row."""
     inputs = (variable, rows, indices, *([] if when is None else [when]))
     node = contents(graph_of(inputs)).add(Operation(ASSIGN_ROWS, inputs, {}))
-    note_training(node.graph, node)
+    _note_write(variable, node)
     return node
 
 
@@ -186,13 +201,13 @@ def note_training(graph: Graph, node: Node) -> None:
     known = trained.nodes
 
     def edges(n: Node) -> list[Node]:
-        earlier = n._writes if isinstance(n, Totals) else predecessors(n)
+        earlier = _measuring_writes(n) or predecessors(n)
         return [x for x in earlier if x not in known]
 
     found = ancestors([node], edges)
     known.update(found)
     trained.draws += (n for n in found if n.op is DRAW)
-    if any(n.op is DRAW or isinstance(n, Totals) for n in found):
+    if any(n.op is DRAW or _measuring_writes(n) is not None for n in found):
         trained.mark_changed()
 
 

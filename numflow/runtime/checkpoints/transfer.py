@@ -25,12 +25,13 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError, NotFou
 from numflow.graph import dtypes, shapes
 from numflow.graph.core import Graph, Node, Slot, Tensor, Variable, contents, type_of
 from numflow.graph.walk import ancestors, explain
-from numflow.ops.stateful.state import only_measures
+from numflow.ops.stateful.state import Totals, only_measures
 from numflow.runtime import requests
 from numflow.runtime.checkpoint_folder import Folder
 from numflow.runtime.checkpoints import (
     divergence,
     file_format,
+    hook_variables,
     job,
     migration,
     packed,
@@ -87,6 +88,7 @@ def gather(engine: Engine, without: object = None) -> tuple[dict[str, Array], di
         "weights": [variable.name for variable in engine.graph.model_variables],
         "data": [source._asdict() for source in job.identity_of(engine).sources()],
         "trained_counters": sorted(resuming.trained_counters(engine.graph)),
+        hook_variables.NOTE: [x.name for x in hook_variables.of_graph(engine.graph)],
         "cycle": engine.cycle.current,
         "parts": {
             name: _LEFT_OUT if part is without else _to_json(part.state_dict(), name, arrays)
@@ -100,7 +102,7 @@ def gather(engine: Engine, without: object = None) -> tuple[dict[str, Array], di
 
 def fingerprint(graph: Graph, arrays: dict[str, Array], notes: dict[str, Any]) -> int:
     """Hashes the training state, leaving out what evaluation alone changes."""
-    idle = {v.name for v in contents(graph).state if only_measures(v)}
+    idle = {v.name for v in contents(graph).state if isinstance(v, Totals) and only_measures(v)}
     draws = Readers.of(graph).draws - Trained.of(graph).nodes
     streams = {f"resources/{draw.attrs['path']}" for draw in draws}
     parts = {name: part for name, part in notes["parts"].items() if name not in streams}
@@ -213,6 +215,7 @@ def _restore(
     elif notes is None:
         wanted = graph.model_variables
     else:
+        arrays = hook_variables.renamed(engine, arrays, notes)
         arrays, notes, slots = resuming.adapt(engine, path, arrays, notes, same_job)
         if not rewind_data:
             notes, slots = resuming.without_positions(graph, notes, slots)
@@ -258,7 +261,7 @@ def _restore(
     else:
         _resume(engine, values, _from_json(notes["parts"], arrays))
         engine.cycle.restore(notes["cycle"])
-        for variable in freezing.late_state:
+        for variable in *freezing.late_state, *hook_variables.of_graph(graph):
             if variable not in values:
                 engine.state.reset(variable)
     job.identity_of(engine).jumps.append(engine.step)
@@ -290,6 +293,7 @@ class _LateRestore:
         if self._now() != self._moment or self._graph_size() == self._size:
             return
         arrays, notes = _upgraded(engine.graph, path, file_format.read(path))
+        arrays = hook_variables.renamed(engine, arrays, notes)
         arrays, _, slots = resuming.adapt(engine, path, arrays, notes, same_job=True)
         arrays, _ = packed.pack(engine, arrays, _sources(arrays, None))
         values: dict[Tensor, Array] = {

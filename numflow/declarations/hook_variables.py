@@ -1,0 +1,126 @@
+"""The record of which variables belong to which hook.
+
+A hook makes its variables again for each session. Each then takes the name and the place of its
+predecessor, so that a graph does not grow with the number of its sessions.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+from numflow.graph import context
+from numflow.graph.core import Graph, Node, Slot, Tensor, Variable, contents
+from numflow.graph.declarations import Declarations
+from numflow.graph.variables import initial_value, set_trainable
+from numflow.graph.walk import ancestors
+
+_LAYER_NUMBER = re.compile(r"_\d+(?=/)")  # A layer that is made again gets the next number.
+
+
+class Owner:
+    """One hook's share of a graph's variables, which passes from session to session.
+
+    Variables are listed by a key that says where the hook made them, and under what name. Unlike a
+    variable's name, the key does not depend on the other hooks.
+
+    Attributes:
+        variables: The variables of the hook that is the owner now.
+        known: Those, and the variables of the earlier owners.
+        hook: Returns the hook, if it is still alive.
+    """
+
+    def __init__(self) -> None:
+        self.variables: dict[str, Variable] = {}
+        self.known: dict[str, Variable] = {}
+        self.hook: Callable[[], object] = lambda: None
+
+
+class HookVariables(Declarations):
+    """The variables that hooks have made in a graph.
+
+    Attributes:
+        writes: Each such variable, with the ops that write it.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.writes: dict[Variable, list[Node]] = {}
+        self._owners: dict[str, list[Owner]] = collections.defaultdict(list)
+        self._unsettled: set[Variable] = set()  # Made by a hook's method that has not returned.
+        self._lock = threading.RLock()
+
+    def __contains__(self, variable: Node) -> bool:
+        # An optimizer or a metric may make its own state while a hook is using it.
+        is_others = variable in self._unsettled and variable in contents(self.graph).bookkeeping
+        return variable in self.writes and not is_others
+
+    def owners_for(self, hooks: Sequence[tuple[str, object]]) -> list[Owner]:
+        """An owner for each (name, hook) of a session: its old one, or else one of that name."""
+        with self._lock:
+            free = {name: list(self._owners[name]) for name, _ in hooks}
+            found: dict[int, Owner] = {}
+            for i, (name, hook) in enumerate(hooks):
+                if own := [x for x in free[name] if x.hook() is hook]:
+                    free[name].remove(own[0])
+                    found[i] = own[0]
+            for i, (name, hook) in enumerate(hooks):
+                if i not in found:
+                    found[i] = self._successor(name, free[name].pop(0) if free[name] else None)
+                    with contextlib.suppress(TypeError):  # Not every object has weak references.
+                        found[i].hook = weakref.ref(hook)
+            return [found[i] for i in range(len(hooks))]
+
+    @contextlib.contextmanager
+    def making(self, owner: Owner, place: str, *, again: bool = False) -> Iterator[None]:
+        """Gives `owner` the variables that are made inside the block.
+
+        `place` is a part of their keys. `again` says that the session has had a block of that
+        `place` before, whose unnamed variables may still be in use.
+        """
+        inside, made = contents(self.graph), dict[str, Variable]()
+
+        def adopt(graph: Graph, variable: Variable, name: str | None) -> Variable | None:
+            if graph is not self.graph or isinstance(variable, Slot):
+                return None
+            stem = f"{place}/{_LAYER_NUMBER.sub('', context.SCOPE.get())}{name or ''}"
+            taken = made.keys() | (owner.variables if again and not name else ())
+            key = next(x for i in range(len(taken) + 1) if (x := f"{stem}#{i}") not in taken)
+            made[key], self.writes[variable] = variable, []
+            self._unsettled.add(variable)
+            old = owner.known.get(key)
+            return old if old is not None and _can_replace(variable, old) else None
+
+        with self._lock, self.graph, context.setting(context.ADOPT, adopt):
+            try:
+                yield
+            finally:
+                for key, variable in made.items():
+                    if variable in self:
+                        owner.variables[key] = owner.known[key] = variable
+                        set_trainable(variable, False)
+                    else:
+                        del self.writes[variable]
+                self._unsettled.difference_update(made.values())
+                inside.mark_bookkeeping(*made.values())
+
+    def _successor(self, name: str, earlier: Owner | None) -> Owner:
+        """A new owner in place of `earlier`, which an open session may still be using."""
+        owner, owners = Owner(), self._owners[name]
+        if earlier is None:
+            owners.append(owner)
+        else:
+            owner.known, owners[owners.index(earlier)] = earlier.known, owner
+        return owner
+
+
+def _can_replace(new: Variable, old: Variable) -> bool:
+    """Whether `new` fits in the place of `old`. Sessions initialise variables in that order."""
+    initial = initial_value(new)
+    needed = ancestors([initial]) if isinstance(initial, Tensor) else []
+    is_in_time = all(x.index < old.index for x in needed if isinstance(x, Variable))
+    return (type(new), new.dtype, new.shape) == (type(old), old.dtype, old.shape) and is_in_time
