@@ -25,8 +25,8 @@ from numflow.graph import shapes
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind
 
-# The limit on the sum of the entries' weights. A unit of weight is about a kilobyte of memory.
-CAPACITY = 40_000
+# The limit on the sum of the entries' weights. A unit stands for a few hundred bytes.
+CAPACITY = 100_000
 _CALL_WEIGHT = 6
 
 
