@@ -14,7 +14,7 @@ from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import lookup
 from numflow.hooks.support.bare import state_of
 from numflow.hooks.support.task_scope import TaskScope, scope_of
-from numflow.hooks.triggers import HookTrigger
+from numflow.hooks.triggers import HookTrigger, NoHookTrigger, StepHookTrigger
 from numflow.runtime.session import Session, engine_of
 
 Elapsed = tuple[float, int] | None
@@ -49,6 +49,13 @@ class TriggeredHook(Hook):
             )
         self.trigger, self.trigger_at_end = trigger, trigger_at_end
         self._reset_for_session()
+
+    @property
+    def due_depends_on(self) -> str | None:  # type: ignore[override]
+        """`"trigger"`, unless a subclass or a trigger of another kind decides when it is due."""
+        is_plain = getattr(self.next_due, "__func__", None) is TriggeredHook.next_due
+        is_by_step = type(getattr(self, "trigger", None)) in (StepHookTrigger, NoHookTrigger)
+        return "trigger" if is_plain and is_by_step else None
 
     def on_first_trigger(self, run_context: SessionRunContext) -> None:
         """Called once, before the run that first fires."""

@@ -191,3 +191,23 @@ def test_a_shared_plan_computes_nothing_that_draws_or_fails_before_it_is_due(gra
         with pytest.raises(InvalidArgumentError, match="out of range"):
             session.run(tick)
     assert (list(hooks[0].values.values()), hooks[1].values) == (list(range(7)), {40: 5})
+
+
+def test_a_hook_is_asked_again_only_when_its_answer_may_have_changed(graph, tick):
+    class Hastening(Fetcher):
+        def on_trigger(self, step, elapsed, run_result, session):
+            if step == 12:
+                rare.trigger = StepHookTrigger(7)
+
+    rare, asked = Fetcher(None, 100), []
+
+    def before(spec, implementations, arguments):
+        if spec == "next_due" and any(x.plugin.hook is rare for x in implementations):
+            asked.append(arguments["step"])
+
+    with nf.MonitoredSession(graph, [Hastening(None, 3), rare]) as session:
+        session.plugin_manager.add_hookcall_monitoring(before, lambda *arguments: None)
+        session.loop(tick, 16)
+        session.set({"global_step": 5})
+        session.loop(tick, 3)
+    assert (list(rare.values), asked) == ([14, 7], [0, 12, 14, 5, 7])

@@ -88,8 +88,11 @@ def _with_all_arguments(found: pluggy.HookImpl, names: list[str]) -> Callable[..
     if wanted == names:
         return function
     places = [names.index(name) for name in wanted]
+    if not places:
+        return lambda *values: function()
     if len(places) == 1:
-        return lambda *values: function(values[places[0]])
+        [place] = places
+        return lambda *values: function(values[place])
     return lambda *values: function(*[values[place] for place in places])
 
 

@@ -65,6 +65,7 @@ class HookDispatcher(StateTracker):
             self.state.call_hooks("after_session_creation")
         finally:
             self._is_starting = False
+            self.hooks.due_times.forget()
         if self._has_restored:
             self._announce_restore()
 
@@ -98,7 +99,7 @@ class HookDispatcher(StateTracker):
     def after_cancel(self) -> None:
         """Lets a saver act, if it was SIGTERM that cancelled a wait. Savers act in `next_due`."""
         if not self.engine.is_closed:
-            self.hooks.due_times(self.engine.step)
+            self.hooks.due_times.ask(self.engine.step)
 
     def announce_stop(self, cause: str = "stop") -> None:
         """Calls `while_stopped`, if training has stopped and the session is open."""
@@ -147,6 +148,7 @@ class HookDispatcher(StateTracker):
         self._has_restored = True
         if not self._is_starting:  # Or some hooks have not opened their files yet.
             self.hooks.manager.call("after_restore", session=self.bare, step=self.engine.step)
+            self.hooks.due_times.forget()
 
     def _on_report(self, metrics: dict[str, Any]) -> None:
         state, manager = self.state, self.hooks.manager

@@ -30,33 +30,21 @@ _SECONDS_FOR_EACH_NODE = 2e-4  # About five times what compiling and linking tak
 _IMPURE = Kind.EFFECT, Kind.HOST, Kind.CUSTOM
 
 
-class _FetchSet:
-    """The tensors that hooks add to one run, and how that run is made.
+class FetchPlans:
+    """The plans for one request together with hooks' fetches. `PreparedRun.derive` keeps it.
 
     Attributes:
-        own: The run with just these fetches, once it has one.
-        places: The positions of the fetches among those of the shared plan.
-        seconds: The time spent in the shared plan.
+        own_runs: The run for each set of fetches that has a plan of its own, unless it has expired.
     """
-
-    __slots__ = ("own", "places", "seconds")
-
-    def __init__(self) -> None:
-        self.own: PreparedRun | None = None
-        self.places: list[int] = []
-        self.seconds = 0.0
-
-
-class FetchPlans:
-    """The plans for one request together with hooks' fetches. `PreparedRun.derive` keeps it."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._sets: dict[Fetches, _FetchSet] = {}
+        self.own_runs: dict[Fetches, PreparedRun] = {}
+        self._seconds: dict[Fetches, float] = {}  # The time of each set in the shared plan.
         self._places: dict[Tensor, int | None] = {}  # `None` for a tensor that cannot be shared.
         self._shared: Fetches = ()
         self._shared_run: PreparedRun | None = None
-        self._pruned: Pruned | None = None
+        self._pruned: Pruned | None = None  # The request's nodes, once sharing has begun.
         self._may_share = True
 
     def execute(
@@ -70,14 +58,15 @@ class FetchPlans:
     ) -> list[Any]:
         """Calls `execute(run, *arguments)`, and returns the values of `base` and of `fetches`.
 
-        `expected` gives tensors that hooks are likely to ask for in other runs.
+        It is for a set that has no current run of its own. `expected` gives the tensors that hooks
+        are likely to ask for in other runs.
         """
-        found = self._sets.get(fetches) or self._add(fetches, expected)
-        if found.own is not None and found.own.is_current:
-            return execute(plans.refresh(found.own), *arguments)
-        if self._pruned is None or not (found.places and self._may_share):
-            found.own = plans.extend(base, fetches, ())
-            return execute(found.own, *arguments)
+        if self._pruned is None and len(self.own_runs) >= _FIRST_SETS:
+            self._pruned = Pruned(self._request)
+            self._may_share = not _has_lasting_effects(self._pruned)
+            self._share([*(x for earlier in self.own_runs for x in earlier), *expected()])
+        if self._pruned is None or not self._may_share or not (places := self._find(fetches)):
+            return execute(self._own_run(plans, base, fetches), *arguments)
         if self._shared_run is None or not self._shared_run.is_current:
             self._shared_run = plans.extend(base, self._shared, ())
         is_warm, start = self._shared_run.executable is not None, time.perf_counter()
@@ -85,27 +74,30 @@ class FetchPlans:
             values = execute(plans.refresh(self._shared_run), *arguments)
         except (InvalidArgumentError, ResourceExhaustedError):
             # A failed run changes nothing, and the fault may be in a tensor that nobody asked for.
-            found.own = plans.extend(base, fetches, ())
-            values, self._may_share = execute(found.own, *arguments), False
+            values = execute(self._own_run(plans, base, fetches), *arguments)
+            self._may_share = False
             return values
-        found.seconds += time.perf_counter() - start if is_warm else 0.0
-        if found.seconds > _SECONDS_FOR_EACH_NODE * len(self._pruned.nodes):
-            found.own, found.seconds = plans.extend(base, fetches, ()), 0.0
-        return _selected(values, len(self._request.fetches), found.places)
+        if is_warm:
+            if len(self._seconds) >= _MAX_SETS:
+                self._seconds.clear()
+            self._seconds[fetches] = self._seconds.get(fetches, 0) + time.perf_counter() - start
+            if self._seconds[fetches] > _SECONDS_FOR_EACH_NODE * len(self._pruned.nodes):
+                self._own_run(plans, base, fetches)
+        return _selected(values, len(self._request.fetches), places)
 
-    def _add(self, fetches: Fetches, expected: Callable[[], Iterable[Tensor]]) -> _FetchSet:
-        if len(self._sets) == _MAX_SETS:
-            self._sets = {key: x for key, x in self._sets.items() if x.own and x.own.is_current}
-        found = self._sets[fetches] = _FetchSet()
-        if self._pruned is None and len(self._sets) > _FIRST_SETS:
-            self._pruned = Pruned(self._request)
-            self._may_share = not _has_lasting_effects(self._pruned)
-            self._share([*(x for earlier in self._sets for x in earlier), *expected()])
-        if self._pruned is not None:
+    def _own_run(self, plans: PlanCache, base: PreparedRun, fetches: Fetches) -> PreparedRun:
+        if len(self.own_runs) >= _MAX_SETS:
+            self.own_runs = {key: run for key, run in self.own_runs.items() if run.is_current}
+        self._seconds.pop(fetches, None)
+        run = self.own_runs[fetches] = plans.extend(base, fetches, ())
+        return run
+
+    def _find(self, fetches: Fetches) -> list[Any]:
+        """The positions of `fetches` in the shared plan; none if it cannot have all of them."""
+        if None in (places := list(map(self._places.get, fetches))):
             self._share(fetches)
-            places = [self._places.get(x) for x in fetches]
-            found.places = [] if None in places else [x for x in places if x is not None]
-        return found
+            places = list(map(self._places.get, fetches))
+        return [] if None in places else places
 
     def _share(self, tensors: Iterable[Tensor]) -> None:
         """Adds to the shared plan those of `tensors` that have no effect, and need no new input."""

@@ -26,6 +26,7 @@ class HookList:
     Attributes:
         adapters: The hooks, in that order.
         manager: The plugin manager that calls them.
+        due_times: When they are next due.
         owners: Each hook's share of the graph's variables.
         saves_on_ctrl_c: Whether any hook does.
         has_end: Whether any hook may want to see the last step when training ends.
@@ -46,24 +47,8 @@ class HookList:
         self.owners = dict(zip(self.adapters, owners, strict=True))
         self.saves_on_ctrl_c = any(x.saves_on_ctrl_c for x in self.adapters)
         self.has_end = not self.manager.implemented.isdisjoint(("end", "after_last_step"))
-        self._always = tuple(x for x in self.adapters if x.sees_every_run)
-        self._watched = [x for x in self.adapters if x.may_warn]
-        self._next_due = self.manager.caller("next_due")
-        # With no `next_due` to call, the same hooks are due at every step.
-        is_fixed = "next_due" not in self.manager.implemented and not self._watched
-        self._fixed_due_times = DueTimes([], self._always, 0) if is_fixed else None
+        self.due_times = DueTimes(self.manager, self.adapters)
         self._asked: dict[Any, list[Any]] = {}  # Each optimizer's updates when it was asked about.
-
-    def due_times(self, step: int) -> DueTimes:
-        """Asks the hooks when they are next due."""
-        if self._fixed_due_times:
-            return self._fixed_due_times
-        answers = self.manager.make(Call(self._next_due, {"step": step}))
-        found = DueTimes(answers, self._always, step)
-        for hook in self._watched:
-            if hook.may_warn and found.is_next(hook):
-                hook.note_due_after(step)
-        return found
 
     def begin(self) -> None:
         """Calls `begin`. The variables that a hook makes there belong to it."""

@@ -25,7 +25,7 @@ Scope = Callable[[HookAdapter, str], contextlib.AbstractContextManager[None]]
 
 _ANSWERED = {"step_targets", "next_due", "stops_at", "before_session_run", "narrow_run_args"}
 _COMPLETED_BY_SAVES = {"after_session_run", "on_metrics"}
-_CACHED_SUBSETS = 1024
+_CACHED_SUBSETS = 4096
 
 
 class Call:
@@ -35,7 +35,7 @@ class Call:
         own: Gives the value that a hook gets in place of the hookspec's last argument.
         scope: The context in which each method runs.
         ignored: An exception that `before_session_run` may raise in place of returning `None`.
-        check: Is given the answers so far, after each answer to `before_session_run`.
+        check: Is given the answers so far, after each that has feeds.
         reached: The methods that have been called.
         running: The latest of them.
         held: The methods to leave out.
@@ -171,9 +171,21 @@ def _forwarder(calls: _Calls, hook: HookAdapter, method: Method) -> Any:
             raise
         if answer is not None:
             (call := calls.current).answers.append((hook, answer))
-            if call.check:
+            if call.check and getattr(answer, "feeds", None):
                 call.check(call.answers)
         return answer
+
+    def tell(run_context: Any, run_result: Any) -> None:
+        """All that `after_session_run` needs, which may also be called on every step."""
+        call = calls.current
+        if method not in call.reached and method not in call.held:
+            call.reached.add(method)
+            call.running = method
+            try:
+                function(run_context, call.own(hook))
+            except BaseException as error:
+                blame(error)
+                raise
 
     def forward(*values: Any) -> Any:
         call = calls.current
@@ -239,7 +251,8 @@ def _forwarder(calls: _Calls, hook: HookAdapter, method: Method) -> Any:
 
     if method.is_wrapper:
         return wrap
-    return ask if method.spec in ("next_due", "before_session_run") else forward
+    quick = {"next_due": ask, "before_session_run": ask, "after_session_run": tell}
+    return quick.get(method.spec, forward)
 
 
 def _with_owners(results: Any, before: Answers, wrapper: HookAdapter) -> Answers:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # A hook's fetches as given and as nodes, the position of their first value among the results, and
 # whether the hook wants metadata. A plain tuple, because one is made for each hook on each step.
 _Asked = tuple[Any, tuple[Node, ...], int, bool]
+_NO_FETCHES: tuple[Tensor, ...] = ()
 _NOTHING: _Asked = None, (), 0, False
 _CACHED_FETCHES = 4096
 
@@ -43,6 +44,8 @@ class MergedRun:
     # For each result: its value if a separate run has computed it, or else `None`.
     _precomputed: list[Any] | None = None
     _results: list[Any]
+    _has_targets = False
+    _feeders: dict[Tensor, str] | None = None  # Who feeds each tensor, once a hook has fed any.
 
     def __init__(
         self,
@@ -56,22 +59,31 @@ class MergedRun:
         self._engine, self._run, self.feeds, self.metadata = engine, run, feeds, metadata
         # Hooks get a copy of the caller's options.
         self.options = None if run_options is None else options.merge([run_options])
-        self._fetches: tuple[Tensor, ...] = ()
-        self._feeders: dict[Tensor, str] = {}
+        self._answers, self._fetches = answers, _NO_FETCHES
         self._asked: dict[HookAdapter, _Asked] = {}
-        self._parts: list[tuple[tuple[Tensor, ...], tuple[Node, ...]]] = []
-        has_targets = False
+        graph, start = engine.graph, len(run.request.fetches)
         for hook, args in answers:
-            has_targets |= self._add(hook, args)
+            # The usual answer, one tensor and nothing else, needs none of the general checks.
+            if (
+                type(args) is SessionRunArgs
+                and type(x := args.fetches) is Tensor
+                and x.graph is graph
+                and args.targets is NO_TARGETS
+                and args.feeds is args.options is None
+                and not args.want_metadata
+            ):
+                self._asked.setdefault(hook, (x, (), start + len(self._fetches), False))
+                self._fetches += (x,)
+            else:
+                self._add(hook, args)
         if self._feeders:
             self._add_feeds(feeds, "the caller")
-            self._run = engine.plans.prepare(run.request._replace(feeds=tuple(self.feeds)))
-        base = self._run
-        if has_targets:
-            targets = tuple(x for _, own in self._parts for x in own)
-            self._run = engine.plans.extend(base, (), targets)
-        if self.feeds and Readers.of(engine.graph).by_dataset:
-            self._keep_batches_whole(base)
+            self._run = run = engine.plans.prepare(run.request._replace(feeds=tuple(self.feeds)))
+        if self._has_targets:
+            targets = tuple(x for _, own in self._parts() for x in own)
+            self._run = engine.plans.extend(run, (), targets)
+        if self.feeds and Readers.of(graph).by_dataset:
+            self._keep_batches_whole(run)
 
     def execute(
         self, execute: Callable[..., list[Any]], expected: Callable[[], Iterable[Tensor]] | None
@@ -89,7 +101,10 @@ class MergedRun:
             results = execute(plans.extend(run, fetches, ()), *arguments)
         else:
             chooser = run.derive(FetchPlans)
-            results = chooser.execute(plans, run, fetches, expected, execute, arguments)
+            if (own := chooser.own_runs.get(fetches)) and own.is_current:
+                results = execute(plans.refresh(own), *arguments)
+            else:
+                results = chooser.execute(plans, run, fetches, expected, execute, arguments)
         if self._precomputed is not None:
             computed = iter(results)
             results = [next(computed) if x is None else x for x in self._precomputed]
@@ -107,8 +122,8 @@ class MergedRun:
             values = fetches
         return SessionRunResult(values, self.metadata if wants_metadata else None, self.options)
 
-    def _add(self, hook: HookAdapter, args: Any) -> bool:
-        """Merges one answer into the run, and says whether it has targets."""
+    def _add(self, hook: HookAdapter, args: Any) -> None:
+        """Merges one answer into the run."""
         if not isinstance(args, SessionRunArgs):
             raise InvalidArgumentError(
                 f"before_session_run of the hook {hook.name} gave {args!r}, not SessionRunArgs."
@@ -132,8 +147,12 @@ class MergedRun:
         start = len(request.fetches) + len(self._fetches)
         self._asked.setdefault(hook, (fetches, nodes, start, wants_metadata))
         self._fetches += tensors
-        self._parts.append((tensors, targets))
-        return bool(targets)
+        self._has_targets |= bool(targets)
+
+    def _parts(self) -> list[tuple[tuple[Tensor, ...], tuple[Node, ...]]]:
+        """The tensors to fetch and the targets of each answer."""
+        graph = self._engine.graph
+        return [requests.find_parts(graph, x.fetches, x.targets)[1:] for _, x in self._answers]
 
     def _keep_batches_whole(self, callers: PreparedRun) -> None:
         """Takes out of the run each hook that would make it read a batch only partly from feeds.
@@ -145,7 +164,7 @@ class MergedRun:
         if not self._run.derive(_MixesBatches)[self._fetches] or callers.effects.mixed:
             return  # If the caller's own feeds are at fault, the run will be refused.
         run, precomputed = callers, list[Any]([None] * len(callers.request.fetches))
-        for fetches, targets in self._parts:
+        for fetches, targets in self._parts():
             extended = plans.extend(run, fetches, targets)
             if extended.effects.mixed:
                 precomputed += dry_run(engine, fetches, self.feeds)
@@ -166,8 +185,10 @@ class MergedRun:
 
     def _add_feeds(self, feeds: dict[Tensor, Array], feeder: str) -> None:
         """Adds the feeds of a hook or of the caller, and refuses a tensor that is fed twice."""
-        if feeds and not self._feeders:
-            self.feeds = {}  # The caller's feeds are added again, last.
+        if not feeds:
+            return
+        if self._feeders is None:
+            self.feeds, self._feeders = {}, {}  # The caller's feeds are added again, last.
         for x, array in feeds.items():
             if x in self.feeds:
                 first, second = sorted((self._feeders[x], feeder), key=lambda f: f != "the caller")

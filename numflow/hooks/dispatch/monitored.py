@@ -91,7 +91,9 @@ class MonitoredSession(Session):
         engine = dispatcher.engine
         with engine.lock:
             if not (engine.is_closed or engine.stops.count):
-                dispatcher.hooks.due_times(engine.step)  # A hook may request a stop in `next_due`.
+                dispatcher.hooks.due_times.ask(
+                    engine.step
+                )  # A hook may request a stop in `next_due`.
             dispatcher.announce_stop("read")
             return bool(engine.is_closed or engine.stops.count or dispatcher.state.ended)
 
@@ -184,7 +186,7 @@ class MonitoredSession(Session):
         """Makes the caller's run, again after each recovery. The caller holds the engine's lock."""
         dispatcher, effects = self._dispatcher, run.effects
         engine, hooks = dispatcher.engine, dispatcher.hooks
-        due_times = hooks.due_times(step := engine.device.step)
+        due_times = hooks.due_times.ask(step := engine.device.step)
         if dispatcher.watches_stops and not effects.trains:
             fetched = dispatcher.state.fetched
             fetched |= (new := {*run.request.fetches} - fetched)
@@ -221,7 +223,7 @@ class MonitoredSession(Session):
                 raise
             except UnavailableError as error:
                 dispatcher.recover(error)
-                due_times = hooks.due_times(step := engine.step)
+                due_times = hooks.due_times.ask(step := engine.step)
 
 
 def _one_node_args(request: Request) -> SessionRunArgs:

@@ -81,7 +81,7 @@ class HookedRunner:
         """Makes one of a loop's runs with the hooks that are due, or native runs until one is."""
         engine, run = self._engine, loop.next_run()
         step, effects = engine.device.step, run.effects
-        due_times = self._hooks.due_times(step)
+        due_times = self._hooks.due_times.ask(step)
         if loop.is_over:
             return
         accumulating = lookahead.runs_before_update(engine, run) if effects.conditions else 0
@@ -205,12 +205,11 @@ class HookedRunner:
 
     def _refuse_shared_feeds(self, answers: Answers) -> None:
         """Refuses two hooks' feeds for one tensor at once, as TensorFlow does."""
-        if getattr(answers[-1][1], "feeds", None):
-            feeding = [(hook, x) for hook, x in answers if getattr(x, "feeds", None)]
-            if len(feeding) > 1:
-                nothing = self._engine.plans.prepare(Request(self._engine.graph, ()))
-                only_feeds = [(hook, SessionRunArgs(feeds=x.feeds)) for hook, x in feeding]
-                MergedRun(self._engine, only_feeds, nothing, {}, None, None)
+        feeding = [(hook, x) for hook, x in answers if getattr(x, "feeds", None)]
+        if len(feeding) > 1:
+            nothing = self._engine.plans.prepare(Request(self._engine.graph, ()))
+            only_feeds = [(hook, SessionRunArgs(feeds=x.feeds)) for hook, x in feeding]
+            MergedRun(self._engine, only_feeds, nothing, {}, None, None)
 
     def _ask_without_feeds(self, hooks: Hooks, context: SessionRunContext) -> Answers:
         """Calls `before_session_run` for a run that takes no batch, so that no data can end."""
@@ -249,7 +248,7 @@ class HookedRunner:
         for ops in closing_ops(TrainingOps.of(engine.graph).all, nodes).values():
             fed, step = self._last_fed | feeds, engine.step
             closing = engine.plans.prepare(Request(engine.graph, (), ops, tuple(fed)))
-            due = self._hooks.due_times(step).due(closing.effects.advance)
+            due = self._hooks.due_times.ask(step).due(closing.effects.advance)
             args = SessionRunArgs(None, fed or None, ops)
             self.run(step, due, args, closing, fed, None, takes_batch=False)
             if loop:
