@@ -77,8 +77,9 @@ def _finite_checks(update: PendingUpdate) -> list[Operation]:
     # so a gradient's check passes if the loss is bad.
     is_loss_bad: Any = False
     if (loss := update.loss) is not None:
-        is_loss_bad = ~ops.all(is_finite := ops.isfinite(loss))
+        is_finite = ops.isfinite(loss) if loss.shape == () else ops.all(ops.isfinite(loss))
         checks.append(check(f"The loss {loss.name!r}", is_finite))
+        is_loss_bad = ~is_finite
     for gradient, w in update.gradients:
         values = gradient if isinstance(gradient, Tensor) else gradient.values
         checks.append(check(f"The gradient of {w.name!r}", ops.isfinite(values) | is_loss_bad))

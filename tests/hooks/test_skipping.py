@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support import classifier
 
 import numflow as nf
 from numflow.errors import InvalidArgumentError, NonFiniteError
 from numflow.hooks import CheckpointSaver, NanGuard, StepHookTrigger, StopAtStep
 from numflow.optimizers import SGD, Accumulate, SyncReplicas
+from numflow.runtime.session import engine_of
 
 NAN = np.nan
 DIRTY = [NAN, 1, 2, NAN, np.inf, 4, 8, 16, NAN]
@@ -152,3 +154,12 @@ def test_anyone_may_add_checks():
         session.add_checks(lambda update: [update.loss])
         with pytest.raises(InvalidArgumentError, match=r"must return nf\.check ops"):
             session.run(clean.train)
+
+
+def test_a_checked_update_still_writes_in_place():
+    trained = classifier()
+    with nf.MonitoredSession(trained.graph, [NanGuard()]) as session:
+        plans = engine_of(session).plans
+        stages = plans._plan(plans.prepare_node(trained.train)).plan.stages
+    commits = [call for stage in stages if stage.order.name == "COMMIT" for call in stage.calls()]
+    assert all(call.formula.instructions for call in commits)  # None is a mere copy.

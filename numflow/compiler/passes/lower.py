@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from numflow.compiler.passes import draws, writes
@@ -12,7 +13,7 @@ from numflow.graph import context
 from numflow.graph.build import apply
 from numflow.graph.core import Node, Tensor
 from numflow.graph.op import Effect, Kind
-from numflow.graph.walk import explain
+from numflow.graph.walk import ancestors, explain
 from numflow.ops import sources
 from numflow.ops.math import elementwise
 from numflow.ops.stateful import state
@@ -40,15 +41,23 @@ def lower(run: Pruned, offers: Offers) -> Lowered:
     graph, request = PrimitiveGraph(offers, run.numbers), run.request
     result = Lowered(graph)
     values: dict[Node, Tensor] = {}
-    for node in run.nodes:
-        if isinstance(node, Tensor):
-            with context.setting(context.SOURCE, node):
-                values[node] = _value(node, run, values, result)
-    for node in run.running:
-        if node.op.kind is Kind.EFFECT and node.op.effect is Effect.CHECK:
-            with context.setting(context.SOURCE, node):
-                text = node.attrs["message"].rstrip(".").replace("{", "{{").replace("}", "}}")
-                result.checks.append(elementwise.require(values[node.inputs[0]], f"failed: {text}"))
+
+    def add_values(nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if isinstance(node, Tensor) and node not in values:
+                with context.setting(context.SOURCE, node):
+                    values[node] = _value(node, run, values, result)
+
+    # A node fuses into its earliest user. With the checks first, a gradient that is checked fuses
+    # into its check and not into its update, which can then still write in place.
+    checks = [x for x in run.running if x.op.kind is Kind.EFFECT and x.op.effect is Effect.CHECK]
+    has_scans = any(x.scans for x in run.nodes)  # A scan must follow all that its results read.
+    add_values(run.nodes if has_scans else ancestors(checks, run.needs))
+    for node in checks:
+        with context.setting(context.SOURCE, node):
+            text = node.attrs["message"].rstrip(".").replace("{", "{{").replace("}", "}}")
+            result.checks.append(elementwise.require(values[node.inputs[0]], f"failed: {text}"))
+    add_values(run.nodes)
     for nodes in run.writes.values():
         with context.setting(context.SOURCE, nodes[0]):
             result.writes.append(writes.lower(graph, nodes, values))
