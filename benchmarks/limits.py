@@ -71,7 +71,7 @@ def products(call):
 
 
 def label(call):
-    names = [call.node.op.name] * (call.kind is not Kind.MAP)
+    names = [call.node.op.name] * (call.kind not in (Kind.MAP, Kind.REDUCE))
     names += [step.function for step in call.formula.instructions]
     depth = f" from {call.inputs[1].shape[-2]}" if call.kind is Kind.MATMUL else ""
     return "x".join(map(str, call.outputs[0].shape)) + depth, " ".join(names or ["copy"])[:50]

@@ -9,6 +9,7 @@ from numflow.compiler.passes.lower import lower
 from numflow.compiler.passes.order import arrange
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.scans import Scans, refuse_insiders
+from numflow.compiler.passes.schedule import with_kernels
 from numflow.compiler.plan import BatchSize, Plan
 from numflow.compiler.request import Request, SideUpdate
 
@@ -38,7 +39,7 @@ def compile_pruned(pruned: Pruned, offers: Offers) -> Plan:
         prelude = compile_pruned(sizing, offers)
     scans = Scans(lowered)
     return Plan(
-        stages=scans.insert_stages(arrange(fuse(lowered))),
+        stages=with_kernels(scans.insert_stages(arrange(fuse(lowered)))),
         fetches=graph.values(lowered.fetches),
         slots=frozenset(graph.slots),
         shaped=graph.values(graph.shaped),

@@ -14,9 +14,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from numflow.compiler.kernel import IDENTITY, Formula, Kernel
 from numflow.graph.dtypes import DType
 from numflow.graph.op import Kind, Op
-from numflow.graph.scalar import Routine
 from numflow.graph.shapes import Shape
 
 T = TypeVar("T")
@@ -58,29 +58,6 @@ class Value:
         return self.attrs["value"] if "value" in self.attrs else self.attrs["argument"]
 
 
-class Instruction(NamedTuple):
-    """One application of a scalar function in a `Formula`."""
-
-    function: str  # The name of a map op.
-    dtype: str
-    arguments: tuple[int, ...]  # The numbers of earlier values.
-    routine: Routine | None  # What it computes, unless it is a check or a user's function.
-
-
-class Formula(NamedTuple):
-    """A fused chain of scalar functions. It holds no size and no constant, so kernels are shared.
-
-    Values are numbered: first the operands (a matmul's product before the others), and then the
-    result of each instruction.
-    """
-
-    instructions: tuple[Instruction, ...]
-    results: tuple[int, ...]
-
-
-IDENTITY = Formula((), (0,))
-
-
 @dataclass(frozen=True, eq=False)
 class Call(Generic[T]):
     """One kernel launch.
@@ -89,13 +66,16 @@ class Call(Generic[T]):
         kind: MAP, MATMUL, REDUCE, GATHER, SCATTER or CUSTOM; or COMPOSITE, for a kernel that the
             device offers in place of an op's expansion.
         node: The value that gives the shape of the results and, unless the call is a map, the op
-            and its attributes. For an op with several results, it is the first.
-        inputs: The inputs that `node` reads, unless the call is a map.
-        formula: The whole of a map, or the epilogue of a matmul.
-        operands: What the formula reads, broadcast to the shape of `node`.
+            and its attributes. For an op with several results, it is the first. For a reduction,
+            which may have several folds and maps, it is the last fold.
+        inputs: The inputs that `node` reads, unless the call is a map or a reduction.
+        formula: The whole of a map or a reduction, or the epilogue of a matmul.
+        operands: What the formula reads, broadcast to the shape of `domain`.
         outputs: Where the results go. A composite has one for each result, even an unused one.
         checks: The `require` values of the formula, in order.
         sources: The values that this call computes, stored or not.
+        kernel: The formula as loops, loads and stores. `None` for a scatter, a custom op or a
+            composite, whose kernels are written for each device.
     """
 
     kind: Kind
@@ -106,6 +86,12 @@ class Call(Generic[T]):
     outputs: tuple[T, ...] = ()
     checks: tuple[Value, ...] = ()
     sources: tuple[Value, ...] = ()
+    kernel: Kernel | None = None
+
+    @property
+    def domain(self) -> Value:
+        """A value whose shape is the call's iteration space."""
+        return self.node.inputs[0] if self.kind is Kind.REDUCE else self.node
 
 
 class Order(enum.Enum):

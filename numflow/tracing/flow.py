@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from numflow.backends.timings import Span, Timing
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.instance import PlanInstance
+from numflow.compiler.kernel import Loop
 from numflow.compiler.plan import Call, Space, View
 from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.graph.dtypes import DType
@@ -257,10 +258,13 @@ def _moved(call: Call[View]) -> int:
 def _flops(call: Call[View]) -> int:
     """The floating-point operations of a call, by the `cost` rules of its ops."""
     shape = (*call.operands, *call.outputs)[0].shape
-    costs = (
-        REGISTRY[s.function].cost for s in call.formula.instructions if s.dtype.startswith("float")
-    )
-    total = sum(cost(shape) for cost in costs if cost)
+    total = 0
+    if kernel := call.kernel:
+        points = tuple(size for axis, size in enumerate(shape) if axis not in kernel.axes)
+        for part in kernel.body:
+            steps, sizes = (part.steps, shape) if isinstance(part, Loop) else ((part,), points)
+            ops = (REGISTRY[s.function] for s in steps if s.function and "float" in s.dtype)
+            total += sum(op.cost(sizes, sizes) for op in ops if op.cost)
     if call.inputs and call.inputs[0].dtype.kind == "f" and (cost := call.node.op.cost):
         total += cost(shape, *(view.shape for view in call.inputs))
     return total

@@ -30,7 +30,7 @@ INGREDIENTS = {
 # These hold types, NumPy's dtypes, what a kernel's own key spells out, and code for users'
 # functions, which is never cached.
 HARMLESS = "graph.", "compiler.plan", "backends.timings", "backends.user_functions"
-HARMLESS += "compiler.bind.loop_entry", "_memory.Array"
+HARMLESS += "compiler.bind.loop_entry", "compiler.kernel", "_memory.Array"
 # The code that runs between a kernel's key and its machine code. A CUDA key holds the source text.
 GENERATORS = {
     "cpu": [
@@ -39,6 +39,7 @@ GENERATORS = {
         "llvm/written_jit",
         "llvm/machine_code",
         "llvm/builder",
+        "llvm/floats",
         "llvm/jit",
         "run/interpreter",
         "run/timed",
@@ -81,7 +82,13 @@ def test_an_edit_to_any_generator_changes_the_fingerprint(tmp_path):
 
 @pytest.mark.parametrize("backend", INGREDIENTS)
 def test_generators_import_only_known_ingredients(backend):
-    known = f"backends.{backend}", "backends.llvm_ir", *HARMLESS, CHOOSES_KERNELS
+    known = (
+        f"backends.{backend}",
+        "backends.llvm_ir",
+        "backends.renderer",
+        *HARMLESS,
+        CHOOSES_KERNELS,
+    )
     known += tuple(module for module, _, _ in INGREDIENTS[backend])
     for path in generators(backend):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
@@ -114,7 +121,7 @@ def test_each_ingredient_is_in_the_fingerprint(monkeypatch, backend, module, nam
 def test_the_shared_generators_are_in_each_fingerprint(monkeypatch, backend):
     package = importlib.import_module(f"numflow.backends.{backend}")
     files = {path.name for path in Path(llvm_ir.__file__).parent.glob("[!_]*.py")}
-    assert {Path(path).name for path in llvm_ir.FINGERPRINT._stamps} == files
+    assert {Path(path).name for path in llvm_ir.FINGERPRINT._stamps} == {*files, "renderer.py"}
     monkeypatch.setattr(llvm_ir.FINGERPRINT, "digest", "edited")
     again = runpy.run_path(package.__file__, {"__path__": package.__path__}, package.__name__)
     assert again["FINGERPRINT"].digest != package.FINGERPRINT.digest

@@ -36,6 +36,12 @@ UNARY = [
     lambda lib, x: lib.sum(x, 0),
     lambda lib, x: lib.sum(x, -1, keepdims=True),
     lambda lib, x: lib.max(x, -1, keepdims=True),
+    # Folds along rows with maps before and after them, which fuse into one kernel.
+    lambda lib, x: x - lib.max(x, -1, keepdims=True),
+    lambda lib, x: lib.sum(x * x, -1) - lib.min(x, -1),
+    lambda lib, x: (x - 1) * lib.sum(x - 1, -1)[..., None],
+    lambda lib, x: lib.sum(lib.abs(x - lib.sum(x, (-2, -1), keepdims=True)), -1),
+    lambda lib, x: lib.argmax(x, -1).astype("float64"),
     lambda lib, x: lib.argmax(x, 0).astype("float64"),
     lambda lib, x: lib.take(lib.concatenate([x, lib.sum(x, 0, keepdims=True)]), [0, -1, 0], 0),
     lambda lib, x: lib.take(x - lib.max(x), [[0, -1]], -1),
@@ -46,6 +52,8 @@ BINARY = [
     lambda lib, a, b: a - b,
     lambda lib, a, b: lib.minimum(a, b),
     lambda lib, a, b: lib.where(a < b, a, -b),
+    lambda lib, a, b: a - lib.sum(a * b, -1 if a.ndim else None, keepdims=True),
+    lambda lib, a, b: a + lib.sum(b + 1, -1 if b.ndim else None),
     lambda lib, a, b: a @ b,
     lambda lib, a, b: a.T @ b,
     lambda lib, a, b: relu(lib, a @ b.T + 1),
@@ -126,19 +134,26 @@ def test_random_graph_matches_numpy(data, threads):
             np.testing.assert_array_equal(s.get(variable), value, strict=True)
 
 
+def check_inexact_results(data, device):
+    """Sums that round have the same bits when threads share them and everything is fetched."""
+    with nf.Graph() as graph:
+        drawing = Drawing(data.draw)
+        inner = [nf.tanh(x * 0.3) * 1.7 + 0.1 for x, _ in drawing.pool[-6:]]
+        inner += [x * nf.sum(x, -1, keepdims=True) for x in inner if x.ndim]
+        inner += [nf.where(nf.isfinite(x), x, 0) for x in inner]
+        total = sum(map(nf.sum, inner[len(inner) // 2 :]))
+        wanted = [total, *(g for g in nf.gradients(total, drawing.variables) if g is not None)]
+    with nf.Session(graph, device=device, threads=1) as session:
+        alone = session.run(wanted, drawing.case.feeds)
+    with in_small_parts(), nf.Session(graph, device=device, threads=3) as session:
+        crowded, *_ = session.run([wanted, inner, [x for x, _ in drawing.pool]], drawing.case.feeds)
+    assert_identical(*([np.nan_to_num(x, nan=7) for x in run] for run in (alone, crowded)))
+
+
 @examples(2)
 @given(data=st.data())
 def test_inexact_results_do_not_depend_on_fetches_or_threads(data):
-    with nf.Graph() as graph:
-        drawing = Drawing(data.draw)
-        everything = [nf.tanh(x * 0.3) * 1.7 + 0.1 for x, _ in drawing.pool[-6:]]
-        total = sum(nf.sum(nf.where(nf.isfinite(x), x, 0)) for x in everything)
-        wanted = [total, *(g for g in nf.gradients(total, drawing.variables) if g is not None)]
-    with nf.Session(graph, threads=1) as session:
-        alone = session.run(wanted, drawing.case.feeds)
-    with in_small_parts(), nf.Session(graph, threads=3) as session:
-        crowded, _ = session.run([wanted, [x for x, _ in drawing.pool]], drawing.case.feeds)
-    assert_identical(*([np.nan_to_num(x, nan=7) for x in run] for run in (alone, crowded)))
+    check_inexact_results(data, "cpu")
 
 
 def test_slices_of_rows_change_no_bit_and_no_traced_size():

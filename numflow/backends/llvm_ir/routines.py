@@ -15,7 +15,8 @@ from numflow.graph.scalar import Routine
 FloatPrimitive = Callable[..., Value]
 
 
-def _llvm_float(primitive: str, first: Value, *others: Value) -> Value:
+def llvm_float(primitive: str, first: Value, *others: Value) -> Value:
+    """A `FloatPrimitive` that uses LLVM's own instructions."""
     if primitive == "fma":
         return fma(first, *others)
     function = getattr(operator, primitive, None) if primitive != "pow" else None
@@ -23,7 +24,7 @@ def _llvm_float(primitive: str, first: Value, *others: Value) -> Value:
 
 
 def render(
-    routine: Routine, arguments: Sequence[Value], floats: FloatPrimitive = _llvm_float
+    routine: Routine, arguments: Sequence[Value], floats: FloatPrimitive = llvm_float
 ) -> Value:
     """Emits `routine`, and returns its result, which has one lane if all the arguments do.
 

@@ -79,10 +79,10 @@ class Binding:
         return Stage(stage.order, tuple(body), when, repeat, stage.over)
 
     def _call(self, call: Call[Value]) -> Call[View]:
-        shape = self._shape(call.node)
+        shape = self._shape(call.domain)
         if math.prod(filter(None, shape)) > INT64_MAX // 8:
-            complaint = f"is {self.type_of(call.node)}, more than any memory holds"
-            raise Unfit(ResourceExhaustedError, call.node, complaint)
+            complaint = f"is {self.type_of(call.domain)}, more than any memory holds"
+            raise Unfit(ResourceExhaustedError, call.domain, complaint)
         return dataclasses.replace(
             cast(Call[View], call),
             inputs=tuple(map(self._view, call.inputs)),

@@ -96,7 +96,8 @@ class _RowGrouping:
             return None
         if not all(x.follows_rows for x in call.outputs):
             return None
-        by_row = [*local, *(x.ndim == node.ndim and x.shape[0] != 1 for x in call.operands)]
+        by_row = [*local[: len(call.inputs)]]
+        by_row += (x.ndim == node.ndim and x.shape[0] != 1 for x in call.operands)
         return {
             x.base
             for x, is_by_row in zip((*call.inputs, *call.operands), by_row, strict=True)

@@ -121,6 +121,20 @@ def test_nan_and_inf_pass_through_a_fused_kernel_as_in_numpy():
         assert_close(ours, theirs)
 
 
+def test_square_roots_are_correctly_rounded(rng):
+    """Every float32 from 1 up to 4, which covers all mantissas; all sizes; special values."""
+    every = np.arange(2**24, dtype="uint32") + np.float32(1).view("uint32")
+    sizes = np.sort(rng.integers(2**23, 255 * 2**23, 200_000, "uint32"))
+    special = np.float32([0, -0.0, np.inf, -np.inf, -1, np.finfo("float32").max])
+    mixed = np.where(np.arange(6)[:, None] * 3 == np.arange(16), special[:, None], 2).astype("f4")
+    for x in every.view("float32"), sizes.view("float32"), mixed.ravel():
+        with np.errstate(invalid="ignore"):
+            expected = np.sqrt(x)
+        found = compute(nf.sqrt, x)
+        is_same = found.view("uint32") == expected.view("uint32")
+        assert np.all(is_same | (np.isnan(found) & np.isnan(expected)))
+
+
 def test_integer_division_never_traps():
     lowest = np.iinfo("int64").min
     a, b = np.array([7, -7, lowest, 5]), np.array([0, 2, -1, -3])

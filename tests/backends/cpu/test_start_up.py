@@ -61,7 +61,7 @@ def test_a_worker_compiles_all_but_the_custom_ops(started, monkeypatch):
     before = loader.counts.copy()
     run_three_kernels(first=nf.custom_op(lambda x: -x))
     assert len(started) == 1
-    assert [type(kernel).__name__ for kernel in compiled].count("ReduceKernel") == 2
+    assert [type(kernel).__name__ for kernel in compiled].count("GeneratedKernel") == 2
     assert loader.counts["loaded"] - before["loaded"] == 2
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 import gpus
 import numpy as np
 import pytest
-from compiler.test_random_graphs import Drawing
+from compiler.test_random_graphs import Drawing, check_inexact_results
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
@@ -147,6 +147,16 @@ def test_a_gpu_explains_a_step_without_compiling_it(stand_in):
         assert (link.called, session.get(job.graph.global_step)) == (False, 0)
     assert " on cuda" in text
     assert "matmul add relu" in text
+
+
+def test_inexact_results_of_random_graphs_do_not_depend_on_fetches():
+    @examples(2 if gpus.IS_THOROUGH else 0.3)
+    @given(st.data())
+    def check(data):
+        check_inexact_results(data, "cuda")
+
+    with gpus.using("gpu" if gpus.HAS_DRIVER else "simulator"):
+        check()
 
 
 def test_results_depend_on_neither_fetches_nor_how_runs_are_queued(large):

@@ -1,4 +1,4 @@
-"""Kernels that copy rows from given positions, or add rows to them.
+"""The kernel that adds rows at given positions.
 
 Indices have been checked, and a bad one replaced by 0. On an empty axis even that is out of range,
 so there the kernels read nothing; the run has failed by then.
@@ -12,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from numflow.backends.cpu.llvm.builder import WORD, Code
-from numflow.backends.llvm_ir.values import UINT32, Value, lesser
+from numflow.backends.llvm_ir.values import UINT32, Value
 from numflow.graph.dtypes import FLOAT64, INT64, UINT8, DType
 
-_ROWS_AHEAD = 4  # Shuffled rows come from far memory, and the processor cannot guess which.
 _SHORT_SCATTER = 16_384  # Up to so many indices, even a row that gets them all is within 0.05%.
 _SPILL_ADDS = 256  # A row's count of adds is a byte, which wraps at this.
 
@@ -27,30 +26,6 @@ def across(code: Code, size: Value, dtype: DType, visit: Callable[[Value, int], 
         visit(offset, code.vector_bytes // dtype.itemsize)
     with code.range(whole, size, dtype.itemsize) as offset:
         visit(offset, 1)
-
-
-class GatherKernel(NamedTuple):
-    """Table: rows, columns, the size and stride of the indexed axis, source, indices, output."""
-
-    itemsize: int
-
-    def emit(self, code: Code) -> None:
-        rows, columns, size, stride = code.read(4)
-        x, indices, out = code.read_matrices(3)
-        dtype = UINT8 if self.itemsize == 1 else np.dtype(f"i{self.itemsize}")
-
-        def source(row: Value) -> Value:
-            return x.at(row) + code.load(indices.at(row)) * stride
-
-        with code.when(size > 0), code.range(rows) as row:
-            start, target = source(row), out.at(row)
-            ahead = source(lesser(row + _ROWS_AHEAD, rows - 1))
-
-            def copy(offset: Value, lanes: int) -> None:
-                code.prefetch(ahead + offset)
-                code.store(target + offset, code.load(start + offset, dtype, lanes))
-
-            across(code, columns * self.itemsize, dtype, copy)
 
 
 class ScatterKernel(NamedTuple):

@@ -23,6 +23,7 @@ from numflow import _system
 from numflow._memory import Array
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.llvm_ir.values import Value, align, call_external, llvm_type
+from numflow.compiler.kernel import steps_of
 from numflow.compiler.plan import Call, View
 from numflow.compiler.plan import Value as PlanValue
 from numflow.graph.dtypes import BOOL, INT64, DType
@@ -123,7 +124,7 @@ def take_exception(fault: int, check: PlanValue) -> BaseException | None:
 
 def link(kernel: Any) -> None:
     """Defines the symbols of the scalar functions that `kernel` calls."""
-    for step in kernel.formula.instructions if hasattr(kernel, "formula") else ():
+    for step in steps_of(getattr(kernel, "body", ())):
         if step.function in custom.VARIANTS:
             _addresses(custom.VARIANTS[step.function])
 

@@ -21,20 +21,17 @@ _HINTS = ("unroll.disable", "disable_nonforced")
 
 
 class Cell:
-    """A local variable. LLVM keeps it in a register."""
+    """A local variable with the type of `model`. LLVM keeps it in a register if it can."""
 
-    def __init__(self, initial: Value) -> None:
-        with initial.builder.goto_entry_block():
-            self._slot = initial.builder.alloca(initial.ir.type)
-        self._model = initial
-        self.set(initial)
+    def __init__(self, model: Value, slot: Any) -> None:
+        self._model, self._slot = model, slot
 
     def get(self) -> Value:
         return self._model.wrap(self._model.builder.load(self._slot))
 
     def set(self, value: Any) -> None:
         value = value if isinstance(value, Value) else self._model.like(value)
-        self._model.builder.store(value.ir, self._slot)
+        self._model.builder.store(value.splat(self._model.lanes).ir, self._slot)
 
     def add(self, amount: Any) -> None:
         self.set(self.get() + amount)
@@ -80,7 +77,18 @@ class Code:
         return word.wrap(self.builder.asm(signature, "", "=r,0", [word.ir], side_effect=False))
 
     def cell(self, initial: Any) -> Cell:
-        return Cell(initial if isinstance(initial, Value) else self.constant(initial))
+        value = initial if isinstance(initial, Value) else self.constant(initial)
+        with self.builder.goto_entry_block():
+            cell = Cell(value, self.builder.alloca(value.ir.type))
+        cell.set(value)
+        return cell
+
+    def cells(self, dtype: DType, lanes: int, count: int) -> Callable[[Value], Cell]:
+        """A local array of `count` vectors, as a function from a position to its cell."""
+        model = self.constant(0, dtype, lanes)
+        with self.builder.goto_entry_block():
+            first = self.builder.alloca(ir.ArrayType(model.ir.type, count))
+        return lambda position: Cell(model, self.builder.gep(first, [_I64(0), position.ir]))
 
     def reserve(self, size: int) -> Value:
         """The address of `size` bytes on the stack."""
@@ -130,6 +138,14 @@ class Code:
         for lane in range(lanes):
             step = lane if count is None else (count > lane).astype(INT64) * lane
             element = self.load(address + stride * step, dtype)
+            result = result.wrap(self.builder.insert_element(result.ir, element.ir, _I32(lane)))
+        return result
+
+    def load_scattered(self, addresses: Value, dtype: DType) -> Value:
+        """The element at each lane's address."""
+        result = self.constant(0, dtype, addresses.lanes)
+        for lane in range(addresses.lanes):
+            element = self.load(addresses.lane(lane), dtype)
             result = result.wrap(self.builder.insert_element(result.ir, element.ir, _I32(lane)))
         return result
 

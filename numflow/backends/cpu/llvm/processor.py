@@ -26,8 +26,12 @@ def target() -> tuple[str, str]:
     return name or binding.get_host_cpu_name(), features
 
 
+def has(feature: str) -> bool:
+    """Whether the target has a feature, under LLVM's name for it."""
+    return f"+{feature}" in target()[1].split(",")
+
+
 @functools.cache
 def vector_bytes() -> int:
     """The size of the target's widest vector register."""
-    features = target()[1].split(",")
-    return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+    return 64 if has("avx512f") else 32 if has("avx") else 16

@@ -7,86 +7,77 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from numflow.backends.cpu.kernels import offered, user_call
-from numflow.backends.cpu.kernels.gather import GatherKernel, ScatterKernel, scatter_scratch
-from numflow.backends.cpu.kernels.maps import Access, MapKernel, access
-from numflow.backends.cpu.kernels.reduce import ReduceKernel
+from numflow.backends.cpu.kernels.gather import ScatterKernel, scatter_scratch
+from numflow.backends.cpu.kernels.generated import GeneratedKernel
 from numflow.backends.cpu.llvm import loader, processor
 from numflow.backends.cpu.run.products import product_task
 from numflow.backends.cpu.run.tasks import Task, TaskContext, strided
-from numflow.compiler.plan import Call, View
+from numflow.compiler.bind.space import space_of
+from numflow.compiler.kernel import MAX_BUFFERED_TERMS, RUN, Action, Kernel, Loop, steps_of
+from numflow.compiler.plan import Call, Space, View
 from numflow.graph import shapes
 from numflow.graph.op import Kind
 from numflow.graph.scalar import Routine
-from numflow.ops.math import scalars
 
 # Rough costs in processor cycles, to decide what is worth sharing among threads.
 _COSTLY = {"input": 0, "literal": 0, "bits": 0, "truediv": 4, "sqrt": 5, "pow": 300}
-_COMBINE = {"sum": scalars.ADD, "prod": scalars.MULTIPLY}
-_COMBINE |= {"max": scalars.MAXIMUM, "min": scalars.MINIMUM}
-
-
-def _column_axis(call: Call[View]) -> int | None:
-    """The last axis that is not known to be of size 1."""
-    return max((axis for axis, size in enumerate(call.node.shape) if size != 1), default=None)
-
-
-def _map_kernel(call: Call[View], *first: Access) -> MapKernel:
-    axis = _column_axis(call)
-    operands = (*first, *(access(view, axis) for view in call.operands))
-    return MapKernel(call.formula, operands, tuple(access(view, axis) for view in call.outputs))
+_ROW_CYCLES = 15  # For a loop over a short row, or for finding a row that a gather picks.
 
 
 @functools.cache
-def _cycles(routine: Routine | None) -> float:
+def _routine_cycles(routine: Routine | None) -> float:
     return sum(_COSTLY.get(step.primitive, 0.5) for step in routine.steps) if routine else 0.5
 
 
-def _map_cycles(call: Call[View]) -> float:
-    arithmetic = sum(_cycles(step.routine) for step in call.formula.instructions)
+def _cycles(call: Call[View]) -> float:
+    """A guess at the cycles for each element of the call's domain, without a matmul's product."""
+    arithmetic = sum(_routine_cycles(step.routine) for step in call.formula.instructions)
     return (arithmetic + len(call.operands) + 2 * len(call.outputs)) / 8
 
 
-def _map(call: Call[View], context: TaskContext) -> Task:
-    views, axis = (*call.operands, *call.outputs), _column_axis(call)
-    rank = 0 if axis is None else axis + 1
-    prepared = _map_kernel(call), [context.fault_address, *context.check_numbers(call)]
-    arrays = tuple(strided(context, view, view.strides[:rank]) for view in views)
-    return Task(views[0].shape[:rank], arrays, 0, lambda task, share: prepared, _map_cycles(call))
+def _code_for(kernel: Kernel) -> GeneratedKernel:
+    """Chooses how to vectorise `kernel`. It rounds sizes, so that many kernels share their code."""
+    lanes, terms = processor.vector_bytes() // 4, kernel.terms
+    if not kernel.axes:
+        return GeneratedKernel(kernel.arrays, kernel.body)
+    if kernel.terms_are_innermost:
+        bounds = [lanes, lanes * RUN, MAX_BUFFERED_TERMS][terms == 0 :]
+        if not any(step.action is Action.KEEP for step in steps_of(kernel.body)):
+            bounds.pop()
+        most = next((bound for bound in bounds if terms is not None and terms <= bound), None)
+        return GeneratedKernel(kernel.arrays, kernel.body, along_terms=True, most_terms=most)
+    # Each pass over a large array costs the same, so a wide one gets few passes.
+    item = max(np.dtype(step.dtype).itemsize for step in steps_of(kernel.body))
+    width = shapes.product(kernel.shape[kernel.axes[-1] + 1 :])
+    vectors = 2 if width is None or width * item <= 2 * processor.vector_bytes() else 8
+    return GeneratedKernel(kernel.arrays, kernel.body, vectors=vectors * 4 // max(item, 4))
 
 
-def _matmul(call: Call[View], context: TaskContext) -> Task:
-    epilogue = _map_kernel(call, Access(call.node.dtype.name, "dense"))
-    return product_task(call, context, epilogue, _map_cycles(call))
-
-
-def _reduce(call: Call[View], context: TaskContext) -> Task:
-    (x,), (out,), axes = call.inputs, call.outputs, call.node.attrs["axes"]
-    first, after = axes[0], axes[-1] + 1
-    count, inner = math.prod(x.shape[first:after]), math.prod(x.shape[after:])
-    along_rows = all(size == 1 for size in call.node.shape[after:])
-    width = shapes.product(call.node.shape[after:])  # Each pass over a large array costs as much.
-    vectors = 2 if width is None or width * x.dtype.itemsize <= 2 * processor.vector_bytes() else 8
-    vectors = vectors * 4 // max(x.dtype.itemsize, 4)
-    combine = scalars.routine(_COMBINE[call.node.op.name], x.dtype, x.dtype)
-    kernel = ReduceKernel(call.node.op.name, x.dtype.name, 0 if along_rows else vectors, combine)
-    arrays = tuple(strided(context, view, (*view.strides[:first], 1)) for view in (x, out))
-    prepared = kernel, [count, inner * x.dtype.itemsize]
-    cycles = count / 4 + 20 * along_rows
-    return Task((*x.shape[:first], inner), arrays, 1, lambda task, share: prepared, cycles)
-
-
-def _gather(call: Call[View], context: TaskContext) -> Task:
-    (x, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
-    inner, rank, item = math.prod(x.shape[axis + 1 :]), axis + len(indices.shape), x.dtype.itemsize
-    arrays = (
-        strided(context, x, (*x.strides[:axis], *[0] * len(indices.shape), 1)),
-        strided(context, indices, (*[0] * axis, *indices.strides, 0)),
-        strided(context, out, (*out.strides[:rank], 1)),
-    )
-    prepared = GatherKernel(item), [x.shape[axis], inner * item]
-    cycles = item / 3 + 10 / max(inner, 1)
-    return Task((*out.shape[:rank], inner), arrays, 1, lambda task, share: prepared, cycles)
+def _generated(call: Call[View], context: TaskContext) -> Task:
+    """The task for a kernel of the compiler's. Its last axis is the one that vectors run along."""
+    assert call.kernel is not None
+    code = _code_for(call.kernel)
+    if call.kind is Kind.MATMUL:
+        return product_task(call, context, code, _cycles(call))
+    points, terms, reads, writes = space_of(call)
+    cycles, own_axes = _cycles(call) * max(terms, 1), int(code.along_terms)
+    if code.along_terms:
+        axes = [*range(call.kernel.axes[0]), -1]
+        cycles += _ROW_CYCLES * sum(isinstance(part, Loop) for part in code.body)
+    else:
+        sizes = enumerate(call.kernel.shape)
+        axes = [*range(max((axis + 1 for axis, size in sizes if size != 1), default=0))]
+    if call.kind is Kind.GATHER:
+        cycles += 1 + _ROW_CYCLES / max(math.prod(reads[0].shape[call.node.attrs["axis"] + 1 :]), 1)
+    views = *reads, *writes
+    arrays = tuple(strided(context, view, (view.strides[i] for i in axes)) for view in views)
+    steps = [x.strides[-1] * (1 if x.space is Space.INDEX else x.dtype.itemsize) for x in views]
+    words = [context.fault_address, *context.check_numbers(call), *code.stepped_words(terms, steps)]
+    shape = tuple(points[i] for i in axes) if all(points) else (0,)
+    return Task(shape, arrays, own_axes, lambda task, share: (code, words), cycles)
 
 
 def _scatter(call: Call[View], context: TaskContext) -> Task:
@@ -130,13 +121,9 @@ def _offered(call: Call[View], context: TaskContext) -> Task:
 _MAKERS = {
     Kind.COMPOSITE: _offered,
     Kind.CUSTOM: _custom,
-    Kind.MAP: _map,
-    Kind.MATMUL: _matmul,
-    Kind.REDUCE: _reduce,
-    Kind.GATHER: _gather,
     Kind.SCATTER: _scatter,
 }
 
 
 def make_task(call: Call[View], context: TaskContext) -> Task:
-    return _MAKERS[call.kind](call, context)
+    return _generated(call, context) if call.kernel else _MAKERS[call.kind](call, context)

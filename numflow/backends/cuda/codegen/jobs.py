@@ -1,7 +1,7 @@
 """From calls to jobs for the kernels, and to products for cuBLAS.
 
-A job is a space of points that threads compute independently. How a sum is divided among threads
-follows from its shapes alone, so no result depends on what else a run computes.
+A job is a space of points that threads compute independently. Most calls are one job, which has
+the compiler's kernel. A very long fold takes several, and so may a product or a scatter.
 """
 
 from __future__ import annotations
@@ -10,14 +10,28 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from numflow.backends.cuda.codegen import source
-from numflow.backends.cuda.codegen.source import product
 from numflow.backends.cuda.run.temporaries import Placed, Places, dense_strides
 from numflow.compiler.bind.binding import Sizes
-from numflow.compiler.plan import IDENTITY, Call, Formula, Order, Value, View
+from numflow.compiler.bind.space import product, space_of
+from numflow.compiler.kernel import (
+    FOLDS,
+    IDENTITY,
+    Access,
+    Formula,
+    Instruction,
+    Kernel,
+    Loop,
+    Walk,
+)
+from numflow.compiler.passes.schedule import schedule
+from numflow.compiler.plan import Call, Order, Space, Value, View
 from numflow.graph.dtypes import FLOAT32, FLOAT64
 from numflow.graph.op import Kind
-from numflow.graph.shapes import Dynamic, is_unit
+from numflow.graph.shapes import Dynamic, Shape, is_unit
+from numflow.ops.math import scalars
 from numflow.ops.shape import indexing
 
 # Up to these, a product inside a kernel saves more in launches than it loses to cuBLAS.
@@ -26,20 +40,22 @@ MAX_OWN_DEPTH = 2048
 # cuBLAS may add a product's terms in sequence, so a deeper one is split and its parts are summed.
 MAX_BLAS_DEPTH = 8192
 MAX_FLOAT32_SCATTER = 16_384  # With more indices, a row may get too many terms for float32.
-TERMS_PER_THREAD = 64  # A longer sum takes several passes, which also keeps it accurate.
+TERMS_PER_THREAD = 64  # A longer fold is cut into pieces for more threads. A power of 2.
+UNBOUNDED = 2**40  # More terms than any memory holds.
 _WARP = 32
 _SCATTER_THREADS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
 class GridJob:
-    """Views have a stride for each axis of `shape`. Those of `inputs` have one more, for the terms.
+    """Work for the GPU. Views have a stride for each axis of `shape`, and one more for the terms.
 
     Attributes:
-        method: What the formula starts from: "map" (nothing), "gather", "dot", or a reduction's
-            name. "scatter" adds to its output, "put" stores rows in it, "gemm" is for cuBLAS, and
-            any other is a custom op's name; these have no formula.
-        terms: The length of the sum, or of the indexed axis.
+        method: "kernel" runs `kernel` on `operands` and `outputs`. The other methods read `inputs`:
+            "scatter" adds them to the output, "put" stores them in it, "gemm" is for cuBLAS, and
+            any other is a custom op's name.
+        terms: The length of the folds, or the number of a scatter's indices.
+        most_terms: A bound on `terms` that holds for all run-time sizes that share the code.
         split: How many threads share the terms of a point.
         rows: Jobs that have the same one are local to the rows of their first axis.
     """
@@ -49,9 +65,10 @@ class GridJob:
     inputs: tuple[View, ...] = ()
     operands: tuple[View, ...] = ()
     outputs: tuple[View, ...] = ()
-    formula: Formula = IDENTITY
+    kernel: Kernel | None = None
     checks: tuple[Value, ...] = ()
     terms: int = 1
+    most_terms: int = UNBOUNDED
     split: int = 1
     when: tuple[tuple[View, int], ...] = ()
     rows: object = None
@@ -60,6 +77,14 @@ class GridJob:
     @property
     def points(self) -> int:
         return product(self.shape)
+
+    @property
+    def is_gather(self) -> bool:
+        return self.kernel is not None and self.kernel.arrays[0].picked_by is not None
+
+    @property
+    def is_map(self) -> bool:
+        return self.kernel is not None and not self.kernel.axes and not self.is_gather
 
     @property
     def reads(self) -> tuple[View, ...]:
@@ -75,11 +100,31 @@ def _reshaped(dense: View, shape: Sizes) -> View:
 
 
 def _copy(value: View, target: View) -> GridJob:
-    return GridJob("map", target.shape, operands=(value,), outputs=(target,))
+    arrays = (Access(value.dtype.name, Walk.STRIDED),) * 2
+    kernel = Kernel(target.shape, (), arrays, schedule(IDENTITY, arrays))
+    return GridJob("kernel", target.shape, (), (value,), (target,), kernel)
+
+
+def _zeros(target: View) -> GridJob:
+    zero = np.zeros((), target.dtype)
+    return _copy(
+        View(Space.CONSTANT, zero, target.dtype, 0, (), (0,) * len(target.shape), ()), target
+    )
+
+
+def _folding(formula: Formula, arrays: tuple[Access, ...], shape: Shape, run: int) -> Kernel:
+    """A kernel for `formula` whose folds go over one more axis, after those of `shape`."""
+    body = (x._replace(run=run) if isinstance(x, Loop) else x for x in schedule(formula, arrays))
+    return Kernel((*shape, None), (len(shape),), arrays, tuple(body))
+
+
+def _addition(like: View, *arguments: int) -> Instruction:
+    add = scalars.routine(scalars.ADD, like.dtype, like.dtype)
+    return Instruction("sum", like.dtype.name, arguments, add)
 
 
 def _split(terms: int, width: int) -> int:
-    """As many threads as a block has for `width` points, each with 8 terms or more.
+    """A fold's lanes: as many threads as a block has for `width` points, with 8 terms or more each.
 
     A run-time size counts as a usual one, so that a new size needs no new kernel.
     """
@@ -88,42 +133,55 @@ def _split(terms: int, width: int) -> int:
     return 1 << max(min(most, source.THREADS >> (width - 1).bit_length()), 1).bit_length() - 1
 
 
-def _reduce(
-    function: str, x: View, out: View, first: int, after: int, places: Places
-) -> list[GridJob]:
-    outer, terms, inner = x.shape[:first], product(x.shape[first:after]), product(x.shape[after:])
-    split = _split(terms, inner if isinstance(inner, Dynamic) else min(inner, _WARP))
-    x = _strided(x, *dense_strides((*outer, terms, inner))[:first], 1, inner)
-    if terms <= (chunk := split * TERMS_PER_THREAD):
-        out = _strided(out, *dense_strides((*outer, inner)))
-        return [GridJob(function, (*outer, inner), (x,), outputs=(out,), terms=terms, split=split)]
-    # Whole chunks, then the rest, which may be empty; then the partial results of them all.
-    whole, rest = map(Dynamic, divmod(terms, chunk))
-    partial = places.temporary(x.dtype, (*outer, Dynamic(whole + 1), inner))
-    x = _strided(x, *x.strides[:first], product([chunk, inner]), 1, inner)
-    chunks = GridJob(
-        function, (*outer, whole, inner), (x,), (), (partial,), terms=chunk, split=split
-    )
+def _reduction(job: GridJob, call: Call[View], places: Places) -> list[GridJob]:
+    axes, (*maps, last) = call.node.attrs["axes"], call.formula.instructions
+    inner = product(job.shape[axes[-1] + 1 :])
+    width = inner if isinstance(inner, Dynamic) else min(inner, _WARP)
+    job = replace(job, split=_split(job.terms, width))
+    is_lone = call.formula.results == (len(call.operands) + len(maps),) and last.function in FOLDS
+    if is_lone and not any(step.function in FOLDS for step in maps):
+        return _in_pieces(job, last, axes[0], places)
+    return [job]
+
+
+def _in_pieces(job: GridJob, fold: Instruction, axis: int, places: Places) -> list[GridJob]:
+    """Jobs for a kernel whose only result is `fold`. They lay its pieces along `axis`.
+
+    A piece is a whole subtree of the fold's pairwise order, so cutting changes no bit.
+    """
+    job = replace(job, most_terms=(piece := job.split * TERMS_PER_THREAD))
+    if job.terms <= piece:
+        return [job]
+
+    def along(sizes: Sizes, size: int) -> Sizes:
+        return *sizes[:axis], size, *sizes[axis + 1 :]
+
+    # Whole pieces, then the rest, which may be empty; then the partial results of them all.
+    whole, rest = map(Dynamic, divmod(job.terms, piece))
+    partial = places.temporary(job.outputs[0].dtype, along(job.shape, Dynamic(whole + 1)))
+    steps = (along(x.strides, product([piece, x.strides[-1]])) for x in job.operands)
+    operands = tuple(_strided(x, *step) for x, step in zip(job.operands, steps, strict=True))
+    pieces = replace(job, shape=along(job.shape, whole), operands=operands, terms=piece)
     tail = replace(
-        chunks,
-        shape=(*outer, 1, inner),
-        inputs=(x._replace(offset=x.offset + whole * chunk * inner),),
-        outputs=(partial._replace(offset=whole * inner),),
+        job,
+        operands=tuple(x._replace(offset=x.offset + whole * x.strides[axis]) for x in operands),
+        outputs=(partial._replace(offset=whole * partial.strides[axis]),),
         terms=rest,
     )
-    return [chunks, tail, *_reduce(function, partial, out, first, first + 1, places)]
+    merging = _pairwise(fold, partial, job.outputs[0], axis, places)
+    return [replace(pieces, outputs=(partial,)), tail, *merging]
 
 
-def _gather(call: Call[View]) -> list[GridJob]:
-    (x, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
-    if not x.shape[axis]:  # Even the 0 that replaces a bad index is out of range.
-        return []
-    before, after = x.strides[:axis], x.strides[axis + 1 :]
-    inputs = (
-        _strided(x, *before, *[0] * len(indices.shape), *after, x.strides[axis]),
-        _strided(indices, *[0] * len(before), *indices.strides, *[0] * len(after)),
-    )
-    return [GridJob("gather", out.shape, inputs, outputs=(out,))]
+def _pairwise(
+    fold: Instruction, parts: View, out: View, axis: int, places: Places
+) -> list[GridJob]:
+    """Jobs that combine `parts` pairwise along `axis`. In `out`, that axis has size 1."""
+    arrays = Access(fold.dtype, Walk.STRIDED, has_terms=True), Access(fold.dtype, Walk.STRIDED)
+    shape = *parts.shape[:axis], 1, *parts.shape[axis + 1 :]
+    kernel = _folding(Formula((fold._replace(arguments=(0,)),), (1,)), arrays, shape, run=2)
+    operand = _strided(parts, *parts.strides, parts.strides[axis])
+    job = GridJob("kernel", shape, (), (operand,), (out,), kernel, terms=parts.shape[axis])
+    return _in_pieces(job, fold, axis, places)
 
 
 def _scatter(call: Call[View], places: Places) -> list[GridJob]:
@@ -140,9 +198,8 @@ def _scatter(call: Call[View], places: Places) -> list[GridJob]:
     target = _strided(sums, product([size, inner]), 0, 1, inner)
     if puts:
         return [GridJob("put", shape, inputs, outputs=(target,), terms=count)]
-    zeros = GridJob("sum", out.shape, (sums,), outputs=(sums,), terms=0)
     adds = GridJob("scatter", shape, inputs, outputs=(target,), terms=count)
-    return [zeros, adds, _copy(sums, out)] if is_long else [zeros, adds]
+    return [_zeros(sums), adds, *[_copy(sums, out)] * is_long]
 
 
 def _in_batch(view: View, batch: Sizes) -> View:
@@ -183,7 +240,7 @@ def _gemm(a: View, b: View, out: View, places: Places) -> Iterator[GridJob]:
         left, right = _chunks(a, -1, first, count, terms), _chunks(b, -2, first, count, terms)
         part = partial._replace(offset=first * partial.strides[0], shape=(count, *out.shape))
         yield from _gemm(left, right, part, places)
-    yield from _reduce("sum", partial, out, 0, 1, places)
+    yield from _pairwise(_addition(out), partial, _strided(out, 0, *out.strides), 0, places)
 
 
 def _chunks(factor: View, axis: int, first: int, count: int, terms: int) -> View:
@@ -192,6 +249,20 @@ def _chunks(factor: View, axis: int, first: int, count: int, terms: int) -> View
     shape[axis] = terms
     offset = factor.offset + first * step
     return factor._replace(offset=offset, shape=(count, *shape), strides=(step, *factor.strides))
+
+
+def _dot(call: Call[View]) -> Kernel:
+    """A small product's kernel: a sum over its two factors, and then its epilogue."""
+    assert call.kernel is not None
+    count, (result, *arrays) = len(call.operands) + 1, call.kernel.arrays
+
+    def moved(values: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(i + 1 + (i >= count) if i else count + 1 for i in values)
+
+    epilogue = (x._replace(arguments=moved(x.arguments)) for x in call.formula.instructions)
+    formula = Formula((_addition(call.inputs[0], 0, 1), *epilogue), moved(call.formula.results))
+    factor = result._replace(has_terms=True)
+    return _folding(formula, (factor, factor, *arrays), call.node.shape, UNBOUNDED)
 
 
 def _matmul(job: GridJob, call: Call[View], places: Places) -> Iterator[GridJob]:
@@ -208,7 +279,10 @@ def _matmul(job: GridJob, call: Call[View], places: Places) -> Iterator[GridJob]
         a = _strided(a, *a.strides[:-1], 0, a.strides[-1])
         b = _strided(b, *b.strides[:-2], 0, b.strides[-1], b.strides[-2])
         yield from unfolding
-        yield replace(job, method="dot", inputs=(a, b), terms=depth, split=_split(depth, columns))
+        kernel, operands = _dot(call), (a, b, *job.operands)
+        yield replace(
+            job, operands=operands, kernel=kernel, terms=depth, split=_split(depth, columns)
+        )
         return
     # cuBLAS obeys no predicate. So it must not write a variable, though a temporary comes to no
     # harm; and branches with opposite predicates share one product.
@@ -216,7 +290,7 @@ def _matmul(job: GridJob, call: Call[View], places: Places) -> Iterator[GridJob]
     words = [word.place for word, _ in job.when]
     other_words, out = places.products.pop(call.node, (words, None))
     if out is None or other_words == words:
-        out = job.outputs[0] if is_direct else places.temporary(a.dtype, job.shape)
+        out = call.outputs[0] if is_direct else places.temporary(a.dtype, job.shape)
         yield from unfolding
         target = out
         if unfolding:  # One tall product, and not a batch of low ones.
@@ -224,33 +298,28 @@ def _matmul(job: GridJob, call: Call[View], places: Places) -> Iterator[GridJob]
             b = matrix
         yield from _gemm(a, b, target, places)
         places.products[call.node] = words, out
-    if job.formula != IDENTITY or not is_direct:
+    if call.formula != IDENTITY or not is_direct:
         yield replace(job, operands=(out, *job.operands))
 
 
 def make_jobs(placed: Placed, places: Places) -> list[GridJob]:
     call, stage, when = placed
-    shape, commits = (*call.outputs, *call.operands)[0].shape, stage.order is Order.COMMIT
-    job = GridJob("map", shape, (), call.operands, call.outputs, call.formula, call.checks)
-    job = replace(job, when=when, commits=commits)
-    if call.kind is Kind.MATMUL:
-        jobs = list(_matmul(job, call, places))
-    elif call.kind is Kind.REDUCE:
-        axes, function = call.node.attrs["axes"], call.node.op.name
-        jobs = _reduce(function, call.inputs[0], call.outputs[0], axes[0], axes[-1] + 1, places)
-    elif call.kind is Kind.CUSTOM:
-        zeros = GridJob("sum", shape, call.outputs, outputs=call.outputs, terms=0)
-        own = GridJob(
-            call.node.op.name, (1,), call.inputs, outputs=call.outputs, checks=(call.node,)
-        )
-        jobs = [zeros, own]
-    elif call.kind is Kind.GATHER:
-        jobs = _gather(call)
+    if call.kernel is not None:
+        points, terms, reads, writes = space_of(call)
+        job = GridJob("kernel", points, (), reads, writes, call.kernel, call.checks, terms)
+        jobs = [job := replace(job, when=when, commits=stage.order is Order.COMMIT)]
+        if call.kind is Kind.MATMUL:
+            jobs = list(_matmul(job, call, places))
+        elif call.kind is Kind.REDUCE:
+            jobs = _reduction(job, call, places)
+    elif call.kind is Kind.SCATTER:
+        jobs = _scatter(call, places)
     else:
-        jobs = _scatter(call, places) if call.kind is Kind.SCATTER else [job]
+        own = GridJob(call.node.op.name, (1,), call.inputs, (), call.outputs, checks=(call.node,))
+        jobs = [_zeros(call.outputs[0]), own]
     if call.kind is not Kind.MATMUL:
         jobs = [replace(job, when=when) for job in jobs]
-    ends_in_cublas = call.kind is Kind.MATMUL and jobs[-1].method not in ("dot", "map")
-    if stage.order is Order.ROWS and jobs and not ends_in_cublas:
+    # The sum of a deep product's parts has an axis before the rows.
+    if stage.order is Order.ROWS and jobs[-1].kernel and len(jobs[-1].shape) == call.node.ndim:
         jobs[-1] = replace(jobs[-1], rows=stage)
     return [job for job in jobs if job.points]

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from numflow.backends.cuda.codegen import source
 from numflow.backends.cuda.codegen.jobs import GridJob
 from numflow.backends.cuda.run.temporaries import Places
+from numflow.compiler.kernel import Action, steps_of
 from numflow.compiler.plan import Space
 from numflow.graph.shapes import is_unit
 
@@ -60,9 +61,10 @@ class KernelLevel:
 
 
 def _weight(job: GridJob) -> int:
-    return (
-        4 + len(job.formula.instructions) + len(job.reads) + len(job.outputs) + 8 * len(job.inputs)
-    )
+    if job.kernel is None:
+        return 4 + 9 * len(job.reads)
+    steps = steps_of(job.kernel.body)
+    return 4 + len(job.when) + sum(14 if step.action is Action.FOLD else 1 for step in steps)
 
 
 def _lane_kind(job: GridJob) -> str:
@@ -121,7 +123,7 @@ class Packing:
 
     def _is_scalar(self, job: GridJob) -> bool:
         return (
-            job.method == "map"
+            job.is_map
             and not (job.checks or job.when or job.commits)
             and all(map(is_unit, job.shape))
             and all(map(self._places.is_scalar, job.outputs))

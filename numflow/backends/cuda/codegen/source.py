@@ -7,10 +7,10 @@ neither a new batch size nor a new learning rate compiles anything.
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from numflow.compiler.bind.space import product
 from numflow.compiler.plan import Space, View
 from numflow.graph.dtypes import BOOL, INT64, UINT8, DType
 from numflow.graph.scalar import Routine
@@ -35,13 +35,6 @@ class GridLaunch(NamedTuple):
     kernel: KernelSource
     blocks: int
     arguments: tuple[int | float, ...]
-
-
-def product(sizes: Iterable[int]) -> int:
-    """The product of `sizes`, which is a run-time size if any factor is."""
-    factors = list(sizes)
-    total = math.prod(factors)
-    return Dynamic(total) if any(isinstance(size, Dynamic) for size in factors) else total
 
 
 def stored_as(dtype: DType) -> DType:
@@ -110,6 +103,11 @@ class SourceBuilder:
         line = f"shared_{dtype} = cuda.shared.array({THREADS}, {dtype})"
         self._head += [] if line in self._head else [line]
         return f"shared_{dtype}"
+
+    def local(self, dtype: DType, count: int) -> str:
+        """A new array that each thread has to itself."""
+        self._head.append(f"{(name := self.name())} = cuda.local.array({count}, {dtype})")
+        return name
 
     def parameter(self, value: int | float, dtype: DType = INT64) -> str:
         self._types.append(dtype.name)

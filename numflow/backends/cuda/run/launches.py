@@ -14,14 +14,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from numflow._arguments import INT64_MAX
-from numflow.backends.cuda.codegen import job_source, source
+from numflow.backends.cuda.codegen import generated, source
 from numflow.backends.cuda.codegen.jobs import GridJob, blas_layout, make_jobs
 from numflow.backends.cuda.codegen.packing import KernelLevel, Lane, Packing
-from numflow.backends.cuda.codegen.source import GridLaunch, SourceBuilder, product
+from numflow.backends.cuda.codegen.source import GridLaunch, SourceBuilder
 from numflow.backends.cuda.driver import BlasMatrix, Gemm
 from numflow.backends.cuda.run.temporaries import Placed, Places
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
+from numflow.compiler.bind.space import product
 from numflow.compiler.plan import Call, Space, Value, View
 from numflow.graph.dtypes import INT64
 from numflow.graph.shapes import Dynamic
@@ -66,7 +67,7 @@ class RunKernels:
         self.checks = list(dict.fromkeys(check for job in jobs for check in job.checks))
         self._numbers = {check: number for number, check in enumerate(self.checks)}
         self.writes = {x.place for job in jobs for x in job.outputs if x.space is Space.STATE}
-        sources = (job.inputs[0] for job in jobs if job.method == "gather")
+        sources = (job.operands[0] for job in jobs if job.is_gather)
         self.tables = [x.place for x in sources if x.space is Space.CONSTANT]
         self._packing = Packing(prelude, jobs, places)
         self.first_commit = self._packing.first_level_of(job for job in jobs if job.commits)
@@ -158,7 +159,7 @@ class RunKernels:
                 wanted |= {view.place for view in job.operands if view.space is Space.ARENA}
 
         def hold(job: GridJob) -> None:
-            results = job_source.evaluate(code, job, "0", self)
+            results = generated.evaluate(code, job, self)
             code.registers |= zip((view.place for view in job.outputs), results, strict=True)
 
         is_running = code.let(f"{self._word(code, Control.STOP)} == 0")
@@ -207,9 +208,7 @@ class RunKernels:
                     is_short = is_known and share * each * job.split <= source.THREADS
                     test = " and ".join(f"{code.load(x, '0')} == {n}" for x, n in job.when)
                     with code.under(f"if {test}") if test else contextlib.nullcontext():
-                        job_source.emit(
-                            code, job, job_source.PointRange(start, stop, is_short), self
-                        )
+                        generated.emit(code, job, generated.PointRange(start, stop, is_short), self)
         return first_block + blocks
 
 

@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple, cast
 
 from numflow._memory import round_up
-from numflow.backends.cuda.codegen.source import product
 from numflow.compiler.bind.binding import Binding, Sizes
+from numflow.compiler.bind.space import product
 from numflow.compiler.instance import PlanInstance
 from numflow.compiler.plan import Call, Order, Plan, Space, Stage, Value, View
 from numflow.graph.dtypes import DType

@@ -1,0 +1,145 @@
+"""Elementwise fusion: puts each node in a group, which will be one call.
+
+The walk goes back from the results. A map or a matmul joins the earliest group that uses it, if
+that group reads it element by element. Every other user comes later, so no cycle can form, and
+nothing is computed twice. A node that two groups with opposite predicates use joins both.
+"""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+
+from numflow.compiler.passes.expand import PrimitiveGraph
+from numflow.compiler.passes.lower import Lowered
+from numflow.compiler.passes.writes import Write
+from numflow.graph.core import Tensor, operands
+from numflow.graph.op import Kind
+from numflow.graph.walk import ancestors
+from numflow.ops.linalg import matmul
+from numflow.ops.math import scalars
+
+# Compile time grows faster than a kernel's length, and short kernels recur more often.
+MAX_FUSED_OPS = 32
+
+
+@dataclass(eq=False)
+class Group:
+    """The nodes that become one call.
+
+    Attributes:
+        nodes: The nodes, latest first. The call runs at the position of the latest.
+        core: The one node that is not a map, if there is one; or else the last of several folds.
+        stored: The nodes whose values the call writes to the arena.
+        reads: The tensors that own the memory that the call reads.
+        reads_apart: Those of `reads` that the call does not read element by element.
+        feeds_others: Whether another call, or a predicate, reads one of the call's results.
+    """
+
+    nodes: list[Tensor]
+    when: Tensor | None
+    core: Tensor | None = None
+    stored: dict[Tensor, None] = field(default_factory=dict)
+    writes: list[Write] = field(default_factory=list)
+    reads: set[Tensor] = field(default_factory=set)
+    reads_apart: set[Tensor] = field(default_factory=set)
+    feeds_others: bool = False
+
+    def admits(self, node: Tensor, graph: PrimitiveGraph) -> bool:
+        """Whether `node`, which the group reads, can be computed inside it."""
+        return (
+            self.nodes[0].op.kind is Kind.MAP
+            and (node.op.kind is Kind.MAP or (node.op.kind is Kind.MATMUL and self.core is None))
+            and node.shape == self.nodes[0].shape
+            and node not in self.reads_apart
+            and len(self.nodes) < MAX_FUSED_OPS
+            and self._stays_tall(node, graph)
+        )
+
+    def _stays_tall(self, node: Tensor, graph: PrimitiveGraph) -> bool:
+        """Whether, with `node`, the epilogue of a tall product can still be flattened.
+
+        A stack of matrices times one matrix runs as a single product with the leading axes merged,
+        so those axes must also be mergeable in all that the epilogue reads.
+        """
+        if self.core is not None:
+            maps = [node] if matmul.is_tall(self.core) else []
+        else:
+            maps = self.nodes if matmul.is_tall(node) else []
+        return all(
+            set(x.shape[:-1]) <= {1} or (x.shape[:-1] == node.shape[:-1] and graph.is_dense(x))
+            for step in maps
+            for x in step.inputs
+        )
+
+
+def kept_by(lowered: Lowered) -> set[Tensor]:
+    """The tensors that must be stored, even if no call reads them."""
+    predicates = [write.when for write in lowered.writes if write.when is not None]
+    roots = *lowered.fetches, *lowered.targets, *predicates
+    return {lowered.graph.layouts[x].base for x in roots}
+
+
+def group_nodes(lowered: Lowered) -> list[Group]:
+    """Assigns each needed node to a group, and returns the groups in the order that they run."""
+    layouts = lowered.graph.layouts
+    predicates = [write.when for write in lowered.writes if write.when is not None]
+    kept = kept_by(lowered)
+    always = kept | set(lowered.checks)
+    writes: dict[Tensor, list[Write]] = collections.defaultdict(list)
+    for write in lowered.writes:
+        writes[write.value].append(write)
+
+    users: dict[Tensor, set[Group]] = collections.defaultdict(set)
+    groups: list[Group] = []
+
+    def take(group: Group, node: Tensor) -> None:
+        group.nodes.append(node)
+        if node.op.kind is not Kind.MAP:
+            group.core = node
+        for x in operands(node):
+            base = layouts[x].base
+            users[base].add(group)
+            group.reads.add(base)
+            if x is not base or node.op.kind is not Kind.MAP:
+                group.reads_apart.add(base)
+
+    for node in reversed(ancestors([*always, *writes], operands)):
+        assert isinstance(node, Tensor)
+        if node.op.kind in (Kind.SOURCE, Kind.VIEW):
+            continue
+        if results := lowered.graph.offered.get(node):
+            # An op's results are consecutive nodes, so the users of all of them are known by now.
+            if not (groups and node in groups[-1].stored):
+                guards = {user.when for x in results for user in users[x]}
+                when = guards.pop() if len(guards) == 1 and always.isdisjoint(results) else None
+                groups.append(Group([], when, stored=dict.fromkeys(results), feeds_others=True))
+                take(groups[-1], node)
+            continue
+        has_two = len(users[node]) == 2 and not writes[node] and node not in always
+        are_branches = has_two and are_exclusive(*users[node])
+        if are_branches and all(k.admits(node, lowered.graph) for k in users[node]):
+            for branch in users[node]:
+                take(branch, node)
+            continue
+        # A node is skipped along with its users if they all have one predicate.
+        guards = {user.when for user in users[node]} | {write.when for write in writes[node]}
+        when = guards.pop() if len(guards) == 1 and node not in always else None
+        group = min(users[node], key=lambda user: user.nodes[0].index, default=None)
+        if group is None or group.when is not when or not group.admits(node, lowered.graph):
+            groups.append(group := Group([], when))
+        take(group, node)
+        group.writes += writes[node]
+        has_other_users = bool(users[node] - {group})
+        if has_other_users or node in kept:
+            group.stored[node] = None
+        group.feeds_others |= has_other_users or any(node is flag for flag in predicates)
+    return groups[::-1]
+
+
+def are_exclusive(a: Group, b: Group) -> bool:
+    """Whether no run has both groups, because one's predicate is the negation of the other's."""
+    if a.when is None or b.when is None:
+        return False
+    p, q = sorted((a.when.inputs[0], b.when.inputs[0]), key=lambda flag: flag.index)
+    return q.op is scalars.INVERT and q.inputs[0] is p
