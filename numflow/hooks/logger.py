@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import sys
 from collections.abc import Callable, Mapping
@@ -13,6 +14,8 @@ from numflow.declarations.resources import Resources
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.core import Graph, Tensor
 from numflow.hooks.run import SessionRunResult
+from numflow.hooks.spec import hookimpl
+from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import lookup
 from numflow.hooks.support.task_scope import TaskScope, losses
 from numflow.hooks.triggered import Elapsed, TriggeredHook
@@ -107,8 +110,22 @@ class TensorLogger(TriggeredHook):
         } or None
 
 
+class RunLoss(float):
+    """A loss that a `LossLogger` reports, which listeners can tell from a metric of that name."""
+
+    __slots__ = ()
+
+
 class LossLogger(TensorLogger):
-    """Logs `loss`, or by default the loss that each run minimises."""
+    """Logs `loss`, or by default the loss that each run minimises, and reports it if `report`.
+
+    Under `Accumulate` that is the weighted mean over the update's micro-batches. The metric has
+    the tag in the log, unless an `Evaluator` or an earlier `LossLogger` reports that name.
+    """
+
+    reports_metrics = report = True
+    _reports: tuple[str, ...] = ()
+    _trained: frozenset[str] = frozenset()  # The tags that have been logged in this session.
 
     def __init__(
         self,
@@ -116,8 +133,10 @@ class LossLogger(TensorLogger):
         trigger_at_end: bool = True,
         *,
         loss: Any = None,
+        report: bool = True,
     ) -> None:
         super().__init__(None if loss is None else {"loss": loss}, trigger, trigger_at_end)
+        self.report = report
 
     def begin(self, graph: Graph) -> None:
         given = self.tensors and self.tensors["loss"]
@@ -125,10 +144,45 @@ class LossLogger(TensorLogger):
             self.tensors, self.fetches = None, losses(graph)
         else:
             self.fetches = {"loss": lookup.loss(self, graph, given)}
+        self._reports, self._trained = (), frozenset()
+
+    @hookimpl(specname="after_session_creation", tryfirst=True)
+    def _choose_metrics(self, session: Session) -> None:
+        """Decides which names to report, before the hooks that watch a metric check their own."""
+        hooks = SessionStatus(session).hooks
+        names = [*self.fetches] if self.report else []
+        # A graph may have several losses only because a notebook's cell was run twice.
+        if self.report and any(getattr(x, "monitor", None) == "loss" for x in hooks):
+            names.append("loss")
+        taken = {
+            name
+            for x in hooks
+            if isinstance(metrics := getattr(x, "metrics", None), dict)
+            for name in metrics
+        }
+        for other in itertools.takewhile(lambda x: x is not self, hooks):
+            taken.update(other._reports if isinstance(other, LossLogger) else ())
+        self._reports = tuple(name for name in dict.fromkeys(names) if name not in taken)
+
+    def on_trigger(
+        self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
+    ) -> None:
+        super().on_trigger(step, elapsed, run_result, session)
+        values = dict(run_result.values)
+        if "loss" in self._reports and "loss" not in values:
+            self._trained = self._trained.union(values)
+            if len(self._trained) > 1:
+                raise InvalidArgumentError(
+                    f"A hook watches 'loss', but the session trains on {sorted(self._trained)}. "
+                    "Watch one of those."
+                )
+            [values["loss"]] = values.values()
+        if metrics := {x: RunLoss(values[x].item()) for x in self._reports if x in values}:
+            session.report(metrics)
 
 
 class StepRateLogger(TriggeredHook):
-    """Logs and reports `steps_per_second`, the scope a second since its last firing.
+    """Logs and reports `steps_per_second`, the steps a second since its last firing.
 
     The first firing only starts the clock, so that compiling is not counted.
     """

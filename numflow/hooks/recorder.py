@@ -10,7 +10,7 @@ import numpy as np
 from numflow._arguments import integer
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Tensor
-from numflow.hooks.logger import TensorLogger
+from numflow.hooks.logger import RunLoss, TensorLogger
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.triggered import Elapsed
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
@@ -86,6 +86,16 @@ class Recorder(TensorLogger):
             self._latest = step
         return args
 
+    def after_session_run(
+        self, run_context: SessionRunContext, run_result: SessionRunResult
+    ) -> None:
+        # An earlier hook's report on this run must not look like a step that has gone back.
+        if (latest := self._latest) is not None:
+            self._latest = min(latest, run_context.step)
+        super().after_session_run(run_context, run_result)
+        if latest is not None and self._latest is not None:
+            self._latest = max(latest, self._latest)
+
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
@@ -97,6 +107,8 @@ class Recorder(TensorLogger):
     def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
         found = {}
         for tag, x in metrics.items():
+            if isinstance(x, RunLoss) and (self.tensors is None or tag in self.fetches):
+                continue  # The recorder gathers the loss itself.
             is_array = self.takes_arrays and getattr(x, "ndim", 0) > 0
             key = f"reported/{tag}" if tag in self.fetches else tag
             found[key] = x if is_array else _as_number(x)

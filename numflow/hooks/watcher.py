@@ -12,7 +12,7 @@ from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph
 from numflow.hooks.evaluator import Evaluator
-from numflow.hooks.logger import ReplicaLogger, StepRateLogger, TensorLogger
+from numflow.hooks.logger import LossLogger, ReplicaLogger, RunLoss, StepRateLogger, TensorLogger
 from numflow.hooks.spec import Hook
 from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import metric_names
@@ -40,6 +40,7 @@ class Watcher(Hook):
     _heard: set[str]  # The names of all metrics that have been reported.
     _rounds: set[int]  # The steps of the evaluations that lacked `monitor`.
     _slip_step: int | None  # The step at which a name much like `monitor` was first reported.
+    _is_run_loss: bool | None = None  # Whether the reports of `monitor` come from a `LossLogger`.
 
     def __init__(self, monitor: str, patience: int, mode: str | None, min_delta: float) -> None:
         if not isinstance(monitor, str):
@@ -74,9 +75,14 @@ class Watcher(Hook):
         """Restores the state that `state_dict` returned."""
         self.best, self.best_step, self._waited = state["best"], state["best_step"], state["waited"]
 
+    @property
+    def _title(self) -> str:
+        return type(self).__name__
+
     def _forget(self) -> None:
         self.best, self.best_step, self._waited = None, None, 0
         self._heard, self._rounds, self._slip_step = set(), set(), None
+        self._is_run_loss = None
 
     def _require_reports(self, session: Session) -> None:
         """Raises unless `monitor` has been reported in this job, or a built-in hook reports it."""
@@ -84,7 +90,7 @@ class Watcher(Hook):
         if self.monitor not in names and self.best is None and not self._waited:
             known = f"The metrics are {sorted(names, key=str)}" if names else "There are no metrics"
             raise InvalidArgumentError(
-                f"{type(self).__name__} watches {self.monitor!r}, which nothing reports. {known}. "
+                f"{self._title} watches {self.monitor!r}, which nothing reports. {known}. "
                 "Correct the name, or report it with an Evaluator or session.report. If it is only "
                 "reported seldom, report it once before training."
             )
@@ -110,6 +116,13 @@ class Watcher(Hook):
                 self._require_reports(session)
         if self.monitor not in metrics:
             return None
+        is_run_loss = isinstance(metrics[self.monitor], RunLoss)
+        if self._is_run_loss not in (None, is_run_loss):
+            raise InvalidArgumentError(
+                f"{self._title} watches {self.monitor!r}, which both a LossLogger and your program "
+                "report. Rename your metric, or use LossLogger(report=False)."
+            )
+        self._is_run_loss = is_run_loss
         value = np.asarray(metrics[self.monitor])
         if value.size != 1 or value.dtype.kind not in "biuf":
             raise InvalidArgumentError(f"The metric {self.monitor!r} is {value!r}, not a number.")
@@ -159,6 +172,6 @@ def built_in_metrics(session: Session) -> set[str]:
     for hook in SessionStatus(session).hooks:
         if isinstance(hook, Evaluator):
             names.update(hook.metrics)
-        elif isinstance(hook, StepRateLogger | ReplicaLogger):
+        elif isinstance(hook, LossLogger | StepRateLogger | ReplicaLogger):
             names.update(hook._reports)
     return names

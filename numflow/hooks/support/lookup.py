@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from numflow import _nest
+from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.core import Graph, Node, Tensor, type_of
 from numflow.graph.walk import explain
@@ -56,4 +57,7 @@ def loss(hook: object, graph: Graph, given: Any) -> Tensor:
     found = tensor(graph, given)
     if any(size != 1 for size in found.shape):
         raise InvalidArgumentError(explain(found, f"is {type_of(found)}, but a loss is a scalar"))
+    updates = TrainingOps.of(graph).all
+    if updates and all(x.loss is found for x in updates):
+        return task_scope.losses(graph).get("loss", found)  # Its mean over `Accumulate`'s window.
     return found
