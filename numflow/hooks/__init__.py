@@ -1,5 +1,6 @@
 """Hooks: code that runs at given steps of training, and costs nothing between them."""
 
+from numflow.hooks.averaging import AverageWeights
 from numflow.hooks.evaluator import Evaluator
 from numflow.hooks.feeding import FeedFn, FinalOps
 from numflow.hooks.guard import NanGuard
@@ -17,6 +18,7 @@ from numflow.hooks.triggered import TriggeredHook
 from numflow.hooks.triggers import HookTrigger, NoHookTrigger, StepHookTrigger, TimeHookTrigger
 
 __all__ = [
+    "AverageWeights",
     "CheckpointSaver",
     "EarlyStopping",
     "Evaluator",

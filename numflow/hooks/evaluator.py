@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,9 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Tensor
 from numflow.graph.walk import explain
 from numflow.hooks import logger
+from numflow.hooks.averaging import AverageWeights
 from numflow.hooks.run import SessionRunResult
+from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import lookup
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
@@ -39,11 +42,14 @@ class Evaluator(TriggeredHook):
     `(values, weights)` gives a weighted mean. Metrics that read no dataset, such as those of
     `feeds`, take one run. No data position or counter moves.
 
+    With `weights`, an `AverageWeights` of the same session, it measures the averaged model.
+
     Attributes:
         values: The latest results.
     """
 
     reports_metrics = defers_ctrl_c = True
+    weights: AverageWeights | None = None
 
     def __init__(
         self,
@@ -53,9 +59,13 @@ class Evaluator(TriggeredHook):
         *,
         feeds: Mapping[Any, Any] | None = None,
         log: bool = True,
+        weights: AverageWeights | None = None,
     ) -> None:
         super().__init__(trigger, trigger_at_end)
         self.metrics, self.feeds, self.log = lookup.tagged(self, metrics), feeds, log
+        if weights is not None and not isinstance(weights, AverageWeights):
+            raise InvalidArgumentError(f"weights must be an AverageWeights, not {weights!r:.80}.")
+        self.weights = weights
         self.values: dict[str, float] = {}
 
     def begin(self, graph: Graph) -> None:
@@ -96,6 +106,13 @@ class Evaluator(TriggeredHook):
             self._rows = sources.size_of(first, 0) if first.shape[:1] == (None,) else None
             self._parts = {name: _terms(*parts) for name, [parts] in self._parts.items()}
 
+    def after_session_creation(self, session: Session) -> None:
+        if self.weights and not any(x is self.weights for x in SessionStatus(session).hooks):
+            raise InvalidArgumentError(
+                "The Evaluator's weights are not being averaged. List that AverageWeights among "
+                "the session's hooks."
+            )
+
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
@@ -104,7 +121,8 @@ class Evaluator(TriggeredHook):
         positions = dict(zip(self._counters, session.get(self._counters), strict=True))
         try:
             session.set(self._start)
-            with np.errstate(all="ignore"):
+            weights = self.weights.applied(session) if self.weights else contextlib.nullcontext()
+            with weights, np.errstate(all="ignore"):
                 for count in range(1, self._batches + 1):
                     rows, is_last, *batch = session.run(fetches, self._feeds)
                     for total, parts in zip(totals, batch, strict=True):

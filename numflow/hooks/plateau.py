@@ -11,6 +11,7 @@ from numflow._arguments import real
 from numflow._memory import Array
 from numflow.errors import FailedPreconditionError
 from numflow.graph.core import Graph
+from numflow.hooks.averaging import weights_and_averages
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext
 from numflow.hooks.spec import hookimpl
@@ -199,7 +200,7 @@ def _best_weights_are_in_place(session: Session) -> bool:
 
 
 def _weights_of(session: Session) -> Weights:
-    return {v.name: session.get(v) for v in session.graph.model_variables}
+    return {v.name: session.get(v) for v in weights_and_averages(session)}
 
 
 def _set_weights(session: Session, weights: Weights) -> None:

@@ -55,7 +55,8 @@ def test_loss_and_step_rate_loggers(graph, descent, caplog):
         session.loop(descent, 9)
     losses = [re.sub(r" \(.*\)", "", line) for line in caplog.messages if "loss" in line]
     assert losses == ["step 4 loss = -3", "step 8 loss = -7", "step 9 loss = -9"]
-    assert [step for step, metrics in listener.heard if metrics["steps_per_second"] > 0] == [8, 9]
+    assert [step for step, x in listener.heard if x.get("steps_per_second", 0) > 0] == [8, 9]
+    assert [x["loss"] for _, x in listener.heard if "loss" in x] == [-3, -7, -9]
     nf.optimizers.SGD(1.0).minimize(nf.Variable(0.0))
     with pytest.raises(FailedPreconditionError, match=r"needs loss=.* 2 losses"):
         nf.MonitoredSession(graph, [hooks.StopOnLossChange()])
@@ -214,6 +215,7 @@ FACTORIES = {
     "change": lambda: hooks.StopOnLossChange(EVERY_3, relative=0.9, patience=2),
     "evaluator": lambda: hooks.Evaluator({"val_loss": "val_loss"}, EVERY_3),
     "guard": hooks.NanGuard,
+    "average": lambda: hooks.AverageWeights(0.8, start_step=2),
     "feed": lambda: hooks.FeedFn(dict),
     "final": lambda: hooks.FinalOps("loss"),
     "early": lambda: hooks.EarlyStopping("val_loss", patience=1),

@@ -215,13 +215,14 @@ def _restore(
     elif notes is None:
         wanted = graph.model_variables
     else:
-        arrays = hook_variables.renamed(engine, arrays, notes)
+        stored_notes = notes
         arrays, notes, slots = resuming.adapt(engine, path, arrays, notes, same_job)
         if not rewind_data:
             notes, slots = resuming.without_positions(graph, notes, slots)
-        # Unfreezing makes optimizers' state, so it comes before the variables are listed.
+        # Unfreezing makes optimizers' and hooks' variables, so it comes before they are matched.
         freezing.load_state_dict(notes["parts"].get(_TRAINABLE, {}), overrides=is_rollback)
         engine.catch_up()
+        arrays = hook_variables.renamed(engine, arrays, stored_notes)
         wanted = _resumed_state(graph, slots)
         # The file may lack the variables of a metric or a hook that was added after the save.
         optional = contents(graph).bookkeeping.difference(ancestors(training_data.updates(graph)))
