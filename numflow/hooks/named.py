@@ -8,6 +8,7 @@ from typing import Any
 
 from numflow import discovery
 from numflow.errors import InvalidArgumentError, NotFoundError
+from numflow.hooks.averaging import AverageWeights
 from numflow.hooks.dispatch.adapter import HookAdapter
 from numflow.hooks.dispatch.manager import HookManager
 from numflow.hooks.guard import NanGuard
@@ -21,8 +22,18 @@ from numflow.hooks.triggers import StepHookTrigger
 Factory = Callable[..., Any]
 
 
-def _checkpoint(directory: str, every: int = 1000, keep: int | None = 5) -> CheckpointSaver:
-    return CheckpointSaver(directory, StepHookTrigger(every), keep)
+def _checkpoint(
+    directory: str,
+    every: int = 1000,
+    keep: int | None = 5,
+    monitor: str | None = None,
+    mode: str | None = None,
+    keep_best: int = 1,
+) -> CheckpointSaver:
+    trigger = StepHookTrigger(every)
+    return CheckpointSaver(
+        directory, trigger, keep, monitor=monitor, mode=mode, keep_best=keep_best
+    )
 
 
 def _loss(every: int = 100) -> LossLogger:
@@ -39,6 +50,7 @@ def _step_rate(every: int = 100) -> StepRateLogger:
 
 # The factories take plain values, which the command line converts by the type annotations.
 BUILT_IN: dict[str, Factory] = {
+    "average_weights": AverageWeights,
     "checkpoint": _checkpoint,
     "early_stopping": EarlyStopping,
     "loss": _loss,

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from numflow._arguments import integer
-from numflow.errors import CancelledError, DataLossError
+from numflow.errors import CancelledError, DataLossError, InvalidArgumentError
+from numflow.graph.core import Graph
+from numflow.hooks.averaging import weights_and_averages
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext, SessionRunResult
 from numflow.hooks.spec import hookimpl
@@ -17,11 +19,60 @@ from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import interrupts, sigterm
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
+from numflow.hooks.watcher import Watcher
 from numflow.runtime.checkpoint_folder import Folder
 from numflow.runtime.checkpoints import divergence, transfer
+from numflow.runtime.checkpoints.best import BestFiles
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import identity_of
 from numflow.runtime.session import Session, delegate_of, engine_of
+
+
+class _BestKeeper(Watcher):
+    """The part of a `CheckpointSaver` that saves after the best reports of a metric."""
+
+    _title = "CheckpointSaver"
+    files: BestFiles | None = None
+
+    def __init__(self, monitor: str, mode: str | None, keep: int) -> None:
+        super().__init__(monitor, 1, mode, 0)
+        self.keep = integer("keep_best", keep, 1)
+
+    def begin(self, graph: Graph) -> None:
+        super().begin(graph)
+        self.files = None
+
+    def read_folder(self, session: Session, folder: Path) -> None:
+        """Finds the files of the job that the session is running now."""
+        job = identity_of(engine_of(session)).id
+        if self.files and (self.files.folder, self.files.owner) == (folder, job):
+            return
+        self.files = BestFiles(folder, job, self.monitor, self.mode, self.keep)
+        for entry in self.files.ranking:
+            self._record_if_best(self.files.value_of(entry), entry.step)
+
+    def around_report(
+        self, session: Session, step: int, metrics: dict[str, Any]
+    ) -> Generator[None, Any, Any]:
+        """Saves the weights that were measured, with the state that the other hooks then reach."""
+        value = self._watched_value(session, step, metrics)
+        if value is None or not (files := self.files) or not files.place_for(value, step):
+            return (yield)
+        engine, status = engine_of(session), SessionStatus(session)
+        (arrays, notes), jumps = transfer.gather(engine), len(identity_of(engine).jumps)
+        result = yield
+        if status.is_about_best:
+            return result
+        status.complete_calls()
+        if jumps == len(identity_of(engine).jumps):  # No hook has rolled the session back.
+            # `EarlyStopping` may have put other weights in place by now.
+            measured = {v.name: arrays[v.name] for v in weights_and_averages(session)}
+            arrays, notes = transfer.gather(engine)
+            arrays |= measured
+        if entry := files.place_for(value, step):
+            divergence.require_finite(engine, None, f"save {entry.path}", arrays)
+            files.write(entry, arrays, notes)
+        return result
 
 
 class CheckpointSaver(TriggeredHook):
@@ -31,15 +82,27 @@ class CheckpointSaver(TriggeredHook):
     another model, data or seed. It saves after the other hooks have seen a step, wherever it is
     listed, and on Ctrl-C. On SIGTERM it saves, and exits with status 143. It raises
     `NonFiniteError` in place of saving weights that have diverged.
+
+    With `monitor`, it also saves at each report of that metric that is among the job's `keep_best`
+    best, to `best-<step>.safetensors`. `mode` is as for `EarlyStopping`.
     """
 
     saves_on_ctrl_c = defers_ctrl_c = True
     # The checkpoint from which the session's state descends, and how many times the user had set
     # the global step when that checkpoint was saved or restored.
     _tip: tuple[Path | None, int] = None, 0
+    _best: _BestKeeper | None = None
+    monitor: str | None = None
 
     def __init__(
-        self, directory: str | os.PathLike[str], trigger: HookTrigger, keep: int | None = 5
+        self,
+        directory: str | os.PathLike[str],
+        trigger: HookTrigger,
+        keep: int | None = 5,
+        *,
+        monitor: str | None = None,
+        mode: str | None = None,
+        keep_best: int = 1,
     ) -> None:
         super().__init__(trigger)
         self.directory = as_path(directory)
@@ -47,6 +110,20 @@ class CheckpointSaver(TriggeredHook):
         self._session: Session | None = None
         self._folder = Folder(self.directory)
         self._saved: int | None = None  # The fingerprint of the state last saved or restored.
+        if monitor is not None:
+            self.monitor, self._best = monitor, _BestKeeper(monitor, mode, keep_best)
+        elif mode is not None or keep_best != 1:
+            raise InvalidArgumentError("mode and keep_best need monitor=, the name of a metric.")
+
+    @property
+    def best_path(self) -> Path | None:
+        """The checkpoint with the job's best value of `monitor`, or `None` if there is none yet."""
+        return next(iter(self.best_paths), None)
+
+    @property
+    def best_paths(self) -> list[Path]:
+        """The `keep_best` best checkpoints, best first."""
+        return [x.path for x in self._best.files.ranking] if self._best and self._best.files else []
 
     @hookimpl(specname="after_session_creation", wrapper=True, tryfirst=True)
     def _resume(self, session: Session) -> Generator[None, Any, Any]:
@@ -54,7 +131,28 @@ class CheckpointSaver(TriggeredHook):
         savers = [x for x in SessionStatus(session).hooks if isinstance(x, CheckpointSaver)]
         if savers[0] is self:
             _restore_newest(savers, session)
-        return (yield)
+        result = yield
+        if self._best:
+            self._best.begin(session.graph)
+            self._best.read_folder(session, self._folder.path)
+            self._best.after_session_creation(session)
+        return result
+
+    def after_restore(self, session: Session, step: int) -> None:
+        if self._best:  # The session may be running another job now.
+            self._best.read_folder(session, self._folder.path)
+
+    def before_loop(self, session: Session, is_endless: bool) -> None:
+        if self._best:
+            self._best.before_loop(session, is_endless)
+
+    @hookimpl(specname="on_metrics", wrapper=True)
+    def _keep_if_best(
+        self, session: Session, step: int, metrics: dict[str, Any]
+    ) -> Generator[None, Any, Any]:
+        if not self._best:
+            return (yield)
+        return (yield from self._best.around_report(session, step, metrics))
 
     @hookimpl(trylast=True)
     def next_due(self, step: int) -> int | float | None:
@@ -79,6 +177,8 @@ class CheckpointSaver(TriggeredHook):
     def end(self, session: Session) -> None:
         self._save(session)
         self._exit_if_terminated()
+        if self._best:
+            self._best.end(session)
 
     @hookimpl(trylast=True)
     def on_error(self, session: Session, error: BaseException) -> None:

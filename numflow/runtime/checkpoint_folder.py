@@ -16,7 +16,7 @@ from numflow import _files
 from numflow._files import DRAFT_SUFFIX, explaining
 from numflow._memory import Array
 from numflow.errors import DataLossError, FailedPreconditionError
-from numflow.runtime.checkpoints import file_format
+from numflow.runtime.checkpoints import best, file_format
 from numflow.runtime.checkpoints.file_format import SAVER, Contents, FileKind
 
 _NAME = r"checkpoint-(-?[0-9]+)\.safetensors"
@@ -97,7 +97,9 @@ class Folder:
                 raise PermissionError("it is not writable")
             stack.enter_context(_files.locking(self.path, busy))
             for file in self.path.iterdir():
-                if re.fullmatch(rf"\.{_NAME}\.\w+{re.escape(DRAFT_SUFFIX)}", file.name):
+                if re.fullmatch(
+                    rf"\.(?:{_NAME}|{best.NAME})\.\w+{re.escape(DRAFT_SUFFIX)}", file.name
+                ):
                     file.unlink()
             self._lock = stack.pop_all()
 

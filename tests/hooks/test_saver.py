@@ -270,7 +270,8 @@ def test_recovery_gives_up_if_it_gets_no_further(tmp_path):
 
 def test_it_passes_check_hook(tmp_path):
     folders = (tmp_path / str(number) for number in range(999))
-    check_hook(lambda: CheckpointSaver(next(folders), StepHookTrigger(3)), examples=4)
+    options = {"trigger": StepHookTrigger(3), "monitor": "val_loss", "keep_best": 2}
+    check_hook(lambda: CheckpointSaver(next(folders), **options), examples=4)
     assert any(np.any(steps_in(folder)) for folder in tmp_path.iterdir())
 
 
