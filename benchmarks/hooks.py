@@ -22,6 +22,7 @@ import numflow as nf
 
 TINY = WORKLOADS["tiny"]
 MAX_IDLE_COST, MIN_SPEED_UP, LOSS_TOLERANCE = 0.03, 8, 1e-3
+MAX_PERIODS_COST = 2
 
 
 class LossFetcher(nf.hooks.Hook):
@@ -45,6 +46,17 @@ class Recorder(nf.hooks.TriggeredHook):
 
     def on_trigger(self, step, elapsed, run_result, session):
         self.values[step] = run_result.values
+
+
+class ScaledLoss(Recorder):
+    """Records a tensor that no other hook fetches."""
+
+    def __init__(self, factor, every):
+        super().__init__(None, nf.hooks.StepHookTrigger(every))
+        self.factor = factor
+
+    def begin(self, graph):
+        self.fetches = graph["loss"] * self.factor
 
 
 def numflow(inputs, hooks, per_call=False):
@@ -150,6 +162,30 @@ def idle_hooks(inputs, rounds):
         print(f"The cost of {name}: {cost:.1%}{target if 'five' in name else ''}.")
 
 
+def many_periods(inputs, rounds):
+    for count in 10, 100:
+        same, different = f"{count} hooks, every 10 steps", f"{count} hooks, every 10, 11, … steps"
+        sets = {
+            "no hooks": [],
+            same: [ScaledLoss(i + 2, 10) for i in range(count)],
+            different: [ScaledLoss(i + 2, 10 + i) for i in range(count)],
+        }
+        times = race({name: numflow(inputs, hooks) for name, hooks in sets.items()}, 500, rounds)
+        for a, b in zip(sets[same], sets[different], strict=True):
+            if any(a.values[step] != b.values[step] for step in a.values.keys() & b.values.keys()):
+                sys.exit("The hooks saw different values.")
+        added = {
+            name: [x - plain for x, plain in zip(times[name], times["no hooks"], strict=True)]
+            for name in (same, different)
+        }
+        cost = ratio(times[different], times[same])
+        print(
+            f"With {count} hooks of different periods, a step takes {cost:.2f}x as long as with "
+            f"one (target {MAX_PERIODS_COST}x: {verdict(cost <= MAX_PERIODS_COST)}). The hooks' "
+            f"own share is {ratio(added[different], added[same]):.2f}x as large."
+        )
+
+
 def every_step(inputs, rounds):
     contestants, losses = {}, {}
     for name in "numflow loop", "numflow run":
@@ -179,6 +215,7 @@ def main():
         inputs = read_inputs(path)
         logging.getLogger("numflow").addHandler(logging.FileHandler(Path(folder, "log")))
         idle_hooks(inputs, rounds)
+        many_periods(inputs, rounds)
         every_step(inputs, rounds)
 
 

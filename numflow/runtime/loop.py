@@ -30,6 +30,7 @@ class Loop:
     Attributes:
         runs: The prepared run at each position of the cycle.
         done: The number of updates, if the loop can advance the global step, or else of runs.
+        mark: The global step and `done` before the latest runs.
         limit: The value of `done` at which the loop ends.
         advance: The most that one of its runs adds to the step; `None` if that is not known.
         draws: The draws of the loop's own data, whose end is the loop's end.
@@ -71,6 +72,7 @@ class Loop:
         # Checkpoints hold the position of a training loop in its cycle.
         self._records_position = trains and len(self.runs) > 1
         self.position = self.done = 0
+        self.mark = engine.step, 0
         self._resume_cycle()
         self._gave_way = time.monotonic()
 
@@ -103,12 +105,10 @@ class Loop:
             self.position = 0
         self._resume_cycle()
 
-    def follow_rollback(self, step: int, done: int) -> None:
-        """Counts on from a snapshot that a hook has restored, so as to end at the same step.
-
-        `step` and `done` are the global step and the loop's count at some time before that.
-        """
+    def follow_rollback(self) -> None:
+        """Counts on from a snapshot that a hook has restored, so as to end at the same step."""
         if self.advance:
+            step, done = self.mark
             self.done = done + (self.engine.step - step) // self.advance
         if self._records_position:
             self.position = 0

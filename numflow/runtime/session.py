@@ -155,10 +155,10 @@ class Session:
             while not loop.is_over:
                 with engine.lock:
                     engine.catch_up(first)
-                    rollbacks, step, done = engine.rollbacks, engine.device.step, loop.done
+                    rollbacks, loop.mark = engine.rollbacks, (engine.device.step, loop.done)
                     self._delegate.advance(loop)
                     if engine.rollbacks != rollbacks:
-                        loop.follow_rollback(step, done)
+                        loop.follow_rollback()
                 loop.give_way()
         except EndOfData as error:
             if not loop.ends_with(error):

@@ -238,3 +238,16 @@ def test_clear_stop_lets_training_go_on(graph):
         assert session.should_stop
         session.clear_stop(by=last)
         assert not session.should_stop
+
+
+def test_targets_follow_freezing_and_leave_out_a_skipped_update(graph):
+    w, other = nf.Variable(0.0), nf.Variable(0.0)
+    slope = nf.data.Dataset(np.float32([1, np.nan, 2, 4, 8])).next()
+    train = SGD(1).minimize((w + other) * slope)
+    with nf.MonitoredSession(graph, [hook := Sums(w), nf.hooks.NanGuard(skip=True)]) as session:
+        session.loop(train, 2)
+        w.trainable = False
+        session.run(train)
+        w.trainable = True
+        session.run(train)
+        assert hook.read(session)[:4] == [4, 0 - 1 - 3 - 3, -1 - 3 - 3 - 11, 11]

@@ -68,7 +68,9 @@ class Method:
     """One implementation of a hookspec.
 
     Attributes:
-        function: The implementation, as a function of all of the hookspec's arguments in order.
+        original: The hook's own function.
+        places: The positions of its arguments among the hookspec's.
+        function: The same, as a function of all of the hookspec's arguments in order.
         marks: The options of its `hookimpl` marker that decide its place in a call.
     """
 
@@ -78,22 +80,13 @@ class Method:
         self.marks: dict[str, Any] = {mark: getattr(found, mark) for mark in _MARKS}
         self.marks["tryfirst"] |= goes_first and not found.trylast
         self.is_wrapper, self.is_last = found.wrapper or found.hookwrapper, found.trylast
-        self.function = _with_all_arguments(found, SPECS[spec])
-
-
-def _with_all_arguments(found: pluggy.HookImpl, names: list[str]) -> Callable[..., Any]:
-    """The method as a function of the arguments `names`, of which it may leave some out."""
-    function, wanted = found.function, [*found.argnames]
-    wanted += itertools.takewhile(names.__contains__, found.kwargnames)
-    if wanted == names:
-        return function
-    places = [names.index(name) for name in wanted]
-    if not places:
-        return lambda *values: function()
-    if len(places) == 1:
-        [place] = places
-        return lambda *values: function(values[place])
-    return lambda *values: function(*[values[place] for place in places])
+        names = SPECS[spec]
+        wanted = [*found.argnames, *itertools.takewhile(names.__contains__, found.kwargnames)]
+        original, places = found.function, tuple(map(names.index, wanted))
+        self.original, self.places = original, places
+        self.function: Callable[..., Any] = (
+            original if wanted == names else lambda *values: original(*[values[i] for i in places])
+        )
 
 
 class HookAdapter:

@@ -25,6 +25,9 @@ class DueTimes:
 
     In the methods, `advance` is the most that a run adds to the step. If it is `None`, that cannot
     be known beforehand, and a hook that waits for a step sees every run.
+
+    Attributes:
+        fixed: The hooks that are due for every run, if nobody has to be asked; otherwise `None`.
     """
 
     def __init__(self, manager: HookManager, hooks: Sequence[HookAdapter]) -> None:
@@ -34,6 +37,7 @@ class DueTimes:
         self._deadlines: list[tuple[HookAdapter, float]] = []
         self._watched = [x for x in hooks if x.may_warn]
         self._step, self._first_step = 0, _NEVER
+        self.fixed = None if self._steps or self._watched else self._always
         self.forget()
 
     def forget(self) -> None:

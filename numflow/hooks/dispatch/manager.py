@@ -25,7 +25,7 @@ Scope = Callable[[HookAdapter, str], contextlib.AbstractContextManager[None]]
 
 _ANSWERED = {"step_targets", "next_due", "stops_at", "before_session_run", "narrow_run_args"}
 _COMPLETED_BY_SAVES = {"after_session_run", "on_metrics"}
-_CACHED_SUBSETS = 4096
+CACHED_SUBSETS = 4096
 
 
 class Call:
@@ -43,6 +43,7 @@ class Call:
     """
 
     outer: Call | None = None
+    scope: Scope | None = None
     running: Method | None = None
     held: Collection[Method] = ()
     ignored: type[Exception] | tuple[()] = ()
@@ -53,9 +54,8 @@ class Call:
         caller: pluggy.HookCaller,
         arguments: dict[str, Any],
         own: Callable[[HookAdapter], Any] | None = None,
-        scope: Scope | None = None,
     ) -> None:
-        self.caller, self.arguments, self.own, self.scope = caller, arguments, own, scope
+        self.caller, self.arguments, self.own = caller, arguments, own
         self.answers: Answers = []
         self.reached: set[Method] = set()
 
@@ -97,11 +97,14 @@ class HookManager(pluggy.PluginManager):
         if hooks is None:
             return getattr(self.hook, spec)  # type: ignore[no-any-return]
         if (found := self._subsets.get((spec, hooks))) is None:
-            if len(self._subsets) == _CACHED_SUBSETS:
+            if len(self._subsets) == CACHED_SUBSETS:
                 self._subsets.clear()
-            others = set(self._adapters).difference(hooks)
-            found = self._subsets[spec, hooks] = self.subset_hook_caller(spec, others)
+            found = self._subsets[spec, hooks] = self.subset(spec, hooks)
         return found
+
+    def subset(self, spec: str, hooks: Iterable[HookAdapter]) -> pluggy.HookCaller:
+        """Makes a caller of `spec` for only `hooks`."""
+        return self.subset_hook_caller(spec, set(self._adapters).difference(hooks))
 
     def make(self, call: Call) -> Answers:
         """Makes `call` through pluggy."""
@@ -153,7 +156,7 @@ class HookManager(pluggy.PluginManager):
 
 def _forwarder(calls: _Calls, hook: HookAdapter, method: Method) -> Any:
     """The function that pluggy calls in place of `method`."""
-    function = method.function
+    function, original, places = method.function, method.original, method.places
 
     def blame(error: BaseException) -> None:
         if not (method.is_wrapper and calls.blamed == id(error)):  # Or it is just passing through.
@@ -163,7 +166,7 @@ def _forwarder(calls: _Calls, hook: HookAdapter, method: Method) -> Any:
     def ask(argument: Any) -> Any:
         """All that `next_due` and `before_session_run` need, which may be called on every step."""
         try:
-            answer = function(argument)
+            answer = original(argument) if places else original()
         except BaseException as error:
             if isinstance(error, calls.current.ignored):
                 return None
@@ -182,7 +185,10 @@ def _forwarder(calls: _Calls, hook: HookAdapter, method: Method) -> Any:
             call.reached.add(method)
             call.running = method
             try:
-                function(run_context, call.own(hook))
+                if places == (1,):
+                    original(call.own(hook))
+                else:
+                    function(run_context, call.own(hook))
             except BaseException as error:
                 blame(error)
                 raise

@@ -94,17 +94,17 @@ class MergedRun:
         the run computes only what was asked for.
         """
         plans, run, fetches = self._engine.plans, self._run, self._fetches
-        arguments = [*self.feeds.values()], self.options, self.metadata
+        arrays = [*self.feeds.values()] if self.feeds else ()
         if not fetches:
-            results = execute(run, *arguments)
+            results = execute(run, arrays, self.options, self.metadata)
         elif self.metadata is not None or expected is None:
-            results = execute(plans.extend(run, fetches, ()), *arguments)
+            results = execute(plans.extend(run, fetches, ()), arrays, self.options, self.metadata)
+        elif (own := (chooser := run.derive(FetchPlans)).own_runs.get(fetches)) and own.is_current:
+            results = execute(plans.refresh(own), arrays, self.options, None)
         else:
-            chooser = run.derive(FetchPlans)
-            if (own := chooser.own_runs.get(fetches)) and own.is_current:
-                results = execute(plans.refresh(own), *arguments)
-            else:
-                results = chooser.execute(plans, run, fetches, expected, execute, arguments)
+            results = chooser.execute(
+                plans, run, fetches, expected, execute, (arrays, self.options)
+            )
         if self._precomputed is not None:
             computed = iter(results)
             results = [next(computed) if x is None else x for x in self._precomputed]

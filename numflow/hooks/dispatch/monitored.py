@@ -186,7 +186,9 @@ class MonitoredSession(Session):
         """Makes the caller's run, again after each recovery. The caller holds the engine's lock."""
         dispatcher, effects = self._dispatcher, run.effects
         engine, hooks = dispatcher.engine, dispatcher.hooks
-        due_times = hooks.due_times.ask(step := engine.device.step)
+        due_times, step = hooks.due_times, engine.device.step
+        if due_times.fixed is None:
+            due_times.ask(step)
         if dispatcher.watches_stops and not effects.trains:
             fetched = dispatcher.state.fetched
             fetched |= (new := {*run.request.fetches} - fetched)
@@ -200,8 +202,9 @@ class MonitoredSession(Session):
             )
         while True:
             try:
-                accumulating = effects.conditions and lookahead.runs_before_update(engine, run)
-                due = due_times.due(0 if accumulating else effects.advance)
+                if (due := due_times.fixed) is None:
+                    accumulating = effects.conditions and lookahead.runs_before_update(engine, run)
+                    due = due_times.due(0 if accumulating else effects.advance)
                 results = dispatcher.runner.run(step, due, args, run, feeds, metadata)
                 if engine.stops.count:
                     dispatcher.announce_stop()
@@ -223,7 +226,7 @@ class MonitoredSession(Session):
                 raise
             except UnavailableError as error:
                 dispatcher.recover(error)
-                due_times = hooks.due_times.ask(step := engine.step)
+                due_times.ask(step := engine.step)
 
 
 def _one_node_args(request: Request) -> SessionRunArgs:

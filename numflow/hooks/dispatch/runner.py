@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import pluggy
+
 from numflow._memory import Array
+from numflow.backends.interface import TIME_SLICE_SECONDS
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.request import Request
 from numflow.declarations.training import Trained
@@ -17,7 +21,7 @@ from numflow.graph.core import Tensor
 from numflow.hooks.dispatch import lookahead
 from numflow.hooks.dispatch.due_times import Hooks
 from numflow.hooks.dispatch.hook_list import HookList
-from numflow.hooks.dispatch.manager import Answers, Call
+from numflow.hooks.dispatch.manager import CACHED_SUBSETS, Answers, Call
 from numflow.hooks.dispatch.merged_run import MergedRun
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.support import interrupts
@@ -32,6 +36,8 @@ if TYPE_CHECKING:
     from numflow.proto import RunMetadata
 
 _BEFORE = "before_session_run"
+# For some due hooks: the callers before and after a run, and whether Ctrl-C waits for the hooks.
+_Callers = tuple[pluggy.HookCaller, pluggy.HookCaller, bool]
 _EMPTY = SessionRunResult()
 _UNSEEN = "a run that some hooks had yet to see"
 
@@ -75,23 +81,37 @@ class HookedRunner:
         self._engine, self._state = engine_of(bare), state_of(bare)
         self.expected_fetches: Callable[[], Iterable[Tensor]] | None = hooks.expected_fetches
         self.has_trained, self.ctrl_c = False, interrupts.Deferral()
+        self._callers: dict[Hooks, _Callers] = {}
         self._last_fed: dict[Tensor, Array] = {}  # The feeds of the last training run with hooks.
 
     def advance(self, loop: Loop) -> None:
-        """Makes one of a loop's runs with the hooks that are due, or native runs until one is."""
-        engine, run = self._engine, loop.next_run()
-        step, effects = engine.device.step, run.effects
-        due_times = self._hooks.due_times.ask(step)
-        if loop.is_over:
-            return
-        accumulating = lookahead.runs_before_update(engine, run) if effects.conditions else 0
-        if due := due_times.due(0 if accumulating else effects.advance):
-            args = run.derive(_loop_args)
-            if loop.feeds:
-                args = SessionRunArgs(None, loop.feeds, args.targets)
-            self.run(step, due, args, run, loop.feeds, None, loop)
-            return
-        ctrl_c = self.ctrl_c
+        """Makes some of a loop's runs: at least one, and none after a rollback or a time slice."""
+        engine, due_times = self._engine, self._hooks.due_times
+        rollbacks, end = engine.rollbacks, time.monotonic() + TIME_SLICE_SECONDS
+        while True:
+            run, step = loop.next_run(), engine.device.step
+            effects, accumulating, loop.mark = run.effects, 0, (step, loop.done)
+            if not (due := due_times.fixed):
+                due_times.ask(step)
+                if loop.is_over:
+                    return
+                if effects.conditions:
+                    accumulating = lookahead.runs_before_update(engine, run)
+                due = due_times.due(0 if accumulating else effects.advance)
+            if not due:
+                self._run_natively(loop, step, accumulating)
+            elif loop.feeds:
+                args = SessionRunArgs(None, loop.feeds, run.derive(_loop_args).targets)
+                self.run(step, due, args, run, loop.feeds, None, loop)
+            else:
+                self.run(step, due, run.derive(_loop_args), run, loop.feeds, None, loop)
+            if loop.is_over or engine.rollbacks != rollbacks or time.monotonic() >= end:
+                return
+            engine.catch_up()
+
+    def _run_natively(self, loop: Loop, step: int, accumulating: int) -> None:
+        """Runs from `step` until a hook may be due. The first `accumulating` runs cannot step."""
+        engine, due_times, ctrl_c = self._engine, self._hooks.due_times, self.ctrl_c
         try:
             ctrl_c.thread = threading.get_ident()
             last_step, seconds = due_times.last_free_step(loop.advance), due_times.seconds_left()
@@ -105,11 +125,12 @@ class HookedRunner:
             raise
         finally:
             ctrl_c.leave()
-            if engine.step != step and self._hooks.has_end:
-                self._note_step(loop.feeds, _last_to_advance(loop))
-                self._state.ran_at.update(
-                    (x.request, engine.step - 1) for x in loop.runs if x.effects.advance != 0
-                )
+            if self._hooks.has_end and (now := engine.device.step) != step:
+                latest = loop.runs[0].request
+                for run in loop.runs[loop.position :] + loop.runs[: loop.position]:
+                    if run.effects.advance != 0:
+                        self._state.ran_at[latest := run.request] = now - 1
+                self._note_step(loop.feeds, latest)
             if ctrl_c.is_pending:
                 ctrl_c.deliver()
 
@@ -130,7 +151,8 @@ class HookedRunner:
         is_in_flight = False  # True from the start of the run until the last hook has seen it.
         holds_hooks = False  # Whether Ctrl-C waits for the hooks too, and not only for the run.
         try:
-            if self._hooks.saves_on_ctrl_c and all(x.defers_ctrl_c for x in hooks):
+            before, after, defers_ctrl_c = self._callers.get(hooks) or self._find_callers(hooks)
+            if defers_ctrl_c:
                 holds_hooks, ctrl_c.thread = True, threading.get_ident()
             can_step = effects.advance != 0
             has_other_tasks = can_step and run.derive(TaskScope).has_other_tasks
@@ -140,12 +162,12 @@ class HookedRunner:
             if hooks:
                 context = _MonitoredRunContext(args, self._bare, step, run, loop)
                 if takes_batch:
-                    call = Call(manager.caller(_BEFORE, hooks), {"run_context": context})
+                    call = Call(before, {"run_context": context})
                     if len(hooks) > 2 and _BEFORE not in manager.wrapped:
                         call.check = self._refuse_shared_feeds
                     answers = manager.make(call)
                 else:
-                    answers = self._ask_without_feeds(hooks, context)
+                    answers = self._ask_without_feeds(before, context)
                 if has_other_tasks:
                     answers = self._narrowed(answers, context, run.derive(TaskScope), feeds)
                 merged = MergedRun(engine, answers, run, feeds, args.options, metadata)
@@ -169,10 +191,8 @@ class HookedRunner:
                 self._note_step(fed, request)
             if merged:
                 whole = SessionRunResult(None, None, merged.options) if merged.options else _EMPTY
-                after = {"run_context": context, "run_result": whole}
-                manager.make(
-                    Call(manager.caller("after_session_run", hooks), after, merged.result_for)
-                )
+                arguments = {"run_context": context, "run_result": whole}
+                manager.make(Call(after, arguments, merged.result_for))
             is_in_flight = False
         except StopIteration as error:
             if effects.trains or self.only_predicts():
@@ -203,6 +223,15 @@ class HookedRunner:
         graph = self._engine.graph
         return not (self.has_trained or graph.optimizers or Trained.of(graph).draws)
 
+    def _find_callers(self, hooks: Hooks) -> _Callers:
+        if len(self._callers) == CACHED_SUBSETS:
+            self._callers.clear()
+        before, after = (
+            self._hooks.manager.subset(x, hooks) for x in (_BEFORE, "after_session_run")
+        )
+        defers_ctrl_c = self._hooks.saves_on_ctrl_c and all(x.defers_ctrl_c for x in hooks)
+        return self._callers.setdefault(hooks, (before, after, defers_ctrl_c))
+
     def _refuse_shared_feeds(self, answers: Answers) -> None:
         """Refuses two hooks' feeds for one tensor at once, as TensorFlow does."""
         feeding = [(hook, x) for hook, x in answers if getattr(x, "feeds", None)]
@@ -211,10 +240,9 @@ class HookedRunner:
             only_feeds = [(hook, SessionRunArgs(feeds=x.feeds)) for hook, x in feeding]
             MergedRun(self._engine, only_feeds, nothing, {}, None, None)
 
-    def _ask_without_feeds(self, hooks: Hooks, context: SessionRunContext) -> Answers:
+    def _ask_without_feeds(self, caller: pluggy.HookCaller, context: SessionRunContext) -> Answers:
         """Calls `before_session_run` for a run that takes no batch, so that no data can end."""
         context.takes_batch, manager = False, self._hooks.manager
-        caller = manager.caller(_BEFORE, hooks)
         call = Call(caller, {"run_context": context})
         call.ignored = StopIteration
         return [
@@ -265,9 +293,3 @@ def _loop_args(request: Request) -> SessionRunArgs:
     """The caller's arguments, as hooks see them, for one run of a loop without feeds."""
     targets = request.targets
     return SessionRunArgs(targets=targets[0] if len(targets) == 1 else targets)
-
-
-def _last_to_advance(loop: Loop) -> Request:
-    """The latest run of a loop's cycle that can have advanced the step."""
-    latest_first = (loop.runs[loop.position - 1 - i] for i in range(len(loop.runs)))
-    return next((x for x in latest_first if x.effects.advance != 0), loop.runs[0]).request
