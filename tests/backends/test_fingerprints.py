@@ -46,7 +46,7 @@ GENERATORS = {
     ],
     "cuda": ["codegen/jit", "codegen/routines", "written/[!_]*"],
 }
-CHOOSES_KERNELS = "ops.shape.selection"  # `top_k.py` names the op that its kernel is for.
+CHOOSES_KERNELS = ("ops.shape.selection",)  # `offered.py` names the ops that get kernels.
 
 
 def generators(backend):
@@ -87,7 +87,7 @@ def test_generators_import_only_known_ingredients(backend):
         "backends.llvm_ir",
         "backends.renderer",
         *HARMLESS,
-        CHOOSES_KERNELS,
+        *CHOOSES_KERNELS,
     )
     known += tuple(module for module, _, _ in INGREDIENTS[backend])
     for path in generators(backend):

@@ -1,7 +1,6 @@
 """Composites that a device runs whole, and ops with several results."""
 
-from typing import NamedTuple
-
+import numba
 import numpy as np
 import pytest
 from support import calls_of
@@ -12,17 +11,14 @@ from numflow.compiler.bind.binding import Binding
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.request import Request
 from numflow.graph import build
-from numflow.graph.dtypes import FLOAT64
 from numflow.graph.op import REGISTRY, Kind, Op
 from numflow.ops.stateful import state
 
 
-class SumAndDifference(NamedTuple):
-    def emit(self, code):
-        with offered.each_problem(code, 0, 0, 0, 0) as (a, b, total, difference):
-            x, y = code.load(a.address, FLOAT64), code.load(b.address, FLOAT64)
-            code.store(total.address, x + y)
-            code.store(difference.address, x - y)
+@numba.njit
+def sum_and_difference(a, b, total, difference):
+    for i in range(len(a)):
+        total[i], difference[i] = a[i] + b[i], a[i] - b[i]
 
 
 @pytest.fixture
@@ -39,7 +35,7 @@ def butterfly():
 
     @offered.offer(op)
     def choose(node):
-        return offered.Offer(SumAndDifference(), node.ndim) if node.dtype == "float64" else None
+        return offered.Offer(sum_and_difference, node.ndim) if node.dtype == "float64" else None
 
     yield op
     del REGISTRY[op.name]

@@ -1,8 +1,9 @@
 """The CPU back end.
 
 Every kernel is a single-threaded Numba `cfunc` that takes the address of a table of int64 words.
-Threads get tables for different slices of the same call. `kernels/` generates the kernels, `llvm/`
-compiles and loads them, and `run/` divides the work among threads and runs it.
+Threads get tables for different slices of the same call. `kernels/` generates most kernels, and
+`written/` has the others as plain Numba functions. `llvm/` compiles and loads them, and `run/`
+divides the work among threads and runs it.
 """
 
 import pkgutil

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from numflow import _system
 from numflow._memory import ErrorContext
-from numflow.backends.cpu.kernels import offered, top_k  # noqa: F401 (`top_k` makes its offer.)
+from numflow.backends.cpu.kernels import offered
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.program import CpuProgram

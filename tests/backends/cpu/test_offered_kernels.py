@@ -1,14 +1,12 @@
 """Kernels that the CPU offers in place of an op's expansion."""
 
-from typing import NamedTuple
-
+import numba
 import numpy as np
 import pytest
 
 import numflow as nf
-from numflow.backends.cpu.kernels import offered, top_k
+from numflow.backends.cpu.kernels import offered, written
 from numflow.backends.cpu.run import partition
-from numflow.backends.llvm_ir.values import greater, lesser
 from numflow.errors import InvalidArgumentError
 from numflow.graph import build
 from numflow.graph.op import REGISTRY, Kind, Op
@@ -28,7 +26,7 @@ def traced(graph, fetches, feeds, threads=None):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8"])
 def test_top_k_has_the_results_of_its_expansion(dtype, monkeypatch):
     rng, k = np.random.default_rng(0), 9
-    monkeypatch.setattr(top_k, "MIN_K", k)
+    monkeypatch.setattr(offered, "MIN_K", k)
     pool = [0, 1, 2, 100, 127]
     if dtype.startswith("float"):  # A subnormal number ties with zero on x86.
         pool += [np.nan, np.inf, -np.inf, -0.0, np.finfo(dtype).smallest_subnormal]
@@ -45,7 +43,7 @@ def test_top_k_has_the_results_of_its_expansion(dtype, monkeypatch):
         own = [session.run(fetches, feed) for feed in feeds]
         with pytest.raises(InvalidArgumentError, match=f"size 4 has no {k} largest"):
             session.run(fetches, {x: np.zeros((1, 5, 4), dtype)})
-    monkeypatch.setattr(top_k, "MIN_K", k + 1)
+    monkeypatch.setattr(offered, "MIN_K", k + 1)
     with nf.Session(graph) as session:
         for feed, results in zip(feeds, own, strict=True):
             assert [y.tobytes() for y in session.run(fetches, feed)] == [
@@ -63,16 +61,15 @@ def test_top_k_takes_a_few_kernels_however_large_k_is(shape, axis):
     assert kernels < 12
 
 
-class RangeKernel(NamedTuple):
-    def emit(self, code):
-        with offered.each_problem(code, 1, 0, 0) as (row, least, most):
-            low, high = (code.cell(code.load(row.address)) for _ in range(2))
-            with code.range(1, row.shape[0]) as i:
-                value = code.load(row.address + i * 8)
-                low.set(lesser(low.get(), value))
-                high.set(greater(high.get(), value))
-            code.store(least.address, low.get())
-            code.store(most.address, high.get())
+@numba.njit
+def extremes(rows, least, most, ordered, last):
+    """Sorts each row by insertion."""
+    for i, row in enumerate(rows):
+        for j, value in enumerate(row):
+            while j and ordered[j - 1] > value:
+                ordered[j], j = ordered[j - 1], j - 1
+            ordered[j] = value
+        least[i], most[i] = ordered[0], ordered[last]
 
 
 @pytest.fixture
@@ -86,10 +83,14 @@ def min_max():
 
     op = Op("min_max", Kind.COMPOSITE, lambda x: (x[:-1],) * 2, dtypes="T -> T T", expand=expand)
 
+    def extras(rows, least, most):
+        return written.Scratch(rows.shape[1:], rows.dtype), -1
+
     @offered.offer(op)
     def choose(node):
         [x] = node.inputs
-        return offered.Offer(RangeKernel(), x.ndim - 1) if x.dtype == "int64" else None
+        offer = offered.Offer(extremes, x.ndim - 1, cycles=10**5, extras=extras)
+        return offer if x.dtype == "int64" else None
 
     yield op, expanded
     del REGISTRY[op.name]
@@ -102,7 +103,7 @@ def test_one_kernel_makes_several_results_unless_it_declines(min_max, dtype):
         x = nf.placeholder(dtype, [None, 4, None])
         low, high = build.call_all(op, x.T)
         spread = high - low
-    with nf.Session(graph) as session:
+    with nf.Session(graph, threads=3) as session:
         np.testing.assert_array_equal(session.run(spread, {x: array}), np.ptp(array.T, -1))
         np.testing.assert_array_equal(session.run(high, {x: array}), array.T.max(-1))
     assert set(expanded) == {dtype} - {"int64"}

@@ -21,7 +21,7 @@ def test_accumulators_compile_whatever_numbas_settings_and_then_need_no_numba(tm
         counts = dict(nf.backends.cpu.llvm.loader.counts)
         print(accumulator.take_grad(2), counts, "numba" in sys.modules)
     """
-    settings = {"NUMBA_DISABLE_JIT": "1", "NUMBA_BOUNDSCHECK": "1", "NUMBA_DEBUGINFO": "1"}
+    settings = {"NUMBA_DISABLE_JIT": "1", "NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
     cold = run_python(script, NUMFLOW_CACHE_DIR=tmp_path, **settings).out
     warm = run_python(script, NUMFLOW_CACHE_DIR=tmp_path).out
     assert (cold, warm) == ("[3. 6.] {'compiled': 3} True\n", "[3. 6.] {'loaded': 3} False\n")
@@ -52,11 +52,12 @@ def test_each_kind_of_argument_arrives_and_an_outside_kernel_is_not_cached(tmp_p
 
 def test_a_kernel_that_needs_numbas_runtime_is_refused():
     @numba.njit
-    def invert(x):
-        x[0] = 1 / x[0]  # By default, Numba raises ZeroDivisionError.
+    def check(x):
+        if x[0] < 0:
+            raise ValueError("negative")
 
-    with pytest.raises(TypeError, match=r"invert.* allocates or can raise"):
-        loader.obtain(written.bind(invert, np.ones(1))[0])
+    with pytest.raises(TypeError, match=r"check.* allocates or can raise"):
+        loader.obtain(written.bind(check, np.ones(1))[0])
 
 
 def test_ctrl_c_while_numba_compiles_comes_afterwards():

@@ -1,35 +1,39 @@
-"""Kernels that the CPU offers in place of a composite op's expansion. `top_k.py` is an example.
+"""The written kernels that the CPU offers in place of a composite op's expansion.
 
-Such a kernel gets the op's inputs and then all of its results, as dense arrays. It must give the
-same bits as the expansion, which other back ends and exporters still use.
+Such a kernel must give the same bits as the expansion, which other back ends and exporters use.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from numflow.backends.cpu.llvm.builder import Code
-from numflow.backends.cpu.llvm.loader import Kernel
-from numflow.backends.llvm_ir.values import Value
+from numflow.backends.cpu.kernels import written
 from numflow.compiler import plan
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op
+from numflow.ops.shape import selection
+
+MIN_K = 64  # For fewer, `top_k`'s vectorised expansion wins on short or ascending rows.
 
 
 class Offer(NamedTuple):
     """A kernel that computes all results of one node.
 
     Attributes:
+        function: Takes the node's inputs and then its results, as C-contiguous arrays. The first
+            axis of each is a thread's share of the problems, and stands for all the batch axes.
         batch_axes: How many leading axes are the same in all arrays, and index independent
-            problems. Threads share the problems; the kernel gets them from `each_problem`.
+            problems. With none, there is one problem.
         cycles: A guess at the processor cycles for each element of the arrays.
+        extras: Gives the function's further arguments: numbers, and `written.Scratch` arrays. It
+            takes the same arrays as the function, as `written.Buffer`s.
     """
 
-    kernel: Kernel
+    function: written.Function
     batch_axes: int = 0
     cycles: float = 1.0
+    extras: Callable[..., Iterable[written.Argument]] = lambda *arrays: ()
 
 
 Candidate = Tensor | plan.Value  # A node while the plan is made, or its value in the plan.
@@ -59,22 +63,7 @@ def offer_for(node: Candidate) -> Offer | None:
     return _choosers[node.op](node) if node.op in _choosers else None
 
 
-class Block(NamedTuple):
-    """The dense part of an array that belongs to one problem."""
-
-    address: Value
-    shape: list[Value]
-
-
-@contextlib.contextmanager
-def each_problem(code: Code, *ranks: int) -> Iterator[list[Block]]:
-    """Emits the loop over a thread's problems, and yields a block for each input and result.
-
-    `ranks` are the arrays' ranks without the batch axes. The kernel's table holds the number of
-    problems, a 1, the sizes of each block, and a `Matrix` for each array.
-    """
-    problems, _ = code.read(2)
-    shapes = [code.read(rank) for rank in ranks]
-    arrays = code.read_matrices(len(ranks))
-    with code.range(problems) as i:
-        yield [Block(array.at(i), shape) for array, shape in zip(arrays, shapes, strict=True)]
+@offer(selection.TOP_K)
+def _top_k(node: Candidate) -> Offer | None:
+    [x] = node.inputs
+    return Offer("top_k.top_k", x.ndim - 1, cycles=4) if node.attrs["k"] >= MIN_K else None

@@ -1,9 +1,11 @@
-"""Compiling a kernel with Numba. This is imported only when a kernel is missing from the cache.
+"""Compiling a generated kernel with Numba. This is imported only when one is not in the cache.
 
-A kernel is not Python code. Numba compiles a stub, and the kernel's `emit` writes the stub's body
-in LLVM IR that is already typed and vectorised. The stub gets a Numba target of its own, without
-the registries of the usual one: those take longer to load than twenty kernels take to compile.
-Numba has no public interface for that, so this module subclasses its internal classes.
+A generated kernel is not Python code. Numba compiles a stub, and the kernel's `emit` writes the
+stub's body in LLVM IR that is already typed and vectorised.
+
+The stub gets a Numba target of its own, for which this module subclasses Numba's internal classes.
+The public `cfunc` would make a cold start at least half as long again: it loads all of Numba's
+registries, and it hands out no object code, so each kernel would go through LLVM twice.
 """
 
 from __future__ import annotations
@@ -26,10 +28,9 @@ from numba.core import (
 )
 from numba.extending import lower_builtin, type_callable
 
-from numflow.backends.cpu.llvm import processor
+from numflow.backends.cpu.llvm import machine_code
 from numflow.backends.cpu.llvm.builder import Code
 
-_OPTIMIZATION_LEVEL = 3
 _PASSES = (
     untyped_passes.TranslateByteCode,
     untyped_passes.FixupArgs,
@@ -48,34 +49,19 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
         module.data_layout = self._final_module.data_layout
 
     def _optimize_final_module(self) -> None:
-        for function in self._final_module.functions:
-            if not function.is_declaration and not function.name.startswith("cfunc."):
-                function.linkage = "internal"
-        manager, builder = self.codegen._module_pass_manager(
-            opt=_OPTIMIZATION_LEVEL, loop_vectorize=True, slp_vectorize=False
-        )
-        manager.run(self._final_module, builder)
+        [entry] = (f.name for f in self._final_module.functions if f.name.startswith("cfunc."))
+        machine_code.optimize(self._final_module, entry)
 
     def _finalize_final_module(self) -> None:
         """Only emits the code. Numba would load it too, with a callback that swallows Ctrl-C."""
-        self.object_code = self.codegen._tm.emit_object(self._final_module)
+        self.object_code = machine_code.emit(self._final_module)
         self._finalized = True
 
 
 class _Codegen(codegen.JITCPUCodegen):  # type: ignore[misc]
-    """Compiles for the processor that the cache key names, whatever Numba's configuration says.
-
-    Numba takes settings from `.numba_config.yaml` in the working folder, and from `numba.config`.
-    """
+    """Numba's code generator, with this module's library."""
 
     _library_class = _Library
-
-    def _customize_tm_features(self) -> str:
-        return processor.target()[1]
-
-    def _customize_tm_options(self, options: dict[str, Any]) -> None:
-        super()._customize_tm_options(options)
-        options.update(cpu=processor.target()[0], opt=_OPTIMIZATION_LEVEL)
 
 
 class _Typing(typing.Context):  # type: ignore[misc]

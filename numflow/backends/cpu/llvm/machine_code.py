@@ -14,7 +14,7 @@ _OPTIMIZATION_LEVEL = 3
 
 @functools.cache
 def _machine() -> Any:
-    """LLVM's description of the processor that the cache key names."""
+    """LLVM's target: the processor that the cache key names, whatever Numba's settings."""
     name, features = processor.target()
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         name,

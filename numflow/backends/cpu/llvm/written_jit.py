@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import itertools
+import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -32,24 +33,30 @@ def entry(table):
 # Settings for debugging a user's own Numba code. Kernels are shared with processes that lack them.
 _SETTINGS: dict[str, Any] = {"DISABLE_JIT": False, "BOUNDSCHECK": None, "DEBUGINFO_DEFAULT": False}
 _RUNTIME_PREFIXES = "NRT_", "numba_", "Py", "_Py"
+# A kernel's arrays own no memory, so there are no references to count.
+_COUNTING = re.compile(r"^.*call void @NRT_(in|de)cref\(.*$", re.MULTILINE)
+_MOST_ROUNDS = 3  # If Numba has not optimised, LLVM needs more than one to see that nothing raises.
 
 
 def compile_kernel(name: str, kernel: WrittenKernel) -> tuple[str, bytes]:
     """Compiles the kernel to (symbol, object code). Not thread-safe."""
     with _deferring_ctrl_c(), mock.patch.multiple(numba.config, **_SETTINGS):
         scope = {"np": np, "carray": numba.carray, "as_pointer": as_pointer, "__name__": __name__}
-        scope["function"] = _find(kernel.function)
+        function = _find(kernel.function)  # Inlining it saves compiling it on its own first.
+        scope["function"] = numba.njit(inline="always")(function.py_func)
         exec(_entry_source(kernel), scope)
-        compiled = numba.cfunc("void(voidptr)")(scope["entry"])
-    module = binding.parse_assembly(compiled.inspect_llvm())
+        compiled = numba.cfunc("void(voidptr)", error_model="numpy")(scope["entry"])
+    module = binding.parse_assembly(_COUNTING.sub("", compiled.inspect_llvm()))
     module.get_function(compiled.native_name).name = name
-    machine_code.optimize(module, name)
-    if needed := [f.name for f in module.functions if f.name.startswith(_RUNTIME_PREFIXES)]:
-        raise TypeError(
-            f"The kernel {kernel.function} allocates or can raise, so it needs Numba's runtime "
-            f"({', '.join(needed)}). Use loops, `Scratch` arrays and error_model='numpy'."
-        )
-    return name, machine_code.emit(module)
+    for _ in range(_MOST_ROUNDS):
+        machine_code.optimize(module, name)
+        needed = [f.name for f in module.functions if f.name.startswith(_RUNTIME_PREFIXES)]
+        if not needed:
+            return name, machine_code.emit(module)
+    raise TypeError(
+        f"The kernel {kernel.function} allocates or can raise, so it needs Numba's runtime "
+        f"({', '.join(needed)}). Use loops and `Scratch` arrays."
+    )
 
 
 def _find(function: Any) -> Any:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from numflow.backends.cpu.kernels import offered, user_call
-from numflow.backends.cpu.kernels.gather import ScatterKernel, scatter_scratch
+from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.kernels.generated import GeneratedKernel
-from numflow.backends.cpu.llvm import loader, processor
+from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.run.products import product_task
 from numflow.backends.cpu.run.tasks import Task, TaskContext, strided
+from numflow.backends.cpu.run.written_tasks import offered_task, scatter_task
 from numflow.compiler.bind.space import space_of
 from numflow.compiler.kernel import MAX_BUFFERED_TERMS, RUN, Action, Kernel, Loop, steps_of
 from numflow.compiler.plan import Call, Space, View
@@ -80,22 +79,6 @@ def _generated(call: Call[View], context: TaskContext) -> Task:
     return Task(shape, arrays, own_axes, lambda task, share: (code, words), cycles)
 
 
-def _scatter(call: Call[View], context: TaskContext) -> Task:
-    (updates, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
-    inner, count = math.prod(out.shape[axis + 1 :]), math.prod(indices.shape)
-    arrays = tuple(strided(context, view, (*view.strides[:axis], 1)) for view in (updates, out))
-    words = [strided(context, indices, ()).address, count, out.shape[axis]]
-    puts = call.node.op.name == "put"
-    kernel = ScatterKernel(out.dtype.name, puts)
-
-    def prepare(task: Task, share: int) -> tuple[loader.Kernel, Iterable[int]]:
-        size = scatter_scratch(kernel, count, out.shape[axis], task.shape[1])
-        return kernel, [*words, inner * out.dtype.itemsize, size and context.scratch(share, size)]
-
-    cycles = (count + (0 if puts else out.shape[axis])) / 2
-    return Task((*out.shape[:axis], inner), arrays, 1, prepare, cycles)
-
-
 def _custom(call: Call[View], context: TaskContext) -> Task:
     """The task for a user's function. It takes whole arrays, so the task is a single point."""
     [number] = context.check_numbers(replace(call, checks=(call.node,)))
@@ -105,23 +88,10 @@ def _custom(call: Call[View], context: TaskContext) -> Task:
     return Task((1,), (), 0, lambda task, share: (user_call.ArrayKernel(), words), 0)
 
 
-def _offered(call: Call[View], context: TaskContext) -> Task:
-    """The task for a kernel that replaces an expansion. `offered.each_problem` reads its table."""
-    offer, views = offered.offer_for(call.node), (*call.inputs, *call.outputs)
-    assert offer is not None
-    axes, batch = offer.batch_axes, call.outputs[0].shape[: offer.batch_axes]
-    if any(view.shape[:axes] != batch for view in views):
-        raise ValueError(f"The arrays of {call.node.op.name} do not share {axes} batch axes.")
-    arrays = tuple(strided(context, view, (*view.strides[:axes], 0)) for view in views)
-    prepared = offer.kernel, [size for view in views for size in view.shape[axes:]]
-    cycles = offer.cycles * sum(math.prod(view.shape[axes:]) for view in views)
-    return Task((*batch, 1), arrays, 1, lambda task, share: prepared, cycles)
-
-
 _MAKERS = {
-    Kind.COMPOSITE: _offered,
+    Kind.COMPOSITE: offered_task,
     Kind.CUSTOM: _custom,
-    Kind.SCATTER: _scatter,
+    Kind.SCATTER: scatter_task,
 }
 
 

@@ -2,6 +2,6 @@
 
 These modules import Numba, so they are imported only when a kernel is missing from the cache. A
 kernel takes numbers and C-contiguous arrays and returns nothing. Its machine code must run without
-Numba's runtime, so it can neither allocate nor raise: hence `error_model="numpy"`, and loops in
-place of array expressions.
+Numba's runtime, so it can neither allocate nor raise: write loops in place of array expressions.
+A kernel is compiled with `error_model="numpy"`, which a helper that divides must ask for itself.
 """

@@ -1,12 +1,17 @@
 """What written kernels need and Python cannot say, as Numba intrinsics."""
 
+import functools
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numflow._memory import ALIGNMENT
+from numflow.backends.cpu.llvm import processor
+from numflow.backends.cpu.llvm.builder import Code
 
 BLOCK_BYTES = 256  # Enough for a vectorised loop, and few enough to overlap with the next loads.
 
@@ -21,6 +26,35 @@ def as_pointer(typing_context: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), emit
+
+
+def _row_operation(adds: bool) -> Any:
+    @intrinsic
+    def operation(typing_context: Any, target: Any, source: Any, start: Any, stop: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            code, dtype = Code(builder, None, processor.vector_bytes()), np.dtype(target.dtype.name)
+            arrays = (
+                cgutils.create_struct_proxy(target)(context, builder, x) for x in arguments[:2]
+            )
+            to, origin = (code.table.wrap(builder.ptrtoint(x.data, ir.IntType(64))) for x in arrays)
+            first, last = (code.table.wrap(x) * dtype.itemsize for x in arguments[2:])
+            middle = first + ((last - first) & -code.vector_bytes)
+            for *bounds, step in (first, middle, code.vector_bytes), (middle, last, dtype.itemsize):
+                with code.range(*bounds, step) as at:
+                    load = functools.partial(code.load, dtype=dtype, lanes=step // dtype.itemsize)
+                    code.store(
+                        to + at, load(to + at) + load(origin + at) if adds else load(origin + at)
+                    )
+
+        is_row = target == source == types.Array(target.dtype, 1, "C")
+        return (types.void(target, source, types.intp, types.intp), emit) if is_row else None
+
+    return operation
+
+
+# `add_row(a, b, start, stop)` is `a[start:stop] += b[start:stop]`, and `copy_row` assigns. A loop
+# does the same, but LLVM vectorises it for long rows, and takes twice as long for one of 16 floats.
+add_row, copy_row = _row_operation(adds=True), _row_operation(adds=False)
 
 
 @intrinsic

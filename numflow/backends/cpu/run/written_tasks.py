@@ -1,0 +1,106 @@
+"""The tasks of calls that run a written kernel: scatters, and the kernels that the CPU offers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from numflow.backends.cpu.kernels import offered, written
+from numflow.backends.cpu.kernels.written import Argument, Buffer, Scratch
+from numflow.backends.cpu.llvm import loader
+from numflow.backends.cpu.run.tasks import Invocation, Strided, Task, TaskContext, strided
+from numflow.compiler.bind.binding import Sizes
+from numflow.compiler.plan import Call, View
+from numflow.graph.dtypes import FLOAT64, INT64, UINT8
+
+_SHORT_SCATTER = 16_384  # Up to so many indices, even a row that gets them all is within 0.05%.
+
+
+class _WrittenTask(Task):
+    """A task over (problems, columns), whose kernel's table holds only what `prepare` returns."""
+
+    def launch(self, context: TaskContext, share: int) -> Invocation | None:
+        if 0 in self.shape:
+            return None
+        kernel, words = self.prepare(self.merged(), share)
+        return Invocation(loader.address(kernel), context.table(words))
+
+
+def _task(
+    context: TaskContext,
+    function: written.Function,
+    batch: Sizes,
+    arrays: Sequence[Buffer],
+    arguments: Callable[[list[Buffer], int, int], Iterable[Argument]],
+    cycles: float,
+    columns: int = 1,
+) -> Task:
+    """The task that calls `function`. Threads share its independent problems, or their columns.
+
+    Args:
+        batch: The sizes of the axes that index the problems.
+        arrays: Each one is the first problem's, and those of the others follow it.
+        arguments: Gives the function's arguments for one share. It takes the share's part of each
+            array, whose first axis is the problems, and the start and stop of its columns.
+        cycles: A guess at the processor cycles for each column of a problem.
+    """
+
+    def prepare(task: Task, share: int) -> tuple[loader.Kernel, Iterable[int]]:
+        (problems, count), (*places, (start, _)) = task.shape, task.arrays
+        pairs = zip(places, arrays, strict=True)
+        parts = [Buffer(place.address, (problems, *x.shape), x.dtype) for place, x in pairs]
+        reserve = functools.partial(context.scratch, share)
+        return written.bind(function, *arguments(parts, start, start + count), reserve=reserve)
+
+    steps = [math.prod(batch[axis + 1 :]) for axis in range(len(batch))]
+    places = [
+        Strided(x.address, (*(step * math.prod(x.shape) * x.dtype.itemsize for step in steps), 0))
+        for x in arrays
+    ]
+    first_column = Strided(0, (*[0] * len(batch), 1))  # Its address counts the columns before it.
+    return _WrittenTask((*batch, columns), (*places, first_column), 1, prepare, cycles)
+
+
+def _buffer(context: TaskContext, view: View, *shape: int) -> Buffer:
+    return Buffer(strided(context, view, ()).address, shape, view.dtype)
+
+
+def scatter_task(call: Call[View], context: TaskContext) -> Task:
+    """The task of a `scatter` or a `put`."""
+    (updates, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
+    size, columns = out.shape[axis], math.prod(out.shape[axis + 1 :])
+    count, puts = math.prod(indices.shape), call.node.op.name == "put"
+    arrays = [_buffer(context, updates, count, columns), _buffer(context, out, size, columns)]
+    if puts:  # One kernel copies all dtypes of a size.
+        arrays = [x._replace(dtype=np.dtype(f"u{x.dtype.itemsize}")) for x in arrays]
+    is_long = not puts and out.dtype.kind == "f" and count > _SHORT_SCATTER
+
+    def arguments(parts: list[Buffer], start: int, stop: int) -> Iterable[Argument]:
+        yield from (parts[0], _buffer(context, indices, count), parts[1], start, stop)
+        if is_long:
+            totals = min(count // 256, size)
+            yield from (Scratch((size,), UINT8), Scratch((size,), np.dtype("uint32")))
+            yield from (Scratch((totals,), INT64), Scratch((totals, stop - start), FLOAT64))
+
+    function = "scatter.put" if puts else "scatter.add_many" if is_long else "scatter.add"
+    cycles = (count + (0 if puts else size)) / 2
+    return _task(context, function, out.shape[:axis], arrays, arguments, cycles, columns)
+
+
+def offered_task(call: Call[View], context: TaskContext) -> Task:
+    """The task of a kernel that replaces an expansion."""
+    offer, views = offered.offer_for(call.node), (*call.inputs, *call.outputs)
+    assert offer is not None
+    axes, batch = offer.batch_axes, call.outputs[0].shape[: offer.batch_axes]
+    if any(view.shape[:axes] != batch for view in views):
+        raise ValueError(f"The arrays of {call.node.op.name} do not share {axes} batch axes.")
+    arrays = [_buffer(context, view, *view.shape[axes:]) for view in views]
+
+    def arguments(parts: list[Buffer], start: int, stop: int) -> Iterable[Argument]:
+        return *parts, *offer.extras(*parts)
+
+    cycles = offer.cycles * sum(math.prod(x.shape) for x in arrays)
+    return _task(context, offer.function, batch, arrays, arguments, cycles)

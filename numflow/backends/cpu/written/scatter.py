@@ -1,0 +1,84 @@
+"""Kernels that add or store rows at given indices.
+
+`updates` has the axes (problem, index, column) and `out` has (problem, row, column). A call works
+on the columns from `start` to `stop`, so that threads can share one problem.
+
+Indices have been checked, and a bad one replaced by 0. On an empty axis even that is out of range,
+so there the kernels write nothing; the run has failed by then. A negative index is skipped.
+"""
+
+import numpy as np
+from numba import njit
+
+from numflow._memory import Array
+from numflow.backends.cpu.written.intrinsics import add_row, copy_row
+
+
+@njit
+def put(updates: Array, indices: Array, out: Array, start: int, stop: int) -> None:
+    """Stores the updates, and leaves the other rows as they are."""
+    for problem in range(len(out)):
+        for i, index in enumerate(indices):
+            if 0 <= index < out.shape[1]:
+                copy_row(out[problem, index], updates[problem, i], start, stop)
+
+
+@njit
+def add(updates: Array, indices: Array, out: Array, start: int, stop: int) -> None:
+    """Sums the updates of each row, in the order of the indices."""
+    for problem in range(len(out)):
+        _clear(out[problem], start, stop)
+        for i, index in enumerate(indices):
+            if 0 <= index < out.shape[1]:
+                add_row(out[problem, index], updates[problem, i], start, stop)
+
+
+@njit
+def add_many(
+    updates: Array,
+    indices: Array,
+    out: Array,
+    start: int,
+    stop: int,
+    counts: Array,
+    slots: Array,
+    owners: Array,
+    totals: Array,
+) -> None:
+    """`add`, kept accurate: at every 256th add to a row, its sum moves to a float64 total.
+
+    The last four arrays are scratch. A row has a one-byte count of its adds, and the slot of its
+    total. Slots are not cleared: one is valid if it is in use and the row is its owner.
+    """
+    for problem in range(len(out)):
+        _clear(out[problem], start, stop)
+        for index in range(len(counts)):
+            counts[index] = 0
+        used = 0
+        for i, index in enumerate(indices):
+            if not 0 <= index < out.shape[1]:
+                continue
+            add_row(out[problem, index], updates[problem, i], start, stop)
+            counts[index] += 1
+            if counts[index] == 0:
+                slot, row = slots[index], out[problem, index, start:stop]
+                is_new = slot >= used or owners[slot] != index
+                if is_new:
+                    slot = slots[index] = used
+                    owners[slot], used = index, used + 1
+                for j in range(len(row)):
+                    totals[slot, j] = (0.0 if is_new else totals[slot, j]) + row[j]
+                    row[j] = 0
+        for slot in range(used):
+            row = out[problem, owners[slot], start:stop]
+            for j in range(len(row)):
+                row[j] = totals[slot, j] + row[j]
+
+
+@njit(inline="always")
+def _clear(matrix: Array, start: int, stop: int) -> None:
+    is_whole = stop - start == matrix.shape[1]  # One long run is faster than many short ones.
+    runs, length = (1, matrix.size) if is_whole else (len(matrix), stop - start)
+    for run in range(runs):
+        for i in range(length):
+            matrix.flat[np.uint64(run * matrix.shape[1] + start + i)] = 0
