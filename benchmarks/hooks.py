@@ -23,6 +23,7 @@ import numflow as nf
 TINY = WORKLOADS["tiny"]
 MAX_IDLE_COST, MIN_SPEED_UP, LOSS_TOLERANCE = 0.03, 8, 1e-3
 MAX_PERIODS_COST = 2
+MAX_GUARD_COST = 0.05
 
 
 class LossFetcher(nf.hooks.Hook):
@@ -158,8 +159,8 @@ def idle_hooks(inputs, rounds):
     times = race({name: numflow(inputs, hooks) for name, hooks in sets.items()}, 1000, 20 * rounds)
     for name in list(sets)[1:]:
         cost = ratio(times[name], times["no hooks"]) - 1
-        target = f" (target under {MAX_IDLE_COST:.0%}: {verdict(cost < MAX_IDLE_COST)})"
-        print(f"The cost of {name}: {cost:.1%}{target if 'five' in name else ''}.")
+        most = MAX_GUARD_COST if name == "NanGuard" else MAX_IDLE_COST
+        print(f"The cost of {name}: {cost:.1%} (target under {most:.0%}: {verdict(cost < most)}).")
 
 
 def many_periods(inputs, rounds):

@@ -68,19 +68,9 @@ class NanGuard(Hook):
 
 def _finite_checks(update: PendingUpdate) -> list[Operation]:
     """Builds the checks of one update: of its loss, of each gradient, and of each new value."""
-
-    def check(subject: str, is_valid: Tensor) -> Operation:
-        return ops.check(is_valid, f"{subject} is NaN or infinite")
-
-    checks = [check(f"The new value of {w.name!r}", ops.isfinite(x)) for x, w in update.values]
-    # A bad loss spoils the gradients, whose checks may run first. The error should name the loss,
-    # so a gradient's check passes if the loss is bad.
-    is_loss_bad: Any = False
-    if (loss := update.loss) is not None:
-        is_finite = ops.isfinite(loss) if loss.shape == () else ops.all(ops.isfinite(loss))
-        checks.append(check(f"The loss {loss.name!r}", is_finite))
-        is_loss_bad = ~is_finite
+    subjects = [] if update.loss is None else [(f"The loss {update.loss.name!r}", update.loss)]
     for gradient, w in update.gradients:
         values = gradient if isinstance(gradient, Tensor) else gradient.values
-        checks.append(check(f"The gradient of {w.name!r}", ops.isfinite(values) | is_loss_bad))
-    return checks
+        subjects.append((f"The gradient of {w.name!r}", values))
+    subjects += [(f"The new value of {w.name!r}", x) for x, w in update.values]
+    return [ops.check(ops.isfinite(x), f"{subject} is NaN or infinite") for subject, x in subjects]

@@ -48,7 +48,7 @@ class Checks:
     def __init__(self) -> None:
         self.checkers: list[Checker] = []
         self._built: dict[tuple[int, Hashable], list[Node]] = {}
-        self._owners: dict[Node, Checker] = {}
+        self._owners: dict[Node, tuple[Checker, list[Node]]] = {}
 
     def for_run(self, running: Sequence[Node], can_compute: Callable[[Node], bool]) -> list[Node]:
         """The check ops to add to a run of the nodes `running`. Each is built only once."""
@@ -60,10 +60,14 @@ class Checks:
                 found += self._built[number, key]
         return found
 
+    def listed_with(self, check: Node) -> list[Node]:
+        """All the checks that were built together with `check`, in their order."""
+        return self._owners[check][1]
+
     def skip_or_raise(self, check: Node, step: int) -> None:
         """Returns if the run in which `check` failed is to be left out, and otherwise raises."""
         message = f"{check.attrs['message']} at step {step + 1}; that update was not made."
-        self._owners[check].skip_or_raise(step, f"{message}\n  built at {check.origin}")
+        self._owners[check][0].skip_or_raise(step, f"{message}\n  built at {check.origin}")
 
     def _build(self, checker: Checker, update: PendingUpdate, source: Node) -> list[Node]:
         """Calls `make_checks`. An error gives the user's line that built `source`."""
@@ -76,7 +80,7 @@ class Checks:
                     )
                 attrs = {"message": given.attrs["message"].rstrip("."), "guards_update": True}
                 checks.append(contents(given.graph).add(Operation(given.op, given.inputs, attrs)))
-        self._owners |= dict.fromkeys(checks, checker)
+        self._owners |= dict.fromkeys(checks, (checker, checks))
         return checks
 
 

@@ -12,7 +12,7 @@ from numflow.compiler.request import Request
 from numflow.declarations.freezing import Freezing
 from numflow.declarations.resources import Resources
 from numflow.declarations.training_ops import TrainingOps
-from numflow.errors import CancelledError, FailedPreconditionError
+from numflow.errors import CancelledError, FailedPreconditionError, NumflowError
 from numflow.graph.core import Graph, Node, Tensor, Variable, contents
 from numflow.runtime import additions
 from numflow.runtime.checks import Checker, Checks
@@ -236,27 +236,42 @@ class Engine:
         the last, the micro-batches before it are applied, as they would have been with it.
         """
         try:
-            self.checks.skip_or_raise(check, self.step)
+            self.checks.skip_or_raise(self._first_failure(check, run, arrays), self.step)
         except Exception as error:
             self.note_end(error)
             raise
         self.catch_up()
         request, running = run.request, set(run.pruned.running)
         windows = [x.window for x in TrainingOps.of(self.graph).all if x.window and x.op in running]
-        draws, count = run.effects.advancing, len(request.fetches)
-        passing = request._replace(
-            fetches=(*request.fetches, *(window.is_last for window in windows)),
-            targets=tuple(sorted(draws, key=lambda draw: draw.index)),
-            dry=True,
-            draws=draws,
-            own=None,
-        )
-        results = self.execute(self.plans.prepare(passing), arrays, stops_ignored=stops_ignored)
+        fetches, count = (*request.fetches, *(x.is_last for x in windows)), len(request.fetches)
+        results = self.execute(self._passing(run, fetches), arrays, stops_ignored=stops_ignored)
         ended = zip(windows, results[count:], strict=True)
         if closing := tuple(window.close for window, is_last in ended if is_last):
             last = self.plans.prepare(Request(self.graph, (), closing, request.feeds))
             self.execute(last, arrays, stops_ignored=stops_ignored)
         return results[:count]
+
+    def _passing(self, run: PreparedRun, fetches: tuple[Tensor, ...]) -> PreparedRun:
+        """Returns a run that makes the draws of `run` and computes `fetches`, but does no more."""
+        draws = run.effects.advancing
+        targets = tuple(sorted(draws, key=lambda draw: draw.index))
+        return self.plans.prepare(
+            run.request._replace(fetches=fetches, targets=targets, dry=True, draws=draws, own=None)
+        )
+
+    def _first_failure(self, failed: Node, run: PreparedRun, arrays: Sequence[Array]) -> Node:
+        """Returns the first listed check that fails in `run`. Kernels may find another first."""
+        checks = self.checks.listed_with(failed)
+        if failed is checks[0]:
+            return failed
+        counters = {x.inputs[0]: self.state.read(x.inputs[0]) for x in run.effects.advancing}
+        try:
+            results = self.execute(self._passing(run, tuple(x.inputs[0] for x in checks)), arrays)
+        except NumflowError:  # Some host ops cannot be repeated.
+            return failed
+        finally:
+            self.state.store(counters)
+        return next((x for x, ok in zip(checks, results, strict=True) if not ok.all()), failed)
 
     def run_natively(
         self, request: Request, arrays: Sequence[Array], recorder: Recorder | None

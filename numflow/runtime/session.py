@@ -240,7 +240,7 @@ class Session:
         Args:
             make_checks: Is called once for each training op, with a `PendingUpdate`, and returns
                 `nf.check` ops. They see every batch, also inside `Accumulate`'s window.
-            error: The class of the error for a run in which one of them fails.
+            error: The class of the error for a run in which any fails. It tells of the first.
             on_failure: Is called with the global step and that error, before it is raised. If it
                 returns true, the run is skipped: it gives its fetches and uses up its batch, but
                 changes no variable.

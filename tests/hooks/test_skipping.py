@@ -156,6 +156,19 @@ def test_anyone_may_add_checks():
             session.run(clean.train)
 
 
+def test_the_error_is_that_of_the_first_listed_check_that_fails():
+    def checks(update):
+        rows = nf.check(clean.data.next() * nf.ones(4) < 0, "rows")
+        return [nf.check(update.loss < x, f"over {x}") for x in (9, 0)] + [rows]
+
+    clean = job(CLEAN)
+    with nf.Session(clean.graph) as session:
+        session.add_checks(checks)
+        with pytest.raises(InvalidArgumentError, match="over 0 at step 1"):
+            session.run(clean.train)
+        assert session.skip(clean.data, 9) == len(CLEAN)
+
+
 def test_a_checked_update_still_writes_in_place():
     trained = classifier()
     with nf.MonitoredSession(trained.graph, [NanGuard()]) as session:
