@@ -72,3 +72,12 @@ def test_arrays_are_refused_unless_the_subclass_takes_them(job):
     with nf.MonitoredSession(job.graph, [hook := Arrays({"v": "vector"}, every=1)]) as session:
         session.run(job.train)
     assert hook.calls[1][1]["v"].tolist() == [1, 2]
+
+
+def test_under_accumulate_the_loss_is_the_windows_mean(graph):
+    x = nf.data.Dataset(np.float32([1, 2, 3, 10, 5, 7])).batch(1).next()
+    optimizer = nf.optimizers.Accumulate(nf.optimizers.SGD(0.0), 4)
+    train = optimizer.minimize(nf.mean(x * nf.Variable(1.0)))
+    with nf.MonitoredSession(graph, [hook := Notebook(every=1)]) as session:
+        session.loop(train)
+    assert hook.calls == ["from 0", (1, {"loss": 4}), (2, {"loss": 6}), None]

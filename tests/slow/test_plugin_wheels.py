@@ -22,6 +22,7 @@ with nf.MonitoredSession(graph, ["progress", "tensorboard", history, guard]) as 
 @pytest.fixture(autouse=True)
 def _with_plugins(monkeypatch):
     monkeypatch.delenv("NUMFLOW_PLUGINS")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +53,7 @@ def programs(tmp_path_factory, from_the_docs):
 
 def test_each_plugin_is_listed(programs, tmp_path):
     listing = output_of(programs / "numflow", "plugins", cwd=tmp_path)
-    for name in ("dtw", "history", "progress", "spike-guard", "tensorboard"):
+    for name in ("dtw", "health", "history", "mlflow", "progress", "spike-guard", "tensorboard"):
         assert f"numflow-{name}" in listing
 
 
@@ -68,6 +69,20 @@ def test_the_plugins_fire_and_hear_each_other(programs, tmp_path):
     assert (tmp_path / "logs" / "history.png").read_bytes().startswith(b"\x89PNG")
     [events] = (tmp_path / "logs").glob("*tfevents*")
     assert b"spike" in events.read_bytes()
+
+
+def test_a_session_imports_no_library_of_a_plugin_that_it_does_not_name(programs, tmp_path):
+    code = "import sys, numflow as nf; nf.MonitoredSession(nf.Graph()).close(); print(*sys.modules)"
+    modules = set(output_of(programs / "python", "-c", code, cwd=tmp_path).split())
+    assert "numflow_mlflow" in modules
+    assert modules.isdisjoint({"matplotlib", "mlflow", "optuna", "rich", "tensorboard"})
+
+
+@pytest.mark.parametrize("name", ["health", "mlflow", "optuna"])
+def test_a_readmes_examples_run_from_the_wheel(programs, tmp_path, name):
+    readme = (ROOT / "plugins" / f"numflow-{name}" / "README.md").read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", readme, re.S))
+    output_of(programs / "python", "-c", code, cwd=tmp_path)
 
 
 def test_the_documented_package_passes_its_tests(programs, from_the_docs, tmp_path):
