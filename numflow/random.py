@@ -10,9 +10,10 @@ import math
 from typing import Any
 
 from numflow._arguments import optional_name
+from numflow.declarations.hook_variables import random_path
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import checking
-from numflow.graph.core import Tensor, contents
+from numflow.graph.core import Tensor
 from numflow.graph.shapes import Mismatch
 from numflow.graph.walk import graph_of
 from numflow.ops import sources
@@ -32,7 +33,7 @@ def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) 
         positions = sources.iota(shape, graph)
         cast = [elementwise.promote(what, filling.zeros((), dtype), s)[1] for s in settings]
         cast = [views.broadcast_to(s, sources.shape(positions)) if s.ndim else s for s in cast]
-    path = contents(graph).claim_path(context.SCOPE.get() + (optional_name(name) or what))
+    path = random_path(graph, context.SCOPE.get() + (optional_name(name) or what))
     key = hashing.mix(hashing.stream_key(graph, path), state.draw(graph, path))
     return [key, positions, *(setting.astype(dtype) for setting in cast)]
 

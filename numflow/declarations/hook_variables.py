@@ -1,17 +1,20 @@
 """The record of which variables belong to which hook.
 
 A hook makes its variables again for each session. Each then takes the name and the place of its
-predecessor, so that a graph does not grow with the number of its sessions.
+predecessor, so that a graph's state does not grow with the number of its sessions. Likewise each of
+the hook's random ops takes over its predecessor's path, and so draws the same numbers.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextvars import ContextVar
 
 from numflow.graph import context
 from numflow.graph.core import Graph, Node, Slot, Tensor, Variable, contents
@@ -20,6 +23,7 @@ from numflow.graph.variables import initial_value, set_trainable
 from numflow.graph.walk import ancestors
 
 _LAYER_NUMBER = re.compile(r"_\d+(?=/)")  # A layer that is made again gets the next number.
+_PATHS: ContextVar[Callable[[Graph, str], str] | None] = ContextVar("paths", default=None)
 
 
 class Owner:
@@ -31,12 +35,14 @@ class Owner:
     Attributes:
         variables: The variables of the hook that is the owner now.
         known: Those, and the variables of the earlier owners.
+        paths: The paths of all their random ops.
         hook: Returns the hook, if it is still alive.
     """
 
     def __init__(self) -> None:
         self.variables: dict[str, Variable] = {}
         self.known: dict[str, Variable] = {}
+        self.paths: dict[str, str] = {}
         self.hook: Callable[[], object] = lambda: None
 
 
@@ -83,19 +89,28 @@ class HookVariables(Declarations):
         `place` before, whose unnamed variables may still be in use.
         """
         inside, made = contents(self.graph), dict[str, Variable]()
+        drawn = set(owner.paths if again else ())
+
+        def path_for(graph: Graph, wanted: str) -> str:
+            if graph is not self.graph:
+                return contents(graph).claim_path(wanted)
+            drawn.add(key := _key(place, wanted, drawn))
+            if key not in owner.paths:
+                owner.paths[key] = inside.claim_path(wanted)
+            return owner.paths[key]
 
         def adopt(graph: Graph, variable: Variable, name: str | None) -> Variable | None:
             if graph is not self.graph or isinstance(variable, Slot):
                 return None
-            stem = f"{place}/{_LAYER_NUMBER.sub('', context.SCOPE.get())}{name or ''}"
             taken = made.keys() | (owner.variables if again and not name else ())
-            key = next(x for i in range(len(taken) + 1) if (x := f"{stem}#{i}") not in taken)
+            key = _key(place, context.SCOPE.get(), taken, name or "")
             made[key], self.writes[variable] = variable, []
             self._unsettled.add(variable)
             old = owner.known.get(key)
             return old if old is not None and _can_replace(variable, old) else None
 
-        with self._lock, self.graph, context.setting(context.ADOPT, adopt):
+        adopting = context.setting(context.ADOPT, adopt)
+        with self._lock, self.graph, adopting, context.setting(_PATHS, path_for):
             try:
                 yield
             finally:
@@ -114,8 +129,21 @@ class HookVariables(Declarations):
         if earlier is None:
             owners.append(owner)
         else:
-            owner.known, owners[owners.index(earlier)] = earlier.known, owner
+            owner.known, owner.paths = earlier.known, earlier.paths
+            owners[owners.index(earlier)] = owner
         return owner
+
+
+def random_path(graph: Graph, wanted: str) -> str:
+    """The path for a new random op. It is unique, unless a hook is making the op again."""
+    path_for = _PATHS.get()
+    return path_for(graph, wanted) if path_for else contents(graph).claim_path(wanted)
+
+
+def _key(place: str, scope: str, taken: Container[str], name: str = "") -> str:
+    """The first key for `name` that is not `taken`."""
+    stem = f"{place}/{_LAYER_NUMBER.sub('', scope)}{name}"
+    return next(key for i in itertools.count() if (key := f"{stem}#{i}") not in taken)
 
 
 def _can_replace(new: Variable, old: Variable) -> bool:

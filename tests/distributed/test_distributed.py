@@ -567,3 +567,13 @@ def test_the_command_line_accumulates_on_workers_as_with_the_larger_batch(capsys
 
     accumulated = weights("accumulated", "--batch-size=16", "--accumulate=2")
     np.testing.assert_allclose(accumulated, weights("joined", "--batch-size=32"), atol=1e-5)
+
+
+def test_step_targets_are_refused():
+    for hooks in {"hooks": [nf.hooks.AverageWeights()]}, {"worker_hooks": _averaging}:
+        with pytest.raises(InvalidArgumentError, match="step targets of AverageWeights"):
+            train(in_order, 2, **hooks)
+
+
+def _averaging(index):
+    return [nf.hooks.AverageWeights()]

@@ -251,3 +251,19 @@ def test_targets_follow_freezing_and_leave_out_a_skipped_update(graph):
         w.trainable = True
         session.run(train)
         assert hook.read(session)[:4] == [4, 0 - 1 - 3 - 3, -1 - 3 - 3 - 11, 11]
+
+
+def test_a_hooks_random_op_draws_the_same_numbers_in_each_session():
+    class Walk(Hook):
+        def step_targets(self):
+            self.position = nf.Variable(0.0)
+            return self.position.assign_add(nf.random.normal([]))
+
+    with nf.Graph(seed=0) as graph:
+        _, train = line(SGD(1), [1, 2])
+    ends = []
+    for hooks in [walk := Walk()], [walk], [Walk(), Walk()]:
+        with nf.MonitoredSession(graph, hooks) as session:
+            session.loop(train)
+            ends += session.get([hook.position for hook in hooks])
+    assert ends[0] == ends[1] == ends[2] != ends[3]

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import pluggy
 
 from numflow.errors import FailedPreconditionError
+from numflow.graph.names import Names
 from numflow.hooks.dispatch.adapter import HookAdapter, Method
 from numflow.hooks.spec import PROJECT, Hook, hookimpl
 
@@ -82,11 +83,12 @@ class HookManager(pluggy.PluginManager):
         self.implemented = {method.spec for hook in hooks for method in hook.methods}
         self.wrapped = {x.spec for hook in hooks for x in hook.methods if x.is_wrapper}
         for hook in reversed(hooks):  # pluggy calls the last one registered first.
-            for i, method in enumerate(reversed(hook.methods)):
+            names = Names()  # pluggy finds a plugin's methods by their names, in sorted order.
+            for method in reversed(hook.methods):
                 forward = _forwarder(self._calls, hook, method)
                 forward.__wrapped__ = getattr(Hook(), method.spec)  # It has the spec's arguments.
                 marker = hookimpl(specname=method.spec, **method.marks)
-                setattr(hook, f"method_{i:03}", marker(forward))
+                setattr(hook, names.claim(method.spec), marker(forward))
             super().register(hook, hook.unique_name)
 
     def register(self, plugin: object, name: str | None = None) -> NoReturn:

@@ -224,9 +224,12 @@ def tick(counter: Variable, when: Tensor | None = None) -> Tensor:
 
 
 def draw(graph: Graph, path: str) -> Tensor:
-    """Creates a counter, and returns the number of its current draw, counted from 0."""
+    """The number of the current draw, from 0, of the counter for `path`, which it may create."""
+    name = f"numflow/counters/{path}"
     with graph, context.setting(context.SCOPE, ""):
-        counter = Slot(0, f"numflow/counters/{path}", trainable=False)
+        counter = contents(graph).nodes.get(name)
+        if not isinstance(counter, Slot):
+            counter = Slot(0, name, trainable=False)
     return apply(DRAW, [counter], INT64, path=path)
 
 

@@ -27,6 +27,16 @@ def test_sparse_updates(device, make):
     assert_follows_the_cpu(j.graph, j.train, 1)
 
 
+def test_step_targets_see_the_updated_rows(device):
+    j, states = job(lambda: Accumulate(Adagrad(0.1), 2), batch=3), []
+    for name in "cpu", "cuda":
+        with nf.MonitoredSession(j.graph, [nf.hooks.AverageWeights(0.5)], device=name) as session:
+            session.loop(j.train, 1)
+            states.append(state_of(session))
+    for expected, actual in zip(*states, strict=True):
+        np.testing.assert_allclose(actual, expected, 1e-4, 1e-5)
+
+
 def test_a_transformer_block(device, graph, rng):
     ids = nf.data.Dataset(rng.integers(0, 5, (4, 3))).batch(2).next()
     x = nf.nn.Embedding(5, 4, weight_initializer=nf.nn.initializers.normal(1))(ids)
