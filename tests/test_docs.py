@@ -72,6 +72,17 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     output_of(sys.executable, "-W", "error", "-c", code, cwd=tmp_path)
 
 
+def test_the_architecture_page_shows_what_explain_prints(tmp_path):
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    (script := tmp_path / "step.py").write_text(
+        "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2])
+    )
+    plan, kernel = re.findall(r"```text\n((?:run of|kernel 2).*?)```", page, re.DOTALL)
+    printed = output_of(sys.executable, script)
+    assert printed.startswith(f"{plan}\n")
+    assert f"\n{kernel}\n" in printed
+
+
 def test_the_digits_example_logs_and_reaches_96_percent():
     output = output_of(sys.executable, ROOT / "examples" / "digits.py")
     assert output.count("loss = ") == 9

@@ -94,8 +94,9 @@ class _PlanText:
         if call.kind is not Kind.MAP and call.node.op.name not in ops:
             ops.insert(0, call.node.op.name)
         title = " ".join(ops) or "copy"
-        if (kernel := getattr(call, "kernel", None)) is not None:
-            title += f" (kernel {self._kernels.setdefault(str(kernel), len(self._kernels) + 1)})"
+        if call.kernel is not None:
+            number = self._kernels.setdefault(str(call.kernel), len(self._kernels) + 1)
+            title += f" (kernel {number})"
         yield title
         yield f"  reads  {self._arrays([*call.inputs, *call.operands])}"
         yield f"  writes {self._arrays(call.outputs)}"

@@ -21,6 +21,7 @@ def test_it_gives_stages_ops_shapes_and_this_graphs_lines_and_rates():
         assert f"reads  '{name}' float32[None, 3], 'w' float32[3, 2]" in text
         assert "writes 'w' float32[3, 2]" in text
         assert str(rate) in text
+        assert "= tanh(v0)" in text.partition("\nkernel 2\n")[2]
         assert f"test_explain.py:{loss.origin.line}: loss = nf.sum(" in text
         assert "results" not in text
 
