@@ -24,6 +24,7 @@ TINY = WORKLOADS["tiny"]
 MAX_IDLE_COST, MIN_SPEED_UP, LOSS_TOLERANCE = 0.03, 8, 1e-3
 MAX_PERIODS_COST = 2
 MAX_GUARD_COST = 0.05
+MAX_AVERAGING_COST = 0.15
 
 
 class LossFetcher(nf.hooks.Hook):
@@ -187,6 +188,14 @@ def many_periods(inputs, rounds):
         )
 
 
+def averaged_weights(inputs, rounds):
+    sets = {"no hooks": [], "AverageWeights": [nf.hooks.AverageWeights()]}
+    times = race({name: numflow(inputs, hooks) for name, hooks in sets.items()}, 1000, 20 * rounds)
+    cost = ratio(times["AverageWeights"], times["no hooks"]) - 1
+    target = f"target under {MAX_AVERAGING_COST:.0%}: {verdict(cost < MAX_AVERAGING_COST)}"
+    print(f"The cost of AverageWeights: {cost:.1%} ({target}).")
+
+
 def every_step(inputs, rounds):
     contestants, losses = {}, {}
     for name in "numflow loop", "numflow run":
@@ -217,6 +226,7 @@ def main():
         logging.getLogger("numflow").addHandler(logging.FileHandler(Path(folder, "log")))
         idle_hooks(inputs, rounds)
         many_periods(inputs, rounds)
+        averaged_weights(inputs, rounds)
         every_step(inputs, rounds)
 
 
