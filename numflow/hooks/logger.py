@@ -197,6 +197,9 @@ class StepRateLogger(TriggeredHook):
     ) -> None:
         super().__init__(trigger, trigger_at_end)
 
+    def after_restore(self, session: Session, step: int) -> None:
+        self._forget_firings()  # The steps up to a later checkpoint were not made here.
+
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:

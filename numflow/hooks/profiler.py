@@ -60,6 +60,10 @@ class Profiler(Hook):
         self._last_fired = None
         self._clear()
 
+    def after_restore(self, session: Session, step: int) -> None:
+        self.end(session)  # A trace holds consecutive steps, so a restore ends it.
+        self._clear()
+
     def next_due(self, step: int) -> int | float | None:
         due = self._due(step)
         # A deadline in the past also makes the hook due for the micro-batches before the update.

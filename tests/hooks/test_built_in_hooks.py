@@ -278,3 +278,17 @@ def test_a_full_disk_is_a_clear_error_in_the_profiler(graph, descent, tmp_path, 
         with pytest.raises(nf.errors.ResourceExhaustedError, match="write a trace"):
             session.run(descent)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_restore_ends_a_trace_and_restarts_the_step_rate(graph, descent, tmp_path):
+    with nf.Session(graph) as session:
+        session.loop(descent, 100)
+        later = session.snapshot()
+    every, listener = StepHookTrigger(2), Listener()
+    listed = [listener, hooks.StepRateLogger(every), hooks.Profiler(tmp_path, every, steps=9)]
+    with nf.MonitoredSession(graph, listed) as session:
+        session.loop(descent, 2)
+        session.restore(later)
+        session.loop(descent, 4)
+    assert [step for step, _ in listener.heard] == [104]
+    assert {path.stem for path in tmp_path.iterdir()} == {"trace-2", "trace-102"}
