@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -222,7 +222,6 @@ class Freezing(Declarations):
                     names = state.get("layers", {}).get(path)
                     found = {variables[x] for x in names or () if x in variables}
                     layer.frozen = None if names is None else found
-            self._make_stored_state(stored)
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -240,25 +239,38 @@ class Freezing(Declarations):
         """Makes a switch as a checkpoint has it."""
         set_trainable(variable, trainable and not isinstance(variable, Statistic))
         opposed = frozenset(x for x in ops if variable in (x.frozen if trainable else x.trained))
-        able = frozenset(
-            x
-            for x in opposed
-            if not x.fixed_by and (not trainable or x.closeness(variable) is not None)
-        )
+        able = _able(variable, trainable, ops)
         fixed = frozenset(x for x in switches.ops if x.fixed_by)
         self._set(switches, able | fixed)
         switches.refusing, switches.known = (opposed - able) ^ fixed, len(self._ops)
         switches.is_pending, switches.has_run = False, True
         self._have_run.update(self._ops)
 
-    def _make_stored_state(self, stored: Mapping[str, Any]) -> None:
-        """Makes the optimizers' state for variables that were unfrozen and then frozen again."""
-        for op in (x for x in self._ops if not x.fixed_by):
-            reached = (v for v, x in self._switches.items() if v.name in stored and op in x.reached)
-            if once := [v for v in reached if v in op.frozen and op.closeness(v) is not None]:
-                self._rebuild(op, once)
-                self._is_unsettled = True
-                self.mark_changed()
+    def replay(self, state: Mapping[str, Any], catch_up: Callable[[], None]) -> None:
+        """Lets a session see, for a moment, all that the stored job ever trained as trained.
+
+        Optimizers and hooks then make their variables for a layer that has been frozen again.
+        """
+        names = state.get("variables", {}).keys()
+        stored = {v: x for v, x in self._switches.items() if v.name in names}
+        now = {v: x.ops for v, x in stored.items()}
+        then = {
+            v: frozenset(x for x in switches.ops if x.fixed_by) | _able(v, True, switches.reached)
+            for v, switches in stored.items()
+        }
+
+        def use(ops: dict[Variable, frozenset[Rebuildable]]) -> None:
+            for variable, switches in stored.items():
+                switches.ops = ops[variable]
+            self._is_unsettled = True
+            self.mark_changed()
+
+        if then != now:
+            use(then)
+            try:
+                catch_up()
+            finally:
+                use(now)
 
     def _opposed(
         self, variable: Variable, trainable: bool, switches: _Switches
@@ -290,6 +302,16 @@ class Freezing(Declarations):
         known = len(state)
         op.rebuild(frozenset(flipped))
         self.late_state += state[known:]
+
+
+def _able(
+    variable: Variable, trainable: bool, ops: Iterable[Rebuildable]
+) -> frozenset[Rebuildable]:
+    """Those of `ops` that were built with the other setting, and can change to `trainable`."""
+    free = [x for x in ops if not x.fixed_by]
+    if not trainable:
+        return frozenset(x for x in free if variable in x.trained)
+    return frozenset(x for x in free if variable in x.frozen and x.closeness(variable) is not None)
 
 
 def _refusal(variable: Variable, origin: Origin, op: Rebuildable) -> FailedPreconditionError:

@@ -210,7 +210,7 @@ def test_a_job_that_switches_resumes_from_any_step(every, tmp_path):
                 Switch(job.base, {2: True, 4: False, 6: True}),
                 nf.hooks.StopAtStep(last),
             ]
-            with nf.MonitoredSession(job.graph, hooks) as session:
+            with nf.MonitoredSession(job.graph, [*hooks, nf.hooks.AverageWeights()]) as session:
                 session.loop(job.train)
                 assert job.base.trainable == (last in (2, 3, 6, 7))
                 result = values(session)

@@ -220,7 +220,9 @@ def _restore(
         if not rewind_data:
             notes, slots = resuming.without_positions(graph, notes, slots)
         # Unfreezing makes optimizers' and hooks' variables, so it comes before they are matched.
-        freezing.load_state_dict(notes["parts"].get(_TRAINABLE, {}), overrides=is_rollback)
+        switches = notes["parts"].get(_TRAINABLE, {})
+        freezing.load_state_dict(switches, overrides=is_rollback)
+        freezing.replay(switches, engine.catch_up)
         engine.catch_up()
         arrays = hook_variables.renamed(engine, arrays, stored_notes)
         wanted = _resumed_state(graph, slots)
