@@ -101,6 +101,14 @@ class SessionRunContext:
         """The optimizers that this run applies. There are none if it does not train."""
         return []
 
+    @property
+    def has_other_tasks(self) -> bool:
+        """Whether the graph has losses or placeholders that belong to other runs than this.
+
+        It is known from `narrow_run_args` on.
+        """
+        return self._other_tasks is not None
+
     def can_fetch(self, fetches: Any) -> bool:
         """Whether `fetches` need no unfed placeholder of another task, for `narrow_run_args`."""
         return self._other_tasks is None or not self._other_tasks[0].lacks_inputs(

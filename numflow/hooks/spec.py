@@ -32,7 +32,7 @@ class Hook:
         reports_metrics: Set it if the hook calls `session.report`. It then ends before the other
             hooks, so that they hear its last report.
         due_depends_on: The name of an attribute, if a step or `None` from `next_due` holds until
-            that attribute changes, the step is reached or the session goes back. The session then
+            that attribute is set, the step is reached or the session goes back. The session then
             keeps the answer, and does not ask at every pause.
         state_key: The attributes that say what the hook watches. A stored state goes only to a hook
             of the same class that agrees in these.

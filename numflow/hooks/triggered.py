@@ -101,10 +101,11 @@ class TriggeredHook(Hook):
             self._missed = frozenset()  # So that `next_due` says whether the trigger fires.
         due = self.next_due(run_context.step)
         if due is not None and (time.monotonic() if isinstance(due, float) else step) >= due:
-            self._is_owed = run_context._other_tasks is not None and self._is_skipped
+            has_other_tasks = run_context.has_other_tasks
+            self._is_owed = has_other_tasks and self._is_skipped
             if self._is_owed:
                 return
-            if run_context._other_tasks and isinstance(run_result.values, dict):
+            if has_other_tasks and isinstance(run_result.values, dict):
                 self._missed = self._recent_keys(session).difference(run_result.values)
                 self._triggered_at = step
             self._fire(step, run_result, session)

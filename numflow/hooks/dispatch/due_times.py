@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 import time
 from collections.abc import Sequence
 
@@ -54,8 +55,8 @@ class DueTimes:
         """Brings the answers up to date for the global step `step`."""
         asked = self._unsteady
         if self._steady:
-            settings = list(map(getattr, self._objects, self._steady.values()))
-            if step < self._step or settings != self._settings:
+            settings = map(getattr, self._objects, self._steady.values())
+            if step < self._step or any(map(operator.is_not, settings, self._settings)):
                 self.forget()
             asked = self._unsteady + self._unasked
             if self._first_step <= step:

@@ -69,7 +69,8 @@ class MergedRun:
                 and type(x := args.fetches) is Tensor
                 and x.graph is graph
                 and args.targets is NO_TARGETS
-                and args.feeds is args.options is None
+                and args.feeds is None
+                and args.options is None
                 and not args.want_metadata
             ):
                 self._asked.setdefault(hook, (x, (), start + len(self._fetches), False))
