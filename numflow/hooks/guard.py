@@ -44,9 +44,11 @@ class NanGuard(Hook):
         session.add_checks(_finite_checks, error=NonFiniteError, on_failure=on_failure)
 
     def state_dict(self) -> dict[str, Any]:
+        """The count of skipped batches, for checkpoints."""
         return {"skipped": self.skipped}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes the count of skipped batches from a checkpoint."""
         self.skipped, self._skips_at_step = integer("skipped", state["skipped"]), 0
 
     def _count(self, step: int, error: Exception) -> bool:
