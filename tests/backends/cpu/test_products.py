@@ -1,9 +1,12 @@
 """The matrix product at the edges of its tiles, and when threads share it."""
 
 import numpy as np
-from support import run_poisoned
+import pytest
+from support import assert_identical, run_poisoned
 
 import numflow as nf
+from numflow import _system
+from numflow.backends.cpu.run import partition
 
 
 def check_sizes(dtype, all_sizes):
@@ -25,3 +28,68 @@ def check_sizes(dtype, all_sizes):
 def test_every_shape_of_tile_and_edge():
     rows, columns = [*range(1, 10), 13, 70], [1, 10, 16, 17, 40, 60, 64, 90, 125]
     check_sizes("float32", [(m, 1 + (m + n) % 11, n) for m in rows for n in columns])
+
+
+@pytest.fixture
+def split_kinds(monkeypatch):
+    """The kinds of the calls whose sums have been divided among threads."""
+    kinds, after_blocks = [], partition._after_blocks
+
+    def noting(task, *others):
+        kinds.append(task.call.kind.name)
+        return after_blocks(task, *others)
+
+    monkeypatch.setattr(partition, "_after_blocks", noting)
+    monkeypatch.setattr(partition, "MIN_SHARE_CYCLES", 1000)
+    monkeypatch.setattr(_system, "cores", lambda: 4)
+    return kinds
+
+
+def on_threads(graph, fetches, feeds):
+    """Fetches with one thread, and checks that more threads give the same bits."""
+    results = []
+    for threads in 1, 2, 3:
+        with nf.Session(graph, threads=threads) as session:
+            results.append(run_poisoned(session, fetches, feeds))
+        assert_identical(results[-1], results[0])
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "folds"), [(256, 37, 1), (131, 20, 0), (6000, 10, 0), (66_500, 3, 0)]
+)
+def test_sums_over_rows_that_threads_share(rows, columns, folds, split_kinds, rng):
+    arrays = rng.standard_normal((rows, 12), "float32"), rng.random((rows, columns), "float32")
+    with nf.Graph() as graph:
+        inputs = [nf.placeholder("float32", (None, array.shape[1])) for array in arrays]
+
+        def sums(x, y, lib):
+            x, y = x + x, y + y
+            first = x.T @ y
+            # The last product needs the first, so it must wait for it.
+            return [first, y.T @ x + 1, x.T @ y[:, :1], lib.sum(y, 0), x.T @ (y @ first.T)]
+
+        fetches = sums(*inputs, nf)
+    results = on_threads(graph, fetches, dict(zip(inputs, arrays, strict=True)))
+    assert set(split_kinds) == {"MATMUL", *["REDUCE"] * folds}
+    for ours, exact in zip(results, sums(*(x.astype("float64") for x in arrays), np), strict=True):
+        np.testing.assert_allclose(ours, exact, atol=1e-5 * abs(exact).max())
+
+
+def test_a_convolutions_gradient_that_threads_share(split_kinds, rng):
+    images = rng.standard_normal((13, 20, 20, 2), "float32")
+    with nf.Graph(seed=0) as graph:
+        x = nf.placeholder("float32", (None, 20, 20, 2))
+        layer = nf.nn.Conv2D(5, 3)
+        fetches = nf.gradients(nf.sum(nf.square(layer(x))), layer.variables)
+    on_threads(graph, fetches, {x: images})
+    assert "MATMUL" in split_kinds
+
+
+def test_a_row_of_a_product_does_not_depend_on_the_other_rows(rng):
+    a, b = rng.standard_normal((300, 200), "float32"), rng.standard_normal((200, 4), "float32")
+    with nf.Graph() as graph:
+        x = nf.placeholder("float32", (None, 200))
+        y = x @ b
+    with nf.Session(graph) as session:
+        assert_identical(session.run(y, {x: a[:2]}), session.run(y, {x: a})[:2])

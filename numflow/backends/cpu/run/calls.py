@@ -11,6 +11,7 @@ import numpy as np
 from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.kernels.generated import GeneratedKernel
 from numflow.backends.cpu.llvm import processor
+from numflow.backends.cpu.run import split_sums
 from numflow.backends.cpu.run.products import product_task
 from numflow.backends.cpu.run.tasks import Task, TaskContext, strided
 from numflow.backends.cpu.run.written_tasks import offered_task, scatter_task
@@ -76,7 +77,9 @@ def _generated(call: Call[View], context: TaskContext) -> Task:
     steps = [x.strides[-1] * (1 if x.space is Space.INDEX else x.dtype.itemsize) for x in views]
     words = [context.fault_address, *context.check_numbers(call), *code.stepped_words(terms, steps)]
     shape = tuple(points[i] for i in axes) if all(points) else (0,)
-    return Task(shape, arrays, own_axes, lambda task, share: (code, words), cycles)
+    task = Task(shape, arrays, own_axes, lambda task, share: (code, words), cycles)
+    is_over_rows = call.kernel.axes[:1] == (0,)
+    return split_sums.with_halves(task, context, code, terms, steps) if is_over_rows else task
 
 
 def _custom(call: Call[View], context: TaskContext) -> Task:

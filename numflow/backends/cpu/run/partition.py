@@ -7,12 +7,15 @@ is the work of one thread.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from numflow.backends.cpu.kernels.matmul import tiles
 from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.run.tasks import Task
-from numflow.compiler.plan import Order
+from numflow.compiler.plan import Order, Space, View
 
 Phase = list[list[Task]]  # For each share, its tasks in order.
 
@@ -22,6 +25,14 @@ MIN_SHARE_CYCLES = 20_000
 SLICE_BYTES = 512 * 1024
 _MOST_COMMON_BYTES = 64 * 1024
 _MOST_SLICES = 32  # Each slice costs more tables to assemble.
+_LEAST_FETCHED_BYTES = 8 * 1024  # Reading this much from another core takes longer than a barrier.
+
+
+class Threads(NamedTuple):
+    """How many threads there are, and among how many an earlier stage has divided its rows."""
+
+    total: int
+    with_rows: int = 1
 
 
 def _shares(tasks: Sequence[Task], threads: int) -> int:
@@ -99,11 +110,64 @@ def _side_by_side(tasks: list[Task], threads: int) -> Phase:
     return phase
 
 
-def make_phases(order: Order, tasks: list[Task], threads: int) -> list[Phase]:
+def _buffers(views: Sequence[View]) -> set[tuple[Space, object]]:
+    """The memory of those views that a call can write."""
+    return {(x.space, x.place) for x in views if x.space is not Space.CONSTANT}
+
+
+def _block_shares(task: Task, threads: Threads) -> int:
+    """Among how many threads to divide the task's blocks of terms. 1 means not to."""
+    if not task.blocks or not task.call:
+        return 1
+    count, shares = task.blocks.length, min(task.blocks.length, threads.with_rows)
+    read = sum(
+        math.prod(x.shape) * x.dtype.itemsize for x in task.call.inputs or task.call.operands
+    )
+    is_even = count % shares == 0 or count >= 4 * shares
+    is_better = read >= _LEAST_FETCHED_BYTES and shares >= _shares([task], threads.total)
+    return shares if is_even and is_better else 1
+
+
+def _after_blocks(task: Task, shares: int, phase: Phase) -> Task:
+    """Adds the task's blocks to `phase`, and returns the task that must follow that."""
+    assert task.blocks is not None
+    length, parts, total = task.blocks
+    phase += [[] for _ in range(len(phase), shares)]
+    for i in range(shares):
+        own = parts(length * i // shares, length * (i + 1) // shares)
+        phase[i] += (replace(part, call=task.call) for part in own)
+    return replace(total, call=task.call)
+
+
+def _in_turn(tasks: list[Task], threads: Threads) -> list[Phase]:
+    """Divides tasks that may need earlier ones. Their blocks share a phase where they can."""
+    phases: list[Phase] = []
+    early: Phase = []  # The latest phase of blocks,
+    written = _buffers(())  # and what has been written since.
+    for task in tasks:
+        assert task.call is not None
+        rest, reads = task, _buffers(task.call.inputs or task.call.operands)
+        if (shares := _block_shares(task, threads)) > 1:
+            if not early or reads & written:
+                early, written = [], set()
+                phases.append(early)
+            rest = _after_blocks(task, shares, early)
+        phases.append(_alone(rest, threads.total))
+        written |= _buffers(task.call.outputs)
+    return phases
+
+
+def _commits(tasks: list[Task], threads: Threads) -> list[Phase]:
+    """Divides independent tasks, with a first phase for their blocks."""
+    early: Phase = []
+    pairs = ((task, _block_shares(task, threads)) for task in tasks)
+    rest = [_after_blocks(task, shares, early) if shares > 1 else task for task, shares in pairs]
+    return [phase for phase in (early, _side_by_side(rest, threads.total)) if phase]
+
+
+def make_phases(order: Order, tasks: list[Task], threads: Threads) -> list[Phase]:
     """Divides consecutive tasks of a stage, whose `order` says how they depend on each other."""
     tasks = [task for task in tasks if 0 not in task.shape]
     if order is Order.ROWS:
-        return _by_rows(tasks, threads)
-    if order is Order.COMMIT:
-        return [_side_by_side(tasks, threads)]
-    return [_alone(task, threads) for task in tasks]
+        return _by_rows(tasks, threads.total)
+    return _commits(tasks, threads) if order is Order.COMMIT else _in_turn(tasks, threads)

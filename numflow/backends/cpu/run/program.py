@@ -9,21 +9,24 @@ from typing import Any, cast
 
 import numpy as np
 
-from numflow._memory import Array
+from numflow._memory import Array, allocate
 from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD
 from numflow.backends.cpu.run.interpreter import InterpreterKernel, LoopControl, Opcode
 from numflow.backends.cpu.run.memory import CpuMemory
+from numflow.backends.cpu.run.partition import Threads
 from numflow.backends.cpu.run.sections import Base, Calls, Instruction, Region, Section, section_for
 from numflow.backends.cpu.run.tasks import padded_table
 from numflow.backends.interface import Exit, Fault
 from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.plan import Order, Space, Stage, Value, View
+from numflow.graph.dtypes import UINT8
 
 _set_limits, _LIMITS_AT = struct.Struct("6q").pack_into, LoopControl.NANOSECONDS * WORD
 _get_results, _RESULTS_AT = struct.Struct("4q").unpack_from, LoopControl.EXIT * WORD
 _PAUSED = int(Exit.PAUSED)
+_COMMON_ROOM = "The threads' scratch space {}.".format
 _CALL_CYCLES = 50  # For an instruction that is too small to have a `POLL` of its own.
 
 
@@ -49,6 +52,7 @@ class CpuProgram:
         # Two entries may share a binding, and still have different constants.
         self._assembled: dict[tuple[LoopEntry, Calls], list[Instruction]] = {}
         self._results: tuple[object, list[Array]] = None, []
+        self._threads = Threads(device.threads)
         self.load(entries)
 
     def load(self, entries: Sequence[LoopEntry]) -> None:
@@ -105,6 +109,9 @@ class CpuProgram:
             return int(self._feeds[place].ctypes.data)
         if region is Region.SCRATCH:
             return self._device.scratch(*place)
+        if region is Region.COMMON:
+            self._kept.append(room := allocate((place[1],), UINT8, _COMMON_ROOM))
+            return room.ctypes.data
         return self.fault_address if region is Region.FAULT else len(self._checks) + 1
 
     def _assemble(self, stage: Stage[View], then: Sequence[Instruction] = ()) -> list[Instruction]:
@@ -150,11 +157,13 @@ class CpuProgram:
         return self._assembled[key]
 
     def _link(self, order: Order, calls: Calls) -> list[Instruction]:
-        return self._place(section_for(order, calls, self._device.threads))[1]
+        return self._place(order, section_for(order, calls, self._threads))[1]
 
-    def _place(self, section: Section) -> tuple[Array, list[Instruction]]:
+    def _place(self, order: Order, section: Section) -> tuple[Array, list[Instruction]]:
         """Makes the program's own copy of `section`. Returns its words and its instructions."""
         self._device.team.start_helpers(section.helpers)
+        if order is Order.ROWS and section.helpers >= self._threads.with_rows:
+            self._threads = self._threads._replace(with_rows=section.helpers + 1)
         words, code = section.place(self._address)
         self._kept += words, section.arrays
         self._checks += section.checks

@@ -11,6 +11,7 @@ import enum
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -21,7 +22,7 @@ from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD
 from numflow.backends.cpu.run.calls import make_task
 from numflow.backends.cpu.run.interpreter import INSTRUCTION_WORDS, POLL_CYCLES, Opcode
-from numflow.backends.cpu.run.partition import Phase, make_phases
+from numflow.backends.cpu.run.partition import Phase, Threads, make_phases
 from numflow.backends.cpu.run.tasks import Invocation, Task
 from numflow.compiler.plan import Call, Order, Space, Value, View
 
@@ -39,6 +40,7 @@ class Region(enum.Enum):
     FAULT = enum.auto()  # The words in which a kernel records a failed check.
     CHECKS = enum.auto()  # Not memory: the number of the section's first check in the program.
     SCRATCH = enum.auto()  # The place is the share, and the bytes that it needs.
+    COMMON = enum.auto()  # Memory that all shares of a task use. The place is a number, and a size.
 
 
 Base = tuple[Space | Region, Any]  # With the place in it.
@@ -118,9 +120,11 @@ class Assembler:
         self._words: list[int] = []
         self._checks: list[Value] = []
         self._arrays: list[Array] = []
+        self._rooms = itertools.count()
 
-    def assemble(self, order: Order, calls: Calls, threads: int) -> Section:
-        phases = make_phases(order, list(map(self._task, calls)), threads)
+    def assemble(self, order: Order, calls: Calls, threads: Threads) -> Section:
+        tasks = [replace(make_task(call, self), call=call) for call in calls]
+        phases = make_phases(order, tasks, threads)
         is_foreign = any(map(user_call.is_in, calls))  # A user's function has no known cost.
         code: list[Instruction] = []
         for phase in phases:
@@ -165,8 +169,8 @@ class Assembler:
     def scratch(self, share: int, size: int) -> int:
         return Address((Region.SCRATCH, (share, size)))
 
-    def _task(self, call: Call[View]) -> Task:
-        return make_task(call, self)
+    def common(self, size: int) -> int:
+        return Address((Region.COMMON, (next(self._rooms), size)))
 
     def _launch(self, task: Task, share: int) -> Invocation | None:
         return task.launch(self, share)
@@ -182,11 +186,13 @@ class Assembler:
         return [(Opcode.FORK, self.table(lists), len(lists), 0)]
 
 
-# By a section's first call, and then the number of threads. So it lives as long as its binding.
-_sections: weakref.WeakKeyDictionary[Call[View], dict[int, Section]] = weakref.WeakKeyDictionary()
+# By a section's first call, and then the threads. So it lives as long as its binding.
+_sections: weakref.WeakKeyDictionary[Call[View], dict[Threads, Section]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def section_for(order: Order, calls: Calls, threads: int) -> Section:
+def section_for(order: Order, calls: Calls, threads: Threads) -> Section:
     """The section for `calls`, which is assembled only if no session has needed it before."""
     known = _sections.setdefault(calls[0], {})
     if (section := known.get(threads)) is None:

@@ -44,6 +44,9 @@ class TaskContext(Protocol):
     def scratch(self, share: int, size: int) -> int:
         """The address of a word that points to at least `size` bytes for this share's own use."""
 
+    def common(self, size: int) -> int:
+        """The address of `size` new bytes for all shares, which exist only if a table has it."""
+
 
 class Strided(NamedTuple):
     """An array as a task sees it: a stride, in bytes, for each axis of the iteration space."""
@@ -65,6 +68,20 @@ class Invocation(NamedTuple):
     table: int
 
 
+class Blocks(NamedTuple):
+    """Another way to do a task of sums: each block of terms apart, and then their total.
+
+    Attributes:
+        length: The number of blocks.
+        parts: Takes the start and the stop of a range of blocks, and returns their tasks.
+        total: The task that then finishes the work.
+    """
+
+    length: int
+    parts: Callable[[int, int], list[Task]]
+    total: Task
+
+
 @dataclass(frozen=True)
 class Task:
     """The work of one call, or a part of it, as an iteration space over strided arrays.
@@ -75,6 +92,7 @@ class Task:
             words of its table that come between the sizes and the arrays.
         cycles: An estimate of the processor cycles for each point of the space.
         common_bytes: The bytes that every slice of rows reads, such as a product's right factor.
+        call: The call that this is the work of.
     """
 
     shape: Sizes
@@ -83,6 +101,8 @@ class Task:
     prepare: Callable[[Task, int], tuple[loader.Kernel, Iterable[int]]]
     cycles: float
     common_bytes: int = 0
+    blocks: Blocks | None = None
+    call: Call[View] | None = None
 
     @property
     def cost(self) -> float:

@@ -71,18 +71,11 @@ class _TimingAssembler(Assembler):
         super().__init__()
         self.timers: list[_Timer] = []
         self._first, self._logs = first, logs
-        # The key is the task's `prepare`, which all parts of a task share.
-        self._calls_by_task: dict[object, Call[View]] = {}
         self._scratch_bytes = 0
 
     def scratch(self, share: int, size: int) -> int:
         self._scratch_bytes = size
         return super().scratch(share, size)
-
-    def _task(self, call: Call[View]) -> Task:
-        task = super()._task(call)
-        self._calls_by_task[task.prepare] = call
-        return task
 
     def _launch(self, task: Task, share: int) -> Invocation | None:
         self._scratch_bytes = 0
@@ -92,8 +85,8 @@ class _TimingAssembler(Assembler):
             self._logs[share] = np.zeros((MAX_SPANS + 1, _ENTRY_WORDS), np.uint64)
         number = self._first + len(self.timers)
         table = self.table([*launch, number, self._logs[share].ctypes.data, 0, 0])
-        call = self._calls_by_task[task.prepare]
-        self.timers.append(_Timer(call, share, self._scratch_bytes, table // WORD))
+        assert task.call is not None
+        self.timers.append(_Timer(task.call, share, self._scratch_bytes, table // WORD))
         return Invocation(loader.address(TimerKernel(MAX_SPANS)), table)
 
 
@@ -146,7 +139,7 @@ class TimedCpuProgram(CpuProgram):
 
     def _link(self, order: Order, calls: Calls) -> list[Instruction]:
         assembler = _TimingAssembler(len(self._timers), self._logs)
-        words, code = self._place(assembler.assemble(order, calls, self._device.threads))
+        words, code = self._place(order, assembler.assemble(order, calls, self._threads))
         self._timers += assembler.timers
         self._overflows += (words[timer.table + 4 : timer.table + 6] for timer in assembler.timers)
         return code

@@ -135,8 +135,8 @@ class _Dense(Product):
         strip, is_packed = code.cell(self.scratch + s.packed_a), s.packs_a != 0
         self.grid.put(depth=self.depth, partial_row=s.partial_stride)
         if self.is_indirect:
-            self.grid.put(a_origin=code.load(self.first_factor), a_row=a.line_stride)
-            self.grid.put(a_step=s.depth_offsets + self.front * WORD)
+            self.grid.put(a_origin=self.origin, a_row=a.line_stride)
+            self.grid.put(a_step=self.depth_offsets + self.front * WORD)
         else:
             self.grid.put(a_row=select(is_packed, item, a.line_stride))
             self.grid.put(a_step=select(is_packed, TILE_ROWS * item, a.depth_stride))

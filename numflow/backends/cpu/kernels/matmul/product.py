@@ -34,11 +34,14 @@ class Product:
         self.lanes, self.is_indirect = code.vector_bytes // dtype.itemsize, is_indirect
         self.rows, self.columns = code.read(2)
         self.s = s = Words(code, code.table + 2 * WORD, MatmulSettings._fields)
-        self.first_factor = s.address + WORD * len(MatmulSettings._fields)
-        a, b = (self.matrix(self.first_factor + (is_indirect + i) * MATRIX_BYTES) for i in (0, 1))
+        first, count = s.address + WORD * len(MatmulSettings._fields), 4 if is_indirect else 2
+        factors = [self.matrix(first + i * MATRIX_BYTES) for i in range(count)]
+        if is_indirect:  # The lines of A are then those of the table of its rows' offsets.
+            self.origin, self.depth_offsets = factors.pop(0).address, factors.pop(1).address
+        a, b = factors
         self.a = Lines(a.address, self.rows, a.row_stride, s.a_depth_stride)
         self.b = Lines(b.address, self.columns, b.column_stride, s.b_depth_stride)
-        self.matrices = self.first_factor + (2 + is_indirect) * MATRIX_BYTES
+        self.matrices = first + count * MATRIX_BYTES
         self.scratch = code.load(s.scratch)
         self.copy = block_copier(code, dtype)
 

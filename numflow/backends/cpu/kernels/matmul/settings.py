@@ -1,7 +1,6 @@
 """How the kernel goes about a matrix product: which way round, in which blocks, with which copies.
 
-The settings follow from sizes and strides alone. Of them, only `depth_block` can change a bit of
-the result, and it follows from K.
+The settings follow from sizes and strides alone. None of them changes a bit of the result.
 """
 
 from __future__ import annotations
@@ -39,6 +38,7 @@ class Problem(NamedTuple):
     """A product A @ B with its epilogue, as far as its settings depend on them.
 
     Attributes:
+        depth_block: How many terms are added in sequence. It is at most `DEPTH_BLOCK`.
         uneven: The numbers of the epilogue's matrices whose rows do not follow each other in
             memory, and whether each is one dense row of the product's dtype, as a bias is.
         only_copies: Whether the epilogue just copies the product, to a matrix with dense rows.
@@ -47,6 +47,7 @@ class Problem(NamedTuple):
     a: Factor
     b: Factor
     depth: int
+    depth_block: int
     dtype: DType
     vector_bytes: int
     is_indirect: bool
@@ -57,8 +58,8 @@ class Problem(NamedTuple):
 class MatmulSettings(NamedTuple):
     """The words between a table's sizes and its matrices, which are A, B and the epilogue's.
 
-    An indirect A is followed by the offsets of its rows. In a turned product, the settings from
-    `tile_rows` to `partial_stride` describe B.T @ A.T.
+    An indirect A is followed by the offsets of its rows and of its k's. In a turned product, the
+    settings from `tile_rows` to `partial_stride` describe B.T @ A.T.
     """
 
     depth: Any
@@ -92,7 +93,6 @@ class MatmulSettings(NamedTuple):
     epilogue_table: Any = 0
     epilogue_matrices: Any = 0  # Where they are in its table. The product is the first.
     matrix_count: Any = 0  # Without the product.
-    depth_offsets: Any = 0  # The address of their table, for an indirect A.
     dense_kernel: Any = 0  # This and the rest are for the kernel that skips zeros.
     a_lines: Any = 0  # The rows of A in one block.
     # Skipping A's zeros pays only if fewer than this many sampled elements are nonzero.
@@ -130,7 +130,7 @@ def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
     a, b = (problem.b, problem.a) if turns else (problem.a, problem.b)
     rows, columns, lanes = a.lines, b.lines, problem.vector_bytes // item
     panel = PANEL_VECTORS * lanes
-    depth_block = _even_blocks(depth, DEPTH_BLOCK, 1)
+    depth_block = problem.depth_block
 
     a_is_large = depth_block * abs(a.depth_stride) > IN_PLACE_BYTES
     packs_a = a.line_stride == item and a_is_large and columns > panel

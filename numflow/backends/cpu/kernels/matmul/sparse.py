@@ -41,7 +41,7 @@ def _chunk(vector_bytes: int) -> int:
 
 def with_skipping(settings: MatmulSettings, problem: Problem) -> tuple[MatmulSettings, int] | None:
     """The settings with this kernel's words and its scratch bytes, unless it could never gain."""
-    a, b, depth, dtype, vector_bytes, *_ = problem
+    a, b, depth, _, dtype, vector_bytes, *_ = problem
     rows, columns, item = a.lines, b.lines, dtype.itemsize
     lanes, chunk = vector_bytes // item, _chunk(vector_bytes)
     is_large = rows * columns * depth >= MIN_PRODUCTS and min(rows, columns, depth) >= lanes

@@ -1,0 +1,120 @@
+"""Sums over the rows of a batch, split so that each thread adds the rows that it computed.
+
+A weight's gradient is small, and reads every row of two large arrays. Fetching those from another
+core's cache takes longer than the arithmetic. So each thread sums some blocks of rows, and only the
+blocks' sums pass between cores. One thread alone adds the same blocks in the same order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from numflow._memory import round_up
+from numflow.backends.cpu.kernels.block_sums import BlockSumKernel
+from numflow.backends.cpu.kernels.generated import GeneratedKernel
+from numflow.backends.cpu.llvm import loader
+from numflow.backends.cpu.llvm.builder import CACHE_LINE
+from numflow.backends.cpu.run.tasks import Blocks, Strided, Task, TaskContext
+from numflow.compiler.bind.binding import Sizes
+from numflow.compiler.kernel import Access, Action, Loop, Step, Walk, steps_of
+from numflow.graph import shapes
+from numflow.graph.dtypes import DType
+
+MOST_BYTES = 256 * 1024  # Of all blocks' sums for one task.
+_SUM_CYCLES = 0.2  # For each element of each block.
+
+
+class Epilogue(NamedTuple):
+    """A map that takes finished sums to their place.
+
+    Attributes:
+        words: Those of its table that come between the sizes and the matrices.
+        cycles: For each element.
+    """
+
+    kernel: loader.Kernel
+    words: Sequence[int]
+    cycles: float
+
+
+def copying(context: TaskContext, dtype: DType) -> Epilogue:
+    """The epilogue that copies the sums to one matrix with dense rows."""
+    body = Step(Action.LOAD, 0, dtype.name, number=0), Step(Action.STORE, 0, dtype.name, (0,), 1)
+    kernel = GeneratedKernel((Access(dtype.name, Walk.DENSE),) * 2, body)
+    return Epilogue(kernel, [context.fault_address], 0)
+
+
+class BlockSums:
+    """Room for the sums of `count` blocks of terms. Each block has a dense array of `shape`.
+
+    Every task has its own room, so that a cache line is always written by the same thread.
+    """
+
+    def __init__(self, context: TaskContext, count: int, shape: Sizes, dtype: DType) -> None:
+        self._count, self._shape, self._dtype = count, shape, dtype
+        # Processors fetch cache lines in pairs, hence the gap.
+        self._stride = round_up(math.prod(shape) * dtype.itemsize) + CACHE_LINE
+        self._address = context.common(count * self._stride)
+
+    def starting_at(self, block: int) -> Strided:
+        """The sums from `block` on, with a first axis for the blocks."""
+        strides = (x * self._dtype.itemsize for x in cast(Sizes, shapes.row_major(self._shape)))
+        return Strided(self._address + block * self._stride, (self._stride, *strides))
+
+    def total(self, epilogue: Epilogue, arrays: Sequence[Strided], clears_sign: bool) -> Task:
+        """The task that adds the blocks, and gives the sums and `arrays` to the epilogue."""
+
+        def prepare(task: Task, share: int) -> tuple[loader.Kernel, Iterable[int]]:
+            head = *task.shape, *epilogue.words
+            own = self._count, self._stride, clears_sign, loader.address(epilogue.kernel)
+            return BlockSumKernel(self._dtype.name), (*own, len(head), *head)
+
+        # A map's vectors run along its last axis that is not 1.
+        rank = max((axis + 1 for axis, size in enumerate(self._shape) if size != 1), default=0)
+        first = Strided(self._address, self.starting_at(0).strides[1:])
+        cut = tuple(Strided(address, strides[:rank]) for address, strides in (first, *arrays))
+        cycles = epilogue.cycles + self._count * _SUM_CYCLES
+        return Task(self._shape[:rank], cut, 0, prepare, cycles)
+
+
+def with_halves(
+    task: Task, context: TaskContext, code: GeneratedKernel, terms: int, steps: Sequence[int]
+) -> Task:
+    """`task`, with two blocks if it only sums columns, and their pairwise order ends in halves.
+
+    `steps` are its arrays' strides from term to term.
+    """
+    if not code.vectors or terms & (terms - 1) or not _is_plain_sum(code):
+        return task
+    loop, dtype = cast(Loop, code.body[-2]), np.dtype(code.arrays[-1].dtype)
+    size = 2 * math.prod(task.shape) * dtype.itemsize
+    if terms <= loop.run or terms % loop.run or dtype.kind != "f" or size > MOST_BYTES:
+        return task
+    sums, half = BlockSums(context, 2, task.shape, dtype), terms // 2
+    *reads, result = task.arrays
+    words = context.fault_address, *code.stepped_words(half, steps)
+
+    def part(block: int) -> Task:
+        arrays = [
+            Strided(address + block * half * step * access.has_terms, strides)
+            for (address, strides), step, access in zip(reads, steps, code.arrays, strict=False)
+        ]
+        address, (_, *strides) = sums.starting_at(block)
+        arrays.append(Strided(address, tuple(strides)))
+        return Task(task.shape, tuple(arrays), 0, lambda *_: (code, words), task.cycles / 2)
+
+    total = sums.total(copying(context, dtype), [result], clears_sign=False)
+    return replace(task, blocks=Blocks(2, lambda *span: list(map(part, range(*span))), total))
+
+
+def _is_plain_sum(code: GeneratedKernel) -> bool:
+    """Whether all that the kernel does is to store one sum, as it comes, in dense rows."""
+    *steps, store = steps_of(code.body)
+    others = [step for step in steps if step.action not in (Action.LOAD, Action.APPLY)]
+    is_sum = [(step.function, step.value) for step in others] == [("sum", store.value)]
+    return is_sum and isinstance(code.body[-2], Loop) and code.arrays[-1].walk is Walk.DENSE
