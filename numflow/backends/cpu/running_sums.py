@@ -11,7 +11,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,6 +61,18 @@ class _Table:
         return functools.partial(function, ctypes.byref(self._memory))
 
 
+class _Fork(NamedTuple):
+    """A native call that runs a kernel on several threads.
+
+    Attributes:
+        shares: For each thread, where its arguments start in `table`, and its first item.
+    """
+
+    run: Commit
+    table: _Table
+    shares: list[tuple[int, int]]
+
+
 class _Sum:
     """The memory of a sum, and the threads that work on it if it is large."""
 
@@ -69,41 +81,30 @@ class _Sum:
         # All large sums share one team of threads, which ends when the last of them is freed.
         self._team: ThreadTeam | None = None
 
-    def _prepare(
-        self, name: str, count: int, size: int, arguments: _ShareArguments, unit: int = 1
-    ) -> Commit:
-        """Prepares a native call of the kernel `name` on `count` items, of `size` bytes in all.
-
-        If they are large, each thread gets a share that starts at a multiple of `unit`.
-        """
-        bind = functools.partial(written.bind, f"accumulators.{name}")
-        if size < _LARGE:
-            kernel, words = bind(*arguments(0, count))
-            return functools.partial(
-                _function(loader.obtain(kernel)), array.array("q", words).tobytes()
-            )
-        if self._team is None:
+    def _fork(
+        self, function: str, count: int, size: int, arguments: _ShareArguments, unit: int = 1
+    ) -> _Fork:
+        """Shares out `count` items of `size` bytes in all, in multiples of `unit` items."""
+        if (team := self._team) is None:
             threads = min(_system.cores(), _MAX_SHARES)
             if (team := _teams.get(threads)) is None:
                 (team := ThreadTeam(threads)).start_helpers(threads - 1)
                 _teams[threads] = team
             self._team = team
-        shares = min(size // MIN_SHARE_BYTES, len(self._team.mailboxes))
+        shares = min(size // MIN_SHARE_BYTES, len(team.mailboxes))
         cuts = [*(count * share // shares // unit * unit for share in range(shares)), count]
-        return _forked([bind(*arguments(*ends)) for ends in itertools.pairwise(cuts)], self._team)
-
-
-def _forked(calls: Sequence[tuple[loader.Kernel, list[int]]], team: ThreadTeam) -> Commit:
-    """A call of `ForkKernel`, whose table is followed by the shares and their kernels' tables."""
-    first, each = 4 + len(calls), 3 + len(calls[0][1])
-    fork = _Table([0] * (first + len(calls) * each))
-    shares = [fork.address + start * WORD for start in range(first, len(fork.words), each)]
-    words = [team.claim_address, team.mailboxes.ctypes.data, fork.address + 4 * WORD, len(calls)]
-    words += shares
-    for share, (kernel, table) in zip(shares, calls, strict=True):
-        words += 1, loader.obtain(kernel), share + 3 * WORD, *table
-    fork.words[:] = array.array("q", words)
-    return fork.call(ForkKernel())
+        calls = [written.bind(function, *arguments(*ends)) for ends in itertools.pairwise(cuts)]
+        # The table of `ForkKernel` is followed by its list of shares, and by each share and table.
+        first, each = 4 + shares, 3 + len(calls[0][1])
+        table = _Table([0] * (first + shares * each))
+        base, starts = table.address, range(first, len(table.words), each)
+        words = [team.claim_address, team.mailboxes.ctypes.data, base + 4 * WORD, shares]
+        words += (base + start * WORD for start in starts)
+        for start, (kernel, own) in zip(starts, calls, strict=True):
+            words += 1, loader.obtain(kernel), base + (start + 3) * WORD, *own
+        table.words[:] = array.array("q", words)
+        places = [(start + 3, item) for start, item in zip(starts, cuts, strict=False)]
+        return _Fork(table.call(ForkKernel()), table, places)
 
 
 class _Loan:
@@ -116,8 +117,8 @@ class _Loan:
 class CpuDenseSum(_Sum):
     """A `DenseSum` in host memory.
 
-    Unless the sum is large, its calls are prepared once for each shape. If it is small, gradients
-    and results pass through a staging array, so that no address changes from call to call.
+    Its calls are prepared once for each shape, and then only their arguments change. If the sum is
+    small, gradients and results pass through a staging array, so that not even an address does.
     """
 
     def __init__(self, dtype: DType) -> None:
@@ -126,6 +127,7 @@ class CpuDenseSum(_Sum):
         self.staging: Staging | None = None
         self._adding = self._dividing = _Table([0])
         self._calls: list[Commit] = []  # Of `add`, `overwrite` and `average`, on those tables.
+        self._forks: dict[str, _Fork] = {}  # In their place, if the sum is large.
         self._result = self._sum  # The memory of the last large result.
         self._loan: Callable[[], _Loan | None] = lambda: None  # A weak reference to its loan.
 
@@ -158,7 +160,7 @@ class CpuDenseSum(_Sum):
 
     def _reshape(self, shape: tuple[int, ...]) -> None:
         """Allocates a sum of another shape, and prepares its calls."""
-        self._shape, self.staging, self._calls = None, None, []
+        self._shape, self.staging, self._calls, self._forks = None, None, [], {}
         total = self._sum = _memory.allocate(shape, self._sum.dtype, _in_context)
         if total.nbytes < _LARGE:
             is_small, one = total.nbytes <= STAGED_BYTES, total.dtype.type(1)
@@ -177,16 +179,27 @@ class CpuDenseSum(_Sum):
         self._shape = shape
 
     def _large(self, name: str, target: Array, source: Array, factor: float) -> Commit:
-        if name != "add" and target.nbytes >= STREAM_BYTES:
-            name += "_streaming"
-        target, source, number = target.ravel(), source.ravel(), target.dtype.type(factor)
-        return self._prepare(
-            name,
-            len(target),
-            target.nbytes,
-            lambda a, b: (target[a:b], source[a:b], number),
-            CACHE_LINE,
-        )
+        """Points the call of the kernel `name` at a large target and source."""
+        is_save = name == "average" and factor == 1.0  # It may interrupt a use of the kept call.
+        if is_save or (fork := self._forks.get(name)) is None:
+            streams = name != "add" and target.nbytes >= STREAM_BYTES
+            function = f"accumulators.{name}{'_streaming' * streams}"
+            items, one = target.ravel(), target.dtype.type(1)
+            fork = self._fork(
+                function,
+                items.size,
+                items.nbytes,
+                lambda a, b: (items[a:b], items[a:b], one),
+                CACHE_LINE,
+            )
+            if not is_save:
+                self._forks[name] = fork
+        words, to, origin = fork.table.words, written.address_of(target), written.address_of(source)
+        for at, item in fork.shares:
+            offset = item * target.itemsize
+            words[at + _TARGET], words[at + _SOURCE] = to + offset, origin + offset
+            fork.table.floats[at + _FACTOR] = factor
+        return fork.run
 
     def _recycled(self) -> Array:
         """An array for a large result. It reuses the last one's memory if no view of that is left.
@@ -218,7 +231,7 @@ class CpuSparseSum(_Sum):
         def arguments(start: int, stop: int) -> Sequence[written.Argument]:
             return total, values, order, bounds[start:], rows[start:stop], held, factor
 
-        return self._prepare("add_rows", len(rows), values.nbytes, arguments)
+        return self._prepare("accumulators.add_rows", len(rows), values.nbytes, arguments)
 
     def divided(self, rows: Array, divisors: Array) -> Array:
         total = self._sum
@@ -227,5 +240,13 @@ class CpuSparseSum(_Sum):
         def arguments(start: int, stop: int) -> Sequence[written.Argument]:
             return out[start:], total, rows[start:stop], divisors[start:]
 
-        self._prepare("average_rows", len(rows), out.nbytes, arguments)()
+        self._prepare("accumulators.average_rows", len(rows), out.nbytes, arguments)()
         return out
+
+    def _prepare(self, function: str, count: int, size: int, arguments: _ShareArguments) -> Commit:
+        """A native call of `function` on `count` rows, which have `size` bytes in all."""
+        if size >= _LARGE:
+            return self._fork(function, count, size, arguments).run
+        kernel, words = written.bind(function, *arguments(0, count))
+        table = array.array("q", words).tobytes()
+        return functools.partial(_function(loader.obtain(kernel)), table)

@@ -164,12 +164,13 @@ def test_ctrl_c_ends_an_apply_that_waits_for_the_lock(acc):
     assert acc.num_accumulated() == 1
 
 
-@pytest.mark.parametrize("size", [3, STAGED_BYTES])
+@pytest.mark.parametrize("size", [3, STAGED_BYTES, MIN_SHARE_BYTES // 2])
 def test_a_signal_handler_may_save_in_the_middle_of_any_call(acc, size):
     ones, saves = np.ones(size, np.float32), []
 
     def save(*_):
-        saves.append(acc._snapshot())
+        state = acc._snapshot()
+        saves.append((state["sum"][::1000] == state["weight"]).all())
         if len(saves) < 300:
             signal.setitimer(signal.ITIMER_REAL, 1e-4)
 
@@ -178,7 +179,7 @@ def test_a_signal_handler_may_save_in_the_middle_of_any_call(acc, size):
             acc.apply_grad(ones, weight=3.0)
             acc.apply_grad(ones)
             assert acc.take_grad(2)[-1] == 1
-    assert all((state["sum"] == state["weight"]).all() for state in saves)
+    assert all(saves)
 
 
 @pytest.mark.parametrize("columns", [7, STAGED_BYTES])

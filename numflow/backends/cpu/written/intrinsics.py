@@ -13,7 +13,7 @@ from numflow._memory import ALIGNMENT
 from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.llvm.builder import Code
 
-BLOCK_BYTES = 256  # Enough for a vectorised loop, and few enough to overlap with the next loads.
+BLOCK_BYTES = 512  # Enough for a vectorised loop, and few enough to overlap with the next loads.
 
 _LINE = ir.VectorType(ir.IntType(64), ALIGNMENT // 8)
 
