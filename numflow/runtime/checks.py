@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from numflow.declarations.training_ops import TrainingOps
+from numflow import _nest
+from numflow.declarations.training_ops import TrainingOp, TrainingOps
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
+from numflow.graph.build import substitute
 from numflow.graph.core import Node, Operation, Tensor, Variable, contents
+from numflow.graph.op import Effect
+from numflow.graph.walk import ancestors
 from numflow.ops.stateful import state
 
 
@@ -82,6 +86,27 @@ class Checks:
                 checks.append(contents(given.graph).add(Operation(given.op, given.inputs, attrs)))
         self._owners |= dict.fromkeys(checks, (checker, checks))
         return checks
+
+
+def as_flushed(fetches: Sequence[Tensor], ended: Sequence[TrainingOp]) -> dict[int, Tensor]:
+    """Rebuilds the `fetches` that show the updates of `ended`, to show their windows' flushes.
+
+    A flush stands in for the update of a skipped last batch. The keys are positions in `fetches`.
+    """
+    changes: dict[Tensor, Tensor] = {}
+    for training in ended:
+        if (window := training.window) and window.close is window.flush:
+            old, new = (
+                _nest.leaves([x.loss, x.rate, x.is_applied, [g for g, _ in x.gradients]])
+                for x in (training.update, window.flushed)
+            )
+            changes |= {x: y for x, y in zip(old, new, strict=True) if x is not y}
+    effects = Effect.WRITE, Effect.SEND
+    return {
+        i: x
+        for i, x in enumerate(substitute(fetches, changes, lambda node: True))
+        if x is not fetches[i] and not any(node.op.effect in effects for node in ancestors([x]))
+    }
 
 
 def _pending(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -15,7 +16,7 @@ from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import CancelledError, FailedPreconditionError, NumflowError
 from numflow.graph.core import Graph, Node, Tensor, Variable, contents
 from numflow.runtime import additions
-from numflow.runtime.checks import Checker, Checks
+from numflow.runtime.checks import Checker, Checks, as_flushed
 from numflow.runtime.executable import FailedCheck
 from numflow.runtime.host_ops import HostResults, HostRun, Resource
 from numflow.runtime.plan_cache import PlanCache
@@ -242,13 +243,21 @@ class Engine:
             raise
         self.catch_up()
         request, running = run.request, set(run.pruned.running)
-        windows = [x.window for x in TrainingOps.of(self.graph).all if x.window and x.op in running]
-        fetches, count = (*request.fetches, *(x.is_last for x in windows)), len(request.fetches)
-        results = self.execute(self._passing(run, fetches), arrays, stops_ignored=stops_ignored)
-        ended = zip(windows, results[count:], strict=True)
-        if closing := tuple(window.close for window, is_last in ended if is_last):
-            last = self.plans.prepare(Request(self.graph, (), closing, request.feeds))
-            self.execute(last, arrays, stops_ignored=stops_ignored)
+        windowed = [
+            (x, x.window) for x in TrainingOps.of(self.graph).all if x.window and x.op in running
+        ]
+        count, ends = len(request.fetches), tuple(window.is_last for _, window in windowed)
+        passing = self._passing(run, request.fetches + ends)
+        results = self.execute(passing, arrays, stops_ignored=stops_ignored)
+        if ended := list(itertools.compress(windowed, results[count:])):
+            shown = as_flushed(request.fetches, [training for training, _ in ended])
+            closing = tuple(window.close for _, window in ended)
+            last = self.plans.prepare(
+                Request(self.graph, (*shown.values(),), closing, request.feeds)
+            )
+            values = self.execute(last, arrays, stops_ignored=stops_ignored)
+            for position, value in zip(shown, values, strict=True):
+                results[position] = value
         return results[:count]
 
     def _passing(self, run: PreparedRun, fetches: tuple[Tensor, ...]) -> PreparedRun:

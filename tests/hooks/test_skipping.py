@@ -58,6 +58,14 @@ def test_a_skipped_run_gives_its_fetches_and_takes_fed_batches(graph):
         assert (session.get([w, graph.global_step]), guard.skipped) == ([-2, 2], 1)
 
 
+def test_a_skipped_last_batch_shows_the_update_that_is_made_without_it():
+    dirty = job([2, 4, NAN], optimizer := Accumulate(SGD(1.0), 4))
+    fetches = optimizer.loss, 2 * optimizer.gradients[0][0], nf.isfinite(dirty.loss)
+    with nf.MonitoredSession(dirty.graph, [NanGuard(skip=True)]) as session:
+        seen = [session.run(fetches, targets=dirty.train) for _ in range(3)]
+        assert (seen[-1], session.get(dirty.w)) == ((3, 6, False), -2)
+
+
 def test_a_cycle_goes_on_with_its_next_run():
     first = job(DIRTY[:-1], SGD(1.0))
     with first.graph:
