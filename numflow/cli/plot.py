@@ -23,6 +23,6 @@ def curves(
         axes.axvline(kept / steps_per_epoch, color="green", linestyle=":", label="saved model")
         axes.set(title=metric.removeprefix("val_"), xlabel="epoch")
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(loc="best")  # Left to the default, a busy machine gets a warning.
     figure.savefig(png := io.BytesIO(), format="png")
     return png.getvalue()
