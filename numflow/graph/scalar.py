@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ import numpy as np
 from numflow.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 
 UINT32: DType = np.dtype("uint32")
+_name = functools.cache(operator.attrgetter("name"))  # NumPy works out a dtype's name each time.
 
 Rule = Callable[..., "Scalar"]
 
@@ -96,7 +98,7 @@ class Scalar:
         self, steps: list[Step], primitive: str, dtype: DType, *arguments: Scalar, number: Any = 0
     ) -> None:
         self._steps, self.index, self.dtype = steps, len(steps), dtype
-        steps.append(Step(primitive, dtype.name, tuple(x.index for x in arguments), number))
+        steps.append(Step(primitive, _name(dtype), tuple(x.index for x in arguments), number))
 
     __add__ = __radd__ = _binary("add")
     __mul__ = __rmul__ = _binary("mul")
@@ -155,7 +157,7 @@ def _alike(*items: Any) -> list[Scalar]:
     """Scalars and Python numbers as scalars of one dtype."""
     model = next(item for item in items if isinstance(item, Scalar))
     scalars = [item if isinstance(item, Scalar) else model.like(item) for item in items]
-    if len(dtypes := {x.dtype.name for x in scalars}) > 1:
+    if len(dtypes := {_name(x.dtype) for x in scalars}) > 1:
         raise TypeError(f"A rule mixes {' and '.join(sorted(dtypes))}; use `astype`.")
     return scalars
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -69,6 +68,8 @@ def _as_text(table: Sequence[Sequence[str]]) -> str:
 
 
 def _as_html(table: Sequence[Sequence[str]], footer: str) -> str:
+    import html  # Its table of entities is slow to import.
+
     def line(tag: str, row: Sequence[str]) -> str:
         cells = (
             f'<{tag} style="white-space: pre; '
