@@ -114,6 +114,12 @@ def test_importing_compiles_nothing_and_needs_no_extra():
     """)
 
 
+@pytest.mark.parametrize("setting", ["enable", "disable"])
+def test_importing_leaves_the_garbage_collector_as_it_was(setting):
+    code = f"import gc; gc.{setting}(); import numflow; print(gc.isenabled())"
+    assert run_python(code).out.strip() == str(setting == "enable")
+
+
 def test_a_signal_handler_cannot_run_inside_a_run():
     run_python("""
         import signal, numpy as np, numflow as nf
