@@ -60,8 +60,8 @@ def in_new_process(root, cache, trials):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, help="the root of the other checkout")
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--trials", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--trials", type=int, default=12)
     parser.add_argument("--cache", help="a kernel cache to use in place of a new one")
     parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
     options = parser.parse_args()
