@@ -26,6 +26,8 @@ class Update(NamedTuple):
             micro-batches and workers of the update.
         is_applied: A boolean that is false in a run that only adds to `Accumulate`'s window, or
             `None` if every run applies the update.
+        new_weights: (new value, variable) pairs, for the variables with dense gradients. There are
+            none if the update is made outside the run, as with `SyncReplicas` and workers.
     """
 
     optimizer: Any
@@ -33,6 +35,7 @@ class Update(NamedTuple):
     rate: Tensor
     loss: Tensor | None
     is_applied: Tensor | None = None
+    new_weights: tuple[tuple[Tensor, Any], ...] = ()
 
 
 class AccumulationWindow(NamedTuple):

@@ -86,14 +86,14 @@ class Rule(Optimizer):
 
     def _apply(self, spec: StepSpec) -> Variant:
         pairs = spec.without_frozen(spec.pairs)
-        return Variant(
-            self._update_ops(pairs, spec, None), Update(self, pairs, spec.rate, spec.loss)
-        )
+        effects = self._update_ops(pairs, spec, None)
+        return Variant(effects, _with_weights(Update(self, pairs, spec.rate, spec.loss), effects))
 
     def _submit(self, contribution: Contribution, spec: StepSpec) -> Variant:
         """Builds an update of `contribution` alone."""
         effects = self._update_ops(contribution.total(), spec, contribution.is_due)
-        return Variant([*contribution.effects, *effects], update_of(self, contribution, spec))
+        update = _with_weights(update_of(self, contribution, spec), effects)
+        return Variant([*contribution.effects, *effects], update)
 
     def _update_ops(self, pairs: Pairs, spec: StepSpec, when: Tensor | None) -> list[Node]:
         """The ops of one update. Runs in which the boolean `when` is false skip all of the work."""
@@ -204,6 +204,13 @@ def update_of(optimizer: Optimizer, contribution: Contribution, spec: StepSpec) 
     """Builds the tensors that show an update of `contribution` alone."""
     pairs = [(sparse_gradients.without_padding(g), w) for g, w in contribution.total()]
     return Update(optimizer, pairs, spec.rate, contribution.loss(spec.loss), contribution.is_due)
+
+
+def _with_weights(update: Update, effects: list[Node]) -> Update:
+    """`update`, with the values that `effects` assign to its variables."""
+    assigned = {x.inputs[0]: x.inputs[1] for x in effects if x.op is state_ops.ASSIGN}
+    pairs = tuple((assigned[w], w) for g, w in update.gradients if isinstance(g, Tensor))
+    return update._replace(new_weights=pairs)
 
 
 def sum_repeated_rows(pairs: Pairs) -> SummedPairs:

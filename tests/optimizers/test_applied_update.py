@@ -182,3 +182,14 @@ def test_an_optimizer_lists_the_update_of_each_of_its_ops(graph):
     assert optimizer.updates == []
     optimizer.minimize(a), SGD(0.1).minimize(a), optimizer.minimize(b)
     assert [[w.name for _, w in x.gradients] for x in optimizer.updates] == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize("every", [None, 2])
+def test_the_new_weights_can_be_fetched_from_the_run_that_makes_them(graph, every):
+    optimizer = Accumulate(SGD(0.5), every) if every else SGD(0.5)
+    train = optimizer.minimize(problem([1, 2, 3, 10]))
+    [(new, w)] = optimizer.updates[0].new_weights  # The sparse table has none.
+    with nf.Session(graph) as session:
+        session.run(train)
+        old, fetched = session.run((w, new), targets=train)
+        assert fetched == session.get(w) != old
