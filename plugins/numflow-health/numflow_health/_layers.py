@@ -42,7 +42,8 @@ class Health(nf.hooks.Hook):
         self._updates: list[nf.optimizers.Update] = []  # Those of the graph, when last seen.
         self._tasks: dict[_Task, int] = {}  # Each task's number.
         self._shared: set[str] = set()  # The layers that several tasks train.
-        self._probes: dict[int, Probe] = {}  # By the ids of their updates, which they keep alive.
+        # A task's number and a probe, by the id of an update, which the probe keeps alive.
+        self._probes: dict[int, tuple[int, Probe]] = {}
         self._asked: list[tuple[int, Probe]] = []  # The tasks that the current run fetches for.
         self._waiting, self._gives_up_at = set[int](), 0
 
@@ -62,10 +63,11 @@ class Health(nf.hooks.Hook):
         self._find_tasks(run_context.session.graph)
         self._asked, fetches = [], list[Any]()
         for update in run_context.updates:
-            task = self._tasks.setdefault(_task_of(update), len(self._tasks))
+            if id(update) not in self._probes:
+                task = self._tasks.setdefault(_task_of(update), len(self._tasks))
+                self._probes[id(update)] = task, Probe(update)
+            task, probe = self._probes[id(update)]
             if may_fire or task in self._waiting:
-                if (probe := self._probes.get(id(update))) is None:
-                    probe = self._probes[id(update)] = Probe(update)
                 self._asked.append((task, probe))
                 fetches += probe.fetches
         return nf.hooks.SessionRunArgs(fetches) if fetches else None
@@ -108,6 +110,8 @@ class Health(nf.hooks.Hook):
             return
         tasks = dict.fromkeys(map(_task_of, updates))
         self._updates, self._tasks = updates, {task: i for i, task in enumerate(tasks)}
+        kept = ((key, _task_of(x.update), x) for key, (_, x) in self._probes.items())
+        self._probes = {key: (self._tasks[task], x) for key, task, x in kept if task in tasks}
         counts = Counter(layer for _, trained in tasks for layer in set(map(layer_of, trained)))
         self._shared = {layer for layer, count in counts.items() if count > 1}
 

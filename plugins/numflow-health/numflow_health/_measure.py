@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -26,56 +27,60 @@ def layer_of(variable: nf.Variable) -> str:
 class Probe:
     """Measures `update`.
 
-    The run that applies the update also computes the dense gradients' norms, and copies the old
-    weights. Of a sparse table only the rows with a gradient are read, so its size does not matter.
+    The run that applies the update computes the norms itself where it has the new weights. For
+    other variables it gives the gradient and the old weights, and the new ones are read afterwards.
+    Of a sparse table only the rows with a gradient are read, so its size does not matter.
 
     Attributes:
         fetches: What `measure` needs from that run.
     """
 
     def __init__(self, update: nf.optimizers.Update) -> None:
-        self._update = update
-        dense = [(g, w) for g, w in update.gradients if isinstance(g, nf.Tensor)]
-        sparse = [(g, w) for g, w in update.gradients if not isinstance(g, nf.Tensor)]
+        self.update = update
         self._layers = list(dict.fromkeys(layer_of(w) for _, w in update.gradients))
-        self._dense = [w for _, w in dense]
-        self._dense_layers = [layer_of(w) for w in self._dense]
         # A synchronous worker learns the gradients only when its variables have been updated, so
         # whatever it computes from both is too late to see the old weights.
         self._copies_tables = _is_synchronous(update.optimizer)
+        self._others: list[nf.Variable] = []  # The variables that the run does not measure.
         # For each sparse table, a placeholder for some indices, and the table's rows at those.
         self._lookups: dict[nf.Variable, tuple[nf.Tensor, nf.Tensor]] = {}
+        new, parts = {w: x for x, w in update.new_weights}, list[nf.Tensor]()
         with update.rate.graph:
-            is_applied = nf.cast(
-                True if update.is_applied is None else update.is_applied, "float64"
-            )
-            # Two vectors, so that the weights' norms do not wait for the gradients.
-            gradients = nf.concatenate([is_applied, *(_squares(g) for g, _ in dense)], axis=None)
-            weights = nf.concatenate([np.float64(0), *map(_squares, self._dense)], axis=None)
-            self.fetches = [gradients, weights, *self._dense]
-            for g, w in sparse:
-                indices = nf.placeholder("int64", [None])
-                self._lookups[w] = indices, nf.take(w, indices, axis=0)
-                old = w if self._copies_tables else nf.take(w, g.indices, axis=0)
-                self.fetches += g.indices, g.values, old
+            # In float64, since the squares of very large or small numbers leave float32's range.
+            sums: dict[str, list[Any]] = {layer: [np.float64(0)] * 3 for layer in self._layers}
+            for g, w in update.gradients:
+                if w in new:
+                    for i, x in enumerate((g, w, new[w] - w)):
+                        sums[layer_of(w)][i] += nf.sum(nf.square(x.astype("float64")))
+                    continue
+                self._others.append(w)
+                if isinstance(g, nf.Tensor):
+                    parts += g, w
+                else:
+                    indices = nf.placeholder("int64", [None])
+                    self._lookups[w] = indices, nf.take(w, indices, axis=0)
+                    old = w if self._copies_tables else nf.take(w, g.indices, axis=0)
+                    parts += g.indices, g.values, old
+            is_applied = True if update.is_applied is None else update.is_applied
+            numbers = [nf.cast(is_applied, "float64"), *itertools.chain(*sums.values())]
+            self.fetches = [nf.concatenate(numbers, axis=None), *parts]
 
     def measure(self, session: nf.Session, values: list[Any]) -> dict[str, LayerHealth] | None:
         """Each layer's figures, or `None` if the run that gave `values` only accumulated."""
-        gradients, weights = values[0].tolist(), values[1].tolist()
-        if not gradients[0]:
+        is_applied, *numbers = values[0].tolist()
+        if not is_applied:
             return None
         # The sums of squares of each layer's gradient, old weights and change.
-        sums = {layer: [0.0, 0.0, 0.0] for layer in self._layers}
-        with np.errstate(all="ignore"):
-            for i, new in enumerate(session.get(self._dense)):
-                own = sums[self._dense_layers[i]]
-                own[0] += gradients[1 + i]
-                own[1] += weights[1 + i]
-                own[2] += _sum_of_squares(new - values[2 + i])
-            for i, table in enumerate(self._lookups):
-                start = 2 + len(self._dense) + 3 * i
-                for j, array in enumerate(self._rows(session, table, *values[start : start + 3])):
-                    sums[layer_of(table)][j] += _sum_of_squares(array)
+        sums = {layer: numbers[3 * i : 3 * i + 3] for i, layer in enumerate(self._layers)}
+        parts = iter(values[1:])
+        for w in self._others:
+            with np.errstate(all="ignore"):
+                if w in self._lookups:
+                    arrays = self._rows(session, w, *itertools.islice(parts, 3))
+                else:
+                    arrays = next(parts), (old := next(parts)), session.get(w) - old
+                for i, array in enumerate(arrays):
+                    sums[layer_of(w)][i] += float(np.square(array, dtype=np.float64).sum())
         return {
             layer: LayerHealth(math.sqrt(gradient), _ratio(change, weights))
             for layer, (gradient, weights, change) in sums.items()
@@ -98,17 +103,6 @@ def _is_synchronous(optimizer: object) -> bool:
     if isinstance(optimizer, nf.optimizers.Accumulate):
         optimizer = optimizer.optimizer
     return isinstance(optimizer, nf.optimizers.SyncReplicas)
-
-
-def _squares(x: nf.Tensor) -> nf.Tensor:
-    """`_sum_of_squares`, in the graph."""
-    return nf.sum(nf.square(x.astype("float64")))
-
-
-def _sum_of_squares(array: NDArray[Any]) -> float:
-    """Sums in float64, since the squares of very large or small numbers leave float32's range."""
-    wide = array.astype(np.float64)
-    return float(np.vdot(wide, wide))
 
 
 def _ratio(change: float, weights: float) -> float:
