@@ -25,6 +25,7 @@ from numflow.graph.shapes import Shape
 
 FOLDS = "sum", "prod", "max", "min"
 RUN = 16  # The terms that a lane adds in sequence, as in each of NumPy's partial sums.
+FEW_TERMS = 12  # Up to so many, a vector is better filled with points than with terms.
 MAX_BUFFERED_TERMS = 4096  # With more, a later loop computes a value again in place of keeping it.
 
 
@@ -53,7 +54,7 @@ IDENTITY = Formula((), (0,))
 
 
 class Walk(enum.StrEnum):
-    """How an array is laid out along the innermost axis, which is the last that is not 1."""
+    """How an array is laid out along the kernel's `innermost` axis."""
 
     FIXED = enum.auto()  # It has one element for the whole kernel.
     ROW = enum.auto()  # It is broadcast along that axis.
@@ -142,8 +143,15 @@ class Kernel(NamedTuple):
         return shapes.product(self.shape[axis] for axis in self.axes)
 
     @property
-    def terms_are_innermost(self) -> bool:
-        return bool(self.axes) and set(self.shape[self.axes[-1] + 1 :]) <= {1}
+    def innermost(self) -> int | None:
+        """The axis along which `Walk` describes the arrays, and along which vectors should run.
+
+        It is the last axis that is not 1, unless that one holds too few terms to fill a vector.
+        """
+        axes = [axis for axis, size in enumerate(self.shape) if size != 1]
+        points, terms = [axis for axis in axes if axis not in self.axes], self.terms
+        is_short = terms is not None and terms <= FEW_TERMS
+        return max(points if points and is_short else axes, default=None)
 
     def __str__(self) -> str:
         points = [size for axis, size in enumerate(self.shape) if axis not in self.axes]

@@ -36,6 +36,16 @@ def test_unused_ops_are_pruned_and_repeated_ones_merged(graph):
     assert {"first", "total"} <= {instance.node(x).name for x in call.sources}
 
 
+def test_a_single_instruction_on_one_array_is_repeated_and_not_stored(graph):
+    x, w = nf.placeholder("float32", [None, 3]), nf.constant(np.eye(3, dtype="float32"))
+
+    def stored(shared):
+        calls = calls_of(plan_for(fetches=[(shared * x) @ w * shared], feeds=[x]))
+        return sum(len(call.outputs) for call in calls)
+
+    assert (stored(1 - nf.square(x)), stored(nf.exp(x)), stored(x + x @ w)) == (2, 3, 3)
+
+
 def raw_regression():
     with nf.Graph():
         arrays = np.ones((50, 8), "float32"), np.ones((50, 3), "float32")

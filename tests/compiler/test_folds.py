@@ -77,6 +77,14 @@ def test_a_function_of_rows_and_its_gradient_read_their_input_at_most_twice(grap
         assert 1 <= passes_over(0, calls) <= 2 + (result is gradient and name == "rms_norm")
 
 
+def test_a_loss_and_its_gradient_share_a_kernel(graph):
+    x, labels = nf.placeholder("float32", [None, 10]), nf.placeholder("int32", [None])
+    loss = nf.mean(nf.nn.softmax_cross_entropy(x, labels))
+    calls = calls_of(plan_for(fetches=[loss, *nf.gradients(loss, [x])], feeds=[x, labels]))
+    [fused] = [call for call in calls if call.domain.shape == (None, 10)]
+    assert [y.shape for y in fused.outputs] == [(None, 1), (None, 10)]
+
+
 @pytest.mark.parametrize("length", [None, 50_000])
 def test_rows_that_are_too_long_for_a_buffer_fuse_too(graph, length):
     feeds, y, gradient = forward_and_backward("softmax", (None, length))
@@ -86,18 +94,18 @@ def test_rows_that_are_too_long_for_a_buffer_fuse_too(graph, length):
 
 
 def test_a_kernel_is_plain_data_that_prints(graph):
-    x = nf.placeholder("float32", [None, 10])
+    x = nf.placeholder("float32", [None, 20])
     powers = nf.exp(x)
     [call] = calls_of(plan_for(fetches=[powers / nf.sum(powers, 1, keepdims=True)], feeds=[x]))
     assert {pickle.loads(pickle.dumps(call.kernel))} == {call.kernel}
     assert str(call.kernel).splitlines() == [
         "for each point of [None], with a0: dense float32, a1: dense float32",
-        "  for each term of [10]",
+        "  for each term of [20]",
         "    v0 = a0",
         "    v1 = exp(v0)",
         "    v2 = sum of all v1",
         "    keep v1",
-        "  for each term of [10]",
+        "  for each term of [20]",
         "    recall v1",
         "    v3 = divide(v1, v2)",
         "    a1 = v3",
@@ -147,6 +155,7 @@ def test_what_only_looks_like_the_same_rows_is_kept_apart(graph, device, rng):
         x - nf.sum(x, 1),  # The sums run along the rows, not down them.
         (x * 2).T / nf.max(x * 2, 1, keepdims=True),
         (x * 3)[:, ::-1] - nf.min(x * 3, 1, keepdims=True),
+        (x * 4) / nf.sum(nf.sum(x * 4, 1, keepdims=True)),  # The total needs every row first.
         a * nf.sum(b * b, 1, keepdims=True),  # Their rows differ in length.
         cube * row - nf.sum(cube * row, (1, 2), keepdims=True),  # No one stride walks `row`.
     ]
@@ -154,6 +163,19 @@ def test_what_only_looks_like_the_same_rows_is_kept_apart(graph, device, rng):
     feeds = {y: rng.integers(1, 9, shape).astype("float32") for y, shape in shapes.items()}
     for actual, expected in zip(run(device, fetches, feeds), evaluate(fetches, feeds), strict=True):
         assert_close(actual, expected)
+
+
+def test_short_rows_of_a_known_length_fill_vectors_across_rows(graph, rng):
+    x, row = nf.placeholder("float32", [None, 11]), nf.constant(np.arange(11, dtype="float32"))
+    fetches = [nf.sum(x, 1), nf.argmax(x * row, 1), nf.nn.softmax(x + row)]
+    for rows in 1, 16, 37:
+        values = rng.random((rows, 11), "float32")
+        totals, *others = run("cpu", fetches, {x: values})
+        assert totals.tolist() == [
+            stated_sum(terms, processor.vector_bytes() // 4) for terms in values
+        ]
+        for actual, expected in zip(others, evaluate(fetches[1:], {x: values}), strict=True):
+            assert_close(actual, expected)
 
 
 def test_a_check_inside_a_fused_loop_fails_the_run(graph, device):

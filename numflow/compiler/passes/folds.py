@@ -8,6 +8,7 @@ Any other fold has too few results to keep several threads busy. It takes in onl
 that nothing else reads, which spares writing their results and reading them back.
 
 As in `groups.py`, the walk goes backwards and a group joins its earliest user, so no cycle forms.
+A second walk merges neighbours that this leaves apart.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ MAX_ROW_OPS = 56
 _MANY_ROWS = 8
 _FEW_ELEMENTS = 2**14  # An array this small gains nothing from threads, however few rows it has.
 _LONGEST_ROW = 2**17
+_MOST_PASSED = 16  # The teams that one may move back over. Its results then live for longer.
 _CHEAP_PRIMITIVES = 24
 _CHEAP_ARRAYS = 2
 
@@ -139,9 +141,32 @@ class _Merger:
             else:
                 number_of[group] = len(teams)
                 teams.append([group])
-        return teams[::-1]
+        return self._with_siblings(teams[::-1])
 
-    def _can_join(self, group: Group, team: list[Group], is_only_user: bool) -> bool:
+    def _with_siblings(self, teams: list[list[Group]]) -> list[list[Group]]:
+        """Moves a team back into an earlier one whose rows it reads, if nothing must come between.
+
+        That joins a loss, which has an earlier user of its own, with its gradient.
+        """
+        done: list[list[Group]] = []
+        for team in teams:
+            done.append(team)
+            if (space := self._spaces.get(team[0])) is None or not space.is_rows:
+                continue
+            for at in reversed(range(max(len(done) - _MOST_PASSED, 0), len(done) - 1)):
+                earlier, between = done[at], done[at + 1 : -1]
+                if self._spaces.get(earlier[0]) == space and _feeds(earlier, team):
+                    later = [earlier]
+                    for other in between:
+                        later += [other] * any(_feeds(x, other) for x in later)
+                    joins = (self._can_join(g, team + earlier[:i]) for i, g in enumerate(earlier))
+                    if not any(_feeds(x, team) for x in later[1:]) and all(joins):
+                        sooner = [other for other in between if other not in later]
+                        done[at:] = *sooner, team + earlier, *later[1:]
+                    break
+        return done
+
+    def _can_join(self, group: Group, team: list[Group], is_only_user: bool = False) -> bool:
         space = self._spaces.get(team[0])
         if space is None or group.when is not team[0].when or not _is_fusible(group):
             return False
@@ -203,6 +228,11 @@ class _Merger:
         return True
 
 
+def _feeds(first: list[Group], second: list[Group]) -> bool:
+    """Whether the team `second` reads a result of the team `first`."""
+    return any(not b.reads.isdisjoint(a.stored) for a in first for b in second)
+
+
 def _with_terms(nodes: list[Tensor], space: _Space) -> list[Tensor]:
     """Those of `nodes` that work on each term."""
     return [x for x in nodes if x.shape == space.shape or x.op.kind is Kind.REDUCE]
@@ -232,5 +262,5 @@ def _merged(team: list[Group], readers: dict[Tensor, list[Group]], kept: set[Ten
     core = next(group.core for group in team if group.core is not None)
     stored = (x for group in reversed(team) for x in group.stored)
     needed = (x for x in stored if x in kept or any(g not in team for g in readers[x]))
-    nodes = [node for group in team for node in group.nodes]
-    return Group(nodes, team[0].when, core, dict.fromkeys(needed))
+    nodes = dict.fromkeys(node for group in reversed(team) for node in reversed(group.nodes))
+    return Group([*nodes][::-1], team[0].when, core, dict.fromkeys(needed))

@@ -1,8 +1,10 @@
 """Elementwise fusion: puts each node in a group, which will be one call.
 
 The walk goes back from the results. A map or a matmul joins the earliest group that uses it, if
-that group reads it element by element. Every other user comes later, so no cycle can form, and
-nothing is computed twice. A node that two groups with opposite predicates use joins both.
+that group reads it element by element. Every other user comes later, so no cycle can form.
+
+Some nodes join all of their users: one whose two users have opposite predicates, and those that
+cost less to repeat than to store, such as a single instruction on one array.
 """
 
 from __future__ import annotations
@@ -16,11 +18,13 @@ from numflow.compiler.passes.writes import Write
 from numflow.graph.core import Tensor, operands
 from numflow.graph.op import Kind
 from numflow.graph.walk import ancestors
+from numflow.ops import sources
 from numflow.ops.linalg import matmul
 from numflow.ops.math import scalars
 
 # Compile time grows faster than a kernel's length, and short kernels recur more often.
 MAX_FUSED_OPS = 32
+_CHEAP = scalars.ADD, scalars.SUBTRACT, scalars.MULTIPLY, scalars.NEGATIVE, scalars.SQUARE
 
 
 @dataclass(eq=False)
@@ -116,11 +120,10 @@ def group_nodes(lowered: Lowered) -> list[Group]:
                 groups.append(Group([], when, stored=dict.fromkeys(results), feeds_others=True))
                 take(groups[-1], node)
             continue
-        has_two = len(users[node]) == 2 and not writes[node] and node not in always
-        are_branches = has_two and are_exclusive(*users[node])
-        if are_branches and all(k.admits(node, lowered.graph) for k in users[node]):
-            for branch in users[node]:
-                take(branch, node)
+        is_shared = len(users[node]) > 1 and not writes[node] and node not in always
+        if is_shared and _is_better_repeated(node, users[node], lowered.graph):
+            for user in users[node]:
+                take(user, node)
             continue
         # A node is skipped along with its users if they all have one predicate.
         guards = {user.when for user in users[node]} | {write.when for write in writes[node]}
@@ -135,6 +138,29 @@ def group_nodes(lowered: Lowered) -> list[Group]:
             group.stored[node] = None
         group.feeds_others |= has_other_users or any(node is flag for flag in predicates)
     return groups[::-1]
+
+
+def _is_better_repeated(node: Tensor, users: set[Group], graph: PrimitiveGraph) -> bool:
+    """Whether each of several users should compute `node`, so that it is never stored."""
+    if not all(user.admits(node, graph) for user in users):
+        return False
+    if len(users) == 2 and are_exclusive(*users):
+        return True
+    # An update that read one more variable might keep that one from being written in place.
+    if any(user.writes for user in users):
+        return False
+    if (
+        not node.ndim
+    ):  # If a mean's count were stored with the mean, its gradient would have to wait.
+        return _is_count(node)
+    return node.op in _CHEAP and len({x for x in node.inputs if x.shape == node.shape}) < 2
+
+
+def _is_count(x: Tensor, depth: int = 4) -> bool:
+    """Whether `x` is a short product of sizes and constants."""
+    if x.op not in (scalars.CAST, scalars.MULTIPLY):
+        return x.op in (sources.SIZE, sources.CONSTANT)
+    return depth > 0 and all(_is_count(y, depth - 1) for y in x.inputs)
 
 
 def are_exclusive(a: Group, b: Group) -> bool:

@@ -55,9 +55,7 @@ def gather_strides(source: Shape, indices: Shape, axis: int) -> tuple[Shape, Sha
 def _kernel(call: Call[Value]) -> Kernel:
     axes = call.node.attrs["axes"] if call.kind is Kind.REDUCE else ()
     kernel = Kernel(call.domain.shape, axes, (), ())
-    rank, sizes = len(kernel.shape), dict(enumerate(kernel.shape))
-    candidates = axes if kernel.terms_are_innermost else sizes
-    innermost = max((axis for axis in candidates if sizes[axis] != 1), default=None)
+    rank, innermost = len(kernel.shape), kernel.innermost
 
     def access(x: Value, strides: Shape | None = None) -> Access:
         strides = stretch(x.strides, x.shape, rank) if strides is None else strides
@@ -185,5 +183,5 @@ class _Scheduler:
             return
         loop.append(step)
         inside.add(value)
-        if step.action is not Action.LOAD:
+        if step.action is not Action.LOAD or self._arrays[value].walk is Walk.STRIDED:
             self._made_in.setdefault(value, loop)

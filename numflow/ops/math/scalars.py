@@ -384,7 +384,8 @@ CHAIN: Op = scalar_op(
     _FLOATS,
     lambda a, b: np.where((a == 0) | (b == 0), 0, a * b),
     *_PRODUCT_RULE,
-    rule=lambda a, b: select((a == 0) | (b == 0), 0, a * b),
+    # With `==` and `|`, AVX-512 would take five instructions in place of three.
+    rule=lambda a, b: select((a != 0) & (b != 0), a * b, 0),
     onnx=rewritten(lambda a, b: _where((a == 0) | (b == 0), 0, a * b)),
 )
 DIVIDE = scalar_op(

@@ -1,7 +1,8 @@
 """Rendering the compiler's kernels as vector code: maps, folds, gathers and matmuls' epilogues.
 
-A vector runs along the innermost axis. If that axis holds a fold's terms, the vector's lanes are
-the fold's lanes. Otherwise each lane is a point of its own, and the fold has a single lane.
+A vector runs along the kernel's innermost axis. If that axis holds a fold's terms, the vector's
+elements are the fold's lanes. Otherwise each element is a point of its own. A fold down columns
+then has a single lane, and one along short rows has a vector in memory for each of its lanes.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from numflow.graph.dtypes import INT64
 from numflow.graph.scalar import Routine
 
 _MASKING_VECTOR_BYTES = 64  # Processors with vectors this wide store under a mask at no cost.
+_PICKS_AHEAD = 4  # The rows by which a gather prefetches.
 _AHEAD = 16  # The rows or terms by which a prefetch leads its load.
 
 
@@ -36,6 +38,7 @@ class GeneratedKernel(NamedTuple):
             column, and the arrays' column strides lead from term to term.
         most_terms: A bound on the terms, if a small one is known.
         vectors: For a fold that is not along the terms, how many vectors of points each pass takes.
+        short_rows: Whether such a fold must add in the order of one that is along the terms.
     """
 
     arrays: tuple[Access, ...]
@@ -43,6 +46,7 @@ class GeneratedKernel(NamedTuple):
     along_terms: bool = False
     most_terms: int | None = None
     vectors: int = 0
+    short_rows: bool = False
 
     def stepped_words(self, terms: int, strides: Sequence[int]) -> list[int]:
         """The count of terms, and the strides along the terms that the matrices do not hold."""
@@ -86,6 +90,7 @@ class _Vectors(Renderer):
         self._matrices = code.read_matrices(len(kernel.arrays))
         self._width = code.vector_bytes // 4 * (kernel.vectors or 1)
         self.lanes = self._width if kernel.along_terms else 1
+        self._spread: dict[int, Callable[[Value], Cell]] = {}  # For short rows, each fold's lanes.
         self._row = self._term = code.constant(0)
         self._span = _Span(self._row, 1)
         self._early: dict[int, Value] = {}  # Elements that were loaded before the inner loops.
@@ -96,7 +101,6 @@ class _Vectors(Renderer):
         if self.terms is None and all(x.walk is Walk.FIXED for x in kernel.arrays):
             self.render(kernel.body, {})
             return
-        self._prefetch_first_picks()
         with code.range(self._rows) as self._row:
             self._load_early(Walk.ROW)
             if kernel.along_terms:
@@ -165,7 +169,7 @@ class _Vectors(Renderer):
             if offsets.lanes > 1:  # The source is then broadcast along the vector.
                 return code.load_scattered(address + offsets, dtype)
             address += offsets
-            self._prefetch_pick(array, self._row + _AHEAD)
+            self._prefetch_pick(array, access.picked_by)
         if lanes == 1 or access.walk in (Walk.FIXED, Walk.ROW):
             return address if access.is_index else code.load(address, dtype)
         if access.is_index:
@@ -179,38 +183,25 @@ class _Vectors(Renderer):
                 code.prefetch(ahead + line)
         return code.load(address, dtype, lanes, mask)
 
-    def _prefetch_pick(self, array: int, row: Value) -> None:
-        """Prefetches what a gather will read in `row`, which the processor cannot guess."""
-        access = self._kernel.arrays[array]
-        assert access.picked_by is not None
-        indices = self._kernel.arrays[access.picked_by]
-        if indices.walk is Walk.ROW:
-            here, self._row = self._row, lesser(row, self._rows - 1)
-            index = self.code.load(self._address(access.picked_by), np.dtype(indices.dtype))
+    def _prefetch_pick(self, array: int, indices: int) -> None:
+        """Prefetches what a gather will read a few rows on, which the processor cannot guess."""
+        source, picker = self._kernel.arrays[array], self._kernel.arrays[indices]
+        if picker.walk is Walk.ROW:
+            here, self._row = self._row, lesser(self._row + _PICKS_AHEAD, self._rows - 1)
+            index = self.code.load(self._matrices[indices].at(self._row), np.dtype(picker.dtype))
             first = self._address(array) + index.astype(INT64) * self._steps[array]
-            for line in range(0, self._width * np.dtype(access.dtype).itemsize, CACHE_LINE):
+            for line in range(0, self._width * np.dtype(source.dtype).itemsize, CACHE_LINE):
                 self.code.prefetch(first + line)
             self._row = here
-
-    def _prefetch_first_picks(self) -> None:
-        """Prefetches the start of a gather's first rows, which no earlier row can prefetch."""
-        code, outer = self.code, self._span
-        for array, access in enumerate(self._kernel.arrays):
-            if access.picked_by is not None:
-                with (
-                    code.range(lesser(self._rows, _AHEAD)) as row,
-                    code.range(0, lesser(self._columns, 8 * self._width), self._width) as column,
-                ):
-                    self._span = _Span(column, self._width)
-                    self._prefetch_pick(array, row)
-        self._span = outer
 
     def store(self, array: int, value: Value) -> None:
         code, address, (_, lanes, count, mask) = self.code, self._address(array), self._span
         value = value.splat(lanes)
         if lanes > 1 and self._kernel.arrays[array].walk is not Walk.DENSE:
             code.store_strided(address, self._matrices[array].column_stride, value, count)
-        elif count is None or self._kernel.vectors or code.vector_bytes == _MASKING_VECTOR_BYTES:
+        elif (
+            count is None or self._kernel.vectors > 1 or code.vector_bytes == _MASKING_VECTOR_BYTES
+        ):
             code.store(address, value, mask)
         else:
             _store_in_pieces(code, address, value, count)
@@ -237,7 +228,16 @@ class _Vectors(Renderer):
                 code.store(self._fault + WORD * i, x.lane(lane.get()))
 
     def identity(self, fold: Step, has_lanes: bool) -> Value:
-        return self.code.constant(fold.number, np.dtype(fold.dtype), self._lanes_of(has_lanes))
+        start = self.code.constant(fold.number, np.dtype(fold.dtype), self._lanes_of(has_lanes))
+        if self._kernel.short_rows:
+            self._spread[fold.value] = self.buffer(fold.dtype, self._width, has_lanes)
+            for lane in self._lanes_in_memory(fold):
+                lane.set(start)
+        return start
+
+    def _lanes_in_memory(self, fold: Step) -> list[Cell]:
+        count = min(self._width, self.most_terms or self._width)
+        return [self._spread[fold.value](self.code.constant(i)) for i in range(count)]
 
     def buffer(self, dtype: str, count: int, has_lanes: bool) -> Callable[[Value], Cell]:
         return self.code.cells(np.dtype(dtype), self._lanes_of(has_lanes), count)
@@ -247,12 +247,25 @@ class _Vectors(Renderer):
 
     def accumulate(self, fold: Step, total: Value, arguments: Sequence[Value]) -> Value:
         [term], mask = arguments, self._span.mask
+        if self._kernel.short_rows:
+            lane = self._spread[fold.value](self._term & (self._width - 1))
+            lane.set(self.combine(fold, lane.get(), term))
+            return total
         if mask is not None and self._kernel.along_terms:
             term = select(mask, term, self.identity(fold, has_lanes=True))
         combined: Value = self.combine(fold, total, term)
         return combined
 
     def merge_lanes(self, fold: Step, total: Value) -> Value:
+        if self._kernel.short_rows:
+            parts = [lane.get() for lane in self._lanes_in_memory(fold)]
+            while len(parts) > 1:  # The lanes that are left out hold the identity.
+                half = 1 << (len(parts) - 1).bit_length() - 1
+                pairs = zip(parts, parts[half:], strict=False)
+                parts = [self.combine(fold, *pair) for pair in pairs] + parts[
+                    len(parts) - half : half
+                ]
+            return parts[0]
         if not self._kernel.along_terms:
             return total
         while (half := total.lanes // 2) > 1:

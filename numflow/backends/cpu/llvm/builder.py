@@ -152,8 +152,14 @@ class Code:
     def store_strided(
         self, address: Value, stride: Value, value: Value, count: Value | None = None
     ) -> None:
-        with self.range(value.lanes if count is None else count) as lane:
-            self.store(address + stride * lane, value.lane(lane))
+        """Stores the first `count` lanes, by default all, `stride` bytes apart."""
+        used = self.constant(value.lanes) if count is None else count
+        with self.either(used == value.lanes) as (whole, part):
+            with whole:
+                for i in range(value.lanes):
+                    self.store(address + stride * i, value.lane(i))
+            with part, self.range(used) as lane:
+                self.store(address + stride * lane, value.lane(lane))
 
     def prefetch(self, address: Value) -> None:
         arguments = self.pointer(address, ir.IntType(8)), _I32(0), _I32(3), _I32(1)

@@ -16,7 +16,15 @@ from numflow.backends.cpu.run.products import product_task
 from numflow.backends.cpu.run.tasks import Task, TaskContext, strided
 from numflow.backends.cpu.run.written_tasks import offered_task, scatter_task
 from numflow.compiler.bind.space import space_of
-from numflow.compiler.kernel import MAX_BUFFERED_TERMS, RUN, Action, Kernel, Loop, steps_of
+from numflow.compiler.kernel import (
+    FEW_TERMS,
+    MAX_BUFFERED_TERMS,
+    RUN,
+    Action,
+    Kernel,
+    Loop,
+    steps_of,
+)
 from numflow.compiler.plan import Call, Space, View
 from numflow.graph import shapes
 from numflow.graph.op import Kind
@@ -43,12 +51,16 @@ def _code_for(kernel: Kernel) -> GeneratedKernel:
     lanes, terms = processor.vector_bytes() // 4, kernel.terms
     if not kernel.axes:
         return GeneratedKernel(kernel.arrays, kernel.body)
-    if kernel.terms_are_innermost:
+    if kernel.innermost is None or kernel.innermost in kernel.axes:
         bounds = [lanes, lanes * RUN, MAX_BUFFERED_TERMS][terms == 0 :]
         if not any(step.action is Action.KEEP for step in steps_of(kernel.body)):
             bounds.pop()
         most = next((bound for bound in bounds if terms is not None and terms <= bound), None)
         return GeneratedKernel(kernel.arrays, kernel.body, along_terms=True, most_terms=most)
+    if kernel.innermost < kernel.axes[0]:
+        return GeneratedKernel(
+            kernel.arrays, kernel.body, False, FEW_TERMS, vectors=1, short_rows=True
+        )
     # Each pass over a large array costs the same, so a wide one gets few passes.
     item = max(np.dtype(step.dtype).itemsize for step in steps_of(kernel.body))
     width = shapes.product(kernel.shape[kernel.axes[-1] + 1 :])
@@ -68,8 +80,7 @@ def _generated(call: Call[View], context: TaskContext) -> Task:
         axes = [*range(call.kernel.axes[0]), -1]
         cycles += _ROW_CYCLES * sum(isinstance(part, Loop) for part in code.body)
     else:
-        sizes = enumerate(call.kernel.shape)
-        axes = [*range(max((axis + 1 for axis, size in sizes if size != 1), default=0))]
+        axes = [] if call.kernel.innermost is None else [*range(call.kernel.innermost + 1)]
     if call.kind is Kind.GATHER:
         cycles += 1 + _ROW_CYCLES / max(math.prod(reads[0].shape[call.node.attrs["axis"] + 1 :]), 1)
     views = *reads, *writes
