@@ -37,8 +37,8 @@ try:
         SparseAccumulator as SparseAccumulator,
     )
     from numflow.runtime.checkpoints.job import Job as Job
-    from numflow.runtime.checks import PendingUpdate as PendingUpdate
-    from numflow.runtime.containers import reset_containers as reset_containers
+    from numflow.runtime.additions.checks import PendingUpdate as PendingUpdate
+    from numflow.runtime.host.containers import reset_containers as reset_containers
     from numflow.runtime.requests import cycle as cycle
     from numflow.runtime.session import Session as Session
     from numflow.saved.export import export_onnx as export_onnx

@@ -20,9 +20,9 @@ from numflow._arguments import integer
 from numflow._memory import Array
 from numflow.errors import DeadlineExceededError, FailedPreconditionError
 from numflow.graph.core import Node, Tensor
-from numflow.runtime import host_ops
 from numflow.runtime.accumulators.waits import Wait
-from numflow.runtime.unlocking import call_unlocked
+from numflow.runtime.host import host_ops
+from numflow.runtime.host.unlocking import call_unlocked
 
 # How many batches before the wanted one stay in the buffer. The test for the last batch asks for
 # the next one, and a failed run goes back by one.

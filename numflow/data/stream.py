@@ -27,9 +27,9 @@ from numflow.graph.shapes import Shape
 from numflow.ops import sources
 from numflow.ops.math import elementwise
 from numflow.ops.stateful import state
-from numflow.runtime import host_ops
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import end_of_data
+from numflow.runtime.host import host_ops
 
 
 def _read(run: host_ops.HostRun, node: Tensor, number: Any) -> Array:

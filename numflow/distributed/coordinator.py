@@ -33,9 +33,9 @@ from numflow.graph.core import Tensor
 from numflow.hooks.logger import log
 from numflow.hooks.support import sigterm
 from numflow.optimizers.contribution import tensors_of
-from numflow.runtime.checks import Checker
+from numflow.runtime.additions.checks import Checker
 from numflow.runtime.engine import Engine
-from numflow.runtime.replicas import LastUpdate, Tally, mean_loss
+from numflow.runtime.host.replicas import LastUpdate, Tally, mean_loss
 
 _CLOSE_SECONDS = 5.0  # How long the end waits for `on_error`, and for workers that are starting.
 _SIGTERM_SECONDS = 1.0  # How long a step may go without an answer once SIGTERM has come.

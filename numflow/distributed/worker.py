@@ -20,11 +20,11 @@ from numflow.hooks.dispatch.remote import RemoteSession
 from numflow.hooks.saver import CheckpointSaver
 from numflow.ops.stateful import state
 from numflow.optimizers.contribution import Contribution, tensors_of
-from numflow.runtime import host_ops
-from numflow.runtime.checks import Checker
+from numflow.runtime.additions.checks import Checker
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
-from numflow.runtime.replicas import SEED_STRIDE
+from numflow.runtime.host import host_ops
+from numflow.runtime.host.replicas import SEED_STRIDE
 
 _MAX_FAILURES = 100  # A worker that has skipped so many batches for one order asks the chief.
 

@@ -12,8 +12,8 @@ from numflow.hooks.recorder import Recorder
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.saver import CheckpointSaver
 from numflow.hooks.spec import Hook
-from numflow.hooks.status import SessionStatus
 from numflow.hooks.stopping import StopAfterSeconds, StopAtStep, StopOnLossChange
+from numflow.hooks.support.status import SessionStatus
 from numflow.hooks.triggered import TriggeredHook
 from numflow.hooks.triggers import HookTrigger, NoHookTrigger, StepHookTrigger, TimeHookTrigger
 

@@ -17,7 +17,7 @@ from numflow.graph.core import Graph, Node, Tensor, Variable
 from numflow.graph.walk import ancestors
 from numflow.hooks.run import SessionRunContext
 from numflow.hooks.spec import Hook, hookimpl
-from numflow.hooks.status import SessionStatus
+from numflow.hooks.support.status import SessionStatus
 from numflow.ops import api as ops
 from numflow.ops.stateful import state
 from numflow.ops.stateful.running_averages import RunningAverage

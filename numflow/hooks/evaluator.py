@@ -20,8 +20,8 @@ from numflow.graph.walk import explain
 from numflow.hooks import logger
 from numflow.hooks.averaging import AverageWeights
 from numflow.hooks.run import SessionRunResult
-from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import lookup
+from numflow.hooks.support.status import SessionStatus
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
 from numflow.ops import sources

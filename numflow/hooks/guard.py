@@ -11,7 +11,7 @@ from numflow.graph.core import Graph, Operation, Tensor
 from numflow.hooks.logger import log
 from numflow.hooks.spec import Hook
 from numflow.ops import api as ops
-from numflow.runtime.checks import PendingUpdate
+from numflow.runtime.additions.checks import PendingUpdate
 from numflow.runtime.session import Session
 
 

@@ -15,13 +15,13 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.core import Graph, Tensor
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.spec import hookimpl
-from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import lookup
+from numflow.hooks.support.status import SessionStatus
 from numflow.hooks.support.task_scope import TaskScope, losses
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
 from numflow.runtime import requests
-from numflow.runtime.replicas import Replica, Tally
+from numflow.runtime.host.replicas import Replica, Tally
 from numflow.runtime.session import Session, engine_of
 
 _EDGE = 3  # How many entries are shown at each end of a long axis.

@@ -15,9 +15,9 @@ from numflow.hooks.averaging import weights_and_averages
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext
 from numflow.hooks.spec import hookimpl
-from numflow.hooks.status import SessionStatus
 from numflow.hooks.stopping import Stopper
-from numflow.hooks.watcher import Watcher, built_in_metrics
+from numflow.hooks.support.status import SessionStatus
+from numflow.hooks.support.watcher import Watcher, built_in_metrics
 from numflow.runtime.session import Session
 
 Weights = dict[str, Array]

@@ -15,11 +15,11 @@ from numflow.hooks.averaging import weights_and_averages
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext, SessionRunResult
 from numflow.hooks.spec import hookimpl
-from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import interrupts, sigterm
+from numflow.hooks.support.status import SessionStatus
+from numflow.hooks.support.watcher import Watcher
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
-from numflow.hooks.watcher import Watcher
 from numflow.runtime.checkpoint_folder import Folder
 from numflow.runtime.checkpoints import divergence, transfer
 from numflow.runtime.checkpoints.best import BestFiles

@@ -10,8 +10,8 @@ from numflow.errors import FailedPreconditionError
 from numflow.graph.core import Graph
 from numflow.hooks.run import SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
-from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import lookup
+from numflow.hooks.support.status import SessionStatus
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
 from numflow.runtime.session import Session, engine_of

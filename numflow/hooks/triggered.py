@@ -10,9 +10,9 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Tensor
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook, hookimpl
-from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import lookup
 from numflow.hooks.support.bare import state_of
+from numflow.hooks.support.status import SessionStatus
 from numflow.hooks.support.task_scope import TaskScope, scope_of
 from numflow.hooks.triggers import HookTrigger, NoHookTrigger, StepHookTrigger
 from numflow.runtime.session import Session, engine_of

@@ -16,8 +16,8 @@ from numflow.graph.core import Tensor
 from numflow.graph.dtypes import FLOAT64, INT64, DType
 from numflow.graph.shapes import Shape
 from numflow.optimizers.contribution import Contribution, Pairs, StepSpec, tensors_of
-from numflow.runtime import host_ops
-from numflow.runtime.replicas import LastUpdate
+from numflow.runtime.host import host_ops
+from numflow.runtime.host.replicas import LastUpdate
 
 
 def _read_number(run: host_ops.HostRun, node: Tensor) -> Any:

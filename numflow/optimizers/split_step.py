@@ -28,7 +28,7 @@ from numflow.optimizers.remote_update import remote_update
 from numflow.optimizers.sync import SyncReplicas
 from numflow.optimizers.update_rule import Rule, sum_repeated_rows, update_of
 from numflow.optimizers.wrapper import Wrapper, for_sending, weighted_terms
-from numflow.runtime import replicas
+from numflow.runtime.host import replicas
 
 _INPUTS = sources.PLACEHOLDER, state.VARIABLE, state.DRAW
 

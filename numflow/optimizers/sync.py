@@ -23,7 +23,7 @@ from numflow.optimizers.remote_update import remote_update
 from numflow.optimizers.update_rule import Rule
 from numflow.optimizers.variants import Variant
 from numflow.optimizers.wrapper import Wrapper, for_sending
-from numflow.runtime import containers, host_ops, replicas
+from numflow.runtime.host import containers, host_ops, replicas
 
 
 class SyncReplicas(Wrapper):

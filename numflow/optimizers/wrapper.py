@@ -28,7 +28,7 @@ from numflow.optimizers.contribution import (
 )
 from numflow.optimizers.optimizer import Optimizer, losses_of
 from numflow.optimizers.update_rule import Rule
-from numflow.runtime.additions import can_add
+from numflow.runtime.additions.joining import can_add
 from numflow.transforms.reverse import gradients
 
 

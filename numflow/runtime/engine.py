@@ -15,15 +15,15 @@ from numflow.declarations.resources import Resources
 from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import CancelledError, FailedPreconditionError, NumflowError
 from numflow.graph.core import Graph, Node, Tensor, Variable, contents
-from numflow.runtime import additions
-from numflow.runtime.checks import Checker, Checks, as_flushed
+from numflow.runtime.additions import joining
+from numflow.runtime.additions.checks import Checker, Checks, as_flushed
+from numflow.runtime.additions.step_targets import StepTargets
 from numflow.runtime.executable import FailedCheck
-from numflow.runtime.host_ops import HostResults, HostRun, Resource
+from numflow.runtime.host.host_ops import HostResults, HostRun, Resource
+from numflow.runtime.host.recorder import Recorder, recording
 from numflow.runtime.plan_cache import PlanCache
 from numflow.runtime.prepared import PreparedRun
-from numflow.runtime.recorder import Recorder, recording
 from numflow.runtime.session_state import SessionState
-from numflow.runtime.step_targets import StepTargets
 from numflow.runtime.stops import Stopped, Stops
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ class Engine:
             revision = self._graph_contents.revision
             self.plans.clear()
             if TrainingOps.of(self.graph).sums_window_losses:
-                self.plans.add_guard(additions.window_loss_sums)
+                self.plans.add_guard(joining.window_loss_sums)
             self.state.initialise_new_variables()
             for path, declared in self._declared.items():
                 if declared.opens_with_session:

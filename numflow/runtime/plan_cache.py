@@ -20,9 +20,9 @@ from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Node, Tensor
 from numflow.graph.walk import explain
-from numflow.runtime import host_ops
-from numflow.runtime.additions import can_add
+from numflow.runtime.additions.joining import can_add
 from numflow.runtime.executable import Executable
+from numflow.runtime.host import host_ops
 from numflow.runtime.prepared import PreparedRun
 from numflow.runtime.session_state import SessionState
 from numflow.tracing.listing import NativePart

@@ -15,10 +15,10 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.runtime import options as run_options
 from numflow.runtime import requests, skipping
+from numflow.runtime.additions.checks import Checker, PendingUpdate
 from numflow.runtime.checkpoints import divergence, job, snapshots, training_data, transfer
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import Job
-from numflow.runtime.checks import Checker, PendingUpdate
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop

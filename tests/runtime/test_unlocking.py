@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from numflow.runtime.unlocking import call_unlocked
+from numflow.runtime.host.unlocking import call_unlocked
 
 
 def is_free(lock):

@@ -10,7 +10,7 @@ from numflow.declarations.readers import datasets_in
 from numflow.declarations.training_ops import TrainingOps
 from numflow.graph.core import Tensor
 from numflow.graph.walk import ancestors
-from numflow.runtime.additions import can_add
+from numflow.runtime.additions.joining import can_add
 from numflow.runtime.engine import Engine
 from numflow.runtime.loop import Loop
 from numflow.runtime.prepared import PreparedRun, RunEffects

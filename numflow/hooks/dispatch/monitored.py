@@ -27,8 +27,8 @@ from numflow.hooks.run import SessionRunArgs
 from numflow.runtime import options as run_options
 from numflow.runtime import requests
 from numflow.runtime.executable import EndOfData
+from numflow.runtime.host.replicas import PeersOutOfData
 from numflow.runtime.prepared import PreparedRun
-from numflow.runtime.replicas import PeersOutOfData
 from numflow.runtime.session import NO_TARGETS, Session, attach, check_settings, engine_of
 
 if TYPE_CHECKING:

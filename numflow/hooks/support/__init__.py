@@ -1,1 +1,1 @@
-"""What the built-in hooks and the dispatcher both build on. Nothing here imports a hook."""
+"""What the built-in hooks and the dispatcher build on. Nothing here imports a built-in hook."""

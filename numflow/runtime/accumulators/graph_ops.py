@@ -18,13 +18,13 @@ from numflow.graph.shapes import Shape
 from numflow.graph.walk import graph_of
 from numflow.ops import sources
 from numflow.ops.stateful import state
-from numflow.runtime import containers, host_ops
 from numflow.runtime.accumulators.base import INT64_MIN, BaseAccumulator
 from numflow.runtime.accumulators.dense import Accumulator
 from numflow.runtime.accumulators.pending import FLOAT16, AccumulatorSettings, check_settings
 from numflow.runtime.accumulators.sparse import IndexedSlices, SparseAccumulator
 from numflow.runtime.engine import Engine
-from numflow.runtime.host_ops import HostRun
+from numflow.runtime.host import containers, host_ops
+from numflow.runtime.host.host_ops import HostRun
 
 
 class _SessionAccumulator(host_ops.Resource):

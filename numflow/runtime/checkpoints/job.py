@@ -14,7 +14,7 @@ from numflow.graph.core import Graph, contents, type_of
 from numflow.runtime.checkpoints import training_data
 from numflow.runtime.checkpoints.training_data import DataDescription, digest
 from numflow.runtime.engine import Engine
-from numflow.runtime.replicas import SEED_STRIDE
+from numflow.runtime.host.replicas import SEED_STRIDE
 
 PART = "job"  # The name of the identity among a checkpoint's parts.
 _ID_DIGITS = 16

@@ -14,8 +14,8 @@ from numflow.graph.core import Graph
 from numflow.hooks.evaluator import Evaluator
 from numflow.hooks.logger import LossLogger, ReplicaLogger, RunLoss, StepRateLogger, TensorLogger
 from numflow.hooks.spec import Hook
-from numflow.hooks.status import SessionStatus
 from numflow.hooks.support import metric_names
+from numflow.hooks.support.status import SessionStatus
 from numflow.hooks.triggered import TriggeredHook, has_fired
 from numflow.runtime.session import Session
 

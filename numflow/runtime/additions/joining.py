@@ -1,4 +1,4 @@
-"""The nodes that a session adds to its training runs: checks, and the sums of windows' losses."""
+"""Whether a node can join a run without changing it, and the sums of windows' losses that do."""
 
 from __future__ import annotations
 

@@ -32,12 +32,12 @@ from numflow.graph.core import Node, Tensor, contents, type_of
 from numflow.graph.op import Effect
 from numflow.graph.walk import ancestors
 from numflow.ops.stateful import state
-from numflow.runtime import containers, host_ops
 from numflow.runtime.accumulators.gradient_means import GradientMeans
 from numflow.runtime.accumulators.waits import Wait
 from numflow.runtime.checkpoints import training_data
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData, FailedCheck
+from numflow.runtime.host import containers, host_ops
 from numflow.runtime.stops import Stopped
 
 _OUT_OF_DATA, _FAILED, _STOPPED = "ran out of data", "failed", "stopped"

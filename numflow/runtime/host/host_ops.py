@@ -28,9 +28,9 @@ from numflow.graph.shapes import Shape
 from numflow.graph.walk import explain, label
 from numflow.ops.stateful import state
 from numflow.runtime.accumulators.waits import Canceller
-from numflow.runtime.recorder import Recorder
+from numflow.runtime.host.recorder import Recorder
+from numflow.runtime.host.unlocking import call_unlocked
 from numflow.runtime.session_state import SessionState
-from numflow.runtime.unlocking import call_unlocked
 
 V = TypeVar("V")
 
