@@ -108,8 +108,9 @@ class AverageWeights(Hook):
         for w in (w for w in writers if optimizer in writers[w]):
             if w not in self._averages:
                 self._averages[w] = self._new_average(w, is_sparse=w in rows)
-            if self._averages[w].included is not None and optimizer not in current.get(w, ()):
-                targets.append([self._count_op(w)])
+            is_frozen = optimizer not in current.get(w, ())
+            if self._averages[w].included is not None and is_frozen:
+                targets.append([self._count_op(w, is_frozen)])
             elif isinstance(w, RunningAverage) and len(writers[w]) > 1:
                 # Optimizers that run together all update it, so they must share one op. That op
                 # cannot ask any one of them for the new value, and lags by one update.
@@ -117,7 +118,7 @@ class AverageWeights(Hook):
                     self._shared_targets[w] = self._update(w, w, None)
                 targets.append(self._shared_targets[w])
             else:
-                targets.append(self._update(w, optimizer.updated(w), rows.get(w)))
+                targets.append(self._update(w, optimizer.updated(w), rows.get(w), is_frozen))
         return targets
 
     def next_due(self, step: int) -> float | None:
@@ -152,14 +153,18 @@ class AverageWeights(Hook):
         included = variable("included", ops.zeros(w.shape[:1], "int64"))
         return _Average(value, count, included, self._blend(value, w, count - included, count))
 
-    def _count_op(self, w: Variable) -> Node:
+    def _count_op(self, w: Variable, is_frozen: bool) -> Node:
+        count = self._averages[w].updates
         has_begun: Any = w.graph.global_step >= self.start_step if self.start_step else True
-        return self._averages[w].updates.assign_add(ops.cast(has_begun, "int64"))
+        # After a rollback, a frozen variable may be one that has yet to be trained.
+        return count.assign_add(ops.cast(count > 0 if is_frozen else has_begun, "int64"))
 
-    def _update(self, w: Variable, updated: Tensor, rows: Tensor | None) -> list[Node]:
+    def _update(
+        self, w: Variable, updated: Tensor, rows: Tensor | None, is_frozen: bool = False
+    ) -> list[Node]:
         """The ops that account for an update of `w` to `updated`, which changes only `rows`."""
         value, count, included, current = self._averages[w]
-        tick = self._count_op(w)
+        tick = self._count_op(w, is_frozen)
         if included is None:
             return [tick, value.assign(self._blend(value, updated, None, count + 1))]
         if rows is None:

@@ -178,3 +178,16 @@ def test_a_worker_keeps_its_averages_to_itself(graph):
         one.loop(train, 2)
         steps = one.get(graph.global_step)
         assert (one.get(w), hook.values(one)[w]) == (-steps, -(steps + 1) / 2)
+
+
+def test_a_rollback_to_before_an_unfreezing_repeats_the_averages(graph):
+    late = nf.Variable(0.0, trainable=False)
+    train = SGD(1.0).minimize(nf.Variable(0.0) + late)
+    with nf.MonitoredSession(graph, [hook := AverageWeights(None)]) as session:
+        start = session.snapshot()
+        for _ in range(2):
+            session.loop(train, 2)
+            late.trainable = True
+            session.loop(train, 2)
+            assert hook.values(session)[late] == -1.5
+            session.restore(start)
