@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -77,6 +78,14 @@ class LayerSetting(Protocol):
     frozen: set[Variable] | None
 
 
+class Hooks(Protocol):
+    """The hooks of one session."""
+
+    @property
+    def are_reacting(self) -> bool:
+        """Whether this thread is inside a hook's reaction to a run or a report."""
+
+
 @dataclass
 class _Switches:
     """The history of one variable's `trainable`, since the first change that an op had to follow.
@@ -90,7 +99,8 @@ class _Switches:
         has_run: Whether an op has ever run while it was in `ops`.
         start: `trainable` and `ops` before the first switch that followed the opening of a session.
             Earlier switches are part of building the graph, so checkpoints leave them out.
-        is_own: Whether the program has made such a later switch, and not only a restore.
+        is_own: Whether the program itself made the latest such switch, and not a restore or a hook.
+            A hook repeats its switch when training repeats those steps, but the program does not.
     """
 
     origin: Origin
@@ -116,6 +126,7 @@ class Freezing(Declarations):
         super().__init__(graph)
         self.layers: dict[str, LayerSetting] = {}
         self.late_state: list[Variable] = []
+        self._hooks: weakref.WeakSet[Hooks] = weakref.WeakSet()
         self._ops: list[Rebuildable] = []
         self._have_run: set[Rebuildable] = set()
         self._switches: dict[Variable, _Switches] = {}
@@ -139,11 +150,21 @@ class Freezing(Declarations):
             if each.op is op:
                 each.fixed_by = reason
 
+    def add_hooks(self, hooks: Hooks) -> None:
+        """Lets the switches that a session's `hooks` make be told from the program's."""
+        with self._lock:
+            self._hooks.add(hooks)
+
     def note_switch(self, variable: Variable, trainable: bool) -> None:
         """Decides which ops follow a switch. Call it before `variable` is switched."""
-        if is_frozen(variable) != trainable or not self._ops:
+        if not self._ops:
             return
         with self._lock:
+            is_own = not any(x.are_reacting for x in self._hooks)
+            if is_frozen(variable) != trainable:
+                if (switches := self._switches.get(variable)) and switches.start:
+                    switches.is_own |= is_own
+                return
             switches = self._switches.get(variable) or _Switches(caller())
             before = switches.ops
             wanted = self._opposed(variable, trainable, switches)
@@ -155,7 +176,7 @@ class Freezing(Declarations):
                 return
             self._switches[variable] = switches
             if self._has_session:
-                switches.start, switches.is_own = switches.start or (not trainable, before), True
+                switches.start, switches.is_own = switches.start or (not trainable, before), is_own
             self._set(switches, able | fixed)
             switches.origin, switches.known = caller(), len(self._ops)
             switches.refusing = ((joining or wanted) - able) ^ fixed

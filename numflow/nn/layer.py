@@ -169,7 +169,7 @@ class Layer:
     def trainable(self, value: bool) -> None:
         layers = self._layers()
         for variable in self.variables:
-            if isinstance(variable, RunningAverage):
+            if isinstance(variable, RunningAverage) or (value and variable.trainable):
                 Freezing.of(variable.graph).note_switch(variable, bool(value))
         if value:
             for layer in layers:

@@ -252,3 +252,29 @@ def test_freezing_only_running_averages_takes_effect(job):
         norm.trainable = trainable
         job.session.run(train)
         assert job.session.get(norm.mean).any() == trainable
+
+
+@pytest.mark.parametrize("by_recovery", [False, True])
+def test_going_back_to_a_file_undoes_a_switch_that_a_hook_made(graph, tmp_path, by_recovery):
+    class Unfreeze(nf.hooks.Hook):
+        fails = by_recovery
+
+        def after_session_run(self, run_context):
+            if run_context.current_step == 4:
+                late.trainable = True
+            elif run_context.current_step == 5 and self.fails:
+                self.fails = False
+                raise nf.errors.UnavailableError("planted")
+
+    late = nf.Variable(0.0, trainable=False)
+    train = SGD(1.0).minimize(nf.Variable(0.0) + late)
+    saver = nf.hooks.CheckpointSaver(tmp_path, nf.hooks.StepHookTrigger(3))
+    with nf.MonitoredSession(graph, [Unfreeze(), saver]) as session:
+        session.loop(train, 5)
+        if not by_recovery:
+            session.restore(tmp_path)
+            session.loop(train, 2)
+        assert session.get(late) == -1
+        late.trainable = True  # The program now asks for it too.
+        session.restore(tmp_path)
+        assert late.trainable

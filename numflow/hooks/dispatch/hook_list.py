@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from numflow import _nest, discovery
+from numflow.declarations.freezing import Freezing
 from numflow.declarations.hook_variables import HookVariables
 from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import InvalidArgumentError
@@ -43,6 +44,7 @@ class HookList:
         for x in self.adapters:
             x.unique_name = names.claim(x.name)
         self.manager, self._graph = HookManager(self.adapters), graph
+        Freezing.of(graph).add_hooks(self.manager)
         owners = HookVariables.of(graph).owners_for([(x.name, x.hook) for x in self.adapters])
         self.owners = dict(zip(self.adapters, owners, strict=True))
         self.saves_on_ctrl_c = any(x.saves_on_ctrl_c for x in self.adapters)

@@ -26,6 +26,7 @@ Scope = Callable[[HookAdapter, str], contextlib.AbstractContextManager[None]]
 
 _ANSWERED = {"step_targets", "next_due", "stops_at", "before_session_run", "narrow_run_args"}
 _COMPLETED_BY_SAVES = {"after_session_run", "on_metrics"}
+_REACTIONS = {"next_due", "before_session_run", *_COMPLETED_BY_SAVES}
 CACHED_SUBSETS = 4096
 
 
@@ -90,6 +91,11 @@ class HookManager(pluggy.PluginManager):
                 marker = hookimpl(specname=method.spec, **method.marks)
                 setattr(hook, names.claim(method.spec), marker(forward))
             super().register(hook, hook.unique_name)
+
+    @property
+    def are_reacting(self) -> bool:
+        """Whether this thread is inside a hook's reaction to a run or a report."""
+        return (call := self._calls.current) is not None and call.caller.name in _REACTIONS
 
     def register(self, plugin: object, name: str | None = None) -> NoReturn:
         raise FailedPreconditionError("List a hook in MonitoredSession(graph, hooks) instead.")
