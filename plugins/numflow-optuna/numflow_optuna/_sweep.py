@@ -100,8 +100,8 @@ class Sweep:
     def _start_job(self, seed: int) -> None:
         """Resets the hooks, and takes all else, with a job's id, from a session that is new."""
         session = self._session
+        session.restore(self._opened)  # First, since a new session takes `trainable` as it is.
         with nf.Session(session.graph, device=self._device, threads=1, seed=seed) as new:
             start = new.snapshot()
-        session.restore(self._opened)
         session.restore(start)
         session.clear_stop()

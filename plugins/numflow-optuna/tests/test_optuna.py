@@ -166,3 +166,16 @@ def test_the_readmes_examples_run(tmp_path):
     readme = (Path(__file__).parents[1] / "README.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_a_layer_that_one_trial_unfreezes_is_frozen_for_the_next():
+    with nf.Graph() as graph:
+        late = nf.Variable(0.0, trainable=False)
+        train = nf.optimizers.SGD(1.0).minimize(nf.Variable(0.0) + late)
+    with Sweep(graph) as sweep:
+        for _ in range(2):
+            with sweep.session(optuna.trial.FixedTrial({})) as session:
+                session.loop(train, 2)
+                late.trainable = True
+                session.loop(train, 1)
+                assert session.get(late) == -1
