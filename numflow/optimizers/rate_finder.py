@@ -27,6 +27,7 @@ from numflow.runtime.session import Session, engine_of
 Feeds = Mapping[Any, Any] | Callable[[], Mapping[Any, Any]] | None
 
 _MIN_STEPS = 10
+_MAX_SKIPS = 100  # With more bad batches in one update, it is the weights that are bad.
 _SMOOTHING_DECADES = 0.25  # The standard deviation of the smoothing window, in log10 of the rate.
 _DIVERGENCE = 4  # How many times its first size the loss may rise above its lowest value.
 
@@ -96,7 +97,8 @@ def find_learning_rate(
 
     It stops early if the loss diverges. It trains a copy of the session, so the session stays as
     it is and no hook is called. Each rate replaces the optimizer's schedule and `lr_scale`. Data
-    that ends starts again. `feeds` is a dict, or a function that returns one for each run.
+    that ends starts again. `feeds` is a dict, or a function that returns one for each run. If the
+    session may skip bad batches, as with `NanGuard(skip=True)`, the search skips them.
     """
     start, steps = real("start", start, np.finfo(float).tiny), integer("steps", steps, _MIN_STEPS)
     if real("end", end) <= start:
@@ -107,8 +109,17 @@ def find_learning_rate(
     TrainingOps.of(graph).keep_window_losses()
     with Session(graph, device=engine.device_name, seed=session.job.seed) as trial:
         trial.restore(session.snapshot())
+        skips: list[int] = []
+
+        def skip(step: int, error: Exception) -> bool:
+            skips.append(step)
+            return True
+
+        for checker in engine.checks.checkers:
+            if checker.on_failure:
+                trial.add_checks(checker.make_checks, on_failure=skip)
         for rate in rates:
-            loss = _update_once(trial, op, update, rate, feeds)
+            loss = _update_once(trial, op, update, rate, feeds, skips)
             if not math.isfinite(loss) or _has_diverged(losses, loss):
                 break
             losses.append(loss)
@@ -140,10 +151,16 @@ def _update_of(op: Node) -> Update:
     return updates[0]
 
 
-def _update_once(trial: Session, op: Node, update: Update, rate: float, feeds: Feeds) -> float:
-    """Runs `op` until it has made an update at `rate`, and returns the update's loss."""
+def _update_once(
+    trial: Session, op: Node, update: Update, rate: float, feeds: Feeds, skips: list[int]
+) -> float:
+    """Runs `op` until it has made an update at `rate`, and returns the update's loss, or NaN.
+
+    `skips` gains an item whenever a run is skipped.
+    """
+    skips.clear()
     scheduled, scale = update.rate.inputs  # A rule may read these in place of their product.
-    while True:
+    while (skipped := len(skips)) < _MAX_SKIPS:
         fed = {**((feeds() if callable(feeds) else feeds) or {}), scheduled: rate, scale: 1.0}
         run = functools.partial(trial.run, (update.loss, update.is_applied), fed, targets=op)
         try:
@@ -152,8 +169,9 @@ def _update_once(trial: Session, op: Node, update: Update, rate: float, feeds: F
             for reader in datasets_in(trial.graph):
                 trial.rewind(reader.dataset)
             loss, is_applied = run()
-        if is_applied is None or is_applied:
+        if len(skips) == skipped and (is_applied is None or is_applied):
             return float(loss.item())
+    return math.nan
 
 
 def _has_diverged(losses: list[float], loss: float) -> bool:

@@ -80,3 +80,16 @@ def test_a_stream_is_read_anew_unless_it_has_only_one_iterator(graph):
         assert session.run(graph.optimizers[0].loss, targets=own) == 2
         with pytest.raises(InvalidArgumentError, match="would use up the session's batches"):
             find_learning_rate(session, only)
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_bad_batch_is_skipped_if_the_session_would_skip_it(graph, every):
+    w, x = nf.Variable(0.0), nf.data.Dataset(np.float32([1, 1, np.nan])).repeat().batch(1).next()
+    train = Accumulate(SGD(1.0), every).minimize(nf.mean(w + x))
+    with nf.MonitoredSession(graph, [guard := nf.hooks.NanGuard(skip=True)]) as session:
+        search = find_learning_rate(session, train, start=0.01, end=1, steps=11)
+        assert (len(search.rates), guard.skipped) == (11, 0)
+        np.testing.assert_allclose(search.losses[1:], 1 - search.rates.cumsum()[:-1], atol=1e-5)
+        session.set({w: np.inf})
+        with pytest.raises(FailedPreconditionError, match="before any update"):
+            find_learning_rate(session, train)
