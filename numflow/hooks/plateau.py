@@ -88,6 +88,7 @@ class EarlyStopping(Watcher, Stopper):
             self._waited += 1
             if self._waited >= self.patience:
                 log(f"step {step}: stopping; {self._describe_best()}")
+                self._has_acted = True
                 self._stop()
                 self.restore(session)
 
@@ -116,16 +117,8 @@ class EarlyStopping(Watcher, Stopper):
         return None if self._trained is None else 0.0
 
     def before_session_run(self, run_context: SessionRunContext) -> None:
-        """Puts the last weights back if training goes on, except those that the user has set."""
-        if self._trained is None or not run_context.trains:
-            return
-        session, last = run_context.session, self._trained
-        now = _weights_of(session)
-        shown = now if self._shown is None else now | self._shown
-        kept = [name for name in now if name in last and _is_same(now[name], shown[name])]
-        _set_weights(session, {name: last[name] for name in kept})
-        for stopper in self, *_stoppers(session):
-            stopper._trained, stopper._shown, stopper._left = None, None, (run_context.step, now)
+        if run_context.trains:
+            self._put_back_last_weights(run_context.session, run_context.step)
 
     def restore(self, session: Session) -> None:
         """Sets the model's variables to those of the best report, if they were kept."""
@@ -148,6 +141,24 @@ class EarlyStopping(Watcher, Stopper):
         self._weights = state["weights"] if self.restore_best else {}
         self._trained, self._reporter = state["trained"], state.get("reporter", "caller")
         self._shown = self._left = self._before_closing = self._reported_at = None
+
+    def _put_back_last_weights(self, session: Session, step: int) -> None:
+        """Replaces the best weights, if they are in place, except those that the user has set."""
+        if (last := self._trained) is None:
+            return
+        now = _weights_of(session)
+        shown = now if self._shown is None else now | self._shown
+        kept = [name for name in now if name in last and _is_same(now[name], shown[name])]
+        _set_weights(session, {name: last[name] for name in kept})
+        for stopper in self, *_stoppers(session):
+            stopper._trained, stopper._shown, stopper._left = None, None, (step, now)
+
+    def _forget_run_losses(self, session: Session) -> None:
+        super()._forget_run_losses(session)
+        self._put_back_last_weights(session, SessionStatus(session).step)
+        self._weights, self._left, self._before_closing = {}, None, None
+        has_stopped = SessionStatus(session).has_stopped
+        self._reporter = "caller after a stop" if has_stopped else "caller"
 
     def _is_out_of_patience(self) -> bool:
         return self._waited >= self.patience
@@ -173,7 +184,9 @@ class EarlyStopping(Watcher, Stopper):
         `is_reading` says that the caller is reading the weights or `should_stop`. That ends the
         wait, unless the caller's last report also came after a stop, as in a loop over epochs.
         """
-        is_by_hook = self._reporter == "hook" or self.monitor in built_in_metrics(session)
+        is_by_hook = self._reporter == "hook" or (
+            self._is_run_loss is not False and self.monitor in built_in_metrics(session)
+        )
         if is_by_hook or self._reported_at == SessionStatus(session).step:
             return False
         return self._reporter == "caller after a stop" or not is_reading
@@ -248,7 +261,7 @@ class ReduceOnPlateau(Watcher):
             return
         self._waited += 1
         if self._waited >= self.patience:
-            self._waited = 0
+            self._waited, self._has_acted = 0, True
             for scale in dict.fromkeys(o.lr_scale for o in session.graph.optimizers):
                 if (old := session.get(scale)) > self.min_scale:
                     session.set({scale: (new := max(old * self.factor, self.min_scale))})

@@ -72,6 +72,7 @@ class _BestKeeper(Watcher):
         if entry := files.place_for(value, step):
             divergence.require_finite(engine, None, f"save {entry.path}", arrays)
             files.write(entry, arrays, notes)
+            self._has_acted = True
         return result
 
 

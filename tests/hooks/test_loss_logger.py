@@ -52,7 +52,7 @@ def test_a_watched_loss_has_one_meaning(graph):
         session.run(train)
         session.report({"loss": 7})
     with nf.MonitoredSession(graph, [LossLogger(EACH), stopper]) as session:
-        session.run(train)
+        assert session.loop(train) == 6  # It is too late to go by the program's loss.
         with pytest.raises(InvalidArgumentError, match=r"report=False"):
             session.report({"loss": 7})
     both = nf.cycle(train, job([2] * 9)[0])
@@ -61,6 +61,25 @@ def test_a_watched_loss_has_one_meaning(graph):
         nf.MonitoredSession(graph, [LossLogger(EACH), stopper]) as session,
     ):
         session.loop(both)
+
+
+@pytest.mark.parametrize("by_epochs", [False, True])
+def test_the_programs_own_loss_is_watched_in_place_of_the_loggers(graph, tmp_path, by_epochs):
+    w, data = nf.Variable(0.0), nf.data.Dataset(np.float32([1] * (2 if by_epochs else 99)))
+    train = nf.optimizers.SGD(1.0).minimize(w * data.next())
+    for losses in [9, 5, 6], [7, 1]:
+        stopper, slower = EarlyStopping("loss", patience=2), nf.hooks.ReduceOnPlateau("loss")
+        saver = nf.hooks.CheckpointSaver(tmp_path, StepHookTrigger(99))
+        with nf.MonitoredSession(graph, [LossLogger(EACH), stopper, slower, saver]) as session:
+            for loss in losses:
+                if by_epochs:
+                    session.rewind(data)
+                session.loop(train, None if by_epochs else 2)
+                session.report({"loss": loss})
+    assert (stopper.best, stopper.best_step, slower.best) == (5, 4, 5)
+    with nf.Session(graph) as session:
+        session.restore(tmp_path)
+        assert session.get([graph.global_step, w]) == [8, -4]
 
 
 def test_a_recorder_does_not_get_the_loss_twice(graph):

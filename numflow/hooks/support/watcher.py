@@ -40,7 +40,8 @@ class Watcher(Hook):
     _heard: set[str]  # The names of all metrics that have been reported.
     _rounds: set[int]  # The steps of the evaluations that lacked `monitor`.
     _slip_step: int | None  # The step at which a name much like `monitor` was first reported.
-    _is_run_loss: bool | None = None  # Whether the reports of `monitor` come from a `LossLogger`.
+    _is_run_loss: bool | None = None  # Whether the reports that count come from a `LossLogger`.
+    _has_acted = False  # Whether those reports have changed training, or a file.
 
     def __init__(self, monitor: str, patience: int, mode: str | None, min_delta: float) -> None:
         if not isinstance(monitor, str):
@@ -69,11 +70,15 @@ class Watcher(Hook):
 
     def state_dict(self) -> dict[str, Any]:
         """The state for a checkpoint: the best value so far, and the number of reports since."""
-        return {"best": self.best, "best_step": self.best_step, "waited": self._waited}
+        state = {"best": self.best, "best_step": self.best_step, "waited": self._waited}
+        return state | ({"run_loss": {"has_acted": self._has_acted}} if self._is_run_loss else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores the state that `state_dict` returned."""
         self.best, self.best_step, self._waited = state["best"], state["best_step"], state["waited"]
+        is_blank = self.best is None and not self._waited
+        self._is_run_loss = None if is_blank else "run_loss" in state
+        self._has_acted = "run_loss" in state and state["run_loss"]["has_acted"]
 
     @property
     def _title(self) -> str:
@@ -82,7 +87,17 @@ class Watcher(Hook):
     def _forget(self) -> None:
         self.best, self.best_step, self._waited = None, None, 0
         self._heard, self._rounds, self._slip_step = set(), set(), None
-        self._is_run_loss = None
+        self._is_run_loss, self._has_acted = None, False
+
+    def _forget_run_losses(self, session: Session) -> None:
+        """Starts afresh, since the program has turned out to report `monitor` itself."""
+        if self._has_acted:
+            raise InvalidArgumentError(
+                f"{self._title} watches {self.monitor!r}, and has acted on a LossLogger's reports "
+                "of it before your program's first. Use LossLogger(report=False), or rename your "
+                "metric."
+            )
+        self.best, self.best_step, self._waited = None, None, 0
 
     def _require_reports(self, session: Session) -> None:
         """Raises unless `monitor` has been reported in this job, or a built-in hook reports it."""
@@ -101,6 +116,7 @@ class Watcher(Hook):
     def _watched_value(self, session: Session, step: int, metrics: dict[str, Any]) -> float | None:
         """The value of `monitor` in a report, or `None` if the report lacks it.
 
+        The program's own metric replaces a `LossLogger`'s of the same name.
         Raises if the reports so far show that `monitor` is misspelt or is never reported.
         """
         is_new = not self._heard.issuperset(metrics)
@@ -117,11 +133,10 @@ class Watcher(Hook):
         if self.monitor not in metrics:
             return None
         is_run_loss = isinstance(metrics[self.monitor], RunLoss)
-        if self._is_run_loss not in (None, is_run_loss):
-            raise InvalidArgumentError(
-                f"{self._title} watches {self.monitor!r}, which both a LossLogger and your program "
-                "report. Rename your metric, or use LossLogger(report=False)."
-            )
+        if is_run_loss and self._is_run_loss is False:
+            return None
+        if self._is_run_loss and not is_run_loss:
+            self._forget_run_losses(session)
         self._is_run_loss = is_run_loss
         value = np.asarray(metrics[self.monitor])
         if value.size != 1 or value.dtype.kind not in "biuf":
