@@ -180,7 +180,7 @@ class _Dense(Product):
         The right edge comes first, because in a flat buffer its excess lands on the next row.
         """
         code, s, size = self.code, self.s, self.code.vector_bytes
-        rows = select(height > 1, height + (height & 1), height)
+        rows = select((height > 1) & (height < tiles.TALLEST_ROWS), height + (height & 1), height)
         b_is_packed, panel_row = s.packs_b != 0, PANEL_VECTORS * size
         b_panel = select(b_is_packed, s.panel_bytes, panel_row)
         b = select(b_is_packed, self.scratch, self.b.at(self.left, self.front))
@@ -213,7 +213,7 @@ class _Dense(Product):
         holds a ragged edge.
         """
         widest = self.code.constant(4)  # Tall tiles are only for products that are narrower.
-        for height in HEIGHTS[1:]:
+        for height in (x for x in HEIGHTS if x <= TILE_ROWS):
             most = max(tiles.tile_widths(height, self.code.vector_bytes))
             widest = select(rows == height, most, widest)
         last = ((end - 1) & (widest - 1)) + 1

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from numflow._memory import round_up
-from numflow.backends.cpu.kernels.matmul.tiles import PANEL_VECTORS, TALL_ROWS, TILE_ROWS, most_sums
+from numflow.backends.cpu.kernels.matmul import tiles
+from numflow.backends.cpu.kernels.matmul.tiles import PANEL_VECTORS, TALL_ROWS, TILE_ROWS
 from numflow.backends.cpu.llvm.builder import CACHE_LINE
 from numflow.graph.dtypes import FLOAT64, DType
 
@@ -22,7 +23,7 @@ PACKED_B_BYTES = {16: 128 * 1024, 32: 128 * 1024, 64: 512 * 1024}
 TILE_BUFFER_BYTES = 8 * 1024
 IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing.
 _MOST_TURNED_VECTORS = 3  # In the rows of a wider result, few lanes are idle.
-_TRANSPOSING_CYCLES = 5  # For each vector.
+_TRANSPOSING_CYCLES = {16: 2, 32: 3, 64: 5}  # For each vector, by its bytes.
 
 
 class Factor(NamedTuple):
@@ -109,7 +110,7 @@ def _even_blocks(size: int, largest: int, unit: int) -> int:
 def _is_better_turned(problem: Problem) -> bool:
     """Whether vectors should run down the result's columns, because its rows are too short."""
     a, b, item = problem.a, problem.b, problem.dtype.itemsize
-    lanes = problem.vector_bytes // item
+    lanes, each = problem.vector_bytes // item, _TRANSPOSING_CYCLES[problem.vector_bytes]
     if problem.is_indirect or b.lines > _MOST_TURNED_VECTORS * lanes:
         return False
 
@@ -117,11 +118,19 @@ def _is_better_turned(problem: Problem) -> bool:
         vectors = -(-right.lines // lanes)
         # Two multiply-adds in a cycle, but only one if each needs its own load.
         multiplying = max(left.lines * vectors / 2, left.lines, vectors)
-        transposing = (right.line_stride != item) * vectors * _TRANSPOSING_CYCLES
+        transposing = (right.line_stride != item) * vectors * each
         return problem.depth * (multiplying + transposing)
 
-    turning_back = (b.lines > 1) * a.lines * -(-b.lines // lanes) * _TRANSPOSING_CYCLES
+    turning_back = (b.lines > 1) * a.lines * -(-b.lines // lanes) * each
     return cycles(b, a) + turning_back < 0.9 * cycles(a, b)
+
+
+def _tile_rows(rows: int, vectors: int, vector_bytes: int) -> int:
+    """The usual height of the tiles for a result whose rows have so many vectors."""
+    if vectors > tiles.most_sums(vector_bytes) // TALL_ROWS:
+        return TILE_ROWS
+    saves_a_strip = -(-rows // tiles.TALLEST_ROWS) < -(-rows // TALL_ROWS)
+    return tiles.TALLEST_ROWS if vectors == 1 and saves_a_strip else TALL_ROWS
 
 
 def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
@@ -143,8 +152,9 @@ def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
     padded = (depth_block | (max(lanes, STRIP_LANES) - 1)) + 2
     panel_bytes, strip_bytes = padded * panel * item, padded * TILE_ROWS * item
 
-    is_tall = columns <= most_sums(problem.vector_bytes) // TALL_ROWS * lanes and not packs_a
-    tile_rows = TALL_ROWS if is_tall else TILE_ROWS
+    tile_rows = (
+        TILE_ROWS if packs_a else _tile_rows(rows, -(-columns // lanes), problem.vector_bytes)
+    )
     row_block = _even_blocks(rows, ROW_BLOCK, tile_rows)
     if turns:  # All rows go in the buffer at once. They use a panel briefly, so it must stay near.
         column_bytes = max(rows, depth_block // 2 * (b.line_stride != item)) * item

@@ -18,7 +18,9 @@ from numflow.graph.dtypes import DType
 PANEL_VECTORS = 2
 TILE_ROWS = 6
 TALL_ROWS = 8  # For a product so narrow that the sums of 6 rows would leave the adders idle.
-HEIGHTS = TALL_ROWS, TILE_ROWS, 4, 2, 1  # For 3, 5 or 7 rows, a tile computes its last row twice.
+TALLEST_ROWS = 9  # For one that is a single vector wide. Each row takes an address register.
+# For 3, 5 or 7 rows, the next higher tile computes its last row twice.
+HEIGHTS = TALLEST_ROWS, TALL_ROWS, TILE_ROWS, 4, 2, 1
 _FEW_SUMS = 12  # In a tile, on a processor with 16 vector registers.
 
 # The table that describes a grid of equal tiles. Addresses are those of its top left corner.
@@ -64,8 +66,8 @@ def most_sums(vector_bytes: int) -> int:
 def tile_widths(rows: int, vector_bytes: int) -> Sequence[int]:
     """The widths, in vectors, of the tiles that have `rows` rows."""
     fitting = most_sums(vector_bytes) // rows
-    if rows == TALL_ROWS:
-        return range(1, fitting + 1)
+    if rows > TILE_ROWS:
+        return range(1, fitting + 1) if rows == TALL_ROWS else (1,)
     return (1, 2, 3, 4, 8) if rows == 1 else (1, 2, 3, 4) if fitting >= 4 else (1, 2)
 
 
