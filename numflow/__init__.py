@@ -37,6 +37,8 @@ try:
         SparseAccumulator as SparseAccumulator,
     )
     from numflow.runtime.checkpoints.job import Job as Job
+    from numflow.runtime.checkpoints.snapshots import Snapshot as Snapshot
+    from numflow.runtime.evaluation import Evaluation as Evaluation
     from numflow.runtime.additions.checks import PendingUpdate as PendingUpdate
     from numflow.runtime.host.containers import reset_containers as reset_containers
     from numflow.runtime.requests import cycle as cycle

@@ -226,6 +226,14 @@ class Variable(Tensor):
         """An op that adds `value`, and yields the old value plus it. Several in one run sum."""
         return _build("assign_add", self, value, name)
 
+    def assign_rows(self, indices: Any, rows: Any) -> Operation:
+        """An op that stores `rows` at the vector of `indices`, in place. Other rows cost nothing.
+
+        A negative index is skipped, and of a repeated index the last row is stored.
+        """
+        operation: Operation = METHODS["assign_rows"](self, indices, rows)
+        return operation
+
 
 class Slot(Variable):
     """State that belongs to numflow and not to the model: the session's seed, or a counter."""

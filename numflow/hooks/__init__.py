@@ -4,7 +4,14 @@ from numflow.hooks.averaging import AverageWeights
 from numflow.hooks.evaluator import Evaluator
 from numflow.hooks.feeding import FeedFn, FinalOps
 from numflow.hooks.guard import NanGuard
-from numflow.hooks.logger import LossLogger, ReplicaLogger, StepRateLogger, TensorLogger, log
+from numflow.hooks.logger import (
+    LossLogger,
+    ReplicaLogger,
+    RunLoss,
+    StepRateLogger,
+    TensorLogger,
+    log,
+)
 from numflow.hooks.named import create
 from numflow.hooks.plateau import EarlyStopping, ReduceOnPlateau
 from numflow.hooks.profiler import Profiler
@@ -13,7 +20,8 @@ from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResul
 from numflow.hooks.saver import CheckpointSaver
 from numflow.hooks.spec import Hook
 from numflow.hooks.stopping import StopAfterSeconds, StopAtStep, StopOnLossChange
-from numflow.hooks.support.status import SessionStatus
+from numflow.hooks.support.status import GraphStatus, SessionStatus
+from numflow.hooks.support.task_scope import Task
 from numflow.hooks.triggered import TriggeredHook
 from numflow.hooks.triggers import HookTrigger, NoHookTrigger, StepHookTrigger, TimeHookTrigger
 
@@ -24,6 +32,7 @@ __all__ = [
     "Evaluator",
     "FeedFn",
     "FinalOps",
+    "GraphStatus",
     "Hook",
     "HookTrigger",
     "LossLogger",
@@ -33,6 +42,7 @@ __all__ = [
     "Recorder",
     "ReduceOnPlateau",
     "ReplicaLogger",
+    "RunLoss",
     "SessionRunArgs",
     "SessionRunContext",
     "SessionRunResult",
@@ -42,6 +52,7 @@ __all__ = [
     "StopAfterSeconds",
     "StopAtStep",
     "StopOnLossChange",
+    "Task",
     "TensorLogger",
     "TimeHookTrigger",
     "TriggeredHook",

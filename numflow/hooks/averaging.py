@@ -11,18 +11,14 @@ import numpy as np
 
 from numflow._arguments import integer, real
 from numflow._memory import Array
-from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import FailedPreconditionError
 from numflow.graph.core import Graph, Node, Tensor, Variable
-from numflow.graph.walk import ancestors
 from numflow.hooks.run import SessionRunContext
 from numflow.hooks.spec import Hook, hookimpl
-from numflow.hooks.support.status import SessionStatus
+from numflow.hooks.support.status import GraphStatus, SessionStatus
 from numflow.ops import api as ops
-from numflow.ops.stateful import state
-from numflow.ops.stateful.running_averages import RunningAverage
 from numflow.runtime.accumulators.sparse import IndexedSlices
-from numflow.runtime.session import Session, engine_of
+from numflow.runtime.session import Session
 
 
 class _Average(NamedTuple):
@@ -51,6 +47,8 @@ class AverageWeights(Hook):
     update that starts from `start_step`; until then, the average is the weights themselves.
     """
 
+    declares_all_metrics = True
+
     def __init__(self, decay: float | None = 0.999, *, start_step: int = 0) -> None:
         self.decay = None if decay is None else real("decay", decay, below=1)
         self.start_step = integer("start_step", start_step)
@@ -64,6 +62,11 @@ class AverageWeights(Hook):
     def variables(self) -> list[Variable]:
         """The variables in which the hook keeps the averages."""
         return [x for average in self._averages.values() for x in average[:3] if x is not None]
+
+    @property
+    def extra_weights(self) -> list[Variable]:  # type: ignore[override]
+        """`variables`, which hooks that keep the best weights keep with them."""
+        return self.variables
 
     def values(self, session: Session) -> dict[Variable, Array]:
         """The average of each variable that is trained, in the form that `session.set` takes."""
@@ -80,20 +83,14 @@ class AverageWeights(Hook):
 
         Training and reporting inside the block are refused.
         """
-        # `session.set` would pass the averages on to the other workers of a `SyncReplicas`.
-        engine = engine_of(session)
-        with engine.lock:
+        with SessionStatus(session).lock:
             self._refuse_if_applied("apply them again")
-            averages: dict[Any, Array] = self.values(session)
-            trained = session.get({w: w for w in averages})
-            try:
-                self._is_applied = True
-                engine.state.store(averages)
-                yield
-            finally:
-                self._is_applied = False
-                if not engine.is_closed:
-                    engine.state.store(trained)
+            with session.substituting(self.values(session)):
+                try:
+                    self._is_applied = True
+                    yield
+                finally:
+                    self._is_applied = False
 
     def begin(self, graph: Graph) -> None:
         self._graph, self._averages, self._shared_targets, self._writers = graph, {}, {}, {}
@@ -101,7 +98,8 @@ class AverageWeights(Hook):
     def step_targets(self, optimizer: Any) -> list[list[Node]]:
         assert self._graph is not None
         rows = {w: g.indices for g, w in optimizer.gradients if isinstance(g, IndexedSlices)}
-        current, writers, targets = _writers(self._graph), self._writers, []
+        status, writers, targets = GraphStatus(self._graph), self._writers, []
+        current = status.trained_by
         # The average of a variable that has since been frozen goes on approaching its value.
         for w, optimizers in current.items():
             writers[w] = writers.get(w, set()) | optimizers
@@ -111,7 +109,7 @@ class AverageWeights(Hook):
             is_frozen = optimizer not in current.get(w, ())
             if self._averages[w].included is not None and is_frozen:
                 targets.append([self._count_op(w, is_frozen)])
-            elif isinstance(w, RunningAverage) and len(writers[w]) > 1:
+            elif status.is_statistic(w) and len(writers[w]) > 1:
                 # Optimizers that run together all update it, so they must share one op. That op
                 # cannot ask any one of them for the new value, and lags by one update.
                 if w not in self._shared_targets:
@@ -172,8 +170,8 @@ class AverageWeights(Hook):
         old, weights, done = (ops.take(x, ops.maximum(rows, 0), 0) for x in (value, w, included))
         return [
             tick,
-            state.write_rows(value, rows, self._blend(old, weights, count - done, count)),
-            state.write_rows(included, rows, ops.broadcast_to(count, ops.shape(rows))),
+            value.assign_rows(rows, self._blend(old, weights, count - done, count)),
+            included.assign_rows(rows, ops.broadcast_to(count, ops.shape(rows))),
         ]
 
     def _blend(self, old: Tensor, weights: Tensor, last: Tensor | None, count: Tensor) -> Tensor:
@@ -199,20 +197,3 @@ class AverageWeights(Hook):
             return ops.minimum(terms, 1)
         rate = math.log(self.decay)
         return ops.expm1(terms * rate) / math.expm1(rate)
-
-
-def weights_and_averages(session: Session) -> list[Variable]:
-    """The model's variables and their averages: all that an evaluation may have measured."""
-    hooks = (x for x in SessionStatus(session).hooks if isinstance(x, AverageWeights))
-    return [*session.graph.model_variables, *(v for hook in hooks for v in hook.variables)]
-
-
-def _writers(graph: Graph) -> dict[Variable, set[Any]]:
-    """The optimizers that update each of the model's weights and statistics."""
-    found: dict[Variable, set[Any]] = {}
-    for training in TrainingOps.of(graph).all:
-        added = (x.inputs[0] for x in ancestors([training.op]) if x.op is state.ASSIGN_ADD)
-        statistics = (x for x in added if isinstance(x, RunningAverage))
-        for variable in *(w for _, w in training.gradients), *statistics:
-            found.setdefault(variable, set()).add(training.optimizer)
-    return found

@@ -6,41 +6,23 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from numflow import _nest
-from numflow.compiler.passes.partial_feeds import mixed_batches
-from numflow.compiler.passes.prune import Pruned
-from numflow.compiler.request import Request
-from numflow.declarations.readers import datasets_in
-from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
-from numflow.graph.core import Graph, Tensor
-from numflow.graph.walk import explain
-from numflow.hooks import logger
+from numflow.graph.core import Graph
 from numflow.hooks.averaging import AverageWeights
+from numflow.hooks.logger import log, one_line
 from numflow.hooks.run import SessionRunResult
 from numflow.hooks.support import lookup
 from numflow.hooks.support.status import SessionStatus
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
-from numflow.ops import sources
-from numflow.ops.math import means
-from numflow.ops.stateful import state
-from numflow.runtime import requests
-from numflow.runtime.checkpoints import training_data
+from numflow.runtime.evaluation import Evaluation
 from numflow.runtime.session import Session
-
-MAX_STREAM_BATCHES = 1_000_000  # A stream with more batches is taken to be endless.
 
 
 class Evaluator(TriggeredHook):
     """Averages `metrics` over one epoch of the dataset that they come from, and reports them.
 
-    `metrics` is a dict from names to tensors. All elements of a tensor count alike, and a scalar
-    counts as the mean of its batch, or by its total weight if it is a weighted mean. A pair
-    `(values, weights)` gives a weighted mean. Metrics that read no dataset, such as those of
-    `feeds`, take one run. No data position or counter moves.
+    `metrics` and `feeds` are as for `nf.Evaluation`, which computes the averages.
 
     With `weights`, an `AverageWeights` of the same session, it measures the averaged model.
 
@@ -48,7 +30,7 @@ class Evaluator(TriggeredHook):
         values: The latest results.
     """
 
-    reports_metrics = defers_ctrl_c = True
+    reports_metrics = reports_held_out = declares_all_metrics = defers_ctrl_c = True
     weights: AverageWeights | None = None
 
     def __init__(
@@ -68,43 +50,14 @@ class Evaluator(TriggeredHook):
         self.weights = weights
         self.values: dict[str, float] = {}
 
+    @property
+    def declared_metrics(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The names of `metrics`."""
+        return tuple(self.metrics)
+
     def begin(self, graph: Graph) -> None:
-        self.values, self._feeds = {}, requests.values_for(graph, self.feeds)
-        # For each metric, the terms that add up to it. A term is [values] or [values, weights].
-        self._parts = {
-            name: [_values_and_weights(graph, name, item)] for name, item in self.metrics.items()
-        }
-        tensors = tuple(_nest.leaves(self._parts))
-        run = Pruned(Request(graph, tensors, (), tuple(self._feeds)))
-        for variable in run.writes:
-            raise InvalidArgumentError(explain(variable, "would be written by an Evaluator"))
-        for mixed in mixed_batches(run):
-            raise mixed.error()
-        draws = {node for node in run.nodes if node.op is state.DRAW}
-        self._counters = [draw.inputs[0] for draw in draws - Trained.of(graph).nodes]
-        readers = [x for x in datasets_in(graph) if x.draw in draws]
-        if len(readers) > 1:
-            raise InvalidArgumentError(f"An Evaluator reads one dataset, not {len(readers)}.")
-        self._batches, self._rows, self._is_last, self._start = 1, None, None, {}
-        self._stream: Any = None
-        for reader in readers:
-            dataset, draw, source = reader.dataset, reader.draw, reader.source
-            if draw in Trained.of(graph).nodes:
-                raise InvalidArgumentError(
-                    f"The Evaluator's metrics read {dataset!r}, which is training data. Call the "
-                    "model on a batch of another Dataset, or feed the batch."
-                )
-            batches = source.steps_per_epoch
-            self._batches = MAX_STREAM_BATCHES if batches is None else batches
-            if source.is_stream:
-                self._stream, self._is_last = source, source.is_last_batch(draw, of_epoch=True)
-            if not self._batches:
-                raise InvalidArgumentError(f"The Evaluator's {dataset!r} has no batch.")
-            self._start = dict.fromkeys(training_data.position_slots(draw), 0)
-            self._counters += self._start.keys() - self._counters
-            first = _nest.leaves(reader.batch)[0]
-            self._rows = sources.size_of(first, 0) if first.shape[:1] == (None,) else None
-            self._parts = {name: _terms(*parts) for name, [parts] in self._parts.items()}
+        self.values = {}
+        self._evaluation = Evaluation(graph, self.metrics, self.feeds, name="an Evaluator")
 
     def after_session_creation(self, session: Session) -> None:
         if self.weights and not any(x is self.weights for x in SessionStatus(session).hooks):
@@ -116,73 +69,15 @@ class Evaluator(TriggeredHook):
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
-        terms = [term for metric in self._parts.values() for term in metric]
-        totals, fetches = np.zeros((len(terms), 2)), [self._rows, self._is_last, *terms]
-        positions = dict(zip(self._counters, session.get(self._counters), strict=True))
-        try:
-            session.set(self._start)
-            weights = self.weights.applied(session) if self.weights else contextlib.nullcontext()
-            with weights, np.errstate(all="ignore"):
-                for count in range(1, self._batches + 1):
-                    rows, is_last, *batch = session.run(fetches, self._feeds)
-                    for total, parts in zip(totals, batch, strict=True):
-                        total += _sums(1 if rows is None else rows, *parts)
-                    if is_last:
-                        break
-                    if self._stream is not None:
-                        self._require_an_end(count)
-                averages = iter([float(total / weight) for total, weight in totals])
-        finally:
-            session.set(positions)
-        self.values = {
-            name: sum(next(averages) for _ in metric) for name, metric in self._parts.items()
-        }
+        with self.weights.applied(session) if self.weights else contextlib.nullcontext():
+            self.values = self._evaluation.run(session)
         if self.log:
-            logger.log(f"step {step}: {logger.one_line(self.values)}")
+            log(f"step {step}: {one_line(self.values)}")
         session.report(self.values)
 
-    def _require_an_end(self, count: int) -> None:
-        """Refuses a stream that has gone on for `count` batches, if it seems to be endless."""
-        if self._stream.is_known_endless or count == self._batches:
-            cause = f"has not ended after {count:,} batches"
-            raise self._stream.error(
-                f"{'never ends' if self._stream.is_known_endless else cause}, but an Evaluator "
-                "reads it to its end. Take a part, as in lambda: itertools.islice(batches(), 100)"
-            )
-
     def __getstate__(self) -> dict[str, Any]:
-        found = dict.fromkeys(
-            ("_feeds", "_parts", "_counters", "_rows", "_is_last", "_start", "_stream")
-        )
         given = {
             "metrics": lookup.as_names(self.metrics),
             "feeds": lookup.keys_as_names(self.feeds),
         }
-        return vars(self) | found | given
-
-
-def _values_and_weights(graph: Graph, name: str, metric: Any) -> list[Tensor]:
-    """A metric as it was given to the hook, as the list [values] or [values, weights]."""
-    parts = metric if isinstance(metric, tuple | list) else [metric]
-    if len(parts) not in (1, 2):
-        raise InvalidArgumentError(f"The metric {name!r} must be a tensor, or (values, weights).")
-    return [lookup.tensor(graph, part) for part in parts]
-
-
-def _terms(values: Tensor, weights: Tensor | None = None) -> list[list[Tensor]]:
-    """Splits a scalar metric into terms, each with the weight by which it is averaged."""
-    if weights is not None:
-        return [[values, weights]]
-    if any(size != 1 for size in values.shape) or values.dtype.kind != "f":
-        return [[values]]
-    return [[value] if weight is None else [value, weight] for value, weight in means.terms(values)]
-
-
-def _sums(rows: int, values: Any, weights: Any = None) -> tuple[Any, Any]:
-    """What one batch adds to a metric's total and to its weight."""
-    if weights is None:
-        if values.ndim:
-            return values.sum(dtype=np.float64), values.size
-        return float(values) * rows, rows
-    values, weights = np.broadcast_arrays(values, np.float64(weights))
-    return np.where(weights != 0, values * weights, 0).sum(), weights.sum()
+        return vars(self) | given | {"_evaluation": None}

@@ -6,16 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from numflow._memory import Array
-from numflow.compiler.request import Request
-from numflow.declarations.training import Trained
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 from numflow.graph.core import Graph, Tensor
 from numflow.graph.walk import explain
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
 from numflow.hooks.support import lookup
+from numflow.hooks.support.status import GraphStatus, SessionStatus
 from numflow.runtime import requests
-from numflow.runtime.session import Session, engine_of
+from numflow.runtime.session import Session
+
+_Run = tuple[tuple[Any, ...], ...]  # What tells runs apart: their fetches, targets and feeds.
 
 
 class FeedFn(Hook):
@@ -27,6 +28,8 @@ class FeedFn(Hook):
     Any other feeds are used up by each run, unless it only fetches values that do not need them.
     """
 
+    declares_all_metrics = True
+
     def __init__(self, feed_fn: Callable[[], Mapping[Any, Any]]) -> None:
         if not callable(feed_fn):
             raise InvalidArgumentError(f"FeedFn takes a function, not {feed_fn!r}.")
@@ -35,8 +38,8 @@ class FeedFn(Hook):
     def begin(self, graph: Graph) -> None:
         self._feeds: dict[Tensor, Array] = {}
         self._is_used_up = True
-        self._readers: set[Request] = set()  # The runs that have read this batch, without training.
-        self._reader: Request | None = None  # The current run, if it is such a run.
+        self._readers: set[_Run] = set()  # The runs that have read this batch, without training.
+        self._reader: _Run | None = None  # The current run, if it is such a run.
 
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
         graph, self._reader = run_context.session.graph, None
@@ -69,29 +72,29 @@ class FeedFn(Hook):
         """Whether the run uses up the current feeds, so that the next run needs new ones."""
         if run_context.trains or not self._feeds:
             return True
-        if not Trained.of(run_context.session.graph).nodes.isdisjoint(self._feeds):
+        if self._feeds_training(run_context):
             return False
         # A fetch that needs none of the feeds, such as a metric's value, leaves them for later.
         return run_context.args.fetches is None or bool(self._callers_run(run_context)[1])
 
-    def _callers_run(self, run_context: SessionRunContext) -> tuple[Request, list[Tensor]]:
-        """The caller's request with the hook's feeds added, and the feeds that it needs."""
+    def _feeds_training(self, run_context: SessionRunContext) -> bool:
+        return GraphStatus(run_context.session.graph).training_depends_on(list(self._feeds))
+
+    def _callers_run(self, run_context: SessionRunContext) -> tuple[_Run, list[Tensor]]:
+        """The caller's run with the hook's feeds added, and those of them that it needs."""
         session, args = run_context.session, run_context.args
-        request, _, _ = requests.prepare(session.graph, args.fetches, None, args.targets)
-        own: list[Any] = [requests.find(session.graph, x) for x in args.feeds or ()]
-        request = request._replace(feeds=tuple(dict.fromkeys([*own, *self._feeds])))
-        needed = engine_of(session).plans.prepare(request).effects.fed
-        return request, [x for x in self._feeds if x in needed]
+        _, fetches, targets = requests.find_parts(session.graph, args.fetches, args.targets)
+        own = (requests.find(session.graph, x) for x in args.feeds or ())
+        fed = tuple(dict.fromkeys([*own, *self._feeds]))
+        needed = SessionStatus(session).feeds_used(fetches, fed, targets=targets)
+        return (fetches, targets, fed), [x for x in self._feeds if x in needed]
 
     def _next_feeds(self, run_context: SessionRunContext) -> Mapping[Any, Any]:
         """Calls `feed_fn`. The end of data that training does not need is an error in training."""
         try:
             return self.feed_fn()
         except StopIteration:
-            is_held_out = self._feeds and Trained.of(run_context.session.graph).nodes.isdisjoint(
-                self._feeds
-            )
-            if is_held_out and run_context.trains:
+            if self._feeds and run_context.trains and not self._feeds_training(run_context):
                 complaint = "has no value left from its FeedFn, and training does not depend on it"
                 raise OutOfRangeError(explain(next(iter(self._feeds)), complaint)) from None
             raise
@@ -101,7 +104,7 @@ class FeedFn(Hook):
 
         Such a run cannot have a new batch, since calling `feed_fn` early could change training.
         """
-        request, needed = self._callers_run(run_context)
+        run, needed = self._callers_run(run_context)
         batch = [x for x in needed if x.ndim]
         if not (unfed := ", ".join(repr(x.name) for x in batch if x not in own)):
             return
@@ -110,12 +113,12 @@ class FeedFn(Hook):
                 "This run is fed only a part of a batch, and the rows from FeedFn are other ones. "
                 f"Feed {unfed} too."
             )
-        if request in self._readers:
+        if run in self._readers:
             raise FailedPreconditionError(
                 "This run does not train, so FeedFn would give it the same batch as last time. "
                 f"Feed {unfed} yourself."
             )
-        self._reader = request
+        self._reader = run
 
 
 class FinalOps(Hook):
@@ -124,6 +127,8 @@ class FinalOps(Hook):
     Attributes:
         values: The values of `fetches` once the session has ended, and `None` before.
     """
+
+    declares_all_metrics = True
 
     def __init__(self, fetches: Any, feeds: Mapping[Any, Any] | None = None) -> None:
         self.fetches, self.feeds = fetches, feeds

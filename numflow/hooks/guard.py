@@ -30,6 +30,7 @@ class NanGuard(Hook):
         skipped: How many batches the job has left out.
     """
 
+    declares_all_metrics = True
     skip, max_skips, skipped = False, 1000, 0  # For pickles that lack them.
     _step = _skips_at_step = 0
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import sys
 from collections.abc import Callable, Mapping
@@ -10,19 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from numflow.declarations.resources import Resources
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.core import Graph, Tensor
 from numflow.hooks.run import SessionRunResult
-from numflow.hooks.spec import hookimpl
+from numflow.hooks.spec import Hook, hookimpl
 from numflow.hooks.support import lookup
-from numflow.hooks.support.status import SessionStatus
-from numflow.hooks.support.task_scope import TaskScope, losses
+from numflow.hooks.support.status import GraphStatus, SessionStatus
+from numflow.hooks.support.task_scope import Task
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
 from numflow.runtime import requests
-from numflow.runtime.host.replicas import Replica, Tally
-from numflow.runtime.session import Session, engine_of
+from numflow.runtime.session import Session
 
 _EDGE = 3  # How many entries are shown at each end of a long axis.
 
@@ -68,7 +65,13 @@ class TensorLogger(TriggeredHook):
     graph has several, `loss/0`, `loss/1` and so on.
     """
 
-    defers_ctrl_c = True
+    declares_all_metrics = defers_ctrl_c = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # A logger that listens to reports, as a `Recorder` does, is taken to make none of its own.
+        if cls.on_metrics is not Hook.on_metrics and "declares_all_metrics" not in vars(cls):
+            cls.declares_all_metrics = True
+        super().__init_subclass__(**options)
 
     def __init__(
         self,
@@ -84,7 +87,7 @@ class TensorLogger(TriggeredHook):
         self.formatter = formatter
 
     def begin(self, graph: Graph) -> None:
-        tensors = losses(graph) if self.tensors is None else self.tensors
+        tensors = GraphStatus(graph).losses if self.tensors is None else self.tensors
         self.fetches = {tag: requests.find(graph, item) for tag, item in tensors.items()}
 
     def on_trigger(
@@ -99,14 +102,14 @@ class TensorLogger(TriggeredHook):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"tensors": lookup.as_names(self.tensors), "fetches": None}
 
-    def _fetches_in_scope(self, scope: TaskScope, fed: frozenset[Tensor]) -> Any:
+    def fetches_for(self, task: Task) -> Any:
         if not (isinstance(self.fetches, dict) and self.fetches):
-            return super()._fetches_in_scope(scope, fed)
-        others = scope.other_losses if self.tensors is None else set()
+            return super().fetches_for(task)
+        others = task.other_losses if self.tensors is None else frozenset()
         return {
             tag: x
             for tag, x in self.fetches.items()
-            if not (isinstance(x, Tensor) and x in others) and not scope.lacks_inputs(x, fed)
+            if not (isinstance(x, Tensor) and x in others) and task.can_fetch(x)
         } or None
 
 
@@ -123,8 +126,7 @@ class LossLogger(TensorLogger):
     the tag in the log, unless an `Evaluator` or an earlier `LossLogger` reports that name.
     """
 
-    reports_metrics = report = True
-    _reports: tuple[str, ...] = ()
+    reports_metrics = declares_all_metrics = report = True
     _trained: frozenset[str] = frozenset()  # The tags that have been logged in this session.
 
     def __init__(
@@ -140,11 +142,11 @@ class LossLogger(TensorLogger):
 
     def begin(self, graph: Graph) -> None:
         given = self.tensors and self.tensors["loss"]
-        if given is None and len(losses(graph)) > 1:
-            self.tensors, self.fetches = None, losses(graph)
+        if given is None and len(losses := GraphStatus(graph).losses) > 1:
+            self.tensors, self.fetches = None, losses
         else:
             self.fetches = {"loss": lookup.loss(self, graph, given)}
-        self._reports, self._trained = (), frozenset()
+        self.declared_metrics, self._trained = (), frozenset()
 
     @hookimpl(specname="after_session_creation", tryfirst=True)
     def _choose_metrics(self, session: Session) -> None:
@@ -154,22 +156,19 @@ class LossLogger(TensorLogger):
         # A graph may have several losses only because a notebook's cell was run twice.
         if self.report and any(getattr(x, "monitor", None) == "loss" for x in hooks):
             names.append("loss")
-        taken = {
-            name
-            for x in hooks
-            if isinstance(metrics := getattr(x, "metrics", None), dict)
-            for name in metrics
-        }
-        for other in itertools.takewhile(lambda x: x is not self, hooks):
-            taken.update(other._reports if isinstance(other, LossLogger) else ())
-        self._reports = tuple(name for name in dict.fromkeys(names) if name not in taken)
+        taken: set[str] = set()
+        for other in (x for x in hooks if x is not self):
+            metrics = getattr(other, "metrics", None)
+            taken.update(getattr(other, "declared_metrics", ()))
+            taken.update(metrics if isinstance(metrics, dict) else ())
+        self.declared_metrics = tuple(name for name in dict.fromkeys(names) if name not in taken)
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
         super().on_trigger(step, elapsed, run_result, session)
         values = dict(run_result.values)
-        if "loss" in self._reports and "loss" not in values:
+        if "loss" in self.declared_metrics and "loss" not in values:
             self._trained = self._trained.union(values)
             if len(self._trained) > 1:
                 raise InvalidArgumentError(
@@ -177,7 +176,7 @@ class LossLogger(TensorLogger):
                     "Watch one of those."
                 )
             [values["loss"]] = values.values()
-        if metrics := {x: RunLoss(values[x].item()) for x in self._reports if x in values}:
+        if metrics := {x: RunLoss(values[x].item()) for x in self.declared_metrics if x in values}:
             session.report(metrics)
 
 
@@ -187,8 +186,8 @@ class StepRateLogger(TriggeredHook):
     The first firing only starts the clock, so that compiling is not counted.
     """
 
-    reports_metrics = defers_ctrl_c = True
-    _reports = ("steps_per_second",)
+    reports_metrics = declares_all_metrics = defers_ctrl_c = True
+    declared_metrics = ("steps_per_second",)
 
     def __init__(
         self,
@@ -198,7 +197,7 @@ class StepRateLogger(TriggeredHook):
         super().__init__(trigger, trigger_at_end)
 
     def after_restore(self, session: Session, step: int) -> None:
-        self._forget_firings()  # The steps up to a later checkpoint were not made here.
+        self.forget_firings()  # The steps up to a later checkpoint were not made here.
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
@@ -216,8 +215,8 @@ class ReplicaLogger(TriggeredHook):
     `own_gradients_dropped`.
     """
 
-    reports_metrics = defers_ctrl_c = True
-    _reports = "gradients_accepted", "gradients_dropped", "own_gradients_dropped"
+    reports_metrics = declares_all_metrics = defers_ctrl_c = True
+    declared_metrics = "gradients_accepted", "gradients_dropped", "own_gradients_dropped"
 
     def __init__(
         self,
@@ -227,15 +226,13 @@ class ReplicaLogger(TriggeredHook):
         super().__init__(trigger, trigger_at_end)
 
     def begin(self, graph: Graph) -> None:
-        if not any(isinstance(x, Replica | Tally) for x in Resources.of(graph).by_path.values()):
+        if not GraphStatus(graph).has_workers:
             raise FailedPreconditionError("ReplicaLogger needs a graph that uses SyncReplicas.")
 
     def on_trigger(
         self, step: int, elapsed: Elapsed, run_result: SessionRunResult, session: Session
     ) -> None:
-        tallies = [
-            x.counts() for x in engine_of(session).resources.values() if isinstance(x, Tally)
-        ]
-        counts = {name: sum(tally[i] for tally in tallies) for i, name in enumerate(self._reports)}
+        numbers = SessionStatus(session).gradient_counts
+        counts = dict(zip(self.declared_metrics, numbers, strict=True))
         log(f"step {step}: {one_line(counts)}")
         session.report(counts)

@@ -11,13 +11,12 @@ from numflow._arguments import real
 from numflow._memory import Array
 from numflow.errors import FailedPreconditionError
 from numflow.graph.core import Graph
-from numflow.hooks.averaging import weights_and_averages
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext
 from numflow.hooks.spec import hookimpl
 from numflow.hooks.stopping import Stopper
 from numflow.hooks.support.status import SessionStatus
-from numflow.hooks.support.watcher import Watcher, built_in_metrics
+from numflow.hooks.support.watcher import Watcher
 from numflow.runtime.session import Session
 
 Weights = dict[str, Array]
@@ -31,6 +30,7 @@ class EarlyStopping(Watcher, Stopper):
     training has stopped, for whatever reason. If it goes on, it does so from the last ones.
     """
 
+    declares_all_metrics = True
     _weights: Weights  # The weights at the best report.
     _trained: Weights | None  # The last weights, while the best ones are in their place.
     _shown: Weights | None = None  # The weights that were put in place of the last, if known.
@@ -67,24 +67,22 @@ class EarlyStopping(Watcher, Stopper):
     def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
         if (value := self._watched_value(session, step, metrics)) is None or self._has_stopped:
             return
-        if SessionStatus(session).is_about_best:
+        status = SessionStatus(session)
+        if status.is_about_best:
             return
         self._forget_earlier_stop(step)
-        if SessionStatus(session).is_closing:
+        if status.is_closing:
             self._before_closing, self._closing_step = self.state_dict(), step
-        if not SessionStatus(session).is_callers_report:
+        if not status.is_callers_report:
             self._reporter = "hook"
         else:
-            self._reporter = (
-                "caller after a stop" if SessionStatus(session).has_stopped else "caller"
-            )
+            self._reporter = "caller after a stop" if status.has_stopped else "caller"
         self._reported_at = step
         if self._record_if_best(value, step):
-            # Another `EarlyStopping` may just have put its own best weights in place of the last
-            # ones.
+            # Another `EarlyStopping` may just have replaced the last weights with its own best.
             if self.restore_best:
                 self._weights, self._left = self._trained or _weights_of(session), None
-        elif not SessionStatus(session).is_closing:
+        elif not status.is_closing:
             self._waited += 1
             if self._waited >= self.patience:
                 log(f"step {step}: stopping; {self._describe_best()}")
@@ -184,10 +182,9 @@ class EarlyStopping(Watcher, Stopper):
         `is_reading` says that the caller is reading the weights or `should_stop`. That ends the
         wait, unless the caller's last report also came after a stop, as in a loop over epochs.
         """
-        is_by_hook = self._reporter == "hook" or (
-            self._is_run_loss is not False and self.monitor in built_in_metrics(session)
-        )
-        if is_by_hook or self._reported_at == SessionStatus(session).step:
+        status = SessionStatus(session)
+        is_declared = self._is_run_loss is not False and self.monitor in status.declared_metrics
+        if self._reporter == "hook" or is_declared or self._reported_at == status.step:
             return False
         return self._reporter == "caller after a stop" or not is_reading
 
@@ -213,7 +210,7 @@ def _best_weights_are_in_place(session: Session) -> bool:
 
 
 def _weights_of(session: Session) -> Weights:
-    return {v.name: session.get(v) for v in weights_and_averages(session)}
+    return {v.name: session.get(v) for v in SessionStatus(session).weights}
 
 
 def _set_weights(session: Session, weights: Weights) -> None:
@@ -230,6 +227,8 @@ class ReduceOnPlateau(Watcher):
     It never goes below `min_scale`. All of the graph's optimizers are scaled. `mode` is as for
     `EarlyStopping`.
     """
+
+    declares_all_metrics = True
 
     def __init__(
         self,
@@ -250,12 +249,8 @@ class ReduceOnPlateau(Watcher):
             raise FailedPreconditionError("ReduceOnPlateau needs a graph with an optimizer.")
 
     def on_metrics(self, session: Session, step: int, metrics: dict[str, Any]) -> None:
-        value = self._watched_value(session, step, metrics)
-        if (
-            value is None
-            or SessionStatus(session).is_closing
-            or SessionStatus(session).is_about_best
-        ):
+        value, status = self._watched_value(session, step, metrics), SessionStatus(session)
+        if value is None or status.is_closing or status.is_about_best:
             return
         if self._record_if_best(value, step):
             return

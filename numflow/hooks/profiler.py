@@ -11,18 +11,16 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from numflow import _files
 from numflow._arguments import integer
-from numflow._files import explaining
 from numflow.errors import InvalidArgumentError
+from numflow.files import explaining, writing
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook
 from numflow.hooks.triggers import HookTrigger
-from numflow.runtime import options
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.session import Session
 from numflow.timeline import chrome_trace
-from numflow.tracing import metadata
+from numflow.tracing.metadata import join
 
 if TYPE_CHECKING:
     from numflow.proto import RunMetadata
@@ -39,7 +37,7 @@ class Profiler(Hook):
     trace of that step moves to `trace-<first step>.1.pb`, or the next free number.
     """
 
-    defers_ctrl_c = True
+    declares_all_metrics = defers_ctrl_c = True
     _room: int  # How many more runs may be traced before the next update.
 
     def __init__(
@@ -73,8 +71,9 @@ class Profiler(Hook):
     def before_session_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
         if not run_context.trains or (run_context.max_advance == 0 and not self._room):
             return None
-        everything = options.full_trace()
-        everything.output_partition_graphs = True
+        from numflow.proto import RunOptions  # Importing protobuf is slow.
+
+        everything = RunOptions(trace_level=RunOptions.FULL_TRACE, output_partition_graphs=True)
         return SessionRunArgs(options=everything)
 
     def after_session_run(
@@ -84,9 +83,8 @@ class Profiler(Hook):
         has_advanced = step != run_context.step
         if run_result.run_metadata is None or not (has_advanced or self._room):
             return
-        self._runs.append(
-            copy.deepcopy(run_result.run_metadata)
-        )  # The caller may own and reuse it.
+        # The caller may own the metadata, and reuse it.
+        self._runs.append(copy.deepcopy(run_result.run_metadata))
         self._room = MAX_RUNS_IN_A_STEP - 1 if has_advanced else self._room - 1
         if not has_advanced:
             return
@@ -109,7 +107,7 @@ class Profiler(Hook):
 
     def _write(self, session: Session) -> None:
         """Joins the runs of the current trace, and writes the trace's two files."""
-        whole, stem = metadata.join(self._runs), f"trace-{self._traced[0]}"
+        whole, stem = join(self._runs), f"trace-{self._traced[0]}"
         self._clear()
         whole.session_metadata.name = session.job.id
         chrome = chrome_trace(whole)
@@ -119,7 +117,7 @@ class Profiler(Hook):
             earlier = _move_aside(self.directory, stem, list(contents))
             for suffix, content in contents.items():
                 path, like = (self.directory / f"{name}{suffix}" for name in (stem, earlier))
-                with _files.writing(path, "b", like=like) as file:
+                with writing(path, "b", like=like) as file:
                     file.write(content)
         self._last_fired = time.monotonic()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from numflow.declarations.training_ops import Update
+from numflow.hooks.support.task_scope import Task
 from numflow.runtime.session import Session, engine_of
 
 if TYPE_CHECKING:
@@ -73,15 +74,15 @@ class SessionRunContext:
             is not known beforehand. It is 0 for a run that cannot, such as an evaluation.
         takes_batch: False for the run that applies what `Accumulate` holds after a hook's data has
             ended. That run ignores hooks' feeds.
+        task: The run's `Task`, if the graph has losses or placeholders that belong to other runs,
+            or else `None`. It is known from `narrow_run_args` on.
     """
 
     # A context that is made by hand, as in a test, describes a training run and predicts nothing.
     trains: bool = True
     max_advance: int | None = None
     takes_batch: bool = True
-
-    # If the run leaves out some update of the graph: its `TaskScope`, and all that it is fed.
-    _other_tasks: Any = None
+    task: Task | None = None
 
     def __init__(self, args: SessionRunArgs, session: Session, step: int) -> None:
         self.args, self.session, self.step = args, session, step
@@ -100,20 +101,6 @@ class SessionRunContext:
     def optimizers(self) -> list[Any]:
         """The optimizers that this run applies. There are none if it does not train."""
         return []
-
-    @property
-    def has_other_tasks(self) -> bool:
-        """Whether the graph has losses or placeholders that belong to other runs than this.
-
-        It is known from `narrow_run_args` on.
-        """
-        return self._other_tasks is not None
-
-    def can_fetch(self, fetches: Any) -> bool:
-        """Whether `fetches` need no unfed placeholder of another task, for `narrow_run_args`."""
-        return self._other_tasks is None or not self._other_tasks[0].lacks_inputs(
-            fetches, self._other_tasks[1]
-        )
 
     @property
     def updates(self) -> list[Update]:

@@ -9,23 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from numflow._arguments import integer
-from numflow.errors import CancelledError, DataLossError, InvalidArgumentError
+from numflow.errors import DataLossError, InvalidArgumentError
 from numflow.graph.core import Graph
-from numflow.hooks.averaging import weights_and_averages
 from numflow.hooks.logger import log
 from numflow.hooks.run import SessionRunContext, SessionRunResult
 from numflow.hooks.spec import hookimpl
-from numflow.hooks.support import interrupts, sigterm
 from numflow.hooks.support.status import SessionStatus
 from numflow.hooks.support.watcher import Watcher
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger
 from numflow.runtime.checkpoint_folder import Folder
-from numflow.runtime.checkpoints import divergence, transfer
 from numflow.runtime.checkpoints.best import BestFiles
 from numflow.runtime.checkpoints.file_format import as_path
-from numflow.runtime.checkpoints.job import identity_of
-from numflow.runtime.session import Session, delegate_of, engine_of
+from numflow.runtime.checkpoints.snapshots import Snapshot
+from numflow.runtime.session import Session
 
 
 class _BestKeeper(Watcher):
@@ -44,7 +41,7 @@ class _BestKeeper(Watcher):
 
     def read_folder(self, session: Session, folder: Path) -> None:
         """Finds the files of the job that the session is running now."""
-        job = identity_of(engine_of(session)).id
+        job = session.job.id
         if self.files and (self.files.folder, self.files.owner) == (folder, job):
             return
         self.files = BestFiles(folder, job, self.monitor, self.mode, self.keep)
@@ -58,20 +55,20 @@ class _BestKeeper(Watcher):
         value = self._watched_value(session, step, metrics)
         if value is None or not (files := self.files) or not files.place_for(value, step):
             return (yield)
-        engine, status = engine_of(session), SessionStatus(session)
-        (arrays, notes), jumps = transfer.gather(engine), len(identity_of(engine).jumps)
+        status = SessionStatus(session)
+        snapshot, jumps = status.snapshot_now(), status.jumps
         result = yield
         if status.is_about_best:
             return result
         status.complete_calls()
-        if jumps == len(identity_of(engine).jumps):  # No hook has rolled the session back.
+        if jumps == status.jumps:  # No hook has rolled the session back.
             # `EarlyStopping` may have put other weights in place by now.
-            measured = {v.name: arrays[v.name] for v in weights_and_averages(session)}
-            arrays, notes = transfer.gather(engine)
-            arrays |= measured
+            measured = {v.name: snapshot["arrays"][v.name] for v in status.weights}
+            snapshot = status.snapshot_now()
+            snapshot["arrays"] |= measured
         if entry := files.place_for(value, step):
-            divergence.require_finite(engine, None, f"save {entry.path}", arrays)
-            files.write(entry, arrays, notes)
+            status.require_finite(snapshot, f"save {entry.path}")
+            files.write(entry, snapshot)
             self._has_acted = True
         return result
 
@@ -88,9 +85,9 @@ class CheckpointSaver(TriggeredHook):
     best, to `best-<step>.safetensors`. `mode` is as for `EarlyStopping`.
     """
 
-    saves_on_ctrl_c = defers_ctrl_c = True
-    # The checkpoint from which the session's state descends, and how many times the user had set
-    # the global step when that checkpoint was saved or restored.
+    declares_all_metrics = saves_on_ctrl_c = defers_ctrl_c = True
+    # The checkpoint from which the session's state descends, and how many `jumps` the session
+    # had made when that checkpoint was saved or restored.
     _tip: tuple[Path | None, int] = None, 0
     _best: _BestKeeper | None = None
     monitor: str | None = None
@@ -185,43 +182,40 @@ class CheckpointSaver(TriggeredHook):
     def on_error(self, session: Session, error: BaseException) -> None:
         if self._session is not session or self._saved is None:  # The session never opened.
             return
-        if isinstance(error, SystemExit) and sigterm.has_arrived:
+        status = SessionStatus(session)
+        if isinstance(error, SystemExit) and status.has_sigterm:
             self._save(session)  # Another saver was the first to see the SIGTERM.
         elif isinstance(error, KeyboardInterrupt):
-            if (cut_off := interrupts.cut_off(error)) is None:
+            if (cut_off := status.cut_off_by(error)) is None:
                 self._save(session)
             outcome = f"not saved: Ctrl-C cut off {cut_off}" if cut_off else "saved after Ctrl-C"
-            log(f"step {engine_of(session).step}: {outcome} ({self.directory})")
+            log(f"step {status.step}: {outcome} ({self.directory})")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None, "_folder": Folder(self.directory)}
 
     def _exit_if_terminated(self) -> None:
         """Saves and ends the process, if SIGTERM has arrived."""
-        if sigterm.has_arrived and self._session is not None:
+        if self._session is not None and (status := SessionStatus(self._session)).has_sigterm:
             self._save(self._session)
-            step = engine_of(self._session).step
-            log(f"step {step}: saved to {self.directory} after SIGTERM")
-            sigterm.leave(self)
+            log(f"step {status.step}: saved to {self.directory} after SIGTERM")
+            status.exit_on_sigterm()
 
     def _save(self, session: Session, even_unchanged: bool = False) -> None:
         """Writes a checkpoint if the state has changed, and removes old checkpoints."""
-        SessionStatus(session).complete_calls()
-        # A fingerprint detects changes: accumulating and setting weights leave the step alone.
-        engine, folder = engine_of(session), self._folder
-        arrays, notes = transfer.gather(engine)
-        fingerprint = transfer.fingerprint(engine.graph, arrays, notes)
+        status, snapshot, folder = SessionStatus(session), session.snapshot(), self._folder
+        # The step does not tell of every change: accumulating and setting weights leave it alone.
+        fingerprint = snapshot.fingerprint(session.graph)
         if fingerprint == self._saved and not even_unchanged:
             return
-        divergence.require_finite(engine, None, f"save to {folder.path}", arrays)
-        identity, (tip, seen) = identity_of(engine), self._tip
-        jumps = identity.jumps[seen:]
-        fork = min(jumps, default=engine.step)
-        file = folder.add(engine.step, identity.id, arrays, notes, None if jumps else tip, fork)
-        self._tip = file, len(identity.jumps)
+        status.require_finite(snapshot, f"save to {folder.path}")
+        job, (tip, seen) = session.job, self._tip
+        jumps = status.jumps[seen:]
+        fork = min(jumps, default=status.step)
+        self._tip = folder.add(snapshot, job.id, None if jumps else tip, fork), seen + len(jumps)
         self._saved = fingerprint
         if self.keep is not None:
-            folder.prune(identity.id, identity.predates_ids, self.keep)
+            folder.prune(job.id, job.predates_ids, self.keep)
 
     def _claim_folder(self, session: Session) -> int:
         """Locks the folder for `session`, and returns the step of its newest file, or -1."""
@@ -230,10 +224,9 @@ class CheckpointSaver(TriggeredHook):
             folder.claim()
             self._folder, self._session, self._saved = folder, session, None
             self._tip = None, 0
-            SessionStatus(session).call_on_close(lambda: self._release_folder(session))
-            sigterm.watch(
-                self, lambda: engine_of(session).stops.cancel_waits(CancelledError("SIGTERM came."))
-            )
+            status = SessionStatus(session)
+            status.call_on_close(lambda: self._release_folder(session))
+            status.catch_sigterm()
         self._folder.forget()
         return max((entry.step for entry in self._folder.entries()), default=-1)
 
@@ -241,27 +234,23 @@ class CheckpointSaver(TriggeredHook):
         if self._session is session:
             self._session = None
             self._folder.release()
-            sigterm.unwatch(self)
 
 
 def _restore_newest(savers: Sequence[CheckpointSaver], session: Session) -> None:
     """Locks the savers' folders, and restores the newest checkpoint among them."""
-    engine, furthest = (
-        engine_of(session),
-        max(savers, key=lambda saver: saver._claim_folder(session)),
-    )
-    if newest := furthest._folder.newest():
-        engine.catch_up()
-        transfer.restore(engine, *newest, same_job=True)
-        delegate_of(session).after_restore(is_whole=True)
-        log(f"step {engine.step}: restored {newest[0]}")
-        furthest._tip = newest[0], len(identity_of(engine).jumps)
+    status = SessionStatus(session)
+    furthest = max(savers, key=lambda saver: saver._claim_folder(session))
+    if newest := furthest._folder.newest(Snapshot.read):
+        file, snapshot = newest
+        status.resume(snapshot)
+        log(f"step {status.step}: restored {file}")
+        furthest._tip = file, len(status.jumps)
     for saver in savers:
         with contextlib.suppress(DataLossError):  # Only the furthest folder has to be sound.
-            if saver is not furthest and (own := saver._folder.newest()):
-                transfer.require_same_job(engine, *own)
+            if saver is not furthest and (own := saver._folder.newest(Snapshot.read)):
+                status.require_same_job(own[1])
     # After a recovery that found no checkpoint, the state in memory still needs saving.
     if newest or furthest._saved is None:
-        fingerprint = transfer.fingerprint(engine.graph, *transfer.gather(engine))
+        fingerprint = status.snapshot_now().fingerprint(session.graph)
         for saver in savers:
             saver._saved = fingerprint

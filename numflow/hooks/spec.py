@@ -8,12 +8,12 @@ caller with a note that names the hook.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pluggy
 
-from numflow.graph.core import Graph
+from numflow.graph.core import Graph, Variable
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.runtime.session import Session
 
@@ -31,6 +31,12 @@ class Hook:
     Attributes:
         reports_metrics: Set it if the hook calls `session.report`. It then ends before the other
             hooks, so that they hear its last report.
+        declared_metrics: The names of metrics that the hook is known to report.
+        declares_all_metrics: Set it if the hook reports no others, so that a `monitor` that nothing
+            reports can be refused early. Subclasses do not inherit it, since they may report more.
+        reports_held_out: Set it if `declared_metrics` are measured on held-out data.
+        extra_weights: The hook's variables that belong with the model's weights, such as their
+            averages. Hooks that keep the best weights keep these too.
         due_depends_on: The name of an attribute, if a step or `None` from `next_due` holds until
             that attribute is set, the step is reached or the session goes back. The session then
             keeps the answer, and does not ask at every pause.
@@ -43,10 +49,18 @@ class Hook:
     """
 
     reports_metrics: bool = False
+    declared_metrics: Sequence[str] = ()
+    declares_all_metrics: bool = False
+    reports_held_out: bool = False
+    extra_weights: Sequence[Variable] = ()
     due_depends_on: str | None = None
     state_key: tuple[str, ...] = ("monitor", "mode")
     saves_on_ctrl_c: bool = False
     defers_ctrl_c: bool = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.declares_all_metrics = vars(cls).get("declares_all_metrics", False)
 
     @_hookspec(firstresult=True)
     def numflow_hooks(self) -> dict[str, Callable[..., Any]] | None:
@@ -120,7 +134,7 @@ class Hook:
         """Returns what to use in place of the hook's own `run_args`, or `None` to keep them.
 
         It is called only if the graph has other tasks than the run's, after every
-        `before_session_run`. All feeds are known by then, so `run_context.can_fetch` can say which
+        `before_session_run`. All feeds are known by then, so `run_context.task` can say which
         fetches belong to this run.
         """
         return None

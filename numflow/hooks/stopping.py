@@ -14,7 +14,7 @@ from numflow.hooks.support import lookup
 from numflow.hooks.support.status import SessionStatus
 from numflow.hooks.triggered import Elapsed, TriggeredHook
 from numflow.hooks.triggers import HookTrigger, StepHookTrigger
-from numflow.runtime.session import Session, engine_of
+from numflow.runtime.session import Session
 
 
 class Stopper(Hook):
@@ -29,7 +29,7 @@ class Stopper(Hook):
 
     def after_session_creation(self, session: Session) -> None:
         other = self._session
-        if other is not None and other is not session and not engine_of(other).is_closed:
+        if other is not None and other is not session and not SessionStatus(other).is_closed:
             raise FailedPreconditionError(
                 f"This {type(self).__name__} serves a session that is still open."
             )
@@ -69,7 +69,7 @@ class StopAtStep(Hook):
     Several open sessions, such as those of workers, may share one.
     """
 
-    defers_ctrl_c = True
+    declares_all_metrics = defers_ctrl_c = True
 
     def __init__(self, last_step: int) -> None:
         self.last_step = integer("last_step", last_step)
@@ -110,7 +110,7 @@ class StopAtStep(Hook):
 class StopAfterSeconds(Hook):
     """Stops after the first training run that starts `seconds` after the session opened."""
 
-    defers_ctrl_c = True
+    declares_all_metrics = defers_ctrl_c = True
 
     def __init__(self, seconds: float) -> None:
         self.seconds = real("seconds", seconds)
@@ -142,6 +142,7 @@ class StopOnLossChange(Stopper, TriggeredHook):
     `EarlyStopping`.
     """
 
+    declares_all_metrics = True
     state_key = ("loss",)
     _previous: float | None  # The loss at the last firing.
     _level: int  # How many firings in a row have found the loss level.

@@ -7,15 +7,13 @@ import time
 from typing import Any
 
 from numflow.errors import InvalidArgumentError
-from numflow.graph.core import Tensor
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.spec import Hook, hookimpl
 from numflow.hooks.support import lookup
-from numflow.hooks.support.bare import state_of
 from numflow.hooks.support.status import SessionStatus
-from numflow.hooks.support.task_scope import TaskScope, scope_of
+from numflow.hooks.support.task_scope import Task
 from numflow.hooks.triggers import HookTrigger, NoHookTrigger, StepHookTrigger
-from numflow.runtime.session import Session, engine_of
+from numflow.runtime.session import Session
 
 Elapsed = tuple[float, int] | None
 
@@ -36,6 +34,7 @@ class TriggeredHook(Hook):
     """
 
     fetches: Any = None
+    declares_all_metrics = True
     # The next four attributes matter only in a graph with several tasks.
     _is_skipped = False  # The current run cannot compute `fetches`.
     _is_owed = False  # The trigger has fired on a run that could not compute `fetches`.
@@ -56,6 +55,15 @@ class TriggeredHook(Hook):
         is_plain = getattr(self.next_due, "__func__", None) is TriggeredHook.next_due
         is_by_step = type(getattr(self, "trigger", None)) in (StepHookTrigger, NoHookTrigger)
         return "trigger" if is_plain and is_by_step else None
+
+    @property
+    def latest_firing(self) -> tuple[float, int] | None:
+        """The `time.monotonic` and the step of the last firing, or `None` before the first."""
+        return self._last
+
+    def fetches_for(self, task: Task) -> Any:
+        """The part of `fetches` to take from a run of `task`, or `None` to wait for another run."""
+        return self.fetches if task.can_fetch(self.fetches) else None
 
     def on_first_trigger(self, run_context: SessionRunContext) -> None:
         """Called once, before the run that first fires."""
@@ -83,10 +91,10 @@ class TriggeredHook(Hook):
     def narrow_run_args(
         self, run_context: SessionRunContext, run_args: SessionRunArgs
     ) -> SessionRunArgs | None:
-        self._is_skipped = False
-        if run_args.fetches is None or run_args.fetches is not self.fetches:
+        self._is_skipped, task = False, run_context.task
+        if task is None or run_args.fetches is None or run_args.fetches is not self.fetches:
             return None
-        own = self._fetches_in_scope(*run_context._other_tasks)
+        own = self.fetches_for(task)
         self._is_skipped = own is None
         return dataclasses.replace(run_args, fetches=own)
 
@@ -101,7 +109,7 @@ class TriggeredHook(Hook):
             self._missed = frozenset()  # So that `next_due` says whether the trigger fires.
         due = self.next_due(run_context.step)
         if due is not None and (time.monotonic() if isinstance(due, float) else step) >= due:
-            has_other_tasks = run_context.has_other_tasks
+            has_other_tasks = run_context.task is not None
             self._is_owed = has_other_tasks and self._is_skipped
             if self._is_owed:
                 return
@@ -129,49 +137,40 @@ class TriggeredHook(Hook):
     def _reset_for_session(self) -> None:
         """Prepares the hook for a new session."""
         self._is_announced = False
-        self._forget_firings()
+        self.forget_firings()
 
     @hookimpl(specname="after_restore", tryfirst=True)
     def _forget_undone_firings(self, step: int) -> None:
         if self._last and self._last[1] > step:
-            self._forget_firings()
+            self.forget_firings()
 
     @hookimpl(specname="after_session_creation", tryfirst=True)
-    def _forget_firings(self) -> None:
-        """Forgets the earlier firings, when a session opens or recovers from a failure."""
+    def forget_firings(self) -> None:
+        """Makes the next firing count as the first, as it does in a new or recovered session."""
         self._last: tuple[float, int] | None = None  # The time and step of the last firing.
         self._is_owed, self._missed, self._triggered_at = False, frozenset(), 0
 
     def _recent_keys(self, session: Session) -> frozenset[Any]:
         """The keys of `fetches` that belong to the runs made since the trigger last fired."""
-        state = state_of(session)
-        runs = (run for run, step in state.ran_at.items() if step >= self._triggered_at)
-        parts = (
-            self._fetches_in_scope(scope_of(session, run), frozenset(run.feeds)) for run in runs
-        )
+        parts = map(self.fetches_for, SessionStatus(session).tasks_since(self._triggered_at))
         return frozenset(key for part in parts if isinstance(part, dict) for key in part)
-
-    def _fetches_in_scope(self, scope: TaskScope, fed: frozenset[Tensor]) -> Any:
-        """The part of `fetches` that belongs to a run with `scope`, or `None` if none does."""
-        return None if scope.lacks_inputs(self.fetches, fed) else self.fetches
 
     def _fire_at_end(self, session: Session) -> None:
         """Makes the final firing, unless it is turned off, no step ran or the last step fired."""
         if not self.trigger_at_end:
             return
-        step, state = engine_of(session).step, state_of(session)
-        feeds, fetches = state.last_feeds, self.fetches
+        status = SessionStatus(session)
+        step, feeds, fetches = status.step, status.last_feeds, self.fetches
         if feeds is None or (self._last and self._last[1] == step):
             return
-        if fetches is not None and state.last_request is not None:
-            scope = scope_of(session, state.last_request)
-            if (fetches := self._fetches_in_scope(scope, frozenset(feeds))) is None:
-                return
+        task = None if fetches is None else status.last_task
+        if task is not None and (fetches := self.fetches_for(task)) is None:
+            return
         if not self._is_announced:
             context = SessionRunContext(SessionRunArgs(feeds=feeds), session, step)
             context.trains, context.max_advance = False, 0
             self._call_on_first_trigger(context)
-        values = SessionStatus(session).fetch_on_last_batch(fetches)
+        values = status.fetch_on_last_batch(fetches)
         self._fire(step, SessionRunResult(values), session)
 
     def _call_on_first_trigger(self, run_context: SessionRunContext) -> None:
@@ -182,8 +181,3 @@ class TriggeredHook(Hook):
         now, last = time.monotonic(), self._last
         self._last = now, step
         self.on_trigger(step, last and (now - last[0], step - last[1]), run_result, session)
-
-
-def has_fired(hook: TriggeredHook) -> bool:
-    """Whether `hook` has fired since its session opened or last recovered."""
-    return hook._last is not None

@@ -25,5 +25,6 @@ METHODS.update(
     checked_initial=state.checked_initial,
     assign=functools.partial(state.write, state.ASSIGN),
     assign_add=functools.partial(state.write, state.ASSIGN_ADD),
+    assign_rows=state.assign_rows,
     note_trainable=lambda variable, value: Freezing.of(variable.graph).note_switch(variable, value),
 )

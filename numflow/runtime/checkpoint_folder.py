@@ -8,19 +8,20 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from numflow import _files
 from numflow._files import DRAFT_SUFFIX, explaining
-from numflow._memory import Array
 from numflow.errors import DataLossError, FailedPreconditionError
 from numflow.runtime.checkpoints import best, file_format
-from numflow.runtime.checkpoints.file_format import SAVER, Contents, FileKind
+from numflow.runtime.checkpoints.file_format import SAVER, FileKind
+from numflow.runtime.checkpoints.snapshots import Snapshot
 
 _NAME = r"checkpoint-(-?[0-9]+)\.safetensors"
 _NO_ID = ""  # The owner of a saver's file of format version 1.
+T = TypeVar("T")
 
 
 class Entry(NamedTuple):
@@ -63,12 +64,12 @@ class Folder:
             return Entry(step, file, _NO_ID if is_old_savers else notes.get(SAVER))
         return Entry(step, file, None) if kind is FileKind.UNKNOWN and has_savers_name else None
 
-    def newest(self) -> tuple[Path, Contents] | None:
+    def newest(self, read: Callable[[Path], T]) -> tuple[Path, T] | None:
         """Reads the newest undamaged checkpoint. Returns `None` if the folder has no checkpoint."""
         damaged: dict[Path, str] = {}
         for _, file, _ in reversed(self.entries()):
             try:
-                contents = file_format.read(file)
+                contents = read(file)
             except DataLossError as error:
                 damaged[file] = str(error)
                 continue
@@ -107,21 +108,14 @@ class Folder:
         """Makes the next use list the folder again."""
         self._entries = None
 
-    def add(
-        self,
-        step: int,
-        owner: str,
-        arrays: dict[str, Array],
-        notes: dict[str, Any],
-        tip: Path | None,
-        fork: int,
-    ) -> Path:
+    def add(self, snapshot: Snapshot, owner: str, tip: Path | None, fork: int) -> Path:
         """Writes the newest checkpoint, and sets aside the checkpoints of abandoned training.
 
         Those are the files after `fork`, the step to which the session went back, and the files of
         this step or later. `tip` is the file that the session's state comes from, which may be
         replaced.
         """
+        step = snapshot["step"]
         with self._changing() as entries:
             at = bisect.bisect_left(entries, min(fork + 1, step), key=lambda entry: entry.step)
             later = [x for x in entries[at:] if x.path.exists()]
@@ -132,7 +126,7 @@ class Folder:
             with contextlib.ExitStack() as undo:
                 if file in own and file != tip:
                     undo.callback(_put_back, like := _set_aside(file, "abandoned"), file)
-                file_format.write(file, arrays, notes | {SAVER: owner}, like=like)
+                snapshot.write(file, notes={SAVER: owner}, like=like)
                 undo.pop_all()
             for other in later:
                 # A file saved by hand at this step stays: the saver's own takes precedence.

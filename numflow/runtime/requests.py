@@ -60,6 +60,14 @@ def find_all(graph: Graph, nest: Any) -> tuple[Node, ...]:
     return tuple([find(graph, item) for item in _nest.leaves(nest)])
 
 
+def find_tensor(graph: Graph, item: Any) -> Tensor:
+    """Returns the tensor that `item` is or names. Refuses an operation."""
+    node = find(graph, item)
+    if not isinstance(node, Tensor):
+        raise InvalidArgumentError(explain(node, "is an operation, and has no value"))
+    return node
+
+
 def find_variable(graph: Graph, item: Any) -> Variable:
     node = find(graph, item)
     if not isinstance(node, Variable):

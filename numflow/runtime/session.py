@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,6 +20,7 @@ from numflow.runtime.additions.checks import Checker, PendingUpdate
 from numflow.runtime.checkpoints import divergence, job, snapshots, training_data, transfer
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import Job
+from numflow.runtime.checkpoints.snapshots import Snapshot
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData
 from numflow.runtime.loop import Loop
@@ -208,6 +210,24 @@ class Session:
                 job.identity_of(engine).jumps.append(int(step))
             engine.write(arrays)
 
+    @contextlib.contextmanager
+    def substituting(self, values: Mapping[Any, Any]) -> Iterator[None]:
+        """Gives variables other values inside a `with` block, and then puts their own back.
+
+        Unlike `set`, it does not pass the values on to other workers. Other threads wait for the
+        block to end. It is meant for evaluating and exporting, and not for training.
+        """
+        engine = self._engine
+        arrays = requests.values_for(engine.graph, values)
+        with engine.lock:
+            own = self.get({x: x for x in arrays})
+            try:
+                engine.state.store(arrays)
+                yield
+            finally:
+                if not engine.is_closed:
+                    engine.state.store(own)
+
     def rewind(self, dataset: Any) -> None:
         """Takes `dataset` back to its first batch. A shuffled one repeats its orders."""
         engine = self._engine
@@ -263,7 +283,7 @@ class Session:
             self._delegate.before_save()
             transfer.save(self._engine, as_path(path))
 
-    def snapshot(self, *, without: Any = None) -> Mapping[str, Any]:
+    def snapshot(self, *, without: Any = None) -> Snapshot:
         """Copies into memory all that `save` would write, for `restore` to roll back to.
 
         The result is a dict of numbers, strings and arrays, in which "step" is the global step.
@@ -272,7 +292,7 @@ class Session:
         """
         with self._engine.lock:
             self._delegate.before_save()
-            return snapshots.take(self._engine, without)
+            return snapshots.from_state(self.graph, *transfer.gather(self._engine, without))
 
     def restore(
         self,
@@ -305,7 +325,7 @@ class Session:
         """
         engine = self._engine
         if isinstance(path, Mapping):
-            file, stored = snapshots.read(engine.graph, path)
+            file, stored = snapshots.as_file(engine.graph, path)
         else:
             file, stored = transfer.find(as_path(path))
         with engine.lock:

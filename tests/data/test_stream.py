@@ -14,7 +14,7 @@ from support import assert_identical
 import numflow as nf
 from numflow.data import prefetch
 from numflow.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
-from numflow.hooks import evaluator
+from numflow.runtime import evaluation
 
 ROWS = np.arange(22, dtype="float32").reshape(11, 2) / 10
 SPEC = ("float32", (None, 2))
@@ -341,7 +341,7 @@ def until_returning():
     ],
 )
 def test_an_evaluator_refuses_an_endless_iterable(graph, monkeypatch, make, cause):
-    monkeypatch.setattr(evaluator, "MAX_STREAM_BATCHES", 3)
+    monkeypatch.setattr(evaluation, "MAX_STREAM_BATCHES", 3)
     hook = nf.hooks.Evaluator({"mean": counting(make).next()}, nf.hooks.StepHookTrigger(1))
     refusal = pytest.raises(InvalidArgumentError, match=f"{cause}.*islice")
     with refusal if cause else contextlib.nullcontext(), nf.MonitoredSession(graph, [hook]) as s:

@@ -26,7 +26,7 @@ from numflow.hooks.dispatch.merged_run import MergedRun
 from numflow.hooks.run import SessionRunArgs, SessionRunContext, SessionRunResult
 from numflow.hooks.support import interrupts
 from numflow.hooks.support.bare import BareSession, state_of
-from numflow.hooks.support.task_scope import TaskScope
+from numflow.hooks.support.task_scope import Task, TaskScope
 from numflow.runtime import requests
 from numflow.runtime.loop import Loop
 from numflow.runtime.prepared import PreparedRun
@@ -257,10 +257,7 @@ class HookedRunner:
         own = {hook: x for hook, x in reversed(answers) if isinstance(x, SessionRunArgs)}
         given = (x.feeds for x in own.values() if isinstance(x.feeds, Mapping))
         found = (requests.find(scope.graph, key) for each in given for key in each)
-        context._other_tasks = (
-            scope,
-            frozenset([*fed, *(x for x in found if isinstance(x, Tensor))]),
-        )
+        context.task = Task(scope, [*fed, *(x for x in found if isinstance(x, Tensor))])
         manager, arguments = self._hooks.manager, {"run_context": context, "run_args": context.args}
         call = Call(manager.caller("narrow_run_args", tuple(own)), arguments, own.__getitem__)
         new = dict(manager.make(call))

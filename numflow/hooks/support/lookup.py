@@ -9,11 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from numflow import _nest
-from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.core import Graph, Node, Tensor, type_of
 from numflow.graph.walk import explain
-from numflow.hooks.support import task_scope
+from numflow.hooks.support.status import GraphStatus
 from numflow.runtime import requests
 
 
@@ -36,28 +35,18 @@ def tagged(hook: object, tensors: Any) -> dict[str, Any]:
     return dict(tensors)
 
 
-def tensor(graph: Graph, item: Any) -> Tensor:
-    """The tensor that `item` is or names. Refuses an operation."""
-    node = requests.find(graph, item)
-    if not isinstance(node, Tensor):
-        raise InvalidArgumentError(explain(node, "is an operation, and has no value"))
-    return node
-
-
 def loss(hook: object, graph: Graph, given: Any) -> Tensor:
     """The scalar tensor `given`, or by default the one loss that the optimizers minimise."""
+    status = GraphStatus(graph)
     if given is None:
-        losses = list(task_scope.losses(graph).values())
+        losses = list(status.losses.values())
         if len(losses) != 1:
             raise FailedPreconditionError(
                 f"{type(hook).__name__} needs loss=: the graph's optimizers have {len(losses)} "
                 "losses, not one."
             )
         [given] = losses
-    found = tensor(graph, given)
+    found = requests.find_tensor(graph, given)
     if any(size != 1 for size in found.shape):
         raise InvalidArgumentError(explain(found, f"is {type_of(found)}, but a loss is a scalar"))
-    updates = TrainingOps.of(graph).all
-    if updates and all(x.loss is found for x in updates):
-        return task_scope.losses(graph).get("loss", found)  # Its mean over `Accumulate`'s window.
-    return found
+    return status.applied_loss(found)

@@ -6,6 +6,7 @@ task's run must not make that run compute another task's tensors.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from numflow import _nest
@@ -79,9 +80,28 @@ class TaskScope:
         return self._is_unfed[node, fed]
 
 
-def scope_of(session: Session, request: Request) -> TaskScope:
-    """The scope of `request` in the graph as it is now. The session caches it."""
+class Task:
+    """One kind of training run in a graph with several tasks, and what a hook may fetch from it.
+
+    A session makes these, for `run_context.task` and `SessionStatus`.
+    """
+
+    def __init__(self, _scope: TaskScope, _fed: Iterable[Tensor]) -> None:
+        self._scope, self._fed = _scope, frozenset(_fed)
+
+    @property
+    def other_losses(self) -> frozenset[Tensor]:
+        """The losses that other tasks minimise, in steps of their own."""
+        return frozenset(self._scope.other_losses)
+
+    def can_fetch(self, fetches: Any) -> bool:
+        """Whether `fetches` need no placeholder of another task, apart from those that are fed."""
+        return not self._scope.lacks_inputs(fetches, self._fed)
+
+
+def task_of(session: Session, request: Request, fed: Iterable[Tensor]) -> Task:
+    """The task that `request` trains, in the graph as it is now. The session caches its scope."""
     engine = engine_of(session)
     with engine.lock:
         engine.catch_up()
-        return engine.plans.prepare(request).derive(TaskScope)
+        return Task(engine.plans.prepare(request).derive(TaskScope), fed)

@@ -11,12 +11,10 @@ import numpy as np
 from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph
-from numflow.hooks.evaluator import Evaluator
-from numflow.hooks.logger import LossLogger, ReplicaLogger, RunLoss, StepRateLogger, TensorLogger
+from numflow.hooks.logger import RunLoss
 from numflow.hooks.spec import Hook
 from numflow.hooks.support import metric_names
 from numflow.hooks.support.status import SessionStatus
-from numflow.hooks.triggered import TriggeredHook, has_fired
 from numflow.runtime.session import Session
 
 # A metric that this many evaluations have lacked is taken to be one that is never reported.
@@ -56,12 +54,12 @@ class Watcher(Hook):
 
     def after_session_creation(self, session: Session) -> None:
         super().after_session_creation(session)
-        if self._is_misspelling_of(built_in_metrics(session)):
+        if self._is_misspelling_of(SessionStatus(session).declared_metrics):
             self._require_reports(session)
 
     def before_loop(self, session: Session, is_endless: bool) -> None:
         """Refuses a metric that no hook can report, since the caller now cannot either."""
-        if is_endless and not any(map(_may_report, SessionStatus(session).hooks)):
+        if is_endless and not _undeclared_reporters(session):
             self._require_reports(session)
 
     def end(self, session: Session) -> None:
@@ -100,8 +98,8 @@ class Watcher(Hook):
         self.best, self.best_step, self._waited = None, None, 0
 
     def _require_reports(self, session: Session) -> None:
-        """Raises unless `monitor` has been reported in this job, or a built-in hook reports it."""
-        names = self._heard | built_in_metrics(session)
+        """Raises unless `monitor` has been reported in this job, or some hook declares it."""
+        names = self._heard | SessionStatus(session).declared_metrics
         if self.monitor not in names and self.best is None and not self._waited:
             known = f"The metrics are {sorted(names, key=str)}" if names else "There are no metrics"
             raise InvalidArgumentError(
@@ -154,39 +152,18 @@ class Watcher(Hook):
 
 def _is_evaluation(session: Session, metrics: dict[str, Any]) -> bool:
     """Whether a report is on held-out data. Others, such as a batch's loss, come more often."""
-    evaluators = (hook for hook in SessionStatus(session).hooks if isinstance(hook, Evaluator))
-    return any(metrics.keys() == hook.metrics.keys() for hook in evaluators) or any(
+    hooks = (x for x in SessionStatus(session).hooks if getattr(x, "reports_held_out", False))
+    return any(metrics.keys() == set(hook.declared_metrics) for hook in hooks) or any(
         metric_names.is_held_out(str(name)) for name in metrics
     )
 
 
+def _undeclared_reporters(session: Session) -> list[Any]:
+    """The hooks that may report metrics whose names are not known in advance."""
+    hooks = SessionStatus(session).hooks
+    return [hook for hook in hooks if not getattr(hook, "declares_all_metrics", False)]
+
+
 def _all_fired(session: Session) -> bool:
-    """Whether each triggered hook that is not built in has had a chance to report."""
-    return all(
-        has_fired(hook) or is_built_in(hook)
-        for hook in SessionStatus(session).hooks
-        if isinstance(hook, TriggeredHook)
-    )
-
-
-def _may_report(hook: object) -> bool:
-    """Whether a hook may report metrics whose names are not known in advance."""
-    # A recorder, such as the plugin History, only listens to reports.
-    is_recorder = isinstance(hook, TensorLogger) and type(hook).on_metrics is not Hook.on_metrics
-    return not (is_built_in(hook) or is_recorder)
-
-
-def is_built_in(hook: object) -> bool:
-    """Whether the class of `hook` is one of numflow's own, and not a subclass of one."""
-    return type(hook).__module__.startswith(f"{__package__}.")
-
-
-def built_in_metrics(session: Session) -> set[str]:
-    """The names of the metrics that the session's built-in hooks report."""
-    names: set[str] = set()
-    for hook in SessionStatus(session).hooks:
-        if isinstance(hook, Evaluator):
-            names.update(hook.metrics)
-        elif isinstance(hook, LossLogger | StepRateLogger | ReplicaLogger):
-            names.update(hook._reports)
-    return names
+    """Whether each triggered hook that may report other metrics has had a chance to."""
+    return all(getattr(hook, "latest_firing", True) for hook in _undeclared_reporters(session))

@@ -191,6 +191,24 @@ def write_rows(
     return node
 
 
+def assign_rows(variable: Variable, indices: Any, rows: Any) -> Operation:
+    """`write_rows` with checks of the arguments, and of the indices at run time."""
+    graph = graph_of([variable, indices, rows])
+    if not isinstance(rows, Node):
+        rows = dtypes.convert(rows, variable.dtype, error_context("assign_rows to", variable.name))
+    indices, rows = sources.as_tensor(indices, graph), sources.as_tensor(rows, graph)
+    with checking("assign_rows to", variable.name, indices, rows):
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
+            raise Mismatch("the indices must be a vector of integers")
+        has_rows = variable.ndim > 0 and rows.ndim > 0
+        if not has_rows or (rows.dtype, rows.shape[1:]) != (variable.dtype, variable.shape[1:]):
+            raise Mismatch(f"the variable is {type_of(variable)}")
+        shapes.same(indices.shape[0], rows.shape[0])
+    indices = indices.astype(INT64)
+    ok = elementwise.require(indices < variable.shape[0], "has no row {value}", indices)
+    return write_rows(variable, elementwise.where(ok, indices, -1), rows)
+
+
 def _agrees(value: Tensor, variable: Variable) -> bool:
     return shapes.fits([size or 0 for size in variable.shape], value.shape)
 

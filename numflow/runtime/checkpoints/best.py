@@ -11,12 +11,12 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numflow._files import explaining
-from numflow._memory import Array
 from numflow.runtime.checkpoints import file_format
 from numflow.runtime.checkpoints.file_format import SAVER
+from numflow.runtime.checkpoints.snapshots import Snapshot
 
 NAME = r"best-(-?[0-9]+)(?:\.[0-9]+)?\.safetensors"  # The step, and a number if that is taken.
 _NOTE = "best"
@@ -54,11 +54,11 @@ class BestFiles:
         paths = (self.folder / f"best-{step:08}{number}.safetensors" for number in numbers)
         return Ranked(*key, next(path for path in paths if not os.path.lexists(path)))
 
-    def write(self, entry: Ranked, arrays: dict[str, Array], notes: dict[str, Any]) -> None:
+    def write(self, entry: Ranked, snapshot: Snapshot) -> None:
         """Writes the file of `entry`, and then removes the files that are no longer the best."""
         own = {SAVER: self.owner, _NOTE: self._metric | {"value": self.value_of(entry)}}
         like = self.ranking[0].path if self.ranking else None
-        file_format.write(entry.path, arrays, notes | own, like=like)
+        snapshot.write(entry.path, notes=own, like=like)
         self.ranking = sorted({*self.ranking, entry})
         with explaining(f"tidy {self.folder}"):
             while len(self.ranking) > self._keep:

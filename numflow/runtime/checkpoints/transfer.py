@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import json
 import math
 import os
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,14 +16,12 @@ import numpy as np
 from numflow import _memory, _nest
 from numflow._memory import Array
 from numflow.declarations.freezing import Freezing
-from numflow.declarations.readers import Readers
 from numflow.declarations.resources import Resources
 from numflow.declarations.training import Trained
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from numflow.graph import dtypes, shapes
 from numflow.graph.core import Graph, Node, Slot, Tensor, Variable, contents, type_of
 from numflow.graph.walk import ancestors, explain
-from numflow.ops.stateful.state import Totals, only_measures
 from numflow.runtime import requests
 from numflow.runtime.checkpoint_folder import Folder
 from numflow.runtime.checkpoints import (
@@ -44,7 +40,7 @@ from numflow.runtime.engine import Engine, Stateful
 
 Rename = Mapping[str, Any] | Callable[[str], Any] | None
 
-_OWN, _COUNTERS = "numflow/", "numflow/counters/"
+_OWN = "numflow/"
 _ARRAY = "numflow/array"  # In JSON, {_ARRAY: name} stands for the array of that name.
 _LEFT_OUT = "numflow/left_out"  # It stands in place of a state that was not taken.
 _TRAINABLE = "trainable"  # The part that holds the changes of `trainable` during the job.
@@ -100,20 +96,6 @@ def gather(engine: Engine, without: object = None) -> tuple[dict[str, Array], di
     return arrays, notes
 
 
-def fingerprint(graph: Graph, arrays: dict[str, Array], notes: dict[str, Any]) -> int:
-    """Hashes the training state, leaving out what evaluation alone changes."""
-    idle = {v.name for v in contents(graph).state if isinstance(v, Totals) and only_measures(v)}
-    draws = Readers.of(graph).draws - Trained.of(graph).nodes
-    streams = {f"resources/{draw.attrs['path']}" for draw in draws}
-    parts = {name: part for name, part in notes["parts"].items() if name not in streams}
-    total = zlib.crc32(json.dumps([notes["cycle"], parts]).encode())
-    for name, array in arrays.items():
-        is_idle_counter = name.startswith(_COUNTERS) and name not in notes["trained_counters"]
-        if not is_idle_counter and name not in idle:
-            total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
-    return total
-
-
 def save(engine: Engine, path: Path) -> None:
     """Writes a checkpoint. Refuses to replace a model, foreign weights or another job's file."""
     arrays, notes = gather(engine)
@@ -165,7 +147,7 @@ def find(path: Path) -> tuple[Path, Contents]:
     """Reads the file at `path`, or the newest undamaged checkpoint in that folder."""
     if not path.is_dir():
         return path, file_format.read(path)
-    if (newest := Folder(path).newest()) is None:
+    if (newest := Folder(path).newest(file_format.read)) is None:
         raise NotFoundError(f"The folder {path} holds no checkpoint.")
     return newest
 
