@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import inspect
 import itertools
 import warnings
@@ -51,17 +52,26 @@ class _Validator(pluggy.PluginManager):
 
 def _refuse_misspellings(hook: Hook) -> None:
     """Refuses a method with nearly a hookspec's name, since it would never be called."""
+    for kind in type(hook).__mro__:
+        for name, member in vars(kind).items():
+            if inspect.isfunction(member) and (meant := _misspelt_spec(name)):
+                raise InvalidArgumentError(
+                    f"The hook {type(hook).__name__} has a method {name}; did you mean {meant}?"
+                )
+
+
+@functools.cache  # Fuzzy matching takes longer than the rest of a hook's validation.
+def _misspelt_spec(name: str) -> str | None:
+    """The method of a hook that `name` seems to be a misspelling of, if any."""
     known = [*SPECS, *_STATE_METHODS, "on_trigger", "on_first_trigger"]
-    for name, _ in inspect.getmembers_static(type(hook), inspect.isfunction):
-        near = difflib.get_close_matches(_TENSORFLOW_NAMES.get(name, name), known, 1, cutoff=0.9)
-        # One typo changes too much of a short name for that test, and a lower cutoff would take
-        # `send` for `end`. So the short names are compared as anagrams.
-        letters = sorted(name.lower().removeprefix("on_").removesuffix("s"))
-        near += [spec for spec in ("begin", "end") if sorted(spec) == letters]
-        if near and near[0] != name and not name.startswith("_"):
-            raise InvalidArgumentError(
-                f"The hook {type(hook).__name__} has a method {name}; did you mean {near[0]}?"
-            )
+    if name in known or name.startswith("_"):
+        return None
+    near = difflib.get_close_matches(_TENSORFLOW_NAMES.get(name, name), known, 1, cutoff=0.9)
+    # One typo changes too much of a short name for that test, and a lower cutoff would take
+    # `send` for `end`. So the short names are compared as anagrams.
+    letters = sorted(name.lower().removeprefix("on_").removesuffix("s"))
+    near += [spec for spec in ("begin", "end") if sorted(spec) == letters]
+    return near[0] if near else None
 
 
 class Method:

@@ -76,6 +76,16 @@ def test_sums_over_rows_that_threads_share(rows, columns, folds, split_kinds, rn
         np.testing.assert_allclose(ours, exact, atol=1e-5 * abs(exact).max())
 
 
+def test_a_shared_sum_whose_run_time_width_is_1_keeps_its_epilogue(split_kinds, rng):
+    with nf.Graph() as graph:
+        x, y = nf.placeholder("float32", (None, 12)), nf.placeholder("float32", (None, None))
+        offsets = np.arange(12, dtype="float32")[:, None]
+        result = (x + x).T @ y + offsets
+    a, b = (rng.integers(-4, 5, (2048, columns)).astype("float32") for columns in (12, 1))
+    assert_identical(on_threads(graph, result, {x: a, y: b}), (a + a).T @ b + offsets)
+    assert "MATMUL" in split_kinds
+
+
 def test_a_convolutions_gradient_that_threads_share(split_kinds, rng):
     images = rng.standard_normal((13, 20, 20, 2), "float32")
     with nf.Graph(seed=0) as graph:
