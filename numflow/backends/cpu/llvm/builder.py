@@ -53,7 +53,13 @@ class Code:
 
     A kernel over matrices finds there its rows and columns, then words of its own, then a `Matrix`
     for each array.
+
+    Attributes:
+        is_tuned: Set by a kernel whose loops are written as they should run, so that it needs
+            little optimising.
     """
+
+    is_tuned = False
 
     def __init__(self, builder: Any, table: Any, vector_bytes: int) -> None:
         self.builder, self.vector_bytes = builder, vector_bytes

@@ -50,7 +50,7 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
 
     def _optimize_final_module(self) -> None:
         [entry] = (f.name for f in self._final_module.functions if f.name.startswith("cfunc."))
-        machine_code.optimize(self._final_module, entry)
+        machine_code.optimize(self._final_module, entry, _context.is_tuned)
 
     def _finalize_final_module(self) -> None:
         """Only emits the code. Numba would load it too, with a callback that swallows Ctrl-C."""
@@ -75,6 +75,7 @@ class _Context(cpu.CPUContext):  # type: ignore[misc]
     """Numba's target context for kernels, without its registries and its runtime."""
 
     emit: Callable[[Any, Any], None]  # Writes the body of the kernel that is being compiled.
+    is_tuned: bool  # What that kernel's `Code` said.
 
     def init(self) -> None:
         self.is32bit, self._internal_codegen = False, _Codegen("numflow")
@@ -142,8 +143,12 @@ def compile_kernel(name: str, emit: Callable[[Code], None], vector_bytes: int) -
     def kernel(table: int) -> None:
         _body(table)
 
+    def write(builder: Any, table: Any) -> None:
+        emit(code := Code(builder, table, vector_bytes))
+        _context.is_tuned = code.is_tuned
+
     kernel.__name__ = kernel.__qualname__ = name  # Symbols from different processes must differ.
-    _context.emit = lambda builder, table: emit(Code(builder, table, vector_bytes))
+    _context.emit = write
     options = {"forceinline": True, "_nrt": False, "debug": False}
     compiled: Any = _CFunc(kernel, ((types.int64,), types.void), {}, options, _Compiler)
     compiled.compile()

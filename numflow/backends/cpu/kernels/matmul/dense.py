@@ -34,6 +34,7 @@ class MatmulKernel(NamedTuple):
     is_indirect: bool = False
 
     def emit(self, code: Code) -> None:
+        code.is_tuned = True
         _Dense(code, np.dtype(self.dtype), self.is_indirect).emit()
 
 

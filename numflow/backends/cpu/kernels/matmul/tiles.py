@@ -148,11 +148,13 @@ class _Grid:
             a.set(code.opaque(a.get() + a_step))
             b.set(code.opaque(b.get() + b_step))
 
-        # With few registers, the main tile is so small that counting its steps would show.
-        if unrolls := self.rows * self.vectors == most_sums(code.vector_bytes) == _FEW_SUMS:
-            with code.range(depth >> 1):
+        # With few registers, the main tile is so small that counting each step would show.
+        if in_pairs := self.rows * self.vectors == most_sums(code.vector_bytes) == _FEW_SUMS:
+            with code.when((depth & 1) != 0):
                 step()
+        turns = code.cell(depth >> 1 if in_pairs else depth)
+        with code.repeat_while(lambda: turns.get() != 0):  # Counting down saves a comparison.
+            for _ in range(1 + in_pairs):
                 step()
-        with code.range(depth & 1 if unrolls else depth):
-            step()
+            turns.add(-1)
         return sums
