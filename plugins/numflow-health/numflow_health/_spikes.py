@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError, Numflo
 _NUMBER = int | float | np.integer | np.floating
 _REMEMBERED_CHECKS = 20
 _CONFIRMATIONS = 5  # One high loss may be a hard batch. Spoilt weights are bad on every batch.
+_MOST_SKIPS = 20  # If `NanGuard` skips more in one update, the weights may be at fault.
 _LONGEST_DOUBT = 100  # In steps.
 _LEAST_RISE = 0.01  # As a share of the first loss. A loss near 0 varies by large factors.
 
@@ -22,11 +23,29 @@ class LossSpikeError(NumflowError):
     """The loss went on spiking, however often training was rolled back."""
 
 
+class _Skips:
+    """Counts the batches that `guards` skip at one step. A session asks hooks after each skip."""
+
+    def __init__(self, guards: Sequence[nf.hooks.NanGuard]) -> None:
+        self._guards, self._step = guards, -1
+        self._before = self._total = sum(guard.skipped for guard in guards)
+
+    def at(self, step: int) -> int:
+        """How many have been skipped since the global step became `step`."""
+        if step != self._step:
+            self._step, self._before = step, self._total
+        self._total = sum(guard.skipped for guard in self._guards)
+        return self._total - self._before
+
+
 class SpikeRollback(nf.hooks.Recorder):
     """Checks the loss every `every` steps, and rolls training back if it has spiked.
 
     A check's loss is computed before that step's update, so only the next check can show that the
     snapshot taken after it is sound. A rollback therefore goes to the last snapshot but one.
+
+    With `NanGuard(skip=True)`, spoilt weights never reach a check, since every batch is skipped.
+    So a long row of skipped batches is a spike too, unless it goes on right after a rollback.
 
     Args:
         every: The number of steps between checks.
@@ -41,6 +60,7 @@ class SpikeRollback(nf.hooks.Recorder):
     """
 
     reports_metrics = True
+    _guards: Sequence[nf.hooks.NanGuard] = ()
 
     def __init__(
         self,
@@ -82,7 +102,14 @@ class SpikeRollback(nf.hooks.Recorder):
         self.rollbacks, self._keeps_state = 0, False
         self._forget()
 
+    def after_session_creation(self, session: nf.Session) -> None:
+        hooks = nf.hooks.SessionStatus(session).hooks
+        self._guards = [x for x in hooks if isinstance(x, nf.hooks.NanGuard) and x.skip]
+        self._skips = _Skips(self._guards)
+
     def next_due(self, step: int) -> int | float | None:
+        if self._is_stuck(step):
+            return 0.0
         # The first step is a check, and so is each step after a loss that is too high.
         return step + 1 if self._high or not self._recent else super().next_due(step)
 
@@ -95,7 +122,10 @@ class SpikeRollback(nf.hooks.Recorder):
     def after_session_run(
         self, run_context: nf.hooks.SessionRunContext, run_result: nf.hooks.SessionRunResult
     ) -> None:
-        super().after_session_run(run_context, run_result)
+        if self._is_stuck(step := run_context.current_step) and run_context.trains:
+            self._roll_back(run_context.session, step, f"over {_MOST_SKIPS} batches were skipped")
+        else:
+            super().after_session_run(run_context, run_result)
 
     def on_metrics(self, session: nf.Session, step: int, metrics: dict[str, Any]) -> None:
         """Ignores reports: only the loss is watched."""
@@ -127,7 +157,7 @@ class SpikeRollback(nf.hooks.Recorder):
         super().after_restore(session, step)
         if not self._keeps_state:  # The snapshots are of another course of training.
             self._forget()
-        self._keeps_state = False
+        self._keeps_state, self._skips = False, _Skips(self._guards)
 
     def state_dict(self) -> dict[str, Any]:
         """The state for a checkpoint: the recent losses, the counts, and both snapshots."""
@@ -151,6 +181,12 @@ class SpikeRollback(nf.hooks.Recorder):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_scales": [], "_safe": None, "_newest": None}
+
+    def _is_stuck(self, step: int) -> bool:
+        """Whether batch after batch is skipped, with other weights than the safe snapshot's."""
+        if not self._guards or self._skips.at(step) <= _MOST_SKIPS:
+            return False
+        return self._safe is not None and self._safe["step"] < step
 
     def _limit(self, tag: str) -> float:
         """The highest loss that is no spike. A negative loss may rise by a multiple of its size."""

@@ -175,3 +175,19 @@ def test_a_graph_with_no_loss_is_refused():
 
 def test_it_is_a_sound_hook():
     check_hook(lambda: SpikeRollback(every=2), changes_training=True, examples=5)
+
+
+@pytest.mark.parametrize("bad", [{}, dict.fromkeys(range(33, 233), math.nan)])
+def test_weights_that_make_nan_guard_skip_every_batch_are_rolled_back(bad):
+    """Large weights make the loss infinite between two checks. Bad data costs one rollback."""
+    job, hook = job_with(bad), SpikeRollback(every=10)
+
+    class Spoiler(nf.hooks.TriggeredHook):
+        def on_trigger(self, step, elapsed, run_result, session):
+            if not (bad or hook.rollbacks):
+                session.set({job.w: 1e30})
+
+    hooks = [hook, nf.hooks.NanGuard(skip=True), Spoiler(nf.hooks.StepHookTrigger(33), False)]
+    with nf.MonitoredSession(job.graph, hooks) as session:
+        assert (session.loop(job.train, 80), hook.rollbacks) == (80, 1)
+        assert session.get(job.w) == pytest.approx(1, abs=0.05)
