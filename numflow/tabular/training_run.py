@@ -22,6 +22,7 @@ from numflow._memory import Array
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, NonFiniteError
 from numflow.graph.core import Graph, Operation
 from numflow.hooks import (
+    AverageWeights,
     CheckpointSaver,
     EarlyStopping,
     Evaluator,
@@ -167,12 +168,18 @@ class Trainer:
 
         `hooks` join the built-in ones. `on_point` is given all the points after each evaluation.
         """
+        if any(isinstance(hook, AverageWeights) for hook in hooks):
+            raise InvalidArgumentError(
+                "The hook average_weights would have no effect: this command measures and saves "
+                "the trained weights, not their average."
+            )
         settings, per_epoch = self.settings, model.steps_per_epoch
+        guards = [] if any(isinstance(hook, NanGuard) for hook in hooks) else [NanGuard()]
         max_loss = settings.max_loss_ratio * max(self.baseline["val_loss"], 1)
         curves = Curves(per_epoch, max_loss, on_point)
         final = FinalOps([model.weights, model.graph.global_step])
         # `final` comes last, because early stopping restores the best weights as it ends.
-        hooks = [*self._built_in_hooks(model, curves), *hooks, final]
+        hooks = [*guards, *self._built_in_hooks(model, curves), *hooks, final]
         keeper = _choose_keeper(hooks)
         if settings.out:
             trigger = TimeHookTrigger(_SAVE_SECONDS)
@@ -210,7 +217,6 @@ class Trainer:
     def _built_in_hooks(self, model: TrainingGraph, curves: Curves) -> list[Any]:
         each_epoch = StepHookTrigger(model.steps_per_epoch)
         hooks = [
-            NanGuard(),
             Evaluator({"train_loss": model.train_loss}, each_epoch, log=False),
             Evaluator(model.metrics, each_epoch, log=False),
             curves,

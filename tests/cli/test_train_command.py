@@ -299,6 +299,15 @@ def test_hooks_are_made_from_their_names(tmp_path, capsys, caplog):
     assert options.hook == [("a", {"b": "x,y/z", "c": 0.5, "d": False})]
 
 
+def test_no_hook_is_taken_and_then_ignored(tmp_path, capsys, monkeypatch):
+    assert "not their average" in refusal(capsys, *command(tmp_path, "--hook", "average_weights"))
+    flags = "--learning-rate", 1e30, "--hook", "nan_guard:skip=true,max_skips=1"
+    skips, count = [], nf.hooks.NanGuard._count
+    monkeypatch.setattr(nf.hooks.NanGuard, "_count", lambda *x: skips.append(x) or count(*x))
+    assert "diverged" in refusal(capsys, *command(tmp_path, *flags))
+    assert len(skips) == 2
+
+
 def test_a_workers_graph_can_be_built_elsewhere(tmp_path):
     recipe = network.Recipe("mlp", [16], 0.2, "adam", 0.02, 8, 2, 0)
     job = network.build, recipe, read(write(tmp_path / "t.csv", TABLE))
