@@ -74,8 +74,9 @@ class BlockSums:
             own = self._count, self._stride, clears_sign, loader.address(epilogue.kernel)
             return BlockSumKernel(self._dtype.name), (*own, len(head), *head)
 
-        # A map's vectors run along its last axis that is not 1.
-        rank = max((axis + 1 for axis, size in enumerate(self._shape) if size != 1), default=0)
+        # A map's vectors run along its last axis that is not known to be 1 when it is compiled.
+        axes = (axis for axis, size in enumerate(self._shape) if not shapes.is_unit(size))
+        rank = max(axes, default=-1) + 1
         first = Strided(self._address, self.starting_at(0).strides[1:])
         cut = tuple(Strided(address, strides[:rank]) for address, strides in (first, *arrays))
         cycles = epilogue.cycles + self._count * _SUM_CYCLES
