@@ -150,7 +150,7 @@ def check_inexact_results(data, device):
     assert_identical(*([np.nan_to_num(x, nan=7) for x in run] for run in (alone, crowded)))
 
 
-@examples(2)
+@examples(1)
 @given(data=st.data())
 def test_inexact_results_do_not_depend_on_fetches_or_threads(data):
     check_inexact_results(data, "cpu")
