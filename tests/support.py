@@ -28,6 +28,11 @@ def examples(factor):
     return settings(max_examples=int(settings.default.max_examples * factor))
 
 
+def hook_scripts():
+    """How many random scripts `check_hook` should add to its fixed ones: 1, or 12 when fuzzing."""
+    return max(settings.default.max_examples // 12, 1)
+
+
 def evaluate(tensors, given):
     """Op by op with the NumPy references. `given` holds the placeholders and variables."""
     values = dict(given)

@@ -67,7 +67,12 @@ def check_hook(
     `Accumulate`, and in a `cycle` of two optimizers unless its `begin` refuses that with a
     `FailedPreconditionError`.
     """
-    ignore = [ignore] if isinstance(ignore, str) else ignore
+    run_scripts(factory, changes_training, examples)
+    compare_hooks(factory, changes_training, [ignore] if isinstance(ignore, str) else ignore)
+
+
+def run_scripts(factory: Callable[[], Any], changes_training: bool, examples: int) -> None:
+    """Drives new hooks through three fixed scripts of calls, and `examples` random ones."""
 
     @settings(
         max_examples=examples,
@@ -105,7 +110,6 @@ def check_hook(
                     raise AssertionError(f"The hook left {sorted(left)} open.")
 
     script()
-    compare_hooks(factory, changes_training, ignore)
 
 
 class _Resume(Hook):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import gpus
 import numpy as np
 import pytest
-from support import assert_identical, classifier, state_of
+from support import assert_identical, state_of
 
 import numflow as nf
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
@@ -126,7 +126,7 @@ def test_the_evaluator_and_early_stopping_use_the_averages(tmp_path):
 
 
 def test_misuse_is_refused_and_leaves_the_trained_weights():
-    job, average = classifier(), AverageWeights()
+    job, average = lookups(), AverageWeights(0.8)
     with pytest.raises(InvalidArgumentError, match="among the session's hooks"):
         nf.MonitoredSession(job.graph, [Evaluator({}, StepHookTrigger(1), weights=average)])
     with pytest.raises(InvalidArgumentError, match="decay"):

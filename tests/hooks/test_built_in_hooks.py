@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from support import assert_identical, classifier, state_of
+from support import assert_identical, classifier, hook_scripts, state_of
 
 import numflow as nf
 from numflow import hooks
@@ -17,6 +17,7 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError, NonFin
 from numflow.hooks import NoHookTrigger, StepHookTrigger, StopAtStep
 from numflow.runtime.executable import Executable
 from numflow.testing import check_hook
+from numflow.testing.hooks import run_scripts
 
 
 class Reporter(hooks.TriggeredHook):
@@ -223,6 +224,7 @@ FACTORIES = {
 }
 
 
+@pytest.mark.hypothesis
 @pytest.mark.parametrize("name", FACTORIES)
 def test_each_passes_check_hook_and_pickles_after_use(name):
     made = []
@@ -231,7 +233,10 @@ def test_each_passes_check_hook_and_pickles_after_use(name):
         made.append(pickle.loads(pickle.dumps(made[-1])) if made else FACTORIES[name]())
         return made[-1]
 
-    check_hook(factory, changes_training=name in ("early", "plateau"), examples=1)
+    # A hook with no state has little to lose in a resume, so only `tox -e fuzz` compares those.
+    is_stateless = name in ("tensors", "step", "seconds", "feed", "final")
+    check = run_scripts if is_stateless and hook_scripts() == 1 else check_hook
+    check(factory, changes_training=name in ("early", "plateau"), examples=hook_scripts())
     assert len(made) > 6
 
 

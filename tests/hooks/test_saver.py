@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from kills import check_survives, steps_in
-from support import assert_identical, classifier, run_python, start_python, state_of
+from support import assert_identical, classifier, hook_scripts, run_python, start_python, state_of
 
 import numflow as nf
 from numflow.errors import DataLossError, FailedPreconditionError, NonFiniteError, UnavailableError
@@ -268,10 +268,11 @@ def test_recovery_gives_up_if_it_gets_no_further(tmp_path):
     assert flaky.opened == [0, *[10] * 5]
 
 
+@pytest.mark.hypothesis
 def test_it_passes_check_hook(tmp_path):
     folders = (tmp_path / str(number) for number in range(999))
     options = {"trigger": StepHookTrigger(3), "monitor": "val_loss", "keep_best": 2}
-    check_hook(lambda: CheckpointSaver(next(folders), **options), examples=4)
+    check_hook(lambda: CheckpointSaver(next(folders), **options), examples=hook_scripts())
     assert any(np.any(steps_in(folder)) for folder in tmp_path.iterdir())
 
 
