@@ -74,7 +74,8 @@ class AverageWeights(Hook):
             raise FailedPreconditionError(
                 "This AverageWeights has no averages for the session. List it among the hooks."
             )
-        session.get([*self._averages][:1])  # A read lets `EarlyStopping` bring back the best step.
+        # After a stop, reading any weight makes `EarlyStopping` restore the best step's averages.
+        session.get([*self._averages][:1])
         return dict(session.run({w: average.current for w, average in self._averages.items()}))
 
     @contextlib.contextmanager

@@ -132,7 +132,7 @@ class TriggeredHook(Hook):
         """The state to pickle, with the tensors in `fetches` replaced by their names."""
         return vars(self) | {"fetches": lookup.as_names(self.fetches)}
 
-    # These three are implementations of their own, so that a subclass has no `super()` to forget.
+    # These three have their own names, so a subclass can override the hookspecs without `super()`.
     @hookimpl(specname="begin", tryfirst=True)
     def _reset_for_session(self) -> None:
         """Prepares the hook for a new session."""

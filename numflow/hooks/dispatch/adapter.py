@@ -152,7 +152,7 @@ class HookAdapter:
         self.sees_every_run = joins_runs and not self.is_scheduled
         self.defers_ctrl_c = bool(getattr(hook, "defers_ctrl_c", False))
         self.saves_on_ctrl_c = bool(getattr(hook, "saves_on_ctrl_c", False))
-        # Nobody chose to have an installed plugin in this job.
+        # Only installed plugins get the warning: a listed hook's cost is the user's own choice.
         self.may_warn = name is not None and (self.is_scheduled or joins_runs)
         self._streak = 0, -2  # How many steps in a row it has been due on, and the last of them.
 

@@ -146,7 +146,8 @@ class HookDispatcher(StateTracker):
 
     def _announce_restore(self) -> None:
         self._has_restored = True
-        if not self._is_starting:  # Or some hooks have not opened their files yet.
+        # While the hooks are starting, some have yet to open their files. `start_hooks` tells them.
+        if not self._is_starting:
             self.hooks.manager.call("after_restore", session=self.bare, step=self.engine.step)
             self.hooks.due_times.forget()
 

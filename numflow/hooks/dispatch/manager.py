@@ -136,7 +136,7 @@ class HookManager(pluggy.PluginManager):
             try:
                 self.make(call)
             except BaseException as error:
-                if len(call.reached) == before or not call.running:  # It is no hook's.
+                if len(call.reached) == before or not call.running:  # No hook raised it.
                     raise
                 failures.append((call.running.hook_name, error))
         return failures
@@ -167,12 +167,13 @@ def _forwarder(calls: _Calls, hook: HookAdapter, method: Method) -> Any:
     function, original, places = method.function, method.original, method.places
 
     def blame(error: BaseException) -> None:
-        if not (method.is_wrapper and calls.blamed == id(error)):  # Or it is just passing through.
+        # An error that only passes through a wrapper already names the hook that raised it.
+        if not (method.is_wrapper and calls.blamed == id(error)):
             calls.blamed = id(error)
             hook.annotate(error, method.spec)
 
     def ask(argument: Any) -> Any:
-        """All that `next_due` and `before_session_run` need, which may be called on every step."""
+        """A faster `forward` for `next_due` and `before_session_run`, which may run each step."""
         try:
             answer = original(argument) if places else original()
         except BaseException as error:
@@ -187,7 +188,7 @@ def _forwarder(calls: _Calls, hook: HookAdapter, method: Method) -> Any:
         return answer
 
     def tell(run_context: Any, run_result: Any) -> None:
-        """All that `after_session_run` needs, which may also be called on every step."""
+        """A faster `forward` for `after_session_run`."""
         call = calls.current
         if method not in call.reached and method not in call.held:
             call.reached.add(method)

@@ -91,9 +91,8 @@ class MonitoredSession(Session):
         engine = dispatcher.engine
         with engine.lock:
             if not (engine.is_closed or engine.stops.count):
-                dispatcher.hooks.due_times.ask(
-                    engine.step
-                )  # A hook may request a stop in `next_due`.
+                # A hook may request a stop in `next_due`.
+                dispatcher.hooks.due_times.ask(engine.step)
             dispatcher.announce_stop("read")
             return bool(engine.is_closed or engine.stops.count or dispatcher.state.ended)
 

@@ -126,7 +126,7 @@ class SessionStatus:
     @property
     def last_feeds(self) -> dict[Tensor, Array] | None:
         """The feeds of the last step, or `None` unless `has_stepped`."""
-        return self._state.last_feeds
+        return None if (feeds := self._state.last_feeds) is None else dict(feeds)
 
     @property
     def last_task(self) -> Task | None:
