@@ -28,6 +28,7 @@ from numflow.graph.op import Kind
 # The limit on the sum of the entries' weights. A unit stands for a few hundred bytes.
 CAPACITY = 100_000
 _CALL_WEIGHT = 6
+_KEPT_PART = 0.9  # A full store makes room for many entries at once, so that it is rarely sorted.
 
 
 @dataclass(slots=True)
@@ -37,7 +38,19 @@ class _Entry:
     last_used: int
 
 
-_entries: dict[Hashable, _Entry] = {}
+class _Entries(dict[Hashable, _Entry]):
+    load = 0  # At least the sum of the weights.
+
+    def drop_oldest(self, most_left: float) -> None:
+        self.load = sum(entry.weight for entry in self.values())
+        for key, entry in sorted(self.items(), key=lambda item: item[1].last_used):
+            if self.load <= most_left:
+                break
+            del self[key]
+            self.load -= entry.weight
+
+
+_entries = _Entries()
 _shared: weakref.WeakSet[Plan] = weakref.WeakSet()  # The plans that are known to be plain data.
 _clock = itertools.count()
 _lock = threading.RLock()  # Only changes take it. Two threads may both compile a new plan.
@@ -86,7 +99,7 @@ def binding_for(plan: Plan, feeds: Sequence[Sizes], batch_sizes: Sizes) -> Bindi
 def clear() -> None:
     """Empties the store. Open sessions keep the plans that they have."""
     with _lock:
-        _entries.clear()
+        _entries.drop_oldest(0)
 
 
 def _get(key: Hashable) -> Any:
@@ -100,12 +113,10 @@ def _put(key: Hashable, content: object, weight: int) -> None:
     if weight > CAPACITY:
         return
     with _lock:
+        if _entries.load + weight > CAPACITY:
+            _entries.drop_oldest(min(CAPACITY - weight, CAPACITY * _KEPT_PART))
+        _entries.load += weight
         _entries[key] = _Entry(content, weight, next(_clock))
-        if (excess := sum(entry.weight for entry in _entries.values()) - CAPACITY) > 0:
-            for old, entry in sorted(_entries.items(), key=lambda item: item[1].last_used):
-                del _entries[old]
-                if (excess := excess - entry.weight) <= 0:
-                    break
 
 
 def _weight(plan: Plan) -> int:

@@ -237,6 +237,28 @@ def test_the_store_drops_what_was_used_longest_ago(graph, monkeypatch):
     assert dropped() is None
 
 
+def test_a_full_store_makes_room_for_many_entries_at_once(monkeypatch):
+    monkeypatch.setattr(store, "CAPACITY", 100)
+    store.clear()
+    sizes = []
+    for key in range(200):
+        store._put(key, None, 1)
+        sizes.append(len(store._entries))
+    store.clear()
+    assert max(sizes) == 100
+    assert sizes.count(100) <= 11
+
+
+def test_the_store_keeps_no_large_tables(graph):
+    x = nf.placeholder("float32", (None, None, None, 1))
+    y = nf.nn.Conv2D(2, 3)(x)
+    known = set(sections._sections)
+    with nf.Session(graph, threads=1) as session:
+        session.run(y, {x: np.zeros((1, 150, 150, 1), "float32")})
+    new = [x for call, xs in sections._sections.items() if call not in known for x in xs.values()]
+    assert sum(array.nbytes for section in new for array in section.arrays) < 10_000
+
+
 def test_an_op_with_an_object_as_an_attribute_is_not_stored(graph):
     x = apply(TAGGED, [nf.ones(2)], np.dtype("float32"), tag=graph)
     assert structure_of(Pruned(Request(graph, (x,)))) is None

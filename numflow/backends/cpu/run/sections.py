@@ -30,7 +30,8 @@ Calls = tuple[Call[View], ...]
 Instruction = tuple[int, int, int, int]
 
 _PADDING = [0] * (CACHE_LINE // WORD)  # Kernels write to some tables, so no two share a line.
-_MOST_SHARED_BYTES = 256 * 1024  # A larger section does enough work to be worth assembling again.
+# The store counts calls, so this bounds its memory. Larger tables mean more work than assembling.
+_SHARED_BYTES_PER_CALL = 4096
 
 
 class Region(enum.Enum):
@@ -198,6 +199,6 @@ def section_for(order: Order, calls: Calls, threads: Threads) -> Section:
     if (section := known.get(threads)) is None:
         section = Assembler().assemble(order, calls, threads)
         size = sum(array.nbytes for array in (section.words, *section.arrays))
-        if size <= _MOST_SHARED_BYTES and not loader.is_dry_run():
+        if size <= _SHARED_BYTES_PER_CALL * len(calls) and not loader.is_dry_run():
             known[threads] = section
     return section
