@@ -25,7 +25,7 @@ from numflow.graph.shapes import Shape
 
 FOLDS = "sum", "prod", "max", "min"
 RUN = 16  # The terms that a lane adds in sequence, as in each of NumPy's partial sums.
-FEW_TERMS = 12  # Up to so many, a vector is better filled with points than with terms.
+FEW_TERMS = 12  # Up to so many, a vector may be better filled with points than with terms.
 MAX_BUFFERED_TERMS = 4096  # With more, a later loop computes a value again in place of keeping it.
 
 
@@ -130,28 +130,20 @@ class Kernel(NamedTuple):
         shape: The iteration space. A size that is known only at run time is `None`.
         axes: The adjacent axes that hold the terms. The others index the points.
         arrays: The arrays that the kernel reads, and then those that it writes.
+        innermost: The axis along which `Walk` describes the arrays, and along which vectors should
+            run. `None` if every axis is 1, or if the kernel is not for a device with vectors.
     """
 
     shape: Shape
     axes: tuple[int, ...]
     arrays: tuple[Access, ...]
     body: Body
+    innermost: int | None = None
 
     @property
     def terms(self) -> int | None:
         """The number of terms of each point."""
         return shapes.product(self.shape[axis] for axis in self.axes)
-
-    @property
-    def innermost(self) -> int | None:
-        """The axis along which `Walk` describes the arrays, and along which vectors should run.
-
-        It is the last axis that is not 1, unless that one holds too few terms to fill a vector.
-        """
-        axes = [axis for axis, size in enumerate(self.shape) if size != 1]
-        points, terms = [axis for axis in axes if axis not in self.axes], self.terms
-        is_short = terms is not None and terms <= FEW_TERMS
-        return max(points if points and is_short else axes, default=None)
 
     def __str__(self) -> str:
         points = [size for axis, size in enumerate(self.shape) if axis not in self.axes]

@@ -178,6 +178,17 @@ def test_short_rows_of_a_known_length_fill_vectors_across_rows(graph, rng):
             assert_close(actual, expected)
 
 
+def test_short_rows_keep_their_own_vectors_if_few_rows_are_evenly_spaced(graph):
+    x = nf.placeholder("float32", [None, 4, 8, 8])
+
+    def innermost(bias):
+        y = nf.nn.softmax(x + np.ones(bias, "float32"))
+        [call] = calls_of(plan_for(fetches=[y], feeds=[x]))
+        return call.kernel.innermost
+
+    assert [innermost(bias) for bias in [8, (8, 8), (4, 8, 8)]] == [2, 3, 2]
+
+
 def test_a_check_inside_a_fused_loop_fails_the_run(graph, device):
     x = nf.placeholder("int64", [None, 3])
     table, wanted = nf.constant(np.arange(4)), x - nf.min(x, 1, keepdims=True)

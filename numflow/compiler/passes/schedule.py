@@ -15,6 +15,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from numflow.compiler.kernel import (
+    FEW_TERMS,
     FOLDS,
     MAX_BUFFERED_TERMS,
     Access,
@@ -27,6 +28,7 @@ from numflow.compiler.kernel import (
     Walk,
 )
 from numflow.compiler.plan import Call, Stage, Value
+from numflow.graph import shapes
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Shape
 from numflow.ops import sources
@@ -54,8 +56,9 @@ def gather_strides(source: Shape, indices: Shape, axis: int) -> tuple[Shape, Sha
 
 def _kernel(call: Call[Value]) -> Kernel:
     axes = call.node.attrs["axes"] if call.kind is Kind.REDUCE else ()
-    kernel = Kernel(call.domain.shape, axes, (), ())
-    rank, innermost = len(kernel.shape), kernel.innermost
+    shape = call.domain.shape
+    rank, terms = len(shape), shapes.product(shape[axis] for axis in axes)
+    innermost = _innermost(shape, axes, terms, (*call.operands, *call.outputs))
 
     def access(x: Value, strides: Shape | None = None) -> Access:
         strides = stretch(x.strides, x.shape, rank) if strides is None else strides
@@ -75,9 +78,26 @@ def _kernel(call: Call[Value]) -> Kernel:
         strides = gather_strides(table, picks, call.node.attrs["axis"])
         source, indices = map(access, call.inputs, strides)
         arrays[:0] = source._replace(picked_by=1), indices
-    terms = kernel.terms
     body = schedule(call.formula, tuple(arrays), terms is not None and terms <= MAX_BUFFERED_TERMS)
-    return Kernel(kernel.shape, axes, tuple(arrays), body)
+    return Kernel(shape, axes, tuple(arrays), body, innermost)
+
+
+def _innermost(
+    shape: Shape, axes: tuple[int, ...], terms: int | None, arrays: Iterable[Value]
+) -> int | None:
+    """The last axis that is not 1, unless it holds few terms and the points fill vectors better."""
+    long = [axis for axis, size in enumerate(shape) if size != 1]
+    points = [axis for axis in long if axis not in axes]
+    if not axes or not points or terms is None or terms > FEW_TERMS:
+        return max(long, default=None)
+    # A vector goes on into the next axis of points only if every array keeps its stride there.
+    layouts = [stretch(x.strides, x.shape, len(shape)) for x in arrays]
+    last, span = points[-1], shape[points[-1]]
+    for axis in reversed(points[:-1]):
+        if any(x[axis] != shapes.product([x[last], span]) for x in layouts):
+            break
+        span = shapes.product([span, shape[axis]])
+    return last if span is None or span >= 2 * terms else long[-1]
 
 
 @functools.cache
