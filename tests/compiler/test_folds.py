@@ -93,6 +93,13 @@ def test_rows_that_are_too_long_for_a_buffer_fuse_too(graph, length):
         assert "keep" not in str(call.kernel)
 
 
+@pytest.mark.parametrize(("length", "kernels"), [(100, 1), (None, 2)])
+def test_a_costly_map_stays_out_of_rows_that_may_be_short(graph, length, kernels):
+    x = nf.placeholder("float32", [None, length])
+    for y in nf.sin(x), x**x:
+        assert len(calls_of(plan_for(fetches=[nf.sum(y, 1)], feeds=[x]))) == kernels
+
+
 def test_a_kernel_is_plain_data_that_prints(graph):
     x = nf.placeholder("float32", [None, 20])
     powers = nf.exp(x)

@@ -172,6 +172,8 @@ class _Merger:
             return False
         nodes, own = [node for member in team for node in member.nodes], self._spaces.get(group)
         has_terms = group.core is None and group.nodes[0].shape == space.shape
+        if space.terms is None and any(map(_is_costly, nodes + group.nodes)):
+            return False  # The rows may be short, and then most of each vector would be wasted.
         if space.is_rows:
             is_wanted = len(nodes) + len(group.nodes) <= MAX_ROW_OPS and (has_terms or own == space)
         else:
@@ -226,6 +228,14 @@ class _Merger:
                 return False
             x = parent
         return True
+
+
+def _is_costly(node: Tensor) -> bool:
+    """Whether `node` is a map with a loop or a power, beside which a pass over memory is free."""
+    if node.op.rule is None:
+        return False
+    routine = scalars.routine(node.op, *(x.dtype for x in node.inputs), **node.attrs)
+    return any(step.primitive in ("loop", "pow") for step in routine.steps)
 
 
 def _feeds(first: list[Group], second: list[Group]) -> bool:
