@@ -100,6 +100,14 @@ def test_a_costly_map_stays_out_of_rows_that_may_be_short(graph, length, kernels
         assert len(calls_of(plan_for(fetches=[nf.sum(y, 1)], feeds=[x]))) == kernels
 
 
+@pytest.mark.parametrize("length", [None, 50_000])
+def test_rows_without_a_buffer_do_not_repeat_costly_maps(graph, length):
+    x = nf.placeholder("float32", [None, length])
+    for name, logits in ("tanh", nf.tanh(x)), ("power", x**1.5), ("log", nf.log(x)):
+        calls = calls_of(plan_for(fetches=[nf.nn.softmax(logits)], feeds=[x]))
+        assert sum(str(call.kernel).count(f"= {name}(") for call in calls) == 1
+
+
 def test_a_kernel_is_plain_data_that_prints(graph):
     x = nf.placeholder("float32", [None, 20])
     powers = nf.exp(x)

@@ -14,9 +14,11 @@ A second walk merges neighbours that this leaves apart.
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from numflow.compiler.kernel import MAX_BUFFERED_TERMS
 from numflow.compiler.passes.expand import PrimitiveGraph
 from numflow.compiler.passes.groups import Group
 from numflow.graph import shapes
@@ -33,6 +35,7 @@ _LONGEST_ROW = 2**17
 _MOST_PASSED = 16  # The teams that one may move back over. Its results then live for longer.
 _CHEAP_PRIMITIVES = 24
 _CHEAP_ARRAYS = 2
+_MOST_REPEATED_PRIMITIVES = 72  # Enough for one exponential or tanh.
 
 
 class _Space(NamedTuple):
@@ -172,10 +175,9 @@ class _Merger:
             return False
         nodes, own = [node for member in team for node in member.nodes], self._spaces.get(group)
         has_terms = group.core is None and group.nodes[0].shape == space.shape
-        if space.terms is None and any(map(_is_costly, nodes + group.nodes)):
-            return False  # The rows may be short, and then most of each vector would be wasted.
         if space.is_rows:
             is_wanted = len(nodes) + len(group.nodes) <= MAX_ROW_OPS and (has_terms or own == space)
+            is_wanted = is_wanted and _is_light(nodes + group.nodes, space)
         else:
             is_private = is_only_user and self._kept.isdisjoint(group.stored)
             is_wanted = has_terms and is_private and self._is_cheap(nodes + group.nodes, space)
@@ -199,10 +201,9 @@ class _Merger:
         maps = nodes[1:]
         if any(node.op is scalars.REQUIRE for node in maps):
             return False
-        routines = (scalars.routine(y.op, *(x.dtype for x in y.inputs), **y.attrs) for y in maps)
         read = {x for node in maps for x in node.inputs}.difference(maps)
         return (
-            sum(len(routine.steps) for routine in routines) <= _CHEAP_PRIMITIVES
+            sum(map(_primitives, maps)) <= _CHEAP_PRIMITIVES
             and sum(x.shape == space.shape for x in read) <= _CHEAP_ARRAYS
             and all(map(self._graph.is_dense, read))
         )
@@ -230,12 +231,24 @@ class _Merger:
         return True
 
 
-def _is_costly(node: Tensor) -> bool:
-    """Whether `node` is a map with a loop or a power, beside which a pass over memory is free."""
+def _primitives(node: Tensor) -> float:
+    """The length of a map's routine. It counts as endless if it has a loop or a power."""
     if node.op.rule is None:
-        return False
-    routine = scalars.routine(node.op, *(x.dtype for x in node.inputs), **node.attrs)
-    return any(step.primitive in ("loop", "pow") for step in routine.steps)
+        return 0
+    steps = scalars.routine(node.op, *(x.dtype for x in node.inputs), **node.attrs).steps
+    return math.inf if any(step.primitive in ("loop", "pow") for step in steps) else len(steps)
+
+
+def _is_light(nodes: list[Tensor], space: _Space) -> bool:
+    """Whether the maps among `nodes` cost little enough to share a kernel over these rows.
+
+    Without buffers, each loop computes its terms again. And rows of a run-time length may be so
+    short that most of each vector is wasted.
+    """
+    if space.terms is not None and space.terms <= MAX_BUFFERED_TERMS:
+        return True
+    lengths = map(_primitives, set(_with_terms(nodes, space)))
+    return sum(n for n in lengths if n > _CHEAP_PRIMITIVES) <= _MOST_REPEATED_PRIMITIVES
 
 
 def _feeds(first: list[Group], second: list[Group]) -> bool:
