@@ -387,6 +387,12 @@ class Graph:
         """The optimizers that have been applied in this graph."""
         return list(self._contents.optimizers)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Graph cannot be pickled or copied, and nor can its tensors, ops and built layers. "
+            "Build it again where it is needed, and move its values with session.save."
+        )
+
     def __enter__(self) -> Self:
         context.GRAPHS.set((*context.GRAPHS.get(), self))
         return self

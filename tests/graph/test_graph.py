@@ -1,5 +1,7 @@
 """Building graphs: dtypes, shapes, names, and errors at the line that builds the op."""
 
+import copy
+import pickle
 import re
 import threading
 
@@ -153,6 +155,12 @@ def test_tensors_of_two_graphs_do_not_mix(graph):
     x = nf.constant(1, name="here")
     with nf.Graph(), pytest.raises(InvalidArgumentError, match="'there' belongs to another graph"):
         x + nf.constant(1, name="there")
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy])
+def test_a_graph_refuses_to_be_copied(graph, duplicate):
+    with pytest.raises(TypeError, match="Graph cannot be pickled or copied"):
+        duplicate(graph)
 
 
 def test_a_constant_is_a_copy(graph):

@@ -346,7 +346,7 @@ class TestTwoNodes:
         with pytest.raises(InvalidArgumentError, match="must pickle"):
             train(lambda i, n: lock and shuffled(i, n), 1)
         made = shuffled(0, 1)
-        with pytest.raises(InvalidArgumentError, match="given before"):
+        with pytest.raises(InvalidArgumentError, match="Graph cannot be pickled"):
             train(lambda i, n: made, 1)
         with pytest.raises(InvalidArgumentError, match="is connected to Ray at"):
             train(shuffled, 1, address="127.0.0.1:1")
