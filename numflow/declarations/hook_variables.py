@@ -51,11 +51,13 @@ class HookVariables(Declarations):
 
     Attributes:
         writes: Each such variable, with the ops that write it.
+        anonymous: Those that have no name, and whose initial value reads no other variable.
     """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.writes: dict[Variable, list[Node]] = {}
+        self.anonymous: set[Variable] = set()
         self._owners: dict[str, list[Owner]] = collections.defaultdict(list)
         self._unsettled: set[Variable] = set()  # Made by a hook's method that has not returned.
         self._lock = threading.RLock()
@@ -86,7 +88,7 @@ class HookVariables(Declarations):
         """Gives `owner` the variables that are made inside the block.
 
         `place` is a part of their keys. `again` says that the session has had a block of that
-        `place` before, whose unnamed variables may still be in use.
+        `place` before, whose anonymous variables may still be in use.
         """
         inside, made = contents(self.graph), dict[str, Variable]()
         drawn = set(owner.paths if again else ())
@@ -102,8 +104,11 @@ class HookVariables(Declarations):
         def adopt(graph: Graph, variable: Variable, name: str | None) -> Variable | None:
             if graph is not self.graph or isinstance(variable, Slot):
                 return None
+            name = name or "+".join(x.name for x in _read_at_first(variable))
+            if not name:
+                self.anonymous.add(variable)
             taken = made.keys() | (owner.variables if again and not name else ())
-            key = _key(place, context.SCOPE.get(), taken, name or "")
+            key = _key(place, context.SCOPE.get(), taken, name)
             made[key], self.writes[variable] = variable, []
             self._unsettled.add(variable)
             old = owner.known.get(key)
@@ -146,9 +151,14 @@ def _key(place: str, scope: str, taken: Container[str], name: str = "") -> str:
     return next(key for i in itertools.count() if (key := f"{stem}#{i}") not in taken)
 
 
+def _read_at_first(variable: Variable) -> list[Variable]:
+    """The variables that the initial value of `variable` is computed from."""
+    initial = initial_value(variable)
+    needed = ancestors([initial]) if isinstance(initial, Tensor) else []
+    return [x for x in needed if isinstance(x, Variable)]
+
+
 def _can_replace(new: Variable, old: Variable) -> bool:
     """Whether `new` fits in the place of `old`. Sessions initialise variables in that order."""
-    initial = initial_value(new)
-    needed = ancestors([initial]) if isinstance(initial, Tensor) else []
-    is_in_time = all(x.index < old.index for x in needed if isinstance(x, Variable))
+    is_in_time = all(x.index < old.index for x in _read_at_first(new))
     return (type(new), new.dtype, new.shape) == (type(old), old.dtype, old.shape) and is_in_time

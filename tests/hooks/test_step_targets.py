@@ -253,6 +253,30 @@ def test_targets_follow_freezing_and_leave_out_a_skipped_update(graph):
         assert hook.read(session)[:4] == [4, 0 - 1 - 3 - 3, -1 - 3 - 3 - 11, 11]
 
 
+def test_an_unnamed_variable_never_starts_afresh_at_a_freezing(graph):
+    class Totals(Hook):
+        def __init__(self, initial):
+            self.initial = initial
+
+        def step_targets(self, optimizer):
+            self.totals = {w: nf.Variable(self.initial(w)) for _, w in optimizer.gradients}
+            return [total.assign_add(1.0) for total in self.totals.values()]
+
+    first, second = nf.Variable(10.0), nf.Variable(20.0)
+    train = SGD(1).minimize(first + second)
+    with nf.MonitoredSession(graph, [hook := Totals(lambda w: w)]) as session:
+        session.loop(train, 2)
+        first.trainable = False
+        session.run(train)
+        assert session.get(hook.totals[second]) == 23
+    with nf.MonitoredSession(graph, [Totals(lambda w: 0.0)]) as session:
+        session.run(train)
+        first.trainable = True
+        for _ in range(2):
+            with pytest.raises(InvalidArgumentError, match="Give it a name"):
+                session.run(train)
+
+
 def test_a_hooks_random_op_draws_the_same_numbers_in_each_session():
     class Walk(Hook):
         def step_targets(self):

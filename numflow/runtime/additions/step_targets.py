@@ -10,13 +10,14 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
 from numflow.compiler.passes import writes
 from numflow.compiler.request import Request
+from numflow.declarations.hook_variables import HookVariables
 from numflow.declarations.training_ops import TrainingOps, Update, updates_in
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
@@ -73,13 +74,9 @@ class StepTargets:
 
     def set(self, optimizer: Any, effects: _Effects) -> None:
         """Makes `effects` join the updates of `optimizer`, in place of any earlier ones."""
+        self._require_same_variables(_written(self._effects.get(optimizer, {})), _written(effects))
         self._effects[optimizer], self._shown[optimizer] = effects, self._shown_by(optimizer)
         self._copies.clear()
-        by_name: dict[str, Tensor] = {}
-        for variable in (x.inputs[0] for x in effects if x.op.effect is Effect.WRITE):
-            if by_name.setdefault(variable.name, variable) is not variable:
-                complaint = "was made twice by a hook that still uses both; give them two names"
-                raise InvalidArgumentError(explain(variable, complaint))
 
     def for_run(self, running: Sequence[Node], can_compute: object = None) -> list[Node]:
         """The ops to add to a run of the nodes `running`. This is a guard of the plan cache."""
@@ -121,6 +118,23 @@ class StepTargets:
             self._copies[key] = request, list(feeds.values())
         return self._copies[key]  # type: ignore[no-any-return]
 
+    def _require_same_variables(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        """Refuses targets that write `new` in place of `old`, if a value would be mixed or lost."""
+        by_name: dict[str, Tensor] = {}
+        for variable in new:
+            if by_name.setdefault(variable.name, variable) is not variable:
+                complaint = "was made twice by a hook that still uses both; give them two names"
+                raise InvalidArgumentError(explain(variable, complaint))
+        anonymous: Set[Tensor] = HookVariables.of(self._graph).anonymous
+        dropped = {(x.dtype, x.shape) for x in (anonymous & {*old}) - {*new}}
+        for variable in (anonymous & {*new}) - {*old}:
+            if (variable.dtype, variable.shape) in dropped:
+                complaint = (
+                    "would start afresh: step_targets has made it again, after a change of the "
+                    "training ops or of trainable. Give it a name, and it keeps its value"
+                )
+                raise InvalidArgumentError(explain(variable, complaint))
+
     def _shown_by(self, optimizer: Any) -> Update:
         """The update that the optimizer's `gradients`, `rate` and `loss` describe."""
         own = [x.update for x in self._records.all if x.optimizer is optimizer]
@@ -151,6 +165,10 @@ class StepTargets:
             is_gated = len(predicates) == len(updates)
             when = functools.reduce(operator.or_, predicates) if is_gated else None
             return [_gated(x, inputs, when) for x, inputs in _substituted(effects, changes).items()]
+
+
+def _written(effects: _Effects) -> list[Tensor]:
+    return [x.inputs[0] for x in effects if x.op.effect is Effect.WRITE]
 
 
 def _group_of(update: Update) -> str | None:
