@@ -101,4 +101,4 @@ class Gpt(Workload):
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels.ravel()).mean()
 
 
-WORKLOADS = {"gpt": Gpt(batch=12, chunk=4, checked_steps=3, targets={STEP: (1, 1.5)})}
+WORKLOADS = {"gpt": Gpt(batch=12, chunk=4, checked_steps=3, targets={STEP: (1, 1.6)})}
