@@ -43,11 +43,13 @@ def programs(tmp_path_factory, from_the_docs):
     copy = shutil.copytree(ROOT, folder / "copy", ignore=leftovers)
     for source in (copy, *copy.glob("plugins/*"), from_the_docs):
         output_of(sys.executable, "-m", "build", "--outdir", folder, source, cwd=folder)
-    wheels = [f"{w}[cli,testing]" if "engine" in w.name else w for w in folder.glob("*.whl")]
+    [engine] = folder.glob("numflow_engine-*.whl")
     output_of(sys.executable, "-m", "venv", folder / "env")
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONPATH", raising=False)
-        output_of(folder / "env" / "bin" / "pip", "install", *wheels, cwd=folder)
+        # numflow comes first. In one command, an older pip may look for it on the index.
+        for wheels in [f"{engine}[cli,testing]"], set(folder.glob("*.whl")) - {engine}:
+            output_of(folder / "env" / "bin" / "pip", "install", *wheels, cwd=folder)
         yield folder / "env" / "bin"
 
 
