@@ -27,14 +27,15 @@ def results_in(folder):
     return {row["name"].rpartition("::")[2]: row["status"] for row in rows}
 
 
-def run_pool(folder, source, seconds):
+def run_pool(folder, source, seconds, selection=None):
     from hardware_checks import processes, pytest_pool, report
 
     (folder / "test_checks.py").write_text(source)
     written = report.Report(folder / "out", {})
     written.begin("part", "A part")
     with processes.Processes(folder, None, None) as started:
-        pytest_pool.run([folder / "test_checks.py"], started, written, time.monotonic() + seconds)
+        selection = selection or [folder / "test_checks.py"]
+        pytest_pool.run(selection, started, written, time.monotonic() + seconds)
     return written
 
 
@@ -59,6 +60,12 @@ def test_a_crash_a_failure_and_a_hang_each_cost_one_check(tmp_path, monkeypatch)
 def test_checks_that_cannot_be_imported_do_not_pass(tmp_path):
     assert not run_pool(tmp_path, "import no_such_package", 300).is_clean
     assert "no_such_package" in (tmp_path / "out" / "log.txt").read_text()
+
+
+def test_the_reports_processes_can_import_every_test(tmp_path, monkeypatch):
+    monkeypatch.setattr("hardware_checks.pytest_pool.MAX_WORKERS", 1)
+    run_pool(tmp_path, "", 300, ["-k", "test_tensors_of_two_graphs_do_not_mix"])
+    assert list(results_in(tmp_path / "out").values()) == ["passed"]
 
 
 def test_it_stops_when_its_time_is_up_and_keeps_an_earlier_report(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""A trace whose every text is awkward."""
+"""Making and reading the RunMetadata of a traced run, and a trace whose every text is awkward."""
 
 import numflow as nf
 
@@ -11,6 +11,21 @@ ODD_NAMES = {  # With how each is shown.
         "two\nlines &amp; \x1b[31mred",
     )
 }
+EVERYTHING = nf.RunOptions(trace_level="FULL_TRACE", output_partition_graphs=True)
+
+
+def traced(session, fetches, feeds=None, options=EVERYTHING):
+    metadata = nf.RunMetadata()
+    session.run(fetches, feeds, options=options, run_metadata=metadata)
+    return metadata
+
+
+def bars(metadata):
+    return [node for stats in metadata.step_stats.dev_stats for node in stats.node_stats]
+
+
+def costs(metadata):
+    return {cost.dimension.partition(" (")[0]: cost.cost for cost in metadata.cost_graph.cost}
 
 
 def write_odd_trace(path):

@@ -11,6 +11,7 @@ import time
 import numpy as np
 import pytest
 from support import assert_identical, classifier, run_python, state_of
+from traces import EVERYTHING, bars, costs, traced
 
 import numflow as nf
 from numflow.backends.cpu.run import timed
@@ -19,25 +20,9 @@ from numflow.hooks import Profiler, StepHookTrigger
 from numflow.runtime.session import engine_of
 from numflow.testing import check_hook
 
-EVERYTHING = nf.RunOptions(trace_level="FULL_TRACE", output_partition_graphs=True)
-
-
-def traced(session, fetches, feeds=None, options=EVERYTHING):
-    metadata = nf.RunMetadata()
-    session.run(fetches, feeds, options=options, run_metadata=metadata)
-    return metadata
-
-
-def bars(metadata):
-    return [node for stats in metadata.step_stats.dev_stats for node in stats.node_stats]
-
 
 def filled(metadata):
     return [field.name for field, _ in metadata.ListFields()]
-
-
-def costs(metadata):
-    return {cost.dimension.partition(" (")[0]: cost.cost for cost in metadata.cost_graph.cost}
 
 
 def memory_in_use(metadata):

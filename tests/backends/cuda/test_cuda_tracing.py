@@ -5,7 +5,7 @@ import time
 import gpus
 import numpy as np
 from support import assert_identical
-from tracing.test_tracing import bars, costs, traced
+from traces import bars, costs, traced
 
 import numflow as nf
 from numflow.graph.core import contents
