@@ -26,7 +26,7 @@ def define():
         return elementwise.unary(scalars.scalar_op("trial", "T -> T, T: integer", None, rule=rule))
 
     yield defined
-    del REGISTRY["trial"]
+    REGISTRY.pop("trial", None)
 
 
 NUMBERS = np.int32([0, 7, 10, 99, 2**31 - 1, -4] * 3)
