@@ -1,57 +1,49 @@
 """numflow: a training engine that compiles a step into fused kernels and runs it natively."""
 
 # ruff: noqa: I001
-import gc as _gc
 import typing as _typing
 from types import ModuleType as _ModuleType
 
-# Importing makes many lasting objects and no garbage, so collecting would only waste time.
-_was_collecting = _gc.isenabled()
-_gc.disable()
-try:
-    from numflow import (
-        data as data,
-        distributed as distributed,
-        errors as errors,
-        files as files,
-        hooks as hooks,
-        nn as nn,
-        optimizers as optimizers,
-        random as random,
-        timeline as timeline,
-    )
-    from numflow.graph.core import Graph as Graph
-    from numflow.graph.core import Operation as Operation
-    from numflow.graph.core import Tensor as Tensor
-    from numflow.hooks.dispatch.monitored import MonitoredSession as MonitoredSession
-    from numflow.hooks.spec import hookimpl as hookimpl
-    from numflow.ops import methods as _methods  # noqa: F401  It gives tensors their operators.
-    from numflow.ops.api import *  # noqa: F403
-    from numflow.runtime.accumulators.dense import Accumulator as Accumulator
-    from numflow.runtime.accumulators.graph_ops import (
-        ConditionalAccumulator as ConditionalAccumulator,
-        SparseConditionalAccumulator as SparseConditionalAccumulator,
-    )
-    from numflow.runtime.accumulators.sparse import (
-        IndexedSlices as IndexedSlices,
-        SparseAccumulator as SparseAccumulator,
-    )
-    from numflow.runtime.checkpoints.job import Job as Job
-    from numflow.runtime.checkpoints.snapshots import Snapshot as Snapshot
-    from numflow.runtime.evaluation import Evaluation as Evaluation
-    from numflow.runtime.additions.checks import PendingUpdate as PendingUpdate
-    from numflow.runtime.host.containers import reset_containers as reset_containers
-    from numflow.runtime.requests import cycle as cycle
-    from numflow.runtime.session import Session as Session
-    from numflow.saved.export import export_onnx as export_onnx
-    from numflow.saved.model import SavedModel as SavedModel, load as load, save as save
-    from numflow.functions import function as function
-    from numflow.functions import grad as grad
-    from numflow.functions import value_and_grad as value_and_grad
-    from numflow.transforms.reverse import gradients as gradients
-finally:
-    if _was_collecting:
-        _gc.enable()
+from numflow import (
+    data as data,
+    distributed as distributed,
+    errors as errors,
+    files as files,
+    hooks as hooks,
+    nn as nn,
+    optimizers as optimizers,
+    random as random,
+    timeline as timeline,
+)
+from numflow.graph.core import Graph as Graph
+from numflow.graph.core import Operation as Operation
+from numflow.graph.core import Tensor as Tensor
+from numflow.hooks.dispatch.monitored import MonitoredSession as MonitoredSession
+from numflow.hooks.spec import hookimpl as hookimpl
+from numflow.ops import methods as _methods  # noqa: F401  It gives tensors their operators.
+from numflow.ops.api import *  # noqa: F403
+from numflow.runtime.accumulators.dense import Accumulator as Accumulator
+from numflow.runtime.accumulators.graph_ops import (
+    ConditionalAccumulator as ConditionalAccumulator,
+    SparseConditionalAccumulator as SparseConditionalAccumulator,
+)
+from numflow.runtime.accumulators.sparse import (
+    IndexedSlices as IndexedSlices,
+    SparseAccumulator as SparseAccumulator,
+)
+from numflow.runtime.checkpoints.job import Job as Job
+from numflow.runtime.checkpoints.snapshots import Snapshot as Snapshot
+from numflow.runtime.evaluation import Evaluation as Evaluation
+from numflow.runtime.additions.checks import PendingUpdate as PendingUpdate
+from numflow.runtime.host.containers import reset_containers as reset_containers
+from numflow.runtime.requests import cycle as cycle
+from numflow.runtime.session import Session as Session
+from numflow.saved.export import export_onnx as export_onnx
+from numflow.saved.model import SavedModel as SavedModel, load as load, save as save
+from numflow.functions import function as function
+from numflow.functions import grad as grad
+from numflow.functions import value_and_grad as value_and_grad
+from numflow.transforms.reverse import gradients as gradients
 
 if _typing.TYPE_CHECKING:
     from numflow.proto import RunMetadata as RunMetadata, RunOptions as RunOptions
