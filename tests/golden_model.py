@@ -1,70 +1,69 @@
-"""A model with every op that can be saved. Its preprocessing records an input and the results.
+"""Stores a model with a case of each op that no stored model has yet.
 
-A stored file never changes. After adding an op, add it here, and store the model in a new file:
+A stored file never changes. After adding an op and its case, store a new one:
 
     python tests/golden_model.py tests/goldens/model_NAME.safetensors
+
+The model's preprocessing records its inputs and its results.
 """
 
 import sys
+from pathlib import Path
 
 import numpy as np
+from hypothesis import Phase, find, settings
+from hypothesis import strategies as st
+from op_cases import CASES, Case
 
 import numflow as nf
-from numflow import nn
-from numflow.ops.math import scalars
-from numflow.ops.shape import indexing
-from numflow.ops.stateful import hashing
+from numflow.graph.op import REGISTRY
+from numflow.proto.graph_pb2 import GraphDef
+from numflow.runtime.checkpoints import file_format
+from numflow.saved import reading
+
+GOLDENS = sorted(Path(__file__).parent.glob("goldens/model_*.safetensors"))
 
 
-def elementwise(x):
-    n, a, b = nf.cast(x * 9, "int64"), x, x[::-1] + 1
-    unary = nf.negative, nf.abs, nf.sign, nf.floor, nf.ceil, nf.square, nf.sqrt, nf.exp, nf.expm1
-    unary += nf.log, nf.log1p, nf.sin, nf.cos, nf.tanh, nf.erf, nn.sigmoid, nn.relu, nn.gelu
-    unary += nf.identity, nf.stop_gradient, nf.isnan, nf.isinf, nf.isfinite
-    binary = nf.subtract, nf.divide, nf.floor_divide, nf.remainder, nf.power, nf.maximum, nf.minimum
-    binary += nf.equal, nf.not_equal, nf.less, nf.less_equal, nf.greater, nf.greater_equal
-    terms = [f(a) for f in unary] + [f(a, b) for f in binary] + [~n, n & 5, n | 5, n ^ 5]
-    terms += [scalars.call(scalars.COPY, a), hashing.shuffle(n, nf.constant(7), 10)]
-    return sum(nf.cast(term, "float32") * (1 + i / 64) for i, term in enumerate(terms))
+def ops_in(files):
+    graphs = (file_format.read(file).arrays[reading.GRAPH].tobytes() for file in files)
+    return {node.op for graph in graphs for node in GraphDef.FromString(graph).node}
 
 
-def outputs_of(x):
-    """`x` is [None, 4], from 0 to 1."""
-    random = np.random.default_rng(0)
-    w = nf.Variable(random.standard_normal((2, 1, 4), np.float32), "w")
-    labels, first = nf.argmax(x, 1), nf.argmin(x, 1)
-    image = nn.Conv1D(4, 2, weight_initializer=w)(x[:, :, None])
-    pooled = nn.MaxPool1D(2, stride=1)(image) + nn.AvgPool1D(2, stride=1)(image)
-    rows = nf.concatenate([x, nf.pad(x, [(0, 0), (1, 0)])[:, :4]])
-    rounded = nf.custom_gradient(lambda x: (nf.floor(x), lambda dy: 2 * dy))(x)
-    loss = nf.sum(nn.softmax_cross_entropy(x, labels)) + nf.sum(rows * rows) + nf.sum(rounded)
-    loss += nf.sum(pooled) + nf.sum(nf.take(x, labels, 1)) + nf.sum(x[:, 0]) + nf.sum(x[:, 1])
-    last, steps = nf.scan(lambda c, row: (c * row + 1, c), nf.ones(4), x, reverse=True)
-    places = nf.constant([1, 0])
-    put = indexing.put(indexing.gather(x, places), places, x)
-    return {
-        "elementwise": elementwise(x),
-        "gradient": nf.gradients(loss, [x])[0],
-        "pooled": pooled,
-        "losses": nn.softmax_cross_entropy(x, first),
-        "normalized": nn.log_softmax(nn.LayerNorm()(x) @ w[0, 0, :, None] * x),
-        "reduced": nf.prod(x, 1) + nf.max(x, 1) - nf.min(x, 1) + nf.sum(x, 1),
-        "looked_up": nn.Embedding(4, 1, weight_initializer=w[0].T)(labels),
-        "running": nf.cumsum(x, 1),
-        "top": nf.top_k(x, 1)[1],
-        "moved": indexing.scatter(indexing.gather(put, places), places, x),
-        "random": nf.after(nf.group(nf.check(x >= 0, "negative")), nf.random.uniform(nf.shape(x))),
-        "last": last * nf.shape(x)[0],
-        "steps": steps,
-    }
+def small_case(name, graph):
+    """A tensor that uses the op, and its feeds: a few finite numbers, which JSON can hold."""
+
+    @st.composite
+    def cases(draw):
+        case = Case(draw)
+        with graph:
+            return CASES[name](case), case.feeds
+
+    def is_small(found):
+        arrays = found[1].values()
+        sizes = [array.size for array in arrays]
+        return (
+            all(np.isfinite(array).all() for array in arrays)
+            and all(sizes)
+            and (not sizes or 3 < sum(sizes) < 400)
+        )
+
+    search = settings(max_examples=2000, phases=[Phase.generate], derandomize=True, database=None)
+    return find(cases(), is_small, settings=search)
+
+
+def store(path):
+    missing = {name for name, op in REGISTRY.items() if op.dtypes} - ops_in(GOLDENS)
+    graph, inputs, values, outputs = nf.Graph(seed=0), {}, {}, {}
+    for name in sorted(missing & CASES.keys()):
+        y, feeds = small_case(name, graph)
+        with graph:
+            outputs[name] = nf.where(nf.isfinite(y), y, -1) if y.dtype.kind == "f" else y
+        for number, (x, value) in enumerate(feeds.items()):
+            inputs[f"{name}_{number}"], values[f"{name}_{number}"] = x, value
+    with nf.Session(graph) as session:
+        results = session.run(outputs, {inputs[key]: value for key, value in values.items()})
+        nf.save(path, session, inputs, outputs, preprocessing=values | {"results": results})
 
 
 if __name__ == "__main__":
-    value = np.random.default_rng(1).uniform(0.1, 1, (3, 4)).astype("float32")
-    with nf.Graph(seed=0) as graph:
-        x = nf.placeholder("float32", [None, 4])
-        outputs = outputs_of(x)
-    with nf.Session(graph) as session:
-        recorded = {"x": value, "results": session.run(outputs, {x: value})}
-    with nf.Session(graph) as session:
-        nf.save(sys.argv[1], session, {"x": x}, outputs, preprocessing=recorded)
+    store(sys.argv[1])

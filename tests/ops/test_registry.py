@@ -18,7 +18,7 @@ DIFFERENTIABLE = [name for name in PURE if REGISTRY[name].grad]
 
 
 def test_every_op_has_a_case():
-    assert set(CASES) == set(PURE), "Each op needs a case in CASES, in tests/op_cases.py."
+    assert set(CASES) == set(PURE), "Each op needs a case in tests/op_cases/."
 
 
 def test_every_stored_op_that_computes_has_a_reference():

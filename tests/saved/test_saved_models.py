@@ -7,6 +7,7 @@ import types
 
 import numpy as np
 import pytest
+from golden_model import GOLDENS, ops_in
 from hypothesis import given
 from hypothesis import strategies as st
 from models import saved
@@ -23,11 +24,9 @@ from numflow.errors import (
     NotFoundError,
 )
 from numflow.graph.op import REGISTRY
-from numflow.proto.graph_pb2 import GraphDef
 from numflow.runtime.checkpoints import file_format
 from numflow.saved import reading, writing
 
-GOLDENS = sorted(ROOT.glob("tests/goldens/model_*.safetensors"))
 STORED = {name for name, op in REGISTRY.items() if op.dtypes}
 
 
@@ -53,20 +52,24 @@ def test_every_op_comes_back_the_same(name, data):
 
 
 def test_every_op_that_can_be_stored_is_in_a_stored_model():
-    graphs = (file_format.read(file).arrays[reading.GRAPH].tobytes() for file in GOLDENS)
-    advice = "Use the op in tests/golden_model.py, and store a new model as that file says."
-    assert {n.op for g in graphs for n in GraphDef.FromString(g).node} == STORED, advice
+    assert ops_in(GOLDENS) == STORED, "Store a new model, as tests/golden_model.py says."
 
 
 @pytest.mark.parametrize("file", GOLDENS, ids=lambda file: file.stem)
 def test_a_stored_model_gives_its_recorded_results(file):
     with nf.load(file) as model:
-        x, recorded = model.preprocessing["x"], model.preprocessing["results"]
-        results = model(x=x)
-        assert list(results) == list(recorded)
-        for name, result in results.items():
-            np.testing.assert_allclose(result, recorded[name], 1e-5, 1e-5, err_msg=name)
-        assert (model(x=x)["random"] != results["random"]).all()
+        recorded = model.preprocessing["results"]
+        results = model(**{name: model.preprocessing[name] for name in model.inputs})
+    assert list(results) == list(recorded)
+    for name, result in results.items():
+        expected = np.array(recorded[name], result.dtype).reshape(result.shape)
+        np.testing.assert_allclose(result, expected, 1e-5, 1e-5, err_msg=name)
+
+
+def test_a_stored_model_keeps_its_draws_and_its_checks():
+    with nf.load(ROOT / "tests/goldens/model_v1.safetensors") as model:
+        x = model.preprocessing["x"]
+        assert (model(x=x)["random"] != model(x=x)["random"]).all()
         with pytest.raises(InvalidArgumentError, match=r"(?s)negative.*at golden_model.py:\d+$"):
             model(x=np.negative(x))
 

@@ -1,4 +1,4 @@
-"""The registry test's cases for padding, windows, running sums and selection."""
+"""Cases for padding, windows, running sums and selection."""
 
 import numpy as np
 from hypothesis import strategies as st
@@ -9,8 +9,8 @@ from numflow.ops.linalg import tensordot
 from numflow.ops.nn import convolution
 from numflow.ops.shape import slicing, windows
 from numflow.ops.shape.windows import Window
+from op_cases.drawing import FLOATS
 
-FLOATS = ["float32", "float64"]
 SOME = [*FLOATS, "int32", "bool"]
 
 
@@ -88,7 +88,7 @@ def top_k(c):
     return nf.top_k(x, k, axis)[1]
 
 
-ARRAY_CASES = {
+CASES = {
     "pad": pad,
     "windows": lambda c: windows.slide(*sliding(c, SOME)),
     "fold": fold,
