@@ -26,7 +26,8 @@ __all__ = ["normal", "uniform"]
 
 def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) -> list[Tensor]:
     """Returns a new random op's key, its elements' positions, and `settings` in its dtype."""
-    dtype, graph = dtypes.as_dtype(dtype), graph_of([*shapes.as_tuple(shape), *settings])
+    graph = graph_of([*shapes.as_tuple(shape), *settings])
+    dtype = graph.dtype if dtype is None else dtypes.as_dtype(dtype)
     with checking(what, name), graph:
         if dtype.kind != "f":
             raise Mismatch(f"it gives floats, not {dtype}")
@@ -39,7 +40,7 @@ def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) 
 
 
 def uniform(
-    shape: Any, *, low: Any = 0.0, high: Any = 1.0, dtype: Any = "float32", name: str | None = None
+    shape: Any, *, low: Any = 0.0, high: Any = 1.0, dtype: Any = None, name: str | None = None
 ) -> Tensor:
     """Numbers spread evenly from `low` up to but not including `high`.
 
@@ -59,7 +60,7 @@ def uniform(
 
 
 def normal(
-    shape: Any, *, loc: Any = 0.0, scale: Any = 1.0, dtype: Any = "float32", name: str | None = None
+    shape: Any, *, loc: Any = 0.0, scale: Any = 1.0, dtype: Any = None, name: str | None = None
 ) -> Tensor:
     """Normal numbers with the mean `loc` and the standard deviation `scale`."""
     key, positions, loc, scale = _start("normal", shape, dtype, name, loc, scale)

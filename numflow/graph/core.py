@@ -17,7 +17,7 @@ import numpy as np
 from numflow._arguments import optional_name, optional_seed
 from numflow.errors import InvalidArgumentError, NotFoundError
 from numflow.graph import context, shapes
-from numflow.graph.dtypes import DType
+from numflow.graph.dtypes import DType, as_dtype
 from numflow.graph.names import Names
 from numflow.graph.op import REGISTRY, Op
 from numflow.graph.origin import Origin, caller
@@ -352,15 +352,25 @@ class Graph:
     """A computation. Ops made inside `with graph:`, or from its tensors, join it.
 
     `seed` fixes initial weights, shuffling and random ops. Without one, each session picks its own.
+    `dtype`, float32 or float64, is the default of layers, Python floats, and the functions that
+    create or draw floats.
     """
 
-    def __init__(self, seed: int | None = None) -> None:
+    def __init__(self, seed: int | None = None, *, dtype: Any = "float32") -> None:
+        self._dtype = as_dtype(dtype)
+        if self._dtype.kind != "f":
+            raise InvalidArgumentError(f"A graph's dtype must be a float, not {self._dtype}.")
         self._contents = own = GraphContents(self, optional_seed(seed))
         self._declarations: dict[type, Any] = {}
         with self, context.setting(context.SCOPE, ""):
             self._global_step = Variable(np.int64(0), "global_step", trainable=False)
             own.seed_slot = Slot(np.int64(0), "numflow/seed", trainable=False)
         own.mark_bookkeeping(self._global_step)
+
+    @property
+    def dtype(self) -> DType:
+        """The default dtype of floats."""
+        return self._dtype
 
     @property
     def global_step(self) -> Variable:

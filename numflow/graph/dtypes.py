@@ -7,7 +7,7 @@ import numpy as np
 from numflow import _memory
 from numflow._memory import Array, ErrorContext
 from numflow.errors import InvalidArgumentError
-from numflow.graph import foreign_arrays
+from numflow.graph import context, foreign_arrays
 
 DType = np.dtype[Any]
 
@@ -32,9 +32,15 @@ def as_dtype(dtype: Any) -> DType:
     return found
 
 
-def floating(dtype: DType) -> DType:
-    """The float dtype that NumPy's `exp` gives for `dtype`, but at least float32."""
-    return np.result_type(dtype, FLOAT32)
+def default_float() -> DType:
+    """The dtype of the graph that this thread has entered, or float32 outside any graph."""
+    graphs = context.GRAPHS.get()
+    return graphs[-1].dtype if graphs else FLOAT32
+
+
+def floating(dtype: DType, least: DType = FLOAT32) -> DType:
+    """The float dtype that NumPy's `exp` gives for `dtype`. Integers get at least `least`."""
+    return dtype if dtype.kind == "f" else np.result_type(dtype, least)
 
 
 def numeric(value: Any, in_context: ErrorContext) -> Array:
@@ -51,10 +57,10 @@ def numeric(value: Any, in_context: ErrorContext) -> Array:
 
 
 def to_array(value: Any, in_context: ErrorContext) -> Array:
-    """`value` in the dtype that suits it: Python floats are float32, and narrow dtypes widen."""
+    """`value` in the dtype that suits it: the default for Python floats, and narrow ones widen."""
     array = numeric(value, in_context)
     if array.dtype == FLOAT64 and _is_python(value):
-        return convert(array, FLOAT32, in_context)
+        return convert(array, default_float(), in_context)
     if array.dtype in DTYPES:
         return array
     if array.dtype.name not in _WIDER:

@@ -89,7 +89,7 @@ class MultiHeadAttention(Layer):
         use_bias: bool = True,
         weight_initializer: Any = None,
         name: str | None = None,
-        dtype: Any = "float32",
+        dtype: Any = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         require_floats(self)

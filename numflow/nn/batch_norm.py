@@ -35,7 +35,7 @@ class BatchNorm(Layer):
         scale_initializer: Any = None,
         bias_initializer: Any = None,
         name: str | None = None,
-        dtype: Any = "float32",
+        dtype: Any = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         if self.dtype.kind != "f":

@@ -30,7 +30,7 @@ class _Conv(Windowed):
         weight_initializer: Any = None,
         bias_initializer: Any = None,
         name: str | None = None,
-        dtype: Any = "float32",
+        dtype: Any = None,
     ) -> None:
         super().__init__(kernel_size, stride, dilation, padding, name, dtype)
         self.filters, self.groups = integer("filters", filters, 1), integer("groups", groups, 1)

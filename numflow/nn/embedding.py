@@ -30,7 +30,7 @@ class Embedding(Layer):
         sparse: bool = False,
         weight_initializer: Any = None,
         name: str | None = None,
-        dtype: Any = "float32",
+        dtype: Any = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         require_floats(self)

@@ -56,10 +56,10 @@ class Layer:
     path: str | None = None
     _maker: str | None = None  # The path of the layer whose `call` made this one.
 
-    def __init__(self, *, name: str | None = None, dtype: Any = "float32") -> None:
+    def __init__(self, *, name: str | None = None, dtype: Any = None) -> None:
         snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
         self.name = optional_name(name) or snake_case
-        self.dtype = dtypes.as_dtype(dtype)
+        self.dtype = dtype
         self._home: tuple[Graph, str] | None = None  # The graph and the path, once it is called.
         self._is_built = False
         self._made: list[Variable] = []
@@ -68,6 +68,20 @@ class Layer:
             self._maker = call.path
         if trace := context.TRACE.get():
             trace.new_layers.append(self)
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        """The dtype that the layer was given, or else that of its graph.
+
+        Until its first call, a layer goes by the graph that is entered, and outside any by float32.
+        """
+        if self._dtype is not None:
+            return self._dtype
+        return self._home[0].dtype if self._home else dtypes.default_float()
+
+    @dtype.setter
+    def dtype(self, dtype: Any) -> None:
+        self._dtype = None if dtype is None else dtypes.as_dtype(dtype)
 
     def build(self, *inputs: Any) -> None:
         """Makes the layer's variables. Runs once, before the first `call`, with the same inputs."""

@@ -22,7 +22,7 @@ class LayerNorm(Layer):
         eps: float = 1e-5,
         use_bias: bool = True,
         name: str | None = None,
-        dtype: Any = "float32",
+        dtype: Any = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         require_floats(self)
@@ -42,9 +42,7 @@ class LayerNorm(Layer):
 class RMSNorm(Layer):
     """RMS normalisation: `x / sqrt(mean(x²) + eps) * scale` over the last axis."""
 
-    def __init__(
-        self, *, eps: float = 1e-6, name: str | None = None, dtype: Any = "float32"
-    ) -> None:
+    def __init__(self, *, eps: float = 1e-6, name: str | None = None, dtype: Any = None) -> None:
         super().__init__(name="rms_norm" if name is None else name, dtype=dtype)
         require_floats(self)
         self.eps = real("eps", eps)

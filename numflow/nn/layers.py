@@ -39,7 +39,7 @@ class Weightless(Layer):
     """A layer with no variables. Unless it is given a `dtype`, a float input is not cast."""
 
     def __init__(self, *, name: str | None = None, dtype: Any = None) -> None:
-        super().__init__(name=name, dtype="float32" if dtype is None else dtype)
+        super().__init__(name=name, dtype=dtype)
         self._keeps_floats = dtype is None
 
     def _cast(self, x: Any) -> Tensor:
@@ -62,7 +62,7 @@ class Dense(Layer):
         weight_initializer: Any = None,
         bias_initializer: Any = None,
         name: str | None = None,
-        dtype: Any = "float32",
+        dtype: Any = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         require_floats(self)
@@ -99,7 +99,7 @@ class Dropout(Weightless):
         tensor = self._cast(x)
         if self.rate == 0 or not (isinstance(training, Tensor) or training):
             return tensor
-        kept = random.uniform(ops.shape(tensor)) >= self.rate
+        kept = random.uniform(ops.shape(tensor), dtype="float32") >= self.rate
         dropped = ops.where(kept, tensor * (1 / (1 - self.rate)), 0)
         return ops.where(training, dropped, tensor) if isinstance(training, Tensor) else dropped
 
@@ -113,7 +113,7 @@ class Sequential(Layer):
     def __init__(
         self, *layers: Callable[..., Any], name: str | None = None, dtype: Any = None
     ) -> None:
-        super().__init__(name=name, dtype="float32" if dtype is None else dtype)
+        super().__init__(name=name, dtype=dtype)
         self._casts = dtype is not None
         for layer in layers:
             if isinstance(layer, type) or not callable(layer):

@@ -28,7 +28,7 @@ def paired(what: str, name: str | None, predictions: Any, targets: Any) -> tuple
     """
     with graph_of([predictions, targets]):
         a = as_tensor(predictions)
-        a, b = (ops.cast(x, dtypes.floating(a.dtype)) for x in (a, targets))
+        a, b = (ops.cast(x, dtypes.floating(a.dtype, a.graph.dtype)) for x in (a, targets))
     with checking(what, name, a, b):
         a, b = (ops.squeeze(x, -1) if x.shape[y.ndim :] == (1,) else x for x, y in ((a, b), (b, a)))
         if a.ndim != b.ndim:
@@ -77,7 +77,7 @@ def weighted_mean(values: Any, weights: Any, *, name: str | None = None) -> Tens
     """
     with graph_of([values, weights]):
         x = as_tensor(values)
-    x = x.astype(dtypes.floating(x.dtype))
+    x = x.astype(dtypes.floating(x.dtype, x.graph.dtype))
     weights = weights_for(x, weights)
     total = ops.sum(weights)
     return ops.divide(ops.sum(chain(x, weights)), ops.where(total == 0, 1, total), name=name)

@@ -34,7 +34,7 @@ Weighted = tuple[Tensor, Tensor]
 
 def _weighted(values: Tensor, weights: Any, counts: Tensor | None = None) -> Weighted:
     """Pairs float `values` with a weight for each, which is 0 wherever `counts` is false."""
-    values = values if values.dtype.kind == "f" else values.astype("float32")
+    values = values if values.dtype.kind == "f" else values.astype(values.graph.dtype)
     weights = weights_for(values, 1 if weights is None else weights)
     return values, weights if counts is None else ops.where(counts, weights, 0)
 

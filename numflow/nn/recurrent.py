@@ -37,7 +37,7 @@ class _Recurrent(Layer):
         recurrent_initializer: Any = None,
         bias_initializer: Any = None,
         name: str | None = None,
-        dtype: Any = "float32",
+        dtype: Any = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         require_floats(self)

@@ -173,7 +173,7 @@ def placeholder(dtype: Any, shape: Sequence[int | None], name: str | None = None
 
 
 def constant(value: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
-    """A copy of `value`. Python floats become float32; arrays keep their dtype.
+    """A copy of `value`. Python floats get the graph's dtype; arrays keep their own.
 
     A number that is out of the range of `dtype` is refused.
     """

@@ -11,7 +11,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes
 from numflow.graph.build import apply, checking, error_context
 from numflow.graph.core import Graph, Tensor
-from numflow.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from numflow.graph.dtypes import BOOL, FLOAT64, INT64, DType
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch
 from numflow.graph.walk import graph_of
@@ -52,8 +52,8 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
     """Converts `values` to tensors of one dtype, for the function called `what`.
 
     Tensors and arrays promote as in NumPy. A Python scalar takes their dtype, unless it is of a
-    higher kind: then integers become float32. With `exact`, for comparisons, they become a dtype
-    that holds both sides.
+    higher kind: then integers get the graph's dtype. With `exact`, for comparisons, they get a
+    dtype that holds both sides.
     """
     graph = graph_of(values)
     weak: list[Any] = []
@@ -67,7 +67,7 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
         else:
             items[i] = sources.as_tensor(value, graph)
             tensors.append(items[i])
-    dtype = _common_dtype(tensors, weak, kinds, exact)
+    dtype = _common_dtype(tensors, weak, kinds, exact, graph.dtype)
     for i, item in enumerate(items):
         if not isinstance(item, Tensor):
             items[i] = _scalar(what, item, dtype, graph)
@@ -77,7 +77,9 @@ def promote(what: str, *values: Any, kinds: str = _ALL, exact: bool = False) -> 
     return items
 
 
-def _common_dtype(tensors: list[Tensor], weak: list[Any], kinds: str, exact: bool) -> DType:
+def _common_dtype(
+    tensors: list[Tensor], weak: list[Any], kinds: str, exact: bool, real: DType
+) -> DType:
     """The dtype to which `promote` converts `tensors` and the Python scalars `weak`."""
     dtype = tensors[0].dtype if tensors else BOOL
     for x in tensors:
@@ -90,9 +92,9 @@ def _common_dtype(tensors: list[Tensor], weak: list[Any], kinds: str, exact: boo
     if dtype.kind == "f":
         return dtype
     if kinds == _FLOATS and not weak:
-        return dtypes.floating(dtype)
+        return dtypes.floating(dtype, real)
     if kinds == _FLOATS or any(isinstance(value, float) for value in weak):
-        return FLOAT64 if exact else FLOAT32
+        return FLOAT64 if exact else real
     return INT64 if dtype != INT64 and any(_outgrows(x, dtype, exact) for x in weak) else dtype
 
 

@@ -154,7 +154,7 @@ CROSS_ENTROPY = Op(
 
 def _as_logits(x: Any) -> Tensor:
     tensor = sources.as_tensor(x)
-    return tensor.astype(dtypes.floating(tensor.dtype))
+    return tensor.astype(dtypes.floating(tensor.dtype, tensor.graph.dtype))
 
 
 def _normalize(op: Op, x: Any, axis: int, name: str | None) -> Tensor:

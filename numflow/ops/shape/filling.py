@@ -12,16 +12,17 @@ from numflow.ops.shape import views
 
 
 def _filled(value: int, sizes: Any, dtype: Any, name: str | None) -> Tensor:
-    scalar = sources.scalar(value, dtypes.as_dtype(dtype), graph_of(shapes.as_tuple(sizes)))
+    graph = graph_of(shapes.as_tuple(sizes))
+    scalar = sources.scalar(value, graph.dtype if dtype is None else dtypes.as_dtype(dtype), graph)
     return views.broadcast_to(scalar, sizes, name=name)
 
 
-def zeros(shape: Any, dtype: Any = "float32", *, name: str | None = None) -> Tensor:
+def zeros(shape: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
     """Zeros in the given shape."""
     return _filled(0, shape, dtype, name)
 
 
-def ones(shape: Any, dtype: Any = "float32", *, name: str | None = None) -> Tensor:
+def ones(shape: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
     """Ones in the given shape."""
     return _filled(1, shape, dtype, name)
 

@@ -24,7 +24,7 @@ MAX_K = 1024  # Where a device has no kernel, each of the k largest takes a few 
 
 
 def one_hot(
-    indices: Any, depth: Any, *, axis: int = -1, dtype: Any = "float32", name: str | None = None
+    indices: Any, depth: Any, *, axis: int = -1, dtype: Any = None, name: str | None = None
 ) -> Tensor:
     """A new axis of size `depth`, with 1 at each index.
 
@@ -41,6 +41,7 @@ def one_hot(
     check = f"{optional_name(name) or 'one_hot'}/check"
     ok = elementwise.require(indices < size, message, indices, size, name=check)
     indices = elementwise.where(ok, indices, 0)
+    dtype = indices.graph.dtype if dtype is None else dtype
     return elementwise.cast(views.expand_dims(indices, axis) == classes, dtype, name=name)
 
 
