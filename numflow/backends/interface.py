@@ -16,7 +16,7 @@ from numflow._memory import Array, ErrorContext
 from numflow.backends.running_sums import DenseSum, SparseSum
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.compiler.plan import Value, View
+from numflow.compiler.plan import Offered, Value, View
 from numflow.errors import FailedPreconditionError
 from numflow.graph.dtypes import DType
 
@@ -100,12 +100,14 @@ class Device(abc.ABC):
     def write(self, name: str, value: Any) -> None:
         """Sets a variable or counter to `value`, which has its shape or is a scalar."""
 
-    def offers(self, node: Value) -> bool:
+    def offers(self, node: Value) -> Offered:
         """Whether the device has a kernel to use in place of this composite node's expansion.
 
         If so, the plan has one call of the kind `COMPOSITE`, with dense inputs and a dense output
         for each of the op's results. The answer must be the same for all of those results. It may
         depend on the op, its attributes, and its own and its inputs' dtypes and static shapes.
+
+        The answer may also be a function, to be called in place of the op's `expand` rule.
         """
         return False
 

@@ -10,7 +10,7 @@ may be unknown. Binding replaces each with a `View`, which has concrete sizes an
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -20,6 +20,8 @@ from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Shape
 
 T = TypeVar("T")
+# Whether a device has a kernel for a composite node, or else the device's own `expand` rule for it.
+Offered = bool | Callable[..., Any]
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -19,7 +19,7 @@ from numflow.compiler.instance import PlanInstance
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.scans import refuse_insiders
 from numflow.compiler.pipeline import compile_pruned
-from numflow.compiler.plan import Plan, Value
+from numflow.compiler.plan import Offered, Plan, Value
 from numflow.compiler.structure import structure_of
 from numflow.graph import shapes
 from numflow.graph.core import Tensor
@@ -57,7 +57,7 @@ _lock = threading.RLock()  # Only changes take it. Two threads may both compile 
 _system.on_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def plan_for(run: Pruned, offers: Callable[[Value], bool]) -> PlanInstance:
+def plan_for(run: Pruned, offers: Callable[[Value], Offered]) -> PlanInstance:
     """The plan for `run`, which is compiled only if the store has none of its structure.
 
     `offers` is the device's method of that name. A stored plan is used only if the device gives
@@ -70,9 +70,9 @@ def plan_for(run: Pruned, offers: Callable[[Value], bool]) -> PlanInstance:
         plan, answers = found
         if all(offers(question) == answer for question, answer in answers):
             return PlanInstance(plan, nodes)
-    asked: list[tuple[Value, bool]] = []
+    asked: list[tuple[Value, Offered]] = []
 
-    def ask(node: Tensor) -> bool:
+    def ask(node: Tensor) -> Offered:
         question = _detached(node, tuple(_detached(x) for x in node.inputs))
         asked.append((question, offers(question)))
         return asked[-1][1]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from numflow import _system
 from numflow._memory import ErrorContext
+from numflow.backends.cpu import offers as _  # noqa: F401 (Importing it registers the offers.)
 from numflow.backends.cpu.kernels import offered
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.run.memory import CpuMemory
@@ -13,7 +14,7 @@ from numflow.backends.cpu.run.program import CpuProgram
 from numflow.backends.cpu.run.timed import TimedCpuProgram
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.compiler.plan import Value
+from numflow.compiler.plan import Offered, Value
 from numflow.graph.dtypes import DType
 
 # More threads would only cut the work into smaller shares. Tests raise this to force that.
@@ -29,8 +30,9 @@ class CpuDevice(CpuMemory):
         cores = _system.cores()
         super().__init__(min(threads or cores, cores * THREADS_PER_CORE))
 
-    def offers(self, node: Value) -> bool:
-        return offered.offer_for(node) is not None
+    def offers(self, node: Value) -> Offered:
+        answer = offered.offer_for(node)
+        return answer.expand if isinstance(answer, offered.Rewrite) else answer is not None
 
     def link(
         self,

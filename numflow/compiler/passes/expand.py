@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from numflow.compiler.plan import Value
+from numflow.compiler.plan import Offered, Value
 from numflow.graph import shapes
 from numflow.graph.build import apply
 from numflow.graph.core import Graph, Node, Tensor, contents, operands
@@ -24,7 +24,7 @@ from numflow.ops.stateful import state
 
 # Says whether the device has its own kernel for a composite node. The answer may depend on the
 # node's op, dtypes, static shapes and attributes, but must be the same for all results of one op.
-Offers = Callable[[Tensor], bool]
+Offers = Callable[[Tensor], Offered]
 
 
 class Layout(NamedTuple):
@@ -139,7 +139,8 @@ class PrimitiveGraph(Graph):
 
     def _rewrite(self, tensor: Tensor) -> Tensor:
         op, read = tensor.op, operands(tensor)
-        is_offered = op.kind is Kind.COMPOSITE and self._offers(tensor)
+        answer = op.kind is Kind.COMPOSITE and self._offers(tensor)
+        is_offered, expand = answer is True, answer if callable(answer) else op.expand
         arranged = tuple(map(self.dense, read)) if is_offered else self._arranged(tensor)
         inputs = (*arranged, *tensor.inputs[len(read) :])
         if any(new is not old for new, old in zip(inputs, tensor.inputs, strict=True)):
@@ -147,7 +148,7 @@ class PrimitiveGraph(Graph):
         if is_offered:
             return self._keep_whole(tensor)
         self._keep(tensor)
-        expanded: Tensor | None = op.expand(*inputs, **tensor.attrs) if op.expand else None
+        expanded: Tensor | None = expand(*inputs, **tensor.attrs) if expand else None
         if expanded is not None:
             return expanded
         if op.pieces:

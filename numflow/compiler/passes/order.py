@@ -88,8 +88,6 @@ class _RowGrouping:
 
     def _needed_whole(self, call: Call[Value]) -> set[Value] | None:
         """The buffers that one row needs all of, or `None` if the call is not local to rows."""
-        if call.kind is Kind.COMPOSITE:
-            return None
         node = call.node
         local = () if call.kind is Kind.MAP or not node.op.rows else node.op.rows(node)
         if call.kind is not Kind.MAP and not any(local):

@@ -1,12 +1,13 @@
-"""The written kernels that the CPU offers in place of a composite op's expansion.
+"""What the CPU offers in place of a composite op's expansion: a kernel, or another expansion.
 
-Such a kernel must give the same bits as the expansion, which other back ends and exporters use.
+The results must be those of the op's own expansion, which other back ends and exporters use, but
+for rounding. They must not depend on how threads divide the work.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numflow.backends.cpu.kernels import written
 from numflow.compiler import plan
@@ -18,7 +19,7 @@ MIN_K = 64  # For fewer, `top_k`'s vectorised expansion wins on short or ascendi
 
 
 class Offer(NamedTuple):
-    """A kernel that computes all results of one node.
+    """A written kernel that computes all results of one node.
 
     Attributes:
         function: Takes the node's inputs and then its results, as C-contiguous arrays. The first
@@ -36,14 +37,32 @@ class Offer(NamedTuple):
     extras: Callable[..., Iterable[written.Argument]] = lambda *arrays: ()
 
 
+class Tiled(NamedTuple):
+    """A generated kernel that computes all results of one node.
+
+    Attributes:
+        make_task: Takes the bound call and its `TaskContext`, and returns a `tasks.ranged_task`.
+            If the op has a `rows` rule, the task's first axis must be the rows.
+    """
+
+    make_task: Callable[..., Any]
+
+
+class Rewrite(NamedTuple):
+    """The CPU's own expansion of a node. It may apply ops that only the CPU has a kernel for."""
+
+    expand: Callable[..., Any]
+
+
 Candidate = Tensor | plan.Value  # A node while the plan is made, or its value in the plan.
-Chooser = Callable[[Candidate], Offer | None]
+Answer = Offer | Tiled | Rewrite | None
+Chooser = Callable[[Candidate], Answer]
 
 _choosers: dict[Op, Chooser] = {}
 
 
 def offer(op: Op) -> Callable[[Chooser], Chooser]:
-    """Decorates a function that takes a node of `op`, and returns an `Offer`, or `None` to expand.
+    """Decorates a function that takes a node of `op`, and returns an offer, or `None` to expand.
 
     The function may look at the dtypes and static shapes of the node's inputs, and at attributes.
     It is asked more than once about a node, and must answer the same each time.
@@ -59,7 +78,7 @@ def offer(op: Op) -> Callable[[Chooser], Chooser]:
     return register
 
 
-def offer_for(node: Candidate) -> Offer | None:
+def offer_for(node: Candidate) -> Answer:
     return _choosers[node.op](node) if node.op in _choosers else None
 
 

@@ -190,6 +190,44 @@ class Task:
         return launch
 
 
+class WholeTableTask(Task):
+    """A task whose kernel loops over all axes. Its table holds only what `prepare` returns."""
+
+    def launch(self, context: TaskContext, share: int) -> Invocation | None:
+        if 0 in self.shape:
+            return None
+        kernel, words = self.prepare(self.merged(), share)
+        return Invocation(loader.address(kernel), context.table(words))
+
+
+def ranged_task(
+    shape: Sizes,
+    prepare: Callable[[list[range], int], tuple[loader.Kernel, Iterable[int]]],
+    cycles: float,
+    row_bytes: int = 0,
+    common_bytes: int = 0,
+) -> Task:
+    """The task for a grid of independent pieces of work, which may be cut along any axis.
+
+    Args:
+        prepare: Takes a share's range along each axis, and the share's number. Returns the kernel
+            and its whole table.
+        cycles: An estimate for each piece.
+        row_bytes: The bytes that are read and written for each index of the first axis.
+        common_bytes: As for a `Task`.
+    """
+    rank = len(shape) + 1  # A task's last axis is cut only at whole vectors, so it is a spare one.
+
+    def with_ranges(task: Task, share: int) -> tuple[loader.Kernel, Iterable[int]]:
+        pairs = zip(task.arrays[1:], task.shape, strict=False)
+        return prepare([range(start, start + size) for (start, _), size in pairs], share)
+
+    # The address of each of these counts the indices before the share's, along one axis.
+    starts = (Strided(0, tuple(int(i == axis) for i in range(rank))) for axis in range(rank - 1))
+    rows = Strided(0, (row_bytes, *[0] * len(shape)))
+    return WholeTableTask((*shape, 1), (rows, *starts), rank, with_ranges, cycles, common_bytes)
+
+
 def plane_words(planes: Iterable[Strided]) -> list[int]:
     """The words of two-dimensional arrays, which a kernel reads as `Matrix` records."""
     return [word for address, strides in planes for word in (address, *strides)]

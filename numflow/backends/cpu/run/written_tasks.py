@@ -5,28 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
 from numflow.backends.cpu.kernels import offered, written
 from numflow.backends.cpu.kernels.written import Argument, Buffer, Scratch
 from numflow.backends.cpu.llvm import loader
-from numflow.backends.cpu.run.tasks import Invocation, Strided, Task, TaskContext, strided
+from numflow.backends.cpu.run.tasks import Strided, Task, TaskContext, WholeTableTask, strided
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.plan import Call, View
 from numflow.graph.dtypes import FLOAT64, INT64, UINT8
 
 _SHORT_SCATTER = 16_384  # Up to so many indices, even a row that gets them all is within 0.05%.
-
-
-class _WrittenTask(Task):
-    """A task over (problems, columns), whose kernel's table holds only what `prepare` returns."""
-
-    def launch(self, context: TaskContext, share: int) -> Invocation | None:
-        if 0 in self.shape:
-            return None
-        kernel, words = self.prepare(self.merged(), share)
-        return Invocation(loader.address(kernel), context.table(words))
 
 
 def _task(
@@ -61,7 +52,7 @@ def _task(
         for x in arrays
     ]
     first_column = Strided(0, (*[0] * len(batch), 1))  # Its address counts the columns before it.
-    return _WrittenTask((*batch, columns), (*places, first_column), 1, prepare, cycles)
+    return WholeTableTask((*batch, columns), (*places, first_column), 1, prepare, cycles)
 
 
 def _buffer(context: TaskContext, view: View, *shape: int) -> Buffer:
@@ -93,7 +84,9 @@ def scatter_task(call: Call[View], context: TaskContext) -> Task:
 def offered_task(call: Call[View], context: TaskContext) -> Task:
     """The task of a kernel that replaces an expansion."""
     offer, views = offered.offer_for(call.node), (*call.inputs, *call.outputs)
-    assert offer is not None
+    if isinstance(offer, offered.Tiled):
+        return cast(Task, offer.make_task(call, context))
+    assert isinstance(offer, offered.Offer)
     axes, batch = offer.batch_axes, call.outputs[0].shape[: offer.batch_axes]
     if any(view.shape[:axes] != batch for view in views):
         raise ValueError(f"The arrays of {call.node.op.name} do not share {axes} batch axes.")

@@ -1,0 +1,1 @@
+"""For each op with generated kernels of its own: when the CPU uses them, and their tasks."""
