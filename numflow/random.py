@@ -9,19 +9,28 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from numflow._arguments import optional_name
 from numflow.declarations.hook_variables import random_path
 from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import checking
-from numflow.graph.core import Tensor
+from numflow.graph.core import Graph, Tensor
+from numflow.graph.dtypes import FLOAT64, INT64, DType
 from numflow.graph.shapes import Mismatch
 from numflow.graph.walk import graph_of
 from numflow.ops import sources
-from numflow.ops.math import elementwise
-from numflow.ops.shape import filling, views
+from numflow.ops.math import elementwise, reductions
+from numflow.ops.shape import filling, indexing, rearranging, views
 from numflow.ops.stateful import hashing, state
 
-__all__ = ["normal", "uniform"]
+__all__ = ["bernoulli", "categorical", "gumbel", "integers", "normal", "permutation", "uniform"]
+
+
+def _key(what: str, graph: Graph, name: str | None) -> Tensor:
+    """Starts a random op, and returns the key of its current draw."""
+    path = random_path(graph, context.SCOPE.get() + (optional_name(name) or what))
+    return hashing.mix(hashing.stream_key(graph, path), state.draw(graph, path))
 
 
 def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) -> list[Tensor]:
@@ -34,9 +43,18 @@ def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) 
         positions = sources.iota(shape, graph)
         cast = [elementwise.promote(what, filling.zeros((), dtype), s)[1] for s in settings]
         cast = [views.broadcast_to(s, sources.shape(positions)) if s.ndim else s for s in cast]
-    path = random_path(graph, context.SCOPE.get() + (optional_name(name) or what))
-    key = hashing.mix(hashing.stream_key(graph, path), state.draw(graph, path))
-    return [key, positions, *(setting.astype(dtype) for setting in cast)]
+    return [_key(what, graph, name), positions, *(setting.astype(dtype) for setting in cast)]
+
+
+def _open_unit(key: Tensor, positions: Tensor, dtype: DType) -> Tensor:
+    """Uniform numbers between 0 and 1, and never either. Small ones keep their full precision."""
+    whole = (hashing.mix(key, positions) & (2**63 - 1)) | 1
+    return elementwise.minimum(whole.astype(dtype) * 2.0**-63, 1 - float(np.finfo(dtype).epsneg))
+
+
+def _standard_gumbel(key: Tensor, positions: Tensor, dtype: DType) -> Tensor:
+    """The upper tail, which decides a categorical draw, comes from the small uniform numbers."""
+    return -elementwise.log(-elementwise.log1p(-_open_unit(key, positions, dtype)))
 
 
 def uniform(
@@ -68,3 +86,84 @@ def normal(
     # Box and Muller's transform. 1 - u is never 0.
     standard = elementwise.sqrt(-2 * elementwise.log(1 - u)) * elementwise.cos(2 * math.pi * v)
     return elementwise.add(loc, standard * scale, name=name)
+
+
+def gumbel(
+    shape: Any, *, loc: Any = 0.0, scale: Any = 1.0, dtype: Any = None, name: str | None = None
+) -> Tensor:
+    """Gumbel numbers with the mode `loc` and the scale `scale`."""
+    key, positions, loc, scale = _start("gumbel", shape, dtype, name, loc, scale)
+    return elementwise.add(loc, _standard_gumbel(key, positions, loc.dtype) * scale, name=name)
+
+
+def bernoulli(shape: Any, *, p: Any = 0.5, name: str | None = None) -> Tensor:
+    """Booleans that are true with the probability `p`. One outside 0 to 1 fails the run."""
+    with checking("bernoulli", name):
+        if isinstance(p, int | float) and not 0 <= p <= 1:
+            raise Mismatch(f"p must be from 0 to 1, not {p}")
+    key, positions, p = _start("bernoulli", shape, FLOAT64, name, p)
+    ok = elementwise.require((p >= 0) & (p <= 1), "bernoulli got a p that is not from 0 to 1")
+    fraction = hashing.unit_interval(hashing.mix(key, positions), FLOAT64)
+    return elementwise.less(fraction, elementwise.where(ok, p, 0), name=name)
+
+
+def integers(
+    shape: Any, *, low: Any = 0, high: Any, dtype: Any = "int64", name: str | None = None
+) -> Tensor:
+    """Integers from `low` up to but not including `high`, all exactly as likely.
+
+    The bounds may be tensors. A range that is empty, or does not fit `dtype`, fails the run.
+    """
+    dtype, graph = dtypes.as_dtype(dtype), graph_of([*shapes.as_tuple(shape), low, high])
+    with checking("integers", name), graph:
+        first, stop = sources.as_tensor(low), sources.as_tensor(high)
+        if any(x.kind not in "iu" for x in (dtype, first.dtype, stop.dtype)):
+            raise Mismatch("its bounds and its dtype must be integers")
+        least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        if isinstance(low, int) and isinstance(high, int) and not least <= low < high <= most + 1:
+            raise Mismatch(f"the range from {low} up to {high} is empty or does not fit {dtype}")
+        positions = sources.iota(shape, graph)
+    sizes = sources.shape(positions)
+    first, stop = (views.broadcast_to(x, sizes) if x.ndim else x for x in (first, stop))
+    first, stop = first.astype(INT64), stop.astype(INT64)
+    message = f"the range from {{value}} up to {{limit}} is empty or does not fit {dtype}"
+    fits = (first < stop) & (first >= least) & (stop - 1 <= most)
+    span = elementwise.where(elementwise.require(fits, message, first, stop), stop - 1 - first, 0)
+    drawn = hashing.bounded_integer(_key("integers", graph, name), positions, span)
+    return elementwise.cast(first + drawn, dtype, name=name)
+
+
+def categorical(
+    logits: Any, *, axis: int = -1, shape: Any = None, name: str | None = None
+) -> Tensor:
+    """The int64 number of a class along `axis`, drawn with the probabilities `softmax(logits)`.
+
+    There is one draw for each row, or else one for each element of `shape`, to which the other
+    axes broadcast. A class at -inf is never drawn. NaN, inf or a row of only -inf fails the run.
+    """
+    with graph_of([logits, *shapes.as_tuple(shape)]) as graph:
+        [logits] = elementwise.promote("categorical", logits, kinds="f")
+    with checking("categorical", name, logits):
+        logits = rearranging.moveaxis(logits, shapes.one_axis(axis, logits.ndim), -1)
+    top = reductions.max(logits, -1, keepdims=True)
+    message = "categorical got logits with NaN or inf, or a row with only -inf"
+    ok = elementwise.require(elementwise.isfinite(top), message)
+    scores = elementwise.where(ok, logits - top, 0)  # Large logits would round the noise away.
+    if shape is not None:
+        scores = views.broadcast_to(scores, (*shapes.as_tuple(shape), sources.shape(logits)[-1]))
+    positions = sources.iota(sources.shape(scores), graph)
+    noise = _standard_gumbel(_key("categorical", graph, name), positions, logits.dtype)
+    return reductions.argmax(scores + noise, -1, name=name)
+
+
+def permutation(x: Any, *, axis: int = 0, name: str | None = None) -> Tensor:
+    """`x` in a random order along `axis`; for a size `x`, the numbers below it, shuffled."""
+    graph = graph_of([x])
+    with checking("permutation", name), graph:
+        rows = sources.as_tensor(x)
+        rows = rows if rows.ndim else sources.iota([x])
+        axis = shapes.one_axis(axis, rows.ndim)
+        if (count := rows.shape[axis]) is None:
+            raise Mismatch("the size must be known")
+    order = hashing.shuffle(sources.iota([count], graph), _key("permutation", graph, name), count)
+    return indexing.take(rows, order, axis, name=name)

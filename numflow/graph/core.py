@@ -99,6 +99,19 @@ def _both_ways(function: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     return _operator(function), _operator(function, reflected=True)
 
 
+def _method(function: str) -> Callable[..., Tensor]:
+    """The method that calls `nf.<function>`, with the tensor as the first argument."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if "out" in kwargs:  # The caller is a function of NumPy's, such as `np.mean`.
+            self.__array__()
+        result: Tensor = METHODS[function](self, *args, **kwargs)
+        return result
+
+    method.__name__, method.__doc__ = function, f"`nf.{function}` of the tensor."
+    return method
+
+
 class Tensor(Node):
     """An array that a session computes. `None` in its `shape` is a size known at run time."""
 
@@ -129,6 +142,21 @@ class Tensor(Node):
         """The tensor with its axes reversed."""
         return _build("transpose", self)
 
+    @property
+    def mT(self) -> Tensor:
+        """The tensor with its last two axes exchanged."""
+        return _build("swapaxes", self, -2, -1)
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements, or `None` if it is known only at run time."""
+        return shapes.product(self.shape)
+
+    @property
+    def device(self) -> Graph:
+        """The tensor's graph, which the `device` of a function such as `nf.zeros` takes."""
+        return self.graph
+
     def astype(self, dtype: Any) -> Tensor:
         """The tensor cast to `dtype`, as by `nf.cast`."""
         return _build("cast", self, dtype)
@@ -136,6 +164,20 @@ class Tensor(Node):
     def reshape(self, *shape: Any) -> Tensor:
         """The tensor reshaped, as by `nf.reshape`, to a shape or to sizes given one by one."""
         return _build("reshape", self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """The tensor transposed, as by `nf.transpose`, to an order or to axes given one by one."""
+        return _build("transpose", self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self) -> Tensor:
+        """The elements as a vector, in row-major order."""
+        return _build("reshape", self, -1)
+
+    ravel = flatten
+    swapaxes, squeeze, repeat, take = map(_method, ["swapaxes", "squeeze", "repeat", "take"])
+    sum, prod, mean, var, std = map(_method, ["sum", "prod", "mean", "var", "std"])
+    max, min, argmax, argmin = map(_method, ["max", "min", "argmax", "argmin"])
+    any, all, cumsum, clip = map(_method, ["any", "all", "cumsum", "clip"])
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("subtract")
@@ -170,6 +212,11 @@ class Tensor(Node):
 
     def __getitem__(self, index: Any) -> Tensor:
         return _build("subscript", self, index)
+
+    def __len__(self) -> int:
+        if not self.shape or self.shape[0] is None:
+            raise TypeError(f"{self!r} has no first axis of known size; see nf.shape.")
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape or self.shape[0] is None:

@@ -73,7 +73,33 @@ from numflow.ops.math.reductions import (
     sum as sum,
     var as var,
 )
+from numflow.ops.math.statistics import diff as diff, logsumexp as logsumexp
+from numflow.ops.shape.creation import (
+    arange as arange,
+    asarray as asarray,
+    eye as eye,
+    from_dlpack as from_dlpack,
+    linspace as linspace,
+    meshgrid as meshgrid,
+    tril as tril,
+    triu as triu,
+)
+from numflow.ops.shape.rearranging import (
+    broadcast_arrays as broadcast_arrays,
+    concat as concat,
+    flip as flip,
+    moveaxis as moveaxis,
+    permute_dims as permute_dims,
+    repeat as repeat,
+    roll as roll,
+    tile as tile,
+    unstack as unstack,
+)
 from numflow.ops.shape.filling import (
+    empty as empty,
+    empty_like as empty_like,
+    full as full,
+    full_like as full_like,
     ones as ones,
     ones_like as ones_like,
     zeros as zeros,

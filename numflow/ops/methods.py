@@ -10,17 +10,19 @@ import functools
 from numflow.declarations.freezing import Freezing
 from numflow.graph.core import METHODS
 from numflow.ops import api
-from numflow.ops.shape import indexing
+from numflow.ops.shape import indexing, sizes
 from numflow.ops.stateful import state
 
 _PUBLIC = """
     add subtract multiply divide floor_divide remainder power matmul negative abs
     bitwise_and bitwise_or bitwise_xor invert less less_equal greater greater_equal equal not_equal
-    transpose cast reshape
+    transpose cast reshape swapaxes squeeze repeat take clip
+    sum prod mean var std max min any all argmax argmin cumsum
 """
 
 METHODS.update(
     {name: getattr(api, name) for name in _PUBLIC.split()},
+    as_size=sizes.as_size,
     subscript=indexing.subscript,
     checked_initial=state.checked_initial,
     assign=functools.partial(state.write, state.ASSIGN),

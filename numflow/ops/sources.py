@@ -16,7 +16,7 @@ from numflow._memory import Array, ErrorContext
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
 from numflow.graph.build import apply, checking, error_context
-from numflow.graph.core import Graph, Node, Tensor
+from numflow.graph.core import METHODS, Graph, Node, Tensor
 from numflow.graph.dtypes import INT64, DType
 from numflow.graph.op import Kind, Op, Parser, expect
 from numflow.graph.shapes import Mismatch, Shape
@@ -41,10 +41,12 @@ def template(shape: Any, *, lowest: int = 0) -> tuple[Template, list[Tensor]]:
     sizes: list[int | Like] = []
     shape_inputs: list[Tensor] = []
     for size in shapes.as_tuple(shape):
-        if isinstance(size, Tensor) and size.op is SIZE:
+        if isinstance(size, Tensor) and size.op is not SIZE:
+            size = METHODS["as_size"](size)  # It needs ops that build on this module.
+        if isinstance(size, Tensor):
             sizes.append(Like(len(shape_inputs), size.attrs["axis"]))
             shape_inputs.append(size.inputs[0])
-        elif size is None or isinstance(size, Tensor):
+        elif size is None:
             raise Mismatch(f"a run-time size must be an entry of nf.shape(x), not {size!r}")
         elif (number := shapes.whole(size, "a size")) < lowest:
             raise Mismatch(f"a size cannot be {number}")
@@ -213,7 +215,7 @@ def as_tensor(value: Any, graph: Graph | None = None) -> Tensor:
 def shape(x: Any) -> tuple[int | Tensor, ...]:
     """The sizes of `x`: ints, and int64 scalars for those known only at run time.
 
-    The entries can be used wherever a shape is taken.
+    The entries, and formulas of them such as `n * 2` or `n - 1`, can be used in any shape.
     """
     x = as_tensor(x)
     return tuple(size_of(x, axis) if size is None else size for axis, size in enumerate(x.shape))

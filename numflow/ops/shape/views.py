@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -143,17 +144,34 @@ BROADCAST_TO = Op(
 )
 
 
+def _with_known_rest(x: Tensor, shape: sources.Template, inputs: list[Tensor]) -> sources.Template:
+    """Replaces -1 by a number, if the run-time sizes in `shape` are exactly those of `x`."""
+    used = [s.axis if inputs[s.number] is x else -1 for s in shape if isinstance(s, sources.Like)]
+    have = math.prod(size for size in x.shape if size is not None)
+    want = -math.prod(size for size in shape if isinstance(size, int))
+    if sorted(used) != [i for i, size in enumerate(x.shape) if size is None] or want < 1:
+        return shape
+    if have % want or shape.count(-1) > 1:
+        return shape
+    return tuple(have // want if size == -1 else size for size in shape)
+
+
 def _to_shape(op: Op, x: Any, shape: Any, name: str | None, lowest: int) -> Tensor:
     x = sources.as_tensor(x, graph_of([x, *shapes.as_tuple(shape)]))
     with checking(op.name, name, x):
         template, shape_inputs = sources.template(shape, lowest=lowest)
+    if -1 in template and shape_inputs:
+        template = _with_known_rest(x, template, shape_inputs)
     if template == x.shape:
         return sources.named(x, name)
     return apply(op, [x, *shape_inputs], x.dtype, name, shape=template)
 
 
-def reshape(x: Any, shape: Any, *, name: str | None = None) -> Tensor:
-    """The elements of `x` in another shape, in which one size may be -1."""
+def reshape(x: Any, shape: Any, *, copy: bool | None = None, name: str | None = None) -> Tensor:
+    """The elements of `x` in another shape, in which one size may be -1.
+
+    `copy`, from the array API standard, makes no difference: a tensor never changes.
+    """
     return _to_shape(RESHAPE, x, shape, name, lowest=-1)
 
 
@@ -180,7 +198,7 @@ def swapaxes(x: Any, axis1: int, axis2: int, *, name: str | None = None) -> Tens
     return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)], name=name)
 
 
-def expand_dims(x: Any, axis: Any, *, name: str | None = None) -> Tensor:
+def expand_dims(x: Any, axis: Any = 0, *, name: str | None = None) -> Tensor:
     """`x` with axes of size 1 at the given positions of the result."""
     x = sources.as_tensor(x)
     rank = x.ndim + len(shapes.as_tuple(axis))

@@ -65,6 +65,39 @@ def _unit_interval_rule(bits: Scalar, dtype: str) -> Any:
     return (digits | int(np.ones((), dtype).view(integers))).bits_as(np.dtype(dtype)) - 1
 
 
+def _covering_mask(x: Any) -> Any:
+    """`x` with all bits set below its highest one."""
+    for bits in 1, 2, 4, 8, 16, 32:
+        x = x | (x >> bits)
+    return x
+
+
+def _is_above(a: Any, b: Any) -> Any:
+    """Compares int64 values as unsigned."""
+    return (a > b) ^ ((a < 0) ^ (b < 0))
+
+
+def _bounded(key: Array, counter: Array, most: Array) -> Array:
+    shape = np.broadcast(key, counter, most).shape
+    key, counter, most = (np.broadcast_to(x, shape).flatten() for x in (key, counter, most))
+    drawn = _threefry(key, counter) & _covering_mask(most)
+    while (is_rejected := _is_above(drawn, most)).any():
+        key = key + 1
+        drawn = np.where(is_rejected, _threefry(key, counter) & _covering_mask(most), drawn)
+    return np.reshape(drawn, shape)
+
+
+def _bounded_rule(key: Scalar, counter: Scalar, most: Scalar) -> Scalar:
+    """Draws as many bits as `most` has, until they are in range. Over half of the draws are."""
+    mask = _covering_mask(most)
+
+    def attempt(key: Scalar, _: Scalar) -> list[Scalar]:
+        drawn = _threefry(key, counter) & mask
+        return [_is_above(drawn, most), key + 1, drawn]
+
+    return iterate(attempt, most != 0, key, most)[1]
+
+
 def _shuffle_rounds(x: Any, shift: Any, height: Any, k0: Any, k1: Any, minimum: Any) -> Any:
     """A Feistel permutation of a grid `2**shift` wide and `height` high, on uint32 words."""
     mask = ((shift * 0 + 1) << shift) - 1
@@ -122,6 +155,13 @@ UNIT_INTERVAL = scalars.scalar_op(
     rule=_unit_interval_rule,
     load=stored.with_dtype_attribute,
 )
+BOUNDED_INTEGER = scalars.scalar_op(
+    "bounded_integer",
+    "int64 int64 int64 -> int64",
+    _bounded,
+    rule=_bounded_rule,
+    onnx=onnx.unsupported_random,
+)
 SHUFFLE = scalars.scalar_op(
     "shuffle",
     "int64 int64 int64 int64 int64 -> int64",
@@ -150,6 +190,11 @@ def stream_key(graph: Graph, path: str) -> Tensor:
 def unit_interval(bits: Tensor, dtype: DType) -> Tensor:
     """Random bits as floats from 0 up to 1."""
     return apply(UNIT_INTERVAL, [bits], dtype, dtype=dtype.name)
+
+
+def bounded_integer(key: Tensor, counter: Tensor, most: Tensor) -> Tensor:
+    """An integer from 0 to `most`, each equally likely. `most` and the result are unsigned."""
+    return apply(BOUNDED_INTEGER, [key, counter, most], INT64)
 
 
 def shuffle(positions: Tensor, key: Tensor, count: int) -> Tensor:
