@@ -43,6 +43,7 @@ from numflow.saved.model import SavedModel as SavedModel, load as load, save as 
 from numflow.functions import function as function
 from numflow.functions import grad as grad
 from numflow.functions import value_and_grad as value_and_grad
+from numflow.functions.mapping import hessian as hessian, jacobian as jacobian, vmap as vmap
 from numflow.transforms.reverse import gradients as gradients
 
 if _typing.TYPE_CHECKING:

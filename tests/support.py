@@ -17,6 +17,7 @@ from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.request import Request
 from numflow.graph.core import contents
 from numflow.graph.walk import ancestors
+from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT
 from numflow.runtime.session import engine_of
 
 ROOT = Path(__file__).parent.parent
@@ -36,9 +37,15 @@ def hook_scripts():
 def evaluate(tensors, given):
     """Op by op with the NumPy references. `given` holds the placeholders and variables."""
     values = dict(given)
+
+    def inputs(node):
+        return () if node in given else node.inputs[: 1 if node.op is CUSTOM_GRADIENT else None]
+
     with np.errstate(all="ignore"):
-        for node in ancestors(tensors, lambda node: () if node in given else node.inputs):
-            if node not in values:
+        for node in ancestors(tensors, inputs):
+            if node not in values and node.op is CUSTOM_GRADIENT:
+                values[node] = values[node.inputs[0]]
+            elif node not in values:
                 result = node.op.reference(*(values[x] for x in node.inputs), **node.attrs)
                 values[node] = np.asarray(result).astype(node.dtype)
     return [values[tensor] for tensor in tensors]

@@ -12,7 +12,7 @@ import secrets
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -151,7 +151,7 @@ class Function:
                     self._in_context("takes options only in a call on arrays")
                 )
             with found:
-                values = [sources.constant(x) if _is_array(x) else x for x in leaves]
+                values = [sources.constant(x) if is_array(x) else x for x in leaves]
                 real = _real_for(x for x in values if isinstance(x, Tensor))
                 values = [sources.constant(x, real) if type(x) is float else x for x in values]
                 args, kwargs = _nest.refill(arguments, values)
@@ -175,7 +175,7 @@ class Function:
         for i, x in enumerate(leaves):
             if type(x) is np.ndarray and x.dtype in dtypes.DTYPES:  # The usual case, made quick.
                 found[i] = x
-            elif _is_array(x):
+            elif is_array(x):
                 found[i] = dtypes.to_array(x, self._in_context)
         if floats := [i for i, x in enumerate(leaves) if type(x) is float]:
             real = _real_for(found.values())
@@ -284,7 +284,8 @@ class Function:
         return error_context("An argument of the function", self._name)(complaint)
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
+    """Whether `value` is an array of some library, and so becomes a tensor."""
     is_like_one = hasattr(value, "__array__") or hasattr(value, "__dlpack__")
     return is_like_one and not isinstance(value, Node | type | str)
 
@@ -335,61 +336,79 @@ def function(f: Callable[..., Any], *, device: str = "cpu") -> Function:
     return Function(f, _Home(device))
 
 
-def value_and_grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Function:
-    """A function that gives the scalar `f(*args)`, and its gradient for the argument `argnums`.
+def derived(
+    f: Callable[..., Any], build: Callable[..., Any], maker: Callable[..., Function], *settings: Any
+) -> Function:
+    """Makes `maker(f, *settings)`, a transformation of `f` that shares its device and layers.
 
-    The gradient has that argument's nesting, with zeros where `f` does not depend on it. A tuple of
-    `argnums` gives a tuple of gradients.
+    `build(plain, name, args, kwargs)` builds one call, where `plain` is the untraced `f`.
     """
     wrapped = f if isinstance(f, Function) else function(f)
-    is_one = not isinstance(argnums, tuple | list)
-    numbers = [integer("argnums", n, -(2**31)) for n in np.array(argnums, object).reshape(-1)]
-
-    def in_context(complaint: str) -> str:
-        return error_context("The gradient of", wrapped._name)(complaint)
-
-    def variable(value: Any) -> Tensor:
-        """A new node, so that no other use of the tensor counts as one of the argument."""
-        if not isinstance(value, Tensor | float) or sources.as_tensor(value).dtype.kind != "f":
-            kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
-            raise InvalidArgumentError(in_context(f"can be taken only for floats, not for {kind}"))
-        return elementwise.identity(value)
 
     @functools.wraps(f, updated=())
-    def both(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        return build(wrapped._f, wrapped._name, args, kwargs)
+
+    result = Function(transformed, wrapped._home)
+    result._recipe = maker, (f, *settings)
+    return result
+
+
+class Differentiated:
+    """The positions of the arguments that a derivative is for. `what` names it in errors."""
+
+    def __init__(self, argnums: int | tuple[int, ...], what: str) -> None:
+        self._is_one, self._what = not isinstance(argnums, tuple | list), what
+        given = np.array(argnums, object).reshape(-1)
+        self._numbers = [integer("argnums", n, -(2**31)) for n in given]
+
+    def error(self, name: str, complaint: str) -> InvalidArgumentError:
+        return InvalidArgumentError(error_context(self._what, name)(complaint))
+
+    def choose(self, name: str, args: Sequence[Any]) -> tuple[list[Any], Any]:
+        """The arguments to call the function `name` with, and the chosen ones among them."""
+
+        def variable(value: Any) -> Tensor:
+            """A new node, so that no other use of the tensor counts as one of the argument."""
+            if not isinstance(value, Tensor | float) or sources.as_tensor(value).dtype.kind != "f":
+                kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
+                raise self.error(name, f"can be taken only for floats, not for {kind}")
+            return elementwise.identity(value)
+
+        own, numbers = list(args), self._numbers
         if beyond := [n for n in numbers if not -len(args) <= n < len(args)]:
             complaint = f"is for argument {beyond[0]}, but {len(args)} are given by position"
-            raise InvalidArgumentError(in_context(complaint))
-        own = list(args)
+            raise self.error(name, complaint)
         for n in {n % len(args) for n in numbers}:
             own[n] = _nest.map_leaves(variable, args[n])
-        y = wrapped._f(*own, **kwargs)
-        y = sources.constant(y) if isinstance(y, float) or _is_array(y) else y
+        return own, own[numbers[0]] if self._is_one else tuple(own[n] for n in numbers)
+
+    def value_and_grad(self, f: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+        """Builds the scalar result of `f`, and its gradient for the chosen arguments."""
+        args, chosen = self.choose(name, args)
+        y = f(*args, **kwargs)
+        y = sources.constant(y) if isinstance(y, float) or is_array(y) else y
         if not isinstance(y, Tensor) or y.shape != () or y.dtype.kind != "f":
             kind = type_of(y) if isinstance(y, Tensor) else f"a {type(y).__name__}"
-            raise InvalidArgumentError(
-                in_context(f"needs a float scalar as its result, not {kind}")
-            )
-        chosen = own[numbers[0]] if is_one else tuple(own[n] for n in numbers)
+            raise self.error(name, f"needs a float scalar as its result, not {kind}")
         xs = _nest.leaves(chosen)
         pairs = zip(xs, gradients(y, xs), strict=True)
         return y, _nest.refill(
             chosen, (filling.zeros_like(x) if d is None else d for x, d in pairs)
         )
 
-    result = Function(both, wrapped._home)
-    result._recipe = value_and_grad, (f, argnums)
-    return result
+
+def value_and_grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Function:
+    """A function that gives the scalar `f(*args)`, and its gradient for the argument `argnums`.
+
+    The gradient has that argument's nesting, with zeros where `f` does not depend on it. A tuple of
+    `argnums` gives a tuple of gradients.
+    """
+    both = Differentiated(argnums, "The gradient of").value_and_grad
+    return derived(f, both, value_and_grad, argnums)
 
 
 def grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Function:
     """A function that gives only the gradient of `value_and_grad`."""
-    both = value_and_grad(f, argnums)
-
-    @functools.wraps(f, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        return both._f(*args, **kwargs)[1]
-
-    result = Function(gradient, both._home)
-    result._recipe = grad, (f, argnums)
-    return result
+    both = Differentiated(argnums, "The gradient of").value_and_grad
+    return derived(f, lambda *call: both(*call)[1], grad, argnums)

@@ -134,6 +134,8 @@ class Op:
             it, and the CUDA back end uses it to work out batch sizes ahead of the device.
         grad: `(dy, y, i)` returns the gradient for input `i` of the node `y`; `None` means zero.
             Without this rule no gradient flows through the op, even if it is a composite.
+        batch: `(b: Batch)` returns the result for all the examples of a vmap, or `None` for the
+            default, which is right for any op but may be slower. See `ops/batching.py`.
 
         dtypes: The text of a `DTypeRule`. An op without one cannot be in a saved model.
         attributes: A `Parser` for each attribute that a saved model stores. The name, `dtypes` and
@@ -184,6 +186,7 @@ class Op:
     pieces: Callable[[Any], list[tuple[Any, Any]]] | None = None
     adds: bool = False
     scans: Callable[[Any], frozenset[int]] | None = None
+    batch: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.results > 1:

@@ -21,6 +21,8 @@ from numflow.ops.stateful import state
 
 def _grad(dy: Tensor, node: Tensor, i: int) -> Tensor | None:
     (y, *xs, rule), count = node.inputs, node.attrs["arguments"]
+    if rule.op.grad:  # The rule of a batched composite, which builds its gradients on demand.
+        return rule.op.grad(dy, node, i)  # type: ignore[no-any-return]
     stand_in, *dxs = rule.inputs
     if i > count:
         complaint = (

@@ -14,7 +14,7 @@ from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.ops import onnx, sources
+from numflow.ops import batching, onnx, sources
 from numflow.ops.math import elementwise
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import views
@@ -42,6 +42,16 @@ def _grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     return dy @ views.swapaxes(b, -1, -2) if i == 0 else views.swapaxes(a, -1, -2) @ dy
 
 
+def _batch(b: batching.Batch) -> Tensor:
+    """A stack of products, or a single one if the examples are vectors and share a matrix."""
+    left, right = b.aligned(0), b.aligned(1)
+    if b.y.ndim == 2 and not b.is_batched[1] and left.shape[1] == 1:
+        return views.expand_dims(views.squeeze(left, 1) @ right, 1)
+    if b.y.ndim == 2 and not b.is_batched[0] and right.shape[2] == 1:
+        return views.expand_dims(views.squeeze(right, 2) @ left.T, 2)
+    return b.apply([left, right])
+
+
 def cost(result: Sequence[int], a: Sequence[int], b: Sequence[int]) -> int:
     """The `cost` of a matrix product: a multiplication and an addition for each term."""
     return 2 * math.prod(result) * b[-2]
@@ -64,6 +74,7 @@ MATMUL = Op(
     rows=lambda y: (True, False) if y.ndim == 2 else views.broadcast_rows(y),
     # A product with one term becomes a multiplication, which fuses with other maps.
     expand=lambda a, b: a * b if a.shape[-1] == b.shape[-2] == 1 else None,
+    batch=_batch,
 )
 
 

@@ -15,9 +15,9 @@ from numflow.graph.build import apply
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Shape
-from numflow.ops import onnx, sources, stored
+from numflow.ops import batching, onnx, sources, stored
 from numflow.ops.linalg import matmul
-from numflow.ops.shape import views
+from numflow.ops.shape import filling, views
 from numflow.ops.stored import StoredNode
 
 
@@ -61,6 +61,25 @@ def _as_matmul(a: Tensor, matrix: Tensor, summed: int) -> Tensor:
     return views.reshape(a, (*sources.shape(a)[:-summed], sources.shape(matrix)[0])) @ matrix
 
 
+def _batch(b: batching.Batch) -> Tensor:
+    """With a matrix for each example, copies the first factor into a stack of matrices."""
+    if not b.is_batched[1]:
+        return b.apply(b.inputs)
+    (a, matrices), summed, first = b.inputs, b.y.attrs["summed"], int(b.is_batched[0])
+    sizes, kept = sources.shape(a), b.y.ndim - 1
+    own = sizes[first : first + kept]
+    with a.graph:
+        [rows] = sources.shape(views.reshape(filling.zeros(own), -1))
+    depth, old = sources.shape(matrices)[1], b.y.inputs[0]
+    if old.op is views.TRANSPOSE and old.attrs["axes"][-1] < old.attrs["axes"][0]:
+        # As in `gradient_of_matrix`, the summed axes come first in memory. Copy in that order.
+        turned = batching.move(a, first + kept, first, summed)
+        left = views.swapaxes(views.reshape(turned, (*sizes[:first], depth, rows)), -1, -2)
+    else:
+        left = views.reshape(a, (*sizes[:first], rows, depth))
+    return views.reshape(left @ matrices, (b.size, *own, matrices.shape[-1]))
+
+
 TENSORDOT = Op(
     "tensordot",
     Kind.MATMUL,
@@ -74,6 +93,7 @@ TENSORDOT = Op(
     onnx=onnx.rewritten(_as_matmul),
     cost=matmul.cost,
     rows=lambda y: (True, False),
+    batch=_batch,
 )
 
 

@@ -11,7 +11,7 @@ from numflow.graph.build import apply, checking
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import INT64
 from numflow.graph.op import Kind, Op
-from numflow.ops import sources, stored
+from numflow.ops import batching, sources, stored
 from numflow.ops.shape import slicing, views
 
 # Stands for a run-time length. The levels that turn out to be empty launch nothing.
@@ -54,6 +54,7 @@ CUMSUM = Op(
     onnx=lambda b, y, x: b.op("CumSum", x, b.constant(y.attrs["axis"])),
     pieces=_pieces,
     adds=True,
+    batch=batching.leading,
 )
 
 

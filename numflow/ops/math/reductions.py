@@ -17,7 +17,7 @@ from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, FLOAT64, INT64
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape, is_unit
-from numflow.ops import onnx, sources, stored
+from numflow.ops import batching, onnx, sources, stored
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import views
@@ -66,6 +66,7 @@ def _primitive(
         cost=lambda result, x: math.prod(x),
         rows=lambda y: (0 not in y.attrs["axes"],),
         expand=expand,
+        batch=batching.leading,
     )
     return op
 
@@ -168,6 +169,7 @@ def _position(name: str, extreme: Op, function: Callable[..., Any], kind: str) -
         attributes={"axes": _parse_one_axis},
         onnx=form,
         expand=expand,
+        batch=batching.leading,
     )
 
 

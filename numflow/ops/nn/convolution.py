@@ -18,7 +18,7 @@ from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, FLOAT32, INT32
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Shape
-from numflow.ops import sources, stored
+from numflow.ops import batching, sources, stored
 from numflow.ops.linalg import tensordot
 from numflow.ops.math import elementwise, reductions, scalars
 from numflow.ops.onnx import OnnxBuilder
@@ -152,6 +152,7 @@ CONVOLUTION = Op(
     load=tensordot.load_product,
     onnx=_convolution_onnx,
     expand=_expand,
+    batch=batching.in_rows,
 )
 
 
@@ -290,6 +291,8 @@ def _pooling(name: str, combine: Any, grad: Any, emit: Callable[..., str]) -> Op
         check=check,
         onnx=form,
         expand=expand,
+        # An example's rows become windows of one element, so that nothing is copied.
+        batch=lambda b: b.apply([views.expand_dims(b.inputs[0], 2)]),
     )
 
 

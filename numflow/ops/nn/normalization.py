@@ -9,7 +9,7 @@ from numflow.graph.build import apply
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import FLOAT32
 from numflow.graph.op import Kind, Op, expect
-from numflow.ops import sources, stored
+from numflow.ops import batching, sources, stored
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.math.scalars import chain
 from numflow.ops.onnx import OnnxBuilder
@@ -57,6 +57,7 @@ NORMALIZE = Op(
     check=lambda x, eps, centers: expect(x.ndim, "an axis"),
     onnx=_onnx,
     expand=lambda x, eps, centers: elementwise.multiply(*_factors(x, eps, centers)),
+    batch=batching.leading,
 )
 
 

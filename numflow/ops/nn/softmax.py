@@ -17,7 +17,7 @@ from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.walk import graph_of
-from numflow.ops import onnx, sources, stored
+from numflow.ops import batching, onnx, sources, stored
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.math.scalars import chain
 from numflow.ops.onnx import OnnxBuilder
@@ -86,6 +86,7 @@ SOFTMAX = Op(
     attributes={"axis": stored.axis()},
     onnx=_onnx("Softmax", 0),
     expand=_softmax,
+    batch=batching.leading,
 )
 LOG_SOFTMAX = Op(
     "log_softmax",
@@ -97,6 +98,7 @@ LOG_SOFTMAX = Op(
     attributes={"axis": stored.axis()},
     onnx=_onnx("LogSoftmax", -np.inf),
     expand=_log_softmax,
+    batch=batching.leading,
 )
 
 
@@ -140,6 +142,7 @@ LABEL_MASK = Op(
     dtypes="bits any -> bool",
     reads=1,
     expand=_label_mask,
+    batch=batching.leading,
 )
 CROSS_ENTROPY = Op(
     "softmax_cross_entropy",
@@ -149,6 +152,7 @@ CROSS_ENTROPY = Op(
     _cross_entropy_grad,
     dtypes="T bits -> T, T: float",
     expand=_cross_entropy,
+    batch=batching.leading,
 )
 
 

@@ -15,7 +15,7 @@ from numflow.graph.dtypes import INT64
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.walk import graph_of
-from numflow.ops import sources, stored
+from numflow.ops import batching, sources, stored
 from numflow.ops.math import elementwise
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import slicing, views
@@ -81,6 +81,36 @@ def _take_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     return apply(SCATTER_ADD, [dy, indices, x], dy.dtype, **y.attrs)
 
 
+def _in_merged_rows(b: batching.Batch, i: int) -> tuple[Tensor, Tensor]:
+    """Batched input `i` with the indexed axis second, and indices into those two axes as one."""
+    x, indices, axis = b.example(i), b.inputs[1], b.y.attrs["axis"]
+    indices = checked(indices, x, axis) if b.y.op.kind is Kind.COMPOSITE else indices
+    starts = sources.positions(indices, 0) * sources.size_of(x, axis)
+    return batching.move(b.full(i), axis + 1, 1), starts + indices
+
+
+def _gather_batch(b: batching.Batch) -> Tensor:
+    (x, indices), axis = b.inputs, b.y.attrs["axis"]
+    if not b.is_batched[0]:
+        return batching.move(b.apply(b.inputs), axis, 0)
+    if b.is_batched[1]:
+        rows, places = _in_merged_rows(b, 0)
+        return batching.move(gather(batching.merge(rows), places), 1, axis + 1, places.ndim - 1)
+    if indices.scans and not indices.ndim and not axis:  # A scan's rows stay on the first axis.
+        return b.apply([views.swapaxes(x, 0, 1), indices])
+    return b.apply(b.inputs, axis=axis + 1)
+
+
+def _scatter_batch(b: batching.Batch) -> Tensor:
+    axis = b.y.attrs["axis"]
+    if not b.is_batched[1]:
+        return b.apply([*b.inputs[:2], b.full(2)], axis=axis + 1)
+    rows, places = _in_merged_rows(b, 2)
+    updates = batching.move(b.full(0), axis + 1, 1, places.ndim - 1)
+    merged = b.apply([updates, places, batching.merge(rows)], axis=0)
+    return batching.move(batching.split(merged, rows), 1, axis + 1)
+
+
 def _gather_rows(y: Tensor) -> tuple[bool, ...]:
     return y.attrs["axis"] > 0, y.attrs["axis"] == 0 and y.inputs[1].ndim > 0
 
@@ -117,6 +147,7 @@ GATHER = Op(
     load=lambda node: node.build(TAKE),
     onnx=lambda b, y, x, indices: b.op("Gather", x, indices, axis=y.attrs["axis"]),
     rows=_gather_rows,
+    batch=_gather_batch,
 )
 SCATTER = Op(
     "scatter",
@@ -128,6 +159,7 @@ SCATTER = Op(
     load=lambda node: node.build(SCATTER_ADD),
     cost=_scatter_cost,
     reads=2,
+    batch=_scatter_batch,
 )
 PUT = Op(
     "put",
@@ -150,6 +182,7 @@ TAKE: Op = Op(
     attributes={"axis": stored.axis()},
     onnx=_take_onnx,
     expand=lambda x, indices, axis: gather(x, checked(indices, x, axis), axis),
+    batch=_gather_batch,
 )
 # Zeros in the shape of the third input, with the first input added at the indices.
 SCATTER_ADD: Op = Op(
@@ -163,6 +196,7 @@ SCATTER_ADD: Op = Op(
     onnx=slicing.scatter_onnx(lambda x, indices, axis: take(x, indices, axis)),
     reads=2,
     expand=_checked_scatter,
+    batch=_scatter_batch,
 )
 
 

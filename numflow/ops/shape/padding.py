@@ -12,7 +12,7 @@ from numflow.graph.build import apply, checking, error_context
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.ops import onnx, sources, stored
+from numflow.ops import batching, onnx, sources, stored
 from numflow.ops.math import elementwise
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import indexing, slicing
@@ -45,6 +45,10 @@ def _onnx(b: OnnxBuilder, y: Tensor, x: str, value: str) -> str:
     return b.op("Pad", x, b.constant(onnx_pads(y.attrs["widths"])), value)
 
 
+def _batch(b: batching.Batch) -> Tensor | None:
+    return None if b.is_batched[1] else b.apply(b.inputs, widths=((0, 0), *b.y.attrs["widths"]))
+
+
 parse_widths = stored.each(_parse_width)
 
 # The second input is the scalar that fills the border.
@@ -59,6 +63,7 @@ PAD = Op(
     check=lambda x, value, widths: expect(not value.ndim, "a scalar to pad with"),
     onnx=onnx.widened(_onnx),
     pieces=lambda y: [(y.inputs[1], y), (y.inputs[0], _inside(y, y.attrs["widths"]))],
+    batch=_batch,
 )
 
 

@@ -15,7 +15,7 @@ from numflow.graph.dtypes import BOOL, FLOAT64, INT64
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.graph.walk import graph_of
-from numflow.ops import onnx, sources, stored
+from numflow.ops import batching, onnx, sources, stored
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import indexing, slicing, views
@@ -112,6 +112,7 @@ TOP_K = Op(
     attributes={"k": stored.integer(0, MAX_K)},
     onnx=_top_onnx,
     expand=_top_positions,
+    batch=batching.leading,
 )
 
 

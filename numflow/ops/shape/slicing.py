@@ -16,7 +16,7 @@ from numflow.graph.build import apply, checking
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.shapes import Mismatch, Shape, Size
-from numflow.ops import onnx, sources, stored
+from numflow.ops import batching, onnx, sources, stored
 from numflow.ops.math import elementwise
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import filling, views
@@ -122,6 +122,10 @@ def sliced(x: Tensor, index: Index) -> Tensor:
     return apply(SLICE, [x], x.dtype, index=index)
 
 
+def _batch(b: batching.Batch) -> Tensor:
+    return b.apply(index=(WHOLE, *b.y.attrs["index"]))
+
+
 _parse_index = stored.each(_parse_entry)
 
 SLICE: Op = Op(
@@ -135,6 +139,7 @@ SLICE: Op = Op(
     onnx=_slice_onnx,
     rows=lambda y: (y.attrs["index"][0] == WHOLE,),
     view=_slice_view,
+    batch=_batch,
 )
 # Zeros in the shape of the second input, with the first input placed at `index`.
 UNSLICE: Op = Op(
@@ -151,6 +156,7 @@ UNSLICE: Op = Op(
         (sources.scalar(0, y.dtype, y.graph), y),
         (y.inputs[0], sliced(y, y.attrs["index"])),
     ],
+    batch=_batch,
 )
 
 
@@ -186,6 +192,7 @@ UNSLICES = Op(
         *((x, sliced(y, index)) for x, index in zip(y.inputs, y.attrs["indices"], strict=False)),
     ],
     adds=True,
+    batch=lambda b: b.apply(indices=tuple((WHOLE, *index) for index in b.y.attrs["indices"])),
 )
 
 
@@ -260,6 +267,7 @@ PART = Op(
     reads=1,
     rows=lambda y: (y.attrs["axis"] != 0,),
     view=_part_view,
+    batch=batching.leading,
 )
 
 
@@ -283,6 +291,7 @@ CONCATENATE = Op(
     attributes={"axis": stored.axis()},
     onnx=lambda b, y, *names: b.op("Concat", *names, axis=y.attrs["axis"]),
     pieces=lambda y: list(zip(y.inputs, _parts(y, y, range(len(y.inputs))), strict=True)),
+    batch=batching.leading,
 )
 
 

@@ -98,6 +98,11 @@ def _broadcast_shape(x: Shape, *shape_inputs: Shape, shape: sources.Template) ->
     return sizes
 
 
+def _batch_shape(b: Any) -> tuple[int | Tensor, ...]:
+    """The shape of the batched result of a reshape or broadcast, for the `batching.Batch` `b`."""
+    return b.size, *sources.shape(b.apply([b.example(0), *b.inputs[1:]]))
+
+
 def stretch(strides: Shape, shape: Shape, rank: int) -> Shape:
     """The strides of an array that is broadcast to `rank` axes."""
     own = (0 if is_unit(size) else stride for stride, size in zip(strides, shape, strict=True))
@@ -116,6 +121,7 @@ RESHAPE = Op(
     reads=1,
     rows=_reshape_rows,
     view=_reshape_view,
+    batch=lambda b: reshape(b.inputs[0], _batch_shape(b)),
 )
 TRANSPOSE = Op(
     "transpose",
@@ -128,6 +134,7 @@ TRANSPOSE = Op(
     onnx=lambda b, y, x: b.op("Transpose", x, perm=y.attrs["axes"]) if y.ndim else x,
     rows=lambda y: (y.attrs["axes"][0] == 0,),
     view=lambda strides, result, x, axes: (0, tuple(strides[axis] for axis in axes)),
+    batch=lambda b: b.apply(axes=(0, *(axis + 1 for axis in b.y.attrs["axes"]))),
 )
 BROADCAST_TO = Op(
     "broadcast_to",
@@ -141,6 +148,7 @@ BROADCAST_TO = Op(
     reads=1,
     rows=lambda y: broadcast_rows(y)[:1],
     view=lambda strides, result, x, *shape_inputs, shape: (0, stretch(strides, x, len(result))),
+    batch=lambda b: broadcast_to(b.aligned(0), _batch_shape(b)),
 )
 
 

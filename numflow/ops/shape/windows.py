@@ -13,7 +13,7 @@ from numflow.graph.build import apply
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op
 from numflow.graph.shapes import Mismatch, Shape
-from numflow.ops import sources, stored
+from numflow.ops import batching, sources, stored
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import indexing, slicing, views
 
@@ -120,6 +120,7 @@ WINDOWS: Op = Op(
     onnx=_onnx,
     rows=lambda y: (y.attrs["axis"] != 0,),
     view=_view,
+    batch=batching.leading,
 )
 # Zeros in the shape of the second input, with the first input added to its windows.
 FOLD: Op = Op(
@@ -135,4 +136,5 @@ FOLD: Op = Op(
     expand=_fold_tiles,
     pieces=_fold_pieces,
     adds=True,
+    batch=batching.leading,
 )

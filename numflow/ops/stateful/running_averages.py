@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from numflow import _nest
@@ -19,6 +21,30 @@ class _Sample(NamedTuple):
 
     value: Tensor
     when: Tensor | bool
+
+
+class Offer(NamedTuple):
+    """A running average, and the arguments of a call of its `offer`."""
+
+    average: RunningAverage
+    result: Tensor
+    sample: Tensor
+    when: Any
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensors that the update reads."""
+        return [x for x in (self.sample, self.when) if isinstance(x, Tensor)]
+
+
+_HELD: ContextVar[list[Offer] | None] = ContextVar("held", default=None)
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[list[Offer]]:
+    """Lists the samples that are offered inside the block, and keeps them from their averages."""
+    with context.setting(_HELD, offers := list[Offer]()):
+        yield offers
 
 
 class RunningAverage(Statistic):
@@ -46,7 +72,10 @@ class RunningAverage(Statistic):
 
     def offer(self, result: Tensor, sample: Tensor, when: Tensor | bool) -> None:
         """Adds `sample` to the average whenever a loss that depends on `result` is trained on."""
-        self._samples[result] = _Sample(sample, when)
+        if (held := _HELD.get()) is not None:
+            held.append(Offer(self, result, sample, when))
+        else:
+            self._samples[result] = _Sample(sample, when)
 
     def _updates(self, used: set[Node]) -> Iterable[Node]:
         """Yields a write for each sample in turn. Optimizers share them, so none counts twice."""
