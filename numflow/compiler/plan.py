@@ -36,7 +36,8 @@ class Value:
         strides: What is known of the strides before the run-time sizes are.
         dense: Whether the elements are in row-major order, without gaps.
         follows_rows: Whether the value's row r lies within row r of `base`.
-        base: The value that owns the memory, which is this one unless it is a view.
+        base: The value that owns the memory, which is this one unless it is a view, or an update
+            in place.
     """
 
     op: Op

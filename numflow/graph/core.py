@@ -218,6 +218,11 @@ class Tensor(Node):
             raise TypeError(f"{self!r} has no first axis of known size; see nf.shape.")
         return self.shape[0]
 
+    @property
+    def at(self) -> Any:
+        """`x.at[index].set(v)`, `.add(v)` and `.max(v)` give a copy that is changed at `index`."""
+        return METHODS["at"](self)
+
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape or self.shape[0] is None:
             raise TypeError(f"{self!r} has no first axis of known size to iterate over.")

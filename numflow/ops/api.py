@@ -105,7 +105,7 @@ from numflow.ops.shape.filling import (
     zeros as zeros,
     zeros_like as zeros_like,
 )
-from numflow.ops.shape.indexing import take as take
+from numflow.ops.shape.indexing import take as take, take_along_axis as take_along_axis
 from numflow.ops.shape.padding import pad as pad
 from numflow.ops.shape.selection import (
     one_hot as one_hot,

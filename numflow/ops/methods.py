@@ -10,7 +10,7 @@ import functools
 from numflow.declarations.freezing import Freezing
 from numflow.graph.core import METHODS
 from numflow.ops import api
-from numflow.ops.shape import indexing, sizes
+from numflow.ops.shape import sizes, subscripts
 from numflow.ops.stateful import state
 
 _PUBLIC = """
@@ -23,7 +23,8 @@ _PUBLIC = """
 METHODS.update(
     {name: getattr(api, name) for name in _PUBLIC.split()},
     as_size=sizes.as_size,
-    subscript=indexing.subscript,
+    subscript=subscripts.subscript,
+    at=subscripts.At,
     checked_initial=state.checked_initial,
     assign=functools.partial(state.write, state.ASSIGN),
     assign_add=functools.partial(state.write, state.ASSIGN_ADD),

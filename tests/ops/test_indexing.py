@@ -44,9 +44,9 @@ def test_the_advice_for_a_mask_gives_what_numpy_does():
     mask = array % 2 == 1
 
     def advised(x, chosen):
-        with pytest.raises(InvalidArgumentError, match=r"np\.nonzero.*nf\.where.*nf\.sum\(mask\)"):
+        with pytest.raises(InvalidArgumentError, match=r"nf\.nonzero.*nf\.where.*nf\.sum\(mask\)"):
             x[chosen]
-        return x[np.nonzero(mask)], nf.sum(nf.where(chosen, x, 0)) / nf.sum(chosen)
+        return x[mask], nf.sum(nf.where(chosen, x, 0)) / nf.sum(chosen)
 
     elements, mean = compute(advised, array, mask)
     assert (elements.tolist(), mean) == (array[mask].tolist(), array[mask].mean())

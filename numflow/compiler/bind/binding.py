@@ -129,4 +129,4 @@ class Binding:
             return Space.CONSTANT, np.array(self._shape(x.inputs[0])[x.attrs["axis"]], x.dtype)
         if x.op in (sources.IOTA, sources.BATCH_RANGE):
             return Space.INDEX, None
-        return Space.ARENA, self.arena.offsets[x]
+        return Space.ARENA, self.arena.offsets[x.base]

@@ -19,7 +19,7 @@ from numflow.graph.shapes import Shape
 from numflow.ops import sources
 from numflow.ops.linalg import matmul
 from numflow.ops.math import scalars
-from numflow.ops.shape import views
+from numflow.ops.shape import updates, views
 from numflow.ops.stateful import state
 
 # Says whether the device has its own kernel for a composite node. The answer may depend on the
@@ -177,6 +177,8 @@ class PrimitiveGraph(Graph):
             return self.dense(xs[0]), self.stored(xs[1])
         if kind is Kind.MATMUL:
             return tuple(map(self.stored, xs))
+        if tensor.op is updates.UPDATE:  # The last operand is only copied.
+            return self.dense(xs[0]), self.dense(xs[1]), xs[2]
         regroups = tensor.op is views.RESHAPE and not views.only_moves_units(
             xs[0].shape, tensor.shape
         )

@@ -19,7 +19,7 @@ from numflow.graph.op import Kind
 from numflow.ops import sources
 from numflow.ops.linalg import matmul
 from numflow.ops.math import scalars
-from numflow.ops.shape import indexing, views
+from numflow.ops.shape import indexing, updates, views
 
 _COMBINE = {"sum": scalars.ADD, "prod": scalars.MULTIPLY}
 _COMBINE |= {"max": scalars.MAXIMUM, "min": scalars.MINIMUM}
@@ -111,6 +111,10 @@ def _calls(group: Group, in_place: list[Write], lowered: Lowered) -> list[Call[V
         first, *others = graph.pieces[core]
         later = _addition if core.op.adds else copy_call
         return [copy_call(graph, *first), *(later(graph, *piece) for piece in others)]
+    if core is not None and core.op is updates.UPDATE:
+        *given, out = graph.values([*core.inputs[:2], core])
+        scatter = Call(Kind.SCATTER, out, tuple(given), outputs=(out,), sources=(out,))
+        return [copy_call(graph, core.inputs[2], core), scatter]
     results = [*group.stored, *(write.value for write in in_place)]
     formula, read = _formula(group, results, graph)
     node, inputs = (group.nodes[0], ()) if core is None else (core, operands(core))

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from numflow.compiler.passes.expand import PrimitiveGraph, copy
 from numflow.errors import InvalidArgumentError
+from numflow.graph.build import apply
 from numflow.graph.core import Node, Tensor
 from numflow.graph.dtypes import INT64
 from numflow.graph.op import Effect, Kind
 from numflow.graph.walk import label
 from numflow.ops import sources
 from numflow.ops.math import elementwise
-from numflow.ops.shape import indexing
+from numflow.ops.shape import indexing, updates
 from numflow.ops.stateful import state
 
 
@@ -89,8 +90,11 @@ def lower(graph: PrimitiveGraph, writes: Sequence[Node], values: Mapping[Node, T
     value = values[variable]
     for node, given in inputs.items():
         value = new_value(value, node, given)
-    value = value if value.op.kind is Kind.MAP else copy(value)
-    return Write(graph.slot(variable), value, when)
+    slot = graph.slot(variable)
+    if value.op is updates.UPDATE and value.inputs[2] is slot:  # Only what changes is written.
+        given = [*map(graph.temporary, value.inputs[:2]), slot]
+        return Write(slot, apply(indexing.PUT, given, slot.dtype, **value.attrs), when)
+    return Write(slot, value if value.op.kind is Kind.MAP else copy(value), when)
 
 
 def new_value(old: Tensor, write: Node, inputs: Sequence[Tensor]) -> Tensor:

@@ -1,8 +1,9 @@
-"""Indexing by integer arrays: `take`, the gathers and scatters behind it, and `x[...]`."""
+"""Indexing by integer arrays: `take`, `take_along_axis`, and the gathers and scatters of both."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,26 @@ from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import slicing, views
 from numflow.ops.stored import StoredNode
 
+MASK_ADVICE = (
+    "a tensor mask cannot be an index here, because the result's size would depend on its values. "
+    "x[nf.nonzero(mask, size=n)] has a fixed size, and x.at[mask].set(v) changes the chosen "
+    "elements. nf.where(mask, x, 0) keeps the shape of x: divide its sum by nf.sum(mask) for the "
+    "mean of the chosen elements"
+)
+
 
 def _take_shape(x: Shape, indices: Shape, axis: int) -> Shape:
     return (*x[:axis], *indices, *x[axis + 1 :])
 
 
-def _scatter_shape(updates: Shape, indices: Shape, like: Shape, axis: int) -> Shape:
-    for have, want in zip(updates, _take_shape(like, indices, axis), strict=True):
+def scatter_shape(
+    updates: Shape, indices: Shape, like: Shape, axis: int, span: int = 1, how: str = ""
+) -> Shape:
+    """The shape rule of scatters. `updates.py` explains `span` and `how`."""
+    wanted = *like[:axis], *indices, *like[axis + span :]
+    if len(updates) != len(wanted):
+        raise Mismatch(f"the updates must have the shape {shapes.show(wanted)}")
+    for have, want in zip(updates, wanted, strict=True):
         shapes.same(have, want)
     return like
 
@@ -129,7 +143,7 @@ def _load_put(node: StoredNode) -> Tensor:
     return node.build(inputs=[updates, elementwise.where(ok, indices, -1), like])
 
 
-def _scatter_cost(result: Any, updates: Any, indices: Any) -> int:
+def scatter_cost(result: Any, updates: Any, *others: Any) -> int:
     return int(math.prod(updates))
 
 
@@ -152,24 +166,24 @@ GATHER = Op(
 SCATTER = Op(
     "scatter",
     Kind.SCATTER,
-    _scatter_shape,
+    scatter_shape,
     _scatter,
     dtypes=_SCATTER_DTYPES,
     attributes={"axis": stored.axis(2)},
     load=lambda node: node.build(SCATTER_ADD),
-    cost=_scatter_cost,
+    cost=scatter_cost,
     reads=2,
     batch=_scatter_batch,
 )
 PUT = Op(
     "put",
     Kind.SCATTER,
-    _scatter_shape,
+    scatter_shape,
     _put,
     dtypes="T int64 any -> T",
     attributes={"axis": stored.integer(0, 0)},
     load=_load_put,
-    cost=_scatter_cost,
+    cost=scatter_cost,
     reads=2,
 )
 TAKE: Op = Op(
@@ -188,7 +202,7 @@ TAKE: Op = Op(
 SCATTER_ADD: Op = Op(
     "scatter_add",
     Kind.COMPOSITE,
-    _scatter_shape,
+    scatter_shape,
     _scatter,
     lambda dy, y, i: take(dy, y.inputs[1], y.attrs["axis"]),
     dtypes=_SCATTER_DTYPES,
@@ -200,20 +214,22 @@ SCATTER_ADD: Op = Op(
 )
 
 
-def _require_integers(indices: Tensor) -> None:
-    if indices.dtype.kind == "b":
-        raise Mismatch(
-            "a mask cannot be an index, because the result's size would depend on its values. For "
-            "a NumPy mask, index with np.nonzero(mask). nf.where(mask, x, 0) keeps the shape of x: "
-            "divide its sum by nf.sum(mask) for the mean of the chosen elements"
-        )
-    if indices.dtype.kind not in "iu":
-        raise Mismatch("indices must be integers")
+def scatter_mode(op: Op, attrs: Mapping[str, Any]) -> tuple[str, int, bool]:
+    """What a scatter's kernel does.
+
+    Returns "set", "add" or "max"; the end of the indexed axes; and whether it starts from zeros.
+    """
+    how = attrs.get("how", "set" if op is PUT else "add")
+    return how, attrs["axis"] + attrs.get("span", 1), op is SCATTER
 
 
-def _as_indices(indices: Any, graph: Graph) -> Tensor:
+def as_indices(indices: Any, graph: Graph) -> Tensor:
+    """`indices` as a tensor of integers. Raises `Mismatch` if they are anything else."""
     is_empty = isinstance(indices, list | tuple | range) and not indices
-    return sources.as_tensor(np.zeros(0, INT64) if is_empty else indices, graph)
+    tensor = sources.as_tensor(np.zeros(0, INT64) if is_empty else indices, graph)
+    if tensor.dtype.kind not in "iu":
+        raise Mismatch(MASK_ADVICE if tensor.dtype.kind == "b" else "indices must be integers")
+    return tensor
 
 
 def take(x: Any, indices: Any, axis: int | None = None, *, name: str | None = None) -> Tensor:
@@ -222,82 +238,62 @@ def take(x: Any, indices: Any, axis: int | None = None, *, name: str | None = No
     Negative indices count from the end. One that is out of range fails the run.
     """
     graph = graph_of([x, indices])
-    x, indices = sources.as_tensor(x, graph), _as_indices(indices, graph)
+    x = sources.as_tensor(x, graph)
     if axis is None:
         x, axis = views.reshape(x, -1), 0
-    with checking("take", name, x, indices):
-        _require_integers(indices)
-        axis = shapes.one_axis(axis, x.ndim)
+    with checking("take", name, x):
+        indices, axis = as_indices(indices, graph), shapes.one_axis(axis, x.ndim)
     return apply(TAKE, [x, indices], x.dtype, name, axis=axis)
 
 
-def _is_array(item: Any) -> bool:
-    return isinstance(item, Tensor | list | tuple | range) or getattr(item, "ndim", 0) > 0
+def take_along_axis(
+    x: Any, indices: Any, axis: int | None = -1, *, name: str | None = None
+) -> Tensor:
+    """For each line of `x` along `axis`, its entries at the same line of `indices`.
 
-
-def _spell_out(index: Any, rank: int) -> list[Any]:
-    """Expands `...` and missing axes, so that `index` has an item for each axis and each `None`."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    ellipses = [i for i, item in enumerate(items) if item is ...]
-    missing = rank - sum(item is not None and item is not ... for item in items)
-    if len(ellipses) > 1 or missing < 0:
-        raise Mismatch("there are too many indices")
-    at = ellipses[0] if ellipses else len(items)
-    return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
-
-
-def _entry(item: Any) -> Any:
-    if _is_array(item):
-        return slicing.WHOLE
-    if not isinstance(item, slice):
-        return shapes.whole(item, "an index")
-    bounds = item.start, item.stop, item.step
-    entry = tuple(b if b is None else shapes.whole(b, "a slice's bound") for b in bounds)
-    if entry[2] == 0:
-        raise Mismatch("a slice's step cannot be 0")
-    return entry
-
-
-def subscript(x: Tensor, index: Any) -> Tensor:
-    """`x[index]`: integers, slices, `...`, `None`, and arrays of integers, as in NumPy."""
-    with checking("slice", None, x):
-        items = _spell_out(index, x.ndim)
-        entries = tuple(_entry(item) for item in items if item is not None)
-    if any(entry != slicing.WHOLE for entry in entries):
-        x = slicing.sliced(x, entries)
-    kept = [item for item in items if item is None or isinstance(item, slice) or _is_array(item)]
-    if new_axes := [axis for axis, item in enumerate(kept) if item is None]:
-        x = views.expand_dims(x, new_axes)
-    arrays = {axis: item for axis, item in enumerate(kept) if _is_array(item)}
-    return _pick(x, arrays, _are_apart(index)) if arrays else x
-
-
-def _are_apart(index: Any) -> bool:
-    """Whether a slice, `...` or `None` stands between two of the arrays and integers of `index`."""
-    items = index if isinstance(index, tuple) else [index]
-    picks = [i for i, v in enumerate(items) if not (v is None or v is ... or isinstance(v, slice))]
-    return picks[-1] - picks[0] >= len(picks)
-
-
-def _pick(x: Tensor, arrays: dict[int, Any], to_front: bool) -> Tensor:
-    """Indexes some axes of `x` by `arrays`, which broadcast together (NumPy's advanced indexing).
-
-    The arrays' shape takes the place of those axes, or with `to_front` it comes first.
+    Both have the same number of axes, and the other axes broadcast. Negative indices count from the
+    end, and one that is out of range fails the run.
     """
-    first = 0 if to_front else min(arrays)
-    if list(arrays) == [first]:
-        return take(x, arrays[first], first)
-    indices = {axis: _as_indices(item, x.graph) for axis, item in arrays.items()}
-    with checking("slice", None, x, *indices.values()):
-        for item in indices.values():
-            _require_integers(item)
-        shapes.broadcast(*(item.shape for item in indices.values()))
-    flat: Any = 0
-    for axis, item in indices.items():
-        flat = flat * sources.size_of(x, axis) + checked(item, x, axis)
-    others = [axis for axis in range(x.ndim) if axis not in arrays]
-    sizes = [sources.shape(x)[axis] for axis in others]
-    merged: Any = [x.shape[axis] for axis in arrays]
-    x = views.transpose(x, [*others[:first], *arrays, *others[first:]])
-    sizes.insert(first, -1 if None in merged else math.prod(merged))
-    return gather(views.reshape(x, sizes), flat, first)
+    graph = graph_of([x, indices])
+    x = sources.as_tensor(x, graph)
+    if axis is None:
+        x, axis = views.reshape(x, -1), 0
+    with checking("take_along_axis", name, x):
+        indices, axis = as_indices(indices, graph), shapes.one_axis(axis, x.ndim)
+    with checking("take_along_axis", name, x, indices):
+        if indices.ndim != x.ndim:
+            raise Mismatch("they must have the same number of axes")
+        shapes.broadcast(*((*y.shape[:axis], 1, *y.shape[axis + 1 :]) for y in (x, indices)))
+    return gather_along(x, checked(indices, x, axis), axis, name)
+
+
+def gather_along(x: Tensor, indices: Tensor, axis: int, name: str | None = None) -> Tensor:
+    """`take_along_axis` for int64 indices that are known to be in range."""
+    return gather(views.reshape(x, -1), positions_along(x, indices, axis), 0, name)
+
+
+def positions_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """The positions in the flattened `x` that `gather_along` reads."""
+    places = {a: indices if a == axis else sources.positions(x, a) for a in range(x.ndim)}
+    return flat_positions(x, places)
+
+
+def flat_positions(x: Tensor, places: Mapping[int, Tensor]) -> Tensor:
+    """Positions along some axes of `x`, as positions along the one axis that those merge into."""
+    (_, flat), *others = places.items()
+    for axis, place in others:
+        flat = flat * sources.size_of(x, axis) + place
+    return flat
+
+
+def merged_positions(x: Tensor, axis: int, span: int) -> Tensor:
+    """The vector of positions along the axis that `span` axes of `x`, from `axis`, merge into."""
+    return views.reshape(sources.iota(sources.shape(x)[axis : axis + span], x.graph), -1)
+
+
+def merge_axes(x: Tensor, axis: int, span: int) -> Tensor:
+    """`x` with `span` axes, from `axis`, as one. Unlike a size of -1, this suits an empty `x`."""
+    if span == 1:
+        return x
+    sizes, [size] = sources.shape(x), sources.shape(merged_positions(x, axis, span))
+    return views.reshape(x, (*sizes[:axis], size, *sizes[axis + span :]))

@@ -16,7 +16,9 @@ from numflow.backends.cpu.run.tasks import Strided, Task, TaskContext, WholeTabl
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.plan import Call, View
 from numflow.graph.dtypes import FLOAT64, INT64, UINT8
+from numflow.ops.shape import indexing
 
+_SCATTERS = {"set": "scatter.put", "add": "scatter.add", "max": "scatter.maximize"}
 _SHORT_SCATTER = 16_384  # Up to so many indices, even a row that gets them all is within 0.05%.
 
 
@@ -60,24 +62,27 @@ def _buffer(context: TaskContext, view: View, *shape: int) -> Buffer:
 
 
 def scatter_task(call: Call[View], context: TaskContext) -> Task:
-    """The task of a `scatter` or a `put`."""
+    """The task of a `scatter`, a `put` or an `update`."""
     (updates, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
-    size, columns = out.shape[axis], math.prod(out.shape[axis + 1 :])
-    count, puts = math.prod(indices.shape), call.node.op.name == "put"
+    how, end, clears = indexing.scatter_mode(call.node.op, call.node.attrs)
+    size, columns = math.prod(out.shape[axis:end]), math.prod(out.shape[end:])
+    count, puts = math.prod(indices.shape), how == "set"
     arrays = [_buffer(context, updates, count, columns), _buffer(context, out, size, columns)]
     if puts:  # One kernel copies all dtypes of a size.
         arrays = [x._replace(dtype=np.dtype(f"u{x.dtype.itemsize}")) for x in arrays]
-    is_long = not puts and out.dtype.kind == "f" and count > _SHORT_SCATTER
+    is_long = how == "add" and out.dtype.kind == "f" and count > _SHORT_SCATTER
 
     def arguments(parts: list[Buffer], start: int, stop: int) -> Iterable[Argument]:
         yield from (parts[0], _buffer(context, indices, count), parts[1], start, stop)
+        if how == "add":
+            yield clears
         if is_long:
             totals = min(count // 256, size)
             yield from (Scratch((size,), UINT8), Scratch((size,), np.dtype("uint32")))
             yield from (Scratch((totals,), INT64), Scratch((totals, stop - start), FLOAT64))
 
-    function = "scatter.put" if puts else "scatter.add_many" if is_long else "scatter.add"
-    cycles = (count + (0 if puts else size)) / 2
+    function = "scatter.add_many" if is_long else _SCATTERS[how]
+    cycles = (count + clears * size) / 2
     return _task(context, function, out.shape[:axis], arrays, arguments, cycles, columns)
 
 

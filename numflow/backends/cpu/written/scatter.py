@@ -1,4 +1,4 @@
-"""Kernels that add or store rows at given indices.
+"""Kernels that add, store or maximise rows at given indices.
 
 `updates` has the axes (problem, index, column) and `out` has (problem, row, column). A call works
 on the columns from `start` to `stop`, so that threads can share one problem.
@@ -24,10 +24,22 @@ def put(updates: Array, indices: Array, out: Array, start: int, stop: int) -> No
 
 
 @njit
-def add(updates: Array, indices: Array, out: Array, start: int, stop: int) -> None:
-    """Sums the updates of each row, in the order of the indices."""
+def maximize(updates: Array, indices: Array, out: Array, start: int, stop: int) -> None:
+    """Keeps the largest of each element and its updates, or NaN if one of them is."""
     for problem in range(len(out)):
-        _clear(out[problem], start, stop)
+        for i, index in enumerate(indices):
+            if 0 <= index < out.shape[1]:
+                row, new = out[problem, index, start:stop], updates[problem, i, start:stop]
+                for j in range(len(row)):
+                    row[j] = new[j] if (new[j] > row[j]) | (new[j] != new[j]) else row[j]
+
+
+@njit
+def add(updates: Array, indices: Array, out: Array, start: int, stop: int, clears: bool) -> None:
+    """Adds the updates to each row, in the order of the indices; with `clears`, to zeros."""
+    for problem in range(len(out)):
+        if clears:
+            _clear(out[problem], start, stop)
         for i, index in enumerate(indices):
             if 0 <= index < out.shape[1]:
                 add_row(out[problem, index], updates[problem, i], start, stop)
@@ -40,6 +52,7 @@ def add_many(
     out: Array,
     start: int,
     stop: int,
+    clears: bool,
     counts: Array,
     slots: Array,
     owners: Array,
@@ -51,7 +64,8 @@ def add_many(
     total. Slots are not cleared: one is valid if it is in use and the row is its owner.
     """
     for problem in range(len(out)):
-        _clear(out[problem], start, stop)
+        if clears:
+            _clear(out[problem], start, stop)
         for index in range(len(counts)):
             counts[index] = 0
         used = 0

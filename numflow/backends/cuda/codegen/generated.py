@@ -13,7 +13,7 @@ import numpy as np
 
 from numflow.backends.cuda.codegen import source, user_call
 from numflow.backends.cuda.codegen.control import Expression, Local, Registers, SourceFlow
-from numflow.backends.cuda.codegen.jobs import GridJob
+from numflow.backends.cuda.codegen.jobs import SCATTERS, GridJob
 from numflow.backends.cuda.codegen.source import SourceBuilder
 from numflow.backends.renderer import Renderer
 from numflow.compiler.kernel import Action, Loop, Step, steps_of
@@ -61,7 +61,7 @@ def emit(code: SourceBuilder, job: GridJob, span: PointRange, effects: Effects) 
     ):
         if job.kernel is not None:
             _Threads(code, job, effects, point).render(job.kernel.body, {})
-        elif job.method in ("scatter", "put"):
+        elif job.method in SCATTERS.values():
             _scatter(code, job, point)
         else:
             status = user_call.call(code, job.method, (*job.inputs, *job.outputs))
@@ -235,5 +235,5 @@ def _scatter(code: SourceBuilder, job: GridJob, point: str) -> None:
                     code.store(out, index, update)
                 return
             values = code.let(code.load(out, index)), code.let(f"{out.dtype}({update})")
-            add = scalars.routine(scalars.ADD, out.dtype, out.dtype)
-            code.store(out, index, code.apply(add, *values))
+            op = scalars.ADD if job.method == "scatter" else scalars.MAXIMUM
+            code.store(out, index, code.apply(scalars.routine(op, out.dtype, out.dtype), *values))

@@ -42,6 +42,7 @@ MAX_BLAS_DEPTH = 8192
 MAX_FLOAT32_SCATTER = 16_384  # With more indices, a row may get too many terms for float32.
 TERMS_PER_THREAD = 64  # A longer fold is cut into pieces for more threads. A power of 2.
 UNBOUNDED = 2**40  # More terms than any memory holds.
+SCATTERS = {"add": "scatter", "set": "put", "max": "scatter_max"}  # The methods of their jobs.
 _WARP = 32
 _SCATTER_THREADS = 2**16
 
@@ -52,8 +53,8 @@ class GridJob:
 
     Attributes:
         method: "kernel" runs `kernel` on `operands` and `outputs`. The other methods read `inputs`:
-            "scatter" adds them to the output, "put" stores them in it, "gemm" is for cuBLAS, and
-            any other is a custom op's name.
+            "scatter" adds them to the output, "put" stores them in it, "scatter_max" keeps the
+            largest, "gemm" is for cuBLAS, and any other is a custom op's name.
         terms: The length of the folds, or the number of a scatter's indices.
         most_terms: A bound on `terms` that holds for all run-time sizes that share the code.
         split: How many threads share the terms of a point.
@@ -187,19 +188,18 @@ def _pairwise(
 def _scatter(call: Call[View], places: Places) -> list[GridJob]:
     """A thread owns every so many rows of a column, and adds to them in the indices' order."""
     (updates, indices), (out,), axis = call.inputs, call.outputs, call.node.attrs["axis"]
-    outer, size, inner = product(out.shape[:axis]), out.shape[axis], product(out.shape[axis + 1 :])
+    how, end, clears = indexing.scatter_mode(call.node.op, call.node.attrs)
+    outer, size, inner = map(product, (out.shape[:axis], out.shape[axis:end], out.shape[end:]))
     count = product(indices.shape)
-    puts = call.node.op is indexing.PUT
-    owners = min(size, count if puts else size, max(_SCATTER_THREADS // max(outer * inner, 1), 1))
+    owners = min(size, size if clears else count, max(_SCATTER_THREADS // max(outer * inner, 1), 1))
     shape = outer, Dynamic(owners and 1 << owners.bit_length() - 1), inner
     inputs = _strided(updates, product([count, inner]), 0, 1, inner), _strided(indices, 0, 0, 0, 1)
-    is_long = out.dtype == FLOAT32 and count > MAX_FLOAT32_SCATTER and not puts
+    is_long = out.dtype == FLOAT32 and count > MAX_FLOAT32_SCATTER and how == "add"
     sums = places.temporary(FLOAT64, out.shape) if is_long else out
     target = _strided(sums, product([size, inner]), 0, 1, inner)
-    if puts:
-        return [GridJob("put", shape, inputs, outputs=(target,), terms=count)]
-    adds = GridJob("scatter", shape, inputs, outputs=(target,), terms=count)
-    return [_zeros(sums), adds, *[_copy(sums, out)] * is_long]
+    job = GridJob(SCATTERS[how], shape, inputs, outputs=(target,), terms=count)
+    before = [_zeros(sums)] if clears else [_copy(out, sums)] * is_long
+    return [*before, job, *[_copy(sums, out)] * is_long]
 
 
 def _in_batch(view: View, batch: Sizes) -> View:
@@ -313,7 +313,7 @@ def make_jobs(placed: Placed, places: Places) -> list[GridJob]:
         elif call.kind is Kind.REDUCE:
             jobs = _reduction(job, call, places)
     elif call.kind is Kind.SCATTER:
-        jobs = _scatter(call, places)
+        jobs = [replace(x, commits=stage.order is Order.COMMIT) for x in _scatter(call, places)]
     else:
         own = GridJob(call.node.op.name, (1,), call.inputs, (), call.outputs, checks=(call.node,))
         jobs = [_zeros(call.outputs[0]), own]

@@ -1,0 +1,20 @@
+"""Cases for updates, sorting and sparse products."""
+
+import math
+
+from hypothesis import strategies as st
+
+from numflow.ops.shape import updates
+
+
+def update(c):
+    how = c.draw(st.sampled_from(["max", "set", "add"]))
+    x = c.tensor(["float32", "int64", *["bool"] * (how == "set")], min_rank=1, least=1)
+    shape, axis = c.feeds[x].shape, c.axis(x) % x.ndim
+    end = c.draw(st.integers(axis + 1, x.ndim))
+    indices = c.positions(math.prod(shape[axis:end]), c.shape()[:2], 0)
+    values = c.tensor([x.dtype.name], (*shape[:axis], *c.feeds[indices].shape, *shape[end:]))
+    return updates.update(x, indices, values, how, axis, end - axis)
+
+
+CASES = {"update": update}
