@@ -56,9 +56,32 @@ def pytorch(workload, inputs, threads, settings, rate=RATE):
     *data, table = (x if x.is_floating_point() else x.long() for x in (features, labels, table))
     batches, parameters = list(table), workload.pytorch_layout(parameters)
 
-    def loss_of(parameters, rows):
-        batch = (array.index_select(0, rows) for array in data)
+    tables, parameters = parameters[: workload.tables], parameters[workload.tables :]
+    count = parameters[0].new_zeros(())
+    table_moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in tables]
+
+    def loss_of(parameters, batch):
         return workload.pytorch(parameters, *batch, compiled="compiled" in settings)
+
+    def looked_up(rows):
+        batch = [array.index_select(0, rows) for array in data]
+        return batch, [p.index_select(0, batch[0][:, i]) for i, p in enumerate(tables)]
+
+    def adam_step(p, g, m, v):
+        root = (1 - B2**count).sqrt()
+        m, v = B1 * m + (1 - B1) * g, B2 * v + (1 - B2) * g * g
+        return p - rate * root / (1 - B1**count) * m / (v.sqrt() + EPS * root), m, v
+
+    def update_tables(features, found, gradients):
+        """As `SparseAdam` does, but faster, and with no shape that depends on the ids."""
+        for i, (p, (m, v)) in enumerate(zip(tables, table_moments, strict=True)):
+            ids, places = features[:, i], torch.arange(len(features), device=device)
+            shared = ids.new_zeros(len(p)).index_copy_(0, ids, places)[ids]
+            g = torch.zeros_like(found[i]).index_add_(0, shared, gradients[i])
+            old = m.index_select(0, ids), v.index_select(0, ids)
+            new = adam_step(found[i], g.index_select(0, shared), *old)
+            for array, rows in zip((p, m, v), new, strict=True):
+                array.index_copy_(0, ids, rows)
 
     if "compiled" not in settings:
         trainable = [p.requires_grad_() for p in parameters]
@@ -67,26 +90,28 @@ def pytorch(workload, inputs, threads, settings, rate=RATE):
 
         def step(rows):
             adam.zero_grad()
-            loss = loss_of(parameters, rows)
+            batch, found = looked_up(rows)
+            loss = loss_of([p.requires_grad_() for p in found] + parameters, batch)
             loss.backward()
             adam.step()
+            if tables:
+                count.add_(1)
+                update_tables(batch[0], [p.detach() for p in found], [p.grad for p in found])
             return loss
     else:  # The whole step, with its update, as one graph.
         moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in parameters]
-        count = parameters[0].new_zeros(())
 
         torch.compiler.reset()  # A process may train many shapes, and Dynamo compiles only eight.
 
         @torch.compile(fullgraph=True, dynamic=False, options={"cpp_wrapper": "cpp" in settings})
         def step(rows):
-            gradients, loss = torch.func.grad_and_value(loss_of)(parameters, rows)
+            batch, found = looked_up(rows)
+            gradients, loss = torch.func.grad_and_value(loss_of)(found + parameters, batch)
             count.add_(1)
-            root = (1 - B2**count).sqrt()
-            size = rate * root / (1 - B1**count)
-            for p, g, (m, v) in zip(parameters, gradients, moments, strict=True):
-                m.copy_(B1 * m + (1 - B1) * g)
-                v.copy_(B2 * v + (1 - B2) * g * g)
-                p.sub_(size * m / (v.sqrt() + EPS * root))
+            update_tables(batch[0], found, gradients)
+            for p, g, (m, v) in zip(parameters, gradients[len(found) :], moments, strict=True):
+                for array, new in zip((p, m, v), adam_step(p, g, m, v), strict=True):
+                    array.copy_(new)
             return loss
 
     if "graph" in settings:
@@ -156,15 +181,38 @@ def jax(workload, inputs, threads, settings):
 
     *data, parameters = jax.device_put(tuple(inputs))
     adam = optax.adam(RATE, B1, B2, EPS)
-    state, layout = jax.tree.flatten((parameters, adam.init(parameters), jax.numpy.int32(0)))
+    jnp, tables, parameters = (
+        jax.numpy,
+        parameters[: workload.tables],
+        parameters[workload.tables :],
+    )
+    tables = [(p, jnp.zeros_like(p), jnp.zeros_like(p)) for p in tables]
+    state, layout = jax.tree.flatten((parameters, adam.init(parameters), tables, jnp.int32(0)))
+    random = jax.random.key(0, impl="unsafe_rbg" if "rbg" in settings else None)
+
+    def updated_table(table, ids, rows, gradient, count):
+        """Adam on the rows that were looked up. Repeated ids get their gradients' sum."""
+        shared = jnp.zeros(len(table[0]), int).at[ids].set(jnp.arange(len(ids)))[ids]
+        gradient = jnp.zeros_like(gradient).at[shared].add(gradient)[shared]
+        m = table[1].at[ids].get() * B1 + (1 - B1) * gradient
+        v = table[2].at[ids].get() * B2 + (1 - B2) * gradient * gradient
+        rows -= RATE * m / (1 - B1**count) / (jnp.sqrt(v / (1 - B2**count)) + EPS)
+        return tuple(old.at[ids].set(new) for old, new in zip(table, (rows, m, v), strict=True))
 
     def step(state, features, labels, batches):
-        parameters, moments, count = layout.unflatten(state)
+        parameters, moments, tables, count = layout.unflatten(state)
         rows = batches[count % BATCHES]
-        batch = (array.at[rows].get(mode="promise_in_bounds") for array in (features, labels))
-        loss, gradients = jax.value_and_grad(workload.jax)(parameters, *batch)
-        changes, moments = adam.update(gradients, moments)
-        return jax.tree.leaves((optax.apply_updates(parameters, changes), moments, count + 1)), loss
+        batch = [array.at[rows].get(mode="promise_in_bounds") for array in (features, labels)]
+        found = [table[0][batch[0][:, i]] for i, table in enumerate(tables)]
+        key = {"key": jax.random.fold_in(random, count)} if workload.dropout else {}
+        loss, gradients = jax.value_and_grad(workload.jax)(found + parameters, *batch, **key)
+        changes, moments = adam.update(gradients[len(found) :], moments)
+        tables = [
+            updated_table(table, batch[0][:, i], found[i], gradients[i], count + 1)
+            for i, table in enumerate(tables)
+        ]
+        parameters = optax.apply_updates(parameters, changes)
+        return jax.tree.leaves((parameters, moments, tables, count + 1)), loss
 
     def scan(steps, state, *data):
         unroll = 1 if "unrolled" not in settings else 8 if "cuda" in settings else 4

@@ -7,6 +7,7 @@ ratios within a round, because a machine's speed drifts between rounds.
 import argparse
 import compileall
 import contextlib
+import dataclasses
 import importlib.util
 import json
 import os
@@ -20,11 +21,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import results
+from workloads import write_inputs
 
 HERE = Path(__file__).parent
 CORES = sorted(os.sched_getaffinity(0))
 OURS = "numflow loop"
 LOSS_TOLERANCE = 1e-4
+DROPOUT_TOLERANCE = 0.25  # Between losses with different masks.
 SETTLE_SECONDS = 0.03  # Lets the last contestant's spinning threads go to sleep.
 
 
@@ -136,6 +139,15 @@ def is_stepwise(setting):
     return "scan" not in setting.entrant
 
 
+def is_tried(setting, workload):
+    """Whether `setting` could be a library's best on `workload`."""
+    if "rbg" in setting.options and not workload.dropout:
+        return False
+    is_slower_twin = setting.entrant == "PyTorch compiled" and "cpp" not in setting.options
+    is_for_long_steps = setting.threads == len(CORES) and is_stepwise(setting)
+    return not workload.is_long or (is_for_long_steps and not is_slower_twin)
+
+
 def _stands_in(rival, setting):
     """Whether no ratio needs `setting` if `rival` is faster."""
     if "numflow" in (rival.family, setting.family):
@@ -167,8 +179,19 @@ def race(settings, measure, rounds):
 
 
 def race_steps(live, inputs, workload, rounds):
-    """The checked losses, and the microseconds per step."""
-    losses = checked_losses(live, inputs, workload.checked_steps)
+    """The checked losses, and the microseconds per step.
+
+    Each library draws its own dropout masks. So a model with dropout is checked closely without
+    it, in one setting of each library, and roughly with it.
+    """
+    live = {s: contestant for s, contestant in live.items() if is_tried(s, workload)}
+    if workload.dropout:
+        plain = inputs.with_stem(f"{inputs.stem}-without-dropout")
+        write_inputs(dataclasses.replace(workload, dropout=0), plain)
+        firsts = {s.family: s for s in reversed(live)}.values()
+        checked_losses({s: live[s] for s in live if s in firsts}, plain, workload.checked_steps)
+    tolerance = DROPOUT_TOLERANCE if workload.dropout else LOSS_TOLERANCE
+    losses = checked_losses(live, inputs, workload.checked_steps, tolerance)
     if rounds:
         all_at_once(live, inputs, workload.chunk)
 

@@ -19,7 +19,7 @@ ENTRANTS = {
     OURS_PER_CALL: [""],
     "PyTorch eager": [""],
     "PyTorch compiled": ["", "cpp"],
-    "JAX jit": ["", "no-ynnpack"],
+    "JAX jit": ["", "no-ynnpack", "rbg", "rbg no-ynnpack"],
     "JAX scan": ["", "no-ynnpack", "unrolled", "unrolled no-ynnpack"],
 }
 GPU_ENTRANTS = {

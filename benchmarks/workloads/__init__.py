@@ -1,7 +1,8 @@
 """The workloads, and the data, batch order and initial weights that every contestant gets.
 
-Each file here has a dict `WORKLOADS`, from a name to a `Workload`. A file imports numflow, PyTorch
-and JAX only inside the methods that need them, so that no contestant loads another's library.
+Each file here with a model has a dict `WORKLOADS`, from a name to a `Workload`. A file imports
+numflow, PyTorch and JAX only inside the methods that need them, so that no contestant loads
+another's library.
 """
 
 import abc
@@ -23,15 +24,28 @@ RATE, B1, B2, EPS = 1e-3, 0.9, 0.999, 1e-8
 STEP, PER_CALL = "step", "step, one Python call each"
 WARM_START, COLD_START = "first step, warm cache", "first step, empty cache"
 
+LONG_STEPS = {"is_long": True, "chunk": 1, "checked_steps": 2, "gpu_chunk": 8}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload(abc.ABC):
-    """A model that Adam trains. `numflow`, `pytorch` and `jax` give the mean loss of one batch."""
+    """A model that Adam trains. `numflow`, `pytorch` and `jax` give the mean loss of one batch.
+
+    Attributes:
+        is_long: Whether a step takes several milliseconds. One thread, and ways to spare a Python
+            call, cannot win then, so they are not tried.
+        dropout: The rate. Each library draws its own masks; `jax` gets a `key` for them.
+        tables: This many of the first parameters are embeddings with sparse updates, whose ids are
+            the first columns of the features. The peers get the looked-up rows in their place.
+    """
 
     batch: int
     chunk: int  # Steps timed at once.
     checked_steps: int  # Few enough that rounding has not yet led the contestants apart.
     targets: dict[str, tuple[float, float]] = field(default_factory=dict)
+    is_long: bool = False
+    dropout: float = 0
+    tables: int = 0
     gpu_chunk: int = 256
     gpu_targets: dict[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -66,7 +80,7 @@ def find_workloads() -> dict[str, Workload]:
     files = (
         importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
     )
-    return {name: workload for file in files for name, workload in file.WORKLOADS.items()}
+    return {name: w for file in files for name, w in getattr(file, "WORKLOADS", {}).items()}
 
 
 def write_inputs(workload: Workload, path: Path) -> None:
