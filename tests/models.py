@@ -17,6 +17,13 @@ def cnn(x):
     return {"y": nn.softmax(y), "dx": _gradient(y, x)}
 
 
+def unet(x):
+    down = nn.Conv2D(4, 3, stride=2, padding="same", padding_mode="reflect")(x)
+    up = nn.ConvTranspose2D(2, 3, stride=2, padding="same")(nn.GroupNorm(2)(down))
+    y = nn.resize(up, nf.shape(x)[1:3], method="linear") + x
+    return {"y": nn.AdaptiveAvgPool(3)(nn.Resize(scale=2)(y)), "dx": _gradient(y, x)}
+
+
 def attention(ids):
     x = nn.LayerNorm()(nn.Embedding(7, 4)(ids))
     return {"y": nn.gelu(nn.MultiHeadAttention(2)(x, key_mask=ids > 0))}
@@ -44,6 +51,7 @@ def custom_gradient(x):
 # For each: the input's static shape, and the shape of an example.
 MODELS = {
     cnn: ((None, 6, 6, 2), (3, 6, 6, 2)),
+    unet: ((None, None, None, 2), (3, 5, 6, 2)),
     attention: ((None, None), (3, 5)),
     recurrent: ((None, None, 2), (3, 4, 2)),
     nested_scans: ((None, None), (3, 4)),

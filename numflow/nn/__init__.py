@@ -4,10 +4,9 @@ from numflow.nn import initializers, metrics
 from numflow.nn.activations import elu, leaky_relu, silu, softplus
 from numflow.nn.attention import MultiHeadAttention, dot_product_attention
 from numflow.nn.batch_norm import BatchNorm
-from numflow.nn.convolution import Conv1D, Conv2D
 from numflow.nn.embedding import Embedding
 from numflow.nn.layer import Layer
-from numflow.nn.layer_norm import LayerNorm, RMSNorm
+from numflow.nn.layer_norm import GroupNorm, LayerNorm, RMSNorm
 from numflow.nn.layers import Dense, Dropout, Sequential
 from numflow.nn.losses import (
     absolute_error,
@@ -18,16 +17,28 @@ from numflow.nn.losses import (
     squared_error,
     weighted_mean,
 )
-from numflow.nn.pooling import (
+from numflow.nn.recurrent import GRU, LSTM
+from numflow.nn.vision.convolution import (
+    Conv1D,
+    Conv2D,
+    Conv3D,
+    ConvTranspose1D,
+    ConvTranspose2D,
+    ConvTranspose3D,
+)
+from numflow.nn.vision.functions import conv, conv_transpose
+from numflow.nn.vision.pooling import (
     AvgPool1D,
     AvgPool2D,
+    AvgPool3D,
     Flatten,
     GlobalAvgPool,
     GlobalMaxPool,
     MaxPool1D,
     MaxPool2D,
+    MaxPool3D,
 )
-from numflow.nn.recurrent import GRU, LSTM
+from numflow.nn.vision.resizing import AdaptiveAvgPool, AdaptiveMaxPool, Resize, resize
 from numflow.ops.math.elementwise import relu, sigmoid, tanh
 from numflow.ops.nn.gelu import gelu
 from numflow.ops.nn.softmax import log_softmax, softmax
@@ -35,25 +46,37 @@ from numflow.ops.nn.softmax import log_softmax, softmax
 __all__ = [
     "GRU",
     "LSTM",
+    "AdaptiveAvgPool",
+    "AdaptiveMaxPool",
     "AvgPool1D",
     "AvgPool2D",
+    "AvgPool3D",
     "BatchNorm",
     "Conv1D",
     "Conv2D",
+    "Conv3D",
+    "ConvTranspose1D",
+    "ConvTranspose2D",
+    "ConvTranspose3D",
     "Dense",
     "Dropout",
     "Embedding",
     "Flatten",
     "GlobalAvgPool",
     "GlobalMaxPool",
+    "GroupNorm",
     "Layer",
     "LayerNorm",
     "MaxPool1D",
     "MaxPool2D",
+    "MaxPool3D",
     "MultiHeadAttention",
     "RMSNorm",
+    "Resize",
     "Sequential",
     "absolute_error",
+    "conv",
+    "conv_transpose",
     "dot_product_attention",
     "elu",
     "gelu",
@@ -64,6 +87,7 @@ __all__ = [
     "log_softmax",
     "metrics",
     "relu",
+    "resize",
     "sigmoid",
     "sigmoid_cross_entropy",
     "silu",

@@ -1,10 +1,12 @@
 """Convolution and pooling against plain loops, and the rules of BatchNorm's statistics."""
 
+import copy
+import functools
 import re
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, compute, run_poisoned
+from support import assert_close, assert_identical, compute, evaluate, run_poisoned
 
 import numflow as nf
 from numflow import nn
@@ -165,6 +167,92 @@ def test_same_padding(length, options, widths):
 
 
 @pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(nn.Conv1D, 2, weight_initializer=numbers(4, 1, 2)),
+        functools.partial(nn.Conv1D, 2, weight_initializer=numbers(4, 1, 2), padding_mode="edge"),
+        nn.MaxPool1D,
+        nn.AvgPool1D,
+    ],
+)
+def test_same_padding_with_a_stride_follows_a_run_time_length(make):
+    lengths = 1, 6, 7, 8
+    with nf.Graph(dtype="float64") as graph:
+        x, layer = nf.placeholder("float64", [None, None, 1]), make(4, stride=3, padding="same")
+        y, known = layer(x), [layer(numbers(2, n, 1)) for n in lengths]
+    with nf.Session(graph) as session:
+        for n, expected in zip(lengths, evaluate(known, variables_in(session)), strict=True):
+            assert_close(session.run(y, {x: numbers(2, n, 1)}), expected)
+
+
+def variables_in(session):
+    return dict(zip(session.graph.variables, session.get(session.graph.variables), strict=True))
+
+
+def test_a_volume_is_convolved_with_a_reflected_border():
+    def reference(x, w, b):
+        x = np.pad(x, [(0, 0), *[(1, 1)] * 3, (0, 0)], "reflect")
+        size, stride = (2, 3, 2), (1, 2, 1)
+        return each_window(lambda p: np.tensordot(p, w, 4), x, size, stride, [(0, 0)] * 3) + b
+
+    options = {"stride": (1, 2, 1), "padding": 1, "padding_mode": "reflect", "dtype": "float64"}
+    check(nn.Conv3D(3, (2, 3, 2), **options), reference, numbers(2, 3, 4, 3, 2))
+
+
+@pytest.mark.parametrize(
+    ("stride", "padding", "extra", "groups", "kept"),
+    [(2, (1, 0), 1, 1, slice(1, 12)), (2, "same", 0, 2, slice(10)), (4, "same", 0, 1, slice(20))],
+)
+def test_a_transposed_convolution_adds_a_kernel_for_each_input(
+    stride, padding, extra, groups, kept
+):
+    def reference(x, w, b):
+        y, parts = np.zeros((len(x), 20, 6)), np.split(np.arange(4), groups)
+        for i in range(x.shape[1]):
+            stamps = [np.einsum("bc,kfc->bkf", x[:, i, part], w[..., part]) for part in parts]
+            y[:, i * stride : i * stride + 3] += np.concatenate(stamps, -1)
+        return y[:, kept] + b
+
+    options = {"stride": stride, "padding": padding, "output_padding": extra, "groups": groups}
+    layer = nn.ConvTranspose1D(6, 3, dtype="float64", **options)
+    check(layer, reference, numbers(2, 5, 4), known=slice(-1, None))
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        (nn.Resize(scale=2), [1, 1, 2, 2, 8, 8]),
+        (nn.Resize(scale=1.5), [1, 2, 2, 8]),
+        (nn.Resize(2), [1, 8]),
+        (nn.Resize(scale=2, method="linear"), [1, 1.25, 1.75, 3.5, 6.5, 8]),
+        (nn.Resize(5, method="linear", align_corners=True), [1, 1.5, 2, 5, 8]),
+        (nn.Resize(5, method="cubic", align_corners=True), [1, 0.9375, 2, 5.09375, 8]),
+        (nn.AdaptiveAvgPool(2), [1.5, 5]),
+        (nn.AdaptiveAvgPool(1), [11 / 3]),
+        (nn.AdaptiveMaxPool(4), [1, 2, 8, 8]),
+    ],
+)
+@pytest.mark.parametrize("length", [3, None])
+def test_resizing(layer, expected, length):
+    with nf.Graph():
+        x = nf.placeholder("float64", [None, length, 1])
+        y = copy.copy(layer)(x)
+    [found] = evaluate([y], {x: np.reshape([1.0, 2, 8], (1, 3, 1))})
+    assert found.ravel().tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("groups", [2, None])
+def test_group_norm(groups):
+    def reference(x, scale, bias):
+        parts = np.split(x, groups or 6, -1)
+        axes = {"axis": (1, 2, 3), "keepdims": True}
+        parts = [(p - p.mean(**axes)) / np.sqrt(p.var(**axes) + 1e-5) for p in parts]
+        return np.concatenate(parts, -1) * scale + bias
+
+    check(nn.GroupNorm(groups, dtype="float64"), reference, numbers(2, 3, 4, 6) + 5)
+
+
+@pytest.mark.parametrize(
     ("build", "complaint"),
     [
         (lambda x: nn.Conv2D(0, 3), "filters must be at least 1"),
@@ -176,7 +264,17 @@ def test_same_padding(length, options, widths):
         (lambda x: nn.Conv2D(4, 3, dtype="int32"), "must be a float"),
         (lambda x: nn.Conv2D(4, 3, groups=2)(x), "cannot divide the channels"),
         (lambda x: nn.Conv2D(4, 7)(x), "spans 7 does not fit an axis of 6"),
-        (lambda x: nn.Conv2D(4, 3, stride=2, padding="same")(x), "depends on a run-time size"),
+        (lambda x: nn.Conv2D(4, 3, padding_mode="mirror"), "padding_mode must be one of"),
+        (lambda x: nn.conv(x, np.ones((2, 2, 2, 4))), "an input with 2 channels"),
+        (lambda x: nn.conv(x, np.ones((2, 3, 4))), "the same 3 or more axes"),
+        (lambda x: nn.conv_transpose(x, np.ones((2, 2, 3, 4))), "an input with 4 channels"),
+        (lambda x: nn.ConvTranspose2D(4, 3, output_padding=1), "below the stride"),
+        (lambda x: nn.ConvTranspose2D(4, 1, padding=3)(x), "less padding than results"),
+        (lambda x: nn.resize(x), "either a size or a scale"),
+        (lambda x: nn.resize(x, scale=0.1), "A resized axis must be at least 1"),
+        (lambda x: nn.Resize(4, method="bilinear"), "method must be one of"),
+        (lambda x: nn.AdaptiveAvgPool((1, 2, 3))(x), "an integer or 2 of them"),
+        (lambda x: nn.GroupNorm(2)(x), "into 2 groups"),
         (lambda x: nn.Conv1D(4, 3)(x), "(batch, length, channels)"),
         (lambda x: (conv := nn.Conv2D(4, 1))(conv(x)), "was built for 3 channels"),
         (lambda x: nn.MaxPool2D(2, padding=2), "must be less than the size"),

@@ -1,5 +1,7 @@
 """The vision layers and the array ops against PyTorch, from equal weights."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -22,10 +24,13 @@ def assert_agrees(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
 
 
-def compare(ours, theirs, x):
-    """The outputs, and the gradients for `x` and all variables. `theirs` takes both."""
+def compare(ours, theirs, x, unknown=1):
+    """The outputs, and the gradients for `x` and all variables. `theirs` takes both.
+
+    The first `unknown` sizes are left to run time.
+    """
     with nf.Graph(seed=0) as graph:
-        given = nf.placeholder(x.dtype, (None, *x.shape[1:]))
+        given = nf.placeholder(x.dtype, (*[None] * unknown, *x.shape[unknown:]))
         y = ours(given)
         variables = [variable for variable in graph.variables if variable.trainable]
         gradients = nf.gradients(nf.sin(y), [given, *variables])
@@ -63,18 +68,77 @@ def their_kernel(weights):
         ((50, 4), 7, 5, {"stride": 2, "padding": 3, "dilation": 2}),
         ((50, 70), 6, 9, {"padding": "same"}),
         ((50, 6), 9, 3, {"groups": 3}),
+        ((6, 7, 8, 3), 5, 3, {"padding": 1, "stride": (1, 2, 2)}),
+        ((6, 7, 8, 16), 16, (2, 3, 3), {"groups": 2}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_convolution(shape, filters, size, options, dtype):
-    ours, theirs = (
-        (nn.Conv1D, functional.conv1d) if len(shape) == 2 else (nn.Conv2D, functional.conv2d)
-    )
+    rank = len(shape) - 1
+    ours, theirs = getattr(nn, f"Conv{rank}D"), getattr(functional, f"conv{rank}d")
     compare(
         ours(filters, size, dtype=dtype, **options),
         channels_first(lambda x, w, b: theirs(x, their_kernel(w), b, **options)),
         numbers((5, *shape), dtype),
     )
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "filters", "size", "options"),
+    [
+        ((5, 6, 32), 16, 2, {"stride": 2}),
+        ((5, 6, 3), 20, 4, {"stride": 2, "padding": 1}),
+        ((5, 6, 17), 3, 3, {"stride": (2, 3), "padding": 1, "output_padding": (1, 2)}),
+        ((5, 6, 4), 6, (3, 1), {"dilation": 2, "groups": 2}),
+        ((5, 6, 4), 4, 3, {"stride": 2, "groups": 4, "output_padding": 1}),
+        ((9, 4), 5, 2, {"stride": 3}),
+        ((3, 4, 5, 2), 3, 3, {"stride": 2, "padding": (0, 1, 2)}),
+    ],
+)
+def test_transposed_convolution(shape, filters, size, options, is_known):
+    rank = len(shape) - 1
+    theirs = getattr(functional, f"conv_transpose{rank}d")
+    compare(
+        getattr(nn, f"ConvTranspose{rank}D")(filters, size, **options),
+        channels_first(lambda x, w, b: theirs(x, their_kernel(w), b, **options)),
+        numbers((3, *shape), "float32"),
+        1 if is_known else 1 + rank,
+    )
+
+
+def interpolation(mode, size=None, **options):
+    return lambda x: functional.interpolate(x, size, mode=mode, **options)
+
+
+def padded_convolution(mode):
+    return lambda x, w, b: functional.conv2d(functional.pad(x, [2] * 4, mode), their_kernel(w), b)
+
+
+@pytest.mark.parametrize("unknown", [1, 3])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (nn.Resize(scale=(2, 3)), interpolation("nearest", scale_factor=(2, 3))),
+        (nn.Resize((4, 11)), interpolation("nearest-exact", (4, 11))),
+        (nn.Resize(scale=2, method="linear"), interpolation("bilinear", scale_factor=2)),
+        (nn.Resize((4, 11), method="linear"), interpolation("bilinear", (4, 11))),
+        (nn.Resize((1, 11), method="cubic"), interpolation("bicubic", (1, 11))),
+        (
+            nn.Resize((1, 9), method="linear", align_corners=True),
+            interpolation("bilinear", (1, 9), align_corners=True),
+        ),
+        (nn.AdaptiveAvgPool((3, 4)), torch.nn.AdaptiveAvgPool2d((3, 4))),
+        (nn.AdaptiveMaxPool((4, 9)), torch.nn.AdaptiveMaxPool2d((4, 9))),
+        (nn.GroupNorm(2), lambda x, scale, bias: functional.group_norm(x, 2, scale, bias)),
+        (nn.GroupNorm(None, use_scale=False, use_bias=False), functional.instance_norm),
+        (nn.Conv2D(3, 3, padding=2, padding_mode="reflect"), padded_convolution("reflect")),
+        (nn.Conv2D(3, 3, padding=2, padding_mode="edge"), padded_convolution("replicate")),
+        (nn.Conv2D(3, 3, padding=2, padding_mode="wrap"), padded_convolution("circular")),
+    ],
+)
+def test_layers_of_images(ours, theirs, unknown):
+    compare(copy.copy(ours), channels_first(theirs), numbers((3, 6, 7, 8), "float32"), unknown)
 
 
 @pytest.mark.parametrize("kind", ["Max", "Avg"])
@@ -86,6 +150,7 @@ def test_convolution(shape, filters, size, options, dtype):
         ((9, 8, 3), 3, {"stride": 2, "padding": 1}),
         ((12, 12, 3), (5, 4), {"stride": (1, 3), "padding": (2, 0)}),
         ((31, 5), 4, {"stride": 3, "padding": 2}),
+        ((5, 6, 7, 3), 2, {"padding": 1}),
     ],
 )
 def test_pooling(kind, shape, size, options):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +10,16 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import shapes
 from numflow.graph.core import Tensor, type_of
 from numflow.nn.layer import layer_error
-from numflow.nn.layers import Weightless
-from numflow.nn.windowed import Windowed
+from numflow.nn.layers import Weightless, require_floats
+from numflow.nn.vision.geometry import Geometry, with_spatial_axes
 from numflow.ops import api as ops
 from numflow.ops.nn.convolution import average_pool, max_pool
 
 
-class _Pool(Windowed, Weightless):
+class _Pool(Weightless):
     """The base class of the layers that reduce each window to one value for each channel."""
+
+    _rank: int
 
     def __init__(
         self,
@@ -27,8 +30,11 @@ class _Pool(Windowed, Weightless):
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        super().__init__(size, size if stride is None else stride, 1, padding, name, dtype)
-        if any(max(p) >= w.size for p, w in zip(self._padding or (), self._windows, strict=False)):
+        super().__init__(name=name, dtype=dtype)
+        require_floats(self)
+        stride = size if stride is None else stride
+        self._geometry = windows, widths = Geometry.parse(self._rank, size, stride, 1, padding)
+        if any(max(pair) >= w.size for pair, w in zip(widths or (), windows, strict=False)):
             raise InvalidArgumentError(f"The padding {padding} must be less than the size {size}.")
 
 
@@ -36,16 +42,22 @@ class _MaxPool(_Pool):
     """Max pooling over any number of spatial axes."""
 
     def call(self, x: Any) -> Tensor:
-        x = self._input(x)
-        return max_pool(x, self._windows, self._padding_for(x))
+        x = with_spatial_axes(self._cast(x), self._rank)
+        padded, widths = self._geometry.padded(x, value=-math.inf)
+        return max_pool(padded, self._geometry.windows, widths)
 
 
 class _AvgPool(_Pool):
     """Average pooling over any number of spatial axes."""
 
     def call(self, x: Any) -> Tensor:
-        x = self._input(x)
-        return average_pool(x, self._windows, self._padding_for(x))
+        x = with_spatial_axes(self._cast(x), self._rank)
+        padded, widths = self._geometry.padded(x)
+        means = average_pool(padded, self._geometry.windows, widths)
+        if padded is x:
+            return means
+        inside, _ = self._geometry.padded(ops.ones((1, *ops.shape(x)[1:-1], 1), x.dtype))
+        return ops.divide(means, average_pool(inside, self._geometry.windows, widths))
 
 
 class MaxPool1D(_MaxPool):
@@ -63,6 +75,12 @@ class MaxPool2D(_MaxPool):
     _rank = 2
 
 
+class MaxPool3D(_MaxPool):
+    """Max pooling of (batch, depth, height, width, channels), with `MaxPool2D`'s arguments."""
+
+    _rank = 3
+
+
 class AvgPool1D(_AvgPool):
     """Average pooling of (batch, length, channels), with the arguments of `AvgPool2D`."""
 
@@ -73,6 +91,12 @@ class AvgPool2D(_AvgPool):
     """Takes the mean of each window, not counting padding. The arguments are as for `MaxPool2D`."""
 
     _rank = 2
+
+
+class AvgPool3D(_AvgPool):
+    """Average pooling of (batch, depth, height, width, channels), with `AvgPool2D`'s arguments."""
+
+    _rank = 3
 
 
 def _with_axes(tensor: Tensor, least: int) -> Tensor:

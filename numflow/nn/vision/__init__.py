@@ -1,0 +1,1 @@
+"""Layers and functions for images, volumes and signals. Channels are the last axis."""
