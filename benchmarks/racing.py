@@ -26,7 +26,6 @@ from workloads import write_inputs
 HERE = Path(__file__).parent
 CORES = sorted(os.sched_getaffinity(0))
 OURS = "numflow loop"
-LOSS_TOLERANCE = 1e-4
 DROPOUT_TOLERANCE = 0.25  # Between losses with different masks.
 SETTLE_SECONDS = 0.03  # Lets the last contestant's spinning threads go to sleep.
 
@@ -124,7 +123,7 @@ def all_at_once(live, inputs, steps):
     return {setting: contestant.answer() for setting, contestant in live.items()}
 
 
-def checked_losses(live, inputs, steps, tolerance=LOSS_TOLERANCE):
+def checked_losses(live, inputs, steps, tolerance):
     """Stops the benchmark unless all agree with the first, which is numflow."""
     losses = {s: answer.loss for s, answer in all_at_once(live, inputs, steps).items()}
     ours = next(iter(losses.values()))
@@ -189,8 +188,9 @@ def race_steps(live, inputs, workload, rounds):
         plain = inputs.with_stem(f"{inputs.stem}-without-dropout")
         write_inputs(dataclasses.replace(workload, dropout=0), plain)
         firsts = {s.family: s for s in reversed(live)}.values()
-        checked_losses({s: live[s] for s in live if s in firsts}, plain, workload.checked_steps)
-    tolerance = DROPOUT_TOLERANCE if workload.dropout else LOSS_TOLERANCE
+        chosen = {s: live[s] for s in live if s in firsts}
+        checked_losses(chosen, plain, workload.checked_steps, workload.tolerance)
+    tolerance = DROPOUT_TOLERANCE if workload.dropout else workload.tolerance
     losses = checked_losses(live, inputs, workload.checked_steps, tolerance)
     if rounds:
         all_at_once(live, inputs, workload.chunk)

@@ -43,6 +43,7 @@ class Workload(abc.ABC):
     chunk: int  # Steps timed at once.
     checked_steps: int  # Few enough that rounding has not yet led the contestants apart.
     targets: dict[str, tuple[float, float]] = field(default_factory=dict)
+    tolerance: float = 1e-4  # Of the checked loss.
     is_long: bool = False
     dropout: float = 0
     tables: int = 0

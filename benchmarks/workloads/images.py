@@ -12,6 +12,8 @@ from workloads.layers import Network
 class Classifier(Network):
     side: int
     classes: int = 10
+    # Batch norm leaves some gradients at the level of rounding, and Adam scales them up.
+    tolerance: float = 5e-4
 
     def data(self, random):
         images = random.standard_normal((16 * self.batch, self.side, self.side, 3), np.float32)
