@@ -133,6 +133,10 @@ def checked_losses(live, inputs, steps, tolerance):
     return losses
 
 
+def tolerance_of(workload):
+    return DROPOUT_TOLERANCE if workload.dropout else workload.tolerance
+
+
 def is_stepwise(setting):
     """Whether Python is called for each step."""
     return "scan" not in setting.entrant
@@ -190,8 +194,7 @@ def race_steps(live, inputs, workload, rounds):
         firsts = {s.family: s for s in reversed(live)}.values()
         chosen = {s: live[s] for s in live if s in firsts}
         checked_losses(chosen, plain, workload.checked_steps, workload.tolerance)
-    tolerance = DROPOUT_TOLERANCE if workload.dropout else workload.tolerance
-    losses = checked_losses(live, inputs, workload.checked_steps, tolerance)
+    losses = checked_losses(live, inputs, workload.checked_steps, tolerance_of(workload))
     if rounds:
         all_at_once(live, inputs, workload.chunk)
 

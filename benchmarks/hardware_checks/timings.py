@@ -39,6 +39,7 @@ class Race:
 
     def __init__(self, live, inputs, workload):
         self._live, self._inputs, self._workload = live, inputs, workload
+        self._tolerance = racing.tolerance_of(workload)
         self.faults, self.times = [], {setting: [] for setting in live}
 
     def train(self, steps, together=False):
@@ -63,7 +64,7 @@ class Race:
         if len(ours) > 1:
             self.faults.append(f"numflow's losses differ among its settings: {sorted(ours)}.")
         for setting, answer in answers.items():
-            if ours and not abs(answer.loss / min(ours) - 1) < racing.LOSS_TOLERANCE:
+            if ours and not abs(answer.loss / min(ours) - 1) < self._tolerance:
                 self._drop(setting, f"{setting} has the loss {answer.loss}, numflow {min(ours)}.")
 
     def time_round(self):
