@@ -50,8 +50,12 @@ class Fault(NamedTuple):
 class Program(Protocol):
     """A repeating cycle of runs, linked for one device and ready to launch."""
 
-    def feed(self, arrays: Sequence[Array]) -> None:
-        """Sets the feeds for the next launch."""
+    def feed(self, arrays: Sequence[Array], queues: Sequence[Sequence[Array]] = ()) -> None:
+        """Sets the feeds for the next launch.
+
+        The last feeds may change from run to run. Each of those has a queue of dense arrays, with
+        one for every run that the launch may make. The first is also in `arrays`.
+        """
 
     def launch(
         self, skip: int, runs: int, updates: int, step: int, seconds: float

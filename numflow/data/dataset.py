@@ -33,7 +33,7 @@ class Dataset:
         make_iterable: Callable[[], Iterable[Any]],
         spec: Any,
         *,
-        prefetch: int = 2,
+        prefetch: int | None = None,
         name: str | None = None,
     ) -> Dataset:
         """The batches of `make_iterable()`, which a thread reads up to `prefetch` batches ahead.
@@ -41,6 +41,8 @@ class Dataset:
         `spec` is `(dtype, shape)` for each array of a batch, nested as the batch is; `None` is a
         size that may vary. Each epoch, rewind and resume calls `make_iterable` again. The result
         has `repeat`, `shard` (which takes whole batches) and `next`.
+
+        By default the thread is 2 batches ahead, or for fast steps about 8 ms ahead, within 8 MiB.
         """
         dataset = Dataset.__new__(Dataset)
         dataset._source = StreamSource.of(make_iterable, spec, prefetch, name)

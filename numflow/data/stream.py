@@ -31,6 +31,8 @@ from numflow.runtime.engine import Engine
 from numflow.runtime.executable import end_of_data
 from numflow.runtime.host import host_ops
 
+_SMALL_BYTES = 2**20  # An array this small is copied without asking whether there is memory for it.
+
 
 def _read(run: host_ops.HostRun, node: Tensor, number: Any) -> Array:
     """The host op that returns one array of batch `number`."""
@@ -56,12 +58,17 @@ def _can_return(generator: CodeType) -> bool:
     return any(name.startswith("RETURN") for name in names - {"RETURN_GENERATOR"})
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Column:
-    """The dtype and shape of one of a batch's arrays."""
+    """The dtype and shape of one of a batch's arrays.
+
+    Attributes:
+        checked: The sizes of the latest small array that fitted, which need no check again.
+    """
 
     dtype: DType
     shape: Shape
+    checked: tuple[int, ...] | None = None
 
     def __repr__(self) -> str:
         return f"{self.dtype}{shapes.show(self.shape)}"
@@ -101,17 +108,22 @@ class StreamSource(BatchSource):
 
     Attributes:
         spec: The dtype and shape of each array, nested as a batch is.
-        prefetch: How many batches the background thread may read ahead.
+        prefetch: How many batches the background thread may read ahead, or `None` for as
+            many as keep fast steps supplied.
     """
 
     make_iterable: Callable[[], Iterable[Any]]
     spec: Any
-    prefetch: int
+    prefetch: int | None
     _has_endless_iterator: bool = False  # Whether the latest iterator is known to have no end.
 
     @classmethod
     def of(
-        cls, make_iterable: Callable[[], Iterable[Any]], spec: Any, prefetch: int, name: str | None
+        cls,
+        make_iterable: Callable[[], Iterable[Any]],
+        spec: Any,
+        prefetch: int | None,
+        name: str | None,
     ) -> Self:
         """Checks the arguments of `Dataset.from_iterable`, and returns their source."""
         name, origin = optional_name(name) or "dataset", caller()
@@ -128,7 +140,7 @@ class StreamSource(BatchSource):
             shard=range(INT64_MAX),
             make_iterable=make_iterable,
             spec=_parsed(spec, in_context),
-            prefetch=integer("prefetch", prefetch),
+            prefetch=None if prefetch is None else integer("prefetch", prefetch),
         )
 
     @property
@@ -221,6 +233,19 @@ class StreamSource(BatchSource):
 
     def _arrays_of(self, spec: Any, value: Any, number: int) -> list[Array]:
         """Checks a batch against `spec`, and copies its arrays, which a generator may reuse."""
+        if type(spec) is _Column:
+            is_array = type(value) is np.ndarray
+            if is_array and value.shape == spec.checked and value.dtype is spec.dtype:
+                return [value.copy()]
+        elif type(spec) is type(value) is tuple and len(spec) == len(value):
+            arrays: list[Array] = []
+            for position, part in enumerate(spec):
+                arrays += self._arrays_of(part, value[position], number)
+            return arrays
+        return self._converted(spec, value, number)
+
+    def _converted(self, spec: Any, value: Any, number: int) -> list[Array]:
+        """Does the work of `_arrays_of` for all but the commonest values."""
 
         def in_context(complaint: str) -> str:
             return self.in_context(f"expects {spec}, but in batch {number} that {complaint}")
@@ -229,7 +254,11 @@ class StreamSource(BatchSource):
             array = dtypes.convert(value, spec.dtype, in_context)
             if not shapes.fits(array.shape, spec.shape):
                 raise InvalidArgumentError(in_context(f"has the shape {shapes.show(array.shape)}"))
-            return [sources.snapshot(array, in_context)]
+            if array.nbytes <= _SMALL_BYTES:
+                spec.checked = array.shape
+            is_cast = type(value) is np.ndarray and array is not value and array.flags.owndata
+            is_own = is_cast and array.flags.c_contiguous
+            return [array if is_own else sources.snapshot(array, in_context)]
         if isinstance(spec, dict) and isinstance(value, Mapping) and spec.keys() <= value.keys():
             pairs = [(spec[key], value[key]) for key in spec]
         elif (

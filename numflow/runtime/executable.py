@@ -130,10 +130,12 @@ class Executable:
         max_updates: int,
         max_step: int,
         seconds: float = TIME_SLICE_SECONDS,
+        queues: Sequence[Sequence[Array]] = (),
     ) -> tuple[int, int, list[Any]]:
         """Makes at least one run, from `position` in the cycle, and more until a limit is reached.
 
-        Returns how many runs and updates it did, and what the last run fetched.
+        Returns how many runs and updates it did, and what the last run fetched. `Program.feed`
+        describes `queues`.
         """
         device = self._device
         device.require_idle()
@@ -142,7 +144,7 @@ class Executable:
             while True:
                 program = self._program
                 if arrays:
-                    program.feed(arrays)
+                    program.feed(arrays, queues)
                 exit_, runs, updates, self._choice = program.launch(
                     position, max_runs, max_updates, max_step, seconds
                 )

@@ -16,6 +16,8 @@ from numflow.graph.core import Tensor
 from numflow.graph.walk import explain
 from numflow.runtime.engine import Engine
 from numflow.runtime.executable import EndOfData, FailedCheck
+from numflow.runtime.host.host_ops import HostRun
+from numflow.runtime.host.streamed import StreamedCycle
 from numflow.runtime.plan_cache import LoopRequests
 from numflow.runtime.prepared import PreparedRun
 
@@ -56,6 +58,9 @@ class Loop:
             effects.append(run.effects)
             calls += [node for part in engine.plans.parts(run) for node in part.calls]
         self._has_host_ops = bool(calls)
+        self._streamed: StreamedCycle | None = None
+        self._streamed_from: list[PreparedRun] = []  # The prepared runs that it was made of.
+        self._has_windows = any(effect.conditions for effect in effects)
         self._is_replica = any(node.attrs.get("sets_step") for node in calls)
         advances = [effect.advance for effect in effects]
         self.advance = None if None in advances else max(filter(None, advances), default=0)
@@ -142,22 +147,56 @@ class Loop:
         # After a rollback to before the loop's start, `done` is negative.
         self.engine.catch_up()  # A hook's `next_due` may have changed the graph.
         arrays, left = list(self.feeds.values()), min(self.limit - self.done, INT64_MAX)
+        max_runs, requests = left if self.advance == 0 else runs, self.cycle
+        fed, queues, streamed = arrays, list[list[Array]](), None
         if self._has_host_ops:
-            self.run_once(self.next_run(), arrays, None)
-            return
-        max_runs = left if self.advance == 0 else runs
-        executable = self.engine.plans.executable(self.cycle, arrays)
+            if self.advance and not self._has_windows:  # Ask for no more batches than are needed.
+                steps = max(min(left, max_step - self.engine.step), 1)
+                max_runs = min(max_runs, steps * len(self.runs))
+            streamed = self._filled_streams(max_runs)
+            if not streamed or not (queues := streamed.queues(self.position, max_runs)):
+                self.run_once(self.next_run(), arrays, None)
+                return
+            max_runs, requests = len(queues[0]), streamed.requests
+            fed = [*arrays, *(queue[0] for queue in queues)]
+        executable = self.engine.plans.executable(requests, fed)
         seconds = min(seconds, TIME_SLICE_SECONDS)
         try:
-            runs, updates, _ = executable.launch(
-                arrays, self.position, max_runs, left, max_step, seconds
-            )
+            try:
+                runs, updates, _ = executable.launch(
+                    fed, self.position, max_runs, left, max_step, seconds, queues
+                )
+            finally:
+                if streamed:
+                    streamed.note_consumed()
         except FailedCheck as failure:
             self.count(failure.runs, failure.updates)
             step = self.engine.step
             self.engine.skip_or_raise(failure.check, self.next_run(), arrays, self._stops_ignored)
             runs, updates = 1, self.engine.step != step
         self.count(runs, updates)
+
+    def _filled_streams(self, runs: int) -> StreamedCycle | None:
+        """Waits briefly for the batches of up to `runs` runs, and returns `_streamed_cycle()`."""
+        if streamed := self._streamed_cycle():
+            stops, run = self.engine.stops, HostRun(self.engine, self.cycle[0][0], None, None)
+            try:
+                stops.watch(run.canceller, self._stops_ignored)
+                streamed.fill(run, self.position, runs)
+            finally:
+                stops.unwatch(run.canceller)
+        return self._streamed_cycle()  # The graph may have grown during the wait.
+
+    def _streamed_cycle(self) -> StreamedCycle | None:
+        """The cycle with streams' batches as feeds, or `None` if it has other host ops."""
+        if not self._streamed_from or not all(run.is_current for run in self._streamed_from):
+            plans = self.engine.plans
+            prepared = [plans.prepare(request) for request, _ in self.cycle]
+            runs = [(*x, plans.parts(run)) for x, run in zip(self.cycle, prepared, strict=True)]
+            reading = {bool(parts[0].ahead) for _, _, parts in runs if parts}
+            self._streamed = StreamedCycle(self.engine, runs) if reading == {True} else None
+            self._streamed_from = prepared
+        return self._streamed
 
     def give_way(self) -> None:
         """Lets other threads have the engine's lock now and then. Call it without the lock."""

@@ -103,7 +103,7 @@ class PlanCache:
             raise batch.error()
         request = self._guarded(run)
         found: list[NativePart | Node] = []
-        for native, _, calls in cut(request, host_ops.waits) or [Part(request, frozenset(), ())]:
+        for native, _, calls, _ in cut(request, host_ops.waits) or [Part(request, frozenset(), ())]:
             if native:
                 plan = store.plan_for(Pruned(native), self._device.offers)
                 found.append(NativePart(plan, native.feeds))

@@ -7,6 +7,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import gpus
 import numpy as np
 import pytest
 from support import assert_identical
@@ -15,9 +16,11 @@ import numflow as nf
 from numflow.data import prefetch
 from numflow.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
 from numflow.runtime import evaluation
+from numflow.runtime.executable import Executable
 
 ROWS = np.arange(22, dtype="float32").reshape(11, 2) / 10
 SPEC = ("float32", (None, 2))
+gpu = gpus.fixture("host")
 
 
 def batches():
@@ -360,3 +363,127 @@ def test_a_scan_with_draws_and_checks_runs_on_a_streamed_batch(graph):
     with nf.Session(graph) as session:
         assert session.loop(train) == 3
         assert session.get(w) == pytest.approx(1 - ROWS.sum())
+
+
+def ragged(count=300, changes=(7, 8, 100)):
+    """Batches in one reused buffer. A few are short, and so is the last."""
+    buffer, random = np.zeros((4, 2), "float32"), np.random.default_rng(0)
+    for number in range(count):
+        buffer[:] = random.random((4, 2))
+        yield buffer[: 3 if number in (*changes, count - 1) else 4]
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The number of runs of each native launch. A loop waits for whole chunks of batches."""
+    counts, launch = [], Executable.launch
+    monkeypatch.setattr(prefetch, "CHUNK_SECONDS", 30)
+    monkeypatch.setattr(
+        Executable, "launch", lambda *given: counts.append((done := launch(*given))[0]) or done
+    )
+    return counts
+
+
+@pytest.mark.parametrize(("every", "ahead"), [(None, None), (7, 64)])
+def test_a_loop_takes_many_batches_at_once_and_equals_single_runs(tmp_path, launches, every, ahead):
+    it, results = job(stream(ragged, prefetch=ahead).repeat(2), every), []
+    for singly in True, False:
+        hook = Steps(nf.hooks.StepHookTrigger(37))
+        with nf.MonitoredSession(it.graph, [hook]) as session:
+            launches.clear()
+            if singly:
+                for _ in range(600):
+                    session.run(it.train)
+            else:
+                session.loop(it.train, 320 // (every or 1))
+                session.save(tmp_path / "late")
+                session.loop(it.train)
+            results.append([*session.get(it.graph.variables), session.run(it.x), hook.seen])
+    assert max(launches) > 15
+    assert_identical(*results)
+    with nf.Session(it.graph) as session:
+        session.restore(tmp_path / "late")
+        session.loop(it.train)
+        assert_identical(session.get(it.graph.variables), results[0][:-2])
+
+
+def test_on_cuda_each_run_of_a_launch_gets_its_own_batch(gpu, graph, launches):
+    digest = nf.Variable(np.int64(0))
+    mix = digest.assign(digest * 3 + counting(lambda: range(20), prefetch=16).next())
+    with nf.Session(graph, device="cuda") as session:
+        assert session.loop(mix) == 20
+        assert session.get(digest) == sum(n * 3 ** (19 - n) for n in range(20))
+    assert max(launches) == 8
+
+
+@pytest.mark.usefixtures("launches")
+def test_a_failed_run_in_the_middle_of_a_launch_consumes_nothing(graph):
+    number, limit, total = counting(prefetch=64).next(), nf.Variable(41), nf.Variable(0)
+    add = total.assign_add(nf.after(nf.check(number != limit, "No"), number))
+    with nf.Session(graph) as session:
+        with pytest.raises(InvalidArgumentError, match="No"):
+            session.loop(add)
+        assert session.get(total) == sum(range(41))
+        session.set({limit: -1})
+        session.loop(add, 59)
+        assert session.get(total) == sum(range(100))
+
+
+def test_each_run_of_a_cycle_takes_from_its_own_streams(graph, launches):
+    first = counting(lambda: range(1, 200), prefetch=32).next()
+    second = counting(lambda: range(1000, 2000), prefetch=32).next()
+    digest, fed = nf.Variable(np.int64(0)), nf.placeholder("int64", ())
+    both, one, none = (
+        digest.assign((digest * 31 + x) % 99991) for x in (first * second, first, fed)
+    )
+    order = [none, both, one, one]
+    with nf.Session(graph) as session:
+        assert session.loop(nf.cycle(*order), feeds={fed: 5}) == 266
+        assert max(launches) > 15
+        looped = session.get(digest)
+    with nf.Session(graph) as session:
+        for op in itertools.islice(itertools.cycle(order), 266):
+            session.run(op, {fed: 5})
+        assert session.get(digest) == looped
+
+
+def test_without_prefetching_a_cycle_asks_for_a_batch_only_at_its_run(graph):
+    total = nf.Variable(1)
+    data = counting(lambda: (session.get(total) for _ in itertools.count()), prefetch=0)
+    with nf.Session(graph) as session:
+        session.loop(nf.cycle(total.assign_add(data.next()), total.assign_add(1)), 40)
+        assert session.get(total) == 2**21 - 1
+
+
+@pytest.mark.usefixtures("launches")
+def test_reading_ahead_is_bounded_in_bytes_when_batches_grow(graph, monkeypatch):
+    monkeypatch.setattr(prefetch, "MAX_EXTRA_BYTES", 2**18)
+    made = []
+
+    def growing():
+        for number in itertools.count():
+            made.append(number)
+            yield np.ones(1 if number < 500 else 2**15, "float32")
+
+    total = nf.Variable(0.0)
+    add = total.assign_add(nf.sum(stream(growing, ("float32", [None])).next()))
+    with nf.Session(graph) as session:
+        session.loop(add, 495)
+        time.sleep(0.05)
+        assert 497 <= len(made) <= 503
+        session.loop(add, 15)
+        assert session.get(total) == 500 + 10 * 2**15
+
+
+def test_a_loop_does_not_wait_long_for_more_batches_than_its_next(graph):
+    total, has_stepped = nf.Variable(0), threading.Event()
+
+    def pausing():
+        yield from [1] * 50
+        while session.get(total) < 50:
+            time.sleep(0.001)
+        has_stepped.set()
+
+    with nf.Session(graph) as session:
+        assert session.loop(total.assign_add(counting(pausing, prefetch=64).next())) == 50
+        assert has_stepped.is_set()

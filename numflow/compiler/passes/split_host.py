@@ -3,6 +3,9 @@
 The first part makes every draw, and computes all that depends on a draw but on no host op. Later
 parts are fed the values that they need from the first, and the host ops' results. They read
 variables again, since a host op may have waited for an update. Only the last part writes variables.
+
+A run that takes the next batches of streams, and has no other host op, is not split. Its host ops
+come first, and one native part does all the rest.
 """
 
 from __future__ import annotations
@@ -27,11 +30,13 @@ class Part(NamedTuple):
         request: The native run, or `None` if it would have nothing to do.
         unread: The feeds of `request` that are only control inputs, so their values do not matter.
         calls: The host ops.
+        ahead: The draws whose numbers the host ops get from their counters, before any is drawn.
     """
 
     request: Request | None
     unread: frozenset[Node]
     calls: tuple[Tensor, ...]
+    ahead: tuple[Tensor, ...] = ()
 
 
 def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
@@ -41,6 +46,9 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
     hosts = dict.fromkeys(x for x in unfed if x.op.kind is Kind.HOST)
     if not hosts:
         return []
+    advancing = run.advancing.difference(run.fed)
+    if all(len(x.inputs) == 1 and x.inputs[0] in advancing and not x.controls for x in hosts):
+        return _reading_ahead(run, tuple(hosts))
     follows: dict[Node, set[Node]] = {}  # The nearest host ops that each node needs.
     drawn: set[Node] = set()
     # A training op that has been rebuilt is older than its controls.
@@ -94,6 +102,19 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
         calls = () if is_last else batches[number]
         parts.append(Part(native if fetches or targets or side.resets else None, unread, calls))
     return parts[::-1]
+
+
+def _reading_ahead(run: Pruned, hosts: tuple[Tensor, ...]) -> list[Part]:
+    """The parts of a run whose host ops need only the numbers of draws that the run advances."""
+    request, draws = run.request, tuple(dict.fromkeys(x.inputs[0] for x in hosts))
+    native = request._replace(
+        targets=(*request.targets, *draws),
+        feeds=(*request.feeds, *hosts),
+        draws=frozenset(run.advancing),
+        side=run.side,
+        own=None,
+    )
+    return [Part(None, frozenset(), hosts, draws), Part(native, frozenset(), ())]
 
 
 def _in_batches(

@@ -165,11 +165,12 @@ class HostRun:
     """One run that has host ops. Its thread holds the engine's lock, except while it waits.
 
     Attributes:
-        advanced: The draws whose own counters the run has advanced.
+        advanced: The draws whose own counters the run advances.
         canceller: Ends the run's waits.
     """
 
     advanced: frozenset[Node] = frozenset()
+    _has_waited = False
 
     def __init__(
         self, engine: HostEngine, request: Request, timeout: float | None, recorder: Recorder | None
@@ -191,6 +192,7 @@ class HostRun:
             left = round(max(self._timeout - (time.monotonic() - self._start), 0), 3)
             timeout = left if timeout is None else min(timeout, left)
         start = _system.clock_ns() if self._recorder else 0
+        self._has_waited = True
         result = call_unlocked(self.engine.lock, function, timeout)
         if self._recorder:
             self._recorder.note_wait(start)
@@ -199,11 +201,13 @@ class HostRun:
 
     def execute(self, parts: list[Part], arrays: Sequence[Array]) -> list[Any]:
         """Runs `parts` in order, with `arrays` as the feeds, and returns the fetched values."""
+        if parts[0].ahead:
+            return self._read_ahead(parts, arrays)
         request = self._request
         values: dict[Node, Any] = dict(zip(request.feeds, arrays, strict=True))
         drawn: dict[str, Array] = {}  # The counters advanced so far, and their new values.
         try:
-            for native, unread, calls in parts:
+            for native, unread, calls, _ in parts:
                 if native:
                     feeds = [self._feed(x, values[x], x in unread) for x in native.feeds]
                     results = self.engine.run_natively(native, feeds, self._recorder)
@@ -215,10 +219,7 @@ class HostRun:
                     for name in names:
                         drawn[name] = self.engine.state.device.read(name)
                 for node in calls:
-                    start = _system.clock_ns() if self._recorder else 0
-                    values[node] = self._call(node, values, request.dry)
-                    if self._recorder:
-                        self._recorder.note_call(node, values[node], start)
+                    values[node] = self._call(node, values)
         except BaseException as error:
             self._undo(drawn, [node for part in parts for node in part.calls], error)
             raise
@@ -227,10 +228,31 @@ class HostRun:
             values[x] if last[x] == i else _copy(values[x]) for i, x in enumerate(request.fetches)
         ]
 
-    def _call(self, node: Tensor, values: dict[Node, Any], is_dry: bool) -> Any:
-        """Carries out one host op, and adds the node's name and origin to its errors."""
+    def _read_ahead(self, parts: list[Part], arrays: Sequence[Array]) -> list[Any]:
+        """Gets the next batches of streams, and then makes the run in one native part."""
+        (_, _, calls, draws), native = parts[0], parts[1].request
+        assert native is not None
+        self.advanced, read = frozenset(draws), self.engine.state.read
+        self._has_waited = True
+        numbers: dict[Tensor, int] = {}
+        # During a wait, another thread's run may take the batches.
+        while self._has_waited and numbers != (now := {x: int(read(x.inputs[0])) for x in draws}):
+            numbers, self._has_waited = now, False
+            batches = [np.asarray(self._call(node, numbers)) for node in calls]
+        return self.engine.run_natively(native, [*arrays, *batches], self._recorder)
+
+    def _call(self, node: Tensor, values: Mapping[Any, Any]) -> Any:
+        """Carries out one host op, and records its time if the run is traced."""
+        start = _system.clock_ns() if self._recorder else 0
+        result = self._result(node, values)
+        if self._recorder:
+            self._recorder.note_call(node, result, start)
+        return result
+
+    def _result(self, node: Tensor, values: Mapping[Any, Any]) -> Any:
+        """Calls a host op's handler, and adds the node's name and origin to its errors."""
         call, _, acts = _HANDLERS[node.op]
-        if is_dry and acts:
+        if self._request.dry and acts:
             return self.engine.host_results.repeat(node)
         inputs = [values[x] if x in values else x.attrs["value"] for x in node.inputs]
         try:

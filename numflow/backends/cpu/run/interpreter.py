@@ -27,6 +27,7 @@ _SPINS_BEFORE_YIELDING = 500
 _REVIEW_NANOSECONDS = 20_000_000  # How often a helper asks whether it has had a core to itself.
 _RESTS = 10_000, 900_000  # A helper's shortest and longest rest, in microseconds.
 POLL_CYCLES = 50_000  # The estimated work between two looks at the clock within a run.
+_ARRAY_DATA = object.__basicsize__  # Where an ndarray has its data's address, in NumPy's C ABI.
 _FLUSH_SUBNORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR. Arm has no slow case to avoid.
 
 
@@ -60,7 +61,10 @@ class LoopControl:
     EXIT, RUNS, UPDATES, CHOICE = range(8, 12)  # Results. If `PAUSED`, the next call resumes.
     FAULT = 12  # The number of the failed check, from 1, then two values for its message.
     PAUSED_AT, FIRST_STEP = 15, 16  # Of a paused run: its next instruction, and its global step.
-    WORDS = 17
+    # The feeds that change with each run. Their table has each one's address and bytes, and then
+    # for each run, the `id` of a NumPy array for each.
+    QUEUE_COUNT, QUEUES = 17, 18
+    WORDS = 19
 
 
 class Mailbox:
@@ -104,6 +108,16 @@ def _relax(code: Code, spins: Cell) -> None:
         call_external(code.builder, "llvm.x86.sse2.pause", ir.VoidType())
     with code.when(spins.get() > _SPINS_BEFORE_YIELDING):
         _system.emit_yield(code)
+
+
+def _feed_from_queues(code: Code, run: Value) -> None:
+    """Emits code that copies the arrays for the launch's run number `run` into the feeds."""
+    count = code.load(code.table + LoopControl.QUEUE_COUNT * WORD)
+    feeds = code.load(code.table + LoopControl.QUEUES * WORD)
+    with code.range(count) as i:
+        feed, array = feeds + i * (2 * WORD), code.load(feeds + ((run + 2) * count + i) * WORD)
+        arguments = code.load(feed), code.load(array + _ARRAY_DATA), code.load(feed + WORD)
+        code.call_c("memmove", "word(*,*,word)", *arguments)
 
 
 def _run_share(code: Code, share: Value) -> None:
@@ -257,6 +271,8 @@ class InterpreterKernel(NamedTuple):
                 exit_.set(Exit.FAULT)
             with code.when(opcode == Opcode.BEGIN):
                 step.set(code.load(global_step))
+                with code.when(runs.get() > 0):
+                    _feed_from_queues(code, runs.get())
                 with code.when(skip.get() > 0):
                     skip.add(-1)
                     at.add(c * size)

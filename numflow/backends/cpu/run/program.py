@@ -40,6 +40,7 @@ class CpuProgram:
         self, device: CpuMemory, entries: Sequence[LoopEntry], feeds: Sequence[Array]
     ) -> None:
         self._feeds, self._device, self.arena = feeds, device, device.arena
+        self._feed_words = [(buffer.ctypes.data, buffer.nbytes) for buffer in feeds]
         self._arena_address = device.arena.ctypes.data
         self._kept: list[Any] = []
         self._checks: list[Value] = []
@@ -65,9 +66,17 @@ class CpuProgram:
         table = padded_table(itertools.chain(*instructions))
         self._control[LoopControl.INSTRUCTIONS], self._instructions = table.buffer_info()[0], table
 
-    def feed(self, arrays: Sequence[Array]) -> None:
+    def feed(self, arrays: Sequence[Array], queues: Sequence[Sequence[Array]] = ()) -> None:
         for buffer, array in zip(self._feeds, arrays, strict=True):
             buffer[...] = array
+        self._control[LoopControl.QUEUE_COUNT] = len(queues)
+        if queues:  # The caller keeps the arrays alive.
+            words = itertools.chain(
+                *self._feed_words[-len(queues) :],
+                map(id, itertools.chain(*zip(*queues, strict=True))),
+            )
+            self._queues = padded_table(words)
+            self._control[LoopControl.QUEUES] = self._queues.buffer_info()[0]
 
     def launch(
         self, skip: int, runs: int, updates: int, step: int, seconds: float

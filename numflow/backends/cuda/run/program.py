@@ -110,6 +110,7 @@ class CudaProgram:
         self._unbound: Sizes = ()
         self._fault: tuple[Value, int, int] | None = None
         self._advances = False
+        self._queues: list[tuple[int, Sequence[Array]]] = []  # With their feeds' addresses.
         self._tables: dict[int, Array] = {}  # By id.
 
     def load(self) -> None:
@@ -122,7 +123,8 @@ class CudaProgram:
                     self._advances |= "global_step" in captured.kernels.writes
                     self._tables |= {id(array): array for array in captured.kernels.tables}
 
-    def feed(self, arrays: Sequence[Array]) -> None:
+    def feed(self, arrays: Sequence[Array], queues: Sequence[Sequence[Array]] = ()) -> None:
+        self._queues = list(zip(reversed(self._feeds), reversed(queues), strict=False))
         for address, array in zip(self._feeds, arrays, strict=True):
             self._device.upload(address, array)
 
@@ -135,7 +137,9 @@ class CudaProgram:
         runs_done = updates_done = 0
         exit_, may_guess = Exit.RUNNING, True
         while exit_ is Exit.RUNNING:
-            room = runs - runs_done
+            room = 1 if self._queues else runs - runs_done
+            for address, queue in self._queues if runs_done else ():
+                device.upload(address, queue[runs_done])
             if self._advances or device.step >= step:  # No run makes more than one update.
                 room = min(room, updates - updates_done, max(step - device.step, 1))
             batch = self._batch(skip + runs_done, room, deadline - time.perf_counter(), may_guess)
@@ -154,6 +158,7 @@ class CudaProgram:
                 exit_ = Exit.LIMIT
             elif runs_done and time.perf_counter() >= deadline:
                 exit_ = Exit.TIME
+        self._queues = []
         return exit_, runs_done, updates_done, self._last.choice if self._last else 0
 
     def fault(self) -> Fault:
