@@ -27,7 +27,7 @@ from numflow.ops.stateful import hashing, state
 __all__ = ["bernoulli", "categorical", "gumbel", "integers", "normal", "permutation", "uniform"]
 
 
-def _key(what: str, graph: Graph, name: str | None) -> Tensor:
+def draw_key(what: str, graph: Graph, name: str | None) -> Tensor:
     """Starts a random op, and returns the key of its current draw."""
     path = random_path(graph, context.SCOPE.get() + (optional_name(name) or what))
     return hashing.mix(hashing.stream_key(graph, path), state.draw(graph, path))
@@ -43,7 +43,7 @@ def _start(what: str, shape: Any, dtype: Any, name: str | None, *settings: Any) 
         positions = sources.iota(shape, graph)
         cast = [elementwise.promote(what, filling.zeros((), dtype), s)[1] for s in settings]
         cast = [views.broadcast_to(s, sources.shape(positions)) if s.ndim else s for s in cast]
-    return [_key(what, graph, name), positions, *(setting.astype(dtype) for setting in cast)]
+    return [draw_key(what, graph, name), positions, *(setting.astype(dtype) for setting in cast)]
 
 
 def _open_unit(key: Tensor, positions: Tensor, dtype: DType) -> Tensor:
@@ -129,7 +129,7 @@ def integers(
     message = f"the range from {{value}} up to {{limit}} is empty or does not fit {dtype}"
     fits = (first < stop) & (first >= least) & (stop - 1 <= most)
     span = elementwise.where(elementwise.require(fits, message, first, stop), stop - 1 - first, 0)
-    drawn = hashing.bounded_integer(_key("integers", graph, name), positions, span)
+    drawn = hashing.bounded_integer(draw_key("integers", graph, name), positions, span)
     return elementwise.cast(first + drawn, dtype, name=name)
 
 
@@ -152,7 +152,7 @@ def categorical(
     if shape is not None:
         scores = views.broadcast_to(scores, (*shapes.as_tuple(shape), sources.shape(logits)[-1]))
     positions = sources.iota(sources.shape(scores), graph)
-    noise = _standard_gumbel(_key("categorical", graph, name), positions, logits.dtype)
+    noise = _standard_gumbel(draw_key("categorical", graph, name), positions, logits.dtype)
     return reductions.argmax(scores + noise, -1, name=name)
 
 
@@ -165,5 +165,7 @@ def permutation(x: Any, *, axis: int = 0, name: str | None = None) -> Tensor:
         axis = shapes.one_axis(axis, rows.ndim)
         if (count := rows.shape[axis]) is None:
             raise Mismatch("the size must be known")
-    order = hashing.shuffle(sources.iota([count], graph), _key("permutation", graph, name), count)
+    order = hashing.shuffle(
+        sources.iota([count], graph), draw_key("permutation", graph, name), count
+    )
     return indexing.take(rows, order, axis, name=name)

@@ -150,6 +150,8 @@ class Op:
         effect: What the op does besides computing its result.
         cost: `(result_shape, *operand_shapes)` counts a kernel's floating-point operations.
         elementwise: Whether a composite computes each element from the same element of its input.
+        strided: Whether a device's own kernel for a composite gets its inputs with any strides.
+            Otherwise they are made dense. Results are always dense.
         reads: How many inputs are read, if not all. The rest are shape inputs: only their shapes
             are used.
         rule: `(*scalars, **attrs)` defines a scalar function for every device, in the language of
@@ -178,6 +180,7 @@ class Op:
     effect: Effect = Effect.NONE
     cost: Callable[..., int] | None = None
     elementwise: bool = False
+    strided: bool = False
     reads: int | None = None
     rule: Callable[..., Any] | None = None
     rows: Callable[[Any], tuple[bool, ...]] | None = None

@@ -92,12 +92,16 @@ class Dropout(Weightless):
         super().__init__(name=name, dtype=dtype)
         self.rate = real("The dropout rate", rate, below=1)
 
-    def call(self, x: Any, training: bool | Tensor | None) -> Tensor:
+    def _drops(self, training: bool | Tensor | None) -> bool:
+        """Whether any run may drop elements."""
         if training is None:
             complaint = "must be called with training=True or training=False"
             raise layer_error(complaint)
+        return self.rate > 0 and (isinstance(training, Tensor) or bool(training))
+
+    def call(self, x: Any, training: bool | Tensor | None) -> Tensor:
         tensor = self._cast(x)
-        if self.rate == 0 or not (isinstance(training, Tensor) or training):
+        if not self._drops(training):
             return tensor
         kept = random.uniform(ops.shape(tensor), dtype="float32") >= self.rate
         dropped = ops.where(kept, tensor * (1 / (1 - self.rate)), 0)

@@ -141,7 +141,8 @@ class PrimitiveGraph(Graph):
         op, read = tensor.op, operands(tensor)
         answer = op.kind is Kind.COMPOSITE and self._offers(tensor)
         is_offered, expand = answer is True, answer if callable(answer) else op.expand
-        arranged = tuple(map(self.dense, read)) if is_offered else self._arranged(tensor)
+        placed = self.stored if op.strided else self.dense
+        arranged = tuple(map(placed, read)) if is_offered else self._arranged(tensor)
         inputs = (*arranged, *tensor.inputs[len(read) :])
         if any(new is not old for new, old in zip(inputs, tensor.inputs, strict=True)):
             return apply(op, inputs, tensor.dtype, **tensor.attrs)

@@ -36,7 +36,7 @@ def _halves(x: Any) -> tuple[Any, Any]:
     return x.astype(UINT32), (x >> 32).astype(UINT32)
 
 
-def _threefry_rounds(k0: Any, k1: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def threefry_rounds(k0: Any, k1: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """Threefry's rounds on uint32 words, held in any type that has the integer operators."""
     keys = (k0, k1, k0 ^ k1 ^ THREEFRY_PARITY)
     a, b = a + k0, b + k1
@@ -49,7 +49,7 @@ def _threefry_rounds(k0: Any, k1: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 
 def _threefry(key: Any, counter: Any) -> Any:
-    low, high = _threefry_rounds(*_halves(key), *_halves(counter))
+    low, high = threefry_rounds(*_halves(key), *_halves(counter))
     return low.astype(INT64) | (high.astype(INT64) << 32)
 
 
