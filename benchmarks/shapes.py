@@ -1,4 +1,4 @@
-"""numflow against the fastest of PyTorch and JAX on thirty random shapes. See racing.py."""
+"""numflow against the fastest of PyTorch and JAX on 48 random models. See racing.py."""
 
 import statistics
 import time
@@ -7,8 +7,9 @@ import contestants
 import racing
 import results
 from training import ENTRANTS, OURS_PER_CALL
-from workloads import read_inputs, write_inputs
-from workloads.random_shapes import WORKLOADS
+from workloads import random_networks, random_shapes, read_inputs, write_inputs
+
+WORKLOADS = random_shapes.WORKLOADS | random_networks.WORKLOADS
 
 
 def alone(name, inputs, threads, rounds):
@@ -44,9 +45,9 @@ def against_peers(name, live, inputs, rounds):
 
 def main():
     parser = racing.parser(__doc__, rounds=9)
-    parser.add_argument("numbers", nargs="*", type=int, help="of the shapes; default: 0 to 29")
+    parser.add_argument("numbers", nargs="*", type=int, help="of the shapes; default: all")
     parser.add_argument("--alone", type=int, metavar="THREADS", help="time only numflow")
-    slow = "also torch.compile, which takes about an hour to compile them all"
+    slow = "also torch.compile, which takes hours to compile them all"
     parser.add_argument("--compiled", action="store_true", help=slow)
     options = parser.parse_args()
     names = [f"shape{number:02}" for number in options.numbers] or list(WORKLOADS)

@@ -1,4 +1,7 @@
-"""Thirty seeded random classifiers, which nobody has tuned for: MLPs and, one in three, CNNs."""
+"""Thirty seeded random classifiers, which nobody has tuned for: MLPs and, one in three, CNNs.
+
+random_networks.py continues the numbering.
+"""
 
 import dataclasses
 import itertools
@@ -113,8 +116,9 @@ class Shape(Mlp):
         return super().jax(dense, h.reshape(len(h), -1), labels)
 
 
-def draw(number):
-    generator = random.Random(number)
+def choosers(seed):
+    """Two functions that draw: an integer `between` two others, and a `chance`."""
+    generator = random.Random(seed)
 
     def between(low, high):
         """Even on a logarithmic scale. Only `random` is the same in every version of Python."""
@@ -123,6 +127,11 @@ def draw(number):
     def chance(probability):
         return generator.random() < probability
 
+    return between, chance
+
+
+def draw(number):
+    between, chance = choosers(number)
     is_cnn = number % 3 == 2
     batch = {0: 1, 1: 1024, 2: 1, 5: 1024}.get(number) or between(2, 1024)
     while True:

@@ -6,7 +6,7 @@ workload's parameters, in the order of the calls. Images are channels-last in me
 
 import abc
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
@@ -75,6 +75,11 @@ class InitialValues:
 @dataclass(frozen=True, kw_only=True)
 class Network(Workload):
     """A workload that is written in these layers."""
+
+    def __str__(self):
+        common = {field.name for field in fields(Workload)} - {"batch"}
+        own = (f"{key} {value}" for key, value in vars(self).items() if key not in common)
+        return f"{type(self).__name__}: {', '.join(own)}"
 
     @abc.abstractmethod
     def data(self, random):
