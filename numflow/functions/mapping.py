@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,17 +14,21 @@ from numflow.graph.walk import graph_of
 from numflow.ops import batching, sources
 from numflow.ops.shape import filling, views
 from numflow.ops.stateful import running_averages
+from numflow.ops.stateful.running_averages import Offer
 from numflow.transforms.batching import Batcher, map_rows
 from numflow.transforms.reverse import gradients
 
+Refusal = Callable[[str], Exception]  # Makes the error for a complaint.
 
-def _check_axes(what: str, axes: Any) -> None:
+
+def check_axes(what: str, axes: Any) -> None:
+    """Checks the nest of axes that was given as the argument `what`."""
     for axis in _nest.leaves(axes):
         if isinstance(axis, bool) or not hasattr(axis, "__index__") or isinstance(axis, Node):
             raise InvalidArgumentError(f"{what} must hold integers and None, not {axis!r}.")
 
 
-def _axes_for(axes: Any, nest: Any, refuse: Callable[[str], Exception]) -> list[int | None]:
+def _axes_for(axes: Any, nest: Any, refuse: Refusal) -> list[int | None]:
     """An axis for each leaf of `nest`. An entry of `axes` counts for all that is nested there."""
     if nest is None:
         return []
@@ -44,16 +47,12 @@ def _shown(value: Any) -> str:
     return type_of(value) if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-def trace_batched(
-    f: Callable[..., Any],
-    args: Sequence[Any],
-    in_axes: Any,
-    refuse: Callable[[str], Exception],
-    size: int | None = None,
+def one_example(
+    args: Sequence[Any], in_axes: Any, refuse: Refusal, size: int | None = None
 ) -> tuple[Batcher, Any]:
-    """Calls `f` on one example of `args`. Returns the batcher, and the results for that example.
+    """Starts a vmap over `args`. Returns its batcher, and the arguments for one example.
 
-    `refuse` makes the error for a complaint, and `size` is the number of examples if it is given.
+    `size` is the number of examples, if that is given apart from the arguments.
     """
     leaves = _nest.leaves(args)
     axes = _axes_for(in_axes, args, lambda problem: refuse(f"has the in_axes {problem}"))
@@ -75,12 +74,41 @@ def trace_batched(
     count = known[0] if known else sources.shape(next(iter(mapped.values())))[0]
     batcher = Batcher(graph_of(leaves), count)
     rows = (batcher.example(mapped[i]) if i in mapped else x for i, x in enumerate(leaves))
-    results = f(*_nest.refill(args, rows))
-    return batcher, _nest.map_leaves(_as_node, results)
+    return batcher, _nest.refill(args, rows)
 
 
-def _as_node(value: Any) -> Node:
-    return value if isinstance(value, Node) else sources.constant(value)
+def stacked(
+    batcher: Batcher, results: Any, out_axes: Any, offers: Sequence[Offer], refuse: Refusal
+) -> Any:
+    """Ends a vmap: turns one example's `results` into the batch's, and passes its `offers` on."""
+
+    def stack(y: Node, axis: int | None) -> Any:
+        if not isinstance(y, Tensor):
+            return batcher.result(y)
+        if axis is None:
+            if batcher.is_batched(y):
+                raise refuse(f"has None in out_axes for {type_of(y)}, which differs by example")
+            return batcher.result(y)
+        if not -y.ndim - 1 <= axis <= y.ndim:
+            raise refuse(f"cannot stack results of {type_of(y)} along axis {axis}")
+        return batching.move(batcher.full(y), 0, axis % (y.ndim + 1))
+
+    ys = [y if isinstance(y, Node) else sources.constant(y) for y in _nest.leaves(results)]
+    axes = _axes_for(out_axes, results, lambda problem: refuse(f"has the out_axes {problem}"))
+    graph_of([graph_of().global_step, *ys])
+    batcher.rebuild([*ys, *(x for offer in offers for x in offer[2:] if isinstance(x, Tensor))])
+    stacks = [stack(*pair) for pair in zip(ys, axes, strict=True)]
+    for average, _, sample, when in offers:
+        if batcher.is_batched(when) or batcher.is_batched(sample) > batcher.is_batched(average):
+            raise refuse(
+                f"would give {average.name!r} another update for each example. Pass "
+                "training=False, or call the layer through with_weights, which leaves running "
+                "averages alone, or use a LayerNorm"
+            )
+    for average, result, sample, when in offers:
+        sample = batcher.full(sample) if batcher.is_batched(average) else batcher.result(sample)
+        batcher.result(average).offer(result, sample, batcher.result(when))
+    return _nest.refill(results, stacks)
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Function:
@@ -95,43 +123,17 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Function
         out_axes: Likewise, where the batch's axis goes in the results. `None` is for a result that
             is the same for all examples.
     """
-    _check_axes("in_axes", in_axes)
-    _check_axes("out_axes", out_axes)
+    check_axes("in_axes", in_axes)
+    check_axes("out_axes", out_axes)
 
     def build(f: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
         def refuse(complaint: str) -> Exception:
             return InvalidArgumentError(error_context("The vmap of", name)(complaint))
 
-        def stacked(y: Node, axis: int | None) -> Any:
-            if not isinstance(y, Tensor):
-                return batcher.result(y)
-            if axis is None:
-                if batcher.is_batched(y):
-                    raise refuse(f"has None in out_axes for {type_of(y)}, which differs by example")
-                return batcher.result(y)
-            if not -y.ndim - 1 <= axis <= y.ndim:
-                raise refuse(f"cannot stack results of {type_of(y)} along axis {axis}")
-            return batching.move(batcher.full(y), 0, axis % (y.ndim + 1))
-
+        batcher, own = one_example(args, in_axes, refuse)
         with running_averages.held_back() as offers:
-            batcher, results = trace_batched(functools.partial(f, **kwargs), args, in_axes, refuse)
-        ys = _nest.leaves(results)
-        axes = _axes_for(out_axes, results, lambda problem: refuse(f"has the out_axes {problem}"))
-        graph_of([graph_of().global_step, *ys])
-        batcher.rebuild([*ys, *(x for offer in offers for x in offer.tensors)])
-        for offer in offers:
-            if any(map(batcher.is_batched, offer.tensors)):
-                raise refuse(
-                    f"would give {offer.average.name!r} another update for each example. Pass "
-                    "training=False, or call the layer through with_weights, which leaves running "
-                    "averages alone, or use a LayerNorm"
-                )
-        stacks = [stacked(*pair) for pair in zip(ys, axes, strict=True)]
-        for offer in offers:
-            offer.average.offer(
-                offer.result, batcher.result(offer.sample), batcher.result(offer.when)
-            )
-        return _nest.refill(results, stacks)
+            results = f(*own, **kwargs)
+        return stacked(batcher, results, out_axes, offers, refuse)
 
     return derived(f, build, vmap, in_axes, out_axes)
 

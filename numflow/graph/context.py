@@ -14,6 +14,9 @@ SOURCE: ContextVar[Any] = ContextVar("source", default=None)  # The `source` of 
 # While a hook builds: takes a new variable's graph, the variable and its name, and returns the
 # variable whose place it is to take, if any.
 ADOPT: ContextVar[Callable[..., Any] | None] = ContextVar("adopt", default=None)
+# While an `Ensemble` builds: takes a new variable and its name, and says whether it has made the
+# variable a stand-in for one row of a stacked variable, which is then the stand-in's only input.
+STACK: ContextVar[Callable[..., bool] | None] = ContextVar("stack", default=None)
 
 
 class TraceRecord:

@@ -263,12 +263,12 @@ class Variable(Tensor):
     @property
     def trainable(self) -> bool:
         """Whether optimizers update the variable. A change takes effect from the next run."""
-        return self._trainable
+        return stored_as(self)._trainable
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        METHODS["note_trainable"](self, bool(value))
-        self._trainable = bool(value)
+        METHODS["note_trainable"](stored := stored_as(self), bool(value))
+        stored._trainable = bool(value)
 
     def assign(self, value: Any, *, name: str | None = None) -> Tensor:
         """An op that stores `value`, and yields it."""
@@ -285,6 +285,13 @@ class Variable(Tensor):
         """
         operation: Operation = METHODS["assign_rows"](self, indices, rows)
         return operation
+
+
+def stored_as(variable: Variable) -> Variable:
+    """`variable` itself, or for a stand-in of an `Ensemble`, the variable that it is a row of."""
+    while variable.inputs and isinstance(whole := variable.inputs[0], Variable):
+        variable = whole
+    return variable
 
 
 class Slot(Variable):
@@ -349,6 +356,8 @@ class GraphContents:
 
     def add_variable(self, variable: Variable, name: str | None) -> None:
         """Adds `variable` to the nodes and to the state, with its name in the current scope."""
+        if (stack := context.STACK.get()) and stack(variable, name):
+            return
         scope, adopt = context.SCOPE.get(), context.ADOPT.get()
         if adopt and (old := adopt(self._graph, variable, optional_name(name))) is not None:
             self._stamp(variable)

@@ -5,6 +5,7 @@ from numflow.nn.activations import elu, leaky_relu, silu, softplus
 from numflow.nn.attention import MultiHeadAttention, dot_product_attention
 from numflow.nn.batch_norm import BatchNorm
 from numflow.nn.embedding import Embedding
+from numflow.nn.ensemble import Ensemble
 from numflow.nn.layer import Layer
 from numflow.nn.layer_norm import GroupNorm, LayerNorm, RMSNorm
 from numflow.nn.layers import Dense, Dropout, Sequential
@@ -61,6 +62,7 @@ __all__ = [
     "Dense",
     "Dropout",
     "Embedding",
+    "Ensemble",
     "Flatten",
     "GlobalAvgPool",
     "GlobalMaxPool",

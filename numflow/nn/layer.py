@@ -5,23 +5,28 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from numflow import _nest
 from numflow._arguments import optional_name
+from numflow._memory import ErrorContext
 from numflow.declarations.freezing import Freezing
 from numflow.declarations.training import TrainingCalls
-from numflow.errors import InvalidArgumentError
-from numflow.graph import context, dtypes
+from numflow.errors import FailedPreconditionError, InvalidArgumentError
+from numflow.graph import context, dtypes, shapes
 from numflow.graph.build import error_context
-from numflow.graph.core import Graph, Slot, Tensor, Variable, contents, type_of
+from numflow.graph.core import Graph, Slot, Tensor, Variable, contents, stored_as, type_of
 from numflow.graph.declarations import Declarations
 from numflow.graph.walk import MixedGraphs, graph_of
 from numflow.nn.summary import Row, Summary
+from numflow.ops import sources
 from numflow.ops.math.elementwise import cast
+from numflow.ops.math.narrowing import narrowed
+from numflow.ops.shape.views import broadcast_to
 from numflow.ops.stateful.running_averages import RunningAverage
+from numflow.transforms.replacing import call_with
 
 
 class _ActiveCall(NamedTuple):
@@ -138,6 +143,25 @@ class Layer:
             self._freeze_new(layers, made)
         return result
 
+    def with_weights(self, weights: Any) -> Callable[..., Any]:
+        """A function that calls this built layer with other values in place of its variables.
+
+        `weights` is a list with a tensor or array for each of `variables`, or for each of
+        `trainable_variables`, or a dict from some variables or their names. Gradients flow to those
+        tensors. The call writes no replaced variable, and updates no running average.
+        """
+        if not self._is_built:
+            raise FailedPreconditionError(
+                f"The layer {self.name!r} has no variables to replace until it has been called."
+            )
+
+        def in_context(complaint: str) -> str:
+            return error_context("with_weights of the layer", self.path)(complaint)
+
+        pairs = _paired(weights, self.variables, in_context)
+        changes: dict[Tensor, Tensor] = {x: _in_place_of(x, new, in_context) for x, new in pairs}
+        return functools.partial(call_with, changes, self)
+
     def _freeze_new(self, older: list[Layer], made: list[Variable]) -> None:
         """Freezes the variables that a frozen layer's call made, except in unfrozen sublayers."""
         unfrozen = {v for layer in older if layer.trainable for v in layer._made}
@@ -166,7 +190,7 @@ class Layer:
     @property
     def variables(self) -> list[Variable]:
         """The variables of this layer and of the layers in it, in the order that they were made."""
-        found = {part for part in self._parts() if isinstance(part, Variable)}
+        found = {stored_as(part) for part in self._parts() if isinstance(part, Variable)}
         return sorted(found, key=lambda variable: variable.index)
 
     @property
@@ -210,6 +234,39 @@ class Layer:
             yield (part := pending.pop())
             if isinstance(part, Layer):
                 pending += _held_in(vars(part).values(), seen)
+
+
+def _paired(
+    weights: Any, variables: list[Variable], in_context: ErrorContext
+) -> Iterable[tuple[Variable, Any]]:
+    """Pairs the values of the list or dict `weights` with the variables that they replace."""
+    if isinstance(weights, Mapping):
+        known = {key: x for x in variables for key in (x, x.name)}
+        if unknown := [key for key in weights if key not in known]:
+            raise InvalidArgumentError(in_context(f"got {unknown[0]!r}, not one of its variables"))
+        return [(known[key], value) for key, value in weights.items()]
+    trainable, is_list = [x for x in variables if x.trainable], isinstance(weights, list | tuple)
+    for wanted in variables, trainable:
+        if is_list and len(weights) == len(wanted):
+            return zip(wanted, weights, strict=True)
+    given = f"a list of {len(weights)}" if is_list else f"a {type(weights).__name__}"
+    complaint = (
+        f"needs a dict, or a list for its {len(variables)} variables or its {len(trainable)} "
+        f"trainable ones, not {given}"
+    )
+    raise InvalidArgumentError(in_context(complaint))
+
+
+def _in_place_of(variable: Variable, value: Any, in_context: ErrorContext) -> Tensor:
+    """`value` as a tensor with the dtype and shape of `variable`."""
+    if not isinstance(value, Tensor):
+        value = dtypes.convert(value, variable.dtype, in_context)
+    x = sources.as_tensor(value, graph_of([variable, value]))
+    fits = shapes.fits([size or 0 for size in variable.shape], x.shape)
+    if not fits or not dtypes.casts_within_kind(x.dtype, variable.dtype):
+        complaint = f"needs {type_of(variable)} for {variable.name!r}, not {type_of(x)}"
+        raise InvalidArgumentError(in_context(complaint))
+    return broadcast_to(narrowed(x, variable.dtype), variable.shape)
 
 
 def _rows(layer: Layer, depth: int, shown: set[int]) -> Iterator[Row]:

@@ -14,7 +14,7 @@ from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.request import Request
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
-from numflow.graph.core import Graph, Node, Tensor, Variable, type_of
+from numflow.graph.core import Graph, Node, Tensor, Variable, stored_as, type_of
 from numflow.graph.walk import explain
 from numflow.ops import sources
 from numflow.runtime.plan_cache import LoopRequests
@@ -72,7 +72,7 @@ def find_variable(graph: Graph, item: Any) -> Variable:
     node = find(graph, item)
     if not isinstance(node, Variable):
         raise InvalidArgumentError(explain(node, "is not a variable"))
-    return node
+    return stored_as(node)
 
 
 def values_for(graph: Graph, values: Any) -> dict[Tensor, Array]:

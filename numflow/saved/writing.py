@@ -20,7 +20,7 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Graph, Node, Tensor
 from numflow.graph.names import Names
 from numflow.graph.op import Effect, Kind
-from numflow.graph.walk import ancestors, explain
+from numflow.graph.walk import ancestors, explain, written_by_user
 from numflow.ops import sources
 from numflow.ops.control.custom import CustomOp, name_of, owner_of
 from numflow.ops.shape import views
@@ -66,14 +66,16 @@ def _refuse_training(engine: Engine, pruned: Pruned) -> None:
     """Raises if a layer in training mode makes the outputs random, or mixes a batch's rows."""
     fixed, running = folding.fixed_nodes(pruned), set(pruned.running)
     for node in pruned.running:
+        # A vmap, or a call with other weights, copies the layer's own nodes.
+        own = own if (own := written_by_user(node)).op is node.op else node
         if node.op.effect is Effect.DRAW:
             effect = "draws random numbers, as dropout does"
-        elif node.op.kind is Kind.REDUCE and 0 in node.attrs["axes"] and node not in fixed:
+        elif node.op.kind is Kind.REDUCE and 0 in own.attrs["axes"] and node not in fixed:
             effect = "makes the result for a row depend on the rest of its batch"
         else:
             continue
         for indices, path, training in TrainingCalls.of(engine.graph).calls:
-            if node.index not in indices:
+            if own.index not in indices:
                 continue
             if isinstance(training, Tensor) and (  # An input leaves the choice to each call.
                 training not in running & fixed

@@ -124,6 +124,8 @@ class Batcher:
     def _rebuilt(self, node: Node) -> Node:
         op, controls = node.op, tuple(map(self.result, node.controls))
         is_batched = node in self._batched
+        if op in (state.ASSIGN, state.ASSIGN_ADD) and node.inputs[0] in self._batched:
+            return state.write(op, self.result(node.inputs[0]), self.full(node.inputs[1]))
         if is_batched and (op.kind is Kind.HOST or op.effect is Effect.WRITE):
             complaint = (
                 "cannot take a value that differs between the examples of a vmap; return the "

@@ -31,11 +31,6 @@ class Offer(NamedTuple):
     sample: Tensor
     when: Any
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        """The tensors that the update reads."""
-        return [x for x in (self.sample, self.when) if isinstance(x, Tensor)]
-
 
 _HELD: ContextVar[list[Offer] | None] = ContextVar("held", default=None)
 
@@ -57,12 +52,16 @@ class RunningAverage(Statistic):
     __slots__ = ("_ask_frozen", "_momentum", "_samples", "_steps")
 
     def __init__(
-        self, initial: Any, name: str, momentum: float, is_frozen: Callable[[], bool]
+        self, initial: Any, name: str | None, momentum: float, is_frozen: Callable[[], bool]
     ) -> None:
-        super().__init__(initial, name, trainable=False)
         self._momentum, self._ask_frozen = momentum, is_frozen
         self._samples: dict[Node, _Sample] = {}
         self._steps: dict[tuple[Node, Node], tuple[Tensor, Tensor]] = {}
+        super().__init__(initial, name, trainable=False)
+
+    def another(self, initial: Any, name: str | None) -> RunningAverage:
+        """A new average with the same settings."""
+        return RunningAverage(initial, name, self._momentum, self._ask_frozen)
 
     def is_frozen(self) -> bool:
         return self._ask_frozen()
