@@ -6,6 +6,7 @@ from numflow.nn.attention import MultiHeadAttention, dot_product_attention
 from numflow.nn.batch_norm import BatchNorm
 from numflow.nn.embedding import Embedding
 from numflow.nn.ensemble import Ensemble
+from numflow.nn.key_value_cache import KeyValueCache
 from numflow.nn.layer import Layer
 from numflow.nn.layer_norm import GroupNorm, LayerNorm, RMSNorm
 from numflow.nn.layers import Dense, Dropout, Sequential
@@ -19,6 +20,7 @@ from numflow.nn.losses import (
     weighted_mean,
 )
 from numflow.nn.recurrent import GRU, LSTM
+from numflow.nn.rotary import rotary_embedding
 from numflow.nn.vision.convolution import (
     Conv1D,
     Conv2D,
@@ -67,6 +69,7 @@ __all__ = [
     "GlobalAvgPool",
     "GlobalMaxPool",
     "GroupNorm",
+    "KeyValueCache",
     "Layer",
     "LayerNorm",
     "MaxPool1D",
@@ -90,6 +93,7 @@ __all__ = [
     "metrics",
     "relu",
     "resize",
+    "rotary_embedding",
     "sigmoid",
     "sigmoid_cross_entropy",
     "silu",

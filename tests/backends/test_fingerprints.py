@@ -24,6 +24,7 @@ INGREDIENTS = {
         ("_memory", "ALIGNMENT", 8),
         ("backends.interface", "TIME_SLICE_SECONDS", 1.0),
         ("ops.control.custom", "RETURNS", " other"),
+        ("ops.stateful.hashing", "THREEFRY_PARITY", 1),
     ],
     "cuda": [],
 }

@@ -1,7 +1,5 @@
 """The layers in numflow. Norms and biases start from their defaults, which are the given values."""
 
-import numpy as np
-
 import numflow as nf
 from numflow import nn
 
@@ -78,35 +76,17 @@ class Layers:
         return x[:, 0]
 
     def attention(self, x, width, heads, key_heads, bias, causal, rotary, key_mask=None):
-        inner, outer = self._take(1 + bias), self._take(1 + bias)
-        if key_heads == heads and not rotary:
-            by_shape = {inner.shape: inner, outer.shape: outer}
-            layer = nn.MultiHeadAttention(
-                heads,
-                causal=causal,
-                dropout=self._rate,
-                use_bias=bias,
-                weight_initializer=lambda shape, _: by_shape[shape],
-            )
-            return layer(x, key_mask=key_mask, training=True)
-        length, size = x.shape[1], width // heads
-        angles = np.arange(length)[:, None] * 10000.0 ** (-np.arange(0, size, 2) / size)
-        cos, sin = np.cos(angles).astype("f4"), np.sin(angles).astype("f4")
-
-        def rotated(y):
-            a, b = nf.split(y, 2, -1)
-            return nf.concatenate([a * cos - b * sin, b * cos + a * sin], -1) if rotary else y
-
-        q, k, v = (
-            nf.transpose(
-                nf.reshape(x @ w, (-1, length, key_heads, w.shape[1] // size // key_heads, size)),
-                (0, 2, 3, 1, 4),
-            )
-            for w in nf.split(nf.Variable(inner), [width, width + key_heads * size], 1)
+        given = [self._take(1 + bias), self._take(1 + bias)]  # In the order that they are made.
+        layer = nn.MultiHeadAttention(
+            heads,
+            key_heads=key_heads,
+            causal=causal,
+            rotary=rotary,
+            dropout=self._rate,
+            use_bias=bias,
+            weight_initializer=lambda shape, dtype: given.pop(0),
         )
-        mixed = nn.dot_product_attention(rotated(q), rotated(k), v, causal=causal)
-        mixed = nf.reshape(nf.transpose(mixed, (0, 3, 1, 2, 4)), nf.shape(x))
-        return mixed @ nf.Variable(outer)
+        return layer(x, key_mask=key_mask, training=True)
 
     def recurrent(self, x, kind, inputs, units):
         return {"lstm": nn.LSTM, "gru": nn.GRU}[kind](

@@ -12,6 +12,7 @@ from numflow import _memory, _system
 from numflow.backends import interface, llvm_ir
 from numflow.backends.fingerprint import Fingerprint
 from numflow.ops.control import custom
+from numflow.ops.stateful import hashing
 
 # Taken here, before any module of this package or of its subpackages is imported. Whatever else
 # shapes a kernel's code must be listed after the modules.
@@ -20,6 +21,7 @@ FINGERPRINT = Fingerprint(
     interface.Exit,
     interface.TIME_SLICE_SECONDS,
     custom.RETURNS,
+    hashing,
     llvm_ir.FINGERPRINT,
     _memory,
     _system,

@@ -1,1 +1,3 @@
 """For each op with generated kernels of its own: when the CPU uses them, and their tasks."""
+
+from numflow.backends.cpu.offers import attention as attention

@@ -1,0 +1,67 @@
+"""The tasks of attention and its gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from numflow.backends.cpu.kernels import offered
+from numflow.backends.cpu.kernels.attention import arithmetic, layout
+from numflow.backends.cpu.kernels.attention.kernel import AttentionKernel
+from numflow.backends.cpu.llvm import loader, processor
+from numflow.backends.cpu.run.tasks import Task, TaskContext, ranged_task, strided
+from numflow.compiler.plan import Call, View
+from numflow.ops.nn import attention
+
+_MODES = {
+    attention.ATTENTION: layout.FORWARD,
+    attention.ATTENTION_GRADIENT: layout.BACKWARD,
+    attention.ATTENTION_SCORES_GRADIENT: layout.SCORES,
+}
+_MANY_TILES = 8  # With fewer, smaller tiles follow a causal mask more closely.
+
+
+def _tile_rows(rows: int, item: int) -> int:
+    """The rows of a tile, for a problem with so many in all."""
+    size = processor.vector_bytes()
+    lanes, most = size // item, arithmetic.widest(size)
+    return lanes * (1 if rows <= lanes else 2 if rows < _MANY_TILES * most * lanes else most)
+
+
+def _task(call: Call[View], context: TaskContext) -> Task:
+    mode, attrs, (query, key, value) = _MODES[call.node.op], call.node.attrs, call.inputs[:3]
+    *batch, keys, key_heads, _ = key.shape
+    queries, group, widths = query.shape[-3], attrs["group"], (key.shape[-1], value.shape[-1])
+    rows = _tile_rows(queries * group, query.dtype.itemsize)
+    tiles = -(-queries * group // rows)
+    facts = layout.Layout(mode, query.dtype.name, *widths, attrs["extras"], rows, tiles > 1)
+    pieces = max(tiles, -(-keys // layout.BLOCK)) if mode == layout.BACKWARD else tiles
+
+    arrays = []  # With strides along the batch axes, and then as in `layout.STRIDES`.
+    for name, view in zip(facts.arrays, (*call.inputs, *call.outputs), strict=True):
+        own = [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
+        strides = [0] * (len(key.shape) - len(own)) + own
+        if name not in (*attention.EXTRAS, "d_scores"):
+            strides[-3:] = strides[-2], strides[-3], view.strides[-1]
+        arrays.append(strided(context, view, strides))
+    words = [len(batch), key_heads, group, queries, keys]
+    words.append(int(np.float64(attrs["scale"]).view(np.int64)))
+    for address, steps in arrays:
+        words += address, *steps[-3:]
+    for axis in reversed(range(len(batch))):
+        words += batch[axis], *(x.strides[axis] for x in arrays)
+
+    def prepare(ranges: list[range], share: int) -> tuple[loader.Kernel, Iterable[int]]:
+        scratch = context.scratch(share, facts.scratch_bytes(keys))
+        return AttentionKernel(facts), [scratch, ranges[0].start, ranges[0].stop, pieces, *words]
+
+    products = 2.5 if mode == layout.BACKWARD else 1
+    cycles = tiles * rows * keys * (products * sum(widths) + 16) * query.dtype.itemsize / 128
+    count = math.prod(batch) * key_heads * pieces
+    return ranged_task((count,), prepare, cycles / max(pieces, 1))
+
+
+for _op in _MODES:
+    offered.offer(_op)(lambda node: offered.Tiled(_task))
