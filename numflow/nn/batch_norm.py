@@ -11,7 +11,7 @@ from numflow.graph.core import Tensor, type_of
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer, layer_error
 from numflow.ops import api as ops
-from numflow.ops.math.reductions import moments
+from numflow.ops.nn.normalization import Statistics
 from numflow.ops.stateful.running_averages import RunningAverage
 
 
@@ -66,25 +66,26 @@ class BatchNorm(Layer):
         if x.ndim < 2 or x.shape[-1:] != self.mean.shape:
             raise layer_error(f"was built for {self.mean.shape[0]} channels, not for {type_of(x)}")
         if not (isinstance(training, Tensor) or training):
-            return self._normalized(x - self.mean, self.variance)
+            factor = (1 if self.scale is None else self.scale) / ops.sqrt(self.variance + self.eps)
+            y: Tensor = (x - self.mean) * factor
+            return y if self.bias is None else y + self.bias
         if x.scans:
             raise layer_error("cannot train inside a scan, where no variable can be written")
         if isinstance(training, Tensor) and training.shape:
             raise layer_error(f"needs a scalar for training=, not {type_of(training)}")
-        axes, count = range(x.ndim - 1), ops.cast(math.prod(ops.shape(x)[:-1]), self.dtype)
+        # Each image gets statistics of its own first, so that threads need not share its pixels.
+        own = (
+            Statistics.of(x, range(1, x.ndim - 1)).merged(0)
+            if x.ndim > 2
+            else Statistics.of(x, [0])
+        )
+        own = used = Statistics(*(ops.reshape(z, self.mean.shape) for z in own)).refined()
         when = training.astype(bool) if isinstance(training, Tensor) else True
-
-        def chosen(own: Tensor, running: Tensor) -> Tensor:
-            return own if when is True else ops.where(when, own, running)
-
-        mean, deviations, squares = moments(x, tuple(axes))
-        mean, squares = ops.squeeze(mean, axes), ops.squeeze(squares, axes)
-        centered = deviations if when is True else ops.where(when, deviations, x - self.mean)
-        y = self._normalized(centered, chosen(squares / count, self.variance))
-        self.mean.offer(y, mean, when)
-        self.variance.offer(y, squares / ops.maximum(count - 1, 0), when)
+        if when is not True:
+            pairs = zip(own, (self.mean, 0, self.variance), strict=True)
+            used = Statistics(*(ops.where(when, *pair) for pair in pairs))
+        y = used.normalize(x, self.eps, self.scale, self.bias)
+        count = ops.cast(math.prod(ops.shape(x)[:-1]), self.dtype)
+        self.mean.offer(y, own.center, when)
+        self.variance.offer(y, own.variance * count / ops.maximum(count - 1, 0), when)
         return y
-
-    def _normalized(self, centered: Tensor, variance: Tensor) -> Tensor:
-        y = centered * ((1 if self.scale is None else self.scale) / ops.sqrt(variance + self.eps))
-        return y if self.bias is None else y + self.bias

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from numflow._arguments import integer, real
@@ -11,8 +10,7 @@ from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer, layer_error
 from numflow.nn.layers import require_floats, width_of
 from numflow.ops import api as ops
-from numflow.ops.math.reductions import moments
-from numflow.ops.nn.normalization import normalize
+from numflow.ops.nn.normalization import Statistics, normalize
 
 
 class LayerNorm(Layer):
@@ -94,10 +92,9 @@ class GroupNorm(Layer):
         width_of(x := self._cast(x), self._channels)
         if x.ndim < 2:
             raise layer_error(f"needs (batch, ..., channels), not {type_of(x)}")
-        groups, (batch, *places, _) = self.groups or self._channels, ops.shape(x)
-        grouped = ops.reshape(x, (batch, *places, groups, self._channels // groups))
-        _, deviations, squares = moments(grouped, (*range(1, x.ndim - 1), x.ndim))
-        count = ops.cast(math.prod(places) * (self._channels // groups), self.dtype)
-        y = ops.reshape(deviations / ops.sqrt(squares / count + self.eps), ops.shape(x))
-        y = y if self.scale is None else y * self.scale
-        return y if self.bias is None else y + self.bias
+        groups, batch = self.groups or self._channels, ops.shape(x)[0]
+        grouped = batch, groups, self._channels // groups
+        own = Statistics.of(x, range(1, x.ndim - 1))
+        merged = Statistics(*(ops.reshape(z, grouped) for z in own)).merged(2).refined()
+        spread = (ops.reshape(ops.broadcast_to(z, grouped), ops.shape(own.center)) for z in merged)
+        return Statistics(*spread).normalize(x, self.eps, self.scale, self.bias)

@@ -7,6 +7,7 @@ import numflow as nf
 from numflow.graph.build import apply
 from numflow.ops.linalg import tensordot
 from numflow.ops.nn import convolution
+from numflow.ops.nn.pooling import WINDOW_MAX, WINDOW_SUM
 from numflow.ops.shape import slicing, windows
 from numflow.ops.shape.windows import Window
 from op_cases.drawing import FLOATS
@@ -62,10 +63,23 @@ def convolve(c):
     widths = tuple((c.draw(st.integers(0, 2)), c.draw(st.integers(0, 1))) for _ in spans)
     lengths = [window.span + c.draw(st.integers(0, 4)) for window in spans]
     x = c.tensor(FLOATS, (c.size(), *lengths, channels), special=False)
-    shape = *(window.size for window in spans), channels, c.size(1)
+    filters = [c.size(1)] * c.draw(st.integers(0, 1))  # With none, it is depthwise.
+    shape = *(window.size for window in spans), channels, *filters
     weights = nf.placeholder(x.dtype, shape)
     c.feeds[weights] = c.values(x.dtype.name, shape, special=False) / 16
     return convolution.convolve(x, weights, spans, widths, groups=1)
+
+
+def convolution_gradient(i):
+    def build(c):
+        y = convolve(c)
+        x, weights = y.inputs
+        shape = y.op.shape(c.feeds[x].shape, weights.shape, **y.attrs)
+        dy = nf.placeholder(y.dtype, y.shape)
+        c.feeds[dy] = c.values(y.dtype.name, shape, special=False) / 16
+        return y.op.grad(dy, y, i)
+
+    return build
 
 
 def unslices(c):
@@ -94,8 +108,10 @@ CASES = {
     "fold": fold,
     "tensordot": product,
     "convolution": convolve,
-    "window_max": pooling(convolution.WINDOW_MAX),
-    "window_sum": pooling(convolution.WINDOW_SUM),
+    "convolution_input_gradient": convolution_gradient(0),
+    "convolution_weight_gradient": convolution_gradient(1),
+    "window_max": pooling(WINDOW_MAX),
+    "window_sum": pooling(WINDOW_SUM),
     "unslices": unslices,
     "cumsum": cumsum,
     "top_k": top_k,

@@ -13,7 +13,7 @@ from numflow.nn.layer import layer_error
 from numflow.nn.layers import Weightless, require_floats
 from numflow.nn.vision.geometry import Geometry, with_spatial_axes
 from numflow.ops import api as ops
-from numflow.ops.nn.convolution import average_pool, max_pool
+from numflow.ops.nn.pooling import average_pool, max_pool
 
 
 class _Pool(Weightless):

@@ -35,6 +35,16 @@ def _kept_nonempty(x: Shape, axes: Axes) -> Shape:
     return _kept(x, axes)
 
 
+def _is_better_in_parts(x: Shape, axes: Axes) -> bool:
+    """Whether to reduce the first of some adjacent axes last, as for the channels of images.
+
+    Threads can then share the work, and each example's part is local to its row.
+    """
+    terms = shapes.product(x[axis] for axis in axes[1:])
+    has_many = terms is None or terms >= (64 if axes[0] else 16)
+    return axes[-1] < len(x) - 1 and x[axes[0]] != 1 and has_many
+
+
 def _primitive(
     name: str,
     dtypes: str,
@@ -50,6 +60,7 @@ def _primitive(
         if not axes:
             return x
         cut = builtins.max(i for i, axis in enumerate(axes) if axis - 1 not in axes)
+        cut = cut or int(_is_better_in_parts(x.shape, axes))
         if cut == 0:
             return None
         return apply(op, [apply(op, [x], x.dtype, axes=axes[cut:])], x.dtype, axes=axes[:cut])

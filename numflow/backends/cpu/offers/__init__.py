@@ -1,3 +1,4 @@
 """For each op with generated kernels of its own: when the CPU uses them, and their tasks."""
 
 from numflow.backends.cpu.offers import attention as attention
+from numflow.backends.cpu.offers import convolution as convolution

@@ -1,0 +1,87 @@
+"""Winograd's kernels and the depthwise kernel, against the ops' references in float64."""
+
+import numpy as np
+import pytest
+from support import assert_identical, run_poisoned
+
+import numflow as nf
+from numflow.backends.cpu import device
+from numflow.backends.cpu.offers import winograd
+from numflow.backends.cpu.run import partition
+from numflow.graph.build import apply
+from numflow.ops.nn.convolution import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT
+from numflow.ops.shape.windows import Window
+
+SAME, THREES = ((1, 1), (1, 1)), (Window(3), Window(3))
+
+
+def check(shape, weights, spans, widths, dtype="float32", is_static=True):
+    """Checks all three ops, that threads change no bit, and that examples are independent."""
+    rng, attrs = np.random.default_rng(0), {"spans": spans, "widths": widths}
+    with nf.Graph() as graph:
+        sizes = shape[1:-1] if is_static else [None] * len(spans)
+        x, w = nf.placeholder(dtype, (None, *sizes, shape[-1])), nf.placeholder(dtype, weights)
+        y = apply(CONVOLUTION, [x, w], x.dtype, **attrs)
+        dy = nf.placeholder(dtype, y.shape)
+        dx = apply(INPUT_GRADIENT, [dy, w, x], x.dtype, **attrs)
+        dw = apply(WEIGHT_GRADIENT, [x, dy, w], x.dtype, **attrs)
+    shapes = {x: shape, w: weights, dy: CONVOLUTION.shape(shape, weights, **attrs)}
+    feeds = {z: rng.standard_normal(sizes).astype(dtype) for z, sizes in shapes.items()}
+    with nf.Session(graph, threads=1) as session:
+        results = run_poisoned(session, [y, dx, dw], feeds)
+        empty = {**feeds, x: feeds[x][:0], dy: feeds[dy][:0]}
+        assert not run_poisoned(session, [y, dx, dw], empty)[2].any()
+        # The last example, after one that is not finite.
+        pair = {z: np.stack([feeds[z][0] * np.inf, feeds[z][-1]]) for z in (x, dy)}
+        for own, whole in zip(session.run([y, dx], {**feeds, **pair}), results, strict=False):
+            assert_identical(own[1], whole[-1])
+    for z, found in zip([y, dx, dw], results, strict=True):
+        wanted = z.op.reference(*(feeds[a].astype("float64") for a in z.inputs), **attrs)
+        tolerance = 40 * np.finfo(dtype).eps * np.abs(wanted).max()
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance)
+    for threads in 2, 5:
+        with nf.Session(graph, threads=threads) as session:
+            assert_identical(run_poisoned(session, [y, dx, dw], feeds), results)
+
+
+@pytest.fixture(autouse=True)
+def small_shares(monkeypatch):
+    monkeypatch.setattr(partition, "MIN_SHARE_CYCLES", 100)
+    monkeypatch.setattr(device, "THREADS_PER_CORE", 5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "widths", "side", "is_static"),
+    [
+        ((3, 32, 32, 16), 16, SAME, 4, True),
+        ((1, 100, 90, 17), 19, ((0, 2), (2, 1)), 4, True),
+        ((40, 7, 8, 32), 40, SAME, 4, True),
+        ((2, 13, 6, 20), 32, ((0, 0), (4, 0)), 4, False),
+        ((9, 12, 12, 150), 90, SAME, 4, True),
+        ((1, 4, 4, 70), 200, SAME, 4, True),
+        ((5, 2, 6, 32), 32, SAME, 2, True),
+    ],
+)
+def test_winograd(shape, filters, widths, side, is_static):
+    weights = 3, 3, shape[-1], filters
+    assert winograd.side_for(CONVOLUTION.shape(shape, weights, THREES, widths), weights, THREES)
+    check(shape, weights, THREES, widths, is_static=is_static)
+
+
+def test_winograd_in_float64():
+    check((3, 8, 11, 17), (3, 3, 17, 23), THREES, SAME, "float64")
+
+
+@pytest.mark.parametrize(
+    ("shape", "spans", "widths", "dtype", "is_static"),
+    [
+        ((3, 9, 10, 24), THREES, SAME, "float32", True),
+        ((1, 100, 90, 16), THREES, ((0, 4), (3, 0)), "float32", False),
+        ((2, 1, 1, 16), THREES, SAME, "float32", True),
+        ((4, 12, 9, 40), (Window(3, 2),) * 2, SAME, "float32", True),
+        ((2, 11, 17, 6), (Window(2, 3), Window(4, 2, 2)), ((2, 0), (5, 1)), "float64", False),
+        ((3, 30, 1), (Window(5, 1, 3),), ((12, 0),), "float32", True),
+    ],
+)
+def test_depthwise(shape, spans, widths, dtype, is_static):
+    check(shape, (*(window.size for window in spans), shape[-1]), spans, widths, dtype, is_static)
