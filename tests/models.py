@@ -43,6 +43,22 @@ def nested_scans(x):
     return {"y": last, "rows": rows, "dx": _gradient(last + nf.sum(rows), x)}
 
 
+def control_flow(x):
+    """Of its branches, the one with a bad index and a failing check is never taken."""
+
+    def step(state):
+        n, h = state
+        never = lambda h: nf.after(nf.check(False, "taken"), h * x[99] + nf.log(-abs(h)))  # noqa: E731
+        h = nf.cond(n > 9, never, lambda h: nf.tanh(h + x), h)
+        return n + 1, nf.cond(n % 2 == 0, lambda: h * h, lambda: h)
+
+    rows = nf.shape(x)[0]
+    _, y = nf.while_loop(lambda state: state[0] < rows, step, (0, x), max_steps=5)
+    idle = nf.while_loop(lambda h: rows > 99, lambda h: h * x[99], x, max_steps=2)
+    power = nf.while_loop(lambda v: v < nf.sum(x * x), lambda v: 2 * v, 1.0)
+    return {"y": y, "power": power, "dx": _gradient(y + idle, x)}
+
+
 def custom_gradient(x):
     y = nf.custom_gradient(lambda x: (nf.floor(x), lambda dy: 3 * dy))(x)
     return {"y": y, "dx": _gradient(y, x)}
@@ -55,6 +71,7 @@ MODELS = {
     attention: ((None, None), (3, 5)),
     recurrent: ((None, None, 2), (3, 4, 2)),
     nested_scans: ((None, None), (3, 4)),
+    control_flow: ((None, 2), (3, 2)),
     custom_gradient: ((None, 2), (3, 2)),
 }
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import enum
 import re
+import time
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -17,7 +18,7 @@ from numflow.backends.running_sums import DenseSum, SparseSum
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.plan import Offered, Value, View
-from numflow.errors import FailedPreconditionError
+from numflow.errors import DeadlineExceededError, FailedPreconditionError
 from numflow.graph.dtypes import DType
 
 TIME_SLICE_SECONDS = 0.09  # How long a native loop keeps Ctrl-C and other threads waiting.
@@ -81,11 +82,13 @@ class Device(abc.ABC):
         generation: Changes when the shared memory is replaced by a larger one. Older programs still
             work, but keep the old memory alive.
         is_busy: Whether a run's feeds or results are in the shared memory.
+        timeout: The seconds after which a launch gives up a `while_loop`, or `None`.
     """
 
     label: str
     generation = 0
     is_busy = False
+    timeout: float | None = None
 
     @property
     @abc.abstractmethod
@@ -131,6 +134,13 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Frees the memory and ends the threads. It may be called again."""
+
+    def require_time(self, deadline: float | None) -> None:
+        """Raises if `time.monotonic()` has passed the `deadline` that came from `timeout`."""
+        if deadline is not None and time.monotonic() >= deadline:
+            raise DeadlineExceededError(
+                f"The run has a while_loop, and did not end within its timeout of {self.timeout} s."
+            )
 
     def require_idle(self) -> None:
         if self.is_busy:

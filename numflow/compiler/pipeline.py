@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from numflow.compiler.instance import PlanInstance
+from numflow.compiler.passes.coalesce import coalesce
 from numflow.compiler.passes.expand import Offers
 from numflow.compiler.passes.fuse import fuse
-from numflow.compiler.passes.in_place import update_in_place
 from numflow.compiler.passes.lower import lower
 from numflow.compiler.passes.order import arrange
 from numflow.compiler.passes.prune import Pruned
@@ -42,7 +42,7 @@ def compile_pruned(pruned: Pruned, offers: Offers) -> Plan:
     stages = scans.insert_stages(arrange(fuse(lowered)))
     fetches = graph.values(lowered.fetches)
     return Plan(
-        stages=with_kernels(update_in_place(stages, fetches)),
+        stages=with_kernels(coalesce(stages, fetches)),
         fetches=fetches,
         slots=frozenset(graph.slots),
         shaped=graph.values(graph.shaped),

@@ -36,8 +36,8 @@ class Value:
         strides: What is known of the strides before the run-time sizes are.
         dense: Whether the elements are in row-major order, without gaps.
         follows_rows: Whether the value's row r lies within row r of `base`.
-        base: The value that owns the memory, which is this one unless it is a view, or an update
-            in place.
+        base: The value that owns the memory, which is this one unless it is a view, or shares
+            the memory of another value.
     """
 
     op: Op
@@ -103,6 +103,8 @@ class Order(enum.Enum):
     SERIAL = enum.auto()  # Each part may need all that came before it.
     ROWS = enum.auto()  # Row r of a part needs only row r of earlier parts: no barriers.
     COMMIT = enum.auto()  # Independent writes that cannot fail; skipped once a check has failed.
+    IF = enum.auto()  # Serial: a branch, whose predicate an earlier part of its stage computes.
+    WHILE = enum.auto()  # Serial, and repeats for as long as its predicate holds.
     CHOICE = enum.auto()  # Runs the first part whose predicate holds, or else returns to Python.
     RUN = enum.auto()  # Serial, and one whole run: the native loop counts it and may stop after it.
 

@@ -139,14 +139,15 @@ def substitute(
         return predecessors(node) if is_inside(node) and node not in changes else ()
 
     for node in ancestors(roots, edges):
-        if not any(x in new for x in edges(node)):
-            continue
-        inputs, controls = (tuple(new.get(x, x) for x in xs) for xs in (node.inputs, node.controls))
-        with context.setting(context.SOURCE, node):
-            if isinstance(node, Tensor):
-                new[node] = apply(node.op, inputs, node.dtype, controls=controls, **node.attrs)
-            else:
-                new[node] = contents(node.graph).add(
-                    Operation(node.op, inputs, node.attrs, controls)
-                )
+        if any(x in new for x in edges(node)):
+            new[node] = copy_with(node, new)
     return [new.get(root, root) for root in roots]
+
+
+def copy_with(node: Node, changes: Mapping[Any, Any]) -> Node:
+    """A copy of `node`, with each input or control that is a key of `changes` replaced."""
+    inputs, controls = (tuple(changes.get(x, x) for x in xs) for xs in (node.inputs, node.controls))
+    with context.setting(context.SOURCE, node):
+        if isinstance(node, Tensor):
+            return apply(node.op, inputs, node.dtype, controls=controls, **node.attrs)
+        return contents(node.graph).add(Operation(node.op, inputs, node.attrs, controls))

@@ -149,7 +149,7 @@ class Op:
 
         effect: What the op does besides computing its result.
         cost: `(result_shape, *operand_shapes)` counts a kernel's floating-point operations.
-        elementwise: Whether a composite computes each element from the same element of its input.
+        elementwise: Whether each element of a composite or view is from the same one of its input.
         strided: Whether a device's own kernel for a composite gets its inputs with any strides.
             Otherwise they are made dense. Results are always dense.
         reads: How many inputs are read, if not all. The rest are shape inputs: only their shapes

@@ -40,6 +40,13 @@ def written_by_user(node: Node) -> Node:
     return node
 
 
+def copied_from(node: Node) -> Node:
+    """The node of which `node` is a copy, as in a loop's body, or else `node` itself."""
+    while node.source is not None and node.source.op is node.op:
+        node = node.source
+    return node
+
+
 def label(node: Node) -> str:
     """The op and the name by which the user knows `node`."""
     node = written_by_user(node)

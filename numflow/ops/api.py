@@ -6,6 +6,7 @@ is exported, so no `__all__` has to repeat it.
 
 # ruff: noqa: I001
 from numflow.graph.core import Variable as Variable
+from numflow.ops.control.conditional import cond as cond, while_loop as while_loop
 from numflow.ops.control.custom import custom_op as custom_op
 from numflow.ops.control.custom_gradient import custom_gradient as custom_gradient
 from numflow.ops.control.scan import scan as scan

@@ -211,7 +211,7 @@ class Engine:
         A loop passes `stops_ignored`: any further stop request ends the run's waits with `Stopped`.
         """
         try:
-            if run.executable is not None and not arrays and metadata is None:
+            if run.executable is not None and not arrays and metadata is options is None:
                 return run.executable.run(arrays)  # The usual case: a native run is repeated.
             if metadata is None:
                 return self._execute(run, arrays, options, stops_ignored, None)
@@ -283,13 +283,22 @@ class Engine:
         return next((x for x, ok in zip(checks, results, strict=True) if not ok.all()), failed)
 
     def run_natively(
-        self, request: Request, arrays: Sequence[Array], recorder: Recorder | None
+        self,
+        request: Request,
+        arrays: Sequence[Array],
+        recorder: Recorder | None,
+        timeout: float | None,
     ) -> list[Any]:
         """Makes a run that has no host ops, such as one native part of a run that has some."""
-        if recorder:
-            executable = self.plans.executable(((request, 1),), arrays, timed=True)
-            return recorder.run(executable, request, arrays)
-        return self.plans.run_natively(self.plans.prepare(request), arrays)
+        before = self.device.timeout
+        try:
+            self.device.timeout = timeout
+            if recorder:
+                executable = self.plans.executable(((request, 1),), arrays, timed=True)
+                return recorder.run(executable, request, arrays)
+            return self.plans.run_natively(self.plans.prepare(request), arrays)
+        finally:
+            self.device.timeout = before
 
     def note_end(self, error: BaseException | None = None) -> None:
         """Tells other sessions that wait for this one of `error`, or else of a stop, if any."""
@@ -317,11 +326,11 @@ class Engine:
         recorder: Recorder | None,
     ) -> list[Any]:
         run = self.plans.refresh(run)
-        if not (parts := self.plans.parts(run)):
-            if recorder:
-                return self.run_natively(run.request, arrays, recorder)
-            return self.plans.run_natively(run, arrays)
         timeout = options.timeout_in_ms / 1000 or None if options else None
+        if not (parts := self.plans.parts(run)):
+            if recorder or timeout:
+                return self.run_natively(run.request, arrays, recorder, timeout)
+            return self.plans.run_natively(run, arrays)
         host_run = HostRun(self, run.request, timeout, recorder)
         try:
             self.stops.watch(host_run.canceller, stops_ignored)

@@ -116,7 +116,7 @@ class Session:
         `fetches` and `targets` are tensors, operations or names, nested in lists, tuples and dicts.
         Targets are run but not returned. `feeds` gives values to any tensors, in place of what
         would compute them. A run that fails changes no variable. `options.timeout_in_ms` limits
-        its waits. `run_metadata` is cleared, and then filled with what `options` ask for.
+        its waits and while loops. `run_metadata` is cleared, then filled as `options` ask.
         """
         engine = self._engine
         if options is not None or run_metadata is not None:

@@ -92,7 +92,7 @@ def _is_stored_as_value(x: Tensor, needed: frozenset[Tensor]) -> bool:
     """Whether to store the fixed `x` itself, and not the arrays `needed` to compute it."""
     if x.op is sources.CONSTANT:
         return x.ndim > 0
-    if not needed or x.scans or x.op is scan_nodes.SCAN or None in x.shape or x.op in _REARRANGING:
+    if not needed or x.scans or scan_nodes.is_loop(x) or None in x.shape or x.op in _REARRANGING:
         return False
     is_outer_product = x.op is matmul.MATMUL and x.inputs[0].shape[-1] == 1
     is_elementwise = x.op.kind in (Kind.MAP, Kind.JOIN) or x.op.elementwise

@@ -62,6 +62,7 @@ class OnnxGraphBuilder:
     """Converts one model. It implements `ops.onnx.OnnxBuilder`, which documents those methods.
 
     Each node is emitted in the outermost loop that has its inputs, so that loops repeat no work.
+    But nothing leaves a `while`, which may make no step.
     """
 
     def __init__(self, model: Decoded) -> None:
@@ -73,6 +74,7 @@ class OnnxGraphBuilder:
         self._conditions: dict[Node, list[Tensor | str]] = {}
         self._sizes = SizeOrigins()
         self._depths: dict[str, int] = {}
+        self._floor = 0  # The depth of the innermost open `while`.
         self._arrays: dict[str, Any] = {}
         request = Request(model.graph, (*model.outputs.values(),), feeds=(*model.inputs.values(),))
         self._loops = [x for x in Pruned(request).nodes if x.op.kind is Kind.LOOP]
@@ -85,7 +87,7 @@ class OnnxGraphBuilder:
                 raise InvalidArgumentError(f"In ONNX, {name!r} cannot name an input and an output.")
         with self._model.graph:
             for scan in self._loops:  # In order, so that no loop is emitted inside a later one.
-                if scan.op is scan_nodes.SCAN and not scan.scans:
+                if scan_nodes.is_loop(scan) and not scan.scans:
                     self.name(scan)
             results = [self.name(y) for y in outputs.values()]
             if ok := self._all_checks(results):
@@ -113,7 +115,7 @@ class OnnxGraphBuilder:
 
     def name(self, tensor: Node) -> str:
         def needs(x: Node) -> Sequence[Node]:
-            if x in self._names or x.op is scan_nodes.SCAN:
+            if x in self._names or scan_nodes.is_loop(x):
                 return ()
             shape_inputs = (
                 () if x.op.kind is Kind.LOOP else (z for z in x.inputs if None in z.shape)
@@ -155,7 +157,7 @@ class OnnxGraphBuilder:
         return x.op is scan_nodes.CARRY and x.attrs["number"] == 0
 
     def _add_check(self, guarded: str, ok: str) -> None:
-        depth = max(self._depths.get(guarded, 0), self._depths.get(ok, 0))
+        depth = max(self._floor, self._depths.get(guarded, 0), self._depths.get(ok, 0))
         self._checks[depth].append(_Check(guarded, ok))
 
     def _all_checks(self, results: Iterable[str]) -> str | None:
@@ -192,7 +194,7 @@ class OnnxGraphBuilder:
     def _convert(self, y: Any) -> str | Tensor:
         """Emits `y` by its op's ONNX form, or else returns its expansion."""
         op: Op = y.op
-        if op is scan_nodes.SCAN:
+        if scan_nodes.is_loop(y):
             return self._loop(y)
         if op.kind is Kind.MAP:
             forbid_broadcasting(self, y)
@@ -244,17 +246,25 @@ class OnnxGraphBuilder:
 
     def _emit(self, node: onnx.NodeProto, reads: Iterable[str] = (), depth: int = 0) -> None:
         reads = {*node.input, *reads}
-        depth = max(depth, *(self._depths.get(name, 0) for name in reads))
+        depth = max(depth, self._floor, *(self._depths.get(name, 0) for name in reads))
         self._depths |= dict.fromkeys(node.output, depth)
         self._scopes[depth].append(_Emitted(node, reads))
 
     def _loop(self, scan: Tensor) -> str:
-        """Emits a scan as a `Loop`, and names all of the scan's results."""
+        """Emits a scan or a `while` as a `Loop`, and names all of the scan's results."""
         parts, depth = scan_nodes.parts(scan), len(self._scopes)
-        results = [x for x in self._loops if x.op is not scan_nodes.SCAN and x.inputs[0] is scan]
+        results = [x for x in self._loops if not scan_nodes.is_loop(x) and x.inputs[0] is scan]
         stacks = [x for x in results if x.op is scan_nodes.STACKED]
-        starts = [self.op("Squeeze", self.size(parts.steps, 0)), self.constant(True, BOOL)]
-        starts += map(self.name, parts.firsts)
+        given = [*parts.nexts, *(x.inputs[1] for x in stacks)]
+        is_while, floor, true = scan.op is scan_nodes.WHILE, self._floor, self.constant(True, BOOL)
+        starts = [self.op("Squeeze", self.size(parts.steps, 0)) if parts.steps.ndim else ""]
+        starts += self.name(parts.firsts[1]) if is_while else true, *map(self.name, parts.firsts)
+        if is_while:
+            roots = [*given, *parts.checks]
+            for x in ancestors(roots, lambda x: operands(x) if x.scans - scan.scans else ()):
+                if x.scans <= scan.scans:
+                    self.name(x)
+            self._floor = depth
         types = [(INT64, ()), (BOOL, ()), *((x.dtype, x.shape) for x in parts.carries)]
         inputs = [self._claim("carry") for _ in types]
         self._depths |= dict.fromkeys(inputs, depth)
@@ -262,20 +272,22 @@ class OnnxGraphBuilder:
         self._names |= zip(parts.carries, inputs[2:], strict=True)
         self._scopes.append([])
         self._checks.append([])
-        given = [*parts.nexts, *(x.inputs[1] for x in stacks)]
         names, kinds = [*map(self.name, given)], [(x.dtype, x.shape) for x in given]
+        goes_on = names[1] if is_while else inputs[1]
         if ok := self._all_checks([*names, *map(self.name, parts.checks)]):
             # One more carry, the first: whether the checks of all steps so far have passed.
             inputs.insert(2, passed := self._claim("carry"))
             self._depths[passed] = depth
-            starts.insert(2, starts[1])
+            starts.insert(2, true)
             types.insert(2, (BOOL, ()))
             names, kinds = [self.op("And", passed, ok), *names], [(BOOL, ()), *kinds]
+            goes_on = self.op("And", goes_on, names[0]) if is_while else goes_on
         outputs = [self._claim("next") for _ in range(1 + len(names))]
-        for name, output in zip([inputs[1], *names], outputs, strict=True):
+        for name, output in zip([goes_on, *names], outputs, strict=True):
             self._emit(helper.make_node("Identity", [name], [output]), depth=depth)
         nodes, reads = _live(self._scopes.pop(), outputs)
         self._checks.pop()
+        self._floor = floor
         self._names = {x: s for x, s in self._names.items() if self._depths.get(s, 0) < depth}
         body = helper.make_graph(
             nodes,

@@ -25,8 +25,9 @@ from numflow.graph.op import REGISTRY, RESULT, Effect, Op, expect
 from numflow.graph.origin import Origin
 from numflow.graph.shapes import Mismatch, Shape
 from numflow.ops import sources
-from numflow.ops.control import custom, scan_nodes
+from numflow.ops.control import custom
 from numflow.ops.control.custom import CustomOp
+from numflow.ops.control.scan_nodes import is_loop
 from numflow.ops.stateful import state
 from numflow.ops.stored import (
     MAX_ELEMENTS,
@@ -106,10 +107,6 @@ def _stored_op(name: str) -> Op:
     return op
 
 
-def _is_loop(node: Node) -> bool:
-    return node.op is scan_nodes.SCAN
-
-
 class _Reader:
     """Decodes one model. `place` says what it is reading, for error messages."""
 
@@ -160,7 +157,7 @@ class _Reader:
 
     def _value(self, name: str) -> Tensor:
         node: Tensor = self._earlier(name)
-        expect(isinstance(node, Tensor) and not _is_loop(node), f"{name!r} to have a value")
+        expect(isinstance(node, Tensor) and not is_loop(node), f"{name!r} to have a value")
         return node
 
     def _node(self, own: NodeDef) -> Node:
@@ -168,10 +165,10 @@ class _Reader:
         names = [name for name in own.input if not name.startswith("^")]
         controls = tuple(self._earlier(name[1:]) for name in own.input if name.startswith("^"))
         expect(not controls or (op and op.effect is Effect.ORDER), "no control input")
-        expect(not any(map(_is_loop, controls)), "no scan as a control input")
+        expect(not any(map(is_loop, controls)), "no scan as a control input")
         reads_loop = op and op.dtype_rule.inputs[:1] == ("loop",)
         xs = [self._earlier(names.pop(0))] if reads_loop else []
-        expect(all(map(_is_loop, xs)), "a scan as its first input")
+        expect(all(map(is_loop, xs)), "a scan as its first input")
         xs += map(self._value, names)
         stored = {key: json.loads(own.attr[key].s) for key in own.attr.keys() - _DESCRIPTIONS}
         if op is None:

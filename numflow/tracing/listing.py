@@ -19,6 +19,8 @@ from numflow.ops.stateful import state
 _ORDERS = {
     Order.SERIAL: "in order",
     Order.ROWS: "row by row",
+    Order.IF: "a branch",
+    Order.WHILE: "again and again",
     Order.COMMIT: "writing variables",
 }
 
@@ -84,7 +86,8 @@ class _PlanText:
         if stage.over is not None:
             steps = stage.over.shape[0]
             facts.append("for each step of a scan" + ("" if steps is None else f" of {steps}"))
-        facts += (f"if {self._name(flag)} is {value}" for flag, value in stage.when)
+        word = "while" if stage.order is Order.WHILE else "if"
+        facts += (f"{word} {self._name(flag)} is {value}" for flag, value in stage.when)
         yield ", ".join(facts)
         for part in stage.body:
             yield from _indented(self._stage(part) if isinstance(part, Stage) else self._call(part))
@@ -110,7 +113,7 @@ class _PlanText:
         """The name and type of `x`, or its value if it is a constant number."""
         if x.op is sources.CONSTANT and not x.ndim:
             return str(self._instance.array(x.place))
-        view = "" if x is x.base else "view of "
+        view = "view of " if x.op.view else ""
         return f"{view}{self._name(x)} {x.dtype}{shapes.show(x.shape)}"
 
     def _name(self, x: Value) -> str:

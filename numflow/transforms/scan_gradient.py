@@ -4,16 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
 
+from numflow.errors import InvalidArgumentError
 from numflow.graph.build import substitute
 from numflow.graph.core import Node, Tensor, operands
 from numflow.graph.dtypes import FLOAT64
 from numflow.graph.op import Kind
-from numflow.graph.walk import ancestors
+from numflow.graph.walk import ancestors, explain
 from numflow.ops.control import scan, scan_nodes
+from numflow.ops.math import elementwise
 from numflow.ops.shape import filling, indexing
 from numflow.transforms.gradient_path import add_to, between
 
 _SHORT_SCAN = 2048  # Up to this many steps, gradients can be summed one by one in float32.
+
+
+def _backward_loop(node: Tensor) -> tuple[scan_nodes.Builder, Callable[[Tensor], Tensor]]:
+    """A loop that retraces the steps of `node`, and a function for its current row of a stack."""
+    forward = scan_nodes.parts(node)
+    if node.op is scan_nodes.SCAN:
+        loop = scan_nodes.Builder(forward.steps, not node.attrs["reverse"])
+        return loop, loop.row
+    if not forward.steps.ndim:
+        complaint = "has a gradient only if it is given max_steps; or else use nf.stop_gradient"
+        raise InvalidArgumentError(explain(node, complaint))
+    if forward.steps.shape == (1,):  # A branch's gradient need not wait for the branch.
+        loop = scan_nodes.Builder(forward.steps, False, forward.firsts[1])
+        return loop, lambda x: scan_nodes.enter(x, loop.step)[0]
+    made = scan_nodes.final(node, forward.carries[2])
+    loop = scan_nodes.Builder(forward.steps, False, made > 0)
+    left = made - 1 - loop.count
+    loop.nexts[loop.flag] = left > 0
+    position = elementwise.maximum(left, 0)  # Under `vmap`, a row may have finished already.
+    return loop, lambda x: indexing.gather(x, position)
 
 
 def backward(
@@ -48,14 +70,14 @@ def backward(
     rows = [x for x in body if x.op is indexing.GATHER and x.inputs[1] is step]
     rows = [x for x in rows if not is_inside(x.inputs[0])]
 
-    loop = scan_nodes.Builder(forward.steps, not node.attrs["reverse"])
+    loop, row = _backward_loop(node)
     totals: dict[Tensor, Tensor] = {}
     lasts: dict[Tensor, Tensor] = {}
     for result, gradient in gradients.items():
         if result.op is scan_nodes.FINAL:
             add_to(lasts, result.inputs[1], gradient)
         elif result.inputs[1] in body:
-            add_to(totals, result.inputs[1], loop.row(gradient))
+            add_to(totals, result.inputs[1], row(gradient))
     passed = {x: loop.carry(lasts[x] if x in lasts else filling.zeros_like(x)) for x in carries}
     for x in carries:
         if nexts[x] in body:
@@ -76,7 +98,7 @@ def backward(
     # The forward scan keeps each step's carries and products; the rest is computed again.
     products = [x for x in nodes if x.op.kind is Kind.MATMUL and x.scans == step.scans]
     kept = [*forward.carries[1:], *([] if node.scans else products)]
-    saved = {x: loop.row(scan_nodes.stacked(node, x)) for x in kept if isinstance(x, Tensor)}
+    saved = {x: row(scan_nodes.stacked(node, x)) for x in kept if isinstance(x, Tensor)}
     results = substitute(results, saved | {step: loop.step}, lambda x: step.scans <= x.scans)
     loop.nexts |= zip([*passed.values(), *sums.values()], results, strict=False)
     outputs = results[len(passed) + len(sums) :]

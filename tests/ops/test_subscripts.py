@@ -194,8 +194,8 @@ def test_a_variable_is_updated_in_place_and_not_by_a_failed_run(graph, device):
 
 
 STEPS = {  # Each gives the next carry and an output. The number counts copies of the whole array.
-    "reads the new": (2, lambda c, t, put: (new := put(c, t, c[t - 1] + 1), new[0, 0] + new[t, 1])),
-    "twice": (2, lambda c, t, put: (put(put(c, t, c[t - 1] + 1), 0, 7), t)),
+    "reads the new": (1, lambda c, t, put: (new := put(c, t, c[t - 1] + 1), new[0, 0] + new[t, 1])),
+    "twice": (1, lambda c, t, put: (put(put(c, t, c[t - 1] + 1), 0, 7), t)),
     "reads the old": (None, lambda c, t, put: (new := put(c, t, 5), (new * c)[t, 0])),
     "drops the new": (None, lambda c, t, put: (c + 1, put(c, t, 5)[1, 0])),
     "from outside": (None, lambda c, t, put: (c, put(c, t, 5)[1, 0])),

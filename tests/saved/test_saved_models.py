@@ -128,7 +128,7 @@ def test_what_cannot_be_saved_is_refused_with_its_line(graph, path):
             ({}, -stream, "is a dataset's batch"),
             ({"x": x}, nf.after(w.assign(1), x), "writes to 'w'" + line),
             ({}, nf.ConditionalAccumulator("float32", [1]).take_grad(1), "needs its session"),
-            ({"x": x}, inside[0], "each step of a scan"),
+            ({"x": x}, inside[0], "each step of a loop"),
             ({"x": x}, nf.group(x), "has no value"),
             ({"a": x, "b": x}, x, "two names"),
             ([x], x, "must be a dict"),

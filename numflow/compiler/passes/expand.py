@@ -11,12 +11,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from numflow.compiler.plan import Offered, Value
-from numflow.graph import shapes
+from numflow.graph import context, shapes
 from numflow.graph.build import apply
 from numflow.graph.core import Graph, Node, Tensor, contents, operands
 from numflow.graph.op import RESULT, Kind, Op
 from numflow.graph.shapes import Shape
 from numflow.ops import sources
+from numflow.ops.control import scan_nodes
 from numflow.ops.linalg import matmul
 from numflow.ops.math import scalars
 from numflow.ops.shape import updates, views
@@ -46,6 +47,7 @@ class PrimitiveGraph(Graph):
         shaped: Each tensor with a run-time size, even if it was rewritten, so that binding still
             checks its shape.
         slots: The source that reads each piece of the session's state, by name.
+        while_steps: The step of each `while`, by the loop's number.
     """
 
     def __init__(self, offers: Offers, numbers: Mapping[Node, int]) -> None:
@@ -54,6 +56,7 @@ class PrimitiveGraph(Graph):
         self.offered: dict[Tensor, tuple[Tensor, ...]] = {}
         self.shaped: list[Tensor] = []
         self.slots: dict[str, Tensor] = {}
+        self.while_steps: dict[int, Tensor] = {}
         self._offers, self._numbers = offers, numbers
         self._known: dict[Hashable, Tensor] = {}
         self._values: dict[Tensor, Value] = {}
@@ -174,6 +177,10 @@ class PrimitiveGraph(Graph):
     def _arranged(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """The tensor's operands in the layouts that its kernel needs."""
         xs, kind = operands(tensor), tensor.op.kind
+        # An expansion may check only sizes and constants. That too must wait for its branch.
+        loops = context.SOURCE.get().scans if tensor.op is scalars.REQUIRE else frozenset()
+        if missing := self.while_steps.keys() & (loops - tensor.scans):
+            return scan_nodes.enter(xs[0], self.while_steps[min(missing)]), *xs[1:]
         if matmul.is_tall(tensor):
             return self.dense(xs[0]), self.stored(xs[1])
         if kind is Kind.MATMUL:
@@ -194,7 +201,7 @@ class PrimitiveGraph(Graph):
         parent = self.layouts[tensor.inputs[0]]
         input_shapes = [x.shape for x in tensor.inputs]
         _, strides = op.view(parent.strides, tensor.shape, *input_shapes, **tensor.attrs)
-        dense = (op is views.RESHAPE and parent.dense) or all(
+        dense = ((op is views.RESHAPE or op.elementwise) and parent.dense) or all(
             size == 1 or (stride is not None and stride == wanted)
             for size, stride, wanted in zip(tensor.shape, strides, compact, strict=True)
         )

@@ -15,6 +15,7 @@ from numflow.graph.core import Node, Tensor
 from numflow.graph.op import Effect, Kind
 from numflow.graph.walk import ancestors, explain
 from numflow.ops import sources
+from numflow.ops.control import scan_nodes
 from numflow.ops.math import elementwise
 from numflow.ops.stateful import state
 
@@ -41,12 +42,15 @@ def lower(run: Pruned, offers: Offers) -> Lowered:
     graph, request = PrimitiveGraph(offers, run.numbers), run.request
     result = Lowered(graph)
     values: dict[Node, Tensor] = {}
+    while_steps = {x.inputs[1] for x in run.nodes if x.op is scan_nodes.WHILE}
 
     def add_values(nodes: Iterable[Node]) -> None:
         for node in nodes:
             if isinstance(node, Tensor) and node not in values:
                 with context.setting(context.SOURCE, node):
                     values[node] = _value(node, run, values, result)
+                if node in while_steps:
+                    graph.while_steps[node.attrs["scan"]] = values[node]
 
     # A node fuses into its earliest user. With the checks first, a gradient that is checked fuses
     # into its check and not into its update, which can then still write in place.

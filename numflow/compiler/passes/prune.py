@@ -11,7 +11,7 @@ from numflow.declarations.training import Trained
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Node
 from numflow.graph.op import Effect
-from numflow.graph.walk import ancestors, explain
+from numflow.graph.walk import ancestors, copied_from, explain
 from numflow.ops import sources
 from numflow.ops.stateful import state
 
@@ -45,6 +45,10 @@ class Pruned:
             self._stream_ends = ends
             self.nodes = ancestors(roots, self.needs)
         self.running = [node for node in running if node not in self.fed]
+        for node in self.running if self.fed else ():
+            if node.scans and (original := copied_from(node)) in self.fed:
+                complaint = "cannot be fed: a cond, a while_loop or a line search computes it anew"
+                raise InvalidArgumentError(explain(original, complaint))
         effects = [] if request.dry else self.running
         self.writes = writes.by_variable(effects)
         self.gradient_sends = [x for x in effects if x.op.effect is Effect.SEND]

@@ -1,4 +1,4 @@
-"""Compiles each scan into a stage that repeats.
+"""Compiles each scan or `while` into a stage that repeats.
 
 To the graph around it, a scan is one call that reads what its body uses. The body is fused and
 arranged as a small run of its own, whose variables are the carries.
@@ -20,8 +20,10 @@ from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply
 from numflow.graph.core import Node, Tensor, operands
+from numflow.graph.dtypes import INT64
 from numflow.graph.op import Kind
 from numflow.graph.walk import ancestors, explain
+from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.shape import indexing
 
@@ -52,7 +54,7 @@ class Scans:
         lowered.targets = [x for x in lowered.targets if not x.scans]
         nodes = [x for x in self._graph.layouts if x.op.kind is Kind.LOOP]
         for scan in nodes:  # Inner ones come first.
-            if scan.op is scan_nodes.SCAN:
+            if scan_nodes.is_loop(scan):
                 with context.setting(context.SOURCE, scan):
                     self._detach(scan, [x for x in nodes if x.inputs[0] is scan])
         self._tensors = {self._graph.value(x): x for x in nodes}
@@ -91,7 +93,7 @@ class Scans:
         def replaced(part: _StagePart) -> Iterable[_StagePart]:
             if isinstance(part, Stage) or part.kind is not Kind.LOOP:
                 return [part]
-            if (scan := self._tensors[part.node]).op is not scan_nodes.SCAN:
+            if not scan_nodes.is_loop(scan := self._tensors[part.node]):
                 return []
             with context.setting(context.SOURCE, scan):
                 return [self._stage(scan, [x for x in results if x.inputs[0] is scan])]
@@ -125,8 +127,27 @@ class Scans:
             put = Call(Kind.SCATTER, node, node.inputs[:2], outputs=(out,), sources=origin)
             (before if graph.layouts[value].base.op is scan_nodes.CARRY else after).append(put)
         body = Lowered(graph, fetches=[*values.values()], writes=writes, checks=[*parts.checks])
-        step = *before, *arranged(body), *after, *arranged(Lowered(graph, writes=[count]))
+        step = *before, *arranged(body), *after
+        advance = arranged(Lowered(graph, writes=[count]))
         start = map(move, parts.firsts, parts.carries)
         end = (move(self._values[x], x) for x in results if x.op is scan_nodes.FINAL)
-        repeated = Stage(Order.SERIAL, step, over=graph.value(parts.steps))
-        return Stage(Order.SERIAL, (*start, repeated, *end))
+        if scan.op is scan_nodes.SCAN:
+            repeated = Stage(Order.SERIAL, (*step, *advance), over=graph.value(parts.steps))
+            return Stage(Order.SERIAL, (*start, repeated, *end))
+        decision = _decision(scan, parts)
+        test, when = arranged(Lowered(graph, writes=[decision])), graph.value(decision.variable)
+        if parts.steps.shape == (1,):  # Only a saved model can ask for the step's last number.
+            is_read = any(self._values[x] is count.variable for x in results)
+            repeated = Stage(Order.IF, (*step, *advance * is_read), ((when, 1),))
+        else:
+            repeated = Stage(Order.WHILE, (*step, *advance, *test), ((when, 1),))
+        return Stage(Order.SERIAL, (*start, *test, repeated, *end))
+
+
+def _decision(loop: Tensor, parts: scan_nodes.Parts) -> Write:
+    """The write of the int64 predicate that says whether a `while` makes another step."""
+    step, goes_on = parts.carries[:2]
+    if parts.steps.ndim:
+        goes_on &= step < sources.size_of(parts.steps, 0)
+    predicate = apply(scan_nodes.CARRY, [step], INT64, scan=loop.attrs["scan"], number=-1)
+    return Write(predicate, goes_on.astype(INT64), None)

@@ -70,7 +70,7 @@ def cut(request: Request, waits: Callable[[Node], bool]) -> list[Part]:
     early = {x for x in drawn if isinstance(x, Tensor) and not level[x]}
     early = {x for x in early if x not in hosts and x.op.effect is not Effect.WRITE}
     # A scan runs whole in one part, and has its own checks.
-    early = {x for x in early if not x.scans and x.op is not scan_nodes.SCAN}
+    early = {x for x in early if not x.scans and not scan_nodes.is_loop(x)}
     others = [x for x in others if not x.scans]
 
     parts: list[Part] = []

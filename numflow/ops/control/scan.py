@@ -11,7 +11,7 @@ from numflow.declarations.readers import Readers
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import checking, error_context, substitute
-from numflow.graph.core import Graph, Node, Tensor, operands, type_of
+from numflow.graph.core import Node, Tensor, operands, type_of
 from numflow.graph.op import Effect, Kind
 from numflow.graph.shapes import Mismatch
 from numflow.graph.walk import ancestors, explain, graph_of
@@ -65,7 +65,7 @@ def scan(
             ) from None
         results = [*nexts, *_nest.leaves(y)]
         graph_of([loop.step, *results])
-        results = _drawing_afresh(loop, results, graph)
+        results = drawing_afresh(loop, results)
         loop.nexts |= zip(carries, results, strict=False)
         outputs = results[len(nexts) :]
         node = loop.close(outputs, step_checks(loop, results), name)
@@ -123,25 +123,28 @@ def _has_effect(node: Node) -> bool:
     return node.op.effect in (Effect.WRITE, Effect.READ_POSITION)
 
 
-def step_checks(loop: scan_nodes.Builder, results: Sequence[Tensor]) -> list[Tensor]:
-    """The step's `nf.check`s, as tensors. Raises if the step has any other effect."""
+def step_checks(
+    loop: scan_nodes.Builder,
+    results: Sequence[Tensor],
+    place: str = "the step of a scan; keep the value in the carry",
+) -> list[Tensor]:
+    """The step's `nf.check`s, as tensors. Raises, naming the `place`, at any other effect."""
     checks, nodes = [], _made_in(loop, results)
-    inner = {node.attrs["scan"] for node in nodes if node.op is scan_nodes.SCAN}
+    inner = {node.attrs["scan"] for node in nodes if scan_nodes.is_loop(node)}
     for node in nodes:
         if node.op is state.CHECK and not node.scans & inner:
             text = node.attrs["message"].rstrip(".").replace("{", "{{").replace("}", "}}")
             with context.setting(context.SOURCE, node):
                 checks.append(elementwise.require(node.inputs[0], f"failed: {text}"))
         elif _has_effect(node):
-            complaint = "cannot be in the step of a scan; keep the value in the carry"
-            raise InvalidArgumentError(explain(node, complaint))
+            raise InvalidArgumentError(explain(node, f"cannot be in {place}"))
     return checks
 
 
-def _drawing_afresh(loop: scan_nodes.Builder, results: list[Tensor], graph: Graph) -> list[Tensor]:
+def drawing_afresh(loop: scan_nodes.Builder, results: list[Tensor]) -> list[Tensor]:
     """Rebuilds `results` with the step's number in the key of each random op of the step."""
-    batches = Readers.of(graph).draws
+    batches = Readers.of(loop.step.graph).draws
     nodes = _made_in(loop, results, rules=True)
     draws = [x for x in nodes if isinstance(x, Tensor) and x.op is state.DRAW]
-    changes = {draw: hashing.mix(draw, loop.step) for draw in draws if draw not in batches}
+    changes = {draw: hashing.mix(draw, loop.count) for draw in draws if draw not in batches}
     return substitute(results, changes, lambda node: node.index > loop.number)

@@ -3,25 +3,30 @@
 A scan's body is ordinary nodes of the graph: those that depend on its `carry` nodes. The `scan`
 node closes the loop, by pairing each carry with its first value and its next value. So pruning,
 feeds and draws need to know nothing of scans, and a node that no step changes is outside the loop.
+
+A `while` node is a scan that tests its second carry, the *flag*, before each step, and stops if it
+is false. Its `steps` give the most steps that it may make, or are a scalar if there is no limit.
+Its third carry counts the steps, and the rows of a stack beyond that count are undefined.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from numflow.graph.build import apply
 from numflow.graph.core import Node, Operation, Tensor, contents, operands, scans_of, type_of
-from numflow.graph.dtypes import FLOAT32
+from numflow.graph.dtypes import FLOAT32, INT64
 from numflow.graph.op import Kind, Op, expect
 from numflow.graph.walk import ancestors
-from numflow.ops import sources, stored
+from numflow.ops import onnx, sources, stored
 from numflow.ops.math import elementwise
-from numflow.ops.shape import filling, indexing, views
+from numflow.ops.shape import indexing, views
 from numflow.ops.stored import StoredNode
 
-ESCAPED = "has another value at each step of a scan; to use it outside, return it from the step"
+ESCAPED = "has another value at each step of a loop; to use it outside, return it from the step"
 
 
 class _LoadedScan(NamedTuple):
@@ -45,14 +50,18 @@ def _load_scan(node: StoredNode) -> Tensor:
         expect(is_own and carry.dtype == first.dtype == new.dtype, "carries of one dtype each")
         for at, x in (1 + count + i, first), (1 + 2 * count + i, new):
             xs[at] = views.broadcast_to(x, sources.shape(carry))
-    expect(steps.ndim == 1 and type_of(carries[0]) == "int64[]", "a count of its steps")
+    is_while = node.op is WHILE
+    expect(steps.ndim in (1, 1 - is_while), "a count of its steps")
+    expect(type_of(carries[0]) == "int64[]", "a count of its steps")
+    if is_while:
+        expect([*map(type_of, carries[1:3])] == ["bool[]", "int64[]"], "a flag and a count")
+        expect(not attrs["reverse"], "to run forwards")
     expect(all(number not in x.scans for x in (steps, *firsts)), "to start from outside itself")
-    length = sources.size_of(steps, 0)
-    xs[1 + count] = length - 1 if attrs["reverse"] else filling.zeros_like(length)
+    xs[1 + count] = _first_step(steps, attrs["reverse"])
     xs[1 + 2 * count] = elementwise.add(carries[0], -1 if attrs["reverse"] else 1)
     scan = node.build(inputs=xs)
     body = set(ancestors(xs, lambda x: operands(x) if x.scans - scan.scans else ()))
-    inner = [x for x in body if x.op is SCAN and x.scans - scan.scans]
+    inner = [x for x in body if is_loop(x) and x.scans - scan.scans]
     expect(all(x.attrs["scan"] != number for x in inner), "not to be inside itself")
     used = {x for x in body if x.op is CARRY and x.attrs["scan"] == number}
     expect(used == set(carries), "a first value for each carry")
@@ -66,7 +75,12 @@ def _load_stacked(node: StoredNode) -> Tensor:
     scan, x, _ = node.inputs
     is_own = x.scans <= scan.scans | {scan.attrs["scan"]}
     expect(is_own and x in node.model.findings[scan].body, "a tensor of its scan's body")
+    expect(parts(scan).steps.ndim, "a limit on its loop's steps")
     return stacked(scan, x)
+
+
+def _first_step(steps: Tensor, reverse: bool) -> Tensor:
+    return sources.size_of(steps, 0) - 1 if reverse else sources.scalar(0, INT64, steps.graph)
 
 
 def _check_final(scan: Tensor, carry: Tensor) -> None:
@@ -100,6 +114,21 @@ SCAN: Op = Op(
     load=_load_scan,
     scans=lambda y: scans_of(y.inputs) - {y.attrs["scan"]},
 )
+WHILE: Op = dataclasses.replace(SCAN, name="while")
+# An outer tensor, as a `while` sees it. What reads it is inside the loop of its second input.
+ENTER = Op(
+    "enter",
+    Kind.VIEW,
+    lambda x, step: x,
+    grad=lambda dy, y, i: dy,
+    dtypes="T int64 -> T",
+    onnx=onnx.first_operand,
+    elementwise=True,
+    reads=1,
+    rows=lambda y: (True,),
+    view=lambda strides, result, x, step: (0, strides),
+    scans=lambda y: scans_of(y.inputs),
+)
 # A carry of a scan, after the last step.
 FINAL = Op(
     "final", Kind.LOOP, lambda scan, carry: carry, dtypes="loop T -> T", check=_check_final, reads=1
@@ -118,6 +147,7 @@ CAPTURED = Op(
     "captured",
     Kind.VIEW,
     lambda x: x,
+    elementwise=True,
     reads=0,
     rows=lambda y: (True,),
     view=lambda strides, result, x: (0, strides),
@@ -135,6 +165,11 @@ class Parts(NamedTuple):
     outputs: tuple[Tensor, ...]
 
 
+def is_loop(node: Node) -> bool:
+    """Whether `node` is a `scan` or a `while`, and not one of their results."""
+    return node.op is SCAN or node.op is WHILE
+
+
 def parts(scan: Node) -> Parts:
     """Splits the inputs of a `scan` node into their roles."""
     (steps, *rest), n = scan.inputs, scan.attrs["carries"]
@@ -143,20 +178,25 @@ def parts(scan: Node) -> Parts:
 
 
 class Builder:
-    """A scan whose body is being built.
+    """A scan whose body is being built. Given the first value of a `flag`, it is a `while`.
 
     Attributes:
         step: The number of the step, which counts down with `reverse`.
+        count: The same number, for the body to compute with. A `while` has a carry for it.
+        flag: The carry that says whether a `while` goes on. It stays as it is, unless told.
         firsts, nexts: For each carry, its first value and its value after a step.
     """
 
-    def __init__(self, steps: Tensor, reverse: bool) -> None:
+    def __init__(self, steps: Tensor, reverse: bool, flag: Tensor | None = None) -> None:
         self.steps, self.reverse = steps, reverse
         self.number = contents(steps.graph).reserve_index()
         self.firsts: dict[Tensor, Tensor] = {}
-        length = sources.size_of(steps, 0)
-        self.step = self.carry(length - 1 if reverse else filling.zeros_like(length))
+        self.step = self.count = self.carry(first := _first_step(steps, reverse))
         self.nexts = {self.step: elementwise.add(self.step, -1 if reverse else 1)}
+        self._op = SCAN if flag is None else WHILE
+        if flag is not None:
+            self.flag, self.count = self.carry(flag), self.carry(first)
+            self.nexts |= {self.flag: self.flag, self.count: self.count + 1}
 
     def carry(self, first: Tensor) -> Tensor:
         """Adds a carry that starts as `first`. Put its next value in `nexts` before closing."""
@@ -175,7 +215,7 @@ class Builder:
         nexts = [self.nexts[carry] for carry in self.firsts]
         inputs = [self.steps, *self.firsts, *self.firsts.values(), *nexts, *checks, *outputs]
         return apply(
-            SCAN,
+            self._op,
             inputs,
             FLOAT32,  # So that gradients find their way through it.
             name,
@@ -184,6 +224,10 @@ class Builder:
             carries=len(nexts),
             checks=len(checks),
         )
+
+
+def enter(x: Tensor, step: Tensor) -> Tensor:
+    return apply(ENTER, [x, step], x.dtype)
 
 
 def final(scan: Tensor, carry: Tensor) -> Tensor:

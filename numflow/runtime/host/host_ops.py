@@ -157,7 +157,11 @@ class HostEngine(Protocol):
     def resource(self, path: str) -> Resource: ...
     def catch_up(self) -> None: ...
     def run_natively(
-        self, request: Request, arrays: Sequence[Array], recorder: Recorder | None
+        self,
+        request: Request,
+        arrays: Sequence[Array],
+        recorder: Recorder | None,
+        timeout: float | None,
     ) -> list[Any]: ...
 
 
@@ -210,7 +214,7 @@ class HostRun:
             for native, unread, calls, _ in parts:
                 if native:
                     feeds = [self._feed(x, values[x], x in unread) for x in native.feeds]
-                    results = self.engine.run_natively(native, feeds, self._recorder)
+                    results = self.engine.run_natively(native, feeds, self._recorder, self._timeout)
                     values.update(zip(native.fetches, results, strict=True))
                     self.advanced = native.draws or self.advanced
                     names = [draw.inputs[0].name for draw in native.draws or ()]
@@ -239,7 +243,7 @@ class HostRun:
         while self._has_waited and numbers != (now := {x: int(read(x.inputs[0])) for x in draws}):
             numbers, self._has_waited = now, False
             batches = [np.asarray(self._call(node, numbers)) for node in calls]
-        return self.engine.run_natively(native, [*arrays, *batches], self._recorder)
+        return self.engine.run_natively(native, [*arrays, *batches], self._recorder, self._timeout)
 
     def _call(self, node: Tensor, values: Mapping[Any, Any]) -> Any:
         """Carries out one host op, and records its time if the run is traced."""

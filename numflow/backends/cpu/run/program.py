@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import struct
+import time
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -54,6 +55,7 @@ class CpuProgram:
         self._assembled: dict[tuple[LoopEntry, Calls], list[Instruction]] = {}
         self._results: tuple[object, list[Array]] = None, []
         self._threads = Threads(device.threads)
+        self._has_while = False
         self.load(entries)
 
     def load(self, entries: Sequence[LoopEntry]) -> None:
@@ -81,9 +83,13 @@ class CpuProgram:
     def launch(
         self, skip: int, runs: int, updates: int, step: int, seconds: float
     ) -> tuple[int, int, int, int]:
+        deadline = None
+        if self._has_while and (timeout := self._device.timeout):
+            deadline, seconds = time.monotonic() + timeout, min(seconds, timeout)
         _set_limits(self._control, _LIMITS_AT, int(seconds * 1e9), skip, runs, updates, step, 0)
         self._run(self._control_address)
         while (results := _get_results(self._control, _RESULTS_AT))[0] == _PAUSED:
+            self._device.require_time(deadline)
             self._control[LoopControl.NANOSECONDS] = (
                 0  # Python runs its signal handlers in this loop.
             )
@@ -131,6 +137,10 @@ class CpuProgram:
         if stage.order is Order.RUN:
             code += [(Opcode.GATE, 0, 0, 0), (Opcode.END, 0, 0, 0)]
             code = [(Opcode.BEGIN, 0, 0, len(code)), *code]
+        if stage.order is Order.WHILE:  # It jumps back to the test of its predicate.
+            self._has_while = True
+            code += [(Opcode.GATE, 0, 0, 0), (Opcode.POLL, len(code) * _CALL_CYCLES, 0, 0)]
+            code.append((Opcode.JUMP, 0, 0, -len(code) - 1 - len(stage.when)))
         if stage.repeat != 1:
             self._kept.append(table := padded_table([0]))
             counter = table.buffer_info()[0]

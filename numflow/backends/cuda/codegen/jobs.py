@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from numflow.backends.cuda.codegen import source
-from numflow.backends.cuda.run.temporaries import Placed, Places, dense_strides
+from numflow.backends.cuda.run.temporaries import HostLoop, Placed, Places, dense_strides
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.space import product, space_of
 from numflow.compiler.kernel import (
@@ -74,6 +74,7 @@ class GridJob:
     when: tuple[tuple[View, int], ...] = ()
     rows: object = None
     commits: bool = False
+    loops: tuple[HostLoop, ...] = ()
 
     @property
     def points(self) -> int:
@@ -287,6 +288,8 @@ def _matmul(job: GridJob, call: Call[View], places: Places) -> Iterator[GridJob]
     # cuBLAS obeys no predicate. So it must not write a variable, though a temporary comes to no
     # harm; and branches with opposite predicates share one product.
     is_direct = job.outputs and job.outputs[0].dtype == a.dtype and not (job.commits or job.when)
+    # Nor may it write a loop's carry that the epilogue still has to read.
+    is_direct = is_direct and places.cells(job.outputs[:1]).isdisjoint(places.cells(job.operands))
     words = [word.place for word, _ in job.when]
     other_words, out = places.products.pop(call.node, (words, None))
     if out is None or other_words == words:
@@ -303,7 +306,7 @@ def _matmul(job: GridJob, call: Call[View], places: Places) -> Iterator[GridJob]
 
 
 def make_jobs(placed: Placed, places: Places) -> list[GridJob]:
-    call, stage, when = placed
+    call, stage, when, loops = placed
     if call.kernel is not None:
         points, terms, reads, writes = space_of(call)
         job = GridJob("kernel", points, (), reads, writes, call.kernel, call.checks, terms)
@@ -322,4 +325,4 @@ def make_jobs(placed: Placed, places: Places) -> list[GridJob]:
     # The sum of a deep product's parts has an axis before the rows.
     if stage.order is Order.ROWS and jobs[-1].kernel and len(jobs[-1].shape) == call.node.ndim:
         jobs[-1] = replace(jobs[-1], rows=stage)
-    return [job for job in jobs if job.points]
+    return [replace(job, loops=loops) if loops else job for job in jobs if job.points]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from numflow.backends.cuda.codegen import source
 from numflow.backends.cuda.codegen.jobs import GridJob
-from numflow.backends.cuda.run.temporaries import Places
+from numflow.backends.cuda.run.temporaries import HostLoop, Places
 from numflow.compiler.kernel import Action, steps_of
 from numflow.compiler.plan import Space
 from numflow.graph.shapes import is_unit
@@ -39,6 +39,9 @@ class Lane:
 
 @dataclass(eq=False)
 class KernelLevel:
+    """One kernel and some products, and the loops, outermost first, that the host runs them in."""
+
+    loops: tuple[HostLoop, ...] = ()
     lanes: list[Lane] = field(default_factory=list)
     gemms: list[GridJob] = field(default_factory=list)
     weight: int = 0
@@ -98,14 +101,20 @@ class Packing:
         self._places = places
         self._held: set[int] = set()  # The places of the results of `scalars`.
         self._last_compute = 0  # Commits wait for it, so that they are not spread over kernels.
+        self._floor = 0  # The first level after the latest start or end of a host's loop.
         self._level_of: dict[GridJob, int] = {}
         self._writer: dict[object, GridJob] = {}
         self._readers: dict[object, list[GridJob]] = {}
         self._writes = collections.Counter(x for job in jobs for x in places.cells(job.outputs))
         for job in *prelude, *jobs:
+            if job.loops != self.levels[-1].loops:
+                self._floor = len(self.levels)
+                self.levels.append(KernelLevel(job.loops))
             has_room = job in prelude or self.levels[0].weight < MAX_KERNEL_WEIGHT // 2
+            has_room = has_room and not self._floor
             self._place(job, self._needs(job), has_room and self._is_scalar(job))
-        self.levels += [KernelLevel()] if self.gate == len(self.levels) else []
+        if self.gate == len(self.levels) or self.levels[-1].loops:
+            self.levels.append(KernelLevel())
 
     def first_level_of(self, jobs: Iterable[GridJob]) -> int:
         """The number of the first level that has one of `jobs`, or else of the last level."""
@@ -133,7 +142,7 @@ class Packing:
 
     def _place(self, job: GridJob, needs: list[GridJob], is_scalar: bool) -> None:
         earliest = max(self.gate, self._last_compute) if job.commits else 0
-        number = max([earliest, *(self._level_of[other] for other in needs)])
+        number = max([earliest, self._floor, *(self._level_of[other] for other in needs)])
         if is_scalar:
             self.scalars.append(job)
             self._held.update(view.place for view in job.outputs)
@@ -142,7 +151,7 @@ class Packing:
             if job.method != "gemm":
                 needs = [other for other in needs if other not in self.scalars]
             while True:
-                self.levels += [KernelLevel()] if number == len(self.levels) else []
+                self.levels += [KernelLevel(job.loops)] if number == len(self.levels) else []
                 near = [other for other in needs if self._level_of[other] == number]
                 if self.levels[number].take(job, near):
                     break

@@ -51,6 +51,7 @@ class RunKernels:
         tables: The arrays that the run takes rows from, such as datasets.
         first_commit: The first level that writes state, or else the last level. The run can be
             abandoned before that level.
+        loops: For each level, the loops that the host runs it in.
     """
 
     def __init__(self, entry: LoopEntry, sizes: Sizes) -> None:
@@ -71,6 +72,7 @@ class RunKernels:
         self.tables = [x.place for x in sources if x.space is Space.CONSTANT]
         self._packing = Packing(prelude, jobs, places)
         self.first_commit = self._packing.first_level_of(job for job in jobs if job.commits)
+        self.loops = [level.loops for level in self._packing.levels]
 
     def levels(
         self, address: Callable[[View], int], control: int, fault_values: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,7 @@ class CudaMemory(Device):
         return self.queue.download(np.empty(shape, dtype), address)
 
     def replay(
-        self, graphs: Sequence[Handle], settings: Sequence[int], one_by_one: bool
+        self, graphs: Iterable[Handle], settings: Sequence[int], one_by_one: bool
     ) -> list[int]:
         """Sets the words of `Control`, runs the graphs, and returns the words' final values."""
         self._words, self._settings[:] = None, settings

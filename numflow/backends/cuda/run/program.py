@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from numflow.backends.cuda.driver import Handle
 from numflow.backends.cuda.run.batch_sizes import BatchSizeForecast
 from numflow.backends.cuda.run.launches import Control, RunKernels
 from numflow.backends.cuda.run.memory import CudaMemory
+from numflow.backends.cuda.run.temporaries import HostLoop
 from numflow.backends.interface import TIME_SLICE_SECONDS, Exit, Fault
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
@@ -60,7 +61,8 @@ class CapturedRun:
         self._levels = self.kernels.levels(address, device.control.value, self.fault_values.value)
         self._queue.prepare(self._levels)
         self._graphs: dict[int, Handle] = {}
-        self._pieces: list[Handle] = []
+        self._pieces: dict[range, Handle] = {}  # By their levels.
+        self._device, self._has_loops = device, any(self.kernels.loops)
 
     @property
     def is_slow(self) -> bool:
@@ -72,22 +74,62 @@ class CapturedRun:
             self.fault_values.value, np.full(2 * len(self.kernels.checks), INT64_MAX)
         )
 
-    def graphs(self, count: int) -> Iterator[Handle]:
-        """The graphs for `count` runs. A slow run is cut into pieces, of which the last commits."""
+    def graphs(self, count: int) -> Iterable[Handle]:
+        """The graphs for `count` runs. A slow run is cut into pieces, of which the last commits.
+
+        Launch each before taking the next: in a run with loops, its results decide what follows.
+        """
+        if self._has_loops:
+            return (graph for _ in range(count) for graph in self._driven())
         starts = range(0, self.kernels.first_commit + 1, _LEVELS_PER_PIECE)
         if self.is_slow and len(starts) > 1:
-            self._pieces = self._pieces or [
-                self._queue.capture(self._levels[start:stop])
-                for start, stop in itertools.pairwise([*starts, len(self._levels)])
-            ]
-            yield from self._pieces * count
-            return
+            cuts = itertools.pairwise([*starts, len(self._levels)])
+            return [self._piece(range(*cut)) for cut in cuts] * count
+        return [*self._whole_runs(count)]
+
+    def _whole_runs(self, count: int) -> Iterator[Handle]:
         for runs in _RUNS_PER_GRAPH:
             if count >= runs and (runs == 1 or runs * len(self._levels) <= _MAX_GRAPH_LEVELS):
                 if runs not in self._graphs:
                     self._graphs[runs] = self._queue.capture(self._levels * runs)
                 yield from [self._graphs[runs]] * (count // runs)
                 count %= runs
+
+    def _piece(self, levels: range) -> Handle:
+        if levels not in self._pieces:
+            self._pieces[levels] = self._queue.capture(self._levels[levels.start : levels.stop])
+        return self._pieces[levels]
+
+    def _driven(self) -> Iterator[Handle]:
+        """The pieces of one run, as the host follows its branches and loops."""
+        device, loops = self._device, self.kernels.loops
+        deadline = device.timeout and time.monotonic() + device.timeout
+
+        def pieces(levels: Iterable[int], depth: int) -> Iterator[Handle]:
+            for inner, group in itertools.groupby(levels, lambda i: loops[i][depth : depth + 1]):
+                own = [*group]
+                if not inner:
+                    yield self._piece(range(own[0], own[-1] + 1))
+                    continue
+                for _ in range(inner[0].most):
+                    if not self._goes_on(inner[0]):
+                        break
+                    if inner[0].most == INT64_MAX:
+                        device.require_time(deadline)
+                    yield from pieces(own, depth + 1)
+
+        return pieces(range(len(loops)), 0)
+
+    def _goes_on(self, loop: HostLoop) -> bool:
+        """Waits for the GPU. The flags of a run that has failed or is skipped mean nothing."""
+        words = self._device.download(self._device.control.value, (Control.WORDS,), INT64)
+        is_running = words[Control.GO] and words[Control.FAULT] == Control.NO_FAULT
+        return bool(is_running) and self.holds(loop.when)
+
+    def holds(self, when: Iterable[tuple[View, int]]) -> bool:
+        """Whether each flag in the arena now has its value."""
+        places = ((x.place + x.offset * INT64.itemsize, value) for x, value in when)
+        return all(self._device.download(self.arena.value + at, (), INT64) == n for at, n in places)
 
 
 class CudaProgram:
@@ -202,7 +244,7 @@ class CudaProgram:
 
     def _replay(self, batch: list[tuple[CapturedRun, int]], updates: int, step: int) -> list[int]:
         """Queues `batch`, waits for it, updates the time estimates, and returns `Control`."""
-        graphs = [graph for captured, count in batch for graph in captured.graphs(count)]
+        graphs = itertools.chain(*(captured.graphs(count) for captured, count in batch))
         start = time.perf_counter()
         limits = min(updates, INT64_MAX), min(step, INT64_MAX)
         settings = *limits, 0, 0, 0, 0, Control.NO_FAULT

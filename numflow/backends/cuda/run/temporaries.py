@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple, cast
 
+from numflow._arguments import INT64_MAX
 from numflow._memory import round_up
 from numflow.compiler.bind.binding import Binding, Sizes
 from numflow.compiler.bind.space import product
@@ -20,14 +21,27 @@ ALIGNMENT = 256
 # Jobs whose buffers share memory cannot run in parallel, which costs kernels. So buffers share
 # memory only if that saves this much.
 WORTH_SHARING_BYTES = 64 * 2**20
+_DECIDED = Order.IF, Order.WHILE
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HostLoop:
+    """Calls that the host launches up to `most` times, while each flag in `when` has its value.
+
+    That is a branch, a `while`, or a scan that holds one of those.
+    """
+
+    when: tuple[tuple[View, int], ...]
+    most: int
 
 
 class Placed(NamedTuple):
-    """A call, with the stage that it is in and all the predicates that it is under."""
+    """A call, with the stage that it is in and all the predicates and loops that it is under."""
 
     call: Call[View]
     stage: Stage[View]
     when: tuple[tuple[View, int], ...]
+    loops: tuple[HostLoop, ...]
 
 
 def dense_strides(shape: Sizes) -> Sizes:
@@ -64,7 +78,7 @@ class Places:
         return frozenset(found)
 
     def adopt(self, plan: Plan, binding: Binding) -> tuple[list[Placed], tuple[View, ...]]:
-        """Places a binding's arrays. Returns its calls, with loops unrolled, and its fetches."""
+        """Places a binding's arrays. Returns its calls, with scans unrolled, and its fetches."""
         offsets = self._offsets(binding)
 
         def place(x: Value, view: View) -> object:
@@ -78,14 +92,21 @@ class Places:
             )
 
         def walk(
-            own: Stage[Value], bound: Stage[View], when: tuple[tuple[View, int], ...]
+            own: Stage[Value],
+            bound: Stage[View],
+            when: tuple[tuple[View, int], ...],
+            loops: tuple[HostLoop, ...],
         ) -> Iterator[Placed]:
             words = moved((word for word, _ in own.when), (word for word, _ in bound.when))
             when += tuple(zip(words, (value for _, value in own.when), strict=True))
             body = list(zip(own.body, bound.body, strict=True))
-            for part, twin in (pair for _ in range(bound.repeat) for pair in body):
+            repeat = bound.repeat
+            if own.order in _DECIDED or (repeat > 1 and _has_decision(own)):
+                loops += (HostLoop(when, INT64_MAX if own.order is Order.WHILE else repeat),)
+                when, repeat = (), 1
+            for part, twin in (pair for _ in range(repeat) for pair in body):
                 if isinstance(part, Stage):
-                    yield from walk(part, cast(Stage[View], twin), when)
+                    yield from walk(part, cast(Stage[View], twin), when, loops)
                     continue
                 call = cast(Call[View], twin)
                 call = dataclasses.replace(
@@ -94,9 +115,9 @@ class Places:
                     operands=moved(part.operands, call.operands),
                     outputs=moved(part.outputs, call.outputs),
                 )
-                yield Placed(call, bound, when)
+                yield Placed(call, bound, when, loops)
 
-        calls = list(walk(Stage(Order.SERIAL, plan.stages), binding.stage, ()))
+        calls = list(walk(Stage(Order.SERIAL, plan.stages), binding.stage, (), ()))
         return calls, moved(plan.fetches, binding.fetches)
 
     def _reserve(self, size: int) -> int:
@@ -118,6 +139,11 @@ class Places:
                 first, stop = bisect.bisect_left(starts, place), bisect.bisect_left(starts, end)
                 self._overlaps[place] = starts[first:stop]
         return offsets | {x: self._reserve(n) for x, n in arena.bytes.items() if x not in offsets}
+
+
+def _has_decision(stage: Stage[Value]) -> bool:
+    inner = (part for part in stage.body if isinstance(part, Stage))
+    return stage.order in _DECIDED or any(map(_has_decision, inner))
 
 
 def _marked(view: View, place: object) -> View:

@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable
 
 from numflow import _system
 from numflow.backends.cuda.codegen.jobs import GridJob
 from numflow.backends.cuda.driver import Handle
 from numflow.backends.cuda.run.program import CapturedRun, CudaProgram
 from numflow.backends.timings import Span, Timing
-from numflow.graph.dtypes import INT64
 
 
 class TimedRun(CapturedRun):
     """A captured run with an event before and after each kernel.
 
     Attributes:
-        events: For each kernel of the run, in order, the events before and after it.
+        events: For each level that the last run launched, the events around each of its kernels.
+            In a loop, they hold the times of the last step.
     """
 
-    def graphs(self, count: int) -> Iterator[Handle]:
-        if not self._graphs:
-            kernels = range(sum(map(len, self._levels)))
-            self.events = [(self._queue.timer(), self._queue.timer()) for _ in kernels]
-            self._graphs[1] = self._queue.capture(self._levels, self.events)
-        yield from [self._graphs[1]] * count
+    @functools.cached_property
+    def _timers(self) -> list[list[tuple[Handle, Handle]]]:
+        timer = self._queue.timer
+        return [[(timer(), timer()) for _ in level] for level in self._levels]
+
+    def graphs(self, count: int) -> Iterable[Handle]:
+        self.events: dict[int, list[tuple[Handle, Handle]]] = {}
+        if self._has_loops:
+            return super().graphs(count)
+        return [self._piece(range(len(self._levels)))] * count
+
+    def _piece(self, levels: range) -> Handle:
+        self.events |= {i: self._timers[i] for i in levels}
+        if levels not in self._pieces:
+            timers = [pair for i in levels for pair in self._timers[i]]
+            self._pieces[levels] = self._queue.capture([self._levels[i] for i in levels], timers)
+        return self._pieces[levels]
 
 
 class TimedCudaProgram(CudaProgram):
@@ -46,14 +58,11 @@ class TimedCudaProgram(CudaProgram):
         """
         captured, queue = self._last, self._device.queue
         assert isinstance(captured, TimedRun)
-        first = captured.events[0][0]
-        times = [[queue.nanoseconds(first, event) for event in pair] for pair in captured.events]
+        levels, contents = sorted(captured.events), [*captured.kernels.contents()]
+        pairs = [pair for i in levels for pair in captured.events[i]]
+        times = [[queue.nanoseconds(pairs[0][0], event) for event in pair] for pair in pairs]
         origin = self._ended - max(end for _, end in times)
-        places = [
-            (number % 2, jobs)
-            for level in captured.kernels.contents()
-            for number, jobs in enumerate(level)
-        ]
+        places = [(number % 2, jobs) for i in levels for number, jobs in enumerate(contents[i])]
         return [
             Timing(
                 captured.kernels.calls_of(job for job in jobs if self._has_run(job, captured)),
@@ -64,8 +73,4 @@ class TimedCudaProgram(CudaProgram):
 
     def _has_run(self, job: GridJob, captured: CapturedRun) -> bool:
         """Whether the job ran. A kernel skips one whose predicate is false; cuBLAS skips none."""
-        places = ((x.place + x.offset * INT64.itemsize, value) for x, value in job.when)
-        return job.method == "gemm" or all(
-            self._device.download(captured.arena.value + at, (), INT64) == value
-            for at, value in places
-        )
+        return job.method == "gemm" or captured.holds(job.when)
