@@ -111,9 +111,9 @@ from numflow.ops.shape.padding import pad as pad
 from numflow.ops.shape.selection import (
     one_hot as one_hot,
     scatter_add as scatter_add,
-    top_k as top_k,
 )
 from numflow.ops.shape.slicing import concatenate as concatenate, split as split, stack as stack
+from numflow.ops.shape.sorting import argsort as argsort, sort as sort, top_k as top_k
 from numflow.ops.shape.views import (
     broadcast_to as broadcast_to,
     expand_dims as expand_dims,

@@ -4,6 +4,7 @@ import math
 
 from hypothesis import strategies as st
 
+import numflow as nf
 from numflow.ops.shape import updates
 
 
@@ -17,4 +18,12 @@ def update(c):
     return updates.update(x, indices, values, how, axis, end - axis)
 
 
-CASES = {"update": update}
+def ordering(function):
+    def build(c):
+        x = c.tensor(["float32", "float64", "int32"], min_rank=1)
+        return function(x, c.axis(x), descending=c.draw(st.booleans()))
+
+    return build
+
+
+CASES = {"update": update, "sort": ordering(nf.sort), "argsort": ordering(nf.argsort)}

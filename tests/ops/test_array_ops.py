@@ -197,7 +197,7 @@ def test_scatter_add_counts_and_checks_its_indices():
         (lambda x: nf.split(x, 0), "does not divide into 0"),
         (lambda x: nf.cumsum(x, 2), "axis 2 is out of range"),
         (lambda x: nf.top_k(x, 5), "has no 5 largest"),
-        (lambda x: nf.top_k(x, 10**6), "k must be from 0 to 1024"),
+        (lambda x: nf.top_k(x, -1), "k must be from 0 to"),
         (lambda x: nf.one_hot(x, 3), "must be integers"),
         (lambda x: nf.one_hot([1], -1), "cannot be -1"),
         (lambda x: nf.scatter_add(x, [0.5], 1), "integer indices"),

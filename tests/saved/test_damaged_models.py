@@ -84,7 +84,7 @@ def test_a_newer_version_asks_for_an_upgrade(tmp_path):
         ("require", "message", '"{value.__class__}"', "only {value} and {limit}"),
         ("require", "message", '"{value:999999999}"', "only {value} and {limit}"),
         ("check", "guards_update", "true", r"the attributes \['message'\]"),
-        ("top_k", "k", "1000000", "from 0 to 1024"),
+        ("top_k", "k", "-1", "from 0 to 2147483647"),
         ("variable", "array", '"absent"', "lacks 'absent'"),
         ("carry", "number", "1", "carries"),
         ("scan", "carries", "50", "inputs that it counts"),

@@ -10,11 +10,16 @@ from numflow.backends.cuda.run.program import CudaProgram
 from numflow.backends.cuda.run.timed import TimedCudaProgram
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
+from numflow.compiler.plan import Value
 from numflow.graph.dtypes import DType
+from numflow.ops.shape import sorting
 
 
 class CudaDevice(CudaMemory):
     """A session's memory on a GPU, and the linking of programs that use it."""
+
+    def offers(self, node: Value) -> bool:
+        return node.op is sorting.ARGSORT
 
     def link(
         self,

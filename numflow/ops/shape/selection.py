@@ -1,4 +1,4 @@
-"""Ops that turn positions into values or values into positions: one-hot, scatter and top k."""
+"""Ops that turn positions into values: one-hot and scatter."""
 
 from __future__ import annotations
 
@@ -7,20 +7,15 @@ from typing import Any
 import numpy as np
 
 from numflow._arguments import optional_name
-from numflow._memory import Array
 from numflow.graph import shapes
 from numflow.graph.build import apply, checking
 from numflow.graph.core import Tensor
-from numflow.graph.dtypes import BOOL, FLOAT64, INT64
-from numflow.graph.op import Kind, Op
-from numflow.graph.shapes import Mismatch, Shape
+from numflow.graph.dtypes import BOOL, INT64
+from numflow.graph.shapes import Mismatch
 from numflow.graph.walk import graph_of
-from numflow.ops import batching, onnx, sources, stored
-from numflow.ops.math import elementwise, reductions
-from numflow.ops.onnx import OnnxBuilder
-from numflow.ops.shape import indexing, slicing, views
-
-MAX_K = 1024  # Where a device has no kernel, each of the k largest takes a few calls.
+from numflow.ops import sources
+from numflow.ops.math import elementwise
+from numflow.ops.shape import indexing, views
 
 
 def one_hot(
@@ -64,74 +59,3 @@ def scatter_add(
     shape = *sizes[:axis], *sources.shape(indices), *sizes[axis + 1 :]
     inputs = [views.broadcast_to(updates, shape), indices, x]
     return elementwise.add(x, apply(indexing.SCATTER_ADD, inputs, x.dtype, axis=axis), name=name)
-
-
-def _top_shape(x: Shape, k: int) -> Shape:
-    if x[-1] is not None and x[-1] < k:
-        raise Mismatch(f"an axis of size {x[-1]} has no {k} largest elements")
-    return (*x[:-1], k)
-
-
-def _top_reference(x: Array, k: int) -> Any:
-    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :k]
-
-
-def _top_positions(x: Tensor, k: int) -> Tensor:
-    """Takes `argmax` k times. A mask marks what was taken, as the lowest value could tie."""
-    where, positions = elementwise.where, sources.positions(x, -1)
-    if k == 0:
-        return views.broadcast_to(sources.scalar(0, INT64, x.graph), (*sources.shape(x)[:-1], 0))
-    lowest = -np.inf if x.dtype.kind == "f" else int(np.iinfo(x.dtype).min)
-    is_left, found = sources.scalar(True, BOOL, x.graph), []
-    for _ in range(k):
-        top = reductions.max(where(is_left, x, lowest), -1, keepdims=True)
-        candidates = where(is_left & ((x == top) | (x != x)), positions, np.iinfo(INT64).max)
-        found.append(reductions.min(candidates, -1, keepdims=True))
-        is_left = is_left & (positions != found[-1])
-    return slicing.concatenate(found, -1)
-
-
-def _top_onnx(b: OnnxBuilder, y: Tensor, _: str) -> str | None:
-    x, k = y.inputs[0], y.attrs["k"]
-    b.require_size(y, x, y.ndim - 1, k)
-    if x.dtype.kind == "f":  # NaN must rank highest: infinity becomes finite, and NaN infinity.
-        x = elementwise.minimum(x.astype(FLOAT64), float(np.finfo(FLOAT64).max))
-        x = elementwise.where(elementwise.isnan(x), np.inf, x)
-    if not k:
-        return None
-    return b.op("TopK", b.name(x.astype(onnx.wide(x.dtype))), b.constant([k]), results=2)
-
-
-# The positions of the k largest elements along the last axis.
-TOP_K = Op(
-    "top_k",
-    Kind.COMPOSITE,
-    _top_shape,
-    _top_reference,
-    dtypes="number -> int64",
-    attributes={"k": stored.integer(0, MAX_K)},
-    onnx=_top_onnx,
-    expand=_top_positions,
-    batch=batching.leading,
-)
-
-
-def top_k(x: Any, k: int, axis: int = -1, *, name: str | None = None) -> tuple[Tensor, Tensor]:
-    """The `k` largest elements along `axis`, largest first, and their int64 positions.
-
-    NaN is the largest of all, and of equal elements the first comes first. The results are named
-    `<name>/values` and `<name>/indices`.
-    """
-    x = sources.as_tensor(x)
-    with checking("top_k", name, x):
-        axis, k = shapes.one_axis(axis, x.ndim), shapes.whole(k, "k")
-        if not 0 <= k <= MAX_K:
-            raise Mismatch(f"k must be from 0 to {MAX_K}, not {k}")
-    lines = views.swapaxes(x, axis, -1)
-    indices = apply(TOP_K, [lines.astype(INT64) if x.dtype == BOOL else lines], INT64, k=k)
-    starts = sources.iota((*sources.shape(lines)[:-1], 1), x.graph) * sources.size_of(lines, -1)
-    values = indexing.take(lines, starts + indices)
-    return (
-        views.swapaxes(values, axis, -1, name=name and f"{name}/values"),
-        views.swapaxes(indices, axis, -1, name=name and f"{name}/indices"),
-    )

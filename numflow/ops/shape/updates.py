@@ -17,7 +17,7 @@ from numflow.graph.build import apply
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL
 from numflow.graph.op import Kind, Op, expect
-from numflow.ops import onnx, sources, stored
+from numflow.ops import batching, onnx, sources, stored
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.onnx import OnnxBuilder
 from numflow.ops.shape import filling, indexing, slicing, views
@@ -94,6 +94,17 @@ def _onnx(b: OnnxBuilder, y: Tensor, *_: str) -> str:
     return b.op("Reshape", result, b.op("Shape", b.name(y.inputs[2])), allowzero=1)
 
 
+def _batch(b: batching.Batch) -> Tensor:
+    """Batched indices make the batch axis one of the indexed axes, next to the others."""
+    if not b.is_batched[1]:
+        return b.apply([b.full(0), b.inputs[1], b.full(2)], axis=b.y.attrs["axis"] + 1)
+    axis, span, indices = b.y.attrs["axis"], b.y.attrs["span"], b.inputs[1]
+    size = sources.size_of(indexing.merged_positions(b.example(2), axis, span), 0)
+    values, x = (batching.move(b.full(i), 0, axis) for i in (0, 2))
+    places = sources.positions(indices, 0) * size + indices
+    return batching.move(b.apply([values, places, x], span=span + 1), axis, 0)
+
+
 def _parse_how(value: Any, inputs: Sequence[Tensor]) -> Any:
     expect(value in ("set", "add", "max"), '"set", "add" or "max"')
     return value
@@ -123,4 +134,5 @@ UPDATE: Op = Op(
     load=_load,
     onnx=_onnx,
     cost=indexing.scatter_cost,
+    batch=_batch,
 )

@@ -6,59 +6,10 @@ import pytest
 
 import numflow as nf
 from numflow.backends.cpu.kernels import offered, written
-from numflow.backends.cpu.run import partition
-from numflow.errors import InvalidArgumentError
 from numflow.graph import build
 from numflow.graph.op import REGISTRY, Kind, Op
 from numflow.ops.linalg import matmul
-from numflow.ops.shape import selection
-
-
-def traced(graph, fetches, feeds, threads=None):
-    """The results, and how many kernels made them."""
-    options, metadata = nf.RunOptions(trace_level=nf.RunOptions.FULL_TRACE), nf.RunMetadata()
-    with nf.Session(graph, threads=threads) as session:
-        results = session.run(fetches, feeds)
-        session.run(fetches, feeds, options=options, run_metadata=metadata)
-    return results, len({x.node_name for d in metadata.step_stats.dev_stats for x in d.node_stats})
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8"])
-def test_top_k_has_the_results_of_its_expansion(dtype, monkeypatch):
-    rng, k = np.random.default_rng(0), 9
-    monkeypatch.setattr(offered, "MIN_K", k)
-    pool = [0, 1, 2, 100, 127]
-    if dtype.startswith("float"):  # A subnormal number ties with zero on x86.
-        pool += [np.nan, np.inf, -np.inf, -0.0, np.finfo(dtype).smallest_subnormal]
-    else:
-        pool += [np.iinfo(dtype).min, np.iinfo(dtype).max]
-    with nf.Graph() as graph:
-        x = nf.placeholder(dtype, [None, 5, None])
-        fetches = nf.top_k(x, k)
-    shapes = (3, 5, k), (0, 5, 20), (7, 5, 12), (40, 5, 33)
-    feeds = [{x: rng.choice(np.array(pool, dtype), shape)} for shape in shapes]
-    feeds.append({x: np.arange(250).astype(dtype).reshape(1, 5, 50)})
-    monkeypatch.setattr(partition, "MIN_SHARE_CYCLES", 100)
-    with nf.Session(graph, threads=3) as session:
-        own = [session.run(fetches, feed) for feed in feeds]
-        with pytest.raises(InvalidArgumentError, match=f"size 4 has no {k} largest"):
-            session.run(fetches, {x: np.zeros((1, 5, 4), dtype)})
-    monkeypatch.setattr(offered, "MIN_K", k + 1)
-    with nf.Session(graph) as session:
-        for feed, results in zip(feeds, own, strict=True):
-            assert [y.tobytes() for y in session.run(fetches, feed)] == [
-                y.tobytes() for y in results
-            ]
-
-
-@pytest.mark.parametrize(("shape", "axis"), [((300,), 0), ((300, 4), 0), ((2, 300), 1)])
-def test_top_k_takes_a_few_kernels_however_large_k_is(shape, axis):
-    array = np.random.default_rng(0).standard_normal(shape)
-    with nf.Graph() as graph:
-        x = nf.placeholder("float64", shape)
-        (_, indices), kernels = traced(graph, nf.top_k(x, 200, axis), {x: array})
-    np.testing.assert_array_equal(indices, np.argsort(-array, axis).take(range(200), axis))
-    assert kernels < 12
+from numflow.ops.shape import sorting
 
 
 @numba.njit
@@ -113,4 +64,4 @@ def test_only_a_composite_op_takes_an_offer_and_only_one():
     with pytest.raises(ValueError, match="composite"):
         offered.offer(matmul.MATMUL)
     with pytest.raises(ValueError, match="already offers"):
-        offered.offer(selection.TOP_K)(lambda node: None)
+        offered.offer(sorting.TOP_K)(lambda node: None)

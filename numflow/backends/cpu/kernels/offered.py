@@ -13,9 +13,6 @@ from numflow.backends.cpu.kernels import written
 from numflow.compiler import plan
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op
-from numflow.ops.shape import selection
-
-MIN_K = 64  # For fewer, `top_k`'s vectorised expansion wins on short or ascending rows.
 
 
 class Offer(NamedTuple):
@@ -80,9 +77,3 @@ def offer(op: Op) -> Callable[[Chooser], Chooser]:
 
 def offer_for(node: Candidate) -> Answer:
     return _choosers[node.op](node) if node.op in _choosers else None
-
-
-@offer(selection.TOP_K)
-def _top_k(node: Candidate) -> Offer | None:
-    [x] = node.inputs
-    return Offer("top_k.top_k", x.ndim - 1, cycles=4) if node.attrs["k"] >= MIN_K else None

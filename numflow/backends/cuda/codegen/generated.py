@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from numflow.backends.cuda.codegen import source, user_call
+from numflow.backends.cuda.codegen import sorting, source, user_call
 from numflow.backends.cuda.codegen.control import Expression, Local, Registers, SourceFlow
-from numflow.backends.cuda.codegen.jobs import SCATTERS, GridJob
+from numflow.backends.cuda.codegen.jobs import MERGES, SCATTERS, GridJob
 from numflow.backends.cuda.codegen.source import SourceBuilder
 from numflow.backends.renderer import Renderer
 from numflow.compiler.kernel import Action, Loop, Step, steps_of
@@ -63,6 +63,9 @@ def emit(code: SourceBuilder, job: GridJob, span: PointRange, effects: Effects) 
             _Threads(code, job, effects, point).render(job.kernel.body, {})
         elif job.method in SCATTERS.values():
             _scatter(code, job, point)
+        elif job.method in MERGES:
+            arrays, descending = (*job.inputs, *job.outputs), job.method == MERGES[True]
+            sorting.merge(code, arrays, point, job.shape[-1], job.run, descending)
         else:
             status = user_call.call(code, job.method, (*job.inputs, *job.outputs))
             with code.under(f"if {status} != 0"):

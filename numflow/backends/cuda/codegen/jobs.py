@@ -32,7 +32,7 @@ from numflow.graph.dtypes import FLOAT32, FLOAT64
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Dynamic, Shape, is_unit
 from numflow.ops.math import scalars
-from numflow.ops.shape import indexing
+from numflow.ops.shape import indexing, sorting
 
 # Up to these, a product inside a kernel saves more in launches than it loses to cuBLAS.
 MAX_OWN_PRODUCTS = 2**23
@@ -43,6 +43,7 @@ MAX_FLOAT32_SCATTER = 16_384  # With more indices, a row may get too many terms 
 TERMS_PER_THREAD = 64  # A longer fold is cut into pieces for more threads. A power of 2.
 UNBOUNDED = 2**40  # More terms than any memory holds.
 SCATTERS = {"add": "scatter", "set": "put", "max": "scatter_max"}  # The methods of their jobs.
+MERGES = "merge_ascending", "merge_descending"
 _WARP = 32
 _SCATTER_THREADS = 2**16
 
@@ -57,6 +58,7 @@ class GridJob:
             largest, "gemm" is for cuBLAS, and any other is a custom op's name.
         terms: The length of the folds, or the number of a scatter's indices.
         most_terms: A bound on `terms` that holds for all run-time sizes that share the code.
+        run: For one of the `MERGES` of a sort, the length of the runs that it merges.
         split: How many threads share the terms of a point.
         rows: Jobs that have the same one are local to the rows of their first axis.
     """
@@ -75,6 +77,7 @@ class GridJob:
     rows: object = None
     commits: bool = False
     loops: tuple[HostLoop, ...] = ()
+    run: int = 0
 
     @property
     def points(self) -> int:
@@ -203,6 +206,19 @@ def _scatter(call: Call[View], places: Places) -> list[GridJob]:
     return [*before, job, *[_copy(sums, out)] * is_long]
 
 
+def _merges(call: Call[View], places: Places) -> list[GridJob]:
+    """The jobs of an `argsort`. They write to the result and to a temporary in turn."""
+    (x,), (out,) = call.inputs, call.outputs
+    count = max((x.shape[-1] - 1).bit_length(), 1)
+    targets = [out, places.temporary(out.dtype, out.shape) if count > 1 else out]
+    method = MERGES[call.node.attrs["descending"]]
+    jobs: list[GridJob] = []
+    for level in range(count):
+        inputs, target = (x, *jobs[-1].outputs) if jobs else (x,), targets[(count - 1 - level) % 2]
+        jobs.append(GridJob(method, x.shape, inputs, outputs=(target,), run=Dynamic(1 << level)))
+    return jobs
+
+
 def _in_batch(view: View, batch: Sizes) -> View:
     """A factor of a matmul, broadcast to the result's batch axes."""
     pairs = zip(view.shape[:-2], view.strides[:-2], strict=True)
@@ -315,6 +331,8 @@ def make_jobs(placed: Placed, places: Places) -> list[GridJob]:
             jobs = list(_matmul(job, call, places))
         elif call.kind is Kind.REDUCE:
             jobs = _reduction(job, call, places)
+    elif call.node.op is sorting.ARGSORT:
+        jobs = _merges(call, places)
     elif call.kind is Kind.SCATTER:
         jobs = [replace(x, commits=stage.order is Order.COMMIT) for x in _scatter(call, places)]
     else:
