@@ -12,6 +12,7 @@ from numflow.ops.control.custom_gradient import custom_gradient as custom_gradie
 from numflow.ops.control.scan import scan as scan
 from numflow.ops.linalg.einsum import einsum as einsum
 from numflow.ops.linalg.matmul import matmul as matmul
+from numflow.ops.linalg.sparse import sparse_matmul as sparse_matmul
 from numflow.ops.math.special import erf as erf
 from numflow.ops.math.cumsum import cumsum as cumsum
 from numflow.ops.math.elementwise import (
@@ -108,9 +109,20 @@ from numflow.ops.shape.filling import (
 )
 from numflow.ops.shape.indexing import take as take, take_along_axis as take_along_axis
 from numflow.ops.shape.padding import pad as pad
+from numflow.ops.shape.searching import (
+    count_nonzero as count_nonzero,
+    nonzero as nonzero,
+    searchsorted as searchsorted,
+    unique_all as unique_all,
+    unique_counts as unique_counts,
+    unique_inverse as unique_inverse,
+    unique_values as unique_values,
+)
 from numflow.ops.shape.selection import (
     one_hot as one_hot,
     scatter_add as scatter_add,
+    segment_max as segment_max,
+    segment_sum as segment_sum,
 )
 from numflow.ops.shape.slicing import concatenate as concatenate, split as split, stack as stack
 from numflow.ops.shape.sorting import argsort as argsort, sort as sort, top_k as top_k

@@ -19,6 +19,9 @@ CASES = {name: case for file in _FILES for name, case in getattr(file, "CASES", 
 
 def allowed_ulps(name, expected):
     """The rounding error of a long sum follows the size of its terms, even where they cancel."""
-    if name in ("tensordot", "matmul", "convolution") and expected.dtype.kind == "f":
+    if (
+        name in ("tensordot", "matmul", "sparse_matmul", "convolution")
+        and expected.dtype.kind == "f"
+    ):
         return 64 * max(1, float(np.abs(expected[np.isfinite(expected)]).max(initial=0)) / 4)
     return 512 if name == "sum" else 64

@@ -2,10 +2,12 @@
 
 import math
 
+import scipy.sparse
 from hypothesis import strategies as st
 
 import numflow as nf
 from numflow.ops.shape import updates
+from op_cases.drawing import FLOATS
 
 
 def update(c):
@@ -26,4 +28,16 @@ def ordering(function):
     return build
 
 
-CASES = {"update": update, "sort": ordering(nf.sort), "argsort": ordering(nf.argsort)}
+def sparse_matmul(c):
+    height, width, dtype = c.size(), c.size(), [c.dtype(FLOATS)]
+    matrix = scipy.sparse.coo_array((c.random.random((height, width)) < 0.4).astype(float))
+    x, values = (c.tensor(dtype, s, special=False) for s in ((width, c.size()), (matrix.nnz,)))
+    return nf.sparse_matmul(matrix, x, values=values)
+
+
+CASES = {
+    "sparse_matmul": sparse_matmul,
+    "update": update,
+    "sort": ordering(nf.sort),
+    "argsort": ordering(nf.argsort),
+}

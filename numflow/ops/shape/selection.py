@@ -1,4 +1,4 @@
-"""Ops that turn positions into values: one-hot and scatter."""
+"""Ops that turn positions into values: one-hot, scatter, and segments' sums and maxima."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from numflow.graph.shapes import Mismatch
 from numflow.graph.walk import graph_of
 from numflow.ops import sources
 from numflow.ops.math import elementwise
-from numflow.ops.shape import indexing, views
+from numflow.ops.shape import filling, indexing, updates, views
 
 
 def one_hot(
@@ -59,3 +59,39 @@ def scatter_add(
     shape = *sizes[:axis], *sources.shape(indices), *sizes[axis + 1 :]
     inputs = [views.broadcast_to(updates, shape), indices, x]
     return elementwise.add(x, apply(indexing.SCATTER_ADD, inputs, x.dtype, axis=axis), name=name)
+
+
+def _segments(what: str, x: Any, ids: Any, count: Any, name: str | None) -> tuple[Tensor, ...]:
+    """`x`, the checked `ids`, and zeros in the shape of the result."""
+    graph = graph_of([x, ids, count])
+    x = sources.as_tensor(x, graph)
+    x = x.astype(INT64) if x.dtype == BOOL else x
+    with checking(what, name, x):
+        ids = indexing.as_indices(ids, graph).astype(INT64)
+    with checking(what, name, x, ids), graph:
+        if ids.ndim > x.ndim:
+            raise Mismatch("the ids must have the shape of the first axes of the values")
+        for size, other in zip(x.shape, ids.shape, strict=False):
+            shapes.same(size, other)
+        limit = sources.size_of(segments := sources.iota([count]), 0)
+        zeros = filling.zeros((*sources.shape(segments), *sources.shape(x)[ids.ndim :]), x.dtype)
+    message, check = "got the id {value}, but the count is {limit}", f"{name or what}/check"
+    ok = elementwise.require((ids >= 0) & (ids < limit), message, ids, limit, name=check)
+    return x, elementwise.where(ok, ids, 0), zeros
+
+
+def segment_sum(x: Any, ids: Any, count: Any, *, name: str | None = None) -> Tensor:
+    """`count` rows, of which row i is the sum of the rows of `x` whose entry in `ids` is i.
+
+    The ids may be in any order. One that is negative or too large fails the run.
+    """
+    x, ids, zeros = _segments("segment_sum", x, ids, count, name)
+    x = x if x.dtype.kind == "f" else x.astype(INT64)
+    return sources.named(updates.update(zeros.astype(x.dtype), ids, x, "add"), name)
+
+
+def segment_max(x: Any, ids: Any, count: Any, *, name: str | None = None) -> Tensor:
+    """Like `segment_sum`, but the maximum. An empty segment gives -inf, or the least integer."""
+    x, ids, zeros = _segments("segment_max", x, ids, count, name)
+    lowest = -np.inf if x.dtype.kind == "f" else int(np.iinfo(x.dtype).min)
+    return sources.named(updates.update(zeros + lowest, ids, x, "max"), name)

@@ -72,13 +72,15 @@ def _expand_top(x: Tensor, k: int) -> Tensor:
     return views.broadcast_to(first, (*sources.shape(x)[:-1], k))
 
 
-def _argsort_onnx(b: OnnxBuilder, y: Tensor, _: str) -> str:
+def _argsort_onnx(b: OnnxBuilder, y: Tensor, _: str) -> str | Tensor:
     """`TopK` is stable, but leaves the place of NaN open. So a second sort moves the NaNs."""
     x, largest = y.inputs[0], int(y.attrs["descending"])
 
     def order(name: str) -> str:
         return b.op("TopK", name, b.size(x, x.ndim - 1), largest=largest, results=2)
 
+    if 0 in x.shape:
+        return filling.zeros_like(x, INT64)
     if x.dtype.kind != "f":
         return order(b.name(x.astype(onnx.wide(x.dtype))))
     first = order(b.name(elementwise.where(is_nan := elementwise.isnan(x), 0, x)))
