@@ -44,7 +44,7 @@ def _axes_for(axes: Any, nest: Any, refuse: Refusal) -> list[int | None]:
 
 
 def _shown(value: Any) -> str:
-    return type_of(value) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    return type_of(value) if isinstance(value, Tensor) else type(value).__name__
 
 
 def one_example(

@@ -10,6 +10,7 @@ An op's `batch` rule says how. Without a rule, or if it returns `None`, these ar
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -27,6 +28,7 @@ from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT, INCOMING, RULE
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.shape import views
 from numflow.ops.stateful import hashing, state
+from numflow.transforms import while_batching
 
 
 def _refuse_escape(_: Tensor) -> NoReturn:
@@ -74,6 +76,11 @@ class Batcher:
         self._batched.add(stand_in)
         self._floor = min(self._floor, stand_in.index)
 
+    def shared(self, x: Tensor) -> Tensor:
+        """Returns `x`, which examples may then read as it is, whatever it was computed from."""
+        self._new[x] = x
+        return x
+
     def is_batched(self, x: Node) -> bool:
         """Whether `x`, which has been rebuilt, differs between the examples."""
         return x in self._batched
@@ -86,7 +93,7 @@ class Batcher:
         """`result(x)`, with the batch axis in any case."""
         if x not in self._batched and x not in self._repeated:
             self._repeated[x] = batching.repeated(self.result(x), self._size)
-        return self.result(x) if x in self._batched else self._repeated[x]  # type: ignore[no-any-return]
+        return self.result(x) if x in self._batched else self._repeated[x]
 
     def rebuild(self, roots: Iterable[Node]) -> None:
         """Builds `roots` for the whole batch."""
@@ -104,10 +111,13 @@ class Batcher:
                 users[x].append(user)
         seeds = [*draws, *(x for x in found if x in self._batched)]
         self._batched.update(ancestors(seeds, users.__getitem__))
-        for node in nodes:
+        for node in (x for x in nodes if x not in self._new):
             with self._graph, context.setting(context.SOURCE, node):
                 if node in draws:
                     self._new[node] = hashing.mix(node, sources.iota([self._size], self._graph))
+                elif node.op is scan_nodes.WHILE and self.is_batched(_flag(node)):
+                    results = [x for x in nodes if x.inputs and x.inputs[0] is node]
+                    self._new |= while_batching.rebuild(self, node, results)
                 elif node in self._batched or any(x in self._new for x in predecessors(node)):
                     self._new[node] = self._rebuilt(node)
 
@@ -135,7 +145,7 @@ class Batcher:
         if not isinstance(node, Tensor):  # A check holds if it does for all examples.
             inputs = tuple(self._inputs(node))
             return contents(self._graph).add(Operation(op, inputs, node.attrs, controls))
-        if op is scan_nodes.SCAN:
+        if scan_nodes.is_loop(node):
             return self._scan(node)
         if not is_batched:
             return apply(op, self._inputs(node), node.dtype, controls=controls, **node.attrs)
@@ -172,7 +182,7 @@ class Batcher:
         return _with_gradient(value, b.inputs, y.op, y.attrs, (b.is_batched,))
 
     def _scan(self, node: Tensor) -> Tensor:
-        """A scan whose steps each take the whole batch."""
+        """A loop whose steps each take the whole batch."""
         old = scan_nodes.parts(node)
         ends = (
             self.full(x) if carry in self._batched else self.result(x)
@@ -199,11 +209,17 @@ class Batcher:
         return apply(CUSTOM_GRADIENT, [value, *inputs, rule], node.dtype, **node.attrs)
 
 
+def _flag(loop: Node) -> Tensor:
+    return scan_nodes.parts(loop).carries[1]
+
+
 def _flows(node: Node) -> Iterator[tuple[Node, Node]]:
     """Yields pairs of nodes, of which the second differs between examples if the first does."""
-    if node.op is scan_nodes.SCAN:
+    if scan_nodes.is_loop(node):
         loop = scan_nodes.parts(node)
         yield from zip(loop.firsts + loop.nexts, loop.carries * 2, strict=True)
+        if node.op is scan_nodes.WHILE:  # If the flag or the count differs, so does all the state.
+            yield from itertools.product(loop.carries[1:3], loop.carries[1:])
     elif node.op in (scan_nodes.FINAL, scan_nodes.STACKED):
         yield node.inputs[1], node
     else:

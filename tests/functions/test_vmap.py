@@ -84,6 +84,55 @@ def test_a_vmap_runs_inside_a_scan():
     assert_all_close([compute(f, xs)], [X * xs.sum(2, keepdims=True).prod(0)])
 
 
+def test_a_branch_that_an_example_does_not_take_leaves_no_trace():
+    def f(x, i, w):
+        def guarded():
+            return nf.after(nf.check(x[0] > 0, "negative"), nf.log(x[0]) * x @ w * x[i])
+
+        return nf.cond(x[0] > 0, guarded, lambda: nf.sqrt(-x[0]) * x @ w)
+
+    xs = X * np.sign(X[:, :1]) * [[-1], [1], [-1]]
+    against_a_loop(f, (0, 0, None), xs, np.array([99, 1, 99]), W)
+
+
+def series(x, count, w):
+    """Each step is valid only for an example that has not stopped."""
+
+    def body(state):
+        i, total = state
+        total = nf.tanh(total @ w) * nf.log((count - i).astype("float64") + 0.5) + x[i]
+        return i + 1, nf.cond(total[0] > 0, lambda: total * nf.sqrt(total[0]), lambda: total)
+
+    return nf.while_loop(lambda state: state[0] < count, body, (np.int64(0), x[0]), max_steps=5)[1]
+
+
+def test_examples_leave_a_while_loop_at_their_own_steps():
+    against_a_loop(series, (0, 0, None), SEQUENCES, np.array([0, 5, 2]), W)
+
+
+def test_batched_loops_nest_take_any_number_of_examples_and_are_saved(graph, tmp_path):
+    def collatz(n):
+        def body(state):
+            n, steps = state
+            return nf.cond(n % 2 == 0, lambda: n // 2, lambda: 3 * n + 1), steps + 1
+
+        return nf.while_loop(lambda state: state[0] != 1, body, (n, np.int64(0)))[1]
+
+    n = nf.placeholder("int64", [None, 2])
+    with nf.Session(graph) as session:
+        nf.save(tmp_path / "model", session, {"n": n}, {"steps": nf.vmap(nf.vmap(collatz))(n)})
+    with nf.load(tmp_path / "model") as model:
+        assert model(n=[[1, 27], [6, 7]])["steps"].tolist() == [[0, 111], [8, 16]]
+        assert model(n=np.zeros((0, 2), int))["steps"].shape == (0, 2)
+
+
+def test_a_shared_predicate_runs_only_its_branch(graph):
+    taken = nf.placeholder("bool", [])
+    y = nf.vmap(lambda x: nf.cond(taken, lambda: x[nf.constant(9)], lambda: nf.sum(x)))
+    with nf.Session(graph) as session:
+        assert_all_close([session.run(y(nf.constant(X)), {taken: False})], [X.sum(1)])
+
+
 def test_a_custom_gradient_applies_to_each_example():
     @nf.custom_gradient
     def clipped(x, w):
@@ -160,7 +209,7 @@ def test_what_a_vmap_cannot_do_is_refused(graph):
     x, total, kept = nf.constant(SEQUENCES), nf.Variable(np.float64(0)), []
     for call, message in [
         (lambda: nf.vmap(nf.add)(x, X.T), r"same size .* not \[3, 4\]"),
-        (lambda: nf.vmap(nf.add)(x, 1), "cannot map over axis 0 of a int"),
+        (lambda: nf.vmap(nf.add)(x, 1), "cannot map over axis 0 of int"),
         (lambda: nf.vmap(nf.sin, 3)(x), r"axis 3 of float64\[3, 5, 4\]"),
         (lambda: nf.vmap(nf.sin, None)(x), "needs a positional argument to map over"),
         (lambda: nf.vmap(nf.sin, (0, 0))(x), r"in_axes \(0, 0\), which do not match"),

@@ -125,6 +125,22 @@ def test_an_ensemble_trains_as_its_members_would_alone(tmp_path):
             np.testing.assert_allclose(predicted[i], session.run(y, {x: X}), 1e-4, 1e-5)
 
 
+def test_only_members_that_take_a_branch_update_its_statistics(graph):
+    class Gated(nn.Layer):
+        def build(self, x):
+            self.norm = nn.BatchNorm()
+
+        def call(self, x, training):
+            return nf.cond(x[0, 0] > 0, lambda: self.norm(x, training=training), lambda: x)
+
+    xs, ensemble = np.stack([abs(X), -abs(X)]), nn.Ensemble(Gated, 2, in_axes=0)
+    train = nf.optimizers.SGD(0.1).minimize(nf.sum(ensemble(xs, training=True) * xs))
+    with nf.Session(graph) as session:
+        session.run(train)
+        means = session.get(ensemble.layer.norm.mean)
+    np.testing.assert_allclose(means, [0.1 * xs[0].mean(0), np.zeros(4)], 1e-5)
+
+
 def test_ensembles_nest_and_take_any_layer_and_a_row_for_each_member(graph):
     ensemble = nn.Ensemble(lambda: nn.Ensemble(Odd, 2, in_axes=0), 3)
     y = ensemble(X.reshape(2, 4, 4))

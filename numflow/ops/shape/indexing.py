@@ -110,7 +110,7 @@ def _gather_batch(b: batching.Batch) -> Tensor:
     if b.is_batched[1]:
         rows, places = _in_merged_rows(b, 0)
         return batching.move(gather(batching.merge(rows), places), 1, axis + 1, places.ndim - 1)
-    if indices.scans and not indices.ndim and not axis:  # A scan's rows stay on the first axis.
+    if indices.scans - x.scans and not indices.ndim and not axis:  # A scan's rows stay first.
         return b.apply([views.swapaxes(x, 0, 1), indices])
     return b.apply(b.inputs, axis=axis + 1)
 
