@@ -17,6 +17,12 @@ BORROWED = {
     "nf.hookimpl": "pluggy's marker for a function that implements a [hookspec](hooks.md).",
     "nf.RunMetadata": "The protobuf message that describes a [traced run](profiling.md).",
     "nf.RunOptions": "The protobuf message that asks for a [trace](profiling.md) or a timeout.",
+    "nf.newaxis": "`None`, which adds an axis in an index.",
+    **{f"nf.{name}": f"`math.{name}`." for name in ("e", "inf", "nan", "pi")},
+    **{
+        f"nf.{name}": "NumPy's dtype of that name."
+        for name in ("bool", "float32", "float64", "int32", "int64", "uint8")
+    },
 }
 
 

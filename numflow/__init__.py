@@ -21,6 +21,7 @@ from numflow.graph.core import Tensor as Tensor
 from numflow.hooks.dispatch.monitored import MonitoredSession as MonitoredSession
 from numflow.hooks.spec import hookimpl as hookimpl
 from numflow.ops import methods as _methods  # noqa: F401  It gives tensors their operators.
+from numflow.ops import array_api as _array_api
 from numflow.ops.api import *  # noqa: F403
 from numflow.runtime.accumulators.dense import Accumulator as Accumulator
 from numflow.runtime.accumulators.graph_ops import (
@@ -45,6 +46,8 @@ from numflow.functions import grad as grad
 from numflow.functions import value_and_grad as value_and_grad
 from numflow.functions.mapping import hessian as hessian, jacobian as jacobian, vmap as vmap
 from numflow.transforms.reverse import gradients as gradients
+
+__array_api_version__, __array_namespace_info__ = _array_api.VERSION, _array_api.NamespaceInfo
 
 if _typing.TYPE_CHECKING:
     from numflow.proto import RunMetadata as RunMetadata, RunOptions as RunOptions

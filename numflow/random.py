@@ -20,11 +20,20 @@ from numflow.graph.dtypes import FLOAT64, INT64, DType
 from numflow.graph.shapes import Mismatch
 from numflow.graph.walk import graph_of
 from numflow.ops import sources
-from numflow.ops.math import elementwise, reductions
-from numflow.ops.shape import filling, indexing, rearranging, views
+from numflow.ops.math import elementwise, reductions, scalars, special
+from numflow.ops.shape import filling, indexing, rearranging, sorting, views
 from numflow.ops.stateful import hashing, state
 
-__all__ = ["bernoulli", "categorical", "gumbel", "integers", "normal", "permutation", "uniform"]
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "gumbel",
+    "integers",
+    "normal",
+    "permutation",
+    "truncated_normal",
+    "uniform",
+]
 
 
 def draw_key(what: str, graph: Graph, name: str | None) -> Tensor:
@@ -86,6 +95,31 @@ def normal(
     # Box and Muller's transform. 1 - u is never 0.
     standard = elementwise.sqrt(-2 * elementwise.log(1 - u)) * elementwise.cos(2 * math.pi * v)
     return elementwise.add(loc, standard * scale, name=name)
+
+
+def truncated_normal(
+    shape: Any, *, low: Any = -2.0, high: Any = 2.0, dtype: Any = None, name: str | None = None
+) -> Tensor:
+    """Standard normal numbers, given that they are from `low` to `high`, which may be infinite.
+
+    The draws are right however far out the bounds are, and have gradients for them. The run fails
+    unless `low < high`.
+    """
+    key, positions, low, high = _start("truncated_normal", shape, dtype, name, low, high)
+    where = elementwise.where
+    ok = elementwise.require(low < high, "truncated_normal needs low < high")
+    a, b = where(ok, low, 0).astype(FLOAT64), high.astype(FLOAT64)
+    # The distribution function is inverted in logarithms, which are most precise in its lower tail.
+    is_mirrored = a + b > 0
+    a, b = where(is_mirrored, -b, a), where(is_mirrored, -a, b)
+    below_a, below_b = (scalars.call(special.LOG_NDTR, x) for x in (a, b))
+    u = _open_unit(key, positions, FLOAT64)
+    below = below_b + elementwise.log(u + (1 - u) * elementwise.exp(below_a - below_b))
+    x = where(b > -1e150, scalars.call(special.NDTRI_EXP, below), b)
+    # On a very short range the density is flat, and the logarithms cannot tell its ends apart.
+    x = where((b - a) * (1 - a) < 1e-8, a + u * (b - a), x)
+    x = where(is_mirrored, -x, x).astype(low.dtype)
+    return where(x < low, low, where(x > high, high, x), name=name)
 
 
 def gumbel(
@@ -163,9 +197,7 @@ def permutation(x: Any, *, axis: int = 0, name: str | None = None) -> Tensor:
         rows = sources.as_tensor(x)
         rows = rows if rows.ndim else sources.iota([x])
         axis = shapes.one_axis(axis, rows.ndim)
-        if (count := rows.shape[axis]) is None:
-            raise Mismatch("the size must be known")
-    order = hashing.shuffle(
-        sources.iota([count], graph), draw_key("permutation", graph, name), count
-    )
+    positions = sources.iota([sources.shape(rows)[axis]], graph)
+    # Threefry permutes its counters, so no two of these sort keys are equal.
+    order = sorting.argsort(hashing.mix(draw_key("permutation", graph, name), positions))
     return indexing.take(rows, order, axis, name=name)

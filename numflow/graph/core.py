@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import difflib
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -177,7 +178,15 @@ class Tensor(Node):
     swapaxes, squeeze, repeat, take = map(_method, ["swapaxes", "squeeze", "repeat", "take"])
     sum, prod, mean, var, std = map(_method, ["sum", "prod", "mean", "var", "std"])
     max, min, argmax, argmin = map(_method, ["max", "min", "argmax", "argmin"])
-    any, all, cumsum, clip = map(_method, ["any", "all", "cumsum", "clip"])
+    any, all, cumsum, clip, round = map(_method, ["any", "all", "cumsum", "clip", "round"])
+
+    def to_device(self, device: Graph) -> Tensor:
+        """The tensor itself, if `device` is its graph. The array API standard asks for this."""
+        return _build("to_device", self, device)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        METHODS["check_api_version"](api_version)
+        return sys.modules["numflow"]
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("subtract")
@@ -190,6 +199,8 @@ class Tensor(Node):
     __and__, __rand__ = _both_ways("bitwise_and")
     __or__, __ror__ = _both_ways("bitwise_or")
     __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("bitwise_left_shift")
+    __rshift__, __rrshift__ = _both_ways("bitwise_right_shift")
     __lt__ = _operator("less")
     __le__ = _operator("less_equal")
     __gt__ = _operator("greater")
@@ -465,6 +476,8 @@ class Graph:
         )
 
     def __enter__(self) -> Self:
+        if "einops" in sys.modules:  # Importing it here would slow every program.
+            METHODS["register_with_einops"]()
         context.GRAPHS.set((*context.GRAPHS.get(), self))
         return self
 

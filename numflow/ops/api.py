@@ -5,8 +5,25 @@ is exported, so no `__all__` has to repeat it.
 """
 
 # ruff: noqa: I001
+from math import e as e, inf as inf, nan as nan, pi as pi
+
+from numflow.graph import dtypes as _dtypes
 from numflow.graph.core import Variable as Variable
 from numflow.ops.control.conditional import cond as cond, while_loop as while_loop
+from numflow.ops.array_api import (
+    astype as astype,
+    bitwise_invert as bitwise_invert,
+    can_cast as can_cast,
+    conj as conj,
+    finfo as finfo,
+    iinfo as iinfo,
+    isdtype as isdtype,
+    positive as positive,
+    pow as pow,
+    real as real,
+    reciprocal as reciprocal,
+    result_type as result_type,
+)
 from numflow.ops.control.custom import custom_op as custom_op
 from numflow.ops.control.custom_gradient import custom_gradient as custom_gradient
 from numflow.ops.control.scan import scan as scan
@@ -75,7 +92,38 @@ from numflow.ops.math.reductions import (
     sum as sum,
     var as var,
 )
-from numflow.ops.math.statistics import diff as diff, logsumexp as logsumexp
+from numflow.ops.math.elementary import (
+    acos as acos,
+    acosh as acosh,
+    asin as asin,
+    asinh as asinh,
+    atan as atan,
+    atan2 as atan2,
+    atanh as atanh,
+    cosh as cosh,
+    hypot as hypot,
+    log2 as log2,
+    log10 as log10,
+    logaddexp as logaddexp,
+    sinh as sinh,
+    tan as tan,
+)
+from numflow.ops.math.exact import (
+    bitwise_left_shift as bitwise_left_shift,
+    bitwise_right_shift as bitwise_right_shift,
+    copysign as copysign,
+    nextafter as nextafter,
+    round as round,
+    signbit as signbit,
+    trunc as trunc,
+)
+from numflow.ops.math.gamma import digamma as digamma, lgamma as lgamma
+from numflow.ops.math.statistics import (
+    cumulative_prod as cumulative_prod,
+    cumulative_sum as cumulative_sum,
+    diff as diff,
+    logsumexp as logsumexp,
+)
 from numflow.ops.shape.creation import (
     arange as arange,
     asarray as asarray,
@@ -144,3 +192,6 @@ from numflow.ops.stateful.state import (
     check as check,
     group as group,
 )
+
+float32, float64, int32, int64, uint8, bool = _dtypes.DTYPES
+newaxis = None

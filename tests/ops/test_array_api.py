@@ -35,6 +35,10 @@ xp.diff(x), xp.diff(x, n=2, axis=0), xp.diff(x > 0), xp.diff(x, axis=0, prepend=
 x.sum(), x.mean(0), x.max(axis=(0, 1), keepdims=True), x.min(), x.prod(1), x.var(0), x.std(ddof=1)
 x.any(0), x.all(), x.argmax(), x.argmin(1), x.cumsum(0), x.clip(0, 2), x.take([1, 0], 1), +x, x.mT
 x.transpose(), x.transpose(1, 0, 2), x.transpose((2, 0, 1)), x.swapaxes(0, 1), x[:, :1].squeeze(1)
+xp.cumulative_sum(x, axis=0, include_initial=True), xp.cumulative_sum(x[0, 0] > 0, dtype="int32")
+xp.sum(x, dtype="int32"), xp.prod(x[0], axis=0, dtype="float32"), xp.std(x, axis=0, correction=0.5)
+xp.astype(x, xp.int32) << 2, 64 >> abs(x).astype(xp.int64), xp.bitwise_invert(x > 0), xp.pow(x, 3)
+xp.positive(x), xp.real(x), xp.conj(x), x[xp.newaxis] * xp.pi + xp.e, (x / 2).round()
 x.flatten(), x.ravel(), x.repeat(2, axis=1), x.reshape(n, -1), x.reshape(n * 2, 3)
 """
 
@@ -116,6 +120,37 @@ def test_repeat_with_counts_in_a_tensor():
                 session.run(y, {counts: bad})
 
 
+def test_cumulative_prod_and_its_gradients_at_zeros():
+    with nf.Graph() as graph:
+        x = nf.placeholder("float64", [2, None])
+        y = nf.cumulative_prod(x, axis=1), nf.cumulative_prod(x[0] > 0, include_initial=True)
+    with nf.Session(graph) as session:
+        for value in X.reshape(2, -1), np.zeros((2, 0)):
+            expected = value.cumprod(1), np.cumprod([True, *(value[0] > 0)])
+            np.testing.assert_equal(session.run(y, {x: value}), expected)
+    check_gradients(nf.cumulative_prod, [2.0, 0.0, 3.0, 0.0, -1.5], order=2)
+
+
+def test_dtype_functions():
+    with nf.Graph(dtype="float64"):
+        x, info = nf.constant([1], "int32"), nf.__array_namespace_info__()
+    assert x.__array_namespace__(api_version="2023.12") is nf
+    assert nf.finfo(nf.float32)[:3] == (32, 2.0**-23, float(np.finfo("float32").max))
+    assert nf.iinfo(x) == (32, 2**31 - 1, -(2**31), nf.int32)
+    for other in 1, 0.5, True, np.float32(1), np.uint8([1]):
+        assert nf.result_type(x, other) == (x + other).dtype
+        assert nf.result_type(x > 0, other) == ((x > 0) + other).dtype
+    assert (nf.can_cast(x, nf.int64), nf.can_cast(nf.int64, nf.int32)) == (True, False)
+    assert list(info.dtypes(kind=("bool", "unsigned integer", nf.int32))) == [
+        "int32",
+        "uint8",
+        "bool",
+    ]
+    assert info.default_dtypes()["real floating"] == nf.float32
+    assert info.default_dtypes(device=x.device)["real floating"] == nf.float64
+    assert x.to_device(x.device) is x
+
+
 def test_logsumexp_is_stable():
     rows = np.array([[1e4, 1e4], [-1e4, -np.inf], [-np.inf, -np.inf], [np.inf, 0], [np.nan, 0]])
     with nf.Graph() as graph:
@@ -160,6 +195,14 @@ def test_logsumexp_is_stable():
         ("nf.repeat(x, 1.5)", "must be an integer"),
         ("nf.repeat(x, x.argmax(1), 0)", "need size="),
         ("nf.diff(x, -1)", "n cannot be -1"),
+        ("nf.cumulative_sum(x)", "needs an axis"),
+        ("nf.var(x, ddof=1, correction=1)", "only one"),
+        ("nf.round(x, 0.5)", "must be an integer"),
+        ("x << 1", "not defined for float32"),
+        ("nf.finfo(nf.int32)", "takes a float"),
+        ("nf.isdtype(nf.int32, 'whole')", "not one of the kinds"),
+        ("x.__array_namespace__(api_version='1999.12')", "version must be"),
+        ("x.to_device(nf.Graph())", "another graph"),
         ("x[0].mT", "out of range"),
     ],
 )

@@ -87,9 +87,46 @@ def test_every_permutation_is_equally_likely():
         (lambda: nf.random.bernoulli(2, p=[0.5, np.nan]), "not from 0 to 1"),
         (lambda: nf.random.categorical([-np.inf, -np.inf]), "only -inf"),
         (lambda: nf.random.categorical([0, np.nan]), "NaN"),
+        (lambda: nf.random.truncated_normal(2, low=3), "needs low < high"),
         (lambda: nf.random.permutation(-1), "cannot be -1"),
     ],
 )
 def test_bad_parameters_are_refused(build, text):
     with pytest.raises(InvalidArgumentError, match=text):
         draw(build)
+
+
+def test_truncated_normal_is_right_in_far_tails():
+    low = np.array([-2, -np.inf, 0, 8, -np.inf, 1000, -40.01, 3])
+    high = np.array([2, np.inf, np.inf, 9, -30, np.inf, -40, 3.5])
+    low, high = np.append(low, [-1e-20, 1e200]), np.append(high, [1e-20, np.inf])
+    drawn = draw(
+        lambda: nf.random.truncated_normal((N // 4, 10), low=low, high=high, dtype="float64")
+    )
+    assert ((low <= drawn) & (drawn <= high)).all()
+    expected = [*map(stats.truncnorm, low[:8], high[:8]), stats.uniform(-1e-20, 2e-20)]
+    for column, distribution in zip(drawn.T, expected, strict=False):
+        assert stats.kstest(column, distribution.cdf).pvalue > UNLIKELY
+
+
+def test_truncated_normal_has_gradients_for_its_bounds():
+    def slopes():
+        low, high = nf.constant([0.0, 1.0]), nf.constant([np.inf, 2.0])
+        mean = nf.mean(nf.random.truncated_normal((N, 2), low=low, high=high), 0)
+        return nf.gradients(mean, [low, high])
+
+    slope = (stats.truncnorm.mean(1.001, 2) - stats.truncnorm.mean(0.999, 2)) / 0.002
+    by_low, by_high = draw(slopes)
+    assert [*by_low, by_high[0]] == pytest.approx([2 / np.pi, slope, 0], abs=0.01)
+
+
+def test_run_time_sizes():
+    with nf.Graph(seed=0) as graph:
+        x = nf.placeholder("float32", [None, 2])
+    n = nf.shape(x)[0]
+    drawn = nf.random.permutation(n), nf.random.categorical(x), nf.random.integers(n, high=n + 1)
+    with nf.Session(graph) as session:
+        for rows in 0, 5:
+            order, classes, picks = session.run(drawn, {x: np.tile([-np.inf, 0], (rows, 1))})
+            assert (sorted(order), classes.tolist()) == ([*range(rows)], [1] * rows)
+            assert [0 <= pick <= rows for pick in picks] == [True] * rows

@@ -20,7 +20,8 @@ from numflow import nn
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.op import REGISTRY
 
-NOT_COVERED = {"threefry", "unit_interval", "shuffle", "put"}
+NOT_COVERED = {"bounded_integer", "log_ndtr", "ndtri_exp", "nextafter"}
+NOT_COVERED |= {"threefry", "unit_interval", "shuffle", "put"}
 
 
 def without_traps(graph):

@@ -56,7 +56,8 @@ def divide_with_remainder(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     overshot = (rest != 0) & ((rest < 0) ^ (b < 0))
     quotient, rest = select(overshot, quotient - 1, quotient), select(overshot, rest + b, rest)
     if a.is_float:
-        return select(b == 0, a / b, quotient.library("rint")), rest
+        quotient = quotient.library("rint").library("copysign", a / b)
+        return select(b == 0, a / b, quotient), rest.library("copysign", b)
     return select(b == 0, 0, quotient), rest
 
 

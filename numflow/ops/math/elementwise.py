@@ -224,8 +224,8 @@ def power(a: Any, b: Any, *, name: str | None = None) -> Tensor:
             return multiply(square(base), base, name=name)
         if b == 4:
             return square(square(base), name=name)
-        if b == 0.5:
-            return sqrt(base, name=name)
+        if b == 0.5:  # Unlike a square root, a power is positive at -inf and at -0.
+            return sqrt(where(base == -np.inf, np.inf, base + 0.0), name=name)
     if base.dtype.kind == "i":
         message = "cannot raise an integer to the negative power {value}"
         exponent = where(require(exponent >= 0, message, exponent), exponent, 0)

@@ -205,14 +205,28 @@ def _reduce(op: Op, x: Any, axis: Any, keepdims: bool, name: str | None) -> Tens
     return views.squeeze(apply(op, [x], dtype, axes=axes), axes, name=name)
 
 
-def sum(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
-    """The pairwise sum over `axis`: one, several, or by default all. Integers sum as int64."""
-    return _reduce(SUM, x, axis, keepdims, name)
+def _total(op: Op, x: Any, axis: Any, dtype: Any, keepdims: bool, name: str | None) -> Tensor:
+    if dtype is None:
+        return _reduce(op, x, axis, keepdims, name)
+    total = _reduce(op, elementwise.cast(x, dtype), axis, keepdims, None)
+    return elementwise.cast(total, dtype, name=name)
 
 
-def prod(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
-    """The product over `axis`. Integers multiply as int64."""
-    return _reduce(PROD, x, axis, keepdims, name)
+def sum(
+    x: Any, axis: Any = None, *, dtype: Any = None, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """The pairwise sum over `axis`: one, several, or by default all.
+
+    With `dtype`, the terms and the result are cast to it. Without, integers sum as int64.
+    """
+    return _total(SUM, x, axis, dtype, keepdims, name)
+
+
+def prod(
+    x: Any, axis: Any = None, *, dtype: Any = None, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """The product over `axis`, in the dtype that `sum` would give."""
+    return _total(PROD, x, axis, dtype, keepdims, name)
 
 
 def max(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
@@ -268,10 +282,23 @@ def moments(x: Tensor, axes: Axes) -> Moments:
 
 
 def var(
-    x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False, name: str | None = None
+    x: Any,
+    axis: Any = None,
+    *,
+    ddof: float = 0,
+    correction: float | None = None,
+    keepdims: bool = False,
+    name: str | None = None,
 ) -> Tensor:
-    """The sum of squared deviations over `axis`, divided by the count less `ddof`."""
+    """The sum of squared deviations over `axis`, divided by the count less `ddof`.
+
+    `correction` is the array API's name for `ddof`.
+    """
     x = _as_float(x)
+    with checking("var", name, x):
+        if correction is not None and ddof:
+            raise Mismatch("ddof and correction are the same thing, so give only one")
+    ddof = ddof if correction is None else correction
     axes = _axes("var", x, axis, name)
     total = sum(moments(x, axes).deviations ** 2, axes, keepdims=keepdims)
     count = _count(x, axes) - ddof
@@ -280,10 +307,17 @@ def var(
 
 
 def std(
-    x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False, name: str | None = None
+    x: Any,
+    axis: Any = None,
+    *,
+    ddof: float = 0,
+    correction: float | None = None,
+    keepdims: bool = False,
+    name: str | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    return elementwise.sqrt(var(x, axis, ddof=ddof, keepdims=keepdims), name=name)
+    variance = var(x, axis, ddof=ddof, correction=correction, keepdims=keepdims)
+    return elementwise.sqrt(variance, name=name)
 
 
 def any(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:

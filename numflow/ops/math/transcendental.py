@@ -16,6 +16,7 @@ from numflow.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
 from numflow.graph.scalar import Scalar, fma, greater, integers_for, iterate, lesser, select
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
+_LN10 = Fraction("2.30258509299404568401799145468436420760110148862877")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
 # Up to here, whole quarter turns times 33 bits of pi/2 are exact in float64.
 _REDUCIBLE = 2.0**19
@@ -79,7 +80,7 @@ def exp(x: Scalar) -> Scalar:
 def expm1(x: Scalar) -> Scalar:
     n, p = _exp_parts(x, -50)
     half = _two_to(n - 1, x.dtype)
-    return select(n == 0, p, fma(half, p, half - 0.5) * 2)
+    return select(n == 0, p, fma(half, p, half - 0.5) * 2).library("copysign", x)
 
 
 def saturating(x: Scalar, limit: float, above: Sequence[float], below: Sequence[float]) -> Scalar:
@@ -102,28 +103,43 @@ def sigmoid(x: Scalar) -> Scalar:
     return select(x < 0, small, 1) / (small + 1)
 
 
-def log(x: Scalar) -> Scalar:
+def _log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """A whole `n` and a small `r` such that log(x) = n log(2) + r."""
     info, bits = np.finfo(x.dtype), x.bits_as(integers_for(x.dtype))
     # x = 2**n (1 + f), with 1 + f between the square roots of 1/2 and 2.
     n = (bits - x.like(math.sqrt(0.5)).bits_as(bits.dtype)) >> info.nmant
     f = (bits - (n << info.nmant)).bits_as(x.dtype) - 1
     s = f / (f + 2)  # log(1 + f) = 2 atanh(s), and 2s = f - sf.
     series = [2 / (2 * k + 3) for k in range(_by_width(x, 4, 10))]
-    result = fma(s, fma(s * s, _polynomial(s * s, series), -f), f)
-    for part in reversed(_split(_LN2, _by_width(x, 12, 32), 2)):
-        result = fma(n.astype(INT32).astype(x.dtype), part, result)
+    return n.astype(INT32).astype(x.dtype), fma(s, fma(s * s, _polynomial(s * s, series), -f), f)
+
+
+def _finished_log(x: Scalar, n: Scalar, result: Scalar, log_of_two: Fraction) -> Scalar:
+    """`n * log_of_two + result`, or the logarithm of `x` where that is not finite."""
+    for part in reversed(_split(log_of_two, _by_width(x, 12, 32), 2)):
+        result = fma(n, part, result)
     result = select(x < math.inf, result, x)
-    return select(x < 0, math.nan, select(x < info.tiny, -math.inf, result))
+    return select(x < 0, math.nan, select(x < np.finfo(x.dtype).tiny, -math.inf, result))
+
+
+def log(x: Scalar) -> Scalar:
+    return _finished_log(x, *_log_parts(x), _LN2)
+
+
+def log_to_base(x: Scalar, base: int) -> Scalar:
+    """The logarithm to the base 2 or 10, which is exact at the powers of the base."""
+    (n, r), unit = _log_parts(x), {2: _LN2, 10: _LN10}[base]
+    return _finished_log(x, n, r * float(1 / unit), _LN2 / unit)
 
 
 def log1p(x: Scalar) -> Scalar:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
-    return log(rounded) + select(abs(lost) < 1, lost, 0)
+    return (log(rounded) + select(abs(lost) < 1, lost, 0)).library("copysign", x)
 
 
 def sin(x: Scalar) -> Scalar:
-    return _sine(x, 0)
+    return select(x == 0, x, _sine(x, 0))  # Zero keeps its sign.
 
 
 def cos(x: Scalar) -> Scalar:

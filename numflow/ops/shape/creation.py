@@ -65,6 +65,7 @@ def _count(start: Any, stop: Any, step: Any) -> Any:
             raise Mismatch("a range up to a run-time size needs a positive step")
         numbers_below = sources.iota([stop + max(-start, 0)])
         return sources.shape(slicing.along(numbers_below, 0, (max(start, 0), None, step)))[0]
+    count: float
     if all(isinstance(x, numbers.Integral) for x in (start, stop, step)):
         count = -((int(start) - int(stop)) // int(step))
     else:
