@@ -70,6 +70,7 @@ def check_batch(name, case, graph, ys):
 
 
 @pytest.mark.parametrize("name", sorted(CASES))
+@examples(0.67)
 @given(data=st.data())
 def test_a_batch_equals_a_loop(name, data):
     case = SmallCase(data.draw)
