@@ -103,3 +103,16 @@ def test_a_row_of_a_product_does_not_depend_on_the_other_rows(rng):
         y = x @ b
     with nf.Session(graph) as session:
         assert_identical(session.run(y, {x: a[:2]}), session.run(y, {x: a})[:2])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_few_rows_times_a_large_matrix_have_the_bits_that_many_rows_give(dtype, rng):
+    shapes = (9, 1043), (1043, 1101), (1101,)
+    a, b, bias = (rng.standard_normal(shape, dtype) for shape in shapes)
+    with nf.Graph() as graph:
+        x = nf.placeholder(dtype, (None, 1043))
+        products = [x @ b + bias, x @ nf.constant(b.T).T + bias]
+    many = on_threads(graph, products, {x: a})
+    np.testing.assert_allclose(many[1], a @ b + bias, atol=1e-3)
+    for rows in 1, 3, 8:
+        assert_identical(on_threads(graph, products, {x: a[:rows]}), [y[:rows] for y in many])

@@ -167,8 +167,9 @@ class Code:
             with part, self.range(used) as lane:
                 self.store(address + stride * lane, value.lane(lane))
 
-    def prefetch(self, address: Value) -> None:
-        arguments = self.pointer(address, ir.IntType(8)), _I32(0), _I32(3), _I32(1)
+    def prefetch(self, address: Value, level: int = 1) -> None:
+        """Starts to fetch a line into the cache of that level."""
+        arguments = self.pointer(address, ir.IntType(8)), _I32(0), _I32(4 - level), _I32(1)
         call_external(self.builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
     def call(self, kernel: Value, table: Value) -> None:

@@ -10,7 +10,7 @@ from typing import cast
 
 import numpy as np
 
-from numflow.backends.cpu.kernels.matmul import dense, settings, sparse
+from numflow.backends.cpu.kernels.matmul import dense, settings, sparse, thin
 from numflow.backends.cpu.kernels.matmul.settings import Factor, Problem
 from numflow.backends.cpu.llvm import loader, processor
 from numflow.backends.cpu.llvm.builder import WORD
@@ -173,7 +173,9 @@ def _prepared(
     """The kernel for `problem`, and its settings. `planes` are the epilogue's other matrices."""
     words, size = settings.choose_settings(problem)
     kernel: loader.Kernel = dense.MatmulKernel(problem.dtype.name, problem.is_indirect)
-    if found := sparse.with_skipping(words, problem):
+    if found := thin.with_streaming(words, problem):
+        kernel, (words, size) = thin.ThinKernel(problem.dtype.name), found
+    elif found := sparse.with_skipping(words, problem):
         words = found[0]._replace(dense_kernel=loader.address(kernel))
         kernel, size = sparse.SkippingKernel(problem.dtype.name), max(size, found[1])
     head = 0, 0, *epilogue.words

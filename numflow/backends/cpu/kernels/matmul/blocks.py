@@ -9,7 +9,7 @@ from numflow.backends.cpu.llvm.builder import Code
 from numflow.backends.llvm_ir.values import Value, lesser
 from numflow.graph.dtypes import DType
 
-_SEGMENT_BYTES = 16  # Shuffles that stay within such parts of a vector are the cheap ones.
+SEGMENT_BYTES = 16  # Shuffles that stay within such parts of a vector are the cheap ones.
 _ROWS_AHEAD = 8
 
 
@@ -24,7 +24,7 @@ def block_copier(code: Code, dtype: DType) -> Callable[..., None]:
 def _copy(dtype: DType, code: Code, *arguments: Value) -> None:
     source, down, across, rows, columns, target, target_down = arguments
     item = dtype.itemsize
-    lanes, side = code.vector_bytes // item, _SEGMENT_BYTES // item
+    lanes, side = code.vector_bytes // item, SEGMENT_BYTES // item
     with code.either(across == item) as (dense, other):
         with dense, code.range(rows) as row:
             start, end, whole = source + row * down, target + row * target_down, columns & -lanes
@@ -48,14 +48,14 @@ def _copy(dtype: DType, code: Code, *arguments: Value) -> None:
                     with code.range(0, rows, side) as next_row:
                         row = lesser(next_row, rows - side)  # The last rows may be copied twice.
                         pieces = [code.load(start + row * item, dtype, side) for start in starts]
-                        for i, vector in enumerate(_transposed(pieces)):
+                        for i, vector in enumerate(transposed(pieces)):
                             code.store(end + (row + i) * target_down, vector)
                 with gathers, code.range(rows) as row, code.range(lanes) as lane:
                     at = first + row * down + lesser(lane, last) * across
                     code.store(end + row * target_down + lane * item, code.load(at, dtype))
 
 
-def _transposed(pieces: list[Value]) -> list[Value]:
+def transposed(pieces: list[Value]) -> list[Value]:
     """Vectors whose i-th holds element i of each piece. Each segment is turned over on its own."""
     side, lanes = pieces[0].lanes, len(pieces)
     vectors = [_joined(pieces[i::side]) for i in range(side)]
