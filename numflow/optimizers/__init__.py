@@ -2,6 +2,7 @@
 
 from numflow.declarations.training_ops import Update
 from numflow.optimizers.accumulate import Accumulate
+from numflow.optimizers.lbfgs import LBFGS
 from numflow.optimizers.rate_finder import RateSearch, find_learning_rate
 from numflow.optimizers.rules import SGD, Adagrad, Adam, AdamW, RMSProp
 from numflow.optimizers.schedules import cosine_decay, linear_decay, step_decay, warmup
@@ -9,6 +10,7 @@ from numflow.optimizers.sync import SyncReplicas
 from numflow.optimizers.update_rule import Rule
 
 __all__ = [
+    "LBFGS",
     "SGD",
     "Accumulate",
     "Adagrad",

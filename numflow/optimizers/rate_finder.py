@@ -19,6 +19,7 @@ from numflow.declarations.readers import datasets_in
 from numflow.declarations.training_ops import TrainingOps, Update, updates_in
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.core import Node
+from numflow.optimizers.lbfgs import LBFGS
 from numflow.optimizers.sync import SyncReplicas
 from numflow.runtime import requests
 from numflow.runtime.executable import EndOfData
@@ -136,6 +137,8 @@ def _update_of(op: Node) -> Update:
         raise InvalidArgumentError(
             f"find_learning_rate needs the result of one optimizer's minimize, not {op!r}."
         )
+    if isinstance(updates[0].optimizer, LBFGS):
+        raise InvalidArgumentError("LBFGS has no learning rate to find: it searches for its steps.")
     optimizers = (x for o in op.graph.optimizers for x in (o, getattr(o, "optimizer", None)))
     if any(isinstance(optimizer, SyncReplicas) for optimizer in optimizers):
         raise InvalidArgumentError(

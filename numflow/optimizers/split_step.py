@@ -63,6 +63,11 @@ class SplitStep:
         optimizer, pairs, graph = training.optimizer, training.gradients, training.op.graph
         averages = [x for x in training.op.controls if running_averages.is_update(x)]
         rule: Rule = optimizer._update_rule if isinstance(optimizer, Wrapper) else optimizer
+        if not isinstance(rule, Rule):
+            raise InvalidArgumentError(
+                f"Workers need an update rule, such as Adam. {type(rule).__name__} evaluates the "
+                "loss again within an update, so it cannot train on averaged gradients."
+            )
         self.clips, self.lr_scale = rule.clip_norm is not None, rule.lr_scale
         _detach_threads(optimizer, graph, needed, workers)
         self.remainder: Contribution | None = None

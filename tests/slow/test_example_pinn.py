@@ -7,6 +7,6 @@ from support import ROOT, output_of
 
 def test_the_physics_informed_example_finds_the_stiffness_and_the_motion():
     output = output_of(sys.executable, ROOT / "examples" / "pinn.py")
-    stiffness, error = map(float, re.findall(r": ([\d.]+)", output))
-    assert stiffness == pytest.approx(36, abs=0.2)
-    assert error < 0.02
+    _, early, stiffness, error = map(float, re.findall(r": ([\d.]+)", output))
+    assert stiffness == pytest.approx(36, abs=0.005)
+    assert error < min(2e-4, early / 20)
