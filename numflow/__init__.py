@@ -45,6 +45,7 @@ from numflow.functions import function as function
 from numflow.functions import grad as grad
 from numflow.functions import value_and_grad as value_and_grad
 from numflow.functions.mapping import hessian as hessian, jacobian as jacobian, vmap as vmap
+from numflow.functions.remat import remat as remat
 from numflow.transforms.reverse import gradients as gradients
 
 __array_api_version__, __array_namespace_info__ = _array_api.VERSION, _array_api.NamespaceInfo

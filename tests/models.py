@@ -56,7 +56,7 @@ def control_flow(x):
     _, y = nf.while_loop(lambda state: state[0] < rows, step, (0, x), max_steps=5)
     idle = nf.while_loop(lambda h: rows > 99, lambda h: h * x[99], x, max_steps=2)
     power = nf.while_loop(lambda v: v < nf.sum(x * x), lambda v: 2 * v, 1.0)
-    return {"y": y, "power": power, "dx": _gradient(y + idle, x)}
+    return {"y": y, "power": power, "dx": _gradient(nf.remat(nf.tanh)(y + idle), x)}
 
 
 def custom_gradient(x):

@@ -337,7 +337,7 @@ def function(f: Callable[..., Any], *, device: str = "cpu") -> Function:
 
 
 def derived(
-    f: Callable[..., Any], build: Callable[..., Any], maker: Callable[..., Function], *settings: Any
+    f: Callable[..., Any], build: Callable[..., Any], maker: Callable[..., Any], *settings: Any
 ) -> Function:
     """Makes `maker(f, *settings)`, a transformation of `f` that shares its device and layers.
 

@@ -149,5 +149,8 @@ def copy_with(node: Node, changes: Mapping[Any, Any]) -> Node:
     inputs, controls = (tuple(changes.get(x, x) for x in xs) for xs in (node.inputs, node.controls))
     with context.setting(context.SOURCE, node):
         if isinstance(node, Tensor):
-            return apply(node.op, inputs, node.dtype, controls=controls, **node.attrs)
-        return contents(node.graph).add(Operation(node.op, inputs, node.attrs, controls))
+            copy: Node = apply(node.op, inputs, node.dtype, controls=controls, **node.attrs)
+        else:
+            copy = contents(node.graph).add(Operation(node.op, inputs, node.attrs, controls))
+    copy.is_copy = copy.source is node
+    return copy

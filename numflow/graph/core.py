@@ -40,6 +40,7 @@ class Node:
         index: The node's position in the order of creation, which is a topological order.
         origin: The line of the user's program that built the node.
         source: The node that this one was derived from, by differentiation or by the compiler.
+        is_copy: Whether the node is its source with other inputs, as in the body of a loop.
         scans: The numbers of the scans that the node is inside: its value changes at their steps.
     """
 
@@ -49,6 +50,7 @@ class Node:
         "graph",
         "index",
         "inputs",
+        "is_copy",
         "name",
         "op",
         "origin",
@@ -70,6 +72,7 @@ class Node:
         controls: tuple[Node, ...] = (),
     ) -> None:
         self.op, self.inputs, self.attrs, self.controls = op, inputs, attrs, controls
+        self.is_copy = False
         self.scans = op.scans(self) if op.scans else scans_of(inputs[: op.reads] + controls)
 
 

@@ -42,7 +42,7 @@ def written_by_user(node: Node) -> Node:
 
 def copied_from(node: Node) -> Node:
     """The node of which `node` is a copy, as in a loop's body, or else `node` itself."""
-    while node.source is not None and node.source.op is node.op:
+    while node.is_copy and node.source is not None:
         node = node.source
     return node
 

@@ -287,9 +287,15 @@ def _rows(layer: Layer, depth: int, shown: set[int]) -> Iterator[Row]:
             yield from _rows(inner, depth + 1, shown)
 
 
+def unwrapped(item: Any) -> Any:
+    """The layer within a function such as `nf.remat(layer)`, or else `item` itself."""
+    inner = inspect.unwrap(item) if inspect.isfunction(item) else item
+    return inner if isinstance(inner, Layer) else item
+
+
 def _held_in(items: Iterable[Any], seen: set[int]) -> Iterator[Layer | Variable]:
     """Yields the layers and variables in `items` and in their lists and dicts, unless `seen`."""
-    for item in items:
+    for item in map(unwrapped, items):
         if id(item) not in seen:
             seen.add(id(item))
             if isinstance(item, Layer | Variable):

@@ -10,7 +10,7 @@ from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Tensor, type_of
 from numflow.nn.initializers import glorot_uniform, variable
-from numflow.nn.layer import Layer, layer_error
+from numflow.nn.layer import Layer, layer_error, unwrapped
 from numflow.ops import api as ops
 from numflow.ops.sources import as_tensor
 
@@ -127,5 +127,6 @@ class Sequential(Layer):
     def call(self, x: Any, training: bool | Tensor | None) -> Any:
         x = ops.cast(x, self.dtype) if self._casts else x
         for layer in self.layers:
-            x = layer(x, training=training) if isinstance(layer, Layer) else layer(x)
+            is_layer = isinstance(unwrapped(layer), Layer)
+            x = layer(x, training=training) if is_layer else layer(x)
         return x

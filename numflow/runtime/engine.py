@@ -211,7 +211,7 @@ class Engine:
         A loop passes `stops_ignored`: any further stop request ends the run's waits with `Stopped`.
         """
         try:
-            if run.executable is not None and not arrays and metadata is options is None:
+            if run.executable is not None and not arrays and metadata is None and options is None:
                 return run.executable.run(arrays)  # The usual case: a native run is repeated.
             if metadata is None:
                 return self._execute(run, arrays, options, stops_ignored, None)

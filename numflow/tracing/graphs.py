@@ -11,7 +11,7 @@ from numflow.graph.core import Graph, Node, Tensor, contents
 from numflow.graph.dtypes import DType
 from numflow.graph.names import Names
 from numflow.graph.shapes import Shape
-from numflow.graph.walk import ancestors, written_by_user
+from numflow.graph.walk import ancestors, copied_from, written_by_user
 
 if TYPE_CHECKING:
     from numflow.proto.graph_pb2 import GraphDef, NodeDef
@@ -71,7 +71,9 @@ class Naming:
     def __call__(self, node: Node) -> str:
         if node not in self._names:
             root = written_by_user(node)
-            name = node.name if root is node else f"gradients/{root.name}/{node.op.name}"
+            name = f"gradients/{root.name}/{node.op.name}"
+            if copied_from(node) is root:  # A loop's body is made of copies.
+                name = root.name if root is node else f"{root.name}/copy"
             self._names[node] = self.claim(plain(name))
         return self._names[node]
 

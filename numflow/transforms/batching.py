@@ -23,7 +23,7 @@ from numflow.graph.op import Effect, Kind, Op
 from numflow.graph.walk import ancestors, explain, predecessors
 from numflow.ops import batching, sources
 from numflow.ops.batching import Batch
-from numflow.ops.control import scan, scan_nodes
+from numflow.ops.control import recomputing, scan, scan_nodes
 from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT, INCOMING, RULE
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.shape import views
@@ -154,6 +154,8 @@ class Batcher:
         if op in (scan_nodes.FINAL, scan_nodes.STACKED):
             result = apply(op, [*map(self.result, node.inputs)], node.dtype)
             return result if op is scan_nodes.FINAL else views.swapaxes(result, 0, 1)
+        if op is recomputing.REMAT:
+            return apply(op, [*map(self.result, node.inputs)], node.dtype, **node.attrs)
         if op is CUSTOM_GRADIENT:
             return self._custom_gradient(node)
         count = len(operands(node))

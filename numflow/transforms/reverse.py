@@ -9,7 +9,7 @@ from numflow.graph import context
 from numflow.graph.core import Tensor, operands
 from numflow.graph.op import Kind
 from numflow.graph.walk import ancestors, explain, graph_of
-from numflow.ops.control import scan_nodes
+from numflow.ops.control import recomputing, scan_nodes
 from numflow.ops.shape import filling, slicing
 from numflow.transforms import forward, scan_gradient
 from numflow.transforms.gradient_path import add_to, between
@@ -56,6 +56,8 @@ def walk_back(
     # padding each to the full size would take quadratic time.
     slices: dict[Tensor, list[Tensor]] = {}
 
+    again = recomputing.Recomputation(path)
+
     def add_slices(x: Tensor) -> None:
         with context.setting(context.SOURCE, x):
             add_to(totals, x, slicing.add_unslices(slices.pop(x)))
@@ -64,17 +66,25 @@ def walk_back(
         if node in slices:
             add_slices(node)
         with context.setting(context.SOURCE, node):
+            if node in totals and node.op is recomputing.REMAT:
+                again.add(node)
             if node in results:
-                for x, total in scan_gradient.backward(node, results[node], path, walk_back):
-                    add_to(totals, x, total)
+                loop, given = again.copy(node), {again.copy(x): g for x, g in results[node].items()}
+                if any(
+                    x.inputs[0] is not loop for x in given
+                ):  # One has left its function unmarked.
+                    loop, given = node, results[node]
+                for x, total in scan_gradient.backward(loop, given, again, walk_back):
+                    add_to(totals, again.original(x), total)
             elif node in totals and node.op.kind is Kind.LOOP:
                 results.setdefault(node.inputs[0], {})[node] = totals[node]
             elif node in totals and node.op.grad:
+                y = again.copy(node)
                 for i, x in enumerate(operands(node)):
-                    if x in path and (dx := node.op.grad(totals[node], node, i)) is not None:
+                    if x in path and (dx := node.op.grad(totals[node], y, i)) is not None:
                         if node.op is slicing.SLICE:
                             slices.setdefault(x, []).append(dx)
                         else:
-                            add_to(totals, x, dx)
+                            add_to(totals, x, again.settled(dx, x, node))
     for x in list(slices):  # In a scan's body, the sliced tensor may be outside `nodes`.
         add_slices(x)

@@ -285,6 +285,7 @@ def test_explain_and_a_trace_show_the_stages_and_only_the_branch_that_ran(graph,
     labels = " ".join(s.timeline_label for d in metadata.step_stats.dev_stats for s in d.node_stats)
     assert "exp" in labels
     assert "cos" not in labels
+    assert "gradients" not in labels
 
 
 def test_a_tensor_of_a_branch_cannot_be_fed_and_one_of_a_loop_cannot_be_fetched(graph):

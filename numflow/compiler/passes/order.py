@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from numflow.compiler.passes.fuse import Fused, Guarded
 from numflow.compiler.plan import Call, Order, Stage, Value
 from numflow.graph.op import Kind
+from numflow.ops.control.recomputing import BARRIER
 
 # Moving a call out of the way of a row-local stage keeps its buffers alive for longer.
 MAX_MOVED_CALLS = 8
@@ -44,6 +45,14 @@ def _by_predicate(
             yield (() if when is None else ((when, 1),)), group
 
 
+def _regions_read(call: Call[Value]) -> Iterator[int]:
+    for x in *call.inputs, *call.operands:
+        while x.op.view:
+            if x.op is BARRIER:
+                yield x.attrs["region"]
+            x = x.inputs[0]
+
+
 class _RowGrouping:
     """Splits calls into serial and row-local stages, which are listed in `parts`.
 
@@ -55,7 +64,12 @@ class _RowGrouping:
         self._open()
         # Where there is a run-time batch axis, other first axes (a weight's) are not rows.
         has_batch = any(call.node.shape[:1] == (None,) for call in calls)
+        regions: set[int] = set()
         for call in calls:
+            # What one `remat` has computed again must be freed before the next begins.
+            if new := {*_regions_read(call)} - regions:
+                regions |= new
+                self._open()
             rows = call.node.shape[0] if call.node.shape else 1
             self._place(call, rows is None or (rows > 1 and not has_batch))
 

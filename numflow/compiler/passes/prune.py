@@ -13,6 +13,7 @@ from numflow.graph.core import Node
 from numflow.graph.op import Effect
 from numflow.graph.walk import ancestors, copied_from, explain
 from numflow.ops import sources
+from numflow.ops.control import recomputing
 from numflow.ops.stateful import state
 
 
@@ -45,10 +46,8 @@ class Pruned:
             self._stream_ends = ends
             self.nodes = ancestors(roots, self.needs)
         self.running = [node for node in running if node not in self.fed]
-        for node in self.running if self.fed else ():
-            if node.scans and (original := copied_from(node)) in self.fed:
-                complaint = "cannot be fed: a cond, a while_loop or a line search computes it anew"
-                raise InvalidArgumentError(explain(original, complaint))
+        if self.fed:
+            self._refuse_feeds_of_copies()
         effects = [] if request.dry else self.running
         self.writes = writes.by_variable(effects)
         self.gradient_sends = [x for x in effects if x.op.effect is Effect.SEND]
@@ -88,6 +87,18 @@ class Pruned:
         shape_inputs = (x for x in node.inputs if None in x.shape or node.op is sources.BATCH_RANGE)
         stream_ends = (x for x in node.inputs if x in self._stream_ends)
         return (*self._runs(node), *shape_inputs, *stream_ends)
+
+    def _refuse_feeds_of_copies(self) -> None:
+        """Raises if the run has a copy of a fed tensor, which the feed would not reach."""
+        for node in self.running:
+            copied = [copied_from(node)] if node.scans else []
+            if node.op is recomputing.BARRIER:
+                copied += (x for x in self.fed if recomputing.is_recomputed(x, node))
+            for x in filter(self.fed.__contains__, copied):
+                complaint = (
+                    "cannot be fed, because a cond, while_loop, remat or LBFGS has copied it"
+                )
+                raise InvalidArgumentError(explain(x, complaint))
 
     def _runs(self, node: Node) -> tuple[Node, ...]:
         return () if node in self.fed else node.inputs[: node.op.reads] + node.controls

@@ -213,7 +213,8 @@ def _enclosed(loop: scan_nodes.Builder, results: list[Tensor]) -> list[Tensor]:
     entered: dict[Tensor, Tensor] = {}
 
     def inside(x: Tensor) -> Tensor:
-        if (x := copies.get(x, x)).scans & own:
+        x = copies.get(x, x)
+        if x.scans & own:
             return x
         if x not in entered:
             entered[x] = scan_nodes.enter(x, loop.step)
@@ -224,7 +225,7 @@ def _enclosed(loop: scan_nodes.Builder, results: list[Tensor]) -> list[Tensor]:
         read = [x for x in operands(node) if x.ndim or x.op is not sources.CONSTANT]
         if not read and node.op.kind is not Kind.VIEW:
             read = [*operands(node)[:1]]
-        changes = {x: inside(x) for x in read}
+        changes: dict[Node, Tensor] = {x: inside(x) for x in read}
         if node.op is scan_nodes.STACKED:  # It must name the tensor that its scan now has.
             stacked = copies.get(node.inputs[1], node.inputs[1])
             changes[node.inputs[1]] = entered.get(stacked, stacked)
@@ -236,7 +237,7 @@ def _enclosed(loop: scan_nodes.Builder, results: list[Tensor]) -> list[Tensor]:
     return [copies.get(x, x) for x in results]
 
 
-def _taken(node: Node, changes: Mapping[Tensor, Tensor]) -> Tensor | None:
+def _taken(node: Node, changes: Mapping[Node, Tensor]) -> Tensor | None:
     """The slice `node` as a `take`, if it has an integer for an axis of run-time size.
 
     A slice is checked before the run, whichever branch that takes. A `take` is checked as it runs.

@@ -19,12 +19,20 @@ from numflow.graph.core import Node, Tensor, operands
 from numflow.graph.op import Kind
 from numflow.graph.walk import ancestors
 from numflow.ops import sources
+from numflow.ops.control import recomputing
 from numflow.ops.math import elementwise, reductions, scalars
 from numflow.ops.shape import filling, views
 from numflow.ops.stateful import state
 
 # Ops that pass on the value of their one operand.
-_COPIES = scalars.CAST, views.RESHAPE, sources.IDENTITY, elementwise.STOP_GRADIENT, state.AFTER
+_COPIES = (
+    scalars.CAST,
+    views.RESHAPE,
+    sources.IDENTITY,
+    elementwise.STOP_GRADIENT,
+    state.AFTER,
+    recomputing.REMAT,
+)
 # Ops that keep a divisor from being 0, when all other operands are constants.
 _GUARDS = scalars.ADD, scalars.MAXIMUM, scalars.WHERE
 _SCALINGS = scalars.NEGATIVE, scalars.MULTIPLY, scalars.DIVIDE
