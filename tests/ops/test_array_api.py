@@ -38,7 +38,8 @@ x.transpose(), x.transpose(1, 0, 2), x.transpose((2, 0, 1)), x.swapaxes(0, 1), x
 xp.cumulative_sum(x, axis=0, include_initial=True), xp.cumulative_sum(x[0, 0] > 0, dtype="int32")
 xp.sum(x, dtype="int32"), xp.prod(x[0], axis=0, dtype="float32"), xp.std(x, axis=0, correction=0.5)
 xp.astype(x, xp.int32) << 2, 64 >> abs(x).astype(xp.int64), xp.bitwise_invert(x > 0), xp.pow(x, 3)
-xp.positive(x), xp.real(x), xp.conj(x), x[xp.newaxis] * xp.pi + xp.e, (x / 2).round()
+xp.positive(x), xp.real(x), xp.conj(x), x[xp.newaxis] * xp.pi + xp.e
+(x / 2).round(), xp.trunc(x > 0)
 x.flatten(), x.ravel(), x.repeat(2, axis=1), x.reshape(n, -1), x.reshape(n * 2, 3)
 """
 
@@ -195,6 +196,8 @@ def test_logsumexp_is_stable():
         ("nf.repeat(x, 1.5)", "must be an integer"),
         ("nf.repeat(x, x.argmax(1), 0)", "need size="),
         ("nf.diff(x, -1)", "n cannot be -1"),
+        ("nf.repeat(x, 2, size=-1)", "cannot be -1"),
+        ("nf.std(x, correction='1')", "must be a number"),
         ("nf.cumulative_sum(x)", "needs an axis"),
         ("nf.var(x, ddof=1, correction=1)", "only one"),
         ("nf.round(x, 0.5)", "must be an integer"),

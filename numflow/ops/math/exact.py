@@ -113,6 +113,8 @@ bitwise_right_shift = elementwise.binary(RIGHT_SHIFT)
 def trunc(x: Any, *, name: str | None = None) -> Tensor:
     """`x` rounded towards zero."""
     x = sources.as_tensor(x)
+    if x.dtype.kind != "f":
+        return sources.named(x, name)
     return where(x < 0, elementwise.ceil(x), elementwise.floor(x), name=name)
 
 

@@ -298,7 +298,9 @@ def var(
     with checking("var", name, x):
         if correction is not None and ddof:
             raise Mismatch("ddof and correction are the same thing, so give only one")
-    ddof = ddof if correction is None else correction
+        ddof = ddof if correction is None else correction
+        if not isinstance(ddof, int | float | np.number | Tensor):
+            raise Mismatch(f"ddof must be a number, not {ddof!r}")
     axes = _axes("var", x, axis, name)
     total = sum(moments(x, axes).deviations ** 2, axes, keepdims=keepdims)
     count = _count(x, axes) - ddof

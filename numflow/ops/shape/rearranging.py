@@ -157,6 +157,7 @@ def repeat(
         if not isinstance(repeats, Tensor) and (repeats < 0).any():
             raise Mismatch(f"a count cannot be {repeats.min()}")
         if size is not None:
+            sources.template([size])
             return _repeat_into(x, elementwise.cast(repeats, INT64), axis, size, fill_value, name)
         if isinstance(repeats, Tensor):
             try:
