@@ -116,3 +116,7 @@ def test_a_few_rows_times_a_large_matrix_have_the_bits_that_many_rows_give(dtype
     np.testing.assert_allclose(many[1], a @ b + bias, atol=1e-3)
     for rows in 1, 3, 8:
         assert_identical(on_threads(graph, products, {x: a[:rows]}), [y[:rows] for y in many])
+
+
+def test_results_so_large_that_the_tiles_prefetch_for_the_epilogue():
+    check_sizes("float32", [(301, 3, 270), (130, 77, 530), (1100, 530, 70)])

@@ -26,6 +26,7 @@ from numflow.backends.llvm_ir.values import Value, greater, lesser, select
 from numflow.graph.dtypes import FLOAT64
 
 _PACK_AHEAD = 8
+_MOST_AHEAD = 512  # Rows of the epilogue's matrices in a list to prefetch.
 _SHAPES = 16  # More than a tile's vectors, to make one number of its shape.
 
 
@@ -46,6 +47,7 @@ class _Dense(Product):
         self.panel = PANEL_VECTORS * self.lanes
         self.routines = tiles.grid_routines(code, self.dtype, self.is_indirect)
         self.grid = Words(code, code.reserve(WORD * len(GRID)), GRID)
+        self.ahead = code.reserve(WORD * _MOST_AHEAD)
         if not self.is_indirect:
             self.a, self.b = self.factors(s.turns != 0)
         with code.when(s.repeats != 0):
@@ -156,11 +158,32 @@ class _Dense(Product):
                 a_strip=select(is_packed, s.strip_bytes, a.line_stride * height),
             )
             strip.add(strips.get() * s.strip_bytes)
+            self._list_ahead(start, height, strips.get())
             self._grids(height, *self._destination(start, first.get()))
             with code.when((row.get() == limit) | (row.get() + self._height(row.get()) > limit)):
                 with code.when(self.is_last & (s.skips_epilogue == 0)):
                     self._finish(first.get(), row.get() - first.get())
                 first.set(row.get())
+
+    def _list_ahead(self, top: Value, height: Value, strips: Value) -> None:
+        """Lists the rows that the epilogue will read and write, for the tiles to prefetch.
+
+        Otherwise the epilogue would wait for memory, which is idle while the tiles are computed.
+        """
+        code, s, end = self.code, self.s, self.code.cell(self.ahead)
+        fits = height * strips * s.matrix_count <= _MOST_AHEAD
+        self.grid.put(ahead=self.ahead, ahead_count=0)
+        with code.when(self.is_last & (s.prefetches != 0) & fits):
+            with (
+                code.range(top, top + height * strips) as row,
+                code.range(0, s.matrix_count * MATRIX_BYTES, MATRIX_BYTES) as offset,
+            ):
+                matrix = self.matrix(self.matrices + offset)
+                code.store(end.get(), matrix.at(row, self.left))
+                is_large = (matrix.row_stride != 0) & (matrix.column_stride == self.item)
+                end.add(select(is_large, row.like(WORD), 0))
+            count = (end.get() - self.ahead) // (strips * WORD)
+            self.grid.put(ahead_count=count, ahead_turns=self.depth // greater(count, 1))
 
     def _destination(self, row: Value, first: Value) -> tuple[Value, Value]:
         """The addresses of a row's partial sums and of its new sums. Sets the latter's stride."""
@@ -201,6 +224,7 @@ class _Dense(Product):
                 b_panel=b_panel,
                 partial=select(self.front > 0, partial + start * size, 0),
                 out=out + start * size,
+                ahead_offset=start * size,
             )
             for (its_rows, its_vectors), routine in self.routines.items():
                 with code.when(rows * _SHAPES + vectors == its_rows * _SHAPES + its_vectors):

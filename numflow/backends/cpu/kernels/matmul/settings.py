@@ -22,6 +22,7 @@ STRIP_LANES = 8  # A vector that covers the rows of a packed strip.
 PACKED_B_BYTES = {16: 128 * 1024, 32: 128 * 1024, 64: 512 * 1024}
 TILE_BUFFER_BYTES = 8 * 1024
 IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing.
+_PREFETCHED_BYTES = 256 * 1024  # The arrays of a smaller result are likely to be in the cache.
 _MOST_TURNED_VECTORS = 3  # In the rows of a wider result, few lanes are idle.
 _TRANSPOSING_CYCLES = {16: 2, 32: 3, 64: 5}  # For each vector, by its bytes.
 
@@ -80,6 +81,7 @@ class MatmulSettings(NamedTuple):
     buffer_stride: Any
     partial_stride: Any
     skips_epilogue: Any  # Tiles go straight to the epilogue's only matrix.
+    prefetches: Any  # Whether the tiles prefetch the epilogue's matrices.
     is_flat: Any  # The result's rows touch, and the epilogue takes them as one long row.
     repeats: Any  # The number, from 1, of an epilogue's matrix whose one row is repeated for that,
     repeated_rows: Any  # and how often.
@@ -207,6 +209,7 @@ def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
         buffer_stride=buffer_stride,
         partial_stride=partial_stride,
         skips_epilogue=problem.only_copies and not turns and columns % lanes == 0,
+        prefetches=not turns and rows * columns * item >= _PREFETCHED_BYTES,
         is_flat=is_flat,
         repeats=min(uneven) + 1 if repeats and is_flat else 0,
         repeated_rows=column_block if turns else buffer_rows,

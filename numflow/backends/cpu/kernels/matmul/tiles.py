@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numflow.backends.cpu.llvm import processor
-from numflow.backends.cpu.llvm.builder import WORD, Cell, Code
+from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD, Cell, Code
 from numflow.backends.llvm_ir.values import Value, fma
 from numflow.graph.dtypes import DType
 
@@ -41,6 +41,10 @@ GRID = (
     "partial_row",
     "out",
     "out_row",
+    "ahead",  # A list of rows to prefetch, `ahead_count` for each strip, of which each tile takes
+    "ahead_count",  # the part that is `ahead_offset` bytes further on than its own in the grid.
+    "ahead_offset",
+    "ahead_turns",  # The steps of depth after each of those rows.
 )
 
 
@@ -93,8 +97,8 @@ class _Grid:
         self.lanes, b = code.vector_bytes // self.dtype.itemsize, code.cell(at.b)
         with code.range(0, at.width, self.vectors * code.vector_bytes) as across:
             a, top = code.cell(at.a), code.cell(0)
-            with code.range(at.strips):
-                sums = self._sums(a.get(), b.get())
+            with code.range(at.strips) as strip:
+                sums = self._sums(a.get(), b.get(), across, strip)
                 with code.when(at.partial != 0, likely=False):
                     stride = at.partial_row
                     for total, address in self._places(sums, at.partial + across, top, stride):
@@ -119,7 +123,9 @@ class _Grid:
             start = self.code.opaque(first + stride * number)
             yield from ((total, start + j * self.code.vector_bytes) for j, total in enumerate(row))
 
-    def _sums(self, first_a: Value, first_b: Value) -> list[list[Cell]]:
+    def _sums(
+        self, first_a: Value, first_b: Value, across: Value, strip: Value
+    ) -> list[list[Cell]]:
         """One tile's sums, each in the order of k."""
         code, at, dtype, lanes = self.code, self.at, self.dtype, self.lanes
         zero = code.constant(0, dtype, lanes)
@@ -153,8 +159,21 @@ class _Grid:
             with code.when((depth & 1) != 0):
                 step()
         turns = code.cell(depth >> 1 if in_pairs else depth)
-        with code.repeat_while(lambda: turns.get() != 0):  # Counting down saves a comparison.
-            for _ in range(1 + in_pairs):
-                step()
-            turns.add(-1)
+
+        def run(count: Cell) -> None:
+            with code.repeat_while(lambda: count.get() != 0):  # Counting down saves a comparison.
+                for _ in range(1 + in_pairs):
+                    step()
+                count.add(-1)
+
+        if (self.rows, self.rows * self.vectors) == (TILE_ROWS, most_sums(code.vector_bytes)):
+            first = at.ahead + strip * at.ahead_count * WORD
+            with code.range(first, first + at.ahead_count * WORD, WORD) as entry:
+                row = code.load(entry) + at.ahead_offset + across
+                for offset in range(0, self.vectors * code.vector_bytes, CACHE_LINE):
+                    code.prefetch(row + offset, level=2)
+                some = at.ahead_turns >> int(in_pairs)
+                turns.add(-some)
+                run(code.cell(some))
+        run(turns)
         return sums
