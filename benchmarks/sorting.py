@@ -27,7 +27,7 @@ def numpy_top_k(x, k):
     return np.take_along_axis(values, order, -1), np.take_along_axis(places, order, -1)
 
 
-def best_times(functions, rounds=5):
+def best_times(functions, rounds=7):
     """The least milliseconds of each function. They take turns, so that noise hits all alike."""
     times = np.empty((rounds, len(functions)))
     for turn, i in np.ndindex(times.shape):

@@ -91,14 +91,16 @@ def test_a_sparse_product_and_its_gradient_on_any_threads(columns):
     assert_identical(found, compute(product, array, dy, threads=3))
 
 
-def test_the_sparse_kernel_skips_entries_that_a_damaged_file_may_hold(graph):
+@pytest.mark.parametrize("width", [1, 3])
+def test_the_sparse_kernel_skips_entries_that_a_damaged_file_may_hold(graph, width):
     far = 2**31 - 1
     table = nf.constant([[0, 0, 0, 0, 0, far], [1, far, -far, 0, 0, 0], [0, 0, 0, far, -far, 0]])
-    table, x = table.astype("int32"), nf.constant(np.float32([[1], [2]]))
-    inputs = [nf.ones(6), table, x, table]
+    table, x = table.astype("int32"), nf.constant(np.float32([[1] * width, [2] * width]))
+    starts = nf.constant([0, far, -far], "int32")
+    inputs = [nf.ones(6), x, starts, table, starts, table]
     with nf.Session(graph) as session:
-        found = run_poisoned(session, apply(sparse.SPARSE_MATMUL, inputs, x.dtype, rows=2))
-    assert found.tolist() == [[2], [0]]
+        found = run_poisoned(session, apply(sparse.SPARSE_MATMUL, inputs, x.dtype))
+    assert found.tolist() == [[3] * width, [0] * width]
 
 
 @pytest.mark.parametrize(

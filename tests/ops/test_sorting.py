@@ -6,6 +6,7 @@ import pytest
 from support import calls_of, evaluate, plan_for, run_poisoned, run_python
 
 import numflow as nf
+from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.run import partition
 from numflow.errors import InvalidArgumentError
 from numflow.ops.shape import sorting
@@ -59,11 +60,14 @@ def test_every_length_and_kind_of_row(dtype, monkeypatch):
 
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 def test_other_vector_widths(vector_bytes):
+    if vector_bytes == processor.vector_bytes():
+        return  # The other tests have this width.
     run_python(f"""
-        from ops import test_sorting
+        from ops import test_searching, test_sorting
         from numflow.backends.cpu.llvm import processor as host
         host.vector_bytes = lambda: {vector_bytes}
         test_sorting.check("float32", test_sorting.LENGTHS)
+        test_searching.test_a_sparse_product_and_its_gradient_on_any_threads(())
     """)
 
 

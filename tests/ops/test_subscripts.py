@@ -10,6 +10,7 @@ from support import calls_of, compute, evaluate, examples, plan_for
 import numflow as nf
 from numflow.errors import InvalidArgumentError
 from numflow.graph.op import Kind
+from numflow.ops.shape import updates
 
 DEVICES = ["cpu", "cuda"]
 
@@ -241,3 +242,14 @@ def test_a_mask_needs_a_value_for_each_true_element():
     assert compute(lambda x: x.at[x < 0].add([10, 20]), x).tolist() == [1, 8, 3, 16]
     with pytest.raises(InvalidArgumentError, match="3 values for a mask that has 2"):
         compute(lambda x: x.at[x < 0].set([10, 20, 30]), x)
+
+
+def test_a_loaded_update_checks_the_indices_that_its_kernel_trusts(graph, tmp_path):
+    x, indices = nf.placeholder("float32", [2, None]), nf.placeholder("int64", [1])
+    y = updates.update(x, indices, nf.ones(1), "set", 0, 2)
+    with nf.Session(graph) as session:
+        nf.save(tmp_path / "model", session, {"x": x, "indices": indices}, {"y": y})
+    model = nf.load(tmp_path / "model")
+    assert model(x=np.zeros((2, 2)), indices=[2])["y"].tolist() == [[0, 0], [1, 0]]
+    with pytest.raises(InvalidArgumentError, match="index 4"):
+        model(x=np.zeros((2, 2)), indices=[4])

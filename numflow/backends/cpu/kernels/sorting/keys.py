@@ -24,7 +24,7 @@ from numflow.backends.llvm_ir.values import (
 from numflow.graph.dtypes import INT64, DType
 
 BLOCK = 64  # `top_k` skips a block of so many elements if k other blocks each have a better one.
-_CACHED_ELEMENTS = 4096
+_CACHED_ELEMENTS = 1024
 
 
 def key_dtype(dtype: DType) -> DType:
@@ -34,8 +34,8 @@ def key_dtype(dtype: DType) -> DType:
 def _ordered(bits: Value, dtype: DType, ties: bool) -> Value:
     """Integers in the order of the numbers with these `bits`, with NaN after infinity.
 
-    With `ties`, all NaNs get one key, and so do both zeros. Otherwise a second call undoes the
-    first, but for the sign of a NaN.
+    With `ties`, all NaNs get one key, and so do both zeros. Otherwise a key keeps all of the
+    number, but for the sign of a NaN.
     """
     if dtype.kind != "f":
         return bits
@@ -75,22 +75,38 @@ class SortKernel(NamedTuple):
         code.is_tuned, dtype = True, np.dtype(self.dtype)
         keys, size = key_dtype(dtype), dtype.itemsize
         source, target, rows, length, flip, quicksort = code.read(6)
-        lanes, sort, flip = code.vector_bytes // size, _caller(code, quicksort), flip.astype(keys)
+        sort, flip = _caller(code, quicksort), flip.astype(keys)
+
+        def encode(bits: Value) -> Value:
+            return _ordered(bits, dtype, ties=False) ^ flip
+
+        def decode(key: Value) -> Value:
+            key ^= flip
+            return key ^ (key >> 8 * size - 1) & np.iinfo(keys).max if dtype.kind == "f" else key
+
         step = greater(code.constant(_CACHED_ELEMENTS) // length, 1)
         with code.range(0, rows, step) as row:
             count, start = lesser(rows - row, step), row * length * size
-            with _vectors(code, count * length, lanes) as (i, mask):
-                bits = code.load(source + start + i * size, keys, lanes, mask)
-                code.store(target + start + i * size, _ordered(bits, dtype, False) ^ flip, mask)
+            _map(code, encode, source + start, target + start, count * length, keys)
             sort(target + start, count, length, length)
-            with (
-                code.when((flip != 0) | (dtype.kind == "f")),
-                _vectors(code, count * length, lanes) as (i, mask),
-            ):
-                bits = code.load(target + start + i * size, keys, lanes, mask) ^ flip
-                if dtype.kind == "f":
-                    bits ^= (bits >> 8 * size - 1) & np.iinfo(keys).max
-                code.store(target + start + i * size, bits, mask)
+            with code.when((flip != 0) | (dtype.kind == "f")):
+                _map(code, decode, target + start, target + start, count * length, keys)
+
+
+def _map(
+    code: Code,
+    change: Callable[[Value], Value],
+    source: Value,
+    target: Value,
+    count: Value,
+    dtype: DType,
+) -> None:
+    """Stores `change` of each of `count` elements. Only the last vector needs a mask."""
+    size, lanes = dtype.itemsize, code.vector_bytes // dtype.itemsize
+    whole, mask = (count & -lanes) * size, code.first_lanes(count & lanes - 1, lanes)
+    with code.range(0, whole, code.vector_bytes) as i:
+        code.store(target + i, change(code.load(source + i, dtype, lanes)))
+    code.store(target + whole, change(code.load(source + whole, dtype, lanes, mask)), mask)
 
 
 def scratch_bytes(length: int) -> int:
