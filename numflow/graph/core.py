@@ -227,6 +227,9 @@ class Tensor(Node):
     def __getitem__(self, index: Any) -> Tensor:
         return _build("subscript", self, index)
 
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(f"{self!r} cannot be changed; x.at[index].set(value) gives a new tensor.")
+
     def __len__(self) -> int:
         if not self.shape or self.shape[0] is None:
             raise TypeError(f"{self!r} has no first axis of known size; see nf.shape.")

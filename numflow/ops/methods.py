@@ -28,7 +28,7 @@ METHODS.update(
     register_with_einops=einops_backend.register,
     as_size=sizes.as_size,
     subscript=subscripts.subscript,
-    at=subscripts.At,
+    at=subscripts.Indexer,
     checked_initial=state.checked_initial,
     assign=functools.partial(state.write, state.ASSIGN),
     assign_add=functools.partial(state.write, state.ASSIGN_ADD),

@@ -171,6 +171,14 @@ def test_a_bad_index_is_refused(graph, build, message):
         build(nf.zeros((3, 4), "int64"), nf.placeholder("int64", []))
 
 
+def test_an_assignment_and_a_second_index_are_refused(graph):
+    x = nf.zeros((3, 4))
+    with pytest.raises(TypeError, match=r"x\.at\[index\]\.set"):
+        x[0] = 1
+    with pytest.raises(TypeError, match="not subscriptable"):
+        x.at[0][1]
+
+
 def whole_array_calls(plan, shape):
     calls = calls_of(plan)
     return sum(c.kind is Kind.MAP and c.outputs[0].shape == shape for c in calls)

@@ -209,17 +209,24 @@ def _read(index: _Index) -> Tensor:
     return indexing.gather(indexing.merge_axes(x, first, len(arrays)), flat, first)
 
 
+class Indexer:
+    """`x.at`, which waits for an index."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+
+    def __getitem__(self, index: Any) -> At:
+        return At(self._x, index)
+
+
 class At:
     """`x.at[index]`, whose methods give a new tensor that differs from `x` where `x[index]` reads.
 
     The values broadcast to the shape of `x[index]`. An index out of range fails the run.
     """
 
-    def __init__(self, x: Tensor, index: Any = ...) -> None:
+    def __init__(self, x: Tensor, index: Any) -> None:
         self._x, self._index = x, index
-
-    def __getitem__(self, index: Any) -> At:
-        return At(self._x, index)
 
     def set(self, values: Any, *, name: str | None = None) -> Tensor:
         """`x` with `values` at the index. Of a repeated index, the last value stays."""

@@ -98,9 +98,9 @@ def _number(code: Code, table: Value, i: Value) -> Value:
 
 def _gather(code: Code, address: Value, places: Value, mask: Value, zero: Value) -> Value:
     """The elements at `places`, with the type of `zero`, which the lanes outside `mask` get."""
-    base = code.pointer(address, zero.ir.type.element)
-    pointers = code.builder.gep(base, [places.ir])
-    pointers.type = ir.VectorType(base.type, zero.lanes)  # llvmlite expects a single pointer.
+    addresses = address + places.astype(INT64) * zero.dtype.itemsize
+    kind = ir.VectorType(zero.ir.type.element.as_pointer(), zero.lanes)
+    pointers = code.builder.inttoptr(addresses.ir, kind)
     name = f"llvm.masked.gather.{type_suffix(zero.dtype, zero.lanes)}.v{zero.lanes}p0"
     arguments = pointers, ir.IntType(32)(zero.dtype.itemsize), mask.ir, zero.ir
     return zero.wrap(call_external(code.builder, name, zero.ir.type, *arguments))
