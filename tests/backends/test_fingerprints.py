@@ -47,7 +47,6 @@ GENERATORS = {
     ],
     "cuda": ["codegen/jit", "codegen/routines", "written/[!_]*"],
 }
-CHOOSES_KERNELS = ("ops.shape.selection",)  # `offered.py` names the ops that get kernels.
 
 
 def generators(backend):
@@ -88,7 +87,6 @@ def test_generators_import_only_known_ingredients(backend):
         "backends.llvm_ir",
         "backends.renderer",
         *HARMLESS,
-        *CHOOSES_KERNELS,
     )
     known += tuple(module for module, _, _ in INGREDIENTS[backend])
     for path in generators(backend):

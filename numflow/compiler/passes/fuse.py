@@ -112,8 +112,8 @@ def _calls(group: Group, in_place: list[Write], lowered: Lowered) -> list[Call[V
         later = _addition if core.op.adds else copy_call
         return [copy_call(graph, *first), *(later(graph, *piece) for piece in others)]
     if core is not None and core.op is updates.UPDATE:
-        *given, out = graph.values([*core.inputs[:2], core])
-        scatter = Call(Kind.SCATTER, out, tuple(given), outputs=(out,), sources=(out,))
+        given, out = graph.values(core.inputs[:2]), graph.value(core)
+        scatter = Call(Kind.SCATTER, out, given, outputs=(out,), sources=(out,))
         return [copy_call(graph, core.inputs[2], core), scatter]
     results = [*group.stored, *(write.value for write in in_place)]
     formula, read = _formula(group, results, graph)

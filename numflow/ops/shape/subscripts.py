@@ -55,7 +55,7 @@ def _axes_taken(item: Any) -> int:
 def _as_array(item: Any) -> Any:
     """`item` as a tensor or a NumPy array, if it is an array of any kind."""
     is_sequence = isinstance(item, list | tuple | range)
-    if isinstance(item, Tensor) or not (is_sequence or getattr(item, "ndim", 0)):
+    if isinstance(item, Tensor) or not (is_sequence or getattr(item, "ndim", 0) > 0):
         return item
     if is_sequence and any(isinstance(entry, Tensor) for entry in item):
         return slicing.stack(item)
