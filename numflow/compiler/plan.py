@@ -137,6 +137,15 @@ class Space(enum.Enum):
     INDEX = enum.auto()  # Nowhere: each element's value is its offset.
 
 
+class Transient(NamedTuple):
+    """A temporary that one row-local stage both makes and uses up, in `calls` calls."""
+
+    number: int
+    calls: int
+    rows: int
+    row_bytes: int
+
+
 class View(NamedTuple):
     """A strided array. Offsets and strides count elements."""
 
@@ -147,6 +156,7 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     static_strides: Shape  # What holds for every binding. Kernels specialise on this alone.
+    transient: Transient | None = None
 
 
 class BatchSize(NamedTuple):

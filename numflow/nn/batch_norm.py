@@ -73,13 +73,10 @@ class BatchNorm(Layer):
             raise layer_error("cannot train inside a scan, where no variable can be written")
         if isinstance(training, Tensor) and training.shape:
             raise layer_error(f"needs a scalar for training=, not {type_of(training)}")
-        # Each image gets statistics of its own first, so that threads need not share its pixels.
-        own = (
-            Statistics.of(x, range(1, x.ndim - 1)).merged(0)
-            if x.ndim > 2
-            else Statistics.of(x, [0])
-        )
-        own = used = Statistics(*(ops.reshape(z, self.mean.shape) for z in own)).refined()
+        own = Statistics.of(x, range(1, x.ndim - 1) or [0])
+        if x.ndim > 2:  # Each image has its own at first, so that threads need not share pixels.
+            own = own.reshaped((ops.shape(x)[0], x.shape[-1])).merged(0)
+        own = used = own.reshaped(self.mean.shape).refined()
         when = training.astype(bool) if isinstance(training, Tensor) else True
         if when is not True:
             pairs = zip(own, (self.mean, 0, self.variance), strict=True)

@@ -95,6 +95,6 @@ class GroupNorm(Layer):
         groups, batch = self.groups or self._channels, ops.shape(x)[0]
         grouped = batch, groups, self._channels // groups
         own = Statistics.of(x, range(1, x.ndim - 1))
-        merged = Statistics(*(ops.reshape(z, grouped) for z in own)).merged(2).refined()
+        merged = own.reshaped(grouped).merged(2).refined()
         spread = (ops.reshape(ops.broadcast_to(z, grouped), ops.shape(own.center)) for z in merged)
         return Statistics(*spread).normalize(x, self.eps, self.scale, self.bias)

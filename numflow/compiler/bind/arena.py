@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable
 
 from numflow._memory import round_up
-from numflow.compiler.plan import Call, Order, Plan, Stage, Value
+from numflow.compiler.passes.order import needed_whole
+from numflow.compiler.plan import Call, Order, Plan, Stage, Transient, Value
 from numflow.graph.op import Kind
 from numflow.ops.control import scan_nodes
 
@@ -19,6 +20,7 @@ class Arena:
     def __init__(self, plan: Plan, shape_of: Callable[[Value], tuple[int, ...]]) -> None:
         self.offsets: dict[Value, int] = {}
         self.bytes: dict[Value, int] = {}
+        self.transients: dict[Value, Transient] = {}
         self.size = 0
         self._free: list[tuple[int, int]] = []  # (start, end), sorted, none touching another.
         self._shape_of = shape_of
@@ -37,37 +39,72 @@ class Arena:
         flags = [flag for stage in plan.stages for flag, _ in stage.when]
         self._uses_left.update(temporaries(*plan.fetches, *flags))  # These are never freed.
         for stage, calls in zip(plan.stages, uses, strict=True):
-            self._place_stage(stage.order, calls)
+            self._place_stage(stage, calls)
 
-    def _place_stage(self, order: Order, calls: list[list[Value]]) -> None:
+    def _place_stage(self, stage: Stage[Value], calls: list[list[Value]]) -> None:
         """Places the temporaries of one stage, given those that each of its calls touches.
 
         A row-local or commit stage has no barriers, so its memory is freed only at its end. Before
-        that, a buffer first written in a row-local stage may be reused for one with the same number
-        and size of rows, because each row then stays with the thread that had it.
+        that, a buffer that a row-local stage uses row by row may be reused for one with the same
+        number and size of rows. Each row then stays with the thread that had it, in its cache.
         """
-        born: set[Value] = set()
+        is_rows, born, dead = stage.order is Order.ROWS, set[Value](), list[Value]()
+        shared = self._read_across_rows(stage, calls) if is_rows else set()
         spare: dict[tuple[int, int], list[Value]] = collections.defaultdict(list)
-        dead: list[Value] = []
-        for values in calls:
-            for x in values:
-                if x not in self.offsets:
-                    self.bytes[x] = math.prod(self._shape_of(x)) * x.dtype.itemsize
-                    twins = spare[self._rows_and_bytes(x)] if order is Order.ROWS else None
-                    self.offsets[x] = self.offsets[twins.pop()] if twins else self._take(x)
-                    born.add(x)
+        counts = collections.Counter(x for values in calls for x in values)
+        for part, values in zip(stage.body, calls, strict=True):
             self._uses_left.subtract(values)
+            ending = [x for x in values if not self._uses_left[x]]
+            own = [x for x in self._overwritable(part) if x in ending and x not in shared]
+            overwritten = set[Value]()
             for x in values:
-                if self._uses_left[x]:
+                if x in self.offsets:
                     continue
-                if order is Order.SERIAL:
+                self.bytes[x] = math.prod(self._shape_of(x)) * x.dtype.itemsize
+                twins = spare[self._rows_and_bytes(x)] if is_rows else []
+                if is_rows and own and own[0].dtype == x.dtype:
+                    overwritten.add(own[0])
+                    twins = [own.pop(0)]
+                self.offsets[x] = self.offsets[twins.pop()] if twins else self._take(x)
+                born.add(x)
+            for x in ending:
+                if is_rows and x in born:
+                    rows, size = self._rows_and_bytes(x)
+                    number = len(self.transients)
+                    self.transients[x] = Transient(number, counts[x], rows, size // max(rows, 1))
+                if stage.order is Order.SERIAL:
                     self._release(x)
-                elif order is Order.ROWS and x in born:
-                    spare[self._rows_and_bytes(x)].append(x)
-                else:
+                elif not is_rows or (x in shared and x not in born):
                     dead.append(x)
+                elif x not in overwritten:
+                    spare[self._rows_and_bytes(x)].append(x)
         for x in (*dead, *(x for twins in spare.values() for x in twins)):
             self._release(x)
+
+    def _read_across_rows(self, stage: Stage[Value], calls: list[list[Value]]) -> set[Value]:
+        """The temporaries of which a row of a row-local stage may use more than its own row."""
+        found: set[Value] = set()
+        for part, values in zip(stage.body, calls, strict=True):
+            if isinstance(part, Stage) or (whole := needed_whole(part)) is None:
+                found.update(values)
+            else:
+                rows = self._shape_of(part.node)[:1]
+                found.update(whole, (x for x in values if self._shape_of(x)[:1] != rows))
+        return found
+
+    @staticmethod
+    def _overwritable(part: Call[Value] | Stage[Value]) -> list[Value]:
+        """The operands that a map reads element by element, so that a result may replace them."""
+        if isinstance(part, Stage) or part.kind is not Kind.MAP:
+            return []
+        if any(x.base is not x for x in part.outputs):
+            return []
+        viewed = {x.base for x in part.operands if x.base is not x}
+        return [
+            x
+            for x in dict.fromkeys(part.operands)
+            if x.base is x and x not in viewed and x.shape == part.node.shape
+        ]
 
     def _rows_and_bytes(self, x: Value) -> tuple[int, int]:
         return self._shape_of(x)[0], self.bytes[x]

@@ -111,11 +111,19 @@ class Binding:
         shape, static = self._shape(x), x.strides
         if x.op.view is None:
             strides = cast(Sizes, shapes.row_major(shape))
-            return View(*self._home(x), x.dtype, 0, shape, strides, static)
+            return View(
+                *self._home(x),
+                x.dtype,
+                0,
+                shape,
+                strides,
+                static,
+                self.arena.transients.get(x.base),
+            )
         parent = self._views[x.inputs[0]]
         rule = x.op.view(parent.strides, shape, *map(self._shape, x.inputs), **x.attrs)
         offset, strides = cast(tuple[int, Sizes], rule)
-        return View(*parent[:3], parent.offset + offset, shape, strides, static)
+        return View(*parent[:3], parent.offset + offset, shape, strides, static, parent.transient)
 
     def _home(self, x: Value) -> tuple[Space, Any]:
         """The space and the place of a value that is not a view."""

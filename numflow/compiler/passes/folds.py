@@ -2,7 +2,8 @@
 
 A fold along the last axes of an array with many rows is a *row fold*. All maps and folds over the
 same rows can share a kernel, which then finishes one row before it starts the next. So a softmax
-or a layer normalization is one kernel, although this pass knows neither.
+or a layer normalization is one kernel, although this pass knows neither. The same goes for a fold
+over the pixels of each image of a batch, where a *row* is one channel of one image.
 
 Any other fold has too few results to keep several threads busy. It takes in only a few cheap maps
 that nothing else reads, which spares writing their results and reading them back.
@@ -18,7 +19,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from numflow.compiler.kernel import MAX_BUFFERED_TERMS
+from numflow.compiler.kernel import FEW_TERMS, MAX_BUFFERED_TERMS
 from numflow.compiler.passes.expand import PrimitiveGraph
 from numflow.compiler.passes.groups import Group
 from numflow.graph import shapes
@@ -32,6 +33,7 @@ MAX_ROW_OPS = 56
 _MANY_ROWS = 8
 _FEW_ELEMENTS = 2**14  # An array this small gains nothing from threads, however few rows it has.
 _LONGEST_ROW = 2**17
+_MOST_PIXELS = 4096  # CUDA must be free to cut a longer fold into pieces.
 _MOST_PASSED = 16  # The teams that one may move back over. Its results then live for longer.
 _CHEAP_PRIMITIVES = 24
 _CHEAP_ARRAYS = 2
@@ -49,10 +51,17 @@ class _Space(NamedTuple):
         return shapes.product(self.shape[axis] for axis in self.axes)
 
     @property
+    def is_last(self) -> bool:
+        return self.axes[-1] == len(self.shape) - 1
+
+    @property
     def is_rows(self) -> bool:
         rows, terms = shapes.product(self.shape[: self.axes[0]]), self.terms
-        if self.axes[-1] < len(self.shape) - 1 or terms == 1:
+        if terms == 1:
             return False
+        if not self.is_last:
+            is_known = terms is not None and None not in self.shape[self.axes[0] :]
+            return self.axes[0] > 0 and is_known and FEW_TERMS < (terms or 0) <= _MOST_PIXELS
         if terms is None:
             return len(self.axes) == 1 and (rows is None or rows >= _MANY_ROWS)
         is_shared = rows is None or rows >= _MANY_ROWS or rows * terms <= _FEW_ELEMENTS
@@ -65,6 +74,8 @@ class _Space(NamedTuple):
         With two run-time sizes, a reshape from one form to the other might regroup the rows.
         """
         rows = self.shape[: self.axes[0]]
+        if not self.is_last:
+            return [(*rows, *[1] * len(self.axes), *self.shape[self.axes[-1] + 1 :])]
         return [(*rows, *[1] * len(self.axes)), rows][: 1 + (rows.count(None) < 2)]
 
     def sizes_in(self, x: Tensor) -> Shape:
@@ -158,7 +169,7 @@ class _Merger:
                 continue
             for at in reversed(range(max(len(done) - _MOST_PASSED, 0), len(done) - 1)):
                 earlier, between = done[at], done[at + 1 : -1]
-                if self._spaces.get(earlier[0]) == space and _feeds(earlier, team):
+                if self._spaces.get(earlier[0]) == space and _are_related(earlier, team, space):
                     later = [earlier]
                     for other in between:
                         later += [other] * any(_feeds(x, other) for x in later)
@@ -245,7 +256,7 @@ def _is_light(nodes: list[Tensor], space: _Space) -> bool:
     Without buffers, each loop computes its terms again. And rows of a run-time length may be so
     short that most of each vector is wasted.
     """
-    if space.terms is not None and space.terms <= MAX_BUFFERED_TERMS:
+    if space.is_last and space.terms is not None and space.terms <= MAX_BUFFERED_TERMS:
         return True
     lengths = map(_primitives, set(_with_terms(nodes, space)))
     return sum(n for n in lengths if n > _CHEAP_PRIMITIVES) <= _MOST_REPEATED_PRIMITIVES
@@ -254,6 +265,13 @@ def _is_light(nodes: list[Tensor], space: _Space) -> bool:
 def _feeds(first: list[Group], second: list[Group]) -> bool:
     """Whether the team `second` reads a result of the team `first`."""
     return any(not b.reads.isdisjoint(a.stored) for a in first for b in second)
+
+
+def _are_related(first: list[Group], second: list[Group], space: _Space) -> bool:
+    """Whether the team `second` reads a result of `first`, or the same images."""
+    ours, theirs = ({x for group in team for x in group.reads} for team in (first, second))
+    shares_images = not space.is_last and any(x.shape == space.shape for x in ours & theirs)
+    return shares_images or _feeds(first, second)
 
 
 def _with_terms(nodes: list[Tensor], space: _Space) -> list[Tensor]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from numflow.compiler.passes import draws, writes
 from numflow.compiler.passes.expand import Offers, PrimitiveGraph
 from numflow.compiler.passes.prune import Pruned
+from numflow.compiler.passes.recompute import Recomputation
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
 from numflow.graph.build import apply
@@ -43,12 +44,13 @@ def lower(run: Pruned, offers: Offers) -> Lowered:
     result = Lowered(graph)
     values: dict[Node, Tensor] = {}
     while_steps = {x.inputs[1] for x in run.nodes if x.op is scan_nodes.WHILE}
+    again = Recomputation(run.nodes, run.fed)
 
     def add_values(nodes: Iterable[Node]) -> None:
         for node in nodes:
             if isinstance(node, Tensor) and node not in values:
                 with context.setting(context.SOURCE, node):
-                    values[node] = _value(node, run, values, result)
+                    values[node] = _value(node, run, values, result, again)
                 if node in while_steps:
                     graph.while_steps[node.attrs["scan"]] = values[node]
 
@@ -77,7 +79,9 @@ def lower(run: Pruned, offers: Offers) -> Lowered:
     return result
 
 
-def _value(node: Tensor, run: Pruned, values: dict[Node, Tensor], result: Lowered) -> Tensor:
+def _value(
+    node: Tensor, run: Pruned, values: dict[Node, Tensor], result: Lowered, again: Recomputation
+) -> Tensor:
     """Lowers one tensor, and adds to `result` any write or batch size that it brings."""
     op, graph = node.op, result.graph
     if node in run.fed:
@@ -99,7 +103,8 @@ def _value(node: Tensor, run: Pruned, values: dict[Node, Tensor], result: Lowere
         return draws.is_last(graph, run, node, values)
     # An input that was pruned is a shape input with a static shape, so it is never read.
     inputs = [
-        values[x] if x in values else graph.source(sources.PLACEHOLDER, x) for x in node.inputs
+        again.read(node, x, values) if x in values else graph.source(sources.PLACEHOLDER, x)
+        for x in node.inputs
     ]
     if op.effect is Effect.WRITE:
         return writes.new_value(inputs[0], node, inputs)

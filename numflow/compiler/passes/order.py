@@ -85,7 +85,7 @@ class _RowGrouping:
 
     def _place(self, call: Call[Value], has_rows: bool) -> None:
         touched = {x.base for x in (*call.inputs, *call.operands, *call.outputs)}
-        whole = self._needed_whole(call) if has_rows else None
+        whole = needed_whole(call) if has_rows else None
         if self.moved >= MAX_MOVED_CALLS or (whole is not None and touched & self.made_after):
             self._open()
         made = [x.base for x in call.outputs]
@@ -100,18 +100,19 @@ class _RowGrouping:
         else:
             self.before.append(call)
 
-    def _needed_whole(self, call: Call[Value]) -> set[Value] | None:
-        """The buffers that one row needs all of, or `None` if the call is not local to rows."""
-        node = call.node
-        local = () if call.kind is Kind.MAP or not node.op.rows else node.op.rows(node)
-        if call.kind is not Kind.MAP and not any(local):
-            return None
-        if not all(x.follows_rows for x in call.outputs):
-            return None
-        by_row = [*local[: len(call.inputs)]]
-        by_row += (x.ndim == node.ndim and x.shape[0] != 1 for x in call.operands)
-        return {
-            x.base
-            for x, is_by_row in zip((*call.inputs, *call.operands), by_row, strict=True)
-            if not (is_by_row and x.follows_rows)
-        }
+
+def needed_whole(call: Call[Value]) -> set[Value] | None:
+    """The buffers that one row needs all of, or `None` if the call is not local to rows."""
+    node = call.node
+    local = () if call.kind is Kind.MAP or not node.op.rows else node.op.rows(node)
+    if call.kind is not Kind.MAP and not any(local):
+        return None
+    if not all(x.follows_rows for x in call.outputs):
+        return None
+    by_row = [*local[: len(call.inputs)]]
+    by_row += (x.ndim == node.ndim and x.shape[0] != 1 for x in call.operands)
+    return {
+        x.base
+        for x, is_by_row in zip((*call.inputs, *call.operands), by_row, strict=True)
+        if not (is_by_row and x.follows_rows)
+    }

@@ -78,7 +78,8 @@ def _kernel(call: Call[Value]) -> Kernel:
         strides = gather_strides(table, picks, call.node.attrs["axis"])
         source, indices = map(access, call.inputs, strides)
         arrays[:0] = source._replace(picked_by=1), indices
-    body = schedule(call.formula, tuple(arrays), terms is not None and terms <= MAX_BUFFERED_TERMS)
+    is_short = terms is not None and terms <= MAX_BUFFERED_TERMS
+    body = schedule(call.formula, tuple(arrays), is_short and axes[-1:] in ((), (rank - 1,)))
     return Kernel(shape, axes, tuple(arrays), body, innermost)
 
 

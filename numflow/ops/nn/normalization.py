@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from numflow.ops import batching, sources, stored
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.math.scalars import chain
 from numflow.ops.onnx import OnnxBuilder
+from numflow.ops.shape import views
 
 
 def _mean(x: Tensor) -> Tensor:
@@ -90,6 +91,9 @@ class Statistics(NamedTuple):
         excess = elementwise.square(offset)
         variance = squares - elementwise.where(elementwise.isfinite(excess), excess, 0)
         return Statistics(center, offset, elementwise.where(variance < 0, 0, variance))
+
+    def reshaped(self, shape: Sequence[Any]) -> Statistics:
+        return Statistics(*(views.reshape(x, shape) for x in self))
 
     def merged(self, axis: int) -> Statistics:
         """The statistics of the union of the equally large sets along `axis`."""

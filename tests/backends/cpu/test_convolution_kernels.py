@@ -8,9 +8,11 @@ import numflow as nf
 from numflow.backends.cpu import device
 from numflow.backends.cpu.offers import winograd
 from numflow.backends.cpu.run import partition
+from numflow.compiler.passes import recompute
 from numflow.graph.build import apply
 from numflow.ops.nn.convolution import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT
 from numflow.ops.shape.windows import Window
+from numflow.runtime.session import engine_of
 
 SAME, THREES = ((1, 1), (1, 1)), (Window(3), Window(3))
 
@@ -85,3 +87,31 @@ def test_winograd_in_float64():
 )
 def test_depthwise(shape, spans, widths, dtype, is_static):
     check(shape, (*(window.size for window in spans), shape[-1]), spans, widths, dtype, is_static)
+
+
+def test_slices_recomputation_and_fetches_change_no_bit_of_a_network(monkeypatch, rng):
+    def block(x, norm, **options):
+        convolved = nf.nn.Conv2D(16, 3, padding=1, **options)(x)
+        hidden.extend([convolved, y := norm(convolved), nf.nn.relu(y)])
+        return hidden[-1]
+
+    def batch_norm(x):
+        return nf.nn.BatchNorm()(x, training=True)
+
+    with nf.Graph(seed=0) as graph:
+        x, hidden = nf.placeholder("float32", (None, 32, 32, 16)), []
+        h = block(block(x, batch_norm), batch_norm, groups=16) + x
+        h = block(block(h, nf.nn.GroupNorm(4)), batch_norm)
+        gradients = nf.gradients(nf.mean(h * h), [x, *(v for v in graph.variables if v.trainable)])
+    feeds = {x: rng.standard_normal((11, 32, 32, 16), "float32")}
+    monkeypatch.setattr(partition, "SLICE_BYTES", 2**30)
+    with monkeypatch.context() as patch, nf.Session(graph, threads=1) as session:
+        patch.setattr(recompute, "_LATE", 100)
+        plain = session.run([gradients, hidden], feeds)[0]
+        session.run(gradients, feeds)
+        stored = engine_of(session).device.arena.size
+    monkeypatch.setattr(partition, "SLICE_BYTES", 2**18)
+    for threads in 1, 2:
+        with nf.Session(graph, threads=threads) as session:
+            assert_identical(run_poisoned(session, gradients, feeds), plain)
+            assert engine_of(session).device.arena.size < 0.7 * stored

@@ -64,6 +64,9 @@ def _code_for(kernel: Kernel) -> GeneratedKernel:
     # Each pass over a large array costs the same, so a wide one gets few passes.
     item = max(np.dtype(step.dtype).itemsize for step in steps_of(kernel.body))
     width = shapes.product(kernel.shape[kernel.axes[-1] + 1 :])
+    if kernel.axes[0] and width:  # Each image is small, and its sums should stay in registers.
+        count = -(-width // lanes)
+        return GeneratedKernel(kernel.arrays, kernel.body, vectors=math.gcd(count, 4))
     vectors = 2 if width is None or width * item <= 2 * processor.vector_bytes() else 8
     return GeneratedKernel(kernel.arrays, kernel.body, vectors=vectors * 4 // max(item, 4))
 

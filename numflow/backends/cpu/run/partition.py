@@ -6,16 +6,17 @@ is the work of one thread.
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from numflow.backends.cpu.kernels.matmul import tiles
 from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.run.tasks import Task
-from numflow.compiler.plan import Order, Space, View
+from numflow.compiler.plan import Call, Order, Space, Transient, View
 
 Phase = list[list[Task]]  # For each share, its tasks in order.
 
@@ -69,15 +70,47 @@ def _alone(task: Task, threads: int) -> Phase:
     return [[part] for part in _split(task, _shares([task], threads))]
 
 
-def _sliced(tasks: list[Task]) -> Iterator[Task]:
-    """Interleaves row-local tasks in slices of rows, so that each finds its inputs in the cache."""
+def _transients(run: list[Task], rows: int) -> set[Transient]:
+    """The temporaries that need room for one slice only.
+
+    They are those that only `run` uses, unless their memory holds other rows earlier in `run`.
+    """
+    uses = [
+        {
+            (x.place, x.transient)
+            for x in (*c.inputs, *c.operands, *c.outputs)
+            if x.space is Space.ARENA
+        }
+        for c in (cast(Call[View], task.call) for task in run)
+    ]
+    counts = collections.Counter(x for pairs in uses for _, x in pairs)
+    taken, found = set[int](), set[Transient]()
+    for pairs in uses:
+        taken |= {at for at, x in pairs if not x or (x.calls, x.rows) != (counts[x], rows)}
+        found |= {x for at, x in pairs if x and at not in taken}
+    return found
+
+
+def _sliced(tasks: list[Task], all_rows: int) -> Iterator[Task]:
+    """Interleaves row-local tasks in slices of rows, so that each finds its inputs in the cache.
+
+    Every slice keeps its temporaries in the last slice's rows, so they need never leave the cache.
+    `all_rows` is the number of rows of all shares together, or 0 if that differs among the tasks.
+    """
     for is_light, group in itertools.groupby(tasks, lambda j: j.common_bytes <= _MOST_COMMON_BYTES):
         run, count = list(group), 1
         if is_light and len(run) > 1:
             rows = min(task.shape[0] for task in run)
             row_bytes = max(sum(abs(x.strides[0]) for x in task.arrays) for task in run)
             count = max(min(rows * row_bytes // SLICE_BYTES, rows, _MOST_SLICES), 1)
-        yield from (task.part(0, i, count) for i in range(count) for task in run)
+        if count == 1:
+            yield from run
+            continue
+        transients = _transients(run, all_rows)
+        for i in range(count):
+            distance = rows * (count - 1) // count - rows * i // count
+            moves = {x.number: distance * x.row_bytes for x in transients}
+            yield from (replace(task.part(0, i, count), moves=moves) for task in run)
 
 
 def _by_rows(tasks: list[Task], threads: int) -> list[Phase]:
@@ -92,7 +125,8 @@ def _by_rows(tasks: list[Task], threads: int) -> list[Phase]:
             phases += [_alone(task, threads) for task in run]
         else:
             parts = ([task.part(0, i, shares) for task in run] for i in range(shares))
-            phases.append([list(_sliced(tasks)) for tasks in parts])
+            rows, *others = {task.shape[0] for task in run}
+            phases.append([list(_sliced(tasks, 0 if others else rows)) for tasks in parts])
     return phases
 
 

@@ -118,6 +118,8 @@ class CpuProgram:
             return int(array.ctypes.data)
         if region is Space.STATE:
             return self._device.state[place].ctypes.data
+        if region is Region.TRANSIENT:
+            return int(self._arena_address)
         if region is Space.ARENA:
             return int(self._arena_address + place)
         if region is Space.FEED:

@@ -41,6 +41,7 @@ class Region(enum.Enum):
     FAULT = enum.auto()  # The words in which a kernel records a failed check.
     CHECKS = enum.auto()  # Not memory: the number of the section's first check in the program.
     SCRATCH = enum.auto()  # The place is the share, and the bytes that it needs.
+    TRANSIENT = enum.auto()  # The arena, for the transient whose number is the place.
     COMMON = enum.auto()  # Memory that all shares of a task use. The place is a number, and a size.
 
 
@@ -122,6 +123,7 @@ class Assembler:
         self._checks: list[Value] = []
         self._arrays: list[Array] = []
         self._rooms = itertools.count()
+        self._moves: dict[Base, int] = {}  # Those of the task whose tables are being written.
 
     def assemble(self, order: Order, calls: Calls, threads: Threads) -> Section:
         tasks = [replace(make_task(call, self), call=call) for call in calls]
@@ -151,6 +153,8 @@ class Assembler:
         if view.space is Space.INDEX:
             return 0
         if view.space is Space.ARENA:
+            if view.transient:
+                return Address((Region.TRANSIENT, view.transient.number), view.place)
             return Address((Space.ARENA, 0), view.place)
         if isinstance(view.place, np.ndarray):  # It belongs to the plan, and not to a graph.
             self._arrays.append(view.place)
@@ -159,6 +163,8 @@ class Assembler:
 
     def table(self, words: Iterable[int]) -> int:
         table = [*words, *_PADDING]
+        if moves := self._moves:
+            table = [x + moves.get(x.base, 0) if isinstance(x, Address) else x for x in table]
         self._words += table
         return Address((Region.TABLES, None), (len(self._words) - len(table)) * WORD)
 
@@ -174,7 +180,9 @@ class Assembler:
         return Address((Region.COMMON, (next(self._rooms), size)))
 
     def _launch(self, task: Task, share: int) -> Invocation | None:
-        return task.launch(self, share)
+        self._moves = {(Region.TRANSIENT, number): by for number, by in (task.moves or {}).items()}
+        launch, self._moves = task.launch(self, share), {}
+        return launch
 
     def _phase(self, phase: Phase) -> list[Instruction]:
         shares = [

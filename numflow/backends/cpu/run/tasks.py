@@ -10,7 +10,7 @@ from __future__ import annotations
 import array
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -93,6 +93,8 @@ class Task:
         cycles: An estimate of the processor cycles for each point of the space.
         common_bytes: The bytes that every slice of rows reads, such as a product's right factor.
         call: The call that this is the work of.
+        moves: By a transient's number, how many bytes past its own memory the task has it. Only
+            tables that `launch` writes may hold its address.
     """
 
     shape: Sizes
@@ -103,6 +105,7 @@ class Task:
     common_bytes: int = 0
     blocks: Blocks | None = None
     call: Call[View] | None = None
+    moves: Mapping[int, int] | None = None
 
     @property
     def cost(self) -> float:
