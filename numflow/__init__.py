@@ -10,6 +10,7 @@ from numflow import (
     errors as errors,
     files as files,
     hooks as hooks,
+    linalg as linalg,
     nn as nn,
     optimizers as optimizers,
     random as random,

@@ -30,6 +30,11 @@ from numflow.ops.control.scan import scan as scan
 from numflow.ops.linalg.einsum import einsum as einsum
 from numflow.ops.linalg.matmul import matmul as matmul
 from numflow.ops.linalg.sparse import sparse_matmul as sparse_matmul
+from numflow.ops.linalg.products import (
+    matrix_transpose as matrix_transpose,
+    tensordot as tensordot,
+    vecdot as vecdot,
+)
 from numflow.ops.math.special import erf as erf
 from numflow.ops.math.cumsum import cumsum as cumsum
 from numflow.ops.math.elementwise import (

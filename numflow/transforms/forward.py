@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from numflow.errors import InvalidArgumentError
 from numflow.graph import context
@@ -18,8 +18,11 @@ from numflow.graph.declarations import Declarations
 from numflow.graph.op import Kind
 from numflow.graph.walk import explain
 from numflow.ops import sources
+from numflow.ops.linalg import factorizations, lapack
 from numflow.ops.math import reductions
 from numflow.ops.shape import filling, slicing, views
+
+Reverse = Callable[[Tensor, Tensor], list[Tensor | None]]  # `gradients` in reverse mode.
 
 
 class _Slopes(Declarations):
@@ -34,16 +37,16 @@ def _keeps_rows_apart(y: Tensor, path: Mapping[Tensor, None]) -> bool:
     """Whether forward mode can pass through `y`: each row needs only the same row of `path`."""
     if y.op is slicing.CONCATENATE:
         return bool(y.attrs["axis"])
-    is_known = y.op.kind in (Kind.MAP, Kind.MATMUL, Kind.VIEW) or y.op is reductions.SUM
+    if y.op in lapack.ON_ARRAYS or y.op in factorizations.OPS:
+        return y.inputs[0].ndim > 2
+    is_known = y.op.kind in (Kind.MAP, Kind.MATMUL, Kind.VIEW, Kind.REDUCE)
     if not (is_known and y.ndim and y.op.rows and y.op.grad):
         return False
-    used = [i for i, x in enumerate(operands(y)) if x in path]
-    is_linear_or_map = y.op.kind is Kind.MAP or used == [0]
     local = y.op.rows(y)
-    return is_linear_or_map and all(local[i] and y.inputs[i].dtype == y.dtype for i in used)
+    return all(local[i] for i, x in enumerate(operands(y)) if x in path)
 
 
-def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None]) -> Tensor | None:
+def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None], reverse: Reverse) -> Tensor | None:
     """The gradient of the sum of `y` for the column `x`, or `None` if `y` does not depend on it.
 
     All rows of `x` are perturbed at once. Rows are independent, so each row of `y` then has the
@@ -58,7 +61,7 @@ def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None]) -> Tensor | None
     for node in path:
         with context.setting(context.SOURCE, node):
             if node not in slopes:
-                slope = filling.full_like(x, 1) if node is x else _slope(node, slopes)
+                slope = filling.full_like(x, 1) if node is x else _slope(node, slopes, reverse)
                 slopes |= {} if slope is None else {node: slope}
     if y not in slopes:
         return None
@@ -68,14 +71,19 @@ def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None]) -> Tensor | None
         return views.reshape(reductions.sum(slopes[y], range(1, y.ndim)), sources.shape(x))
 
 
-def _slope(y: Tensor, slopes: Mapping[Tensor, Tensor]) -> Tensor | None:
+def _slope(y: Tensor, slopes: Mapping[Tensor, Tensor], reverse: Reverse) -> Tensor | None:
     """The derivative of `y`, given the derivatives `slopes` of its operands."""
     xs = operands(y)
-    if not any(x in slopes for x in xs):
+    if not (used := [i for i, x in enumerate(xs) if x in slopes]) or y.op.grad is None:
         return None
-    if y.op.kind is Kind.MAP:  # Its Jacobian is diagonal, so its gradient serves both ways.
-        assert y.op.grad is not None
-        terms = [y.op.grad(slopes[x], y, i) for i, x in enumerate(xs) if x in slopes]
+    is_linear = y.op.kind in (Kind.MATMUL, Kind.VIEW) or y.op is reductions.SUM
+    if y.op is not slicing.CONCATENATE and not (is_linear and len(used) == 1):
+        # A map's Jacobian is diagonal, so its gradient serves both ways.
+        is_map = y.op.kind is Kind.MAP and all(xs[i].dtype == y.dtype for i in used)
+        terms = [
+            y.op.grad(slopes[xs[i]], y, i) if is_map else _transposed(y, i, slopes[xs[i]], reverse)
+            for i in used
+        ]
         if not (found := [term for term in terms if term is not None]):
             return None
         total: Tensor = functools.reduce(operator.add, found)
@@ -84,3 +92,14 @@ def _slope(y: Tensor, slopes: Mapping[Tensor, Tensor]) -> Tensor | None:
     if y.op is slicing.CONCATENATE:
         inputs = [slopes[x] if x in slopes else filling.zeros_like(x) for x in xs]
     return apply(y.op, [*inputs, *y.inputs[len(xs) :]], y.dtype, **y.attrs)
+
+
+def _transposed(y: Tensor, i: int, slope: Tensor, reverse: Reverse) -> Tensor | None:
+    """The Jacobian of `y` for input `i`, times `slope`.
+
+    The op's gradient is the transposed Jacobian times `dy`, so this is its own gradient for `dy`.
+    """
+    assert y.op.grad is not None
+    dy = apply(sources.IDENTITY, [filling.full_like(y, 1)], y.dtype)
+    dx = y.op.grad(dy, y, i)
+    return None if dx is None else reverse(dx * slope, dy)[0]

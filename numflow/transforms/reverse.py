@@ -39,7 +39,7 @@ def gradients(
         if x in path and x.scans - y.scans:
             raise InvalidArgumentError(explain(x, scan_nodes.ESCAPED))
     if mode == "forward":
-        return [forward.gradient(y, x, between({x}, path)) for x in xs]
+        return [forward.gradient(y, x, between({x}, path), gradients) for x in xs]
     with context.setting(context.SOURCE, y):
         totals = {y: filling.full_like(y, 1)}
     walk_back(path, path, totals)

@@ -22,6 +22,8 @@ from numflow.graph.op import REGISTRY
 
 NOT_COVERED = {"bounded_integer", "log_ndtr", "ndtri_exp", "nextafter"}
 NOT_COVERED |= {"threefry", "unit_interval", "shuffle", "put"}
+NOT_COVERED |= {"cholesky", "eigh", "lu", "pinv", "qr", "solve_triangular", "svd"}
+NOT_COVERED |= (FROM_LU := {"det", "log_det", "lu_solve"})
 
 
 def without_traps(graph):
@@ -67,7 +69,8 @@ def test_each_op_matches_its_reference_or_is_refused(name, data, tmp_path):
     with nf.Session(graph) as session:
         nf.save(tmp_path / "model", session, inputs, {"y": y})
     if name in NOT_COVERED:
-        with pytest.raises(InvalidArgumentError, match=f"{name} .*ONNX export does not cover"):
+        first = "lu" if name in FROM_LU else name
+        with pytest.raises(InvalidArgumentError, match=f"{first} .*ONNX export does not cover"):
             exported(tmp_path)
         return
     feeds = case.feeds

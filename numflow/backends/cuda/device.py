@@ -12,6 +12,7 @@ from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.plan import Value
 from numflow.graph.dtypes import DType
+from numflow.ops.linalg import lapack
 from numflow.ops.shape import sorting
 
 
@@ -19,7 +20,7 @@ class CudaDevice(CudaMemory):
     """A session's memory on a GPU, and the linking of programs that use it."""
 
     def offers(self, node: Value) -> bool:
-        return node.op is sorting.ARGSORT
+        return node.op is sorting.ARGSORT or node.op in lapack.ON_ARRAYS
 
     def link(
         self,

@@ -67,6 +67,9 @@ class Handle:
         self.value, self.size = value, size
 
 
+Piece = Handle | Callable[[], None]  # A part of a run: a graph, or work for the host.
+
+
 @functools.cache
 def _bindings() -> Any:
     if not (importlib.util.find_spec("numba_cuda") and importlib.util.find_spec("cuda")):
@@ -279,13 +282,16 @@ class Queue:
         with self.gpu:
             self._launch(launch, self._stream)
 
-    def replay(self, graphs: Iterable[Handle], one_by_one: bool = False) -> None:
+    def replay(self, graphs: Iterable[Piece], one_by_one: bool = False) -> None:
         """Launches graphs. With `one_by_one` it waits between them, so that Ctrl-C can stop it."""
         with self.gpu:
             for number, graph in enumerate(graphs):
                 if one_by_one and number:
                     _call("cuStreamSynchronize", self._stream)
-                _call("cuGraphLaunch", graph.value, self._stream)
+                if isinstance(graph, Handle):
+                    _call("cuGraphLaunch", graph.value, self._stream)
+                else:
+                    graph()
 
     def prepare(self, levels: Sequence[Sequence[GridLaunch | Gemm]]) -> None:
         """Loads all that `capture` will need. cuBLAS loads lazily, so each product is run once."""

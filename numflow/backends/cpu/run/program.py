@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 import time
@@ -11,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from numflow._memory import Array, allocate
+from numflow.backends import lapack
 from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD
@@ -23,6 +25,7 @@ from numflow.backends.interface import Exit, Fault
 from numflow.compiler.bind.loop_entry import LoopEntry
 from numflow.compiler.plan import Order, Space, Stage, Value, View
 from numflow.graph.dtypes import UINT8
+from numflow.ops.linalg.lapack import ON_ARRAYS
 
 _set_limits, _LIMITS_AT = struct.Struct("6q").pack_into, LoopControl.NANOSECONDS * WORD
 _get_results, _RESULTS_AT = struct.Struct("4q").unpack_from, LoopControl.EXIT * WORD
@@ -50,7 +53,7 @@ class CpuProgram:
         self.fault_address = self._control_address + LoopControl.FAULT * WORD
         self._control[LoopControl.GLOBAL_STEP] = device.state["global_step"].ctypes.data
         self._control[LoopControl.MAILBOXES] = device.team.mailboxes.ctypes.data
-        self._run = loader.function(InterpreterKernel())
+        self._run = self._interpret = loader.function(InterpreterKernel())
         # Two entries may share a binding, and still have different constants.
         self._assembled: dict[tuple[LoopEntry, Calls], list[Instruction]] = {}
         self._results: tuple[object, list[Array]] = None, []
@@ -175,6 +178,8 @@ class CpuProgram:
     def _calls(self, order: Order, calls: Calls) -> list[Instruction]:
         if (key := (self._entry, calls)) not in self._assembled:
             self._assembled[key] = self._link(order, calls)
+            if any(call.node.op in ON_ARRAYS for call in calls):
+                self._run = functools.partial(lapack.on_one_thread, self._interpret)
         return self._assembled[key]
 
     def _link(self, order: Order, calls: Calls) -> list[Instruction]:

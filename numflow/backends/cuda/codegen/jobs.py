@@ -31,6 +31,7 @@ from numflow.compiler.plan import Call, Order, Space, Value, View
 from numflow.graph.dtypes import FLOAT32, FLOAT64
 from numflow.graph.op import Kind
 from numflow.graph.shapes import Dynamic, Shape, is_unit
+from numflow.ops.linalg import lapack
 from numflow.ops.math import scalars
 from numflow.ops.shape import indexing, sorting
 
@@ -55,7 +56,7 @@ class GridJob:
     Attributes:
         method: "kernel" runs `kernel` on `operands` and `outputs`. The other methods read `inputs`:
             "scatter" adds them to the output, "put" stores them in it, "scatter_max" keeps the
-            largest, "gemm" is for cuBLAS, and any other is a custom op's name.
+            largest, "gemm" is for cuBLAS, "host" for LAPACK, and any other is a custom op's name.
         terms: The length of the folds, or the number of a scatter's indices.
         most_terms: A bound on `terms` that holds for all run-time sizes that share the code.
         run: For one of the `MERGES` of a sort, the length of the runs that it merges.
@@ -335,6 +336,8 @@ def make_jobs(placed: Placed, places: Places) -> list[GridJob]:
         jobs = _merges(call, places)
     elif call.kind is Kind.SCATTER:
         jobs = [replace(x, commits=stage.order is Order.COMMIT) for x in _scatter(call, places)]
+    elif call.node.op in lapack.ON_ARRAYS:
+        jobs = [GridJob("host", (1,), call.inputs, (), call.outputs)]
     else:
         own = GridJob(call.node.op.name, (1,), call.inputs, (), call.outputs, checks=(call.node,))
         jobs = [_zeros(call.outputs[0]), own]

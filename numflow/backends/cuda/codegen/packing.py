@@ -44,10 +44,14 @@ class KernelLevel:
     loops: tuple[HostLoop, ...] = ()
     lanes: list[Lane] = field(default_factory=list)
     gemms: list[GridJob] = field(default_factory=list)
+    on_host: list[GridJob] = field(default_factory=list)  # In order, after all else of the level.
     weight: int = 0
 
     def take(self, job: GridJob, needs: list[GridJob]) -> bool:
         """Adds `job` after `needs`, which are in this level, if it can."""
+        if job.method == "host":
+            self.on_host.append(job)
+            return True
         if job.method == "gemm":
             self.gemms += [] if needs else [job]
             return not needs
@@ -92,7 +96,8 @@ class Packing:
     scalars: Jobs that compute one number from the state alone. In the first kernel, each thread
         works out those that it needs, which spares them a kernel of their own.
     levels: At least two.
-    gate: The first level after every check, and never the first. No commit comes before it.
+    gate: The first level after every check and job for the host, and never the first. No
+        commit comes before it.
     """
 
     def __init__(self, prelude: list[GridJob], jobs: list[GridJob], places: Places) -> None:
@@ -158,4 +163,4 @@ class Packing:
                 number += 1
         self._level_of[job] = number
         self._last_compute = max(self._last_compute, 0 if job.commits else number)
-        self.gate = max(self.gate, number + 1 if job.checks else 0)
+        self.gate = max(self.gate, number + 1 if job.checks or job.method == "host" else 0)

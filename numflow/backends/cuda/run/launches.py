@@ -86,6 +86,11 @@ class RunKernels:
             work.append([*kernel, *(_gemm(job, address) for job in level.gemms)])
         return work
 
+    def on_host(self) -> Iterator[tuple[int, GridJob, Value]]:
+        """The jobs for the host, each with the number of the level before it, and its node."""
+        for number, level in enumerate(self._packing.levels):
+            yield from ((number, job, self._calls[job][1].node) for job in level.on_host)
+
     def contents(self) -> Iterator[list[list[GridJob]]]:
         """The jobs in each piece of work that `levels` gives."""
         for number, level in enumerate(self._packing.levels):

@@ -12,7 +12,7 @@ import numpy as np
 
 from numflow import _memory
 from numflow._memory import Array, ErrorContext, round_up
-from numflow.backends.cuda.driver import Gpu, Handle, Queue
+from numflow.backends.cuda.driver import Gpu, Handle, Piece, Queue
 from numflow.backends.cuda.run.constants import DeviceCopy
 from numflow.backends.cuda.run.launches import Control
 from numflow.backends.cuda.run.temporaries import ALIGNMENT
@@ -93,7 +93,7 @@ class CudaMemory(Device):
         return self.queue.download(np.empty(shape, dtype), address)
 
     def replay(
-        self, graphs: Iterable[Handle], settings: Sequence[int], one_by_one: bool
+        self, graphs: Iterable[Piece], settings: Sequence[int], one_by_one: bool
     ) -> list[int]:
         """Sets the words of `Control`, runs the graphs, and returns the words' final values."""
         self._words, self._settings[:] = None, settings

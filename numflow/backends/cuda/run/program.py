@@ -13,8 +13,9 @@ import numpy as np
 from numflow._arguments import INT64_MAX
 from numflow._memory import Array, ErrorContext
 from numflow.backends.cuda.codegen import user_call
-from numflow.backends.cuda.driver import Handle
+from numflow.backends.cuda.driver import Handle, Piece
 from numflow.backends.cuda.run.batch_sizes import BatchSizeForecast
+from numflow.backends.cuda.run.host_calls import HostCall
 from numflow.backends.cuda.run.launches import Control, RunKernels
 from numflow.backends.cuda.run.memory import CudaMemory
 from numflow.backends.cuda.run.temporaries import HostLoop
@@ -63,6 +64,11 @@ class CapturedRun:
         self._graphs: dict[int, Handle] = {}
         self._pieces: dict[range, Handle] = {}  # By their levels.
         self._device, self._has_loops = device, any(self.kernels.loops)
+        self._on_host: dict[int, list[HostCall]] = {}  # By the number of the level after them.
+        go = device.control.value + Control.GO * INT64.itemsize
+        for number, job, node in self.kernels.on_host():
+            call = HostCall(job, node, device.queue, address, go)
+            self._on_host.setdefault(number + 1, []).append(call)
 
     @property
     def is_slow(self) -> bool:
@@ -74,7 +80,7 @@ class CapturedRun:
             self.fault_values.value, np.full(2 * len(self.kernels.checks), INT64_MAX)
         )
 
-    def graphs(self, count: int) -> Iterable[Handle]:
+    def graphs(self, count: int) -> Iterable[Piece]:
         """The graphs for `count` runs. A slow run is cut into pieces, of which the last commits.
 
         Launch each before taking the next: in a run with loops, its results decide what follows.
@@ -82,9 +88,9 @@ class CapturedRun:
         if self._has_loops:
             return (graph for _ in range(count) for graph in self._driven())
         starts = range(0, self.kernels.first_commit + 1, _LEVELS_PER_PIECE)
-        if self.is_slow and len(starts) > 1:
+        if self._on_host or (self.is_slow and len(starts) > 1):
             cuts = itertools.pairwise([*starts, len(self._levels)])
-            return [self._piece(range(*cut)) for cut in cuts] * count
+            return [piece for cut in cuts for piece in self._span(range(*cut))] * count
         return [*self._whole_runs(count)]
 
     def _whole_runs(self, count: int) -> Iterator[Handle]:
@@ -95,21 +101,30 @@ class CapturedRun:
                 yield from [self._graphs[runs]] * (count // runs)
                 count %= runs
 
+    def _span(self, levels: range) -> list[Piece]:
+        """The graph for `levels`, or its parts with the host's calls between them."""
+        stops = sorted({levels.stop, *(stop for stop in self._on_host if stop - 1 in levels)})
+        pieces: list[Piece] = []
+        for start, stop in itertools.pairwise([levels.start, *stops]):
+            pieces += [self._piece(range(start, stop))] if any(self._levels[start:stop]) else []
+            pieces += self._on_host.get(stop, ())
+        return pieces
+
     def _piece(self, levels: range) -> Handle:
         if levels not in self._pieces:
             self._pieces[levels] = self._queue.capture(self._levels[levels.start : levels.stop])
         return self._pieces[levels]
 
-    def _driven(self) -> Iterator[Handle]:
+    def _driven(self) -> Iterator[Piece]:
         """The pieces of one run, as the host follows its branches and loops."""
         device, loops = self._device, self.kernels.loops
         deadline = device.timeout and time.monotonic() + device.timeout
 
-        def pieces(levels: Iterable[int], depth: int) -> Iterator[Handle]:
+        def pieces(levels: Iterable[int], depth: int) -> Iterator[Piece]:
             for inner, group in itertools.groupby(levels, lambda i: loops[i][depth : depth + 1]):
                 own = [*group]
                 if not inner:
-                    yield self._piece(range(own[0], own[-1] + 1))
+                    yield from self._span(range(own[0], own[-1] + 1))
                     continue
                 for _ in range(inner[0].most):
                     if not self._goes_on(inner[0]):

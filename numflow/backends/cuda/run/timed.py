@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from numflow import _system
 from numflow.backends.cuda.codegen.jobs import GridJob
-from numflow.backends.cuda.driver import Handle
+from numflow.backends.cuda.driver import Handle, Piece
 from numflow.backends.cuda.run.program import CapturedRun, CudaProgram
 from numflow.backends.timings import Span, Timing
 
@@ -25,11 +25,11 @@ class TimedRun(CapturedRun):
         timer = self._queue.timer
         return [[(timer(), timer()) for _ in level] for level in self._levels]
 
-    def graphs(self, count: int) -> Iterable[Handle]:
+    def graphs(self, count: int) -> Iterable[Piece]:
         self.events: dict[int, list[tuple[Handle, Handle]]] = {}
         if self._has_loops:
             return super().graphs(count)
-        return [self._piece(range(len(self._levels)))] * count
+        return self._span(range(len(self._levels))) * count
 
     def _piece(self, levels: range) -> Handle:
         self.events |= {i: self._timers[i] for i in levels}
