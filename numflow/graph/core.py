@@ -274,7 +274,7 @@ class Variable(Tensor):
         graph, initial = METHODS["checked_initial"](initial, name)
         super().__init__(REGISTRY["variable"], (), {}, initial.dtype, initial.shape)
         self._initial_value, self._trainable = initial, bool(trainable)
-        self._has_sparse_gradient = False
+        self._has_sparse_gradient: bool | None = None  # It is set only for an embedding's table.
         contents(graph).add_variable(self, name)
 
     @property

@@ -12,11 +12,16 @@ def initial_value(variable: Variable) -> Any:
 
 def has_sparse_gradient(variable: Variable) -> bool:
     """Whether optimizers update only the rows of `variable` that a step reads."""
-    return variable._has_sparse_gradient
+    return bool(variable._has_sparse_gradient)
+
+
+def is_embedding(variable: Variable) -> bool:
+    """Whether `variable` is a table whose rows are looked up, sparsely or not."""
+    return variable._has_sparse_gradient is not None
 
 
 def set_sparse_gradient(variable: Variable, is_sparse: bool) -> None:
-    """Sets what `has_sparse_gradient` returns for `variable`."""
+    """Marks `variable` as an embedding, and sets what `has_sparse_gradient` returns for it."""
     variable._has_sparse_gradient = is_sparse
 
 

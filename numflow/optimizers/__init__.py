@@ -4,7 +4,7 @@ from numflow.declarations.training_ops import Update
 from numflow.optimizers.accumulate import Accumulate
 from numflow.optimizers.lbfgs import LBFGS
 from numflow.optimizers.rate_finder import RateSearch, find_learning_rate
-from numflow.optimizers.rules import SGD, Adagrad, Adam, AdamW, RMSProp
+from numflow.optimizers.rules import SGD, Adagrad, Adam, AdamW, Lion, Muon, RMSProp
 from numflow.optimizers.schedules import cosine_decay, linear_decay, step_decay, warmup
 from numflow.optimizers.sync import SyncReplicas
 from numflow.optimizers.update_rule import Rule
@@ -16,6 +16,8 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Lion",
+    "Muon",
     "RMSProp",
     "RateSearch",
     "Rule",

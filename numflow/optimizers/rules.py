@@ -7,11 +7,14 @@ import math
 import operator
 from collections.abc import Callable
 
-from numflow._arguments import real
+from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Tensor, Variable
 from numflow.graph.dtypes import FLOAT64, DType
+from numflow.graph.variables import is_embedding
+from numflow.graph.walk import explain
 from numflow.ops import api as ops
+from numflow.ops.linalg.norms import vector_norm
 from numflow.ops.math import scalars
 from numflow.optimizers import sparse_gradients
 from numflow.optimizers.update_rule import LearningRate, Rule
@@ -124,16 +127,113 @@ class AdamW(Adam):
         name: str | None = None,
     ) -> None:
         super().__init__(learning_rate, b1, b2, eps, clip_norm=clip_norm, name=name)
-        if not (decays is None or callable(decays)):
-            raise InvalidArgumentError(f"decays must be a function of a variable, not {decays!r}.")
-        self.weight_decay, self.decays = real("weight_decay", weight_decay), decays
+        self.weight_decay, self.decays = real("weight_decay", weight_decay), _test("decays", decays)
 
     def update(
         self, gradient: Tensor, weight: Tensor, state: State, rate: Tensor, step: Tensor
     ) -> tuple[Tensor, State]:
-        if self.decays is None or self.decays(sparse_gradients.variable_behind(weight)):
-            weight = weight * (1 - _in_float64(rate) * self.weight_decay).astype(weight.dtype)
-        return super().update(gradient, weight, state, rate, step)
+        return super().update(gradient, _decayed(self, weight, rate), state, rate, step)
+
+
+class Muon(AdamW):
+    """Momentum whose step is made nearly orthogonal, for matrices; `AdamW` for all else.
+
+    v' = momentum v + (1 - momentum) g;  u = momentum v' + (1 - momentum) g, or v' without
+    `nesterov`;  w' = w (1 - rate weight_decay) - rate 0.2 sqrt(max(rows, columns)) O(u).
+    O brings the singular values near 1, by `iterations` of Newton and Schulz. The factor before it
+    makes the step about as large as AdamW's, so that one rate serves the whole model.
+
+    The last axis of a variable is the columns, and the others together are the rows, as suits a
+    convolution's kernel. `orthogonalizes` is a function that says which variables count as
+    matrices. By default those do that have several rows and several columns, except embeddings.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        momentum: float = 0.95,
+        *,
+        nesterov: bool = True,
+        iterations: int = 5,
+        orthogonalizes: Callable[[Variable], bool] | None = None,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        decays: Callable[[Variable], bool] | None = None,
+        clip_norm: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            learning_rate,
+            b1,
+            b2,
+            eps,
+            weight_decay=weight_decay,
+            decays=decays,
+            clip_norm=clip_norm,
+            name=name,
+        )
+        self.momentum, self.nesterov = real("The momentum", momentum, below=1), nesterov
+        self.iterations = integer("iterations", iterations, 1, 100)
+        self.orthogonalizes = _test("orthogonalizes", orthogonalizes)
+
+    def init(self, weight: Variable) -> State:
+        is_chosen = self.orthogonalizes(weight) if self.orthogonalizes else not is_embedding(weight)
+        if is_chosen and min(_as_matrix(weight)) > 1:
+            return {"velocity": ops.zeros_like(weight)}
+        return super().init(weight)
+
+    def update(
+        self, gradient: Tensor, weight: Tensor, state: State, rate: Tensor, step: Tensor
+    ) -> tuple[Tensor, State]:
+        if "velocity" not in state:
+            return super().update(gradient, weight, state, rate, step)
+        if (variable := sparse_gradients.variable_behind(weight)) is not weight:
+            complaint = (
+                "has a sparse gradient, which Muon cannot orthogonalize. Leave it out of "
+                "`orthogonalizes`, or make its gradient dense"
+            )
+            raise InvalidArgumentError(explain(variable, complaint))
+        fresh, sizes = (1 - self.momentum) * gradient, _as_matrix(weight)
+        velocity = self.momentum * state["velocity"] + fresh
+        direction = self.momentum * velocity + fresh if self.nesterov else velocity
+        change = _orthogonalized(ops.reshape(direction, sizes), self.iterations)
+        change = ops.reshape(change, weight.shape) * (rate * (0.2 * math.sqrt(max(sizes))))
+        return _decayed(self, weight, rate) - change, {"velocity": velocity}
+
+
+class Lion(Rule):
+    """w' = w (1 - rate weight_decay) - rate sign(b1 m + (1 - b1) g);  m' = b2 m + (1 - b2) g.
+
+    Every element moves by the whole rate, so use a third to a tenth of Adam's. `decays` is as in
+    `AdamW`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        b1: float = 0.9,
+        b2: float = 0.99,
+        *,
+        weight_decay: float = 0.0,
+        decays: Callable[[Variable], bool] | None = None,
+        clip_norm: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(learning_rate, clip_norm=clip_norm, name=name)
+        self.b1, self.b2 = real("b1", b1, below=1), real("b2", b2, below=1)
+        self.weight_decay, self.decays = real("weight_decay", weight_decay), _test("decays", decays)
+
+    def init(self, weight: Variable) -> State:
+        return {"m": ops.zeros_like(weight)}
+
+    def update(
+        self, gradient: Tensor, weight: Tensor, state: State, rate: Tensor, step: Tensor
+    ) -> tuple[Tensor, State]:
+        direction = ops.sign(self.b1 * state["m"] + (1 - self.b1) * gradient)
+        m = self.b2 * state["m"] + (1 - self.b2) * gradient
+        return _decayed(self, weight, rate) - rate * direction, {"m": m}
 
 
 class RMSProp(Rule):
@@ -198,6 +298,37 @@ class Adagrad(Rule):
     ) -> tuple[Tensor, State]:
         total = state["square"] + ops.square(gradient)
         return weight - rate * gradient / (ops.sqrt(total) + self.eps), {"square": total}
+
+
+def _test(what: str, given: Callable[[Variable], bool] | None) -> Callable[[Variable], bool] | None:
+    if not (given is None or callable(given)):
+        raise InvalidArgumentError(f"{what} must be a function of a variable, not {given!r}.")
+    return given
+
+
+def _decayed(rule: AdamW | Lion, weight: Tensor, rate: Tensor) -> Tensor:
+    if rule.decays is None or rule.decays(sparse_gradients.variable_behind(weight)):
+        return weight * (1 - _in_float64(rate) * rule.weight_decay).astype(weight.dtype)
+    return weight
+
+
+def _as_matrix(weight: Tensor) -> tuple[int, int]:
+    *rows, columns = (size or 0 for size in (1, 1, *weight.shape))
+    return math.prod(rows), columns
+
+
+def _orthogonalized(x: Tensor, iterations: int) -> Tensor:
+    """The matrix `x` with its singular values moved to about 0.7 to 1.2, unless they are tiny.
+
+    The polynomial is that of Muon's authors, which gives up converging to rise steeply from 0.
+    """
+    rows, columns = _as_matrix(x)
+    x = x / ops.maximum(vector_norm(x), 1e-7)
+    for _ in range(iterations):
+        gram = x.T @ x if rows > columns else x @ x.T
+        factor = 2.0315 * (gram @ gram) - 4.775 * gram
+        x = 3.4445 * x + (x @ factor if rows > columns else factor @ x)
+    return x
 
 
 def _in_float64(rate: Tensor) -> Tensor:

@@ -22,11 +22,12 @@ from teams import (
 import numflow as nf
 from numflow.errors import FailedPreconditionError, InvalidArgumentError, NonFiniteError
 from numflow.hooks import CheckpointSaver, FeedFn, NanGuard, StepHookTrigger, StopAtStep
-from numflow.optimizers import SGD, Accumulate, Adam, Rule, SyncReplicas
+from numflow.optimizers import SGD, Accumulate, Adam, Muon, Rule, SyncReplicas
 
 train = functools.partial(nf.distributed.train, address="threads")
 adam = functools.partial(Adam, nf.optimizers.linear_decay(0.1, 10), clip_norm=0.5)
 lion = functools.partial(Lion, 0.1, clip_norm=0.5)
+muon = functools.partial(Muon, 0.1)
 
 
 def on_sessions(build, workers, worker_hooks=lambda index: ()):
@@ -41,7 +42,7 @@ def on_sessions(build, workers, worker_hooks=lambda index: ()):
     return sessions[0]
 
 
-@pytest.mark.parametrize(("rule", "every"), [(adam, 3), (lion, 3), (lion, 1)])
+@pytest.mark.parametrize(("rule", "every"), [(adam, 3), (lion, 3), (lion, 1), (muon, 3)])
 @pytest.mark.parametrize(("run", "is_sync"), [(on_sessions, True), (train, True), (train, False)])
 def test_workers_make_the_updates_of_the_large_batch(rule, every, run, is_sync):
     options = {"servers": 2} if run is train else {}

@@ -10,6 +10,7 @@ from numflow.nn import initializers
 from numflow.optimizers import (
     Adagrad,
     AdamW,
+    Lion,
     RMSProp,
     cosine_decay,
     linear_decay,
@@ -34,6 +35,11 @@ def adagrad(w, g, s, t):
     return w - 0.1 * g / (np.sqrt(s[0] + 2) + 1e-10)
 
 
+def lion(w, g, s, t):
+    direction, s[0] = np.sign(0.5 * s[0] + 0.5 * g), 0.99 * s[0] + 0.01 * g
+    return w * 0.95 - 0.1 * direction
+
+
 @pytest.mark.parametrize(
     ("optimizer", "equations", "roles"),
     [
@@ -44,6 +50,7 @@ def adagrad(w, g, s, t):
             "rmsprop/w/square rmsprop/w/m rmsprop/w/velocity",
         ),
         (Adagrad(0.1, initial_sum=2), adagrad, "adagrad/w/square"),
+        (Lion(0.1, 0.5, weight_decay=0.5), lion, "lion/w/m"),
     ],
 )
 def test_a_rule_is_its_equations(graph, rng, optimizer, equations, roles):
@@ -92,6 +99,7 @@ def test_a_schedule_runs_in_the_loop(graph, schedule, rates):
     [
         lambda: AdamW(0.1, weight_decay=-1),
         lambda: AdamW(0.1, decays=[]),
+        lambda: Lion(0.1, b2=1),
         lambda: RMSProp(0.1, decay=1),
         lambda: Adagrad(0.1, initial_sum=-1),
         lambda: warmup(0.1, -1),

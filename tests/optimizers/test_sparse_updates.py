@@ -10,7 +10,7 @@ from support import assert_close, assert_identical, calls_of, plan_for, run_pois
 
 import numflow as nf
 from numflow.errors import InvalidArgumentError, NonFiniteError
-from numflow.optimizers import SGD, Accumulate, Adagrad, Adam, AdamW, RMSProp, SyncReplicas
+from numflow.optimizers import SGD, Accumulate, Adagrad, Adam, AdamW, Lion, RMSProp, SyncReplicas
 
 ROWS = 40
 RULES = {
@@ -20,6 +20,7 @@ RULES = {
     "adamw": lambda: AdamW(0.1, clip_norm=0.1),
     "rmsprop": lambda: RMSProp(0.1, momentum=0.5, centered=True),
     "adagrad": lambda: Adagrad(0.1),
+    "lion": lambda: Lion(0.1),
 }
 IDS = np.random.default_rng(0).integers(0, 25, (50, 2))
 

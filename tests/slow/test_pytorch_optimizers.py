@@ -1,5 +1,7 @@
 """Twenty steps of every optimizer and schedule against PyTorch's, from equal weights."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -92,6 +94,21 @@ def test_sparse_optimizer(name):
             lambda p: optim.SparseAdam(p, 0.01, eps=1e-20),
         )
     compare(make_ours(), make_theirs, "float64", sparse=True)
+
+
+@pytest.mark.parametrize("nesterov", [True, False])
+def test_muon(nesterov, monkeypatch):
+    """PyTorch's Muon takes only the matrix, and iterates in bfloat16 unless that is disabled."""
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+
+    def make_theirs(p):
+        muon = optim.Muon(p[1:2], 0.01, 0.2, nesterov=nesterov, adjust_lr_fn="match_rms_adamw")
+        both = muon, optim.AdamW(p[::2], 0.01, weight_decay=0.2)
+        return SimpleNamespace(
+            zero_grad=lambda: [x.zero_grad() for x in both], step=lambda: [x.step() for x in both]
+        )
+
+    compare(ours.Muon(0.01, nesterov=nesterov, weight_decay=0.2), make_theirs, "float64")
 
 
 rates = optim.lr_scheduler
