@@ -18,6 +18,7 @@ from numflow.runtime import options as run_options
 from numflow.runtime import requests, skipping
 from numflow.runtime.additions.checks import Checker, PendingUpdate
 from numflow.runtime.checkpoints import divergence, job, snapshots, training_data, transfer
+from numflow.runtime.checkpoints.conversion import Convert
 from numflow.runtime.checkpoints.file_format import as_path
 from numflow.runtime.checkpoints.job import Job
 from numflow.runtime.checkpoints.snapshots import Snapshot
@@ -300,6 +301,7 @@ class Session:
         *,
         variables: Any = None,
         rename: transfer.Rename = None,
+        convert: Convert = None,
         strict: bool = True,
         rewind_data: bool = True,
     ) -> transfer.Restored:
@@ -318,6 +320,8 @@ class Session:
             variables: Restores only these. By default a checkpoint restores all that `save` wrote,
                 and other files the model's variables, without the step or optimizers' state.
             rename: A dict or function from a name in the file to a variable, its name, or `None`.
+            convert: For weights that must be transposed, joined or split. It takes the file's
+                arrays by name, and returns a dict from variables, or their names, to arrays.
             strict: Makes it an error for a variable to get no value. Without `variables`, it is
                 also an error for numflow's own file to hold model weights that nothing takes.
             rewind_data: If false, datasets stay where they are, so the batches that were trained
@@ -339,6 +343,7 @@ class Session:
                 strict,
                 rewind_data=rewind_data,
                 is_rollback=isinstance(path, Mapping),
+                convert=convert,
             )
             is_whole = stored.notes is not None and variables is None
             engine.rollbacks += is_whole and isinstance(path, Mapping)

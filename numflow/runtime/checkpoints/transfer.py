@@ -34,6 +34,7 @@ from numflow.runtime.checkpoints import (
     resuming,
     training_data,
 )
+from numflow.runtime.checkpoints.conversion import Convert, converted
 from numflow.runtime.checkpoints.file_format import SAVER, Contents, FileKind
 from numflow.runtime.checkpoints.migration import StoredCheckpoint
 from numflow.runtime.engine import Engine, Stateful
@@ -162,6 +163,7 @@ def restore(
     same_job: bool = False,
     rewind_data: bool = True,
     is_rollback: bool = False,
+    convert: Convert = None,
 ) -> Restored:
     """Restores the contents of the file at `path`. All is checked before anything is changed.
 
@@ -171,9 +173,8 @@ def restore(
     the program's own changes of `trainable`.
     """
     with Freezing.of(engine.graph).undone_on_error():
-        return _restore(
-            engine, path, stored, variables, rename, strict, same_job, rewind_data, is_rollback
-        )
+        options = strict, same_job, rewind_data, is_rollback
+        return _restore(engine, path, stored, variables, rename, convert, *options)
 
 
 def _restore(
@@ -182,6 +183,7 @@ def _restore(
     stored: Contents,
     variables: Iterable[Any] | None,
     rename: Rename,
+    convert: Convert,
     strict: bool,
     same_job: bool,
     rewind_data: bool,
@@ -212,11 +214,15 @@ def _restore(
         optional = contents(graph).bookkeeping.difference(ancestors(training_data.updates(graph)))
         optional.update(freezing.late_state)
     sources = _sources(arrays, rename)
+    made, read = converted(graph, path, arrays, convert)
+    if variables is None:
+        wanted = list(dict.fromkeys([*wanted, *made]))
     # Another tool's file has no notes. It is not packed, so that only the arrays in use are read.
     if notes is not None:
         arrays, sources = packed.pack(engine, arrays, sources)
-    missing = [variable for variable in wanted if variable.name not in sources]
-    taken = {sources[variable.name] for variable in wanted if variable.name in sources}
+    copied = [variable for variable in wanted if variable not in made]
+    missing = [variable for variable in copied if variable.name not in sources]
+    taken = read | {sources[variable.name] for variable in copied if variable.name in sources}
     unused = [x for x in arrays if x not in taken and not (notes and x.startswith(_OWN))]
     if same_job and not unused:  # Then no optimizer has been replaced or renumbered.
         optional = contents(graph).bookkeeping
@@ -237,9 +243,10 @@ def _restore(
             )
     values: dict[Tensor, Array] = {
         variable: _fitted(variable, arrays[source], f"{source!r} in {path}", advice)
-        for variable in wanted
+        for variable in copied
         if (source := sources.get(variable.name)) is not None
     }
+    values |= {x: _fitted(x, made[x], "its value from convert", "") for x in wanted if x in made}
     divergence.note_given(engine, values)
     if notes is None or variables is not None:
         engine.write(values)
