@@ -61,7 +61,8 @@ def moved_bytes(call):
         return count * view.dtype.itemsize
 
     read = call.outputs if call.kind is Kind.GATHER else (*call.inputs, *call.operands)
-    return sum(map(touched, (*read, *call.outputs)))
+    written = call.inputs[:1] if call.node.op.name == "put" else call.outputs
+    return sum(map(touched, (*read, *written)))
 
 
 def products(call):
@@ -84,6 +85,7 @@ def report(name, workload, rounds, top):
         update = nf.optimizers.Adam(RATE).minimize(workload.numflow(parameters, *batch.next()))
     peak, room = loader.function(PeakKernel()), np.zeros(SUMS * processor.vector_bytes(), np.uint8)
     fastest, best = math.inf, collections.defaultdict(lambda: math.inf)
+    repeats = {}  # A call in a scan runs at each step.
     with nf.Session(graph, threads=1) as session:
         step = engine_of(session).plans.executable(
             ((Request(graph, (), (update,)), 1),), (), timed=True
@@ -92,14 +94,14 @@ def report(name, workload, rounds, top):
             fastest = min(fastest, nanoseconds(peak, room.ctypes.data))
             step.run(())
             step.run(())
-            for (call,), spans, *_ in step.timings()[1]:
+            for (call,), spans, repeats[call], *_ in step.timings()[1]:
                 best[call] = min(best[call], sum(span.end - span.start for span in spans))
     rate = SUMS * TURNS * processor.vector_bytes() / fastest  # Bytes of products in a nanosecond.
     rows = collections.defaultdict(lambda: np.zeros(3))
     for call, taken in best.items():
         size, computing = moved_bytes(call), products(call) * call.node.dtype.itemsize / rate
         limit = max(computing, size / bytes_per_nanosecond(int(size).bit_length()))
-        rows[label(call)] += 1, taken, limit
+        rows[label(call)] += 1, taken, limit * repeats[call]
     table = Table("results", "kernel", "calls", "µs", "limit, µs", "of the limit")
     table.title = f"{name}; the float32 peak is {rate / 2:.0f} GFLOP/s"
     largest = sorted(rows.items(), key=lambda row: row[1][2] - row[1][1])[:top]

@@ -66,17 +66,18 @@ class _Recurrent(Layer):
         if is_live is not None:  # NaN in the padding would reach the weights' gradient.
             by_time = ops.where(is_live, by_time, 0)
         # With a product for each gate, the activation fuses into it and no step slices anything.
-        inputs = self._affine(by_time, self.weights, self.bias)
+        inputs = [by_time @ weights for weights in self._by_gate(self.weights)]
 
         def step(old: Tensors, row: tuple[Tensors, Tensor | None]) -> tuple[Tensors, Tensor]:
             given, live = row
-            new = self._cell(given, self._affine(old[0], *recurrent), old)
+            products = [old[0] @ weights for weights in self._by_gate(self.recurrent_weights)]
+            terms = self._biased(given, self.bias), self._biased(products, self.recurrent_bias)
+            new = self._cell(*terms, old)
             if live is None:
                 return new, new[0]
             kept = [ops.where(live, *pair) for pair in zip(new, old, strict=True)]
             return kept, ops.where(live, new[0], 0)
 
-        recurrent = self.recurrent_weights, self.recurrent_bias
         first = self._first_state(state, batch)
         last, outputs = ops.scan(step, first, (inputs, is_live), reverse=self.reverse)
         y = ops.swapaxes(outputs, 0, 1) if self.return_sequences else last[0]
@@ -97,9 +98,13 @@ class _Recurrent(Layer):
             raise layer_error(complaint)
         return tensor
 
-    def _affine(self, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensors:
-        gates = [slice(i * self.units, (i + 1) * self.units) for i in range(self._gates)]
-        return [x @ weights[:, g] if bias is None else x @ weights[:, g] + bias[g] for g in gates]
+    def _by_gate(self, x: Tensor) -> Tensors:
+        return [x[..., i * self.units : (i + 1) * self.units] for i in range(self._gates)]
+
+    def _biased(self, xs: Tensors, bias: Tensor | None) -> Tensors:
+        if bias is None:
+            return xs
+        return [x + part for x, part in zip(xs, self._by_gate(bias), strict=True)]
 
     def _first_state(self, state: Any, batch: Any) -> Tensors:
         given = [0] * self._states if state is None else [state]

@@ -75,7 +75,8 @@ def walk_back(
                 ):  # One has left its function unmarked.
                     loop, given = node, results[node]
                 for x, total in scan_gradient.backward(loop, given, again, walk_back):
-                    add_to(totals, again.original(x), total)
+                    x = again.original(x)
+                    add_to(totals, x, again.settled(total, x, node))
             elif node in totals and node.op.kind is Kind.LOOP:
                 results.setdefault(node.inputs[0], {})[node] = totals[node]
             elif node in totals and node.op.grad:

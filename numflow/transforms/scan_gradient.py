@@ -7,15 +7,14 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from numflow.errors import InvalidArgumentError
 from numflow.graph.build import substitute
 from numflow.graph.core import Node, Tensor, operands
-from numflow.graph.dtypes import FLOAT64
 from numflow.graph.op import Kind
 from numflow.graph.walk import ancestors, explain
 from numflow.ops.control import scan, scan_nodes
-from numflow.ops.math import elementwise
+from numflow.ops.control.recomputing import REMAT
+from numflow.ops.math import elementwise, scalars
 from numflow.ops.shape import filling, indexing
 from numflow.transforms.gradient_path import add_to, between
-
-_SHORT_SCAN = 2048  # Up to this many steps, gradients can be summed one by one in float32.
+from numflow.transforms.scan_sums import StepSums
 
 
 def _backward_loop(node: Tensor) -> tuple[scan_nodes.Builder, Callable[[Tensor], Tensor]]:
@@ -85,26 +84,43 @@ def backward(
     ends = {*outer, *rows}
     walk_back([x for x in body if x not in ends], body, totals)
 
-    length = forward.steps.shape[0]
-    is_long = length is None or length > _SHORT_SCAN
-    sums = {
-        x: loop.carry(filling.zeros_like(x, FLOAT64 if is_long else x.dtype))
-        for x in outer
-        if x in totals
-    }
-    rows = [x for x in rows if x in totals]
+    rows, outer = ([x for x in xs if x in totals] for xs in (rows, outer))
     results = [totals[x] if x in totals else filling.zeros_like(x) for x in carries]
-    results += [*(total + totals[x] for x, total in sums.items()), *(totals[x] for x in rows)]
-    # The forward scan keeps each step's carries and products; the rest is computed again.
-    products = [x for x in nodes if x.op.kind is Kind.MATMUL and x.scans == step.scans]
-    kept = [*forward.carries[1:], *([] if node.scans else products)]
-    saved = {x: row(scan_nodes.stacked(node, x)) for x in kept if isinstance(x, Tensor)}
+    results += [totals[x] for x in (*rows, *outer)]
+    own = [x for x in nodes if isinstance(x, Tensor) and x.scans == step.scans]
+    kept = [*forward.carries[1:], *([] if node.scans else _worth_keeping(own, carries))]
+    saved = {x: row(scan_nodes.stacked(node, x)) for x in kept}
     results = substitute(results, saved | {step: loop.step}, lambda x: step.scans <= x.scans)
-    loop.nexts |= zip([*passed.values(), *sums.values()], results, strict=False)
-    outputs = results[len(passed) + len(sums) :]
-    back = loop.close(outputs, scan.step_checks(loop, results))
+    loop.nexts |= zip(passed.values(), results, strict=False)
+    outputs = results[len(passed) :][: len(rows)]
+    terms = dict(zip(outer, results[len(passed) + len(rows) :], strict=True))
+    may_stack = not any(map(_saves_memory, filter(is_inside, nodes)))
+    sums = StepSums(loop, terms, outputs, scan.widest_stack(own) if may_stack else 0)
+    back = loop.close([*sums.outputs], scan.step_checks(loop, results))
     return [
         *((firsts[x], scan_nodes.final(back, passed[x])) for x in carries if firsts[x] in path),
-        *((x, scan_nodes.final(back, total).astype(x.dtype)) for x, total in sums.items()),
+        *sums.totals(back),
         *((x.inputs[0], scan_nodes.stacked(back, dx)) for x, dx in zip(rows, outputs, strict=True)),
     ]
+
+
+def _saves_memory(node: Node) -> bool:
+    """Whether `node` belongs to a part of a step whose intermediate values are not to be kept."""
+    return node.op.kind is Kind.LOOP or node.op is REMAT
+
+
+def _worth_keeping(step: Sequence[Tensor], carries: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that the forward scan may keep, besides its carries. The rest are recomputed.
+
+    They are the products, and gates: sigmoids and tanhs that follow a product, and whose gradients
+    need only their results. A product is stacked only if the backward scan still reads it.
+    """
+    kept = [x for x in step if x.op.kind is Kind.MATMUL]
+    after_product, usual_shapes = set(kept), {x.shape for x in (*kept, *carries)}
+    for x in sorted(step, key=lambda x: x.index):
+        if not after_product.isdisjoint(operands(x)):
+            if x.op in (scalars.SIGMOID, scalars.TANH) and x.shape in usual_shapes:
+                kept.append(x)
+            else:
+                after_product.add(x)
+    return kept

@@ -6,8 +6,10 @@ from support import assert_close, assert_identical, calls_of, plan_for, run_pois
 
 import numflow as nf
 from numflow import _nest
+from numflow.compiler.plan import Stage
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Node, contents
+from numflow.graph.op import Kind
 
 
 def unrolled(step, carry, xs=None, *, length=None, reverse=False):
@@ -64,6 +66,21 @@ def with_a_rule(scan, h, xs, w):
     return scan(step, h, xs)[:1]
 
 
+def with_inputs_and_biases(scan, h, xs, w):
+    """A weight is used on both sides and with the input; sums over rows are stacked or carried."""
+    bias, gain = w[0], w[1]
+
+    def step(carry, x):
+        new = nf.nn.sigmoid(x @ w + carry @ w + bias) * gain + (w @ carry.T).T
+        return new, None
+
+    return scan(step, h, xs)[:1]
+
+
+def of_vectors(scan, h, xs, w):
+    return scan(lambda v, x: (nf.tanh(w @ v + x @ w), v), h[0], xs[:, 0])
+
+
 def backwards(scan, h, xs, w):
     return recurrence(scan, h, xs, w, reverse=True)
 
@@ -87,6 +104,8 @@ def results_of(model, scan, order, device="cpu", run=run_poisoned):
     [
         (recurrence, 2),
         (backwards, 1),
+        (with_inputs_and_biases, 2),
+        (of_vectors, 1),
         (swapping, 1),
         (nested, 2),
         (gradient_inside, 1),
@@ -107,6 +126,14 @@ def test_the_plan_does_not_grow_with_the_length():
             return len(calls_of(plan_for(nf.optimizers.SGD(0.1).minimize(end))))
 
     assert size(3) == size(1_000_000)
+
+
+def test_only_the_products_that_need_the_carry_are_in_the_loops(graph):
+    xs, w, u = (nf.Variable(np.ones(shape, "float32")) for shape in ((5, 2, 3), (3, 4), (4, 4)))
+    end, _ = nf.scan(lambda h, x: (nf.tanh(x @ w + h @ u), None), nf.zeros((2, 4)), xs)
+    stages = plan_for(fetches=nf.gradients(end, [xs, w, u])).stages
+    loops = [part for stage in stages for part in stage.body if isinstance(part, Stage)]
+    assert [sum(call.kind is Kind.MATMUL for call in loop.calls()) for loop in loops] == [1, 1]
 
 
 def test_an_ode_solver_and_its_sensitivity(graph):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from numflow import _nest
@@ -18,9 +18,13 @@ from numflow.graph.walk import ancestors, explain, graph_of
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.control.custom_gradient import CUSTOM_GRADIENT, RULE
+from numflow.ops.control.recomputing import REMAT
+from numflow.ops.linalg import matmul
 from numflow.ops.math import elementwise
-from numflow.ops.shape import views
+from numflow.ops.shape import indexing, views
 from numflow.ops.stateful import hashing, state
+
+_WIDENING = 4  # How much wider than a recurrent weight a stacked tensor may be.
 
 
 def scan(
@@ -66,6 +70,7 @@ def scan(
         results = [*nexts, *_nest.leaves(y)]
         graph_of([loop.step, *results])
         results = drawing_afresh(loop, results)
+        results = _with_input_products_outside(loop, results)
         loop.nexts |= zip(carries, results, strict=False)
         outputs = results[len(nexts) :]
         node = loop.close(outputs, step_checks(loop, results), name)
@@ -115,6 +120,41 @@ def _made_in(
         return [x for x in inputs + node.controls if x.index > loop.number]
 
     return [node for node in ancestors(results, edges) if node.index > loop.number]
+
+
+def widest_stack(step: Iterable[Node]) -> int:
+    """The longest rows that are worth stacking to move a product out of a recurrence.
+
+    `step` are the nodes of a step. The result is 0 if they hold no product that needs a carry.
+    """
+    widths, recurrent = [0], set[Node]()
+    for x in sorted(step, key=lambda x: x.index):
+        is_state = x.op is scan_nodes.CARRY and x.attrs["number"] > 0
+        if isinstance(x, Tensor) and (is_state or not recurrent.isdisjoint(operands(x))):
+            recurrent.add(x)
+            if x.op is matmul.MATMUL:
+                widths += (size or 0 for size in x.inputs[1].shape[-2:])
+    return _WIDENING * max(widths)
+
+
+def _with_input_products_outside(loop: scan_nodes.Builder, results: list[Tensor]) -> list[Tensor]:
+    """Rebuilds `results` so that the rows of `xs` are multiplied by a weight all at once."""
+    nodes, own = _made_in(loop, results, rules=True), loop.step.scans
+    if any(x.op in (CUSTOM_GRADIENT, RULE, REMAT) or x.op.kind is Kind.LOOP for x in nodes):
+        return results
+    widest, changes = widest_stack(nodes), {}
+    for y in nodes:
+        if isinstance(y, Tensor) and y.op is matmul.MATMUL and y.ndim == 2:
+            (x, weights), is_vector = y.inputs, False
+            if x.op is views.RESHAPE and x.shape == (1, *x.inputs[0].shape):
+                x, is_vector = x.inputs[0], True
+            is_row = x.op is indexing.GATHER and x.inputs[1] is loop.step
+            is_narrow = all(weights.shape) and (weights.shape[1] or 0) <= widest
+            if is_row and is_narrow and not own <= weights.scans:
+                with context.setting(context.SOURCE, y):
+                    row = loop.row(x.inputs[0] @ weights)
+                    changes[y] = views.expand_dims(row, 0) if is_vector else row
+    return substitute(results, changes, lambda node: node.index > loop.number)
 
 
 def _has_effect(node: Node) -> bool:

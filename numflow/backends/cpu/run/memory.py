@@ -32,8 +32,8 @@ class CpuMemory(Device):
         self.state: dict[str, Array] = {}
         self.team = ThreadTeam(self.threads)
         self.arena = self._feeds = np.zeros(0, UINT8)
-        self._scratch = [self.arena] * self.threads
-        self._scratch_addresses = np.zeros(self.threads, np.int64)
+        self._scratch = [self.arena] * (2 * self.threads)
+        self._scratch_addresses = np.zeros(2 * self.threads, np.int64)
 
     @property
     def step(self) -> int:
@@ -67,8 +67,12 @@ class CpuMemory(Device):
             for (shape, dtype, _), offset in zip(feeds, offsets, strict=False)
         ]
 
-    def scratch(self, share: int, size: int) -> int:
-        """The address of a word that points to at least `size` bytes for this share's own use."""
+    def scratch(self, share: int, size: int, lasts: bool = False) -> int:
+        """The address of a word that points to at least `size` bytes for this share's own use.
+
+        If it `lasts`, it is other memory than what each kernel may overwrite.
+        """
+        share += lasts * self.threads
         if size > self._scratch[share].size:
             larger = _memory.allocate((size,), UINT8, "A kernel's scratch space {}.".format)
             # One statement with no call after the first store, so that Ctrl-C cannot separate them.

@@ -83,9 +83,10 @@ class _Product:
 
     def whole(self) -> Task:
         arrays, only_copies = (*self._factors, *self._results), self._call.formula == IDENTITY
-        task = self._task(self._shape, arrays, self._depth, self._epilogue, only_copies)
+        has_one_b = len(self._shape) == 2 or bool(self._summed)
+        keeps_b = has_one_b and any(view is self._b for view in self._context.steady)
+        task = self._task(self._shape, arrays, self._depth, self._epilogue, only_copies, keeps_b)
         count = -(-self._depth // self._block)
-        has_one_b = len(self._shape) == 2 or self._summed
         fits = count * math.prod(self._shape) * self._item <= MOST_BYTES and self._is_small(count)
         if count < 2 or self._dtype.kind != "f" or not has_one_b or not fits:
             return task
@@ -119,6 +120,7 @@ class _Product:
         depth: int,
         epilogue: Epilogue,
         only_copies: bool,
+        keeps_b: bool = False,
     ) -> Task:
         """A task over `depth` terms, whose `arrays` are the factors and then the epilogue's."""
 
@@ -135,6 +137,7 @@ class _Product:
                 is_indirect=bool(self._summed),
                 uneven=self._uneven(planes, task.shape[1]),
                 only_copies=only_copies and planes[0].strides[1] == self._item,
+                keeps_b=keeps_b,
             )
             return _prepared(problem, self._context, share, epilogue, planes)
 
@@ -173,7 +176,10 @@ def _prepared(
     """The kernel for `problem`, and its settings. `planes` are the epilogue's other matrices."""
     words, size = settings.choose_settings(problem)
     kernel: loader.Kernel = dense.MatmulKernel(problem.dtype.name, problem.is_indirect)
-    if found := thin.with_streaming(words, problem):
+    if words.kept_bytes:
+        pointer, offset, flag = context.keep(share, words.kept_bytes)
+        words = words._replace(kept=pointer, kept_offset=offset, is_kept=flag)
+    elif found := thin.with_streaming(words, problem):
         kernel, (words, size) = thin.ThinKernel(problem.dtype.name), found
     elif found := sparse.with_skipping(words, problem):
         words = found[0]._replace(dense_kernel=loader.address(kernel))

@@ -16,10 +16,20 @@ from numflow.backends import lapack
 from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD
+from numflow.backends.cpu.run import scans
 from numflow.backends.cpu.run.interpreter import InterpreterKernel, LoopControl, Opcode
 from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.partition import Threads
-from numflow.backends.cpu.run.sections import Base, Calls, Instruction, Region, Section, section_for
+from numflow.backends.cpu.run.sections import (
+    Base,
+    Calls,
+    Instruction,
+    Region,
+    Section,
+    Writer,
+    section_for,
+    write_calls,
+)
 from numflow.backends.cpu.run.tasks import padded_table
 from numflow.backends.interface import Exit, Fault
 from numflow.compiler.bind.loop_entry import LoopEntry
@@ -127,8 +137,8 @@ class CpuProgram:
             return int(self._arena_address + place)
         if region is Space.FEED:
             return int(self._feeds[place].ctypes.data)
-        if region is Region.SCRATCH:
-            return self._device.scratch(*place)
+        if region in (Region.SCRATCH, Region.KEPT):
+            return self._device.scratch(place[0], place[1], lasts=region is Region.KEPT)
         if region is Region.COMMON:
             self._kept.append(room := allocate((place[1],), UINT8, _COMMON_ROOM))
             return room.ctypes.data
@@ -136,6 +146,9 @@ class CpuProgram:
 
     def _assemble(self, stage: Stage[View], then: Sequence[Instruction] = ()) -> list[Instruction]:
         """Returns the stage's instructions, followed by `then` under the stage's predicate."""
+        if stage.over is not None and stage.repeat and (groups := scans.groups_of(stage)):
+            write = functools.partial(scans.write, groups, stage.repeat)
+            return self._calls(stage.order, tuple(stage.calls()), write)
         code = self._body(stage)
         if stage.order is Order.COMMIT:
             code = [(Opcode.GATE, 0, 0, 0), *code]
@@ -172,18 +185,20 @@ class CpuProgram:
             if are_stages:
                 code += (line for part in parts for line in self._assemble(cast(Stage[View], part)))
             else:
-                code += self._calls(stage.order, cast(Calls, tuple(parts)))
+                calls = cast(Calls, tuple(parts))
+                write = functools.partial(write_calls, stage.order, calls)
+                code += self._calls(stage.order, calls, write)
         return code
 
-    def _calls(self, order: Order, calls: Calls) -> list[Instruction]:
+    def _calls(self, order: Order, calls: Calls, write: Writer) -> list[Instruction]:
         if (key := (self._entry, calls)) not in self._assembled:
-            self._assembled[key] = self._link(order, calls)
+            self._assembled[key] = self._link(order, calls, write)
             if any(call.node.op in ON_ARRAYS for call in calls):
                 self._run = functools.partial(lapack.on_one_thread, self._interpret)
         return self._assembled[key]
 
-    def _link(self, order: Order, calls: Calls) -> list[Instruction]:
-        return self._place(order, section_for(order, calls, self._threads))[1]
+    def _link(self, order: Order, calls: Calls, write: Writer) -> list[Instruction]:
+        return self._place(order, section_for(write, calls, self._threads))[1]
 
     def _place(self, order: Order, section: Section) -> tuple[Array, list[Instruction]]:
         """Makes the program's own copy of `section`. Returns its words and its instructions."""

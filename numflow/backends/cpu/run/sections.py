@@ -10,20 +10,20 @@ from __future__ import annotations
 import enum
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from numflow._memory import Array
+from numflow._memory import Array, round_up
 from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD
 from numflow.backends.cpu.run.calls import make_task
 from numflow.backends.cpu.run.interpreter import INSTRUCTION_WORDS, POLL_CYCLES, Opcode
 from numflow.backends.cpu.run.partition import Phase, Threads, make_phases
-from numflow.backends.cpu.run.tasks import Invocation, Task
+from numflow.backends.cpu.run.tasks import Invocation, Kept, Task
 from numflow.compiler.plan import Call, Order, Space, Value, View
 
 Calls = tuple[Call[View], ...]
@@ -43,6 +43,8 @@ class Region(enum.Enum):
     SCRATCH = enum.auto()  # The place is the share, and the bytes that it needs.
     TRANSIENT = enum.auto()  # The arena, for the transient whose number is the place.
     COMMON = enum.auto()  # Memory that all shares of a task use. The place is a number, and a size.
+    KEPT = enum.auto()  # As `SCRATCH`, for memory that lasts through the steps of a scan.
+    STEP = enum.auto()  # Not in a finished section: `scans.py` resolves these.
 
 
 Base = tuple[Space | Region, Any]  # With the place in it.
@@ -76,6 +78,13 @@ class Address(int):
         return not self == other
 
     __hash__ = int.__hash__
+
+
+@dataclass(frozen=True, eq=False)
+class At:
+    """The `place` of a view that has been moved to another address."""
+
+    address: int
 
 
 def _plain(offset: int) -> int:
@@ -114,28 +123,29 @@ class Section(NamedTuple):
 
 
 class Assembler:
-    """Writes one section. `TaskContext` describes the methods that tasks call."""
+    """Writes one section. `TaskContext` describes the methods that tasks call.
+
+    Attributes:
+        words: The tables so far.
+        kept_flags: The `flag` of each `Kept` memory.
+    """
 
     fault_address: int = Address((Region.FAULT, None))
 
     def __init__(self) -> None:
-        self._words: list[int] = []
+        self.words: list[int] = []
+        self.steady: Sequence[View] = ()
+        self.kept_flags: list[int] = []
+        self._kept_bytes: dict[int, int] = {}  # By share.
+        self._most_shares = 1
         self._checks: list[Value] = []
         self._arrays: list[Array] = []
         self._rooms = itertools.count()
         self._moves: dict[Base, int] = {}  # Those of the task whose tables are being written.
 
-    def assemble(self, order: Order, calls: Calls, threads: Threads) -> Section:
-        tasks = [replace(make_task(call, self), call=call) for call in calls]
-        phases = make_phases(order, tasks, threads)
-        is_foreign = any(map(user_call.is_in, calls))  # A user's function has no known cost.
-        code: list[Instruction] = []
-        for phase in phases:
-            code += self._phase(phase)
-            cycles = int(sum(task.cost for task in phase[0])) + is_foreign * POLL_CYCLES // 4
-            if order is not Order.COMMIT and cycles >= POLL_CYCLES // 4:
-                code.append((Opcode.POLL, cycles, 0, 0))
-        words = [*self._words, *itertools.chain(*code)]
+    def assemble(self, write: Writer, threads: Threads) -> Section:
+        code = write(self, threads)
+        words = [*self.words, *itertools.chain(*code)]
         moving = {at: word.base for at, word in enumerate(words) if isinstance(word, Address)}
         bases = {base: number for number, base in enumerate(dict.fromkeys(moving.values()))}
         numbers = [bases[base] for base in moving.values()]
@@ -145,11 +155,13 @@ class Assembler:
             (np.array(list(moving), np.intp), np.array(numbers, np.intp)),
             tuple(bases),
             tuple(self._checks),
-            max(map(len, phases), default=1) - 1,
+            self._most_shares - 1,
             tuple(self._arrays),
         )
 
     def address(self, view: View) -> int:
+        if isinstance(view.place, At):
+            return view.place.address
         if view.space is Space.INDEX:
             return 0
         if view.space is Space.ARENA:
@@ -165,8 +177,11 @@ class Assembler:
         table = [*words, *_PADDING]
         if moves := self._moves:
             table = [x + moves.get(x.base, 0) if isinstance(x, Address) else x for x in table]
-        self._words += table
-        return Address((Region.TABLES, None), (len(self._words) - len(table)) * WORD)
+        self.words += table
+        return self.word_at(len(self.words) - len(table))
+
+    def word_at(self, position: int) -> int:
+        return Address((Region.TABLES, None), position * WORD)
 
     def check_numbers(self, call: Call[View]) -> list[int]:
         first = Address((Region.CHECKS, None), len(self._checks))
@@ -179,20 +194,50 @@ class Assembler:
     def common(self, size: int) -> int:
         return Address((Region.COMMON, (next(self._rooms), size)))
 
+    def keep(self, share: int, size: int) -> Kept:
+        offset = self._kept_bytes.get(share, 0)
+        self._kept_bytes[share] = offset + round_up(size)
+        self.kept_flags.append(flag := self.table([0]))
+        return Kept(Address((Region.KEPT, (share, offset + size))), offset, flag)
+
     def _launch(self, task: Task, share: int) -> Invocation | None:
         self._moves = {(Region.TRANSIENT, number): by for number, by in (task.moves or {}).items()}
         launch, self._moves = task.launch(self, share), {}
         return launch
 
-    def _phase(self, phase: Phase) -> list[Instruction]:
-        shares = [
-            [launch for task in tasks if (launch := self._launch(task, share))]
-            for share, tasks in enumerate(phase)
-        ]
+    def launches(self, tasks: Iterable[Task], share: int) -> list[Invocation]:
+        return [launch for task in tasks if (launch := self._launch(task, share))]
+
+    def phases(self, phases: list[Phase], extra_cycles: int | None) -> list[Instruction]:
+        """The instructions for `phases`. Unless `extra_cycles` is `None`, a long one may pause."""
+        code: list[Instruction] = []
+        for phase in phases:
+            code += self.fork([self.launches(tasks, share) for share, tasks in enumerate(phase)])
+            cycles = int(sum(task.cost for task in phase[0])) + (extra_cycles or 0)
+            if extra_cycles is not None and cycles >= POLL_CYCLES // 4:
+                code.append((Opcode.POLL, cycles, 0, 0))
+        return code
+
+    def fork(self, shares: list[list[Invocation]]) -> list[Instruction]:
+        """The instructions that run `shares` side by side."""
+        self._most_shares = max(self._most_shares, len(shares))
         if len(shares) == 1:
             return [(Opcode.CALL, *launch, 0) for launch in shares[0]]
         lists = [self.table([len(share), *itertools.chain(*share)]) for share in shares]
         return [(Opcode.FORK, self.table(lists), len(lists), 0)]
+
+
+Writer = Callable[[Assembler, Threads], list[Instruction]]  # Makes a section's instructions.
+
+
+def write_calls(
+    order: Order, calls: Calls, assembler: Assembler, threads: Threads
+) -> list[Instruction]:
+    """The instructions for consecutive calls of a stage."""
+    tasks = [replace(make_task(call, assembler), call=call) for call in calls]
+    is_foreign = any(map(user_call.is_in, calls))  # A user's function has no known cost.
+    extra_cycles = None if order is Order.COMMIT else is_foreign * POLL_CYCLES // 4
+    return assembler.phases(make_phases(order, tasks, threads), extra_cycles)
 
 
 # By a section's first call, and then the threads. So it lives as long as its binding.
@@ -201,11 +246,11 @@ _sections: weakref.WeakKeyDictionary[Call[View], dict[Threads, Section]] = (
 )
 
 
-def section_for(order: Order, calls: Calls, threads: Threads) -> Section:
+def section_for(write: Writer, calls: Calls, threads: Threads) -> Section:
     """The section for `calls`, which is assembled only if no session has needed it before."""
     known = _sections.setdefault(calls[0], {})
     if (section := known.get(threads)) is None:
-        section = Assembler().assemble(order, calls, threads)
+        section = Assembler().assemble(write, threads)
         size = sum(array.nbytes for array in (section.words, *section.arrays))
         if size <= _SHARED_BYTES_PER_CALL * len(calls) and not loader.is_dry_run():
             known[threads] = section

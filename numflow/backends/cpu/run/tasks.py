@@ -10,7 +10,7 @@ from __future__ import annotations
 import array
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -24,6 +24,19 @@ _CACHED_POINTS = 4096
 _FEW_ROWS = 4
 
 
+class Kept(NamedTuple):
+    """Memory of one share that lasts through the steps of a scan.
+
+    Attributes:
+        pointer, offset: The memory starts `offset` bytes after where the word at `pointer` points.
+        flag: The address of a word that is 0 at the scan's start, and then the kernel's to set.
+    """
+
+    pointer: int
+    offset: int
+    flag: int
+
+
 class TaskContext(Protocol):
     """What a task needs from the section that it is part of.
 
@@ -31,6 +44,7 @@ class TaskContext(Protocol):
     """
 
     fault_address: int  # Where a kernel records the first check that fails.
+    steady: Sequence[View]  # In a scan, the factors that no step changes and that may be kept.
 
     def address(self, view: View) -> int:
         """The address of the memory that `view` is a view of, without the view's offset."""
@@ -43,6 +57,9 @@ class TaskContext(Protocol):
 
     def scratch(self, share: int, size: int) -> int:
         """The address of a word that points to at least `size` bytes for this share's own use."""
+
+    def keep(self, share: int, size: int) -> Kept:
+        """Reserves `size` bytes in which a kernel may keep its copy of a `steady` factor."""
 
     def common(self, size: int) -> int:
         """The address of `size` new bytes for all shares, which exist only if a table has it."""

@@ -16,7 +16,7 @@ from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.cpu.run.interpreter import now
 from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.program import CpuProgram
-from numflow.backends.cpu.run.sections import Assembler, Calls, Instruction
+from numflow.backends.cpu.run.sections import Assembler, Calls, Instruction, Writer
 from numflow.backends.cpu.run.tasks import Invocation, Task
 from numflow.backends.timings import Span, Timing
 from numflow.compiler.bind.loop_entry import LoopEntry
@@ -137,9 +137,9 @@ class TimedCpuProgram(CpuProgram):
             found[call] = Timing((call,), sorted(rest.spans + own), launches[number], size)
         return sorted(found.values(), key=lambda timing: timing.spans[0])
 
-    def _link(self, order: Order, calls: Calls) -> list[Instruction]:
+    def _link(self, order: Order, calls: Calls, write: Writer) -> list[Instruction]:
         assembler = _TimingAssembler(len(self._timers), self._logs)
-        words, code = self._place(order, assembler.assemble(order, calls, self._threads))
+        words, code = self._place(order, assembler.assemble(write, self._threads))
         self._timers += assembler.timers
         self._overflows += (words[timer.table + 4 : timer.table + 6] for timer in assembler.timers)
         return code

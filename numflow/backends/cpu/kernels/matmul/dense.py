@@ -67,8 +67,23 @@ class _Dense(Product):
                         self._pack_a()
                 with code.range(0, self.b.size, s.column_block) as self.left:
                     self.width = lesser(self.b.size - self.left, s.column_block)
-                    self._pack_b()
+                    self.packed_b, is_packed = self._place_of_b()
+                    with code.when(~is_packed):
+                        self._pack_b()
                     self._block()
+        with code.when(s.kept != 0):
+            code.store(s.is_kept, 1)
+
+    def _place_of_b(self) -> tuple[Value, Value]:
+        """Where the block of B is packed, and whether an earlier call has left it there."""
+        code, s = self.code, self.s
+        place, is_packed = code.cell(self.scratch), code.cell(0)
+        with code.when(s.kept != 0):
+            panels = (self.b.size + (self.panel - 1)) // self.panel
+            before = self.front // s.depth_block * panels + self.left // self.panel
+            place.set(code.load(s.kept) + s.kept_offset + before * s.panel_bytes)
+            is_packed.set(code.load(s.is_kept))
+        return place.get(), is_packed.get() != 0
 
     def _close_group(self) -> None:
         """After a group of blocks, moves the partial sums to the totals; before the last, back."""
@@ -113,10 +128,10 @@ class _Dense(Product):
         """Packs all of the block's panels, or only a ragged last one, or none."""
         code, s, b, panel = self.code, self.s, self.b, self.panel
         size, whole, is_dense = panel * self.item, self.width & -panel, b.line_stride == self.item
-        target, panel_bytes = code.cell(self.scratch), s.panel_bytes
+        target, panel_bytes = code.cell(self.packed_b), s.panel_bytes
         # Row by row, which reads memory in order.
         with code.when(is_dense & (s.packs_b != 0) & (whole > 0)), code.range(self.depth) as k:
-            target.set(self.scratch)
+            target.set(self.packed_b)
             row = b.at(self.left, self.front + k)
             with code.range(row, row + whole * self.item, size) as source:
                 code.prefetch(source + b.depth_stride * _PACK_AHEAD)
@@ -207,7 +222,7 @@ class _Dense(Product):
         rows = select((height > 1) & (height < tiles.TALLEST_ROWS), height + (height & 1), height)
         b_is_packed, panel_row = s.packs_b != 0, PANEL_VECTORS * size
         b_panel = select(b_is_packed, s.panel_bytes, panel_row)
-        b = select(b_is_packed, self.scratch, self.b.at(self.left, self.front))
+        b = select(b_is_packed, self.packed_b, self.b.at(self.left, self.front))
         # The vectors of each row that remain, and those in whole panels.
         remaining = code.cell((self.width + (self.lanes - 1)) >> (self.lanes.bit_length() - 1))
         in_panels = (self.width >> (self.panel.bit_length() - 1)) * PANEL_VECTORS

@@ -44,6 +44,7 @@ class Problem(NamedTuple):
         uneven: The numbers of the epilogue's matrices whose rows do not follow each other in
             memory, and whether each is one dense row of the product's dtype, as a bias is.
         only_copies: Whether the epilogue just copies the product, to a matrix with dense rows.
+        keeps_b: Whether the product is repeated with the same B, which then need be packed once.
     """
 
     a: Factor
@@ -55,6 +56,7 @@ class Problem(NamedTuple):
     is_indirect: bool
     uneven: Mapping[int, bool]
     only_copies: bool
+    keeps_b: bool = False
 
 
 class MatmulSettings(NamedTuple):
@@ -91,6 +93,10 @@ class MatmulSettings(NamedTuple):
     repeated: Any
     partial: Any
     totals: Any  # Of the groups of blocks so far, or 0 if there is only one group.
+    kept_bytes: Any  # The size of all of packed B, if it is kept from call to call. Else 0.
+    kept: Any = 0  # These three: where it is kept, and whether it is there yet. See `tasks.Kept`.
+    kept_offset: Any = 0
+    is_kept: Any = 0
     scratch: Any = 0  # The address of the word that holds the scratch space's address.
     epilogue: Any = 0
     epilogue_table: Any = 0
@@ -120,7 +126,8 @@ def _is_better_turned(problem: Problem) -> bool:
         vectors = -(-right.lines // lanes)
         # Two multiply-adds in a cycle, but only one if each needs its own load.
         multiplying = max(left.lines * vectors / 2, left.lines, vectors)
-        transposing = (right.line_stride != item) * vectors * each
+        is_kept = problem.keeps_b and right is b
+        transposing = (right.line_stride != item and not is_kept) * vectors * each
         return problem.depth * (multiplying + transposing)
 
     turning_back = (b.lines > 1) * a.lines * -(-b.lines // lanes) * each
@@ -145,7 +152,9 @@ def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
 
     a_is_large = depth_block * abs(a.depth_stride) > IN_PLACE_BYTES
     packs_a = a.line_stride == item and a_is_large and columns > panel
-    b_is_large = depth_block * abs(b.depth_stride) > IN_PLACE_BYTES and rows > TILE_ROWS
+    b_is_large = depth_block * abs(b.depth_stride) > IN_PLACE_BYTES
+    keeps_b = problem.keeps_b and not turns
+    b_is_large &= rows > TILE_ROWS or keeps_b
     # Vectors that straddle cache lines cost a little on each use.
     straddles = b.depth_stride % problem.vector_bytes != 0 and rows > 8 * TILE_ROWS
     packs_b = b.line_stride != item or b_is_large or straddles
@@ -219,5 +228,10 @@ def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
         repeated=offsets[4],
         partial=offsets[5],
         totals=offsets[6] if is_deep else 0,
+        kept_bytes=keeps_b
+        * packs_b
+        * -(-depth // depth_block)
+        * -(-columns // panel)
+        * panel_bytes,
     )
     return settings, offsets[7]
