@@ -114,7 +114,8 @@ class Device(abc.ABC):
         for each of the op's results. The answer must be the same for all of those results. It may
         depend on the op, its attributes, and its own and its inputs' dtypes and static shapes.
 
-        The answer may also be a function, to be called in place of the op's `expand` rule.
+        The answer may also be a function, to be called in place of the op's `expand` rule. The
+        device is asked about products and scatters too, for which it may give only such a function.
         """
         return False
 

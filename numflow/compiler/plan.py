@@ -22,6 +22,7 @@ from numflow.graph.shapes import Shape
 T = TypeVar("T")
 # Whether a device has a kernel for a composite node, or else the device's own `expand` rule for it.
 Offered = bool | Callable[..., Any]
+OFFERED_KINDS = Kind.COMPOSITE, Kind.MATMUL, Kind.SCATTER  # The primitives can only get a rule.
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from numflow.compiler.plan import Offered, Value
+from numflow.compiler.plan import OFFERED_KINDS, Offered, Value
 from numflow.graph import context, shapes
 from numflow.graph.build import apply
 from numflow.graph.core import Graph, Node, Tensor, contents, operands
@@ -142,7 +142,7 @@ class PrimitiveGraph(Graph):
 
     def _rewrite(self, tensor: Tensor) -> Tensor:
         op, read = tensor.op, operands(tensor)
-        answer = op.kind is Kind.COMPOSITE and self._offers(tensor)
+        answer = op.kind in OFFERED_KINDS and self._offers(tensor)
         is_offered, expand = answer is True, answer if callable(answer) else op.expand
         placed = self.stored if op.strided else self.dense
         arranged = tuple(map(placed, read)) if is_offered else self._arranged(tensor)

@@ -8,7 +8,7 @@ import numflow as nf
 from numflow.backends.cpu.kernels import offered, written
 from numflow.graph import build
 from numflow.graph.op import REGISTRY, Kind, Op
-from numflow.ops.linalg import matmul
+from numflow.ops.math import scalars
 from numflow.ops.shape import sorting
 
 
@@ -62,6 +62,6 @@ def test_one_kernel_makes_several_results_unless_it_declines(min_max, dtype):
 
 def test_only_a_composite_op_takes_an_offer_and_only_one():
     with pytest.raises(ValueError, match="composite"):
-        offered.offer(matmul.MATMUL)
+        offered.offer(scalars.ADD)
     with pytest.raises(ValueError, match="already offers"):
         offered.offer(sorting.TOP_K)(lambda node: None)

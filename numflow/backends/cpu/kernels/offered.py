@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from numflow.backends.cpu.kernels import written
 from numflow.compiler import plan
 from numflow.graph.core import Tensor
-from numflow.graph.op import Kind, Op
+from numflow.graph.op import Op
 
 
 class Offer(NamedTuple):
@@ -62,9 +62,10 @@ def offer(op: Op) -> Callable[[Chooser], Chooser]:
     """Decorates a function that takes a node of `op`, and returns an offer, or `None` to expand.
 
     The function may look at the dtypes and static shapes of the node's inputs, and at attributes.
-    It is asked more than once about a node, and must answer the same each time.
+    It is asked more than once about a node, and must answer the same each time. For a product or a
+    scatter it may only return a `Rewrite`, whose rule may return `None` to keep the node.
     """
-    if op.kind is not Kind.COMPOSITE:
+    if op.kind not in plan.OFFERED_KINDS:
         raise ValueError(f"Only a composite op can be offered a kernel, and {op.name} is not one.")
 
     def register(choose: Chooser) -> Chooser:
