@@ -134,8 +134,8 @@ class Resize(Weightless):
         self.size, self.scale, self.method, self.align_corners = size, scale, method, align_corners
 
     def call(self, x: Any) -> Tensor:
-        options = {"scale": self.scale, "method": self.method, "align_corners": self.align_corners}
-        return resize(self._cast(x), self.size, **options)
+        x, method, align_corners = self._cast(x), self.method, self.align_corners
+        return resize(x, self.size, scale=self.scale, method=method, align_corners=align_corners)
 
 
 class _AdaptivePool(Weightless):
@@ -154,12 +154,12 @@ class _AdaptivePool(Weightless):
         raise NotImplementedError
 
     def call(self, x: Any) -> Tensor:
-        x = self._cast(x)
+        x = pooled = self._cast(x)
         if x.ndim < 3 or 0 in x.shape[1:-1]:
             raise layer_error(f"needs (batch, ..., channels), with some pixels, not {type_of(x)}")
         for axis, new in enumerate(repeated("size", self.size, x.ndim - 2), 1):
-            x = self._pool_axis(x, axis, new)
-        return x
+            pooled = self._pool_axis(pooled, axis, new)
+        return pooled
 
     def _pool_axis(self, x: Tensor, axis: int, new: int) -> Tensor:
         shape = sources.shape(x)
