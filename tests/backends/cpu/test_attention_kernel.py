@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from support import assert_identical, evaluate, run_poisoned
+from support import assert_identical, evaluate, run_poisoned, run_python
 
 import numflow as nf
+from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.run import partition
 from numflow.ops.nn import attention
 from numflow.runtime.session import engine_of
@@ -61,7 +62,7 @@ def check(dtype, batch, key_heads, group, queries, keys, widths, has_extras, thr
     "problem",
     [
         ("float32", 2, 2, 3, 45, 150, (5, 19), True),
-        ("float32", 1, 2, 4, 131, 201, (32, 32), False),
+        ("float32", 1, 2, 4, 125, 201, (32, 32), False),
         ("float64", 1, 1, 1, 70, 3, (9, 4), False),
         ("float32", 3, 2, 2, 1, 139, (32, 32), False),
     ],
@@ -84,3 +85,13 @@ def test_training_needs_memory_in_proportion_to_the_length():
             sizes.append(sum(memory.nbytes for memory in (device.arena, *device._scratch)))
     assert sizes[1] < 4.5 * sizes[0]
     assert sizes[1] < 8192 * 8192  # A quarter of one head's scores.
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_other_vector_widths(vector_bytes):
+    if vector_bytes != processor.vector_bytes():
+        run_python(f"""
+            from backends.cpu import test_attention_kernel as tests
+            tests.processor.vector_bytes = lambda: {vector_bytes}
+            tests.check("float32", 1, 1, 2, 21, 75, (5, 19), True, threads=[1])
+        """)

@@ -21,20 +21,33 @@ _MODES = {
     attention.ATTENTION_SCORES_GRADIENT: layout.SCORES,
 }
 _MANY_TILES = 8  # With fewer, smaller tiles follow a causal mask more closely.
+_SHORT_BYTES = 256 * 1024  # A longer problem spends little of its time waiting for its rows.
+_MOST_AHEAD = 4  # More prefetches at once would have to wait for each other.
 
 
-def _tile_rows(rows: int, item: int) -> int:
+def _tile_rows(rows: int, item: int, is_causal: bool) -> int:
     """The rows of a tile, for a problem with so many in all."""
     size = processor.vector_bytes()
     lanes, most = size // item, arithmetic.widest(size)
-    return lanes * (1 if rows <= lanes else 2 if rows < _MANY_TILES * most * lanes else most)
+    fills_wide_tiles = not is_causal and -rows % (most * lanes) < 2 * lanes
+    is_wide = fills_wide_tiles or rows >= _MANY_TILES * most * lanes
+    return lanes * (1 if rows <= lanes else most if is_wide else 2)
+
+
+def _ahead(facts: layout.Layout, queries: int, group: int, keys: int) -> int:
+    """The header's word of that name, which spreads the prefetching over a problem's time."""
+    row_bytes = facts.row_bytes(facts.key_width) + facts.row_bytes(facts.value_width)
+    if not facts.packs or (queries * group + keys) * row_bytes > _SHORT_BYTES:
+        return 0
+    turns = queries * group * keys // (256 if facts.mode == layout.FORWARD else 128)
+    return min(-(-max(queries, keys) // max(turns, 1)), _MOST_AHEAD)
 
 
 def _task(call: Call[View], context: TaskContext) -> Task:
     mode, attrs, (query, key, value) = _MODES[call.node.op], call.node.attrs, call.inputs[:3]
     *batch, keys, key_heads, _ = key.shape
     queries, group, widths = query.shape[-3], attrs["group"], (key.shape[-1], value.shape[-1])
-    rows = _tile_rows(queries * group, query.dtype.itemsize)
+    rows = _tile_rows(queries * group, query.dtype.itemsize, "last" in attrs["extras"])
     tiles = -(-queries * group // rows)
     facts = layout.Layout(mode, query.dtype.name, *widths, attrs["extras"], rows, tiles > 1)
     pieces = max(tiles, -(-keys // layout.BLOCK)) if mode == layout.BACKWARD else tiles
@@ -48,6 +61,7 @@ def _task(call: Call[View], context: TaskContext) -> Task:
         arrays.append(strided(context, view, strides))
     words = [len(batch), key_heads, group, queries, keys]
     words.append(int(np.float64(attrs["scale"]).view(np.int64)))
+    words.append(_ahead(facts, queries, group, keys))
     for address, steps in arrays:
         words += address, *steps[-3:]
     for axis in reversed(range(len(batch))):

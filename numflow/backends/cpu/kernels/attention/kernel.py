@@ -6,6 +6,8 @@ maximum grows (an online softmax). The backward kernels compute each block of we
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,8 +18,6 @@ from numflow.backends.cpu.kernels.attention.layout import BACKWARD, BLOCK, FORWA
 from numflow.backends.cpu.kernels.attention.scores import Scores
 from numflow.backends.cpu.llvm.builder import Code
 from numflow.backends.llvm_ir.values import Value, fma, greater, lesser, select
-
-_MAXIMA = 4  # Running maxima, so that no comparison waits for the one before.
 
 
 class AttentionKernel(NamedTuple):
@@ -69,21 +69,25 @@ class _Forward(_ByTiles):
     def _exponentiate(self) -> None:
         """Turns the block's scores into weights, and updates the maxima and the totals."""
         code, old = self.code, self.get("top")
-        tops = [code.cell(old) for _ in range(max(_MAXIMA * self.lanes // self.rows, 1))]
-        with code.range(0, self.length, len(tops)) as j:
-            for i, cell in enumerate(tops):
-                cell.set(greater(self.get("scores", lesser(j + i, self.length - 1)), cell.get()))
-        top, total = tops[0].get(), code.cell(self.full(0))
-        for cell in tops[1:]:
-            top = greater(cell.get(), top)
-        with code.range(self.length) as j:
-            weights = falling_exp(self.get("scores", j) - top)
-            total.add(weights)
+        with code.range(self.length, (self.length + (self.few - 1)) & -self.few) as j:
+            self.put("scores", j, self.full(-np.inf))
+        tops, totals = code.cell(self.for_keys(old)), code.cell(self.for_keys(self.full(0)))
+        with self.each_key() as (j, *_):
+            tops.set(greater(self.get_few("scores", j), tops.get()))
+        top = functools.reduce(greater, self._apart(tops.get()))
+        with self.each_key() as (j, *_):
+            weights = falling_exp(self.get_few("scores", j) - self.for_keys(top))
+            totals.add(weights)
             self.put("scores", j, self.dropped(j, weights))
+        total = functools.reduce(operator.add, self._apart(totals.get()))
         shrink = falling_exp(old - top)
         self.put("top", 0, top)
         self.put("shrink", 0, shrink)
-        self.put("total", 0, fma(self.get("total"), shrink, total.get()))
+        self.put("total", 0, fma(self.get("total"), shrink, total))
+
+    def _apart(self, x: Value) -> list[Value]:
+        """The part for each key of what `get_few` gives."""
+        return [x.shuffle(range(i, i + self.rows)) for i in range(0, x.lanes, self.rows)]
 
     def _rescaled(self, sums: Value, address: Value, offset: Size) -> Value:
         places = address, self.at("shrink") + offset
@@ -118,10 +122,10 @@ class _Gradient(_ByTiles):
     def differentiate(self) -> None:
         """Turns the block's scores into weights, and fills "pulls" with the scores' gradient."""
         self.dots("value", "d_result", "pulls")
-        top, mean = self.get("top"), self.get("mean")
-        with self.code.range(self.length) as j:
-            weights = falling_exp(self.get("scores", j) - top)
-            self.put("pulls", j, weights * (self.dropped(j, self.get("pulls", j)) - mean))
+        top, mean = self.for_keys(self.get("top")), self.for_keys(self.get("mean"))
+        with self.each_key() as (j, *_):
+            weights = falling_exp(self.get_few("scores", j) - top)
+            self.put("pulls", j, weights * (self.dropped(j, self.get_few("pulls", j)) - mean))
             self.put("scores", j, self.dropped(j, weights))
 
 

@@ -31,6 +31,7 @@ HEADER = (
     "queries",
     "keys",
     "scale",  # The bits of a float64.
+    "ahead",  # How many positions of the next problem to prefetch for each few keys of a block.
 )
 STRIDES = "first", "head", "position", "column"  # In bytes.
 

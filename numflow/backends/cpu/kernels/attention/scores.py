@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from llvmlite import ir
 
-from numflow.backends.cpu.kernels.attention.arithmetic import Operand, Product, Size
+from numflow.backends.cpu.kernels.attention.arithmetic import Operand, Product, Size, widest
 from numflow.backends.cpu.kernels.attention.layout import BLOCK, HEADER, KEYED, STRIDES, Layout
-from numflow.backends.cpu.kernels.matmul.blocks import block_copier
+from numflow.backends.cpu.kernels.matmul.blocks import block_copier, joined
 from numflow.backends.cpu.kernels.matmul.tiles import Words
-from numflow.backends.cpu.llvm.builder import WORD, Code
+from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD, Code
 from numflow.backends.llvm_ir.values import UINT32, Value, greater, lesser, llvm_type, select
 from numflow.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from numflow.ops.stateful import hashing
@@ -30,6 +30,7 @@ class Scores:
 
     Attributes:
         s: The table's header.
+        few: How many keys the costly loops take at once, so that their steps can overlap.
         strides: For each array, its words in the table.
         origins: For each array, the address of the current problem's part.
         count: How many rows the current tile has. Its other lanes repeat the last row.
@@ -41,19 +42,23 @@ class Scores:
         self.code, self.layout, self.dtype = code, layout, np.dtype(layout.dtype)
         self.rows, self.item = layout.rows, self.dtype.itemsize
         self.lanes, self.line = code.vector_bytes // self.item, layout.rows * self.item
+        self.few = max(widest(code.vector_bytes) * self.lanes // self.rows, 1)
         self.s = s = Words(code, code.table, HEADER)
         names, size = layout.arrays, WORD * len(STRIDES)
         first = code.table + WORD * len(HEADER)
         self.strides = {x: Words(code, first + i * size, STRIDES) for i, x in enumerate(names)}
         self._batch = first + len(names) * size
-        self.origins = Words(code, code.reserve(WORD * len(names)), names)
+        self.origins, self._following = (
+            Words(code, code.reserve(WORD * len(names)), names) for _ in range(2)
+        )
         self.widths = dict.fromkeys(("query", "key", "d_query", "d_key"), layout.key_width)
         self.widths |= dict.fromkeys(("value", "result", "d_value", "d_result"), layout.value_width)
         self._scratch, self._offsets = code.load(s.scratch), layout.tile_offsets()
         self.copy = block_copier(code, self.dtype)
         self.scale = s.scale.bits_as(FLOAT64).astype(self.dtype)
         self.tiles = (s.queries * s.group + (self.rows - 1)) // self.rows
-        self._packed = code.cell(0)  # How many of the problem's keys have been packed.
+        self._packed = code.cell(0)  # How many of the problem's keys have been packed,
+        self._fetched = code.cell(0)  # and how many of the next one's positions prefetched.
 
     def at(self, part: str, line: Size = 0) -> Value:
         """The address of a part of the scratch space, or of a row of a transposed part."""
@@ -67,6 +72,20 @@ class Scores:
 
     def put(self, part: str, line: Size, value: Value) -> None:
         self.code.store(self.at(part, line), value)
+
+    @contextlib.contextmanager
+    def each_key(self) -> Iterator[list[Value]]:
+        """A loop over the block's keys, `few` at a time. The last turn may go past the end."""
+        with self.code.range(0, self.length, self.few) as j:
+            yield [j + i for i in range(self.few)]
+
+    def get_few(self, part: str, line: Value) -> Value:
+        """`few` rows of a transposed part, as one vector."""
+        return self.code.load(self.at(part, line), self.dtype, self.few * self.rows)
+
+    def for_keys(self, x: Value) -> Value:
+        """A number for each row, repeated to go with `get_few`."""
+        return joined([x] * self.few)
 
     def full(self, number: float) -> Value:
         return self.code.constant(number, self.dtype, self.rows)
@@ -93,23 +112,49 @@ class Scores:
     @contextlib.contextmanager
     def problems(self) -> Iterator[tuple[Value, Value]]:
         """A loop over the share's problems, which gives the range of its pieces in each."""
-        code, s, names = self.code, self.s, self.layout.arrays
-        with code.range(s.first // s.pieces, (s.stop - 1) // s.pieces + 1) as problem:
-            head, rest = problem % s.key_heads, code.cell(problem // s.key_heads)
-            for name, own in self.strides.items():
-                first = head if name in KEYED else head * s.group
-                self.origins.put(**{name: own.first + first * own.head})
-            with code.range(s.batch_axes) as axis:
-                words = self._batch + axis * (WORD * (1 + len(names)))
-                size = code.load(words)
-                index = rest.get() % size
-                rest.set(rest.get() // size)
-                for i, name in enumerate(names, 1):
-                    moved = getattr(self.origins, name) + index * code.load(words + i * WORD)
-                    self.origins.put(**{name: moved})
+        code, s, first = self.code, self.s, self.s.first // self.s.pieces
+        self._locate(first)
+        with code.range(first, (s.stop - 1) // s.pieces + 1) as problem:
+            self.origins.put(**{x: getattr(self._following, x) for x in self.layout.arrays})
+            self._locate(problem + 1)
             self._packed.set(0)
+            self._fetched.set(0)
             before = problem * s.pieces
             yield greater(s.first - before, 0), lesser(s.stop - before, s.pieces)
+
+    def _locate(self, problem: Value) -> None:
+        """Works out a problem's origins. Those after the last problem are only prefetched."""
+        code, s, names, origins = self.code, self.s, self.layout.arrays, self._following
+        head, rest = problem % s.key_heads, code.cell(problem // s.key_heads)
+        for name, own in self.strides.items():
+            origins.put(
+                **{name: own.first + (head if name in KEYED else head * s.group) * own.head}
+            )
+        with code.range(s.batch_axes) as axis:
+            words = self._batch + axis * (WORD * (1 + len(names)))
+            size = code.load(words)
+            index = rest.get() % size
+            rest.set(rest.get() // size)
+            for i, name in enumerate(names, 1):
+                origins.put(**{name: getattr(origins, name) + index * code.load(words + i * WORD)})
+
+    def _prefetch(self) -> None:
+        """Fetches a little more of the next problem, whose rows are too far apart to be guessed."""
+        code, s, first = self.code, self.s, self._fetched.get()
+        self._fetched.add(s.ahead)
+        with code.range(first, lesser(first + s.ahead, greater(s.queries, s.keys))) as position:
+
+            def fetch(names: Iterable[str], head: Size) -> None:
+                for name in names:
+                    own = self.strides[name]
+                    row = getattr(self._following, name) + position * own.position + own.head * head
+                    for offset in range(0, self.widths[name] * self.item, CACHE_LINE):
+                        code.prefetch(row + offset, level=2)
+
+            wide = [name for name in self.strides if name in self.widths]
+            fetch((name for name in wide if name in KEYED), 0)
+            with code.range(s.group) as head:
+                fetch((name for name in wide if name not in KEYED), head)
 
     def open_tile(self, tile: Value) -> None:
         """Finds the tile's rows, and the keys that all of them, and that any of them, may see."""
@@ -213,7 +258,7 @@ class Scores:
         """Fills `part` with the dot products of the block's keys or values and the tile's rows."""
         b, out = Operand(self.at(queried), self.line), Operand(self.at(part), self.line)
         a, depth = self.keyed(keyed), self.widths[keyed]
-        product = Product(self.code, self.dtype, a, b, out, depth, lambda sums, *_: sums)
+        product = Product(self.code, self.dtype, a, b, out, depth, lambda x, *_: x, self._prefetch)
         product.emit(self.length, self.rows // self.lanes)
 
     def add_over_keys(self, keyed: str, part: str, finish: Callable[..., Value]) -> None:
@@ -304,24 +349,25 @@ class Scores:
 
     def _draw(self) -> None:
         """Fills "factors" with what dropout multiplies each of the block's weights by."""
-        code, rate = self.code, self.get("rate")
+        code, rate = self.code, self.for_keys(self.get("rate"))
         factor, least = 1 / (1 - rate), rate.astype(FLOAT32) * 2.0**_DIGITS
         k0, k1, low, high = (
-            self.get(f"{name}_{half}", dtype=UINT32)
+            self.for_keys(self.get(f"{name}_{half}", dtype=UINT32))
             for name in ("stream", "counter")
             for half in ("low", "high")
         )
-        with code.either((rate != 0).any()) as (drops, keeps):
-            with drops, code.range(self.length) as j:
-                moved = low + (self.start + j).astype(UINT32)
+        with code.either((self.get("rate") != 0).any()) as (drops, keeps):
+            with drops, self.each_key() as keys:
+                numbers = [(self.start + j).astype(UINT32).splat(self.rows) for j in keys]
+                moved = joined(numbers) + low
                 bits, _ = hashing.threefry_rounds(
                     k0, k1, moved, select(moved < low, high + 1, high)
                 )
                 digits = (bits & (2**_DIGITS - 1)).bits_as(INT32).astype(FLOAT32)
-                self.put("factors", j, select(digits >= least, factor, 0))
-            with keeps, code.range(self.length) as j:
-                self.put("factors", j, factor)
+                self.put("factors", keys[0], select(digits >= least, factor, 0))
+            with keeps, self.each_key() as keys:
+                self.put("factors", keys[0], factor)
 
     def dropped(self, j: Value, x: Value) -> Value:
-        """`x` times dropout's factors for key `j` of the block."""
-        return x * self.get("factors", j) if "rate" in self.strides else x
+        """`x` times dropout's factors for a few keys from `j` on."""
+        return x * self.get_few("factors", j) if "rate" in self.strides else x

@@ -58,7 +58,7 @@ def _copy(dtype: DType, code: Code, *arguments: Value) -> None:
 def transposed(pieces: list[Value]) -> list[Value]:
     """Vectors whose i-th holds element i of each piece. Each segment is turned over on its own."""
     side, lanes = pieces[0].lanes, len(pieces)
-    vectors = [_joined(pieces[i::side]) for i in range(side)]
+    vectors = [joined(pieces[i::side]) for i in range(side)]
     for _ in range(side.bit_length() - 1):
         vectors = [
             vectors[i].shuffle(
@@ -70,7 +70,7 @@ def transposed(pieces: list[Value]) -> list[Value]:
     return vectors
 
 
-def _joined(pieces: list[Value]) -> Value:
+def joined(pieces: list[Value]) -> Value:
     while len(pieces) > 1:
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
         pieces = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
