@@ -6,6 +6,7 @@ from support import assert_identical, run_poisoned
 
 import numflow as nf
 from numflow import _system
+from numflow.backends.cpu.kernels.matmul import settings
 from numflow.backends.cpu.run import partition
 
 
@@ -120,3 +121,26 @@ def test_a_few_rows_times_a_large_matrix_have_the_bits_that_many_rows_give(dtype
 
 def test_results_so_large_that_the_tiles_prefetch_for_the_epilogue():
     check_sizes("float32", [(301, 3, 270), (130, 77, 530), (1100, 530, 70)])
+
+
+def test_leaving_out_rows_of_zeros_changes_no_bit_and_hides_no_nan(rng, monkeypatch):
+    dy, x, w = (rng.standard_normal(s, "float32") for s in ((1100, 141), (1100, 100), (100, 141)))
+    for start, stop in (0, 20), (50, 51), (300, 340), (367, 734), (1090, 1100):
+        dy[start:stop] = 0
+    dy[310, -1] = dy[320, 0] = 1
+    cases = [(dy, x, w), (dy, x.copy(), w.copy())]
+    cases[1][1][5, 99], cases[1][2][99, 140] = np.nan, np.inf
+    found = []
+    for least in 96, 10**6:
+        monkeypatch.setattr(settings, "_LEAST_SEARCHED", least)
+        with nf.Graph() as graph:
+            # The last placeholder differs, so that the second graph shares no plan with the first.
+            inputs = [nf.placeholder("float32", (None, y.shape[1])) for y in (dy, x)]
+            inputs.append(nf.placeholder("float32", (100 if found else None, 141)))
+            products = [inputs[0] @ inputs[2].T + 1, inputs[1].T @ inputs[0]]
+        feeds = [dict(zip(inputs, case, strict=True)) for case in cases]
+        found.append([y for feed in feeds for y in on_threads(graph, products, feed)])
+    np.testing.assert_equal(*found)
+    np.testing.assert_allclose(found[0][1], x.T @ dy, atol=1e-3)
+    assert np.isnan(found[0][2][0, 99])
+    assert np.isnan(found[0][3][99]).all()

@@ -21,6 +21,7 @@ from numflow.backends.cpu.kernels.matmul import tiles
 from numflow.backends.cpu.kernels.matmul.product import MATRIX_BYTES, Product
 from numflow.backends.cpu.kernels.matmul.settings import DEPTH_GROUP, STRIP_LANES
 from numflow.backends.cpu.kernels.matmul.tiles import GRID, HEIGHTS, PANEL_VECTORS, TILE_ROWS, Words
+from numflow.backends.cpu.kernels.matmul.zero_rows import ZeroRows
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.llvm_ir.values import Value, greater, lesser, select
 from numflow.graph.dtypes import FLOAT64
@@ -50,6 +51,8 @@ class _Dense(Product):
         self.ahead = code.reserve(WORD * _MOST_AHEAD)
         if not self.is_indirect:
             self.a, self.b = self.factors(s.turns != 0)
+        is_searched = self.dtype.kind == "f" and not self.is_indirect
+        self.zeros = ZeroRows(code, self.dtype, self.a, self.b) if is_searched else None
         with code.when(s.repeats != 0):
             row = code.load(self.matrices + (s.repeats - 1) * MATRIX_BYTES), 0, self.item
             target = self.scratch + s.repeated, self.columns * self.item
@@ -62,6 +65,9 @@ class _Dense(Product):
                 if self.dtype.kind == "f":
                     with code.when(s.totals != 0, likely=False):
                         self._close_group()
+                if self.zeros:
+                    block = self.top, self.bottom - self.top, self.front, self.depth
+                    self.depth = self.zeros.list_depth(s.skips_b_rows != 0, *block)
                 if not self.is_indirect:
                     with code.when(s.packs_a != 0):
                         self._pack_a()
@@ -100,6 +106,10 @@ class _Dense(Product):
             code.store(total, both)
             code.store(partial, select(self.is_last, both, 0).astype(dtype))
 
+    def _k(self, number: Value) -> Value:
+        """The k that has this number in the packed factors."""
+        return self.front + (self.zeros.listed(number) if self.zeros else number)
+
     def _height(self, row: Value) -> Value:
         """The rows of the strip that starts at `row`.
 
@@ -117,7 +127,7 @@ class _Dense(Product):
                 height = self._height(row.get())
                 mask = code.first_lanes(height, STRIP_LANES)
                 with code.range(first, lesser(first + _PACK_AHEAD, self.depth)) as k:
-                    source = self.a.at(row.get(), self.front + k)
+                    source = self.a.at(row.get(), self._k(k))
                     code.prefetch(source + self.a.depth_stride * _PACK_AHEAD)
                     column = code.load(source, self.dtype, STRIP_LANES, mask)
                     code.store(strip.get() + k * (TILE_ROWS * self.item), column)
@@ -132,7 +142,7 @@ class _Dense(Product):
         # Row by row, which reads memory in order.
         with code.when(is_dense & (s.packs_b != 0) & (whole > 0)), code.range(self.depth) as k:
             target.set(self.packed_b)
-            row = b.at(self.left, self.front + k)
+            row = b.at(self.left, self._k(k))
             with code.range(row, row + whole * self.item, size) as source:
                 code.prefetch(source + b.depth_stride * _PACK_AHEAD)
                 code.store(target.get() + k * size, code.load(source, self.dtype, panel))
@@ -141,9 +151,11 @@ class _Dense(Product):
             code.when((s.packs_b | s.packs_ragged) != 0),
             code.range(select(is_dense, whole, 0), self.width, panel) as column,
         ):
-            source = b.at(self.left + column, self.front)
-            sizes = self.depth, lesser(self.width - column, panel)
-            self.copy(source, b.depth_stride, b.line_stride, *sizes, target.get(), size)
+            together = select(self.zeros.is_listed, 1, self.depth) if self.zeros else self.depth
+            with code.range(0, self.depth, together) as k:
+                source, place = b.at(self.left + column, self._k(k)), target.get() + k * size
+                sizes = together, lesser(self.width - column, panel)
+                self.copy(source, b.depth_stride, b.line_stride, *sizes, place, size)
             target.add(panel_bytes)
 
     def _block(self) -> None:
@@ -152,6 +164,8 @@ class _Dense(Product):
         row, first = code.cell(self.top), code.cell(self.top)  # The buffer starts at `first`.
         strip, is_packed = code.cell(self.scratch + s.packed_a), s.packs_a != 0
         self.grid.put(depth=self.depth, partial_row=s.partial_stride)
+        if self.zeros:
+            self.zeros.start_block()
         if self.is_indirect:
             self.grid.put(a_origin=self.origin, a_row=a.line_stride)
             self.grid.put(a_step=self.depth_offsets + self.front * WORD)
@@ -173,6 +187,12 @@ class _Dense(Product):
                 a_strip=select(is_packed, s.strip_bytes, a.line_stride * height),
             )
             strip.add(strips.get() * s.strip_bytes)
+            if self.zeros:
+                rows, block = (
+                    (start, row.get() - start),
+                    (self.left, self.width, self.front, self.depth),
+                )
+                self.grid.put(depth=self.zeros.strip_depth(s.skips_a_rows != 0, rows, *block))
             self._list_ahead(start, height, strips.get())
             self._grids(height, *self._destination(start, first.get()))
             with code.when((row.get() == limit) | (row.get() + self._height(row.get()) > limit)):
@@ -198,7 +218,7 @@ class _Dense(Product):
                 is_large = (matrix.row_stride != 0) & (matrix.column_stride == self.item)
                 end.add(select(is_large, row.like(WORD), 0))
             count = (end.get() - self.ahead) // (strips * WORD)
-            self.grid.put(ahead_count=count, ahead_turns=self.depth // greater(count, 1))
+            self.grid.put(ahead_count=count, ahead_turns=self.grid.depth // greater(count, 1))
 
     def _destination(self, row: Value, first: Value) -> tuple[Value, Value]:
         """The addresses of a row's partial sums and of its new sums. Sets the latter's stride."""

@@ -23,6 +23,7 @@ PACKED_B_BYTES = {16: 128 * 1024, 32: 128 * 1024, 64: 512 * 1024}
 TILE_BUFFER_BYTES = 8 * 1024
 IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing.
 _PREFETCHED_BYTES = 256 * 1024  # The arrays of a smaller result are likely to be in the cache.
+_LEAST_SEARCHED = 96  # With a shorter side, looking for rows of zeros would show in the time.
 _MOST_TURNED_VECTORS = 3  # In the rows of a wider result, few lanes are idle.
 _TRANSPOSING_CYCLES = {16: 2, 32: 3, 64: 5}  # For each vector, by its bytes.
 
@@ -83,6 +84,8 @@ class MatmulSettings(NamedTuple):
     buffer_stride: Any
     partial_stride: Any
     skips_epilogue: Any  # Tiles go straight to the epilogue's only matrix.
+    skips_a_rows: Any  # These two: whether to look for rows of zeros. See `zero_rows.py`.
+    skips_b_rows: Any
     prefetches: Any  # Whether the tiles prefetch the epilogue's matrices.
     is_flat: Any  # The result's rows touch, and the epilogue takes them as one long row.
     repeats: Any  # The number, from 1, of an epilogue's matrix whose one row is repeated for that,
@@ -200,6 +203,8 @@ def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
         is_deep * partial_bytes * FLOAT64.itemsize // item,
     ):
         offsets.append(offsets[-1] + round_up(size, CACHE_LINE))
+    is_searched = min(rows, columns, depth) >= _LEAST_SEARCHED
+    b_is_dense = item in (b.line_stride, b.depth_stride)
     settings = MatmulSettings(
         depth=depth,
         depth_block=depth_block,
@@ -218,6 +223,8 @@ def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
         buffer_stride=buffer_stride,
         partial_stride=partial_stride,
         skips_epilogue=problem.only_copies and not turns and columns % lanes == 0,
+        skips_a_rows=is_searched and a.depth_stride == item and not packs_a and b_is_dense,
+        skips_b_rows=is_searched and b.line_stride == item and packs_a and packs_b and not keeps_b,
         prefetches=not turns and rows * columns * item >= _PREFETCHED_BYTES,
         is_flat=is_flat,
         repeats=min(uneven) + 1 if repeats and is_flat else 0,
