@@ -14,6 +14,7 @@ _EXEMPT = {"_replace", "_asdict", "_fields", "_make", "_getframe"}  # Python doc
 _BY_TEXT = {"getattr", "hasattr", "setattr"}
 # These adapt a library through parts that it does not make public. Each says why.
 ADAPTERS = {
+    "numflow/backends/function_keys.py",
     "numflow/backends/user_functions.py",
     "numflow/backends/cpu/llvm/jit.py",
     "numflow/backends/cpu/kernels/user_jit.py",

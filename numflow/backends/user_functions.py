@@ -48,6 +48,27 @@ def rebuilt(function: FunctionType, jit: Callable[[FunctionType], Any]) -> Any:
     return copy(function)
 
 
+class Copied:
+    """A copy of a function that is not compiled yet. `rebuilt` takes it for a Numba function."""
+
+    _can_compile, locals = True, ()
+
+    def __init__(self, function: FunctionType) -> None:
+        self.py_func = function
+
+
+def copied(variant: Variant, device: str) -> Copied:
+    """The variant's function and its callees, with the globals and closures that they have now.
+
+    If its code comes from the cache, it may still need compiling later, when those have changed.
+    """
+    try:
+        function: Copied = rebuilt(variant.function, Copied)
+    except (TypeError, ValueError) as error:
+        raise refusal(variant, device, error) from None
+    return function
+
+
 def refusal(variant: Variant, device: str, reason: object) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"The custom op {variant.name} cannot be compiled for {device}: {str(reason).strip()}"

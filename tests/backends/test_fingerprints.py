@@ -13,7 +13,7 @@ from support import finish, start_python
 
 import numflow
 from numflow.backends import llvm_ir
-from numflow.backends.cpu.llvm import loader
+from numflow.backends.cpu.llvm import loader, object_code
 
 PACKAGE = Path(numflow.__file__).parent
 # What generators import from elsewhere in numflow, with an edit that must change the fingerprint.
@@ -24,14 +24,20 @@ INGREDIENTS = {
         ("_memory", "ALIGNMENT", 8),
         ("backends.interface", "TIME_SLICE_SECONDS", 1.0),
         ("ops.control.custom", "RETURNS", " other"),
+        ("backends.user_functions", "argument_types", lambda variant, types: ()),
         ("ops.stateful.hashing", "THREEFRY_PARITY", 1),
     ],
-    "cuda": [],
+    "cuda": [("backends.user_functions", "argument_types", lambda variant, types: ())],
 }
-# These hold types, NumPy's dtypes, what a kernel's own key spells out, and code for users'
-# functions, which is never cached.
-HARMLESS = "graph.", "compiler.plan", "backends.timings", "backends.user_functions"
-HARMLESS += "compiler.bind.loop_entry", "compiler.kernel", "_memory.Array"
+# These hold types, NumPy's dtypes, what a kernel's own key spells out, and the code
+# that makes keys or keeps entries.
+HARMLESS = "graph.", "compiler.plan", "backends.timings", "backends.function_keys", "backends.cache"
+HARMLESS += (
+    "ops.control.custom.Variant",
+    "compiler.bind.loop_entry",
+    "compiler.kernel",
+    "_memory.Array",
+)
 # The code that runs between a kernel's key and its machine code. A CUDA key holds the source text.
 GENERATORS = {
     "cpu": [
@@ -45,7 +51,7 @@ GENERATORS = {
         "run/interpreter",
         "run/timed",
     ],
-    "cuda": ["codegen/jit", "codegen/routines", "written/[!_]*"],
+    "cuda": ["codegen/jit", "codegen/routines", "codegen/user_jit", "written/[!_]*"],
 }
 
 
@@ -129,7 +135,7 @@ def test_the_shared_generators_are_in_each_fingerprint(monkeypatch, backend):
 
 
 def test_a_kernel_from_outside_the_back_end_is_never_cached(tmp_path, monkeypatch):
-    monkeypatch.setattr(loader, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(object_code, "_folder", lambda: tmp_path)
     for number in 1, 2:
 
         class Store(NamedTuple):

@@ -23,7 +23,11 @@ NAMESPACE = """
     take take_along_axis argmax argmin count_nonzero nonzero searchsorted where argsort sort
     unique_all unique_counts unique_inverse unique_values
     cumulative_prod cumulative_sum max mean min prod std sum var all any diff
-    matmul fft
+    matmul matrix_transpose tensordot vecdot fft linalg
+"""
+LINALG = """
+    cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power matrix_rank
+    matrix_transpose outer pinv qr slogdet solve svd svdvals tensordot trace vecdot vector_norm
 """
 OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 SPECIAL_METHODS = """
@@ -38,6 +42,7 @@ def test_the_docs_name_exactly_what_is_left_out():
     members = [*ATTRIBUTES.split(), *(f"__{name}__" for name in special)]
     missing = {name for name in NAMESPACE.split() if not hasattr(nf, name)}
     missing |= {name for name in members if not hasattr(nf.Tensor, name)}
+    missing |= {name for name in LINALG.split() if not hasattr(nf.linalg, name)}
     table = (ROOT / "docs" / "ops.md").read_text().partition("| Left out |")[2].partition("\n\n")[0]
     first_cells = "".join(re.findall(r"(?m)^\|(.*?)\|", table))
     assert set(re.findall(r"`(\w+)`", first_cells)) == missing | {"__bool__"}  # It only raises.

@@ -324,7 +324,8 @@ def test_factorizations_run_in_scans_and_loops():
 
 def test_on_cuda_the_host_factors(cuda):
     training("cuda")
-    branches_and_loops("cuda")
+    if gpus.IS_THOROUGH:
+        branches_and_loops("cuda")
     check_failure("cholesky", "cuda")
 
 

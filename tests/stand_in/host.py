@@ -10,7 +10,7 @@ from unittest import mock
 
 from llvmlite import binding
 
-from numflow.backends.cuda.codegen import jit, loader
+from numflow.backends.cuda.codegen import jit, loader, user_call
 
 _SPECIAL = {
     r"llvm\.nvvm\.read\.ptx\.sreg\.tid\.x": "stand_in_thread_index",
@@ -51,7 +51,10 @@ class Host:
         with mock.patch.object(nvvm, "compile_ir", watch):
             name, image = _machine_code(kernel, capability)
             if kernel not in self._functions:
-                entry = name if modules else jit.compile_ptx(kernel, "cached", capability)[0]
+                entry = name
+                if not modules:  # It came from the cache.
+                    user_call.define(kernel)
+                    entry = jit.compile_ptx(kernel, "cached", capability)[0]
                 self._functions[kernel] = self._load(kernel, entry, modules)
                 self.ptx[kernel] = texts[-1].decode()
         return name, image

@@ -9,7 +9,7 @@ divides the work among threads and runs it.
 import pkgutil
 
 from numflow import _memory, _system
-from numflow.backends import interface, llvm_ir
+from numflow.backends import interface, llvm_ir, user_functions
 from numflow.backends.fingerprint import Fingerprint
 from numflow.ops.control import custom
 from numflow.ops.stateful import hashing
@@ -23,6 +23,7 @@ FINGERPRINT = Fingerprint(
     custom.RETURNS,
     hashing,
     llvm_ir.FINGERPRINT,
+    user_functions,
     _memory,
     _system,
 )

@@ -7,7 +7,7 @@ replays.
 
 import pkgutil
 
-from numflow.backends import llvm_ir
+from numflow.backends import llvm_ir, user_functions
 from numflow.backends.cuda import written
 from numflow.backends.fingerprint import Fingerprint
 
@@ -16,7 +16,9 @@ FINGERPRINT = Fingerprint(
     [
         f"{__name__}.codegen.jit",
         f"{__name__}.codegen.routines",
+        f"{__name__}.codegen.user_jit",
         *(module.name for module in pkgutil.iter_modules(written.__path__, f"{written.__name__}.")),
     ],
     llvm_ir.FINGERPRINT,
+    user_functions,
 )

@@ -37,8 +37,7 @@ def outside_values(function: FunctionType) -> dict[str, object]:
             seen.add(f)
             lines = list(_instructions(f.__code__))
             names = {x.argval for x in lines if x.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-            loaded = {x.argval for x in lines if x.opname == "LOAD_GLOBAL"}
-            for name in sorted(loaded & f.__globals__.keys()):
+            for name in filter(f.__globals__.__contains__, globals_read(f.__code__)):
                 visit(prefix + name, f.__globals__[name], names)
             for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
                 with contextlib.suppress(ValueError):  # It has no value yet.
@@ -46,6 +45,11 @@ def outside_values(function: FunctionType) -> dict[str, object]:
 
     enter("", function)
     return found
+
+
+def globals_read(code: CodeType) -> list[str]:
+    """The global and built-in names that `code`, or a function nested in it, loads; in order."""
+    return sorted({x.argval for x in _instructions(code) if x.opname == "LOAD_GLOBAL"})
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

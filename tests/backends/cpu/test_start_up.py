@@ -17,7 +17,7 @@ import numflow as nf
 from numflow import _system
 from numflow.backends import cache, compile_progress
 from numflow.backends.cpu import device
-from numflow.backends.cpu.llvm import loader, parallel_compile
+from numflow.backends.cpu.llvm import loader, object_code, parallel_compile
 from numflow.backends.cpu.run.interpreter import NestKernel
 
 
@@ -26,7 +26,7 @@ def started(tmp_path, monkeypatch):
     """The compile workers that get started, in a process that has no kernels and two cores."""
     processes, start = [], parallel_compile._start
     monkeypatch.setattr(loader, "_addresses", {})
-    monkeypatch.setattr(loader, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(object_code, "_folder", lambda: tmp_path)
     monkeypatch.setattr(_system, "cores", lambda: 2)
     monkeypatch.setattr(parallel_compile, "KERNELS_EACH", 2)
 

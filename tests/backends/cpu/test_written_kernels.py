@@ -8,7 +8,7 @@ import pytest
 from support import run_python
 
 from numflow.backends.cpu.kernels import written
-from numflow.backends.cpu.llvm import loader, written_jit
+from numflow.backends.cpu.llvm import loader, object_code, written_jit
 from numflow.graph.dtypes import FLOAT64, UINT8
 
 
@@ -34,7 +34,7 @@ def test_each_kind_of_argument_arrives_and_an_outside_kernel_is_not_cached(tmp_p
         out[0], out[1], out[2] = matrix[1, 0], flags[2] * totals[0, 0], totals.shape[1]
         out[3], out[4], out[5], out[6] = truth, count, single * single, double
 
-    monkeypatch.setattr(loader, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(object_code, "_folder", lambda: tmp_path)
     out, matrix, memory = np.zeros(7), np.int32([[1, 2, 3], [4, 5, 6]]), np.zeros(64)
     matrix.flags.writeable, pointer, sizes = False, np.int64([memory.ctypes.data]), []
 

@@ -1,7 +1,7 @@
 """Calling a user's function from a kernel.
 
-Each process compiles the function anew, and a cached kernel knows it only by a symbol or an
-address. So no edit to the function, or to what it calls, can meet stale code.
+A kernel knows the function only by a symbol or an address, so no edit to the function makes the
+kernel stale. The function's own code is cached apart, if `function_keys.py` can give it a key.
 
 Native code can only tell that the function raised. The kernel then calls back into Python, which
 calls the function again on the same inputs to get the exception itself.
@@ -14,6 +14,7 @@ import functools
 import hashlib
 import math
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from llvmlite import binding, ir
 
 from numflow import _system
 from numflow._memory import Array
+from numflow.backends import cache, function_keys, user_functions
+from numflow.backends.cpu.llvm import object_code
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.llvm_ir.values import Value, align, call_external, llvm_type
 from numflow.compiler.kernel import steps_of
@@ -37,7 +40,9 @@ _system.on_fork(
     before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
 )
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-_compiled: dict[str, tuple[Any, Any]] = {}  # For each variant, its `cfunc` and its callback.
+_compiled: dict[str, tuple[int, Any]] = {}  # For each variant, its address and its callback.
+_loaded: dict[str, int] = {}  # The addresses of object code, by its key.
+_kept: list[Any] = []  # The `cfunc`s that run where Numba has put them.
 _exceptions: dict[int, dict[str, BaseException]] = {}  # By a program's fault address, then variant.
 
 
@@ -55,15 +60,57 @@ def _symbol(variant: custom.Variant) -> str:
 def _addresses(variant: custom.Variant) -> list[int]:
     with COMPILING:
         if variant.name not in _compiled:
-            from numflow.backends.cpu.kernels import user_jit  # Only now is Numba needed.
-
-            function, entry = user_jit.compile_variant(variant, SLOT_BYTES, suspect(variant.result))
-            callback = _Callback(functools.partial(_note_exception, variant, function))
-            binding.add_symbol(_symbol(variant), entry.address)
+            copy = user_functions.copied(variant, "the CPU")
+            compiled = functools.cache(lambda: _jit().compile_function(variant, copy))
+            address = _entry(variant, copy, compiled)
+            callback = _Callback(functools.partial(_note_exception, variant, compiled))
+            binding.add_symbol(_symbol(variant), address)
             binding.add_symbol(f"{_symbol(variant)}_raised", _address_of(callback))
-            _compiled[variant.name] = entry, callback
-    entry, callback = _compiled[variant.name]
-    return [entry.address, _address_of(callback)]
+            _compiled[variant.name] = address, callback
+    address, callback = _compiled[variant.name]
+    return [address, _address_of(callback)]
+
+
+def _jit() -> Any:
+    from numflow.backends.cpu.kernels import user_jit  # It imports Numba.
+
+    return user_jit
+
+
+def _entry(
+    variant: custom.Variant, copy: user_functions.Copied, compiled: Callable[[], Any]
+) -> int:
+    """The address of the function's code, from the cache or by compiling."""
+    digest, folder = function_keys.key_of(variant, copy), object_code.usable_folder()
+    key = digest and object_code.key_for(digest)
+    stored = cache.read(folder, key) if key and folder else None
+    if key and (address := _loaded.get(key) or _load(key, stored)):
+        return address
+    _kept.append(
+        entry := _jit().compile_entry(variant, compiled(), SLOT_BYTES, suspect(variant.result))
+    )
+    # Compiling may have imported an extension of Numba, or an array may have changed meanwhile.
+    is_same = key and function_keys.key_of(variant, copy) == digest
+    if key and is_same and (found := _jit().portable(entry, f"user_{key}")):
+        stored = " ".join(found[0]).encode() + b"\0" + found[1]
+        if address := _load(key, stored):  # So that this process runs what later ones will.
+            if folder := object_code.usable_folder():
+                cache.write(folder, key, stored)
+            return address
+    return int(entry.address)
+
+
+def _load(key: str, stored: bytes | None) -> int | None:
+    """Loads a cache entry, which is the symbols that it needs, a zero, and object code."""
+    if not stored:
+        return None
+    names, _, code = stored.partition(b"\0")
+    if not all(map(object_code.is_defined, needed := names.decode().split())):
+        _jit().load_runtime()
+        if not all(map(object_code.is_defined, needed)):
+            return None
+    _loaded[key] = object_code.load(f"user_{key}", code)
+    return _loaded[key]
 
 
 def _address_of(callback: Any) -> int:
@@ -103,9 +150,11 @@ def _arguments(variant: custom.Variant, at: int, count: int) -> list[list[Any]]:
 
 
 def _note_exception(
-    variant: custom.Variant, function: Any, fault: int, at: int, count: int
+    variant: custom.Variant, compiled: Callable[[], Any], fault: int, at: int, count: int
 ) -> None:
     try:
+        with COMPILING:
+            function = compiled()
         for arguments in _arguments(variant, at, count):
             function(*arguments)
     except BaseException as error:  # The frames of its traceback hold views of the kernel's stack.

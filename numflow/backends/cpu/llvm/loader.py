@@ -10,23 +10,17 @@ import collections
 import contextlib
 import ctypes
 import functools
-import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
-
-import llvmlite
-from llvmlite import binding
+from typing import Protocol
 
 from numflow import _system
 from numflow.backends import cache
-from numflow.backends.cpu import FINGERPRINT
 from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.kernels.written import WrittenKernel
-from numflow.backends.cpu.llvm import processor
+from numflow.backends.cpu.llvm import object_code, processor
 from numflow.backends.cpu.llvm.builder import Code
-from numflow.backends.fingerprint import numba_version
 
 
 class GeneratedKernel(Protocol):
@@ -41,7 +35,6 @@ Function = Callable[[int], None]
 counts: collections.Counter[str] = collections.Counter()  # Kernels "compiled" and "loaded".
 
 _addresses: dict[tuple[type, Kernel], int] = {}
-_folder = functools.cache(cache.find_folder)
 
 
 class _Linking(threading.local):
@@ -84,7 +77,7 @@ def together(dry_run: Callable[[], object], threads: int) -> Iterator[None]:
     """Compiles all the kernels that `dry_run` asks for in parallel, if the block misses one."""
     try:
         _linking.dry_run, _linking.threads = dry_run, threads
-        _linking.folder = functools.cache(_usable_folder)
+        _linking.folder = functools.cache(object_code.usable_folder)
         yield
     finally:
         _linking.dry_run = _linking.missing = _linking.folder = None
@@ -103,8 +96,9 @@ def _compile_all(kernels: Sequence[Kernel], threads: int) -> None:
     from numflow.backends.cpu.llvm import parallel_compile
 
     storable = list(filter(_is_built_in, kernels))
+    workers = min(threads, _system.cores()) - 1
     with (
-        parallel_compile.compiling(storable, _usable_folder(), min(threads, _system.cores()) - 1),
+        parallel_compile.compiling(storable, object_code.usable_folder(), workers),
         compile_progress.counter(len(kernels)) as report,
     ):
         for done, kernel in enumerate(kernels):
@@ -119,33 +113,15 @@ def _is_built_in(kernel: Kernel) -> bool:
     return type(kernel).__module__.startswith("numflow.backends.cpu.")
 
 
-def _usable_folder() -> Path | None:
-    return _folder() if FINGERPRINT.is_current() else None
-
-
-@functools.cache
-def _fingerprint() -> str:
-    """Everything besides a kernel's description that its code depends on."""
-    facts = (
-        FINGERPRINT.digest,
-        numba_version(),
-        llvmlite.__version__,
-        binding.get_process_triple(),
-        processor.target(),
-        processor.vector_bytes(),
-    )
-    return repr(facts)
-
-
 def _key(kernel: Kernel) -> str:
     source = kernel.function if isinstance(kernel, WrittenKernel) else type(kernel)
     owner = "" if _is_built_in(kernel) else id(source)  # Two of them may have one name.
-    return hashlib.sha256(f"{_fingerprint()}{owner}{kernel!r}".encode()).hexdigest()[:40]
+    return object_code.key_for(f"{owner}{kernel!r}")
 
 
 def stored(kernel: Kernel) -> bytes | None:
     """The kernel's entry in the cache: its symbol, a zero, and its object code."""
-    folder = (_linking.folder or _usable_folder)()
+    folder = (_linking.folder or object_code.usable_folder)()
     return cache.read(folder, _key(kernel)) if folder and _is_built_in(kernel) else None
 
 
@@ -163,7 +139,7 @@ def compile_and_store(kernel: Kernel) -> bytes:
 
         symbol, code = jit.compile_kernel(name, kernel.emit, processor.vector_bytes())
     entry = symbol.encode() + b"\0" + code
-    if _is_built_in(kernel) and (folder := _usable_folder()):
+    if _is_built_in(kernel) and (folder := object_code.usable_folder()):
         cache.write(folder, key, entry)
     return entry
 
@@ -184,23 +160,9 @@ def obtain(kernel: Kernel) -> int:
         return _fetch(kernel) or _load(kernel, compile_and_store(kernel), "compiled")
 
 
-@functools.cache
-def _engine() -> Any:
-    """LLVM's execution engine, which loads the kernels' object code."""
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-    # Never freed: a helper thread may still be in its code while the interpreter shuts down.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    return engine
-
-
 def _load(kernel: Kernel, entry: bytes, how: str) -> int:
     user_call.link(kernel)
-    engine, (symbol, _, code) = _engine(), entry.partition(b"\0")
-    engine.add_object_file(binding.ObjectFileRef.from_data(code))
-    engine.finalize_object()
+    symbol, _, code = entry.partition(b"\0")
     counts[how] += 1
-    found = _addresses[type(kernel), kernel] = int(engine.get_function_address(symbol.decode()))
+    found = _addresses[type(kernel), kernel] = object_code.load(symbol.decode(), code)
     return found

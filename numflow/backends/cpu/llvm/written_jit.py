@@ -34,8 +34,8 @@ def entry(table):
 _SETTINGS: dict[str, Any] = {"DISABLE_JIT": False, "BOUNDSCHECK": None, "DEBUGINFO_DEFAULT": False}
 _RUNTIME_PREFIXES = "NRT_", "numba_", "Py", "_Py"
 # A kernel's arrays own no memory, so there are no references to count.
-_COUNTING = re.compile(r"^.*call void @NRT_(in|de)cref\(.*$", re.MULTILINE)
-_MOST_ROUNDS = 3  # If Numba has not optimised, LLVM needs more than one to see that nothing raises.
+COUNTING = re.compile(r"^.*call void @NRT_(in|de)cref\(.*$", re.MULTILINE)
+MOST_ROUNDS = 3  # If Numba has not optimised, LLVM needs more than one to see that nothing raises.
 
 
 def compile_kernel(name: str, kernel: WrittenKernel) -> tuple[str, bytes]:
@@ -46,9 +46,9 @@ def compile_kernel(name: str, kernel: WrittenKernel) -> tuple[str, bytes]:
         scope["function"] = numba.njit(inline="always")(function.py_func)
         exec(_entry_source(kernel), scope)
         compiled = numba.cfunc("void(voidptr)", error_model="numpy")(scope["entry"])
-    module = binding.parse_assembly(_COUNTING.sub("", compiled.inspect_llvm()))
+    module = binding.parse_assembly(COUNTING.sub("", compiled.inspect_llvm()))
     module.get_function(compiled.native_name).name = name
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(MOST_ROUNDS):
         machine_code.optimize(module, name)
         needed = [f.name for f in module.functions if f.name.startswith(_RUNTIME_PREFIXES)]
         if not needed:

@@ -35,11 +35,12 @@ def _fingerprint() -> str:
 def machine_code(kernel: KernelSource, capability: tuple[int, int]) -> tuple[str, bytes]:
     """The name of the entry point, and an image for the driver to load."""
     key = hashlib.sha256(f"{_fingerprint()}{capability}{kernel!r}".encode()).hexdigest()[:40]
-    folder = _folder() if FINGERPRINT.is_current() and not user_call.is_in(kernel) else None
+    folder = _folder() if FINGERPRINT.is_current() and user_call.may_be_cached(kernel) else None
     if folder and (entry := cache.read(folder, key)):
         counts["loaded"] += 1
         name, _, image = entry.partition(b"\0")
         return name.decode(), image
+    user_call.define(kernel)
     try:
         from numflow.backends.cuda.codegen import jit  # With a warm cache, Numba is never imported.
 
@@ -63,6 +64,7 @@ def machine_code(kernel: KernelSource, capability: tuple[int, int]) -> tuple[str
             "nvidia-nvjitlink, and load no older one first, as a PyTorch or JAX for CUDA 12 does."
         )
         return symbol, ptx.encode() + b"\0"
-    if folder and FINGERPRINT.is_current():  # Compiling may have imported a newer file.
+    # Compiling may have imported a newer file.
+    if folder and FINGERPRINT.is_current() and user_call.may_be_cached(kernel):
         cache.write(folder, key, symbol.encode() + b"\0" + image)
     return symbol, image

@@ -8,6 +8,7 @@ intrinsic that hands it to them.
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -32,14 +33,15 @@ _FIRST_EXCEPTION = 2**16  # Above the numbers in code that numba-cuda has compil
 
 
 class _Numbering:
-    """Numbers exceptions across all functions. numba-cuda starts from 1 in each callee."""
+    """Numbers exceptions alike in all functions and processes. numba-cuda starts each from 1."""
 
     def __init__(self, exceptions: dict[int, Any]) -> None:
         self._exceptions = exceptions
 
     def _add_exception(self, kind: Any, arguments: Any, location: Any) -> int:
-        number = _FIRST_EXCEPTION + len(self._exceptions)
-        self._exceptions[number] = kind or RuntimeError, arguments or ()
+        exception = kind or RuntimeError, arguments or ()
+        number = _FIRST_EXCEPTION + zlib.crc32(repr(exception).encode()) // 4
+        self._exceptions[number] = exception
         return number
 
 
@@ -54,7 +56,9 @@ def _checked_compiler(exceptions: dict[int, Any]) -> Iterator[None]:
         yield
 
 
-def define(symbol: str, variant: Variant, exceptions: dict[int, Any]) -> None:
+def define(
+    symbol: str, variant: Variant, copy: user_functions.Copied, exceptions: dict[int, Any]
+) -> None:
     """Lets kernels write `result, status = symbol(tuple of arguments)`.
 
     The class and arguments of each exception that the function can raise go into `exceptions`.
@@ -62,7 +66,7 @@ def define(symbol: str, variant: Variant, exceptions: dict[int, Any]) -> None:
     device_function = cuda.jit(device=True, debug=False, opt=True)
     try:
         with _checked_compiler(exceptions):
-            function = user_functions.rebuilt(variant.function, device_function)
+            function = user_functions.rebuilt(copy.py_func, device_function)
             compiled = function.compile_device(user_functions.argument_types(variant, types))
             compiled.library.get_asm_strs(cc=_ANY_GPU)  # So that NVVM's errors name the op too.
         user_functions.check_result(variant, compiled.signature.return_type)
