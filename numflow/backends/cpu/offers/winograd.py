@@ -23,7 +23,6 @@ from numflow.graph.shapes import Shape
 from numflow.ops.shape.padding import Widths
 from numflow.ops.shape.windows import Window
 
-INPLACE=0
 MIN_CHANNELS = 16  # They must fill a vector on any processor.
 _TRANSFORM_COST = {2: (4, 3), 4: (8, 6)}  # By side, of an input and of a result, in products.
 _DIRECT_COST = 0.8  # The share of a direct convolution's products that Winograd must stay under.
@@ -141,7 +140,7 @@ class _Layer(NamedTuple):
             stride = round_up(vectors * rows * size, CACHE_LINE) | CACHE_LINE
             buffers.append(Buffer(end, stride, rows * size))
             end += stride * (self.kernel.side + 2) ** 2
-        if own.get("is_resident") and INPLACE:
+        if own.get("is_resident"):  # Each position's products replace the inputs of the one before.
             stride = max(b.position_stride for b in buffers[:2])
             buffers[0] = buffers[0]._replace(offset=2 * outside + stride, position_stride=stride)
             buffers[1] = buffers[1]._replace(offset=2 * outside, position_stride=stride)

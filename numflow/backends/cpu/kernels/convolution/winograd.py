@@ -23,7 +23,6 @@ from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.llvm_ir.values import Value, fma, lesser, select
 from numflow.graph.dtypes import INT64
 
-AHEAD=[0,0]
 _COLUMNS = 8  # A vector of addresses that covers a row of a tile.
 
 
@@ -142,7 +141,7 @@ class _Winograd:
 
         def next_position() -> Value:  # Left to itself, LLVM keeps all 36 addresses on the stack.
             cursor.set(code.opaque((address := cursor.get()) + stride))
-            if AHEAD[len(matrix) == self.size]:
+            if len(matrix) == self.size:  # Stores would wait for their cache lines one by one.
                 code.prefetch(address + code.vector_bytes)
             return address
 
