@@ -1,12 +1,12 @@
-"""Winograd's kernels and the depthwise kernel, against the ops' references in float64."""
+"""The CPU's own ways to convolve, against the ops' references in float64."""
 
 import numpy as np
 import pytest
-from support import assert_identical, run_poisoned
+from support import assert_identical, compute, run_poisoned
 
 import numflow as nf
 from numflow.backends.cpu import device
-from numflow.backends.cpu.offers import winograd
+from numflow.backends.cpu.offers import narrow, winograd
 from numflow.backends.cpu.run import partition
 from numflow.compiler.passes import recompute
 from numflow.graph.build import apply
@@ -46,6 +46,12 @@ def check(shape, weights, spans, widths, dtype="float32", is_static=True):
             assert_identical(run_poisoned(session, [y, dx, dw], feeds), results)
 
 
+def check_ragged_channels():
+    """`test_kernels.py` calls this for each vector width."""
+    check((2, 8, 11, 19), (3, 3, 19, 27), THREES, SAME)
+    check((2, 8, 11, 19), (3, 3, 19), (Window(3, 2),) * 2, SAME)
+
+
 @pytest.fixture(autouse=True)
 def small_shares(monkeypatch):
     monkeypatch.setattr(partition, "MIN_SHARE_CYCLES", 100)
@@ -66,7 +72,8 @@ def small_shares(monkeypatch):
 )
 def test_winograd(shape, filters, widths, side, is_static):
     weights = 3, 3, shape[-1], filters
-    assert winograd.side_for(CONVOLUTION.shape(shape, weights, THREES, widths), weights, THREES)
+    y = CONVOLUTION.shape(shape if is_static else (None,) * 4, weights, THREES, widths)
+    assert winograd.side_for(y, weights, THREES) == side
     check(shape, weights, THREES, widths, is_static=is_static)
 
 
@@ -87,6 +94,26 @@ def test_winograd_in_float64():
 )
 def test_depthwise(shape, spans, widths, dtype, is_static):
     check(shape, (*(window.size for window in spans), shape[-1]), spans, widths, dtype, is_static)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "spans", "widths"),
+    [
+        ((3, 7, 28, 1), (5, 5, 1, 2), (Window(5),) * 2, ((0, 0), (0, 0))),
+        ((2, 47, 3), (7, 3, 1), (Window(7, 2),), ((4, 2),)),
+    ],
+)
+def test_few_filters(shape, weights, spans, widths):
+    assert narrow.pixels_for(CONVOLUTION.shape(shape, weights, spans, widths), weights, spans) > 1
+    check(shape, weights, spans, widths)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(6, "float32"), (16, "float32"), (23, "float64")])
+def test_a_map_joins_the_short_rows_of_images(channels, dtype, rng):
+    shapes = (2, 41, 43, channels), (2, 1, 1, channels), (channels,)
+    x, center, scale = (rng.standard_normal(shape, dtype) for shape in shapes)
+    found = compute(lambda x, center, scale: (x - center) * scale, x, center, scale)
+    np.testing.assert_array_equal(found, (x - center) * scale)
 
 
 def test_slices_recomputation_and_fetches_change_no_bit_of_a_network(monkeypatch, rng):

@@ -165,13 +165,14 @@ def test_kernels_for_other_vector_widths(vector_bytes):
     """LLVM splits vectors that are wider than the machine's, so every width runs anywhere."""
     run_python(f"""
         import numpy as np, numflow as nf, support
-        from backends.cpu import test_kernels
+        from backends.cpu import test_convolution_kernels, test_kernels
         from numflow.backends.cpu.llvm import processor as host
         host.vector_bytes = lambda: {vector_bytes}
         rng = np.random.default_rng(0)
         for sizes in (130, 1030, 420), (9, 530, 10):
             test_kernels.test_blocked_matmul_in_every_layout(sizes, "float32", rng)
         test_kernels.test_skipping_zeros_changes_no_bit((300, 600, 260), "float32", rng)
+        test_convolution_kernels.check_ragged_channels()
         job = support.classifier(dropout=0)
         with nf.Session(job.graph) as session:
             session.loop(job.train, 300)

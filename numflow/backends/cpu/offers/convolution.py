@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from numflow.backends.cpu.kernels.offered import Answer, Candidate, Rewrite, Tiled, offer
-from numflow.backends.cpu.offers import depthwise, winograd
+from numflow.backends.cpu.offers import depthwise, narrow, winograd
 from numflow.graph.build import apply
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind, Op
@@ -26,9 +26,9 @@ def _convolution(node: Candidate) -> Answer:
     weights, spans = node.inputs[1].shape, node.attrs["spans"]
     if depthwise.suits(weights, spans):
         return Tiled(depthwise.task)
-    return (
-        Tiled(winograd.convolution_task) if winograd.side_for(node.shape, weights, spans) else None
-    )
+    if winograd.side_for(node.shape, weights, spans):
+        return Tiled(winograd.convolution_task)
+    return Rewrite(narrow.convolve) if narrow.pixels_for(node.shape, weights, spans) > 1 else None
 
 
 @offer(convolution.INPUT_GRADIENT)
@@ -43,6 +43,8 @@ def _weight_gradient(node: Candidate) -> Answer:
     dy, spans = node.inputs[1].shape, node.attrs["spans"]
     if depthwise.suits(node.shape, spans) or winograd.side_for(dy, node.shape, spans):
         return Rewrite(_in_parts)
+    if narrow.pixels_for(dy, node.shape, spans) > 1:
+        return Rewrite(narrow.weight_gradient)
     if not convolution.is_pointwise(node.shape, **node.attrs) or None in (*dy[1:], *node.shape):
         return None
     # The sums of one example must be far smaller than what they are computed from.

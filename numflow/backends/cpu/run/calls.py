@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from numflow.backends.cpu.kernels import user_call
+from numflow.backends.cpu.kernels import short_rows, user_call
 from numflow.backends.cpu.kernels.generated import GeneratedKernel
-from numflow.backends.cpu.llvm import processor
+from numflow.backends.cpu.llvm import loader, processor
+from numflow.backends.cpu.llvm.builder import WORD
 from numflow.backends.cpu.run import split_sums
 from numflow.backends.cpu.run.products import product_task
-from numflow.backends.cpu.run.tasks import Task, TaskContext, strided
+from numflow.backends.cpu.run.tasks import Task, TaskContext, plane_words, strided
 from numflow.backends.cpu.run.written_tasks import offered_task, scatter_task
 from numflow.compiler.bind.space import space_of
 from numflow.compiler.kernel import (
@@ -91,7 +93,25 @@ def _generated(call: Call[View], context: TaskContext) -> Task:
     steps = [x.strides[-1] * (1 if x.space is Space.INDEX else x.dtype.itemsize) for x in views]
     words = [context.fault_address, *context.check_numbers(call), *code.stepped_words(terms, steps)]
     shape = tuple(points[i] for i in axes) if all(points) else (0,)
-    task = Task(shape, arrays, own_axes, lambda task, share: (code, words), cycles)
+
+    def prepare(task: Task, share: int) -> tuple[loader.Kernel, Iterable[int]]:
+        (rows, columns), strides = task.shape, [x.strides for x in task.arrays]
+        if (
+            call.kind is not Kind.MAP
+            or (joined := short_rows.rows_to_join(rows, columns, code.arrays, strides)) == 1
+        ):
+            return code, words
+        table = context.table([0, 0, *words, *plane_words(task.arrays)])
+        matrices = table + (2 + len(words)) * WORD
+        return short_rows.JoinedRowsKernel(), (
+            joined,
+            loader.address(code),
+            table,
+            matrices,
+            len(views),
+        )
+
+    task = Task(shape, arrays, own_axes, prepare, cycles)
     is_over_rows = call.kernel.axes[:1] == (0,)
     return split_sums.with_halves(task, context, code, terms, steps) if is_over_rows else task
 
