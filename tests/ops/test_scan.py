@@ -305,3 +305,15 @@ def test_what_pads_a_recurrent_layers_rows_changes_no_gradient(graph):
         )
     for expected, found in zip(finite, nan, strict=True):
         assert found.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("cuts", "calls"), [((0, 2, 2, 5), 2), ((0, 3, 2, 5), 3), ((0, 2, 3, 5), 3)]
+)
+def test_the_gradients_of_gates_that_split_a_tensor_are_joined_without_adding(graph, cuts, calls):
+    x = nf.placeholder("float32", (None, 5))
+    [dx] = nf.gradients(nf.sum(x[:, cuts[2] : cuts[3]]) + nf.sum(x[:, cuts[0] : cuts[1]]), [x])
+    assert len(calls_of(plan_for(fetches=[nf.swapaxes(dx.T, 0, 1)], feeds=[x]))) == calls
+    with nf.Session(graph) as session:
+        found = run_poisoned(session, dx, {x: np.ones((1, 5))})
+    assert found.tolist() == [[(i < cuts[1]) + (i >= cuts[2]) for i in range(5)]]

@@ -237,10 +237,13 @@ def _identity(tensor: Tensor) -> Hashable:
 
 
 def _without_idle_views(tensor: Tensor) -> Tensor:
-    """Skips broadcasts and chains of reshapes that change nothing, since any view stops fusion."""
+    """Skips views, and chains of views, that change nothing, since any view stops fusion."""
     x = tensor
     if tensor.op is views.BROADCAST_TO and tensor.inputs[0].shape == tensor.shape:
         return tensor.inputs[0]
+    if tensor.op is views.TRANSPOSE and (inner := tensor.inputs[0]).op is views.TRANSPOSE:
+        axes = [inner.attrs["axes"][axis] for axis in tensor.attrs["axes"]]
+        return inner.inputs[0] if axes == sorted(axes) else tensor
     while x.op is views.RESHAPE and tensor.shape.count(None) < 2 and 0 not in tensor.shape:
         x = x.inputs[0]
         if x.shape == tensor.shape:

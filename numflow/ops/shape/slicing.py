@@ -176,6 +176,21 @@ def _sum_of_unslices(*xs: Tensor, indices: tuple[Index, ...]) -> Tensor:
     return functools.reduce(elementwise.add, terms)
 
 
+def _as_concatenation(*xs: Tensor, indices: tuple[Index, ...]) -> Tensor | None:
+    """The pieces side by side, if they cover the result once, as the gradients of a split do."""
+    cut = {axis for index in indices for axis, entry in enumerate(index) if entry != WHOLE}
+    if len(cut) != 1 or (size := xs[-1].shape[axis := cut.pop()]) is None:
+        return None
+    entries = (index[axis] for index in indices)
+    spans = [range(0) if isinstance(x, int) else range(size)[slice(*x)] for x in entries]
+    pairs, end = sorted(zip(spans, xs, strict=False), key=lambda pair: pair[0].start), 0
+    for span, _ in pairs:
+        if not span or (span.start, span.step) != (end, 1):
+            return None
+        end = span.stop
+    return concatenate([x for _, x in pairs], axis) if end == size else None
+
+
 # The sum of several `UNSLICE`s in the shape of the last input, at the cost of one.
 UNSLICES = Op(
     "unslices",
@@ -192,6 +207,7 @@ UNSLICES = Op(
         *((x, sliced(y, index)) for x, index in zip(y.inputs, y.attrs["indices"], strict=False)),
     ],
     adds=True,
+    expand=_as_concatenation,
     batch=lambda b: b.apply(indices=tuple((WHOLE, *index) for index in b.y.attrs["indices"])),
 )
 
