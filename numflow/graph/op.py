@@ -152,6 +152,8 @@ class Op:
         elementwise: Whether each element of a composite or view is from the same one of its input.
         strided: Whether a device's own kernel for a composite gets its inputs with any strides.
             Otherwise they are made dense. Results are always dense.
+        private_results: For an op that only the compiler applies, and that so has no `dtypes`, the
+            number of its results, which all have one dtype.
         reads: How many inputs are read, if not all. The rest are shape inputs: only their shapes
             are used.
         rule: `(*scalars, **attrs)` defines a scalar function for every device, in the language of
@@ -181,6 +183,7 @@ class Op:
     cost: Callable[..., int] | None = None
     elementwise: bool = False
     strided: bool = False
+    private_results: int = 1
     reads: int | None = None
     rule: Callable[..., Any] | None = None
     rows: Callable[[Any], tuple[bool, ...]] | None = None
@@ -211,7 +214,7 @@ class Op:
     @property
     def results(self) -> int:
         """The number of results."""
-        return 1 if self.dtypes is None else len(self.dtype_rule.results)
+        return self.private_results if self.dtypes is None else len(self.dtype_rule.results)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

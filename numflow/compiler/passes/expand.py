@@ -166,7 +166,8 @@ class PrimitiveGraph(Graph):
             results = []
             for number in range(op.results):
                 attrs = {**tensor.attrs, RESULT: number}
-                dtype = op.dtype_rule.result([x.dtype for x in inputs], number)
+                given = [x.dtype for x in inputs]
+                dtype = op.dtype_rule.result(given, number) if op.dtypes else tensor.dtype
                 shape = op.shape(*(x.shape for x in inputs), **attrs)
                 results.append(Tensor(op, inputs, attrs, dtype, shape))
         for result in results:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from numflow.compiler.passes import draws, writes
 from numflow.compiler.passes.expand import Offers, PrimitiveGraph
+from numflow.compiler.passes.output_layers import OutputLayers
 from numflow.compiler.passes.prune import Pruned
 from numflow.compiler.passes.recompute import Recomputation
 from numflow.errors import InvalidArgumentError
@@ -45,12 +46,14 @@ def lower(run: Pruned, offers: Offers) -> Lowered:
     values: dict[Node, Tensor] = {}
     while_steps = {x.inputs[1] for x in run.nodes if x.op is scan_nodes.WHILE}
     again = Recomputation(run.nodes, run.fed)
+    output_layers = OutputLayers(run, graph)
 
     def add_values(nodes: Iterable[Node]) -> None:
         for node in nodes:
             if isinstance(node, Tensor) and node not in values:
                 with context.setting(context.SOURCE, node):
                     values[node] = _value(node, run, values, result, again)
+                    output_layers.substitute(node, values, add_values)
                 if node in while_steps:
                     graph.while_steps[node.attrs["scan"]] = values[node]
 

@@ -109,11 +109,16 @@ def _per_example(logits: Shape, labels: Shape) -> Shape:
     return tuple(shapes.same(a, b) for a, b in zip(logits, labels, strict=False))
 
 
-def _label_mask(labels: Tensor, logits: Tensor) -> Tensor:
+def checked_labels(labels: Tensor, logits: Tensor) -> Tensor:
+    """`labels` as int64. One that is out of range fails the run, and is 0 meanwhile."""
     labels, classes = labels.astype(INT64), sources.size_of(logits, -1)
     message = "got the label {value}, which is out of range for {limit} classes"
     ok = elementwise.require((labels >= 0) & (labels < classes), message, labels, classes)
-    return views.expand_dims(elementwise.where(ok, labels, 0), -1) == sources.positions(logits, -1)
+    return elementwise.where(ok, labels, 0)
+
+
+def _label_mask(labels: Tensor, logits: Tensor) -> Tensor:
+    return views.expand_dims(checked_labels(labels, logits), -1) == sources.positions(logits, -1)
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

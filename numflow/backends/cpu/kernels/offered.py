@@ -39,7 +39,8 @@ class Tiled(NamedTuple):
 
     Attributes:
         make_task: Takes the bound call and its `TaskContext`, and returns a `tasks.ranged_task`.
-            If the op has a `rows` rule, the task's first axis must be the rows.
+            If the op has a `rows` rule, the task's first axis must be the rows. Without one, it
+            may return a list of tasks, which run in turn.
     """
 
     make_task: Callable[..., Any]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -125,12 +125,14 @@ def _custom(call: Call[View], context: TaskContext) -> Task:
     return Task((1,), (), 0, lambda task, share: (user_call.ArrayKernel(), words), 0)
 
 
-_MAKERS = {
+_MAKERS: dict[Kind, Callable[[Call[View], TaskContext], Task | list[Task]]] = {
     Kind.COMPOSITE: offered_task,
     Kind.CUSTOM: _custom,
     Kind.SCATTER: scatter_task,
 }
 
 
-def make_task(call: Call[View], context: TaskContext) -> Task:
-    return _generated(call, context) if call.kernel else _MAKERS[call.kind](call, context)
+def make_tasks(call: Call[View], context: TaskContext) -> list[Task]:
+    """The work of `call`. If it is several tasks, each may need all of the one before."""
+    made = _generated(call, context) if call.kernel else _MAKERS[call.kind](call, context)
+    return made if isinstance(made, list) else [made]

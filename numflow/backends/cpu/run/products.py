@@ -18,9 +18,11 @@ from numflow.backends.cpu.run.split_sums import MOST_BYTES, BlockSums, Epilogue,
 from numflow.backends.cpu.run.tasks import Blocks, Strided, Task, TaskContext, plane_words, strided
 from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.kernel import IDENTITY
+from numflow.compiler.passes.output_layers import MIN_CLASSES
 from numflow.compiler.plan import Call, Space, View
 from numflow.graph import shapes
 from numflow.graph.dtypes import INT64
+from numflow.graph.shapes import Shape
 
 _HALVED_DEPTH = 128  # From here on, a product like a weight's gradient has at least two blocks.
 
@@ -30,20 +32,39 @@ def product_task(
 ) -> Task:
     """The task for a product and its epilogue, which the product's kernel calls on each tile."""
     words = context.fault_address, *context.check_numbers(call)
-    return _Product(call, context, Epilogue(epilogue, words, epilogue_cycles)).whole()
+    finish = Epilogue(epilogue, words, epilogue_cycles)
+    views, node = (*call.inputs, *call.operands, *call.outputs), call.node
+    summed = node.attrs.get("summed", 0)  # Only a tensordot has this attribute.
+    return _Product(views, context, finish, call.formula == IDENTITY, node.shape, summed).whole()
+
+
+def plain_product(context: TaskContext, a: View, b: View, out: View, addend: View | None) -> Task:
+    """The task for `out = a @ b + addend`, on matrices. The last two must have dense rows."""
+    views = (a, b, out) if addend is None else (a, b, addend, out)
+    epilogue = copying(context, out.dtype, adds=addend is not None)
+    task = _Product(views, context, epilogue, addend is None, (None, None)).whole()
+    return replace(task, blocks=None)
 
 
 class _Product:
     """Makes the tasks for one product: for the whole of it, or for some blocks of its depth."""
 
-    def __init__(self, call: Call[View], context: TaskContext, epilogue: Epilogue) -> None:
-        self._call, self._context, self._epilogue = call, context, epilogue
-        self._a, self._b = call.inputs
-        self._views = *call.operands, *call.outputs
+    def __init__(
+        self,
+        views: Sequence[View],
+        context: TaskContext,
+        epilogue: Epilogue,
+        only_copies: bool,
+        static_shape: Shape,
+        summed: int = 0,
+    ) -> None:
+        """`views` are A, B, and the epilogue's other arrays."""
+        self._context, self._epilogue, self._only_copies = context, epilogue, only_copies
+        self._a, self._b, *self._views = views
         self._shape, self._depth = self._views[0].shape, self._b.shape[-2]
         self._dtype, self._item = self._a.dtype, self._a.dtype.itemsize
-        self._summed: int = call.node.attrs.get("summed", 0)  # Only a tensordot has this attribute.
-        self._is_column = call.node.shape[-1] == 1  # The epilogue's vectors then run down the rows.
+        self._summed, self._is_static = summed, None not in static_shape
+        self._is_column = static_shape[-1] == 1  # The epilogue's vectors then run down the rows.
         self._factors = self._factor_arrays()
         self._results = tuple(strided(context, view, view.strides) for view in self._views)
         self._block = -(-max(self._depth, 1) // self._block_count())
@@ -71,9 +92,9 @@ class _Product:
         depends on how many other rows there are.
         """
         count = -(-max(self._depth, 1) // settings.DEPTH_BLOCK)
-        is_static = None not in self._call.node.shape
-        can_halve = is_static and self._depth >= _HALVED_DEPTH and self._is_small(2)
-        return 2 if count == 1 and can_halve else count
+        # Wide logits must have the same bits when an output layer computes them in blocks of rows.
+        can_halve = self._is_static and self._shape[-1] < MIN_CLASSES and self._is_small(2)
+        return 2 if count == 1 and can_halve and self._depth >= _HALVED_DEPTH else count
 
     def _is_small(self, blocks: int) -> bool:
         """Whether the sums of so many blocks are far less to read than the factors."""
@@ -82,7 +103,7 @@ class _Product:
         return 2 * blocks * rows * columns <= self._depth * lines
 
     def whole(self) -> Task:
-        arrays, only_copies = (*self._factors, *self._results), self._call.formula == IDENTITY
+        arrays, only_copies = (*self._factors, *self._results), self._only_copies
         has_one_b = len(self._shape) == 2 or bool(self._summed)
         keeps_b = has_one_b and any(view is self._b for view in self._context.steady)
         task = self._task(self._shape, arrays, self._depth, self._epilogue, only_copies, keeps_b)

@@ -23,7 +23,7 @@ from numflow.backends.cpu.kernels.matmul.settings import PACKED_B_BYTES
 from numflow.backends.cpu.kernels.steps import PointKernel, StepsKernel
 from numflow.backends.cpu.llvm import loader, processor
 from numflow.backends.cpu.run import partition
-from numflow.backends.cpu.run.calls import make_task
+from numflow.backends.cpu.run.calls import make_tasks
 from numflow.backends.cpu.run.interpreter import POLL_CYCLES, Opcode
 from numflow.backends.cpu.run.partition import Phase, Threads
 from numflow.backends.cpu.run.sections import Address, Assembler, At, Instruction, Region
@@ -194,7 +194,8 @@ class _Scan:
                 tuple(map(self._placed, xs)) for xs in (call.inputs, call.operands, call.outputs)
             )
             placed = replace(call, inputs=inputs, operands=operands, outputs=outputs)
-            return make_task(placed, self._assembler)
+            [task] = make_tasks(placed, self._assembler)  # No loop has an output layer.
+            return task
         [row] = self._row_views(call)
         is_put, item = call.kind is Kind.SCATTER, row.dtype.itemsize
         rows, columns = math.prod(row.shape[:1]), math.prod(row.shape[1:])

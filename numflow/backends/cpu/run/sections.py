@@ -20,7 +20,7 @@ from numflow._memory import Array, round_up
 from numflow.backends.cpu.kernels import user_call
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD
-from numflow.backends.cpu.run.calls import make_task
+from numflow.backends.cpu.run.calls import make_tasks
 from numflow.backends.cpu.run.interpreter import INSTRUCTION_WORDS, POLL_CYCLES, Opcode
 from numflow.backends.cpu.run.partition import Phase, Threads, make_phases
 from numflow.backends.cpu.run.tasks import Invocation, Kept, Task
@@ -234,7 +234,7 @@ def write_calls(
     order: Order, calls: Calls, assembler: Assembler, threads: Threads
 ) -> list[Instruction]:
     """The instructions for consecutive calls of a stage."""
-    tasks = [replace(make_task(call, assembler), call=call) for call in calls]
+    tasks = [replace(task, call=call) for call in calls for task in make_tasks(call, assembler)]
     is_foreign = any(map(user_call.is_in, calls))  # A user's function has no known cost.
     extra_cycles = None if order is Order.COMMIT else is_foreign * POLL_CYCLES // 4
     return assembler.phases(make_phases(order, tasks, threads), extra_cycles)

@@ -24,6 +24,7 @@ from numflow.compiler.bind.binding import Sizes
 from numflow.compiler.kernel import Access, Action, Loop, Step, Walk, steps_of
 from numflow.graph import shapes
 from numflow.graph.dtypes import DType
+from numflow.ops.math import scalars
 
 MOST_BYTES = 256 * 1024  # Of all blocks' sums for one task.
 _SUM_CYCLES = 0.2  # For each element of each block.
@@ -42,10 +43,15 @@ class Epilogue(NamedTuple):
     cycles: float
 
 
-def copying(context: TaskContext, dtype: DType) -> Epilogue:
-    """The epilogue that copies the sums to one matrix with dense rows."""
-    body = Step(Action.LOAD, 0, dtype.name, number=0), Step(Action.STORE, 0, dtype.name, (0,), 1)
-    kernel = GeneratedKernel((Access(dtype.name, Walk.DENSE),) * 2, body)
+def copying(context: TaskContext, dtype: DType, adds: bool = False) -> Epilogue:
+    """The epilogue that copies the sums to a matrix with dense rows, and may first add another."""
+    name = dtype.name
+    body = [Step(Action.LOAD, i, name, number=i) for i in range(1 + adds)]
+    if adds:
+        add = scalars.routine(scalars.ADD, dtype, dtype)
+        body.append(Step(Action.APPLY, 2, name, (0, 1), function=scalars.ADD.name, routine=add))
+    body.append(Step(Action.STORE, body[-1].value, name, (body[-1].value,), 1 + adds))
+    kernel = GeneratedKernel((Access(name, Walk.DENSE),) * (2 + adds), tuple(body))
     return Epilogue(kernel, [context.fault_address], 0)
 
 

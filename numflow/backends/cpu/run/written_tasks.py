@@ -86,11 +86,11 @@ def scatter_task(call: Call[View], context: TaskContext) -> Task:
     return _task(context, function, out.shape[:axis], arrays, arguments, cycles, columns)
 
 
-def offered_task(call: Call[View], context: TaskContext) -> Task:
+def offered_task(call: Call[View], context: TaskContext) -> Task | list[Task]:
     """The task of a kernel that replaces an expansion."""
     offer, views = offered.offer_for(call.node), (*call.inputs, *call.outputs)
     if isinstance(offer, offered.Tiled):
-        return cast(Task, offer.make_task(call, context))
+        return cast(Task | list[Task], offer.make_task(call, context))
     assert isinstance(offer, offered.Offer)
     axes, batch = offer.batch_axes, call.outputs[0].shape[: offer.batch_axes]
     if any(view.shape[:axes] != batch for view in views):
