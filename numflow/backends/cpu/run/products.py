@@ -150,7 +150,7 @@ class _Product:
             if self._is_column:
                 planes = tuple(Strided(address, (strides[0],) * 2) for address, strides in planes)
             problem = Problem(
-                *self._factors_of(task),
+                *self._factors_of(task, arrays),
                 depth,
                 self._block,
                 self._dtype,
@@ -159,6 +159,7 @@ class _Product:
                 uneven=self._uneven(planes, task.shape[1]),
                 only_copies=only_copies and planes[0].strides[1] == self._item,
                 keeps_b=keeps_b,
+                stacked=1 if self._summed else math.prod(shape[:-2]),
             )
             return _prepared(problem, self._context, share, epilogue, planes)
 
@@ -168,13 +169,16 @@ class _Product:
         common_bytes = depth * shape[-1] * self._item
         return Task(shape, tuple(arrays), own_axes, prepare, cycles, common_bytes)
 
-    def _factors_of(self, task: Task) -> tuple[Factor, Factor]:
+    def _factors_of(self, task: Task, stacks: Sequence[Strided]) -> tuple[Factor, Factor]:
+        """The factors of `task`, which is one product of those whose arrays are `stacks`."""
         (rows, columns), a, b, item = task.shape, self._a, self._b, self._item
         a_strides = (0, 0) if self._summed else (task.arrays[0].strides[0], a.strides[-1] * item)
         b_strides = task.arrays[len(self._factors) - 1].strides[1], b.strides[-2] * item
         # `_memory.allocate` leaves a margin after all but constants.
         a_has_margin, b_has_margin = (view.space is not Space.CONSTANT for view in (a, b))
-        return Factor(rows, *a_strides, a_has_margin), Factor(columns, *b_strides, b_has_margin)
+        a_next, b_next = (0 if self._summed else (0, *x.strides)[-3] for x in stacks[:2])
+        left = Factor(rows, *a_strides, a_has_margin, a_next)
+        return left, Factor(columns, *b_strides, b_has_margin, b_next)
 
     def _uneven(self, planes: Sequence[Strided], columns: int) -> Mapping[int, bool]:
         """See `Problem.uneven`."""

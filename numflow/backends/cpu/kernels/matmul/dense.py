@@ -18,8 +18,15 @@ from typing import NamedTuple
 import numpy as np
 
 from numflow.backends.cpu.kernels.matmul import tiles
+from numflow.backends.cpu.kernels.matmul.ahead import Ahead
 from numflow.backends.cpu.kernels.matmul.product import MATRIX_BYTES, Product
-from numflow.backends.cpu.kernels.matmul.settings import DEPTH_GROUP, STRIP_LANES
+from numflow.backends.cpu.kernels.matmul.settings import (
+    DEPTH_GROUP,
+    LEFT,
+    RESULTS,
+    RIGHT,
+    STRIP_LANES,
+)
 from numflow.backends.cpu.kernels.matmul.tiles import GRID, HEIGHTS, PANEL_VECTORS, TILE_ROWS, Words
 from numflow.backends.cpu.kernels.matmul.zero_rows import ZeroRows
 from numflow.backends.cpu.llvm.builder import WORD, Code
@@ -27,7 +34,7 @@ from numflow.backends.llvm_ir.values import Value, greater, lesser, select
 from numflow.graph.dtypes import FLOAT64
 
 _PACK_AHEAD = 8
-_MOST_AHEAD = 512  # Rows of the epilogue's matrices in a list to prefetch.
+_LAST_ROWS = 192  # What is prefetched sooner may leave the cache again before its use.
 _SHAPES = 16  # More than a tile's vectors, to make one number of its shape.
 
 
@@ -48,7 +55,7 @@ class _Dense(Product):
         self.panel = PANEL_VECTORS * self.lanes
         self.routines = tiles.grid_routines(code, self.dtype, self.is_indirect)
         self.grid = Words(code, code.reserve(WORD * len(GRID)), GRID)
-        self.ahead = code.reserve(WORD * _MOST_AHEAD)
+        self.ahead = Ahead(code, self.item)
         if not self.is_indirect:
             self.a, self.b = self.factors(s.turns != 0)
         is_searched = self.dtype.kind == "f" and not self.is_indirect
@@ -193,38 +200,66 @@ class _Dense(Product):
                     (self.left, self.width, self.front, self.depth),
                 )
                 self.grid.put(depth=self.zeros.strip_depth(s.skips_a_rows != 0, rows, *block))
-            self._list_ahead(start, height, strips.get())
+            self.grid.put(ahead_count=0)
+            with code.when(s.prefetches != 0):
+                self._list_ahead(start, row.get() - start, strips.get())
             self._grids(height, *self._destination(start, first.get()))
             with code.when((row.get() == limit) | (row.get() + self._height(row.get()) > limit)):
                 with code.when(self.is_last & (s.skips_epilogue == 0)):
                     self._finish(first.get(), row.get() - first.get())
                 first.set(row.get())
 
-    def _list_ahead(self, top: Value, height: Value, strips: Value) -> None:
-        """Lists the rows that the epilogue will read and write, for the tiles to prefetch.
+    def _list_ahead(self, top: Value, rows: Value, strips: Value) -> None:
+        """Lists what the tiles of some rows prefetch, most urgent first."""
+        code, s, ahead = self.code, self.s, self.ahead
+        ahead.start(self.width, self.grid.depth, strips)
+        with code.when((s.prefetches & RESULTS) != 0):
+            with code.when(~self.is_last | (self.front > 0)):
+                ahead.add_rows(self._partial(top + rows), s.partial_stride, rows, self.width)
+            with code.range(0, select(self.is_last, s.matrix_count, 0)) as number:
+                x = self.matrix(self.matrices + number * MATRIX_BYTES)
+                with code.when((x.row_stride != 0) & (x.column_stride == self.item)):
+                    ahead.add_rows(x.at(top, self.left), x.row_stride, rows, self.width)
+        if not self.is_indirect:
+            self._list_factors(top, rows)
+        ahead.finish(self.grid, strips)
 
-        Otherwise the epilogue would wait for memory, which is idle while the tiles are computed.
-        """
-        code, s, end = self.code, self.s, self.code.cell(self.ahead)
-        fits = height * strips * s.matrix_count <= _MOST_AHEAD
-        self.grid.put(ahead=self.ahead, ahead_count=0)
-        with code.when(self.is_last & (s.prefetches != 0) & fits):
-            with (
-                code.range(top, top + height * strips) as row,
-                code.range(0, s.matrix_count * MATRIX_BYTES, MATRIX_BYTES) as offset,
-            ):
-                matrix = self.matrix(self.matrices + offset)
-                code.store(end.get(), matrix.at(row, self.left))
-                is_large = (matrix.row_stride != 0) & (matrix.column_stride == self.item)
-                end.add(select(is_large, row.like(WORD), 0))
-            count = (end.get() - self.ahead) // (strips * WORD)
-            self.grid.put(ahead_count=count, ahead_turns=self.grid.depth // greater(count, 1))
+    def _list_factors(self, top: Value, rows: Value) -> None:
+        """Lists the next rows of A, and during a block's last rows, the next block's factors."""
+        code, s, a, b = self.code, self.s, self.a, self.b
+        fetches_a, is_by_rows = (s.prefetches & LEFT) != 0, a.depth_stride == self.item
+        with code.when(fetches_a & is_by_rows):
+            self.ahead.add_rows(a.at(top + rows, self.front), a.line_stride, rows, self.depth)
+        window = lesser(self.bottom - self.top, _LAST_ROWS)
+        done = top - (self.bottom - window)
+        with code.when(done + rows > 0):
+            part = greater(done, 0), done + rows, window
+            ends_width = self.left + self.width == b.size
+            ends_depth = ends_width & self.is_last
+            ends_all = ends_depth & (self.bottom == a.size)
+            left = select(ends_width, 0, self.left + self.width)
+            front = select(ends_depth, 0, self.front + select(ends_width, s.depth_block, 0))
+            depth = lesser(s.depth - front, s.depth_block)
+            with code.when(((s.prefetches & RIGHT) != 0) & (~ends_all | (s.b_next != 0))):
+                block = left, lesser(b.size - left, s.column_block), front, depth
+                following = b._replace(address=b.address + select(ends_all, s.b_next, 0))
+                self.ahead.add_part(following, block, part)
+            with code.when(fetches_a & ~is_by_rows & ends_width & (~ends_all | (s.a_next != 0))):
+                row = select(ends_all, 0, select(ends_depth, self.bottom, self.top))
+                block = row, lesser(a.size - row, s.row_block), front, depth
+                following = a._replace(address=a.address + select(ends_all, s.a_next, 0))
+                self.ahead.add_part(following, block, part)
+
+    def _partial(self, row: Value) -> Value:
+        """The address of a row's sums over the earlier blocks of depth."""
+        s = self.s
+        return (
+            self.scratch + s.partial + (row - self.top) * s.partial_stride + self.left * self.item
+        )
 
     def _destination(self, row: Value, first: Value) -> tuple[Value, Value]:
         """The addresses of a row's partial sums and of its new sums. Sets the latter's stride."""
-        s, result = self.s, self.matrix(self.matrices)
-        partial = self.scratch + s.partial + (row - self.top) * s.partial_stride
-        partial += self.left * self.item
+        s, result, partial = self.s, self.matrix(self.matrices), self._partial(row)
         buffered = self.scratch + s.buffer + (row - first) * s.buffer_stride
         skips = s.skips_epilogue != 0
         stride = select(skips, result.row_stride, s.buffer_stride)

@@ -22,7 +22,8 @@ STRIP_LANES = 8  # A vector that covers the rows of a packed strip.
 PACKED_B_BYTES = {16: 128 * 1024, 32: 128 * 1024, 64: 512 * 1024}
 TILE_BUFFER_BYTES = 8 * 1024
 IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing.
-_PREFETCHED_BYTES = 256 * 1024  # The arrays of a smaller result are likely to be in the cache.
+_PREFETCHED_BYTES = 256 * 1024  # A smaller array is likely to be in the cache.
+RESULTS, LEFT, RIGHT = 1, 2, 4  # What tiles may prefetch: the epilogue's matrices, A and B.
 _LEAST_SEARCHED = 96  # With a shorter side, looking for rows of zeros would show in the time.
 _MOST_TURNED_VECTORS = 3  # In the rows of a wider result, few lanes are idle.
 _TRANSPOSING_CYCLES = {16: 2, 32: 3, 64: 5}  # For each vector, by its bytes.
@@ -35,6 +36,7 @@ class Factor(NamedTuple):
     line_stride: int
     depth_stride: int
     has_margin: bool  # Whether a vector may be read past its end.
+    next: int = 0  # The bytes to the next matrix of a stack.
 
 
 class Problem(NamedTuple):
@@ -46,6 +48,7 @@ class Problem(NamedTuple):
             memory, and whether each is one dense row of the product's dtype, as a bias is.
         only_copies: Whether the epilogue just copies the product, to a matrix with dense rows.
         keeps_b: Whether the product is repeated with the same B, which then need be packed once.
+        stacked: How many such products the call has.
     """
 
     a: Factor
@@ -58,6 +61,7 @@ class Problem(NamedTuple):
     uneven: Mapping[int, bool]
     only_copies: bool
     keeps_b: bool = False
+    stacked: int = 1
 
 
 class MatmulSettings(NamedTuple):
@@ -86,7 +90,9 @@ class MatmulSettings(NamedTuple):
     skips_epilogue: Any  # Tiles go straight to the epilogue's only matrix.
     skips_a_rows: Any  # These two: whether to look for rows of zeros. See `zero_rows.py`.
     skips_b_rows: Any
-    prefetches: Any  # Whether the tiles prefetch the epilogue's matrices.
+    prefetches: Any  # A sum of `RESULTS`, `LEFT` and `RIGHT`.
+    a_next: Any  # The bytes from each factor to that of the next product in a stack, or 0.
+    b_next: Any
     is_flat: Any  # The result's rows touch, and the epilogue takes them as one long row.
     repeats: Any  # The number, from 1, of an epilogue's matrix whose one row is repeated for that,
     repeated_rows: Any  # and how often.
@@ -143,6 +149,18 @@ def _tile_rows(rows: int, vectors: int, vector_bytes: int) -> int:
         return TILE_ROWS
     saves_a_strip = -(-rows // tiles.TALLEST_ROWS) < -(-rows // TALL_ROWS)
     return tiles.TALLEST_ROWS if vectors == 1 and saves_a_strip else TALL_ROWS
+
+
+def _prefetches(problem: Problem) -> int:
+    """Which arrays are so large, with the rest of their stack, that they are not in the cache."""
+    a, b, depth = problem.a, problem.b, problem.depth
+    sizes = {
+        RESULTS: a.lines * b.lines * problem.stacked,
+        LEFT: a.lines * depth * (problem.stacked if a.next else 1),
+        RIGHT: b.lines * depth * (problem.stacked if b.next else 1) * (not problem.keeps_b),
+    }
+    item = problem.dtype.itemsize
+    return sum(flag for flag, size in sizes.items() if size * item >= _PREFETCHED_BYTES)
 
 
 def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
@@ -225,7 +243,9 @@ def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
         skips_epilogue=problem.only_copies and not turns and columns % lanes == 0,
         skips_a_rows=is_searched and a.depth_stride == item and not packs_a and b_is_dense,
         skips_b_rows=is_searched and b.line_stride == item and packs_a and packs_b and not keeps_b,
-        prefetches=not turns and rows * columns * item >= _PREFETCHED_BYTES,
+        prefetches=0 if turns else _prefetches(problem),
+        a_next=a.next,
+        b_next=b.next,
         is_flat=is_flat,
         repeats=min(uneven) + 1 if repeats and is_flat else 0,
         repeated_rows=column_block if turns else buffer_rows,
