@@ -22,6 +22,9 @@ STRIP_LANES = 8  # A vector that covers the rows of a packed strip.
 PACKED_B_BYTES = {16: 128 * 1024, 32: 128 * 1024, 64: 512 * 1024}
 TILE_BUFFER_BYTES = 8 * 1024
 IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing.
+# Nor do larger ones with short steps from k to k, which come from the second-level cache in time.
+_NEAR_STEP = 1024
+_NEAR_BYTES = {16: IN_PLACE_BYTES, 32: 64 * 1024, 64: 256 * 1024}
 _PREFETCHED_BYTES = 256 * 1024  # A smaller array is likely to be in the cache.
 RESULTS, LEFT, RIGHT = 1, 2, 4  # What tiles may prefetch: the epilogue's matrices, A and B.
 _LEAST_SEARCHED = 96  # With a shorter side, looking for rows of zeros would show in the time.
@@ -163,6 +166,28 @@ def _prefetches(problem: Problem) -> int:
     return sum(flag for flag, size in sizes.items() if size * item >= _PREFETCHED_BYTES)
 
 
+def _packing(problem: Problem, a: Factor, b: Factor, keeps_b: bool) -> tuple[bool, bool]:
+    """Whether to pack each factor. A copy pays if a tile's lines would crowd the cache."""
+    depth, size, item = problem.depth_block, problem.vector_bytes, problem.dtype.itemsize
+    a_step, b_step = abs(a.depth_stride), abs(b.depth_stride)
+
+    def is_near(step: int) -> bool:
+        return depth * step <= (_NEAR_BYTES[size] if step <= _NEAR_STEP else IN_PLACE_BYTES)
+
+    # The lines of a shallow strip stay in the first-level cache, if they spread over its sets.
+    a_spreads = size == 64 and a_step % (4 * CACHE_LINE) != 0 and depth <= DEPTH_BLOCK // 2
+    a_is_reused = b.lines * item > PANEL_VECTORS * size
+    packs_a = a.line_stride == item and a_is_reused and not (is_near(a_step) or a_spreads)
+    if keeps_b:
+        b_is_far = depth * b_step > IN_PLACE_BYTES
+    else:
+        few_rows = 6 * TILE_ROWS if b_step <= 2 * _NEAR_STEP and size == 64 else TILE_ROWS
+        b_is_far = not is_near(b_step) and a.lines > few_rows
+    # Vectors that straddle cache lines cost a little on each use.
+    straddles = b_step % size != 0 and a.lines > 8 * TILE_ROWS
+    return packs_a, b.line_stride != item or b_is_far or straddles
+
+
 def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
     """The settings for a product, and the bytes of scratch space that they need."""
     turns, depth, item = _is_better_turned(problem), problem.depth, problem.dtype.itemsize
@@ -171,14 +196,8 @@ def choose_settings(problem: Problem) -> tuple[MatmulSettings, int]:
     panel = PANEL_VECTORS * lanes
     depth_block = problem.depth_block
 
-    a_is_large = depth_block * abs(a.depth_stride) > IN_PLACE_BYTES
-    packs_a = a.line_stride == item and a_is_large and columns > panel
-    b_is_large = depth_block * abs(b.depth_stride) > IN_PLACE_BYTES
     keeps_b = problem.keeps_b and not turns
-    b_is_large &= rows > TILE_ROWS or keeps_b
-    # Vectors that straddle cache lines cost a little on each use.
-    straddles = b.depth_stride % problem.vector_bytes != 0 and rows > 8 * TILE_ROWS
-    packs_b = b.line_stride != item or b_is_large or straddles
+    packs_a, packs_b = _packing(problem, a, b, keeps_b)
     packs_ragged = not packs_b and not b.has_margin and columns % lanes != 0
     # Room for whole vectors, and not a power of two, which would crowd a few sets of the cache.
     padded = (depth_block | (max(lanes, STRIP_LANES) - 1)) + 2
