@@ -23,7 +23,7 @@ from numflow.graph.dtypes import INT64
 from numflow.graph.scalar import Routine
 
 _MASKING_VECTOR_BYTES = 64  # Processors with vectors this wide store under a mask at no cost.
-_PICKS_AHEAD = 4  # The rows by which a gather prefetches.
+_PICKS_AHEAD = 12  # The rows by which a gather prefetches.
 _AHEAD = 16  # The rows or terms by which a prefetch leads its load.
 
 
@@ -191,7 +191,7 @@ class _Vectors(Renderer):
             index = self.code.load(self._matrices[indices].at(self._row), np.dtype(picker.dtype))
             first = self._address(array) + index.astype(INT64) * self._steps[array]
             for line in range(0, self._width * np.dtype(source.dtype).itemsize, CACHE_LINE):
-                self.code.prefetch(first + line)
+                self.code.prefetch(first + line, level=2)
             self._row = here
 
     def store(self, array: int, value: Value) -> None:

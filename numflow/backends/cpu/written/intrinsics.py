@@ -11,7 +11,8 @@ from numba.extending import intrinsic
 
 from numflow._memory import ALIGNMENT
 from numflow.backends.cpu.llvm import processor
-from numflow.backends.cpu.llvm.builder import Code
+from numflow.backends.cpu.llvm.builder import CACHE_LINE, Code
+from numflow.backends.llvm_ir.values import lesser
 
 BLOCK_BYTES = 512  # Enough for a vectorised loop, and few enough to overlap with the next loads.
 
@@ -55,6 +56,21 @@ def _row_operation(adds: bool) -> Any:
 # `add_row(a, b, start, stop)` is `a[start:stop] += b[start:stop]`, and `copy_row` assigns. A loop
 # does the same, but LLVM vectorises it for long rows, and takes twice as long for one of 16 floats.
 add_row, copy_row = _row_operation(adds=True), _row_operation(adds=False)
+
+
+@intrinsic
+def prefetch_row(typing_context: Any, row: Any, start: Any, stop: Any) -> Any:
+    """Starts to fetch `row[start:stop]`, or its beginning if it is long."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        code, item = Code(builder, None, processor.vector_bytes()), row.dtype.bitwidth // 8
+        data = cgutils.create_struct_proxy(row)(context, builder, arguments[0]).data
+        origin = code.table.wrap(builder.ptrtoint(data, ir.IntType(64)))
+        first, last = (origin + code.table.wrap(x) * item for x in arguments[1:])
+        with code.range(first, lesser(last, first + BLOCK_BYTES), CACHE_LINE) as address:
+            code.prefetch(address, level=2)
+
+    return types.void(row, types.intp, types.intp), emit
 
 
 @intrinsic

@@ -11,14 +11,20 @@ import numpy as np
 from numba import njit
 
 from numflow._memory import Array
-from numflow.backends.cpu.written.intrinsics import add_row, copy_row
+from numflow.backends.cpu.written.intrinsics import add_row, copy_row, prefetch_row
+
+_ROWS_AHEAD = 12
+_FAR_BYTES = 1024 * 1024  # The rows of a smaller result are likely to be in the cache.
 
 
 @njit
 def put(updates: Array, indices: Array, out: Array, start: int, stop: int) -> None:
     """Stores the updates, and leaves the other rows as they are."""
+    prefetched = len(indices) - _ROWS_AHEAD if out.size * out.itemsize >= _FAR_BYTES else 0
     for problem in range(len(out)):
         for i, index in enumerate(indices):
+            if i < prefetched:
+                prefetch_row(out[problem, indices[i + _ROWS_AHEAD]], start, stop)
             if 0 <= index < out.shape[1]:
                 copy_row(out[problem, index], updates[problem, i], start, stop)
 
