@@ -11,7 +11,7 @@ from numflow.graph.core import Tensor, type_of
 from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer, layer_error
 from numflow.ops import api as ops
-from numflow.ops.nn.normalization import Statistics
+from numflow.ops.nn.channel_statistics import Statistics, channel_statistics
 from numflow.ops.stateful.running_averages import RunningAverage
 
 
@@ -73,10 +73,7 @@ class BatchNorm(Layer):
             raise layer_error("cannot train inside a scan, where no variable can be written")
         if isinstance(training, Tensor) and training.shape:
             raise layer_error(f"needs a scalar for training=, not {type_of(training)}")
-        own = Statistics.of(x, range(1, x.ndim - 1) or [0])
-        if x.ndim > 2:  # Each image has its own at first, so that threads need not share pixels.
-            own = own.reshaped((ops.shape(x)[0], x.shape[-1])).merged(0)
-        own = used = own.reshaped(self.mean.shape).refined()
+        own = used = channel_statistics(x)
         when = training.astype(bool) if isinstance(training, Tensor) else True
         if when is not True:
             pairs = zip(own, (self.mean, 0, self.variance), strict=True)

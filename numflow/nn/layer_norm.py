@@ -10,7 +10,8 @@ from numflow.nn.initializers import variable
 from numflow.nn.layer import Layer, layer_error
 from numflow.nn.layers import require_floats, width_of
 from numflow.ops import api as ops
-from numflow.ops.nn.normalization import Statistics, normalize
+from numflow.ops.nn.channel_statistics import channel_statistics
+from numflow.ops.nn.normalization import normalize
 
 
 class LayerNorm(Layer):
@@ -92,9 +93,5 @@ class GroupNorm(Layer):
         width_of(x := self._cast(x), self._channels)
         if x.ndim < 2:
             raise layer_error(f"needs (batch, ..., channels), not {type_of(x)}")
-        groups, batch = self.groups or self._channels, ops.shape(x)[0]
-        grouped = batch, groups, self._channels // groups
-        own = Statistics.of(x, range(1, x.ndim - 1))
-        merged = own.reshaped(grouped).merged(2).refined()
-        spread = (ops.reshape(ops.broadcast_to(z, grouped), ops.shape(own.center)) for z in merged)
-        return Statistics(*spread).normalize(x, self.eps, self.scale, self.bias)
+        statistics = channel_statistics(x, self.groups or self._channels)
+        return statistics.normalize(x, self.eps, self.scale, self.bias)

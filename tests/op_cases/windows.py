@@ -7,6 +7,7 @@ import numflow as nf
 from numflow.graph.build import apply
 from numflow.ops.linalg import tensordot
 from numflow.ops.nn import convolution
+from numflow.ops.nn.channel_statistics import channel_statistics
 from numflow.ops.nn.pooling import WINDOW_MAX, WINDOW_SUM
 from numflow.ops.shape import slicing, windows
 from numflow.ops.shape.windows import Window
@@ -82,6 +83,16 @@ def convolution_gradient(i):
     return build
 
 
+def statistics(c):
+    """The mean plus the variance."""
+    groups, places = c.draw(st.sampled_from([0, 2, 4])), c.shape(0)[:2]
+    values = c.values(c.dtype(FLOATS), (c.size(1), *(n + 1 for n in places), 4), special=False)
+    x = nf.placeholder(values.dtype, (None, *values.shape[1:]))
+    c.feeds[x] = values
+    center, offset, variance = channel_statistics(x, groups)
+    return center + offset + variance
+
+
 def unslices(c):
     like = c.tensor(FLOATS, min_rank=1)
     cuts = [[c.draw(st.slices(size)) for size in c.feeds[like].shape] for _ in range(3)]
@@ -110,6 +121,7 @@ CASES = {
     "convolution": convolve,
     "convolution_input_gradient": convolution_gradient(0),
     "convolution_weight_gradient": convolution_gradient(1),
+    "channel_statistics": statistics,
     "window_max": pooling(WINDOW_MAX),
     "window_sum": pooling(WINDOW_SUM),
     "unslices": unslices,

@@ -1,9 +1,6 @@
-"""Normalization along the last axis, a composite op with a short gradient, and of each channel."""
+"""Layer and RMS normalization along the last axis: a composite op with a short gradient."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +13,6 @@ from numflow.ops import batching, sources, stored
 from numflow.ops.math import elementwise, reductions
 from numflow.ops.math.scalars import chain
 from numflow.ops.onnx import OnnxBuilder
-from numflow.ops.shape import views
 
 
 def _mean(x: Tensor) -> Tensor:
@@ -68,47 +64,3 @@ NORMALIZE = Op(
 def normalize(x: Tensor, eps: float, centers: bool) -> Tensor:
     """`x / sqrt(mean(x²) + eps)` over the last axis. With `centers`, `x` is centred first."""
     return apply(NORMALIZE, [x], x.dtype, eps=eps, centers=centers)
-
-
-class Statistics(NamedTuple):
-    """Means and variances, for batch and group normalization.
-
-    A mean is `center + offset`. The center is near it and has no gradient, so the offset is small.
-    That keeps a small spread around a large mean, and spares the gradient a pass over the input.
-    """
-
-    center: Tensor
-    offset: Tensor
-    variance: Tensor
-
-    @staticmethod
-    def of(x: Tensor, axes: Sequence[int]) -> Statistics:
-        """The statistics of `x` over `axes`, which keep a size of 1."""
-        center = elementwise.stop_gradient(reductions.mean(x, axes, keepdims=True))
-        # If the two sums shared one difference, it would be stored.
-        offset = -reductions.mean(center - x, axes, keepdims=True)
-        squares = reductions.mean(elementwise.square(x - center), axes, keepdims=True)
-        excess = elementwise.square(offset)
-        variance = squares - elementwise.where(elementwise.isfinite(excess), excess, 0)
-        return Statistics(center, offset, elementwise.where(variance < 0, 0, variance))
-
-    def reshaped(self, shape: Sequence[Any]) -> Statistics:
-        return Statistics(*(views.reshape(x, shape) for x in self))
-
-    def merged(self, axis: int) -> Statistics:
-        """The statistics of the union of the equally large sets along `axis`."""
-        center = reductions.mean(self.center, axis, keepdims=True)
-        means = (self.center - center) + self.offset
-        offset = reductions.mean(means, axis, keepdims=True)
-        variances = self.variance + elementwise.square(means - offset)
-        return Statistics(center, offset, reductions.mean(variances, axis, keepdims=True))
-
-    def refined(self) -> Statistics:
-        """The same statistics, with the center as near to the mean as the dtype allows."""
-        center = elementwise.stop_gradient(self.center + self.offset)
-        return Statistics(center, self.offset - (center - self.center), self.variance)
-
-    def normalize(self, x: Tensor, eps: float, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-        """`(x - mean) / sqrt(variance + eps) * scale + bias`."""
-        factor = (1 if scale is None else scale) / elementwise.sqrt(self.variance + eps)
-        return (x - self.center) * factor + ((0 if bias is None else bias) - self.offset * factor)
