@@ -45,4 +45,5 @@ def test_the_docs_name_exactly_what_is_left_out():
     missing |= {name for name in LINALG.split() if not hasattr(nf.linalg, name)}
     table = (ROOT / "docs" / "ops.md").read_text().partition("| Left out |")[2].partition("\n\n")[0]
     first_cells = "".join(re.findall(r"(?m)^\|(.*?)\|", table))
-    assert set(re.findall(r"`(\w+)`", first_cells)) == missing | {"__bool__"}  # It only raises.
+    missing |= {"__bool__", "__setitem__"}  # These only raise.
+    assert set(re.findall(r"`(\w+)`", first_cells)) == missing
