@@ -116,7 +116,7 @@ def test_work_that_is_not_reached_has_no_effect_on_values_or_gradients(graph, de
     def harmful(*_):
         """None of this depends on an operand or a carry."""
         checks = nf.check(False, "always"), nf.check(k < 0, "positive")
-        return nf.after(checks, nf.sum(nf.sqrt(-w) @ w) + x[k] + x[7])
+        return nf.after(checks, nf.sum(nf.sqrt(-w) @ nf.linalg.cholesky(-w)) + x[k] + x[7])
 
     def outer(_):
         return nf.cond(k > 0, harmful, harmful)
@@ -131,7 +131,7 @@ def test_work_that_is_not_reached_has_no_effect_on_values_or_gradients(graph, de
     with nf.Session(graph, device=device) as session:
         found = run(session, [total, *nf.gradients(total, [x, w])], {x: [2, 3], k: 5})
         assert [y.tolist() for y in found] == [20, [4, 3], [[2, 2], [2, 2]]]
-        with pytest.raises(InvalidArgumentError, match=r"always|index 7"):
+        with pytest.raises(InvalidArgumentError, match=r"always|index 7|positive definite"):
             session.run(ys[0], {x: [2, 3], k: -1}, targets=w.assign(w + 1))
         assert session.get(w).sum() == 4
 
@@ -259,6 +259,15 @@ def test_layers_train_in_a_branch_and_statistics_follow_only_the_runs_that_take_
         assert_close(session.get(norm.mean), 0.75 * data.mean(0))
 
 
+def test_a_branch_chooses_the_rate_of_accumulated_updates(graph, device):
+    w = nf.Variable(0.0)
+    rate = lambda step: nf.cond(step < 1, lambda: 1.0, lambda: 10.0)  # noqa: E731
+    train = nf.optimizers.Accumulate(nf.optimizers.SGD(rate), 2).minimize(-w)
+    with nf.Session(graph, device=device) as session:
+        assert session.loop(train, 3) == 3
+        assert session.get(w) == 21
+
+
 def test_results_do_not_depend_on_threads_or_fetches(graph, rng):
     x = nf.constant(rng.standard_normal((512, 64), "float32"))
     dense = nf.nn.Dense(64)
@@ -299,9 +308,12 @@ def test_a_tensor_of_a_branch_cannot_be_fed_and_one_of_a_loop_cannot_be_fetched(
             session.run(kept[1], {x: 1})
 
 
+def norm(x):
+    return nf.nn.BatchNorm()(x[None], training=True)[0]
+
+
 def norm_in_a_loop(x, v):
-    norm = lambda: nf.nn.BatchNorm()(x[None], training=True)[0]  # noqa: E731
-    return nf.while_loop(lambda h: True, lambda h: nf.cond(h[0] > 0, norm, lambda: h), x)
+    return nf.while_loop(lambda h: True, lambda h: nf.cond(h[0] > 0, norm, nf.sin, x), x)
 
 
 @pytest.mark.parametrize(
@@ -319,6 +331,7 @@ def norm_in_a_loop(x, v):
         (lambda x, v: nf.while_loop(lambda s: s < 1, v.assign_add, v), "in a while_loop"),
         (lambda x, v: nf.while_loop(lambda s: s < 1, nf.sin, v, max_steps=-1), "max_steps"),
         (norm_in_a_loop, "cannot update statistics in a loop"),
+        (lambda x, v: nf.while_loop(lambda h: True, lambda h: norm(x), x), "cannot update stat"),
     ],
 )
 def test_a_bad_use_is_refused_where_it_is_built(graph, build, message):

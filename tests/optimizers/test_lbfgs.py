@@ -6,8 +6,10 @@ import pytest
 from support import assert_identical, state_of
 
 import numflow as nf
+from numflow.declarations.training_ops import TrainingOps
 from numflow.errors import InvalidArgumentError
 from numflow.optimizers import LBFGS
+from numflow.optimizers.split_step import SplitStep
 
 
 def rosenbrock(w):
@@ -117,6 +119,7 @@ def test_what_it_cannot_do_is_refused(graph):
         (lambda: optimizer.apply_gradients(halved), "only its own gradients"),
         (lambda: LBFGS(history=0), "history"),
         (lambda: [optimizer.minimize(loss) for _ in range(2)], "one for each"),
+        (lambda: SplitStep(TrainingOps.of(graph).all[0], 2, 2), "Workers need an update rule"),
     ]:
         with pytest.raises(InvalidArgumentError, match=message):
             wrong()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from models import MODELS, example, nested_scans, saved
+from models import MODELS, control_flow, example, nested_scans, saved
 from support import ROOT, examples
 
 import numflow as nf
@@ -171,7 +171,7 @@ def assert_views_are_in_bounds(model, shape):
     for x, offset in binding.arena.offsets.items():
         sizes[offset] = max(sizes.get(offset, 0), binding.arena.bytes[x])
     views = (v for c in binding.stage.calls() for v in (*c.inputs, *c.operands, *c.outputs))
-    for space, home, dtype, offset, shape_, strides, _ in views:
+    for space, home, dtype, offset, shape_, strides, *_ in views:
         if space in (Space.INDEX, Space.STATE) or 0 in shape_:
             continue
         if space is Space.ARENA:
@@ -228,7 +228,7 @@ def stored(tmp_path_factory):
 def test_an_edited_graph_is_refused_or_stays_within_its_memory(stored, seed):
     """It compiles no kernel, so that it can try many."""
     choose = random.Random(seed)
-    file, shape = stored(choose.choice([None, nested_scans]))
+    file, shape = stored(choose.choice([None, nested_scans, control_flow]))
     edit = Edit(file)
     mutate(edit.graph, choose)
     for node in edit.graph.node:  # Or the recorded shapes would give most edits away.

@@ -26,6 +26,8 @@ from numflow.ops.math import elementwise
 from numflow.ops.shape import filling, indexing, slicing, views
 from numflow.ops.stateful import running_averages, state
 
+_NO_STATISTICS = "cannot update statistics in a loop, where no variable can be written"
+
 
 def cond(
     predicate: Any,
@@ -62,7 +64,7 @@ def cond(
         values = _chosen(first, second, pairs)
         for (average, result, *_), x in zip(samples[::-1], values[::-1], strict=False):
             if x.scans:
-                raise InvalidArgumentError(explain(result, "cannot update statistics in a loop"))
+                raise InvalidArgumentError(explain(result, _NO_STATISTICS))
             average.offer(result, x, True)
         return _nest.refill(taken, _named(values[: len(values) - len(samples)], name))
 
@@ -136,7 +138,10 @@ def while_loop(
         loop = scan_nodes.Builder(sources.iota(limit, graph), False, tested(state))
         state = _nest.map_leaves(loop.carry, state)
         carries = _nest.leaves(state)
-        returned = body(_nest.refill(state, carries))  # A copy, which the body may change.
+        with running_averages.held_back() as samples:
+            returned = body(_nest.refill(state, carries))  # A copy, which the body may change.
+        if samples:
+            raise InvalidArgumentError(explain(samples[0].result, _NO_STATISTICS))
         with checking("while_loop", name):
             complaint = "its body must return a state like the one it gets, but turns {} into {}"
             pairs = _paired(state, returned, complaint)
