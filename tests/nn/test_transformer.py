@@ -152,3 +152,11 @@ def test_attention_takes_its_memory_by_name_and_only_booleans_as_a_key_mask(grap
     assert layer(x, memory=memory).shape == (1, 2, 4)
     with pytest.raises(nf.errors.InvalidArgumentError, match="booleans"):
         layer(x, memory, key_mask=nf.ones((1, 3)))
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_a_gelu_stores_only_its_result_and_its_derivative(graph, approximate):
+    x = nf.placeholder("float32", [None, 7, 16])
+    y = nn.Dense(16)(nn.gelu(nn.Dense(64)(x), approximate=approximate))
+    first, *_ = calls_of(plan_for(fetches=nf.gradients(y * y, [x]), feeds=[x]))
+    assert [value.shape for value in first.outputs] == [(None, 64)] * 2

@@ -4,7 +4,8 @@ The walk goes back from the results. A map or a matmul joins the earliest group 
 that group reads it element by element. Every other user comes later, so no cycle can form.
 
 Some nodes join all of their users: one whose two users have opposite predicates, and those that
-cost less to repeat than to store, such as a single instruction on one array.
+cost less to repeat than to store, such as a single instruction on one array. Last, maps move back
+to the group that makes their inputs, if that group then stores less.
 """
 
 from __future__ import annotations
@@ -96,6 +97,7 @@ def group_nodes(lowered: Lowered) -> list[Group]:
 
     users: dict[Tensor, set[Group]] = collections.defaultdict(set)
     groups: list[Group] = []
+    repeated: set[Tensor] = set()
 
     def take(group: Group, node: Tensor) -> None:
         group.nodes.append(node)
@@ -122,6 +124,7 @@ def group_nodes(lowered: Lowered) -> list[Group]:
             continue
         is_shared = len(users[node]) > 1 and not writes[node] and node not in always
         if is_shared and _is_better_repeated(node, users[node], lowered.graph):
+            repeated.add(node)
             for user in users[node]:
                 take(user, node)
             continue
@@ -137,7 +140,47 @@ def group_nodes(lowered: Lowered) -> list[Group]:
         if has_other_users or node in kept:
             group.stored[node] = None
         group.feeds_others |= has_other_users or any(node is flag for flag in predicates)
+    for group in groups:
+        readers = {user for x in group.stored for user in users[x]} - {group}
+        for later in sorted(readers, key=lambda user: user.nodes[0].index):
+            private = {x for x in group.stored if x not in always and users[x] <= {group, later}}
+            if len(private) > 1:
+                _move_back(later, group, private, repeated, lowered.graph)
     return groups[::-1]
+
+
+def _move_back(
+    later: Group, early: Group, private: set[Tensor], repeated: set[Tensor], graph: PrimitiveGraph
+) -> None:
+    """Moves the maps that need only `early`'s values into it, if fewer arrays are then stored.
+
+    So a GELU stores its derivative for the backward pass, and not all that goes into that.
+
+    Args:
+        private: The values that `early` stores only for `later`.
+        repeated: The nodes that several groups compute, and none may store.
+    """
+    last = early.nodes[0]
+    if last.op.kind is not Kind.MAP or early.writes or early.when is not later.when:
+        return
+    known, moved = set(early.nodes), list[Tensor]()
+    results = {later.nodes[0], *later.stored, *(write.value for write in later.writes)}
+    for node in reversed(later.nodes):
+        is_free = node.op.rule and node.shape == last.shape and node not in known
+        arrays = {x for x in node.inputs if x.ndim or x.op is not sources.CONSTANT}
+        if is_free and node not in results and arrays and last not in arrays and arrays <= known:
+            known.add(node)
+            moved.append(node)
+    staying = [node for node in later.nodes if node not in known or node in results]
+    reads = {graph.layouts[x].base for node in staying for x in operands(node)}
+    added = sorted((reads & known) - early.stored.keys(), key=lambda x: x.index)
+    freed = private - reads
+    saves = sum(x.dtype.itemsize for x in freed) > sum(x.dtype.itemsize for x in added)
+    if saves and repeated.isdisjoint(added) and len(known) <= MAX_FUSED_OPS:
+        early.nodes[1:1] = reversed(moved)
+        early.reads.update(x for node in moved for x in node.inputs)
+        early.stored = dict.fromkeys([*(x for x in early.stored if x not in freed), *added])
+        later.nodes, later.reads, later.reads_apart = staying, reads, later.reads_apart & reads
 
 
 def _is_better_repeated(node: Tensor, users: set[Group], graph: PrimitiveGraph) -> bool:
