@@ -217,8 +217,8 @@ def _enclosed(loop: scan_nodes.Builder, results: list[Tensor]) -> list[Tensor]:
     copies: dict[Node, Any] = {}
     entered: dict[Tensor, Tensor] = {}
 
-    def inside(x: Tensor) -> Tensor:
-        x = copies.get(x, x)
+    def inside(old: Tensor) -> Tensor:
+        x: Tensor = copies.get(old, old)
         if x.scans & own:
             return x
         if x not in entered:
