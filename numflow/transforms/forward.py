@@ -18,11 +18,19 @@ from numflow.graph.declarations import Declarations
 from numflow.graph.op import Kind
 from numflow.graph.walk import explain
 from numflow.ops import sources
+from numflow.ops.control import recomputing
 from numflow.ops.linalg import factorizations, lapack
-from numflow.ops.math import reductions
-from numflow.ops.shape import filling, slicing, views
+from numflow.ops.math import cumsum, reductions
+from numflow.ops.nn import gelu, normalization, softmax
+from numflow.ops.shape import filling, indexing, padding, slicing, updates, views
 
 Reverse = Callable[[Tensor, Tensor], list[Tensor | None]]  # `gradients` in reverse mode.
+
+_ELEMENTWISE = gelu.GELU, sources.IDENTITY, recomputing.REMAT  # The composites that act as maps.
+_ALONG_AN_AXIS = (
+    *(slicing.CONCATENATE, cumsum.CUMSUM, softmax.SOFTMAX, softmax.LOG_SOFTMAX),
+    *(indexing.TAKE, indexing.GATHER, indexing.SCATTER_ADD, updates.UPDATE),
+)
 
 
 class _Slopes(Declarations):
@@ -35,8 +43,14 @@ class _Slopes(Declarations):
 
 def _keeps_rows_apart(y: Tensor, path: Mapping[Tensor, None]) -> bool:
     """Whether forward mode can pass through `y`: each row needs only the same row of `path`."""
-    if y.op is slicing.CONCATENATE:
-        return bool(y.attrs["axis"])
+    if y.op in _ELEMENTWISE or y.op is normalization.NORMALIZE:
+        return y.ndim > (y.op is normalization.NORMALIZE)
+    if y.op in _ALONG_AN_AXIS:
+        return bool(y.attrs["axis"] > 0)
+    if y.op is padding.PAD:
+        return not any(y.attrs["widths"][0])
+    if y.op in (slicing.UNSLICE, slicing.UNSLICES):
+        return all(i[0] == slicing.WHOLE for i in y.attrs.get("indices") or [y.attrs["index"]])
     if y.op in lapack.ON_ARRAYS or y.op in factorizations.OPS:
         return y.inputs[0].ndim > 2
     is_known = y.op.kind in (Kind.MAP, Kind.MATMUL, Kind.VIEW, Kind.REDUCE)
@@ -79,7 +93,8 @@ def _slope(y: Tensor, slopes: Mapping[Tensor, Tensor], reverse: Reverse) -> Tens
     is_linear = y.op.kind in (Kind.MATMUL, Kind.VIEW) or y.op is reductions.SUM
     if y.op is not slicing.CONCATENATE and not (is_linear and len(used) == 1):
         # A map's Jacobian is diagonal, so its gradient serves both ways.
-        is_map = y.op.kind is Kind.MAP and all(xs[i].dtype == y.dtype for i in used)
+        is_map = y.op.kind is Kind.MAP or y.op in _ELEMENTWISE
+        is_map = is_map and all(xs[i].dtype == y.dtype for i in used)
         terms = [
             y.op.grad(slopes[xs[i]], y, i) if is_map else _transposed(y, i, slopes[xs[i]], reverse)
             for i in used
