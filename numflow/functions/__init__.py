@@ -51,8 +51,8 @@ class _TraceGraph(Graph):
 class _Workspace:
     """A graph of traces and its session. Functions that use the same layers share a workspace."""
 
-    def __init__(self, device: str) -> None:
-        self.device, self.graph, self.lock = device, _TraceGraph(), threading.RLock()
+    def __init__(self, device: str, dtype: dtypes.DType) -> None:
+        self.device, self.graph, self.lock = device, _TraceGraph(dtype=dtype), threading.RLock()
         self.session, self.traces = Session(self.graph, device=device), 0
         self._process = os.getpid()
 
@@ -66,13 +66,20 @@ class _Workspace:
 class _Home:
     """The state that a function shares with the functions for its gradients."""
 
-    def __init__(self, device: str) -> None:
-        self.device, self.lock = device, threading.RLock()
+    def __init__(self, device: str, dtype: dtypes.DType | None = None) -> None:
+        self.device, self.dtype, self.lock = device, dtype, threading.RLock()
         self.workspace: _Workspace | None = None
         self.makes_variables = False  # Whether a trace made variables that the next cannot reuse.
 
     def __reduce__(self) -> Any:
-        return _Home, (self.device,)
+        return _Home, (self.device, self.dtype)
+
+    @property
+    def default_float(self) -> dtypes.DType:
+        """The dtype of the graph in which the function is traced."""
+        if self.workspace:
+            return self.workspace.graph.dtype
+        return dtypes.FLOAT32 if self.dtype is None else self.dtype
 
 
 class _Trace(NamedTuple):
@@ -126,7 +133,7 @@ class Function:
         # A copied instance may still hold the methods that were bound to the original.
         if self not in bound or bound[self][0] is not instance:
             method = functools.update_wrapper(functools.partial(self._f, instance), self._f)
-            bound[self] = instance, Function(method, _Home(self._home.device))
+            bound[self] = instance, Function(method, _Home(self._home.device, self._home.dtype))
         return bound[self][1]  # type: ignore[no-any-return]
 
     def __reduce__(self) -> Any:
@@ -144,15 +151,19 @@ class Function:
             found: _Trace | Graph = graph_of(leaves)
         else:
             arrays = self._arrays(leaves)
+            before = self._home.default_float
             found = self._trace_for(arguments, leaves, arrays)
+            if self._home.default_float != before:  # `f` uses the layers of a float64 function.
+                return self._call(args, kwargs, options, metadata)
         if isinstance(found, Graph):
             if options is not None or metadata is not None:
                 raise InvalidArgumentError(
                     self._in_context("takes options only in a call on arrays")
                 )
+            self._check_dtype(found)
             with found:
                 values = [sources.constant(x) if is_array(x) else x for x in leaves]
-                real = _real_for(x for x in values if isinstance(x, Tensor))
+                real = _real_for((x for x in values if isinstance(x, Tensor)), found.dtype)
                 values = [sources.constant(x, real) if type(x) is float else x for x in values]
                 args, kwargs = _nest.refill(arguments, values)
                 return self._f(*args, **kwargs)
@@ -178,7 +189,7 @@ class Function:
             elif is_array(x):
                 found[i] = dtypes.to_array(x, self._in_context)
         if floats := [i for i, x in enumerate(leaves) if type(x) is float]:
-            real = _real_for(found.values())
+            real = _real_for(found.values(), self._home.default_float)
             found |= {i: dtypes.convert(leaves[i], real, self._in_context) for i in floats}
         return dict(sorted(found.items()))
 
@@ -220,7 +231,7 @@ class Function:
         own = home.workspace
         # A graph only grows. One that holds no weights can be replaced.
         if own is None or (own.traces >= MAX_TRACES and not own.graph.workspace):
-            own, self._traces = _Workspace(home.device), {}
+            own, self._traces = _Workspace(home.device, home.default_float), {}
         home.workspace, record = own, context.TraceRecord()
         try:
             return self._trace(own, record, arguments, leaves, arrays)
@@ -233,6 +244,7 @@ class Function:
                 raise
         for undo in reversed(record.undo):
             undo()
+        self._check_dtype(other)
         home.workspace = shared
         return (
             self._trace(shared, context.TraceRecord(), arguments, leaves, arrays)
@@ -280,6 +292,14 @@ class Function:
             self._home.makes_variables = True
         return _Trace(workspace, list(inputs.values()), outputs)
 
+    def _check_dtype(self, graph: Graph) -> None:
+        """Refuses to add ops to a graph that would ignore the dtype that the function was given."""
+        if (dtype := self._home.dtype) is not None and dtype != graph.dtype:
+            raise InvalidArgumentError(
+                f"The function {self._name} has the dtype {dtype}, but joins a graph or function "
+                f"whose dtype is {graph.dtype}. Give both the same dtype."
+            )
+
     def _in_context(self, complaint: str) -> str:
         return error_context("An argument of the function", self._name)(complaint)
 
@@ -290,10 +310,10 @@ def is_array(value: Any) -> bool:
     return is_like_one and not isinstance(value, Node | type | str)
 
 
-def _real_for(arrays: Iterable[Any]) -> dtypes.DType:
+def _real_for(arrays: Iterable[Any], default: dtypes.DType) -> dtypes.DType:
     """The dtype of the Python floats that are passed along with `arrays`."""
     floats = {x.dtype for x in arrays if x.dtype.kind == "f"}
-    return dtypes.FLOAT64 if floats == {dtypes.FLOAT64} else dtypes.FLOAT32
+    return floats.pop() if len(floats) == 1 else default
 
 
 def _static(value: Any, in_context: ErrorContext) -> tuple[type, Any]:
@@ -323,17 +343,22 @@ def _add_graphs(metadata: RunMetadata, graph: Graph, roots: list[Node]) -> None:
         node.ClearField("device")
 
 
-def function(f: Callable[..., Any], *, device: str = "cpu") -> Function:
+def function(f: Callable[..., Any], *, device: str = "cpu", dtype: Any = None) -> Function:
     """`f`, which builds ops, as a function of arrays. It is traced once per dtype and shape.
 
     Arguments and results may be nested in lists, tuples and dicts. Arrays and Python floats become
     tensors; any other argument is passed as it is, and each value has its own trace. If an object
     that `f` gets or refers to has changed, `f` is traced again. If it gets or refers to a graph's
     tensors, or is called within another such function, it adds its ops to that graph.
+
+    `dtype` is the default of layers and floats, as for a `Graph`. Without it, that is the dtype of
+    the graph that `f` joins, or else float32.
     """
     # Only check the name: a GPU is opened by the first call, which may be in a forked child.
     registry.find(device)
-    return Function(f, _Home(device))
+    if dtype is not None and (dtype := dtypes.as_dtype(dtype)).kind != "f":
+        raise InvalidArgumentError(f"A function's dtype must be a float, not {dtype}.")
+    return Function(f, _Home(device, dtype))
 
 
 def derived(

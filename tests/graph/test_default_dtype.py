@@ -1,7 +1,10 @@
 """`Graph(dtype=)`, the one setting for float64."""
 
+import pickle
+
 import numpy as np
 import pytest
+from support import evaluate
 
 import numflow as nf
 
@@ -34,3 +37,22 @@ def test_a_given_dtype_wins():
 def test_the_dtype_of_a_graph_is_a_float():
     with pytest.raises(nf.errors.InvalidArgumentError, match="must be a float, not int32"):
         nf.Graph(dtype="int32")
+    with pytest.raises(nf.errors.InvalidArgumentError, match="must be a float, not int32"):
+        nf.function(nf.exp, dtype="int32")
+
+
+def test_a_float64_function_and_its_gradient_make_no_float32():
+    dense = nf.nn.Dense(1)
+    f = nf.function(lambda a: dense(a * nf.constant([[0.1]]))[0, 0] * 0 + a * a, dtype="float64")
+    assert (f(0.1), nf.grad(f)(0.1), dense.dtype) == (0.1 * 0.1, 0.2, "float64")
+    assert nf.function(lambda a: (dense(nf.ones((1, 1))), a))(0.1)[1].item() == 0.1
+    assert pickle.loads(pickle.dumps(nf.function(abs, dtype="float64")))(0.1).item() == 0.1
+    with pytest.raises(nf.errors.InvalidArgumentError, match="Give both the same dtype"):
+        nf.function(lambda a: nf.function(abs, dtype="float64")(a))(0.1)
+
+
+def test_a_function_in_a_float64_graph_does_not_round_python_floats():
+    with nf.Graph(dtype="float64"):
+        x = nf.constant([1])
+        [y] = evaluate([nf.function(nf.multiply)(0.1, x)], {})
+    assert y.tolist() == [0.1]
