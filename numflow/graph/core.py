@@ -161,8 +161,8 @@ class Tensor(Node):
         """The tensor's graph, which the `device` of a function such as `nf.zeros` takes."""
         return self.graph
 
-    def astype(self, dtype: Any) -> Tensor:
-        """The tensor cast to `dtype`, as by `nf.cast`."""
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        """The tensor cast to `dtype`, as by `nf.cast`. `copy` makes no difference."""
         return _build("cast", self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
@@ -182,6 +182,7 @@ class Tensor(Node):
     sum, prod, mean, var, std = map(_method, ["sum", "prod", "mean", "var", "std"])
     max, min, argmax, argmin = map(_method, ["max", "min", "argmax", "argmin"])
     any, all, cumsum, clip, round = map(_method, ["any", "all", "cumsum", "clip", "round"])
+    argsort = _method("argsort")
 
     def to_device(self, device: Graph) -> Tensor:
         """The tensor itself, if `device` is its graph. The array API standard asks for this."""

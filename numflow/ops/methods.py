@@ -17,7 +17,7 @@ _PUBLIC = """
     add subtract multiply divide floor_divide remainder power matmul negative abs
     bitwise_and bitwise_or bitwise_xor invert less less_equal greater greater_equal equal not_equal
     transpose cast reshape swapaxes squeeze repeat take clip
-    sum prod mean var std max min any all argmax argmin cumsum round
+    sum prod mean var std max min any all argmax argmin argsort cumsum round
     bitwise_left_shift bitwise_right_shift
 """
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import numflow as nf
 from numflow.graph.build import call
 from numflow.ops.math import gamma, special
+from numflow.ops.shape import sizes
 from numflow.ops.stateful import hashing
 from op_cases.basic import bits
 from op_cases.drawing import FLOATS, binary, unary
@@ -44,7 +45,13 @@ def polygamma(c):
     return call(gamma.POLYGAMMA, x, order=c.draw(st.integers(0, 1)))
 
 
+def shorten(c):
+    a, b = sorted(c.random.integers(0, 5, 2))
+    return call(sizes.SHORTEN, c.feed(np.arange(b) * 3), c.feed(np.arange(a)))
+
+
 CASES = {
+    "shorten": shorten,
     **{name: unary(getattr(nf, name), FLOATS) for name in ["sinh", "cosh", "asinh", "signbit"]},
     **{name: unary(getattr(nf, name), FLOATS, True) for name in ["log2", "log10", "lgamma"]},
     **{name: binary(getattr(nf, name), FLOATS) for name in ["atan2", "hypot", "logaddexp"]},

@@ -19,7 +19,7 @@ xp.linspace(0, 1, 7), xp.linspace(2, -1, n, endpoint=False), xp.linspace(3, 4, 1
 xp.linspace(x[0, 0], 9, n), xp.linspace(0, 1, 0), xp.linspace(-5, 5, 4, dtype="int32")
 xp.eye(3), xp.eye(n, 3, k=-1), xp.eye(2, n, 1, dtype="bool"), xp.eye(0)
 xp.full((n, 2), 3), xp.full(2, True), xp.full(2, 0.1), xp.full_like(x, 2), xp.full(3, x[0, 0, 0])
-xp.zeros((n * 2, n + 1, n - 1, n // 3, n * n // n, n + n, 1 + n * 0))
+xp.zeros((n * 2, n + 1, n - 1, n // 3, n * n // n, n + n, 1 + n * 0, 9 - n, 2 * n - n))
 xp.tril(x), xp.triu(x, k=1), xp.tril(x.T > 0, -1), xp.triu(x.T, n - 3)
 *xp.meshgrid(x[:, 0, 0], x[0, 0]), *xp.meshgrid(x[:, 0, 0], x[0, 0], [1, 2], indexing="ij")
 *xp.meshgrid(x[0, 0]), *xp.broadcast_arrays(x[:, :1], x[0] > 0, 1)
@@ -31,6 +31,7 @@ xp.roll(x, n, axis=2), xp.roll(x, 3, axis=2), xp.roll(x, (1, 1), axis=2), xp.rol
 xp.tile(x, 2), xp.tile(x, (2, 1, 1, 3)), xp.tile(x, (3, 0, 1)), xp.tile(x[0], (n, 1))
 xp.repeat(x, 2), xp.repeat(x, 3, axis=0), xp.repeat(x, [1, 0, 2, 1], axis=0), xp.repeat(x, [2], 1)
 xp.repeat(x, n, axis=1), xp.repeat(x, 0, axis=2), *xp.unstack(x, axis=1)
+xp.repeat(x, xp.asarray([1, 0, 2]), axis=2), xp.tensordot(x, x.T, 1), x[0, 0].argsort()
 xp.diff(x), xp.diff(x, n=2, axis=0), xp.diff(x > 0), xp.diff(x, axis=0, prepend=0, append=x[:1])
 x.sum(), x.mean(0), x.max(axis=(0, 1), keepdims=True), x.min(), x.prod(1), x.var(0), x.std(ddof=1)
 x.any(0), x.all(), x.argmax(), x.argmin(1), x.cumsum(0), x.clip(0, 2), x.take([1, 0], 1), +x, x.mT
@@ -39,7 +40,7 @@ xp.cumulative_sum(x, axis=0, include_initial=True), xp.cumulative_sum(x[0, 0] > 
 xp.sum(x, dtype="int32"), xp.prod(x[0], axis=0, dtype="float32"), xp.std(x, axis=0, correction=0.5)
 xp.astype(x, xp.int32) << 2, 64 >> abs(x).astype(xp.int64), xp.bitwise_invert(x > 0), xp.pow(x, 3)
 xp.positive(x), xp.real(x), xp.conj(x), x[xp.newaxis] * xp.pi + xp.e
-(x / 2).round(), xp.trunc(x > 0)
+(x / 2).round(), x.astype("int32", copy=False), xp.trunc(x > 0)
 x.flatten(), x.ravel(), x.repeat(2, axis=1), x.reshape(n, -1), x.reshape(n * 2, 3)
 """
 
@@ -81,7 +82,7 @@ def test_a_size_below_zero_fails_the_run():
         y = nf.zeros((nf.shape(x)[0] - 2) * 3 // 2 + 1)
     with nf.Session(graph) as session:
         assert [len(session.run(y, {x: np.zeros(n)})) for n in (2, 5)] == [1, 5]
-        with pytest.raises(InvalidArgumentError, match="shorter than its parts"):
+        with pytest.raises(InvalidArgumentError, match="size 1 - 2 is negative"):
             session.run(y, {x: [0]})
 
 
@@ -174,7 +175,7 @@ def test_logsumexp_is_stable():
         ("nf.arange(257, dtype='uint8')", "256, which does not fit"),
         ("nf.arange(n, 9)", "only `stop`"),
         ("nf.arange(x.argmax())", "entry of nf.shape"),
-        ("nf.zeros(9 - n)", "cannot be subtracted"),
+        ("nf.zeros(n % 2)", "or a formula of such entries"),
         ("nf.zeros(n * -1)", "cannot be -1"),
         ("nf.zeros(n // 0)", "divided by 0"),
         ("nf.zeros(2, device='cuda')", "session chooses"),

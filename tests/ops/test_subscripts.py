@@ -152,10 +152,40 @@ def test_a_slice_from_a_tensor_must_fit(graph):
                 session.run(slices[0], {k: start})
 
 
+def test_the_bounds_of_a_slice_may_be_formulas_of_sizes(graph):
+    def slices(x, n, m):
+        halves = x[: n // 2], x[n // 2 :], x[: n - m], x[m : n - 1], x[: m * m // 2]
+        return *halves, x[m:], x[-m:], x[:-m], x[m:-1], x[-3:n], x[-m - 1 : 1 - m], x[1 - m :]
+
+    x, like = nf.placeholder("int64", [None]), nf.placeholder("int64", [None])
+    n, m, values = *nf.shape(x), *nf.shape(like), np.arange(7)
+    ys = slices(x, n, m) + slices(nf.constant(values), 7, m)
+    found = evaluate(ys, {x: values, like: values[:3]})
+    assert [y.tolist() for y in found] == [y.tolist() for y in slices(values, 7, 3) * 2]
+    with nf.Session(graph) as session:
+        assert session.run(ys[6], {x: values, like: [0, 0]}).tolist() == [5, 6]
+        with pytest.raises(InvalidArgumentError, match=r"index/check.* slice from 0"):
+            session.run(ys[6], {x: values, like: []})  # NumPy's x[-0:] is all of x.
+        with pytest.raises(InvalidArgumentError, match="size 7 - 8 is negative"):
+            session.run(ys[5], {x: values, like: [0] * 8})
+
+
+def test_lists_may_hold_tensors(graph):
+    x, k = nf.constant([5, 6, 7]), nf.constant(2)
+    found = evaluate([x[[[k, 0], [1, 1]]], x.at[:2].set([k, 0])], {})
+    assert [y.tolist() for y in found] == [[[7, 5], [6, 6]], [2, 0, 7]]
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda x, k: x[k:], r"x\[k : k \+ n\]"),
+        (lambda x, k: x[: k // 2], "cannot depend on a tensor's value"),
+        (lambda x, k: nf.searchsorted(x[0], k, sorter=[0]), "4 != 1 between the first and its"),
+        (lambda x, k: nf.count_nonzero(x, 2), "count_nonzero cannot take"),
+        (lambda x, k: nf.nn.resize(x[None], k), "resize cannot take"),
+        (lambda x, k: nf.nn.Resize(scale=0), "above 0"),
+        (lambda x, k: nf.nn.Resize((2, 0)), "at least 1"),
         (lambda x, k: x[k : k + 2 : -1], "positive step"),
         (lambda x, k: x[k * 0.5 : 3], "integer scalar"),
         (lambda x, k: x[np.ones(2, bool)], "3 != 2 between axis 0 and the mask"),

@@ -62,6 +62,12 @@ def _interpolated(x: Tensor, axis: int, new: Any, is_cubic: bool, align_corners:
 def _check_choices(size: Any, scale: Any, method: str, align_corners: bool) -> None:
     if (size is None) == (scale is None):
         raise InvalidArgumentError("Resizing needs either a size or a scale.")
+    for factor in () if scale is None else as_tuple(scale):
+        if not real("scale", factor):
+            raise InvalidArgumentError("scale must be above 0.")
+    for new in () if size is None else as_tuple(size):
+        if not isinstance(new, Tensor):
+            integer("A resized axis", new, 1)
     if method not in _METHODS:
         raise InvalidArgumentError(f"method must be one of {_METHODS}, not {method!r}.")
     if align_corners and method == "nearest":
@@ -96,7 +102,7 @@ def resize(
         if scale is None
         else repeated("scale", scale, x.ndim - 2)
     )
-    with x.graph:
+    with x.graph, checking("resize", name, x):
         for axis, new in enumerate(given, 1):
             old, factor = sources.shape(x)[axis], None
             if scale is not None:

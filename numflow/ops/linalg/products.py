@@ -98,7 +98,7 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1, name: str | None = None) -> Te
     return slicing.stack(parts, axis, name=name)
 
 
-def tensordot(x1: Any, x2: Any, /, *, axes: Any = 2, name: str | None = None) -> Tensor:
+def tensordot(x1: Any, x2: Any, /, axes: Any = 2, *, name: str | None = None) -> Tensor:
     """The sum of products over some axes. The result has the others: those of `x1`, then of `x2`.
 
     `axes` is a count, of the last axes of `x1` and the first of `x2`, or a pair of lists of axes.

@@ -322,16 +322,21 @@ def std(
     return elementwise.sqrt(variance, name=name)
 
 
+def count_true(what: str, x: Tensor, axis: Any, keepdims: bool, name: str | None = None) -> Tensor:
+    """The sum of the booleans `x`, for the function `what`, which an error names."""
+    return sum(x, _axes(what, x, axis, name), keepdims=keepdims, name=name)
+
+
 def any(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
     """Whether some element over `axis` is not zero."""
-    return elementwise.greater(
-        sum(elementwise.cast(x, BOOL), axis, keepdims=keepdims), 0, name=name
-    )
+    count = count_true("any", elementwise.cast(x, BOOL), axis, keepdims)
+    return elementwise.greater(count, 0, name=name)
 
 
 def all(x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None) -> Tensor:
     """Whether no element over `axis` is zero."""
-    return elementwise.equal(sum(elementwise.logical_not(x), axis, keepdims=keepdims), 0, name=name)
+    count = count_true("all", elementwise.logical_not(x), axis, keepdims)
+    return elementwise.equal(count, 0, name=name)
 
 
 def _locate(op: Op, x: Any, axis: int | None, keepdims: bool, name: str | None) -> Tensor:

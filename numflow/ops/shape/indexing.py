@@ -59,11 +59,12 @@ def _put(updates: Array, indices: Array, like: Array, axis: int) -> Array:
     return result
 
 
-def checked(indices: Tensor, x: Tensor, axis: int) -> Tensor:
+def checked(indices: Tensor, x: Tensor, axis: int, name: str | None = None) -> Tensor:
     """Makes negative `indices` count from 0. An index out of range fails the run, and becomes 0."""
     indices, size = indices.astype(INT64), sources.size_of(x, axis)
     message = f"got the index {{value}}, which is out of range for axis {axis} of size {{limit}}"
-    ok = elementwise.require((indices >= -size) & (indices < size), message, indices, size)
+    fits = (indices >= -size) & (indices < size)
+    ok = elementwise.require(fits, message, indices, size, name=name)
     return elementwise.where(ok, elementwise.where(indices < 0, indices + size, indices), 0)
 
 
@@ -264,7 +265,8 @@ def take_along_axis(
         if indices.ndim != x.ndim:
             raise Mismatch("they must have the same number of axes")
         shapes.broadcast(*((*y.shape[:axis], 1, *y.shape[axis + 1 :]) for y in (x, indices)))
-    return gather_along(x, checked(indices, x, axis), axis, name)
+    indices = checked(indices, x, axis, f"{name or 'take_along_axis'}/check")
+    return gather_along(x, indices, axis, name)
 
 
 def gather_along(x: Tensor, indices: Tensor, axis: int, name: str | None = None) -> Tensor:

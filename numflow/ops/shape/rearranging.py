@@ -139,14 +139,16 @@ def repeat(
 ) -> Tensor:
     """Each entry of `x` along `axis`, or of the flattened `x`, `repeats` times in a row.
 
-    `repeats` is one count, or one for each entry. If it is a tensor other than a run-time size,
-    give the result's `size` along the axis. Spare places get `fill_value`; too few fail the run.
+    `repeats` is one count, or one for each entry. If it depends on values of the run, give the
+    result's `size` along the axis. Spare places get `fill_value`; too few fail the run.
     """
     x = sources.as_tensor(x, graph_of([x, repeats, size]))
     if axis is None:
         x, axis = views.reshape(x, -1), 0
     with x.graph, checking("repeat", name, x):
         axis = shapes.one_axis(axis, x.ndim)
+        if isinstance(repeats, Tensor) and repeats.op is sources.CONSTANT and size is None:
+            repeats = repeats.attrs["value"]
         if not isinstance(repeats, Tensor):
             repeats = dtypes.numeric(repeats, error_context("repeats in repeat", name))
             repeats = repeats if repeats.size else repeats.astype(INT64)

@@ -35,8 +35,11 @@ def searchsorted(
             raise Mismatch(f"side must be 'left' or 'right', not {side!r}")
         if table.ndim != 1:
             raise Mismatch("the first must be a vector")
-    if sorter is not None:
-        table = views.broadcast_to(indexing.take(table, sorter), sources.shape(table))
+        if sorter is not None:
+            if (sorter := indexing.as_indices(sorter, table.graph)).ndim != 1:
+                raise Mismatch("the sorter must be a vector")
+            shapes.same(table.shape[0], sorter.shape[0], " between the first and its sorter")
+            table = views.reshape(indexing.take(table, sorter), sources.shape(table))
     size, found = sources.size_of(table, 0), filling.zeros_like(values, INT64)
     if (longest := table.shape[0]) is None:
         message = "cannot search {value} elements"
@@ -64,7 +67,7 @@ def count_nonzero(
     x: Any, axis: Any = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The int64 number of elements over `axis` that are not zero."""
-    return reductions.sum(elementwise.cast(x, BOOL), axis, keepdims=keepdims, name=name)
+    return reductions.count_true("count_nonzero", elementwise.cast(x, BOOL), axis, keepdims, name)
 
 
 class _Found(NamedTuple):

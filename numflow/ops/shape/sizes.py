@@ -9,19 +9,27 @@ from __future__ import annotations
 from numflow.graph.build import apply
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import INT64
-from numflow.graph.shapes import Mismatch
-from numflow.ops import sources
+from numflow.graph.op import Kind, Op, expect
+from numflow.graph.shapes import Mismatch, Shape
+from numflow.ops import onnx, sources
 from numflow.ops.math import scalars
 from numflow.ops.shape import slicing, views
 
 _ARITHMETIC = scalars.ADD, scalars.SUBTRACT, scalars.MULTIPLY, scalars.FLOOR_DIVIDE
 
 
+def is_size(x: Tensor) -> bool:
+    """Whether `x` is an entry of `nf.shape`, or a formula of such entries and integers."""
+    if x.op not in _ARITHMETIC or x.shape or x.dtype != INT64:
+        return x.op is sources.SIZE
+    return all(y.op is sources.CONSTANT or is_size(y) for y in x.inputs)
+
+
 def as_size(formula: Tensor) -> int | Tensor:
     """`formula`, which combines entries of `nf.shape` and integers, as one such entry."""
     if formula.op is sources.SIZE:
         return formula
-    if formula.op not in _ARITHMETIC or formula.shape or formula.dtype != INT64:
+    if not is_size(formula):
         raise Mismatch(
             "a run-time size must be an entry of nf.shape(x), or a formula of such entries with "
             f"+, -, * and //, not {formula!r}"
@@ -51,12 +59,37 @@ def _as_long_as(formula: Tensor, a: int | Tensor, b: int | Tensor) -> Tensor:
         if b < 1:
             raise Mismatch(f"a size cannot be divided by {b}")
         return slicing.along(first, 0, (b - 1, None, b))
-    if formula.op is scalars.SUBTRACT:
-        if not isinstance(b, int):
-            raise Mismatch("a run-time size cannot be subtracted in a shape")
-        b = -b
+    is_difference = formula.op is scalars.SUBTRACT
     if isinstance(b, int) and b < 0:
-        rest = slicing.along(first, 0, (-b, None, None))
-        # A part, unlike a slice, fails the run if the difference is negative.
-        return apply(slicing.PART, [first, sources.iota([-b]), rest], INT64, axis=0)
-    return slicing.concatenate([first, sources.iota([b])])
+        is_difference, b = not is_difference, -b
+    both = [first, sources.iota([b])]
+    return apply(SHORTEN, both, INT64) if is_difference else slicing.concatenate(both)
+
+
+def _shorten_shape(x: Shape, like: Shape) -> Shape:
+    if x[0] is None or like[0] is None:
+        return (None,)
+    if x[0] < like[0]:
+        raise Mismatch(f"the size {x[0]} - {like[0]} is negative")
+    return (x[0] - like[0],)
+
+
+def _shorten_onnx(b: onnx.OnnxBuilder, y: Tensor, x: str) -> str:
+    length = b.op("Sub", *(b.size(vector, 0) for vector in y.inputs))
+    b.require(y, b.op("GreaterOrEqual", length, b.constant([0])))
+    return b.op("Slice", x, b.constant([0]), length)
+
+
+# The start of a vector, which is shorter than the whole by the length of the shape input.
+SHORTEN = Op(
+    "shorten",
+    Kind.VIEW,
+    _shorten_shape,
+    lambda x, like: x[: len(x) - len(like)],
+    dtypes="int64 any -> int64",
+    check=lambda x, like: expect(x.ndim == like.ndim == 1, "two vectors"),
+    onnx=_shorten_onnx,
+    reads=1,
+    rows=lambda y: (False,),
+    view=lambda strides, *shapes: (0, strides),
+)

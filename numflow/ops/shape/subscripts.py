@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from numflow import _nest
 from numflow.graph import dtypes, shapes
 from numflow.graph.build import checking, error_context
 from numflow.graph.core import Tensor
@@ -17,8 +17,9 @@ from numflow.graph.walk import graph_of
 from numflow.ops import sources
 from numflow.ops.math import elementwise, narrowing, reductions, scalars
 from numflow.ops.math.cumsum import cumsum
-from numflow.ops.shape import indexing, slicing, updates, views
+from numflow.ops.shape import creation, indexing, sizes, slicing, updates, views
 
+_CHECK = "index/check"  # The name that errors give for a check of an index.
 _COMBINE = {"set": lambda old, new: new, "add": elementwise.add, "max": elementwise.maximum}
 
 
@@ -52,13 +53,17 @@ def _axes_taken(item: Any) -> int:
     return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
 
 
+def _has_tensors(nest: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in _nest.leaves(nest))
+
+
 def _as_array(item: Any) -> Any:
     """`item` as a tensor or a NumPy array, if it is an array of any kind."""
     is_sequence = isinstance(item, list | tuple | range)
     if isinstance(item, Tensor) or not (is_sequence or getattr(item, "ndim", 0) > 0):
         return item
-    if is_sequence and any(isinstance(entry, Tensor) for entry in item):
-        return slicing.stack(item)
+    if is_sequence and _has_tensors(item):
+        return creation.asarray(item)
     if is_sequence and not item:
         return np.zeros(0, INT64)
     return dtypes.numeric(item, error_context("An index"))
@@ -93,12 +98,12 @@ def _parse(x: Tensor, index: Any) -> _Index:
 
 def _fitted_to_mask(x: Tensor, mask: Any, axis: int) -> Tensor:
     """`x`, whose axes from `axis` must have the sizes of `mask`, which never broadcasts."""
-    sizes = list(sources.shape(x))
+    shape = list(sources.shape(x))
     for i, size in enumerate(mask.shape, axis):
         if (known := shapes.same(x.shape[i], size, f" between axis {i} and the mask")) is not None:
-            sizes[i] = known
-    is_known = all(isinstance(n, Tensor) or n == m for n, m in zip(sizes, x.shape, strict=True))
-    return x if is_known else views.broadcast_to(x, sizes)
+            shape[i] = known
+    is_known = all(isinstance(n, Tensor) or n == m for n, m in zip(shape, x.shape, strict=True))
+    return x if is_known else views.broadcast_to(x, shape)
 
 
 def _parse_slice(item: slice, x: Tensor, axis: int) -> slicing.Entry | _Window:
@@ -115,41 +120,40 @@ def _parse_slice(item: slice, x: Tensor, axis: int) -> slicing.Entry | _Window:
         raise Mismatch("a slice's bound must be an integer scalar")
     if (step or 1) < 0:
         raise Mismatch("a slice whose bounds are tensors needs a positive step")
-    size = sources.size_of(x, axis)
-    start, stop = 0 if start is None else start, sources.shape(x)[axis] if stop is None else stop
-    offsets = sources.iota([_length(start, stop)], x.graph)
+    whole = sources.shape(x)[axis]
+    start, stop = 0 if start is None else start, whole if stop is None else stop
     with x.graph:
-        start = elementwise.cast(start, INT64)
-    end = start + sources.size_of(offsets, 0)
-    # NumPy would shorten any other slice, and a tensor's shape cannot depend on values.
-    fits = elementwise.where(start < 0, (start >= -size) & (end < 0), (end <= size) & (end >= 0))
+        offsets, size = sources.iota([_length(start, stop, whole)]), sources.size_of(x, axis)
+        start, stop = (elementwise.cast(bound, INT64) for bound in (start, stop))
+    first, end = (elementwise.where(bound < 0, bound + size, bound) for bound in (start, stop))
+    # NumPy would give any other slice another length, and a shape cannot depend on values.
+    fits = (first >= 0) & (first <= size) & (end >= 0) & (end <= size)
+    fits &= elementwise.maximum(end - first, 0) == sources.size_of(offsets, 0)
     message = f"got a slice from {{value}} that does not fit in axis {axis} of size {{limit}}"
-    ok = elementwise.require(fits, message, start, size)
+    ok = elementwise.require(fits, message, start, size, name=_CHECK)
     offsets = slicing.along(offsets, 0, (None, None, step)) if step else offsets
-    first = elementwise.where(start < 0, start + size, start)
     return _Window(elementwise.where(ok, first + offsets, 0))
 
 
-def _length(start: Any, stop: Any) -> int | Tensor:
-    """`stop - start`, if it is made of numbers and run-time sizes alone."""
-    factors: dict[Hashable, int] = collections.defaultdict(int)  # The key of numbers is `None`.
-    sizes: dict[Hashable, Tensor] = {}
-    pending: dict[Tensor, int] = collections.defaultdict(int)
+def _terms(*multiples: tuple[Any, int]) -> tuple[int, list[tuple[Tensor, int]]]:
+    """Simplifies a sum of (value, factor) pairs to a number and multiples of simpler tensors."""
+    number, pending = 0, collections.defaultdict[Tensor, int](int)
+    terms, first_sizes = [], dict[tuple[int, int], Tensor]()
+    size_factors = collections.defaultdict[Tensor, int](int)
 
     def add(x: Any, factor: int) -> None:
-        if not isinstance(x, Tensor):
-            factors[None] += factor * x
-        elif x.op is sources.CONSTANT:
-            factors[None] += factor * int(x.attrs["value"])
-        elif x.op is sources.SIZE:
-            sizes[key := (x.inputs[0].index, x.attrs["axis"])] = x
-            factors[key] += factor
+        nonlocal number
+        if not isinstance(x, Tensor) or x.op is sources.CONSTANT:
+            number += factor * int(x.attrs["value"] if isinstance(x, Tensor) else x)
+        elif x.op is sources.SIZE:  # Each call of `nf.shape` makes new tensors for the same sizes.
+            same = first_sizes.setdefault((x.inputs[0].index, x.attrs["axis"]), x)
+            size_factors[same] += factor
         else:
             pending[x] += factor
 
-    add(stop, 1)
-    add(start, -1)
-    while pending:  # Latest first, so that a part that both bounds have cancels as a whole.
+    for pair in multiples:
+        add(*pair)
+    while pending:  # Latest first, so that a part that two values have cancels as a whole.
         factor = pending.pop(x := max(pending, key=lambda x: x.index))
         numbers = [y for y in x.inputs if y.op is sources.CONSTANT]
         if not factor:
@@ -157,23 +161,41 @@ def _length(start: Any, stop: Any) -> int | Tensor:
         if x.op in (scalars.ADD, scalars.SUBTRACT):
             add(x.inputs[0], factor)
             add(x.inputs[1], factor if x.op is scalars.ADD else -factor)
+        elif x.op is scalars.NEGATIVE:
+            add(x.inputs[0], -factor)
         elif x.op is scalars.MULTIPLY and numbers:
             add(x.inputs[x.inputs[0] is numbers[0]], factor * int(numbers[0].attrs["value"]))
         elif x.op is scalars.CAST and np.can_cast(x.inputs[0].dtype, x.dtype):
             add(x.inputs[0], factor)
         else:
-            factors[x.index] += factor
-    length: Any = factors.pop(None, 0)
-    terms = {key: factor for key, factor in factors.items() if factor}
-    if not terms.keys() <= sizes.keys():
+            terms.append((x, factor))
+    return number, terms + [(size, factor) for size, factor in size_factors.items() if factor]
+
+
+def _counts_from_end(bound: Any, size: int | Tensor) -> bool:
+    """Whether a slice's bound looks negative: -1, `-n` or `1 - n`, but not `size - 1 - n`.
+
+    The run checks the length that follows from this guess.
+    """
+    number, terms = _terms((bound, 1))
+    if not terms or (isinstance(size, int) and 2 * number > size):
+        return number < 0
+    return all(factor < 0 and sizes.is_size(x) for x, factor in terms)
+
+
+def _length(start: Any, stop: Any, size: int | Tensor) -> int | Tensor:
+    """The length of a slice that fits an axis of `size`, from numbers and run-time sizes alone."""
+    wraps = _counts_from_end(stop, size) - _counts_from_end(start, size)
+    number, terms = _terms((stop, 1), (start, -1), (size, wraps))
+    if not all(sizes.is_size(x) for x, _ in terms):
         raise Mismatch(
             "the length of a slice cannot depend on a tensor's value. Write it as x[k : k + n], "
             "where n is an int or an entry of nf.shape, or keep the shape with nf.where"
         )
-    for key, factor in terms.items():
-        term = sizes[key] if factor == 1 else sizes[key] * factor
-        length = term if isinstance(length, int) and not length else term + length
-    return length if terms else max(length, 0)
+    length: Any = max(number, 0)
+    for x, factor in sorted(terms, key=lambda term: -term[1]):  # No partial sum may be negative.
+        length = length + x * factor if factor > 0 else length - x * -factor
+    return length + number if terms and number < 0 else length  # type: ignore[no-any-return]
 
 
 def subscript(x: Tensor, index: Any) -> Tensor:
@@ -202,7 +224,7 @@ def _read(index: _Index) -> Tensor:
     first = 0 if index.is_apart else min(arrays)
     if list(arrays) == [first]:
         return indexing.take(x, arrays[first], first)
-    flat = indexing.flat_positions(x, {a: indexing.checked(v, x, a) for a, v in arrays.items()})
+    flat = indexing.flat_positions(x, {a: _positions(v, x, a) for a, v in arrays.items()})
     others = [axis for axis in range(x.ndim) if axis not in arrays]
     if (order := [*others[:first], *arrays, *others[first:]]) != sorted(order):
         x = views.transpose(x, order)
@@ -243,7 +265,9 @@ class At:
     def _apply(self, how: str, values: Any, name: str | None) -> Tensor:
         x, what = self._x, f"at[...].{how}"
         with graph_of([x, values]):
-            if not isinstance(values, Tensor):
+            if _has_tensors(values):
+                values = creation.asarray(values)
+            else:
                 values = sources.constant(dtypes.convert(values, x.dtype, error_context(what)))
         with checking(what, name, x, values):
             if not dtypes.casts_within_kind(values.dtype, x.dtype):
@@ -293,15 +317,15 @@ def _write(index: _Index, values: Tensor, how: str) -> Tensor:
             later = after_arrays = later if after_arrays is None else after_arrays
         own = _positions(item, x, axis)
         places[axis] = views.expand_dims(own, range(-later, 0)) if own.ndim else own
-    flat, sizes = indexing.flat_positions(x, places), sources.shape(x)
-    shape = *sizes[: axes.start], *sources.shape(flat), *sizes[axes.stop :]
+    flat, whole = indexing.flat_positions(x, places), sources.shape(x)
+    shape = *whole[: axes.start], *sources.shape(flat), *whole[axes.stop :]
     return updates.update(x, flat, views.broadcast_to(values, shape), how, axes.start, len(axes))
 
 
 def _positions(item: Any, x: Tensor, axis: int) -> Tensor:
     """The positions along `axis` that an item of an index takes."""
     if isinstance(item, Tensor):
-        return indexing.checked(item, x, axis)
+        return indexing.checked(item, x, axis, _CHECK)
     if isinstance(item, _Window):
         return item.positions
     if isinstance(item, int) and (size := x.shape[axis]) is not None:
@@ -327,7 +351,7 @@ def _write_masked(index: _Index, values: Tensor, how: str) -> Tensor:
     else:  # There is a value for each true element.
         count, given = reductions.sum(mask), sources.size_of(values, axis)
         message = "got {limit} values for a mask that has {value} true elements"
-        ok = elementwise.require(count == given, message, count, given)
+        ok = elementwise.require(count == given, message, count, given, name=_CHECK)
         turns = views.reshape(cumsum(mask), sources.shape(mask))
         spare = views.broadcast_to(
             sources.scalar(0, values.dtype, values.graph),
