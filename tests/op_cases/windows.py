@@ -48,6 +48,14 @@ def pooling(op):
     return build
 
 
+def max_gradient(c):
+    y = pooling(WINDOW_MAX)(c)
+    shape = y.op.shape(c.feeds[y.inputs[0]].shape)
+    dy = nf.placeholder(y.dtype, y.shape)
+    c.feeds[dy] = c.values(y.dtype.name, shape)
+    return y.op.grad(dy, y, 0)
+
+
 def product(c):
     rows, summed = (tuple(c.size() for _ in range(c.draw(st.integers(1, 2)))) for _ in range(2))
     order = c.draw(st.permutations(range(len(rows + summed))))
@@ -123,6 +131,7 @@ CASES = {
     "convolution_weight_gradient": convolution_gradient(1),
     "channel_statistics": statistics,
     "window_max": pooling(WINDOW_MAX),
+    "window_max_gradient": max_gradient,
     "window_sum": pooling(WINDOW_SUM),
     "unslices": unslices,
     "cumsum": cumsum,

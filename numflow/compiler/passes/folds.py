@@ -60,8 +60,8 @@ class _Space(NamedTuple):
         if terms == 1:
             return False
         if not self.is_last:
-            is_known = terms is not None and None not in self.shape[self.axes[0] :]
-            return self.axes[0] > 0 and is_known and FEW_TERMS < (terms or 0) <= _MOST_PIXELS
+            is_image = self.axes[0] > 0 and self.axes[-1] == len(self.shape) - 2
+            return is_image and bool(self.shape[-1]) and FEW_TERMS < (terms or 0) <= _MOST_PIXELS
         if terms is None:
             return len(self.axes) == 1 and (rows is None or rows >= _MANY_ROWS)
         is_shared = rows is None or rows >= _MANY_ROWS or rows * terms <= _FEW_ELEMENTS

@@ -35,14 +35,19 @@ def _kept_nonempty(x: Shape, axes: Axes) -> Shape:
     return _kept(x, axes)
 
 
-def _is_better_in_parts(x: Shape, axes: Axes) -> bool:
-    """Whether to reduce the first of some adjacent axes last, as for the channels of images.
+def _first_of_adjacent(x: Shape, axes: Axes) -> Axes:
+    """Which of some adjacent axes to reduce first, if other axes follow, as an image's channels do.
 
-    Threads can then share the work, and each example's part is local to its row.
+    With the leading axis left for later, threads can share the work, and each example's part is
+    local to its row. With the last one left, a few channels still fill vectors.
     """
     terms = shapes.product(x[axis] for axis in axes[1:])
     has_many = terms is None or terms >= (64 if axes[0] else 16)
-    return axes[-1] < len(x) - 1 and x[axes[0]] != 1 and has_many
+    if axes[-1] == len(x) - 1 or len(axes) == 1 or x[axes[0]] == 1:
+        return axes
+    if axes[0] and (shapes.product(x[axes[-1] + 1 :]) or 16) <= 8:
+        return axes[:-1]
+    return axes[1:] if has_many else axes
 
 
 def _primitive(
@@ -60,10 +65,10 @@ def _primitive(
         if not axes:
             return x
         cut = builtins.max(i for i, axis in enumerate(axes) if axis - 1 not in axes)
-        cut = cut or int(_is_better_in_parts(x.shape, axes))
-        if cut == 0:
+        first = axes[cut:] if cut else _first_of_adjacent(x.shape, axes)
+        if not (rest := tuple(axis for axis in axes if axis not in first)):
             return None
-        return apply(op, [apply(op, [x], x.dtype, axes=axes[cut:])], x.dtype, axes=axes[:cut])
+        return apply(op, [apply(op, [x], x.dtype, axes=first)], x.dtype, axes=rest)
 
     op = Op(
         name,

@@ -11,6 +11,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from numflow._memory import Array
+from numflow.graph import shapes
 from numflow.graph.build import apply
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import BOOL, FLOAT32, INT32
@@ -19,12 +21,12 @@ from numflow.graph.shapes import Shape
 from numflow.ops import sources
 from numflow.ops.math import elementwise, reductions, scalars
 from numflow.ops.onnx import OnnxBuilder
-from numflow.ops.shape import padding, slicing, views, windows
+from numflow.ops.shape import filling, padding, slicing, views, windows
 from numflow.ops.shape.padding import Widths
 from numflow.ops.shape.windows import Window
 
 # Up to this many elements, one map reads a window in place. A reduction needs a copy first.
-_MAX_TAPS = 16
+MAX_TAPS = 16
 
 
 def slid_over(x: Tensor, spans: Sequence[Window], widths: Widths, border: float = 0) -> Tensor:
@@ -63,7 +65,7 @@ def _sizes(slid: Tensor) -> list[int]:
 
 def _taps(slid: Tensor) -> list[Tensor] | None:
     """A view of each element of a window, across all windows; `None` for large windows."""
-    if math.prod(_sizes(slid)) > _MAX_TAPS:
+    if math.prod(_sizes(slid)) > MAX_TAPS:
         return None
     whole = slicing.WHOLE
     return [
@@ -72,10 +74,41 @@ def _taps(slid: Tensor) -> list[Tensor] | None:
     ]
 
 
-def _max_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
-    """The gradient of max pooling, which goes wholly to the first largest element of a window."""
-    slid, where = y.inputs[0], elementwise.where
-    count = math.prod(_sizes(slid))
+def _pooled_shape(slid: Shape) -> Shape:
+    return slid[0], *slid[1::2]
+
+
+def _check_windows(slid: Tensor) -> None:
+    expect(slid.ndim > 2 and slid.ndim % 2 == 0 and all(slid.shape[2:-1:2]), "windows")
+
+
+def _max_gradient_shape(dy: Shape, slid: Shape, y: Shape) -> Shape:
+    expect(len(dy) == len(y) == len(_pooled_shape(slid)), "an element for each window")
+    for size, *others in zip(_pooled_shape(slid), dy, y, strict=True):
+        functools.reduce(shapes.same, others, size)
+    return slid
+
+
+def _max_gradient_reference(dy: Array, slid: Array, y: Array) -> Array:
+    result, is_left = np.zeros_like(slid), np.ones(y.shape, bool)
+    taps = list(np.ndindex(*slid.shape[2:-1:2]))
+    for tap in taps:
+        index: Any = (slice(None), *(entry for i in tap for entry in (slice(None), i)))
+        is_less = (slid[index] < y) & (tap != taps[-1])
+        result[index], is_left = np.where(is_left & ~is_less, dy, 0), is_left & is_less
+    return result
+
+
+def _max_gradient_grad(slopes: Tensor, dx: Tensor, i: int) -> Tensor | None:
+    if i:
+        return None
+    dy, slid, y = dx.inputs
+    marks = apply(WINDOW_MAX_GRADIENT, [filling.full_like(dy, 1), slid, y], dx.dtype)
+    return apply(WINDOW_SUM, [elementwise.where(marks == 1, slopes, 0)], dx.dtype)
+
+
+def _expand_max_gradient(dy: Tensor, slid: Tensor, y: Tensor) -> Tensor:
+    count, where = math.prod(_sizes(slid)), elementwise.where
     if count == 1:
         return spread(dy, slid)
     layout = [size for own in _sizes(slid) for size in (own, 1)]
@@ -88,6 +121,25 @@ def _max_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
         first = reductions.min(where(slid < spread(y, slid), count, numbers), within(slid.ndim))
     chosen = where(spread(first, slid) == numbers, spread(dy, slid), 0)
     return views.broadcast_to(chosen, sources.shape(slid))
+
+
+# Gives all of a window's gradient to its first largest element. The last input is the maxima.
+WINDOW_MAX_GRADIENT: Op = Op(
+    "window_max_gradient",
+    Kind.COMPOSITE,
+    _max_gradient_shape,
+    _max_gradient_reference,
+    _max_gradient_grad,
+    dtypes="T T T -> T, T: float",
+    check=lambda dy, slid, y: _check_windows(slid),
+    strided=True,
+    rows=lambda y: (True,) * 3,
+    expand=_expand_max_gradient,
+)
+
+
+def _max_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
+    return apply(WINDOW_MAX_GRADIENT, [dy, y.inputs[0], y], y.dtype)
 
 
 def _max_pool_onnx(b: OnnxBuilder, y: Tensor, x: Tensor, spans: Sequence[Window]) -> str:
@@ -137,9 +189,6 @@ def _pooling(name: str, combine: Any, grad: Any, emit: Callable[..., str]) -> Op
     `combine` reduces two tensors, and `emit(builder, y, x, spans)` pools the unslid `x` in ONNX.
     """
 
-    def check(slid: Tensor) -> None:
-        expect(slid.ndim > 2 and slid.ndim % 2 == 0 and all(slid.shape[2:-1:2]), "windows")
-
     def form(b: OnnxBuilder, y: Tensor, _: str) -> str | None:
         x, spans = y.inputs[0], list[Window]()
         for axis in reversed(range(1, x.ndim - 1, 2)):
@@ -148,9 +197,6 @@ def _pooling(name: str, combine: Any, grad: Any, emit: Callable[..., str]) -> Op
             windows.require_fit(b, y, x)  # The pooling operator replaces this node and its check.
             x, spans = x.inputs[0], [x.attrs["window"], *spans]
         return emit(b, y, x, spans) if y.dtype == FLOAT32 and len(spans) <= 3 else None
-
-    def shape(slid: Shape) -> Shape:
-        return slid[0], *slid[1::2]
 
     def reference(slid: Any) -> Any:
         return getattr(np, name)(slid, within(slid.ndim))
@@ -163,11 +209,11 @@ def _pooling(name: str, combine: Any, grad: Any, emit: Callable[..., str]) -> Op
     return Op(
         f"window_{name}",
         Kind.COMPOSITE,
-        shape,
+        _pooled_shape,
         reference,
         grad,
         dtypes="T -> T, T: float",
-        check=check,
+        check=_check_windows,
         onnx=form,
         expand=expand,
         # An example's rows become windows of one element, so that nothing is copied.
