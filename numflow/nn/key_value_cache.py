@@ -8,7 +8,7 @@ from numflow._arguments import integer
 from numflow.errors import InvalidArgumentError
 from numflow.graph import dtypes, shapes
 from numflow.graph.build import checking, error_context
-from numflow.graph.core import Operation, Tensor, Variable, type_of
+from numflow.graph.core import Operation, Tensor, Variable, contents, type_of
 from numflow.graph.dtypes import BOOL, INT64
 from numflow.graph.shapes import Mismatch
 from numflow.graph.walk import graph_of
@@ -77,9 +77,14 @@ class KeyValueCache(NamedTuple):
             return ops.maximum(before + ops.cumsum(given.astype(INT64), -1) - 1, 0)
 
     def as_variables(self, name: str = "cache") -> KeyValueCache:
-        """A cache of new variables that start with these values. Writing them is not training."""
+        """A cache of new variables that start with these values.
+
+        Like a metric's totals, they are no part of the model, and writing them is not training.
+        """
         pairs = zip(self._fields, self, strict=True)
-        return KeyValueCache(*(state.Totals(x, f"{name}/{field}") for field, x in pairs))
+        variables = [state.Totals(x, f"{name}/{field}") for field, x in pairs]
+        contents(self.keys.graph).mark_bookkeeping(*variables)
+        return KeyValueCache(*variables)
 
     def assign(self, cache: KeyValueCache) -> Operation:
         """An operation that stores `cache`, which attention made from this cache of variables."""

@@ -199,10 +199,11 @@ def test_a_cache_as_a_carry_gives_the_values_and_gradients_of_one_pass(graph, rn
         assert_close(*session.run(fetches, {x: rng.standard_normal((2, 5, 16))}))
 
 
-def test_writing_a_cache_is_not_training(graph, decoder):
+def test_a_cache_is_no_part_of_the_model_and_writing_it_is_not_training(graph, decoder):
     cache = empty(1, 4).as_variables()
     y, after = decoder(nf.ones((1, 1, 16)), cache=cache)
     store = cache.assign(after)
+    assert len(graph.model_variables) == len(decoder.variables)
     with nf.MonitoredSession(graph, [nf.hooks.StopAtStep(0)]) as session:
         assert session.should_stop
         session.run(y, targets=[store])

@@ -63,7 +63,7 @@ def check(dtype, batch, key_heads, group, queries, keys, widths, has_extras, thr
     [
         ("float32", 2, 2, 3, 45, 150, (5, 19), True),
         ("float32", 1, 2, 4, 125, 201, (32, 32), False),
-        ("float64", 1, 1, 1, 70, 3, (9, 4), False),
+        ("float64", 1, 1, 1, 70, 3, (9, 99), False),
         ("float32", 3, 2, 2, 1, 139, (32, 32), False),
     ],
 )

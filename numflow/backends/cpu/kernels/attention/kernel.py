@@ -108,7 +108,7 @@ class _Gradient(_ByTiles):
         with code.range(self.rows) as row:
             sums = code.cell(code.constant(0, self.dtype, self.lanes))
 
-            def add(offset: int, result: Value) -> None:
+            def add(offset: Size, result: Value) -> None:
                 gradient = code.load(copied + row * size + offset, self.dtype, self.lanes)
                 sums.set(fma(result, gradient, sums.get()))
 

@@ -22,6 +22,8 @@ from numflow.backends.llvm_ir.values import UINT32, Value, greater, lesser, llvm
 from numflow.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from numflow.ops.stateful import hashing
 
+_UNROLLED_VECTORS = 8
+_FETCHED_BYTES = 512  # Of each row. The processor guesses the rest.
 _DIGITS = np.finfo(FLOAT32).nmant  # Of a uniform float32, which `hashing.unit_interval` makes.
 
 
@@ -148,7 +150,8 @@ class Scores:
                 for name in names:
                     own = self.strides[name]
                     row = getattr(self._following, name) + position * own.position + own.head * head
-                    for offset in range(0, self.widths[name] * self.item, CACHE_LINE):
+                    size = min(self.widths[name] * self.item, _FETCHED_BYTES)
+                    for offset in range(0, size, CACHE_LINE):
                         code.prefetch(row + offset, level=2)
 
             wide = [name for name in self.strides if name in self.widths]
@@ -178,7 +181,7 @@ class Scores:
     def put_row(self, part: str, row: Value, number: Value) -> None:
         self.code.store(self.at(part) + row * number.dtype.itemsize, number)
 
-    def load_row(self, name: str, row: Value, visit: Callable[[int, Value], None]) -> None:
+    def load_row(self, name: str, row: Value, visit: Callable[[Size, Value], None]) -> None:
         """Calls `visit` with the offset and the value of each vector in a row of an array."""
         code, width, source = self.code, self.widths[name], self.code.cell(self.row(name, row))
         with code.when((step := self.strides[name].column) != self.item, likely=False):
@@ -187,12 +190,16 @@ class Scores:
         for offset, mask in self.vectors(width):
             visit(offset, code.load(source.get() + offset, self.dtype, self.lanes, mask))
 
-    def vectors(self, width: int) -> Iterator[tuple[int, Value | None]]:
+    def vectors(self, width: int) -> Iterator[tuple[Size, Value | None]]:
         """The offset of each vector of a dense row, and its mask if it is not whole."""
-        for first in range(0, width, self.lanes):
-            inside = np.arange(first, first + self.lanes) < width
-            mask = None if inside.all() else self.code.constant(inside, BOOL, self.lanes)
-            yield first * self.item, mask
+        size, (whole, rest) = self.code.vector_bytes, divmod(width, self.lanes)
+        if whole <= _UNROLLED_VECTORS:
+            yield from ((i * size, None) for i in range(whole))
+        else:
+            with self.code.range(0, whole * size, size) as offset:
+                yield offset, None
+        if rest:
+            yield whole * size, self.code.constant(np.arange(self.lanes) < rest, BOOL, self.lanes)
 
     def dense_rows(self, name: str) -> Operand:
         """The copy of the tile's rows of an array, before it is transposed."""
