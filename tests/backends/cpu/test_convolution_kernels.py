@@ -48,7 +48,7 @@ def check(shape, weights, spans, widths, dtype="float32", is_static=True):
 
 def check_ragged_channels():
     """`test_kernels.py` calls this for each vector width."""
-    check((2, 8, 11, 19), (3, 3, 19, 27), THREES, SAME)
+    check((2, 8, 11, 29), (3, 3, 29, 27), THREES, SAME)
     check((2, 8, 11, 19), (3, 3, 19), (Window(3, 2),) * 2, SAME)
 
 
@@ -62,9 +62,9 @@ def small_shares(monkeypatch):
     ("shape", "filters", "widths", "side", "is_static"),
     [
         ((3, 32, 32, 16), 16, SAME, 4, True),
-        ((1, 100, 90, 17), 19, ((0, 2), (2, 1)), 4, True),
+        ((1, 100, 90, 29), 27, ((0, 2), (2, 1)), 4, True),
         ((40, 7, 8, 32), 40, SAME, 4, True),
-        ((2, 13, 6, 20), 32, ((0, 0), (4, 0)), 4, False),
+        ((2, 13, 6, 28), 32, ((0, 0), (4, 0)), 4, False),
         ((9, 12, 12, 150), 90, SAME, 4, True),
         ((1, 4, 4, 70), 200, SAME, 4, True),
         ((5, 2, 6, 32), 32, SAME, 2, True),
@@ -78,7 +78,7 @@ def test_winograd(shape, filters, widths, side, is_static):
 
 
 def test_winograd_in_float64():
-    check((3, 8, 11, 17), (3, 3, 17, 23), THREES, SAME, "float64")
+    check((3, 8, 11, 29), (3, 3, 29, 27), THREES, SAME, "float64")
 
 
 @pytest.mark.parametrize(

@@ -26,15 +26,18 @@ def _convolution(node: Candidate) -> Answer:
     weights, spans = node.inputs[1].shape, node.attrs["spans"]
     if depthwise.suits(weights, spans):
         return Tiled(depthwise.task)
-    if winograd.side_for(node.shape, weights, spans):
-        return Tiled(winograd.convolution_task)
+    if side := winograd.side_for(node.shape, weights, spans):
+        return Tiled(functools.partial(winograd.convolution_task, side, False))
     return Rewrite(narrow.convolve) if narrow.pixels_for(node.shape, weights, spans) > 1 else None
 
 
 @offer(convolution.INPUT_GRADIENT)
 def _input_gradient(node: Candidate) -> Answer:
-    if depthwise.suits(node.inputs[1].shape, node.attrs["spans"]):
+    weights, spans = node.inputs[1].shape, node.attrs["spans"]
+    if depthwise.suits(weights, spans):
         return Tiled(functools.partial(depthwise.task, is_transposed=True))
+    if side := winograd.side_for(node.shape, (*weights[:2], *weights[:1:-1]), spans):
+        return Tiled(functools.partial(winograd.convolution_task, side, True))
     return None
 
 

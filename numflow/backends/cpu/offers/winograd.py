@@ -48,6 +48,7 @@ def side_for(y: Shape, weights: Shape, spans: Sequence[Window]) -> int | None:
     def cost(side: int) -> float:
         covered = math.prod(round_up(n, side) / n for n in y[1:3] if n)
         each = 1 + _TRANSFORM_COST[side][0] / filters + _TRANSFORM_COST[side][1] / channels
+        covered *= round_up(channels, MIN_CHANNELS) / channels
         return covered * each * (side + 2) ** 2 / (9 * side**2)
 
     best = min(_TRANSFORM_COST, key=cost)
@@ -151,11 +152,16 @@ class _Layer(NamedTuple):
         return list(itertools.chain(settings, *map(Image._make, images), *buffers))
 
 
-def convolution_task(call: Call[View], context: TaskContext) -> Task:
-    """The task of a convolution. Its axes are the examples, the rows of tiles, and the filters."""
-    (x, weights), (y,), node = call.inputs, call.outputs, call.node
-    side = cast(int, side_for(node.shape, weights.shape, node.attrs["spans"]))
-    layer = _Layer.of(x, y, node.attrs["widths"], side, is_gradient=False)
+def convolution_task(
+    side: int, is_transposed: bool, call: Call[View], context: TaskContext
+) -> Task:
+    """The task of a convolution, or of its input's gradient, which `is_transposed`.
+
+    Its axes are the examples, the rows of tiles, and the filters.
+    """
+    (x, weights), (y,), widths = call.inputs, call.outputs, call.node.attrs["widths"]
+    margins = tuple((2 - before, 2 - after) for before, after in widths)
+    layer = _Layer.of(x, y, margins if is_transposed else widths, side, is_gradient=False)
     (rows, columns), vectors = _tile_grid(y.shape, side), layer.kernel.vectors
     height = winograd.tile_height(vectors, processor.vector_bytes())
 
@@ -184,6 +190,7 @@ def convolution_task(call: Call[View], context: TaskContext) -> Task:
             channel_block=channel_block,
             filter_block=filter_block,
             is_resident=is_resident,
+            is_transposed=is_transposed,
         )
 
     panels = layer.filters // vectors

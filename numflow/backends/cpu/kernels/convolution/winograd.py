@@ -11,13 +11,14 @@ image are read from a row of zeros or written to a spare one.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numflow.backends.cpu.kernels.convolution import transforms
 from numflow.backends.cpu.kernels.matmul import tiles
+from numflow.backends.cpu.kernels.matmul.blocks import block_copier
 from numflow.backends.cpu.kernels.matmul.tiles import Words
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.llvm_ir.values import Value, fma, lesser, select
@@ -68,6 +69,7 @@ class Settings(NamedTuple):
     channel_block: Any
     filter_block: Any
     is_resident: Any = 0  # Whether the transformed weights are one block, which all tiles share.
+    is_transposed: Any = 0  # Whether to mirror the weights, and swap their channels and filters.
     first_channel: Any = 0  # This and the rest are for the gradient.
     part_tiles: Any = 0  # The tiles of each sum.
     group_bytes: Any = 0  # From one group's sums to the next's.
@@ -204,30 +206,34 @@ class _Winograd:
     def move_inputs(self, *span: Value) -> None:
         self.move_tiles(self.x, self.x_tiles, self.matrices.inputs, *span)
 
-    def move_weights(self, matrix: Any, weights: Value, *block: Value) -> None:
-        """Transforms the weights of some vectors of channels and of filters."""
-        code, buffer, item = self.code, self.w_tiles, self.dtype.itemsize
-        channel, channel_stop, start, stop = block
-        channels, filters = self.x.channels, self.y.channels
-        origin, stride, step = (
-            self.scratch(buffer.offset),
-            buffer.position_stride,
-            buffer.vector_stride,
-        )
-        with code.range(channel, channel_stop) as own:
-            first = self.first_of(own, channels)
+    def move_weights(
+        self, matrix: Any, square: Callable[..., Sequence[Value]], *block: Value
+    ) -> None:
+        """Transforms the weights of some vectors of channels and of filters.
+
+        `square` takes the first of a vector of each. It returns the address of their weights, and
+        the strides from tap to tap and from channel to channel.
+        """
+        code, buffer, (channel, channel_stop, start, stop) = self.code, self.w_tiles, block
+        origin, stride = self.scratch(buffer.offset), buffer.position_stride
+        with code.range(channel, channel_stop) as own, code.range(start, stop) as vector:
+            first = self.first_of(own, self.x.channels)
+            corner, tap, down = square(first, self.first_of(vector, self.y.channels))
+            rows = origin + (vector - start) * buffer.vector_stride
             # The lanes that an earlier vector has too are left out.
             with code.range(own * self.lanes - first, self.lanes) as lane:
-                row = origin + ((own - channel) * self.lanes + lane) * code.vector_bytes
-                with code.range(start, stop) as vector:
-                    at = (first + lane) * filters + self.first_of(vector, filters)
-                    corner, tap = weights + at * item, code.opaque(channels * filters * item)
-                    self.move(
-                        matrix,
-                        lambda i, j: corner + tap * (3 * i + j),
-                        row + (vector - start) * step,
-                        stride,
-                    )
+                row = rows + ((own - channel) * self.lanes + lane) * code.vector_bytes
+                at, apart = corner + lane * down, code.opaque(tap)
+                self.move(matrix, lambda i, j: at + apart * (3 * i + j), row, stride)
+
+    def square(self, weights: Value, channel: Value, first_filter: Value) -> Sequence[Value]:
+        """A `square` for `move_weights`, in place."""
+        down = self.y.channels * self.dtype.itemsize
+        return (
+            weights + channel * down + first_filter * self.dtype.itemsize,
+            self.x.channels * down,
+            down,
+        )
 
     def multiply(
         self,
@@ -306,7 +312,27 @@ class _Convolution(_Winograd):
                 move_results(first, count, start, stop)
 
     def _weights(self, *block: Value) -> None:
-        self.move_weights(self.matrices.weights, self.s.weights, *block)
+        code, s, item, size = self.code, self.s, self.dtype.itemsize, self.code.vector_bytes
+        copy, room = block_copier(code, self.dtype), code.reserve(9 * self.lanes * size)
+
+        def square(channel: Value, first_filter: Value) -> Sequence[Value]:
+            own = self.square(s.weights, channel, first_filter)
+            across = self.x.channels * item
+            with code.when(s.is_transposed != 0), code.range(9) as tap:
+                source = s.weights + (8 - tap) * own[1] + first_filter * across + channel * item
+                copy(
+                    source,
+                    item,
+                    across,
+                    self.lanes,
+                    self.lanes,
+                    room + tap * self.lanes * size,
+                    size,
+                )
+            pairs = zip((room, self.lanes * size, size), own, strict=True)
+            return [select(s.is_transposed != 0, *pair) for pair in pairs]
+
+        self.move_weights(self.matrices.weights, square, *block)
 
     def _results(self, *span: Value) -> None:
         self.move_tiles(self.y, self.y_tiles, self.matrices.results.T, *span)
@@ -365,7 +391,7 @@ class _Gradient(_Winograd):
         self.move_tiles(self.y, self.y_tiles, self.matrices.results, *span)
 
     def _weights(self, total: Value, *block: Value) -> None:
-        self.move_weights(self.matrices.weights.T, total, *block)
+        self.move_weights(self.matrices.weights.T, functools.partial(self.square, total), *block)
 
     def _product(self, count: Value, done: Value, channels: Value, filters: Value) -> None:
         code, size, item = self.code, self.code.vector_bytes, self.dtype.itemsize
