@@ -85,11 +85,11 @@ def test_winograd_in_float64():
     ("shape", "spans", "widths", "dtype", "is_static"),
     [
         ((3, 9, 10, 24), THREES, SAME, "float32", True),
-        ((1, 100, 90, 16), THREES, ((0, 4), (3, 0)), "float32", False),
+        ((1, 40, 300, 16), THREES, ((0, 4), (3, 0)), "float32", False),
         ((2, 1, 1, 16), THREES, SAME, "float32", True),
         ((4, 12, 9, 40), (Window(3, 2),) * 2, SAME, "float32", True),
         ((2, 11, 17, 6), (Window(2, 3), Window(4, 2, 2)), ((2, 0), (5, 1)), "float64", False),
-        ((3, 30, 1), (Window(5, 1, 3),), ((12, 0),), "float32", True),
+        ((3, 700, 1), (Window(5, 1, 3),), ((12, 0),), "float32", True),
     ],
 )
 def test_depthwise(shape, spans, widths, dtype, is_static):

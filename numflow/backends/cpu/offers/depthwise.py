@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import cast
 
 from numflow._memory import round_up
-from numflow.backends.cpu.kernels.convolution.depthwise import DepthwiseKernel, Settings, Stencil
+from numflow.backends.cpu.kernels.convolution.depthwise import (
+    SEGMENT,
+    DepthwiseKernel,
+    Image,
+    Settings,
+    Stencil,
+)
 from numflow.backends.cpu.llvm import processor
 from numflow.backends.cpu.run.tasks import Task, TaskContext, ranged_task, strided
 from numflow.compiler.plan import Call, View
@@ -25,13 +30,15 @@ def suits(weights: Shape, spans: Sequence[Window]) -> bool:
 
 
 def _band(width: int) -> int:
-    return max(_BAND_PIXELS // max(width, 1), 1)
+    return _BAND_PIXELS // min(width or 1, SEGMENT)
 
 
 def part_counts(y: Shape) -> Shape:
-    """The leading axes of the partial sums of the weights' gradient: examples, bands of rows."""
+    """The leading axes of the partial sums of the weights' gradient: examples, and parts."""
     height, width = (1, *y[1:-1])[-2:]
-    return y[0], None if height is None or width is None else -(-height // _band(width))
+    if height is None or width is None:
+        return y[0], None
+    return y[0], -(-height // _band(width)) * -(-width // SEGMENT)
 
 
 def _stencil(window: Window, is_transposed: bool) -> Stencil:
@@ -49,7 +56,7 @@ def _stencil(window: Window, is_transposed: bool) -> Stencil:
 def task(
     call: Call[View], context: TaskContext, is_transposed: bool = False, is_gradient: bool = False
 ) -> Task:
-    """The task of a convolution or of either gradient. Its axes are examples, and bands of rows."""
+    """The task of a convolution or of either gradient. Its axes are examples, bands, segments."""
     x, weights, y = *call.inputs, *call.outputs
     weights, y = (y, weights) if is_gradient else (weights, y)
     spans, widths = call.node.attrs["spans"], call.node.attrs["widths"]
@@ -72,33 +79,42 @@ def task(
         (y_size[1] + y_corner[1]) // phases,
     )
     band = _band(columns) if is_gradient else 1
-    row_size = round_up(max(x_size[1], y_size[1], 1) * channels * item)
+    bands, segments, pixel = -(-rows // band), -(-columns // SEGMENT), channels * item
+    if len(spans) == 1:  # No row is outside, and the next segment follows in memory.
+        spare, aheads = round_up(pixel), [SEGMENT * pixel * n for n in (across.stride, phases)]
+    else:
+        spare = round_up(max(x_size[1], y_size[1], 1) * pixel)
+        aheads = [(down.offsets[-1] + 1) * x_size[1] * pixel, len(down.phases) * y_size[1] * pixel]
 
     def prepare(ranges: list[range], share: int) -> tuple[DepthwiseKernel, Iterable[int]]:
-        examples, bands = ranges
-        x_at, y_at, sums_at = (
-            strided(context, view, ()).address + examples.start * view.strides[0] * item
-            for view in (x, y, weights)
-        )
-        return kernel, Settings(
-            context.scratch(share, 2 * row_size),
-            x_at,
-            y_at,
-            sums_at if is_gradient else strided(context, weights, ()).address,
-            channels,
-            *cast(tuple[int, int, int, int], (*x_size, *x_corner)),
-            *cast(tuple[int, int, int, int], (*y_size, *y_corner)),
+        examples, own_bands, own_segments = ranges
+
+        def start(view: View, has_examples: bool = True) -> int:
+            skipped = has_examples * examples.start * view.strides[0] * item
+            return strided(context, view, ()).address + skipped
+
+        settings = Settings(
+            scratch=context.scratch(share, 2 * spare),
+            weights=start(weights, is_gradient),
+            channels=channels,
             examples=len(examples),
-            first_row=bands.start * band,
-            row_stop=min(bands.stop * band, rows),
-            band=band,
-            example_bytes=weights.strides[0] * item,
-            columns=columns,
+            first_row=own_bands.start * band,
+            row_stop=min(own_bands.stop * band, rows),
+            first_column=own_segments.start * SEGMENT,
+            column_stop=min(own_segments.stop * SEGMENT, columns),
             first_inner=first_inner,
             inner_stop=inner_stop,
-            spare_row=row_size,
+            band=band,
+            bands=bands,
+            segments=segments,
         )
+        inputs = Image._make((start(x), *x_size, *x_corner, 0, aheads[0]))
+        results = Image._make((start(y), *y_size, *y_corner, spare, aheads[1]))
+        return kernel, (*settings, *inputs, *results)
 
-    cycles = min(band, rows) * columns * -(-channels // lanes) * (down.size * across.size / 2 + 3)
-    row_bytes = (x.strides[0] + y.strides[0]) * item
-    return ranged_task((y.shape[0], -(-rows // band)), prepare, cycles, row_bytes)
+    vectors = min(band, rows) * min(columns, SEGMENT) * -(-channels // lanes)
+    cycles, row_bytes = (
+        vectors * (down.size * across.size / 2 + 3),
+        (x.strides[0] + y.strides[0]) * item,
+    )
+    return ranged_task((y.shape[0], bands, segments), prepare, cycles, row_bytes)

@@ -9,14 +9,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from numflow.backends.cpu.kernels.convolution import records
 from numflow.backends.cpu.kernels.matmul.tiles import Words
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, Code
 from numflow.backends.llvm_ir.values import Value, fma, lesser, select
+
+SEGMENT = 256  # The steps across that are done for all channels before the next ones.
+_Place = Callable[[int, int], Value]  # Gives the address of a pixel, by its offsets within a step.
 
 
 class Stencil(NamedTuple):
@@ -41,35 +46,41 @@ class Stencil(NamedTuple):
         return sorted({offset for phase in self.phases for _, offset in phase})
 
 
+class Image(NamedTuple):
+    """A batch of images, as the kernel's table has it."""
+
+    pixels: Any
+    height: Any
+    width: Any
+    top: Any  # The rows of step 0 that lie before the image,
+    left: Any  # and the columns.
+    outside: Any  # The offset in the scratch space of the row that stands for all outside.
+    ahead: Any  # The bytes from a step's corner to what should be prefetched.
+
+
 class Settings(NamedTuple):
-    """The kernel's table. `x` is the input. `y` is the result, or the gradient for it."""
+    """The start of the kernel's table. Rows and columns count steps.
+
+    Two `Image`s follow: the input, and the result or, for the weights' gradient, its gradient.
+    """
 
     scratch: Any
-    x: Any
-    y: Any
     weights: Any  # Or the first of the sums for their gradient.
     channels: Any
-    x_height: Any
-    x_width: Any
-    x_top: Any  # The padding before the first row,
-    x_left: Any  # and before the first column.
-    y_height: Any
-    y_width: Any
-    y_top: Any  # The results of step 0 that are left out.
-    y_left: Any
     examples: Any
-    first_row: Any  # These and the following count steps.
+    first_row: Any
     row_stop: Any
-    band: Any  # The rows that the weights' gradient sums before it starts another sum.
-    example_bytes: Any  # Of those sums.
-    columns: Any
+    first_column: Any
+    column_stop: Any
     first_inner: Any  # The columns between these two touch nothing outside the images.
     inner_stop: Any
-    spare_row: Any  # Its offset in the scratch space, which starts with the zeros.
+    band: Any  # The gradient has a sum for each segment of each band of so many rows.
+    bands: Any
+    segments: Any
 
 
 class DepthwiseKernel(NamedTuple):
-    """Computes `y`, or with `is_gradient` sums for the weights. `lanes` is at most the channels."""
+    """Computes results, or sums for the weights' gradient. `lanes` is at most the channels."""
 
     dtype: str
     lanes: int
@@ -79,136 +90,143 @@ class DepthwiseKernel(NamedTuple):
 
     def emit(self, code: Code) -> None:
         code.is_tuned = True
-        _Depthwise(code, code.table, self).emit()
+        _Depthwise(code, self).emit()
+
+
+class _Cursor:
+    """Where the rows of one image start that a segment of a row of steps touches."""
+
+    def __init__(
+        self, kernel: _Depthwise, image: Words, strides: Sequence[int], rows: Iterable[int]
+    ) -> None:
+        self._code, self._image, self._pixel = kernel.code, image, kernel.pixel
+        self._stride, self._area = strides[1], math.prod(strides)
+        self._outside = kernel.scratch + image.outside
+        top, row_bytes = kernel.row * strides[0] - image.top, image.width * kernel.pixel
+        first = image.pixels + (kernel.example * image.height + top) * row_bytes
+        self._starts = {
+            i: select(
+                (top + i >= 0) & (top + i < image.height), first + row_bytes * i, self._outside
+            )
+            for i in rows
+        }
+        self._ahead = self._code.cell(
+            first + kernel.start * kernel.pixel * self._stride + image.ahead
+        )
+
+    def prefetch(self, vector_bytes: int) -> None:
+        """Fetches a step's worth of later pixels. The processor would miss the other channels."""
+        for line in range(0, self._area * vector_bytes, CACHE_LINE):
+            self._code.prefetch(self._ahead.get() + line)
+        self._ahead.add(self._area * vector_bytes)
+
+    def checked(self, column: Value, offset: Value) -> _Place:
+        """The places of a step that may reach outside the image, `offset` bytes into each pixel."""
+
+        def place(i: int, j: int) -> Value:
+            left = column * self._stride - self._image.left + j
+            inside = (left >= 0) & (left < self._image.width)
+            return select(inside, self._starts[i] + left * self._pixel + offset, self._outside)
+
+        return place
+
+    def walk(
+        self, column: Value, offset: Value, columns: Iterable[int]
+    ) -> tuple[_Place, Callable[[], None]]:
+        """The places of steps inside the image, from `column` on, and what goes on to the next."""
+        code, first = self._code, (column * self._stride - self._image.left) * self._pixel + offset
+        rows = {i: code.cell(start + first) for i, start in self._starts.items()}
+        apart = {j: code.opaque(self._pixel * j) if j else 0 for j in columns}
+
+        def advance() -> None:
+            for row in rows.values():
+                row.set(code.opaque(row.get() + self._pixel * self._stride))
+
+        return lambda i, j: rows[i].get() + apart[j], advance
 
 
 class _Depthwise:
-    def __init__(self, code: Code, table: Value, kernel: DepthwiseKernel) -> None:
+    """Loops, outermost first: examples, rows, segments, vectors of channels, and columns."""
+
+    def __init__(self, code: Code, kernel: DepthwiseKernel) -> None:
         self.code, self.kernel, self.dtype = code, kernel, np.dtype(kernel.dtype)
-        self.s = s = Words(code, table, Settings._fields)
-        self.zeros, self.pixel = code.load(s.scratch), s.channels * self.dtype.itemsize
+        self.s, self.x, self.y = records(code, code.table, Settings, Image, Image)
+        self.scratch, self.pixel = code.load(self.s.scratch), self.s.channels * self.dtype.itemsize
         self.zero = code.constant(0, self.dtype, kernel.lanes)
-        self.taps = list(itertools.product(range(kernel.down.size), range(kernel.across.size)))
+        self.vector_bytes = kernel.lanes * self.dtype.itemsize
 
     def emit(self) -> None:
-        code, s, kernel = self.code, self.s, self.kernel
-        with code.range(0, s.spare_row, kernel.lanes * self.dtype.itemsize) as offset:
-            code.store(self.zeros + offset, self.zero)
-        with code.range(s.examples) as example, code.range(s.first_row, s.row_stop) as row:
-            self._row(example, row)
+        code, s = self.code, self.s
+        with code.range(0, self.y.outside, self.vector_bytes) as offset:
+            code.store(self.scratch + offset, self.zero)
+        with (
+            code.range(s.examples) as self.example,
+            code.range(s.first_row, s.row_stop) as self.row,
+            code.range(s.first_column, s.column_stop, SEGMENT) as self.start,
+        ):
+            self._segment()
 
     def _load(self, address: Value) -> Value:
         return self.code.load(address, self.dtype, self.kernel.lanes)
 
-    def _row(self, example: Value, row: Value) -> None:
+    def _segment(self) -> None:
         code, s, (_, lanes, down, across, is_gradient) = self.code, self.s, self.kernel
-        x_row, y_row, spare = (
-            s.x_width * self.pixel,
-            s.y_width * self.pixel,
-            self.zeros + s.spare_row,
-        )
-
-        def start_of(
-            number: Value, first: Value, height: Value, size: Value, other: Value
-        ) -> Value:
-            address = first + (example * height + number) * size
-            return select((number >= 0) & (number < height), address, other)
-
-        x_top, y_top = row * down.stride - s.x_top, row * len(down.phases) - s.y_top
-        xs = {i: start_of(x_top + i, s.x, s.x_height, x_row, self.zeros) for i in down.offsets}
-        ys = [start_of(y_top + i, s.y, s.y_height, y_row, spare) for i in range(len(down.phases))]
-        weights = s.weights
+        x = _Cursor(self, self.x, (down.stride, across.stride), down.offsets)
+        y = _Cursor(self, self.y, (len(down.phases), len(across.phases)), range(len(down.phases)))
+        weights, taps = s.weights, list(np.ndindex(down.size, across.size))
         if is_gradient:
-            weights += example * s.example_bytes + row // s.band * len(self.taps) * self.pixel
-        # The processor cannot prefetch for a loop that skips the other channels.
-        x_ahead = code.cell(s.x + (example * s.x_height + x_top + down.offsets[-1] + 1) * x_row)
-        y_ahead = code.cell(s.y + (example * s.y_height + y_top + len(ys)) * y_row)
-        streams = (x_ahead, down.stride * across.stride), (y_ahead, len(ys) * len(across.phases))
-
+            band = self.example * s.bands + self.row // s.band
+            weights += (band * s.segments + self.start // SEGMENT) * len(taps) * self.pixel
         with code.range(0, s.channels, lanes) as channel:
             offset = lesser(channel, s.channels - lanes) * self.dtype.itemsize
-            places = {tap: weights + offset + self.pixel * i for i, tap in enumerate(self.taps)}
-            cells = {
+            places = {tap: weights + offset + self.pixel * i for i, tap in enumerate(taps)}
+            self.cells = {
                 tap: code.cell(self.zero if is_gradient else self._load(at))
                 for tap, at in places.items()
             }
-
-            def step(x: Callable[[int, int], Value], y: Callable[[int, int], Value]) -> None:
-                for ahead, vectors in streams:
-                    for line in range(0, vectors * lanes * self.dtype.itemsize, CACHE_LINE):
-                        code.prefetch(ahead.get() + line)
-                    ahead.add(vectors * lanes * self.dtype.itemsize)
-                self._step(cells, functools.cache(lambda i, j: self._load(x(i, j))), y)
-
-            self._columns({i: x + offset for i, x in xs.items()}, [y + offset for y in ys], step)
+            self._columns(x, y, offset)
             if is_gradient:
                 # Lanes that an earlier vector has too are added only once.
-                numbers = code.constant(range(lanes), lanes=lanes)
-                is_new = numbers >= channel + lanes - s.channels
-                goes_on = row % s.band != 0
+                is_new = code.constant(range(lanes), lanes=lanes) >= channel + lanes - s.channels
+                goes_on = self.row % s.band != 0
                 for tap, at in places.items():
-                    before = self._load(select(goes_on, at, self.zeros))
-                    code.store(at, select(is_new, before + cells[tap].get(), self._load(at)))
+                    total = self._load(select(goes_on, at, self.scratch)) + self.cells[tap].get()
+                    code.store(at, select(is_new, total, self._load(at)))
 
-    def _columns(self, xs: dict[int, Value], ys: list[Value], step: Callable[..., None]) -> None:
-        """Calls `step` with two functions, which give the addresses of inputs and of results."""
-        code, s, across, pixel = self.code, self.s, self.kernel.across, self.pixel
-        phases, column = len(across.phases), code.cell(0)
-
-        def checked(
-            rows: Any, left: Value, width: Value, other: Value
-        ) -> Callable[[int, int], Value]:
-            return lambda i, j: select(
-                (left + j >= 0) & (left + j < width), rows[i] + (left + j) * pixel, other
-            )
-
-        with code.repeat_while(lambda: column.get() < s.columns):
-            x_left, y_left = (
-                column.get() * across.stride - s.x_left,
-                column.get() * phases - s.y_left,
-            )
-            with code.either((column.get() == s.first_inner) & (s.first_inner < s.inner_stop)) as (
-                inner,
-                outer,
-            ):
+    def _columns(self, x: _Cursor, y: _Cursor, offset: Value) -> None:
+        code, s, across = self.code, self.s, self.kernel.across
+        column, stop = code.cell(self.start), lesser(self.start + SEGMENT, s.column_stop)
+        inner_stop = lesser(s.inner_stop, stop)
+        with code.repeat_while(lambda: column.get() < stop):
+            first = column.get()
+            with code.either((first >= s.first_inner) & (first < inner_stop)) as (inner, outer):
                 with inner:
-                    x_at = {i: code.cell(x + x_left * pixel) for i, x in xs.items()}
-                    y_at = [code.cell(y + y_left * pixel) for y in ys]
-                    apart = {
-                        j: code.opaque(pixel * j) if j else 0
-                        for j in {*across.offsets, *range(phases)}
-                    }
-                    with code.range(s.inner_stop - s.first_inner):
-                        step(
-                            lambda i, j: x_at[i].get() + apart[j],
-                            lambda i, j: y_at[i].get() + apart[j],
-                        )
-                        for cells, count in (x_at.values(), across.stride), (y_at, phases):
-                            for cell in cells:
-                                cell.set(code.opaque(cell.get() + pixel * count))
-                    column.set(s.inner_stop)
+                    inputs, next_inputs = x.walk(first, offset, across.offsets)
+                    results, next_results = y.walk(first, offset, range(len(across.phases)))
+                    with code.range(first, inner_stop):
+                        self._step((x, y), inputs, results)
+                        next_inputs()
+                        next_results()
+                    column.set(inner_stop)
                 with outer:
-                    step(
-                        checked(xs, x_left, s.x_width, self.zeros),
-                        checked(ys, y_left, s.y_width, self.zeros + s.spare_row),
-                    )
+                    self._step((x, y), x.checked(first, offset), y.checked(first, offset))
                     column.add(1)
 
-    def _step(
-        self, cells: Any, x: Callable[[int, int], Value], y: Callable[[int, int], Value]
-    ) -> None:
-        """Emits one step's arithmetic. `x` loads an input, and `y` gives a result's address."""
-        kernel = self.kernel
-        for (i, rows), (j, columns) in itertools.product(
-            enumerate(kernel.down.phases), enumerate(kernel.across.phases)
-        ):
-            terms = [(cells[a, b], x(down, across)) for a, down in rows for b, across in columns]
-            if kernel.is_gradient:
-                slope = self._load(y(i, j))
+    def _step(self, cursors: Iterable[_Cursor], inputs: _Place, results: _Place) -> None:
+        for cursor in cursors:
+            cursor.prefetch(self.vector_bytes)
+        load = functools.cache(lambda i, j: self._load(inputs(i, j)))
+        phases = enumerate(self.kernel.down.phases), enumerate(self.kernel.across.phases)
+        for (i, rows), (j, columns) in itertools.product(*phases):
+            terms = [
+                (self.cells[a, b], load(down, across)) for a, down in rows for b, across in columns
+            ]
+            if self.kernel.is_gradient:
+                slope = self._load(results(i, j))
                 for total, value in terms:
                     total.set(fma(value, slope, total.get()))
             else:
                 result = self.zero
                 for weight, value in terms:
                     result = fma(value, weight.get(), result)
-                self.code.store(y(i, j), result)
+                self.code.store(results(i, j), result)

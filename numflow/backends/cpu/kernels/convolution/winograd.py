@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numflow.backends.cpu.kernels.convolution import transforms
+from numflow.backends.cpu.kernels.convolution import records, transforms
 from numflow.backends.cpu.kernels.matmul import tiles
 from numflow.backends.cpu.kernels.matmul.blocks import block_copier
 from numflow.backends.cpu.kernels.matmul.tiles import Words
@@ -102,11 +102,8 @@ class _Winograd:
         self.dtype, self.size = np.dtype(kernel.dtype), kernel.side + 2
         self.lanes = code.vector_bytes // self.dtype.itemsize
         self.matrices = transforms.matrices(kernel.side)
-        records = []
-        for record in Settings, Image, Image, Buffer, Buffer, Buffer:
-            records.append(Words(code, table, record._fields))
-            table += WORD * len(record._fields)
-        self.s, self.x, self.y, self.x_tiles, self.y_tiles, self.w_tiles = records
+        own = records(code, table, Settings, Image, Image, Buffer, Buffer, Buffer)
+        self.s, self.x, self.y, self.x_tiles, self.y_tiles, self.w_tiles = own
 
     def routine(self, step: Callable[..., None], count: int) -> Callable[..., None]:
         """A subroutine for the method `step`, which takes `count` words."""
