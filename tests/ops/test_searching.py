@@ -49,11 +49,14 @@ def test_searchsorted_is_numpys(table, values, side, is_known):
 
 def test_a_size_that_is_too_small_fails_whichever_result_is_fetched(graph):
     x = nf.placeholder("int64", [4])
+    message, counted = r"found 4 .* size is 3.*truncate", nf.unique_counts(x, size=3)
+    for y in *nf.nonzero(x, size=3), *nf.unique_all(x, size=3):
+        with pytest.raises(ValueError, match=message):
+            evaluate([y], {x: np.array([4, 3, 2, 1])})
     with nf.Session(graph) as session:
-        for y in *nf.nonzero(x, size=3), *nf.unique_all(x, size=3):
-            with pytest.raises(InvalidArgumentError, match=r"found 4 .* size is 3.*truncate"):
-                session.run(y, {x: [4, 3, 2, 1]})
-        found = session.run(nf.unique_counts(x, size=3), {x: [5, 2, 5, 5]})
+        with pytest.raises(InvalidArgumentError, match=message):
+            session.run(counted, {x: [4, 3, 2, 1]})
+        found = session.run(counted, {x: [5, 2, 5, 5]})
         assert (found.values.tolist(), found.counts.tolist()) == ([2, 5, 2], [1, 3, 0])
         assert session.run(nf.searchsorted(x[:0], x), {x: [4, 3, 2, 1]}).tolist() == [0] * 4
 

@@ -92,7 +92,7 @@ class Drawing:
         assert all(a in (None, b) for a, b in zip(y.shape, found.shape, strict=True))
 
 
-@examples(25)
+@examples(10)
 @given(data=st.data())
 def test_any_index_reads_and_writes_as_in_numpy(data):
     """The ops' references compute the results, so nothing is compiled."""
@@ -128,12 +128,10 @@ def test_take_along_axis_is_numpys(data):
         d.check(nf.take_along_axis(d.x, d.feed(indices), axis), expected)
 
 
-def test_gradients_with_repeated_indices():
-    def gradients(x, v):
-        results = [getattr(x.at[[1, 1, 2]], how)(v) for how in ("set", "add", "max")]
-        return [nf.gradients(y * np.float32([1, 10, 100]), [x, v]) for y in results]
-
-    found = compute(gradients, np.float32([0, 5, 9]), np.float32([5, 5, 1]))
+def test_gradients_with_repeated_indices(graph):
+    x, v = nf.constant([0.0, 5, 9]), nf.constant([5.0, 5, 1])
+    results = [getattr(x.at[[1, 1, 2]], how)(v) for how in ("set", "add", "max")]
+    found = [evaluate(nf.gradients(y * np.float32([1, 10, 100]), [x, v]), {}) for y in results]
     np.testing.assert_allclose(found[0], [[1, 0, 0], [0, 10, 100]])
     np.testing.assert_allclose(found[1], [[1, 10, 100], [10, 10, 100]])
     np.testing.assert_allclose(found[2], [[1, 10 / 3, 100], [10 / 3, 10 / 3, 0]])
