@@ -161,7 +161,8 @@ class Op:
         rows: `(y)` says for each input whether row r of `y` needs only row r of that input, and
             not all of it. An op without this rule is not row-local.
         expand: `(*inputs, **attrs)` returns the result in simpler ops, or `None` to stay as it is.
-        view: `(strides, shape, *input_shapes, **attrs)` returns a view's offset and strides.
+        view: `(strides, shape, *input_shapes, **attrs)` returns a view's offset and strides. A
+            view must have `rows` too.
         pieces: `(y)` returns a join's copies in order, each as (value, view of `y`).
         adds: Whether a join adds each piece after the first to its view, instead of copying it.
         scans: `(y)` returns the scans that `y` is inside, if not those that its operands are in.
