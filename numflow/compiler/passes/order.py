@@ -15,6 +15,7 @@ from numflow.ops.control.recomputing import BARRIER
 
 # Moving a call out of the way of a row-local stage keeps its buffers alive for longer.
 MAX_MOVED_CALLS = 8
+MIN_MEMBERS = 16  # Threads could not share fewer evenly.
 
 
 def arrange(fused: Fused) -> tuple[Stage[Value], ...]:
@@ -53,6 +54,13 @@ def _regions_read(call: Call[Value]) -> Iterator[int]:
             x = x.inputs[0]
 
 
+def _is_of_members(call: Call[Value]) -> bool:
+    """Whether the call works on a stack of batches, as in an ensemble. Its members are the rows."""
+    shape = call.domain.shape
+    is_stack = len(shape) > 2 and (shape[0] or 0) >= MIN_MEMBERS
+    return is_stack and any(None in x.shape for x in (call.domain, *call.inputs))
+
+
 class _RowGrouping:
     """Splits calls into serial and row-local stages, which are listed in `parts`.
 
@@ -71,7 +79,8 @@ class _RowGrouping:
                 regions |= new
                 self._open()
             rows = call.node.shape[0] if call.node.shape else 1
-            self._place(call, rows is None or (rows > 1 and not has_batch))
+            is_stack = has_batch and _is_of_members(call)
+            self._place(call, rows is None or (rows > 1 and not has_batch) or is_stack, is_stack)
 
     def _open(self) -> None:
         self.before: list[Call[Value]] = []
@@ -83,10 +92,11 @@ class _RowGrouping:
         self.parts += [(Order.SERIAL, self.before), (Order.ROWS, self.rows)]
         self.parts.append((Order.SERIAL, self.after))
 
-    def _place(self, call: Call[Value], has_rows: bool) -> None:
+    def _place(self, call: Call[Value], has_rows: bool, is_stack: bool) -> None:
         touched = {x.base for x in (*call.inputs, *call.operands, *call.outputs)}
         whole = needed_whole(call) if has_rows else None
-        if self.moved >= MAX_MOVED_CALLS or (whole is not None and touched & self.made_after):
+        is_late = touched & self.made_after or (is_stack and whole and whole & self.made_in_rows)
+        if self.moved >= MAX_MOVED_CALLS or (whole is not None and is_late):
             self._open()
         made = [x.base for x in call.outputs]
         if whole is not None and not whole & self.made_in_rows:

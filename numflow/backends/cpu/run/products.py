@@ -166,7 +166,8 @@ class _Product:
         # A tensordot has one B for all, so its rows can merge.
         own_axes = 1 if self._summed and not self._is_column else 2
         cycles = depth * self._item / 56 + epilogue.cycles
-        common_bytes = depth * shape[-1] * self._item
+        has_own_b = len(shape) > 2 and arrays[len(self._factors) - 1].strides[0] != 0
+        common_bytes = 0 if has_own_b else depth * shape[-1] * self._item
         return Task(shape, tuple(arrays), own_axes, prepare, cycles, common_bytes)
 
     def _factors_of(self, task: Task, stacks: Sequence[Strided]) -> tuple[Factor, Factor]:
