@@ -23,7 +23,7 @@ PACKED_B_BYTES = {16: 128 * 1024, 32: 128 * 1024, 64: 512 * 1024}
 TILE_BUFFER_BYTES = 8 * 1024
 IN_PLACE_BYTES = 32 * 1024  # Operands up to this size gain nothing from packing.
 # Nor do larger ones with short steps from k to k, which come from the second-level cache in time.
-_NEAR_STEP = 1024
+_NEAR_STEP, _CACHED_BYTES = 1024, 2 * 1024 * 1024
 _NEAR_BYTES = {16: IN_PLACE_BYTES, 32: 64 * 1024, 64: 256 * 1024}
 _PREFETCHED_BYTES = 256 * 1024  # A smaller array is likely to be in the cache.
 RESULTS, LEFT, RIGHT = 1, 2, 4  # What tiles may prefetch: the epilogue's matrices, A and B.
@@ -178,11 +178,11 @@ def _packing(problem: Problem, a: Factor, b: Factor, keeps_b: bool) -> tuple[boo
     a_spreads = size == 64 and a_step % (4 * CACHE_LINE) != 0 and depth <= DEPTH_BLOCK // 2
     a_is_reused = b.lines * item > PANEL_VECTORS * size
     packs_a = a.line_stride == item and a_is_reused and not (is_near(a_step) or a_spreads)
+    # Nor does a copy pay if few strips use it, unless B is too large for the cache.
+    strips = 6 if b_step <= 2 * _NEAR_STEP else 3 if problem.depth * b_step <= _CACHED_BYTES else 1
+    b_is_far = not is_near(b_step) and a.lines > TILE_ROWS * (strips if size == 64 else 1)
     if keeps_b:
         b_is_far = depth * b_step > IN_PLACE_BYTES
-    else:
-        few_rows = 6 * TILE_ROWS if b_step <= 2 * _NEAR_STEP and size == 64 else TILE_ROWS
-        b_is_far = not is_near(b_step) and a.lines > few_rows
     # Vectors that straddle cache lines cost a little on each use.
     straddles = b_step % size != 0 and a.lines > 8 * TILE_ROWS
     return packs_a, b.line_stride != item or b_is_far or straddles
