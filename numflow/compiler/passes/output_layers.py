@@ -32,7 +32,7 @@ from numflow.ops.shape import views
 MIN_CLASSES = 2048
 _MIN_ROWS = 128  # With fewer, the weights' gradient is better fused with their update.
 # Each block reads all the weights again, so it has hundreds of rows, and at least their size.
-_BLOCK_ROWS, _BLOCK_ELEMENTS = (256, 1024), 2**23
+_BLOCK_ROWS, _BLOCK_ELEMENTS = (512, 1024), 2**23
 GROUP_ROWS = 16  # The bias's gradient is first summed over so many rows.
 RESULTS = "loss", "d_h", "d_w", "d_bias", "workspace"
 
