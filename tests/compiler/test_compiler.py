@@ -6,7 +6,7 @@ import gc
 import numpy as np
 import psutil
 import pytest
-from support import calls_of, classifier, plan_for
+from support import calls_of, classifier, plan_for, run_poisoned
 
 import numflow as nf
 from numflow.backends.cpu.llvm import loader
@@ -194,3 +194,24 @@ def test_10000_steps_with_no_hook_due_return_to_python_a_handful_of_times(monkey
         monkeypatch.setattr(CpuProgram, "launch", lambda *a: launches.append(1) or launch(*a))
         assert session.loop(job.train) == 10_000
     assert len(launches) <= 10
+
+
+def test_an_ensembles_members_are_the_rows_of_one_stage():
+    random = np.random.default_rng(0)
+    with nf.Graph(seed=0) as graph:
+        x = nf.placeholder("float32", [None, 8])
+        layers = [random.normal(size=(17, *s)).astype("float32") for s in [(8, 96), (96, 8)]]
+        first, second = map(nf.Variable, layers)
+        hidden = nf.tanh(nf.exp(x) @ first)
+        train = nf.optimizers.SGD(1.0).minimize(nf.mean(hidden @ second))
+    stages = plan_for(train, feeds=(x,)).stages
+    [stage] = [s for s in stages if any(call.kind is Kind.MATMUL for call in s.calls())]
+    assert stage.order is Order.ROWS
+    feeds, results = {x: random.normal(size=(400, 8)).astype("float32")}, []
+    for threads, fetches in (1, []), (3, []), (2, [hidden]):
+        with nf.Session(graph, threads=threads) as session:
+            run_poisoned(session, fetches, feeds, [train])
+            results.append(np.stack([session.get(first), session.get(second).mT]))
+    assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
+    change = np.tanh(np.exp(feeds[x]) @ layers[0]).mean(1, keepdims=True) / (17 * 8)
+    np.testing.assert_allclose(results[0][1], layers[1].mT - change, atol=1e-6)

@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from numflow.compiler.passes.expand import PrimitiveGraph
 from numflow.compiler.passes.lower import Lowered
 from numflow.compiler.passes.writes import Write
+from numflow.compiler.plan import Value
+from numflow.graph import shapes
 from numflow.graph.core import Tensor, operands
 from numflow.graph.op import Kind
 from numflow.graph.walk import ancestors
@@ -25,6 +27,8 @@ from numflow.ops.math import scalars
 
 # Compile time grows faster than a kernel's length, and short kernels recur more often.
 MAX_FUSED_OPS = 32
+MIN_MEMBERS = 16  # Threads could not share fewer evenly.
+_SMALL_MATRIX = 2**16
 _CHEAP = scalars.ADD, scalars.SUBTRACT, scalars.MULTIPLY, scalars.NEGATIVE, scalars.SQUARE
 
 
@@ -59,6 +63,7 @@ class Group:
             and node not in self.reads_apart
             and len(self.nodes) < MAX_FUSED_OPS
             and self._stays_tall(node, graph)
+            and not (self.writes and _is_members_gradient(node))
         )
 
     def _stays_tall(self, node: Tensor, graph: PrimitiveGraph) -> bool:
@@ -76,6 +81,21 @@ class Group:
             for step in maps
             for x in step.inputs
         )
+
+
+def is_of_members(result: Tensor | Value, *inputs: Tensor | Value) -> bool:
+    """Whether work is on a stack of batches, as in an ensemble. Its members then count as rows."""
+    is_stack = result.ndim > 2 and (result.shape[0] or 0) >= MIN_MEMBERS
+    return is_stack and any(None in x.shape for x in (result, *inputs))
+
+
+def _is_members_gradient(node: Tensor) -> bool:
+    """Whether `node` is a stack of small products over a batch.
+
+    Fused with an update, it would run last, when its factors have long left the cache.
+    """
+    size = shapes.product(node.shape[1:]) if node.op is matmul.MATMUL else None
+    return size is not None and size <= _SMALL_MATRIX and is_of_members(node, *node.inputs)
 
 
 def kept_by(lowered: Lowered) -> set[Tensor]:

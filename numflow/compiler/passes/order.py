@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from numflow.compiler.passes.fuse import Fused, Guarded
+from numflow.compiler.passes.groups import is_of_members
 from numflow.compiler.plan import Call, Order, Stage, Value
 from numflow.graph.op import Kind
 from numflow.ops.control.recomputing import BARRIER
 
 # Moving a call out of the way of a row-local stage keeps its buffers alive for longer.
 MAX_MOVED_CALLS = 8
-MIN_MEMBERS = 16  # Threads could not share fewer evenly.
 
 
 def arrange(fused: Fused) -> tuple[Stage[Value], ...]:
@@ -54,13 +54,6 @@ def _regions_read(call: Call[Value]) -> Iterator[int]:
             x = x.inputs[0]
 
 
-def _is_of_members(call: Call[Value]) -> bool:
-    """Whether the call works on a stack of batches, as in an ensemble. Its members are the rows."""
-    shape = call.domain.shape
-    is_stack = len(shape) > 2 and (shape[0] or 0) >= MIN_MEMBERS
-    return is_stack and any(None in x.shape for x in (call.domain, *call.inputs))
-
-
 class _RowGrouping:
     """Splits calls into serial and row-local stages, which are listed in `parts`.
 
@@ -79,7 +72,7 @@ class _RowGrouping:
                 regions |= new
                 self._open()
             rows = call.node.shape[0] if call.node.shape else 1
-            is_stack = has_batch and _is_of_members(call)
+            is_stack = has_batch and is_of_members(call.domain, *call.inputs)
             self._place(call, rows is None or (rows > 1 and not has_batch) or is_stack, is_stack)
 
     def _open(self) -> None:
