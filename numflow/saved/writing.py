@@ -23,6 +23,7 @@ from numflow.graph.op import Effect, Kind
 from numflow.graph.walk import ancestors, explain, written_by_user
 from numflow.ops import sources
 from numflow.ops.control.custom import CustomOp, name_of, owner_of
+from numflow.ops.nn.channel_statistics import CHANNEL_STATISTICS
 from numflow.ops.shape import views
 from numflow.ops.stateful import state
 from numflow.proto.graph_pb2 import GraphDef
@@ -67,10 +68,12 @@ def _refuse_training(engine: Engine, pruned: Pruned) -> None:
     fixed, running = folding.fixed_nodes(pruned), set(pruned.running)
     for node in pruned.running:
         # A vmap, or a call with other weights, copies the layer's own nodes.
-        own = own if (own := written_by_user(node)).op is node.op else node
+        own = own if (own := written_by_user(node)).op in (node.op, CHANNEL_STATISTICS) else node
+        is_batch_norm = own.op is CHANNEL_STATISTICS and not own.attrs["groups"]
+        is_over_rows = own.op.kind is Kind.REDUCE and 0 in own.attrs["axes"]
         if node.op.effect is Effect.DRAW:
             effect = "draws random numbers, as dropout does"
-        elif node.op.kind is Kind.REDUCE and 0 in own.attrs["axes"] and node not in fixed:
+        elif (is_batch_norm or is_over_rows) and node not in fixed:
             effect = "makes the result for a row depend on the rest of its batch"
         else:
             continue
