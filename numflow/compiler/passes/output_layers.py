@@ -63,13 +63,18 @@ def _shapes(
     return [labels, *(x if name in wanted else (0,) for name, x in gradients.items()), workspace]
 
 
+def _cost(loss: Sequence[int], h: Sequence[int], w: Sequence[int], *others: Sequence[int]) -> int:
+    """One product, or three if the last input is the loss's gradient."""
+    return 2 * math.prod(h) * w[1] * (3 if tuple(others[-1]) == (*loss, 1) else 1)
+
+
 # The inputs are h, w, the checked labels, and the `extras`: "bias" or the "logits" if the run has
 # them anyway, and the loss's gradient "dy". If `is_tied`, the gradient for w is transposed.
 OUTPUT_LAYER = Op(
     "output_layer",
     Kind.COMPOSITE,
     _shapes,
-    cost=lambda loss, h, w, *others: 2 * math.prod(h) * w[1],
+    cost=_cost,
     strided=True,
     private_results=len(RESULTS),
 )
