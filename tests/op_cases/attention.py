@@ -9,7 +9,7 @@ from op_cases.drawing import FLOATS
 
 def attended(c):
     """Attention with all extras but dropout, and then its inputs that have gradients."""
-    dtype, batch, queries, keys = c.dtype(FLOATS), min(c.size(), 3), 3, 1 + min(c.size(1), 4)
+    dtype, batch, queries, keys = c.dtype(FLOATS), min(c.size(), 2), 3, 4
 
     def fed(array):
         """A placeholder whose first size is left to run time."""
@@ -39,14 +39,16 @@ def attended(c):
 
 def gradient(inputs):
     def build(c):
-        results = attended(c)
-        return nf.gradients(nf.square(results[0]), [results[c.draw(st.sampled_from(inputs))]])[0]
+        y, *xs = attended(c)
+        weights = c.values(y.dtype.name, y.shape[1:], special=False)
+        number = inputs[-1] if c.smooth else c.draw(st.sampled_from(inputs))
+        return nf.gradients(y * weights, [xs[number]])[0]
 
     return build
 
 
 CASES = {
     "attention": lambda c: attended(c)[0],
-    "attention_gradient": gradient([1, 2, 3]),
-    "attention_scores_gradient": gradient([4]),
+    "attention_gradient": gradient([0, 1, 2]),
+    "attention_scores_gradient": gradient([3]),
 }

@@ -37,7 +37,7 @@ def _tile_rows(rows: int, item: int, is_causal: bool) -> int:
 def _ahead(facts: layout.Layout, queries: int, group: int, keys: int) -> int:
     """The header's word of that name, which spreads the prefetching over a problem's time."""
     row_bytes = facts.row_bytes(facts.key_width) + facts.row_bytes(facts.value_width)
-    if not facts.packs or (queries * group + keys) * row_bytes > _SHORT_BYTES:
+    if (queries * group + keys) * row_bytes > _SHORT_BYTES:
         return 0
     turns = queries * group * keys // (256 if facts.mode == layout.FORWARD else 128)
     return min(-(-max(queries, keys) // max(turns, 1)), _MOST_AHEAD)

@@ -34,7 +34,7 @@ class Product(NamedTuple):
     """`out = finish(a @ b, out)`, where each row of `b` and `out` is `vectors` whole vectors.
 
     Each sum is taken in the order of its terms. `finish` takes a vector of sums, its address in
-    `out`, and its offset in the row. `meanwhile` emits other work, before each few rows.
+    `out`, and its offset in the row. `meanwhile(row, count)` emits other work before some rows.
     """
 
     code: Code
@@ -44,7 +44,7 @@ class Product(NamedTuple):
     out: Operand
     depth: Size
     finish: Callable[[Value, Value, Size], Value]
-    meanwhile: Callable[[], None] = lambda: None
+    meanwhile: Callable[[Value, int], None] = lambda row, count: None
 
     def emit(self, rows: Size, vectors: int) -> None:
         size, most = self.code.vector_bytes, widest(self.code.vector_bytes)
@@ -66,7 +66,7 @@ class Product(NamedTuple):
         for height in heights:
             with code.repeat_while(lambda height=height: row.get() + height <= rows):  # type: ignore[misc]
                 if height == tallest:
-                    self.meanwhile()
+                    self.meanwhile(row.get(), height)
                 self._tile(row.get(), height, offset, vectors, unrolls=height == tallest)
                 row.add(height)
 

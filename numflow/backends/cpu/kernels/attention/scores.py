@@ -7,6 +7,7 @@ the lanes of a vector, and a key's elements are read one at a time, whatever its
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -140,7 +141,18 @@ class Scores:
             for i, name in enumerate(names, 1):
                 origins.put(**{name: getattr(origins, name) + index * code.load(words + i * WORD)})
 
-    def _prefetch(self) -> None:
+    def _fetch_row(self, name: str, row: Value) -> None:
+        for offset in range(0, min(self.widths[name] * self.item, _FETCHED_BYTES), CACHE_LINE):
+            self.code.prefetch(row + offset, level=2)
+
+    def _fetch_next_block(self, name: str, rows: int, row: Value, count: int) -> None:
+        """Prefetches the next block's keys or values, in step with a product of so many `rows`."""
+        if not self.layout.packs:
+            first, stop = (self.start + BLOCK + x * BLOCK // rows for x in (row, row + count))
+            with self.code.range(first, lesser(stop, self.seen)) as key:
+                self._fetch_row(name, self.original(name, key).address)
+
+    def _fetch_next_problem(self, key: Value, count: int) -> None:
         """Fetches a little more of the next problem, whose rows are too far apart to be guessed."""
         code, s, first = self.code, self.s, self._fetched.get()
         self._fetched.add(s.ahead)
@@ -150,9 +162,7 @@ class Scores:
                 for name in names:
                     own = self.strides[name]
                     row = getattr(self._following, name) + position * own.position + own.head * head
-                    size = min(self.widths[name] * self.item, _FETCHED_BYTES)
-                    for offset in range(0, size, CACHE_LINE):
-                        code.prefetch(row + offset, level=2)
+                    self._fetch_row(name, row)
 
             wide = [name for name in self.strides if name in self.widths]
             fetch((name for name in wide if name in KEYED), 0)
@@ -265,7 +275,9 @@ class Scores:
         """Fills `part` with the dot products of the block's keys or values and the tile's rows."""
         b, out = Operand(self.at(queried), self.line), Operand(self.at(part), self.line)
         a, depth = self.keyed(keyed), self.widths[keyed]
-        product = Product(self.code, self.dtype, a, b, out, depth, lambda x, *_: x, self._prefetch)
+        next_block = functools.partial(self._fetch_next_block, keyed, BLOCK)
+        fetch = self._fetch_next_problem if self.layout.packs else next_block
+        product = Product(self.code, self.dtype, a, b, out, depth, lambda x, *_: x, fetch)
         product.emit(self.length, self.rows // self.lanes)
 
     def add_over_keys(self, keyed: str, part: str, finish: Callable[..., Value]) -> None:
@@ -273,7 +285,8 @@ class Scores:
         address, down, across = self.keyed(keyed)
         b, out = Operand(self.at(part), self.line), Operand(self.at("sums"), self.line)
         a = Operand(address, across, down)
-        product = Product(self.code, self.dtype, a, b, out, self.length, finish)
+        fetch = functools.partial(self._fetch_next_block, keyed, self.widths[keyed])
+        product = Product(self.code, self.dtype, a, b, out, self.length, finish, fetch)
         product.emit(self.widths[keyed], self.rows // self.lanes)
 
     def _pack(self, end: Value) -> None:
