@@ -1,18 +1,23 @@
 """What several test modules share."""
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
 import textwrap
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 from hypothesis import settings
 
 import numflow as nf
 from numflow.backends.cpu import device as cpu_device
+from numflow.backends.cpu.run import sections
+from numflow.backends.cpu.run.interpreter import Opcode
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.request import Request
 from numflow.graph.core import contents
@@ -61,6 +66,23 @@ def run_poisoned(session, fetches, feeds=None, targets=()):
     for memory in device.arena, *device._scratch:
         memory[...] = 0xFF
     return session.run(fetches, feeds, targets=targets)
+
+
+@contextlib.contextmanager
+def shares_in_turn(order):
+    """Runs each fork's shares one after another, so that a missing meeting always shows.
+
+    `order` is `iter` or `reversed`. One of the two runs a share before the one that it needs.
+    """
+
+    def fork(assembler, shares):
+        return [(Opcode.CALL, *launch, 0) for share in order(shares) for launch in share]
+
+    with (
+        mock.patch.object(sections.Assembler, "fork", fork),
+        mock.patch.object(sections, "_sections", weakref.WeakKeyDictionary()),
+    ):
+        yield
 
 
 def compute(function, *arrays, threads=None):

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from op_cases import Case
-from support import assert_identical, examples, run_poisoned
+from support import assert_identical, examples, run_poisoned, shares_in_turn
 
 import numflow as nf
 from numflow.backends.cpu.run import partition
@@ -148,6 +148,10 @@ def check_inexact_results(data, device):
     with in_small_parts(), nf.Session(graph, device=device, threads=3) as session:
         crowded, *_ = session.run([wanted, inner, [x for x, _ in drawing.pool]], drawing.case.feeds)
     assert_identical(*([np.nan_to_num(x, nan=7) for x in run] for run in (alone, crowded)))
+    for order in (iter, reversed) if device == "cpu" else ():
+        with in_small_parts(), shares_in_turn(order), nf.Session(graph, threads=4) as session:
+            in_turn = run_poisoned(session, wanted, drawing.case.feeds)
+        assert_identical(*([np.nan_to_num(x, nan=7) for x in run] for run in (alone, in_turn)))
 
 
 @examples(1)

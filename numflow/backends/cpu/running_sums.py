@@ -20,7 +20,7 @@ from numflow._memory import Array
 from numflow.backends.cpu.kernels import written
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, WORD
-from numflow.backends.cpu.run.interpreter import ForkKernel
+from numflow.backends.cpu.run.meetings import ForkKernel
 from numflow.backends.cpu.run.thread_team import ThreadTeam
 from numflow.backends.running_sums import Commit, Staging
 from numflow.graph.dtypes import DType

@@ -10,11 +10,11 @@ from support import run_python
 def test_a_crowded_helper_rests_and_changes_no_result_and_then_sleeps():
     run_python("""
         import os, time, numflow as nf, support
-        from numflow.backends.cpu.run.interpreter import Mailbox
+        from numflow.backends.cpu.run.meetings import Mailbox
         job = support.classifier(rows=700, batch=256, widths=(200, 96, 3))
         with nf.Session(job.graph, threads=2) as session:
             os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # The helper inherits it.
-            mailbox, deadline = session._engine.device.team.mailboxes[0], time.monotonic() + 120
+            mailbox, deadline = session._engine.device.team.mailboxes[1], time.monotonic() + 120
             while not mailbox[Mailbox.REST]:
                 assert time.monotonic() < deadline
                 session.loop(job.train, 50)

@@ -34,13 +34,13 @@ def test_every_shape_of_tile_and_edge():
 @pytest.fixture
 def split_kinds(monkeypatch):
     """The kinds of the calls whose sums have been divided among threads."""
-    kinds, after_blocks = [], partition._after_blocks
+    kinds, block_shares = [], partition._block_shares
 
     def noting(task, *others):
         kinds.append(task.call.kind.name)
-        return after_blocks(task, *others)
+        return block_shares(task, *others)
 
-    monkeypatch.setattr(partition, "_after_blocks", noting)
+    monkeypatch.setattr(partition, "_block_shares", noting)
     monkeypatch.setattr(partition, "MIN_SHARE_CYCLES", 1000)
     monkeypatch.setattr(_system, "cores", lambda: 4)
     return kinds
@@ -56,10 +56,8 @@ def on_threads(graph, fetches, feeds):
     return results[0]
 
 
-@pytest.mark.parametrize(
-    ("rows", "columns", "folds"), [(256, 37, 1), (131, 20, 0), (6000, 10, 0), (66_500, 3, 0)]
-)
-def test_sums_over_rows_that_threads_share(rows, columns, folds, split_kinds, rng):
+@pytest.mark.parametrize(("rows", "columns"), [(256, 37), (131, 20), (6000, 10), (66_500, 3)])
+def test_sums_over_rows_that_threads_share(rows, columns, split_kinds, rng):
     arrays = rng.standard_normal((rows, 12), "float32"), rng.random((rows, columns), "float32")
     with nf.Graph() as graph:
         inputs = [nf.placeholder("float32", (None, array.shape[1])) for array in arrays]
@@ -72,7 +70,7 @@ def test_sums_over_rows_that_threads_share(rows, columns, folds, split_kinds, rn
 
         fetches = sums(*inputs, nf)
     results = on_threads(graph, fetches, dict(zip(inputs, arrays, strict=True)))
-    assert set(split_kinds) == {"MATMUL", *["REDUCE"] * folds}
+    assert set(split_kinds) == {"MATMUL", "REDUCE"}
     for ours, exact in zip(results, sums(*(x.astype("float64") for x in arrays), np), strict=True):
         np.testing.assert_allclose(ours, exact, atol=1e-5 * abs(exact).max())
 

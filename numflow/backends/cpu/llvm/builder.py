@@ -217,10 +217,11 @@ class Code:
         pointer, new = self.pointer(address, llvm_type(INT64)), self.constant(word)
         return new.wrap(self.builder.atomic_rmw("xchg", pointer, new.ir, "acq_rel"))
 
-    def claim(self, address: Value, word: Value) -> Value:
-        """Stores `word` if the address holds 0, atomically, and says whether it did."""
+    def claim(self, address: Value, word: Value, old: Value | None = None) -> Value:
+        """Stores `word` if the address holds `old`, or 0, atomically, and says whether it did."""
         pointer = self.pointer(address, llvm_type(INT64))
-        pair = self.builder.cmpxchg(pointer, word.like(0).ir, word.ir, "acq_rel", "acquire")
+        old = word.like(0) if old is None else old
+        pair = self.builder.cmpxchg(pointer, old.ir, word.ir, "acq_rel", "acquire")
         return word.wrap(self.builder.extract_value(pair, 1), BOOL)
 
     def load_acquire(self, address: Value) -> Value:

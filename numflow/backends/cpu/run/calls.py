@@ -112,8 +112,9 @@ def _generated(call: Call[View], context: TaskContext) -> Task:
         )
 
     task = Task(shape, arrays, own_axes, prepare, cycles)
-    is_over_rows = call.kernel.axes[:1] == (0,)
-    return split_sums.with_halves(task, context, code, terms, steps) if is_over_rows else task
+    folded = call.kernel.axes
+    is_over_rows = folded and math.prod(points[: folded[0]]) == 1 and not code.short_rows
+    return split_sums.with_blocks(task, context, code, terms, steps) if is_over_rows else task
 
 
 def _custom(call: Call[View], context: TaskContext) -> Task:

@@ -112,8 +112,11 @@ class _Product:
         if count < 2 or self._dtype.kind != "f" or not has_one_b or not fits:
             return task
         sums = BlockSums(self._context, count, self._shape, self._dtype)
-        total = sums.total(self._epilogue, self._results, clears_sign=True)
-        return replace(task, blocks=Blocks(count, functools.partial(self._blocks, sums), total))
+        total = sums.total(self._epilogue, self._results, in_pairs=False)
+        a_steps = (0, 0, 0) if self._summed else (self._a.strides[-1] * self._item,)
+        steps = *a_steps, self._b.strides[-2] * self._item, *[0] * len(self._results)
+        parts = functools.partial(self._blocks, sums)
+        return replace(task, blocks=Blocks(self._depth, self._block, steps, parts, total))
 
     def _blocks(self, sums: BlockSums, first: int, stop: int) -> list[Task]:
         """The tasks that store the sums of some blocks, of which the very last may be short."""

@@ -6,7 +6,7 @@ import functools
 import itertools
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -23,6 +23,7 @@ from numflow.backends.cpu.run.partition import Threads
 from numflow.backends.cpu.run.sections import (
     Base,
     Calls,
+    Groups,
     Instruction,
     Region,
     Section,
@@ -33,7 +34,7 @@ from numflow.backends.cpu.run.sections import (
 from numflow.backends.cpu.run.tasks import padded_table
 from numflow.backends.interface import Exit, Fault
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.compiler.plan import Order, Space, Stage, Value, View
+from numflow.compiler.plan import Call, Order, Space, Stage, Value, View
 from numflow.graph.dtypes import UINT8
 from numflow.ops.linalg.lapack import ON_ARRAYS
 
@@ -42,6 +43,32 @@ _get_results, _RESULTS_AT = struct.Struct("4q").unpack_from, LoopControl.EXIT * 
 _PAUSED = int(Exit.PAUSED)
 _COMMON_ROOM = "The threads' scratch space {}.".format
 _CALL_CYCLES = 50  # For an instruction that is too small to have a `POLL` of its own.
+
+
+def _parts_of(stage: Stage[View]) -> Iterator[tuple[Order, list[Call[View]]] | Stage[View]]:
+    """The parts of a stage, with the calls of those that always run once in their place."""
+    for are_stages, parts in itertools.groupby(stage.body, lambda part: isinstance(part, Stage)):
+        if not are_stages:
+            yield stage.order, cast(list[Call[View]], list(parts))
+            continue
+        for part in cast(Iterator[Stage[View]], parts):
+            is_plain = not part.when and part.repeat == 1 and part.over is None
+            is_plain &= part.order in (Order.SERIAL, Order.ROWS, Order.COMMIT)
+            yield from _parts_of(part) if is_plain else (part,)
+
+
+def _sections_of(stage: Stage[View]) -> Iterator[Groups | Stage[View]]:
+    """Joins the calls up to a branch, a loop or a commit, so that they can share meetings."""
+    groups: Groups = []
+    for part in _parts_of(stage):
+        groups += [] if isinstance(part, Stage) else [part]
+        if groups and (isinstance(part, Stage) or part[0] is Order.COMMIT):
+            yield groups
+            groups = []
+        if isinstance(part, Stage):
+            yield part
+    if groups:
+        yield groups
 
 
 class CpuProgram:
@@ -148,10 +175,8 @@ class CpuProgram:
         """Returns the stage's instructions, followed by `then` under the stage's predicate."""
         if stage.over is not None and stage.repeat and (groups := scans.groups_of(stage)):
             write = functools.partial(scans.write, groups, stage.repeat)
-            return self._calls(stage.order, tuple(stage.calls()), write)
+            return self._calls(tuple(stage.calls()), write)
         code = self._body(stage)
-        if stage.order is Order.COMMIT:
-            code = [(Opcode.GATE, 0, 0, 0), *code]
         if stage.order is Order.RUN:
             code += [(Opcode.GATE, 0, 0, 0), (Opcode.END, 0, 0, 0)]
             code = [(Opcode.BEGIN, 0, 0, len(code)), *code]
@@ -181,29 +206,28 @@ class CpuProgram:
                 done = [(Opcode.SET, choice, number, 0), (Opcode.JUMP, 0, 0, len(code))]
                 code = self._assemble(cast(Stage[View], option), done) + code
             return code
-        for are_stages, parts in itertools.groupby(stage.body, lambda p: isinstance(p, Stage)):
-            if are_stages:
-                code += (line for part in parts for line in self._assemble(cast(Stage[View], part)))
+        for part in _sections_of(stage):
+            if isinstance(part, Stage):
+                code += self._assemble(part)
             else:
-                calls = cast(Calls, tuple(parts))
-                write = functools.partial(write_calls, stage.order, calls)
-                code += self._calls(stage.order, calls, write)
+                calls = tuple(call for _, own in part for call in own)
+                code += self._calls(calls, functools.partial(write_calls, part))
         return code
 
-    def _calls(self, order: Order, calls: Calls, write: Writer) -> list[Instruction]:
+    def _calls(self, calls: Calls, write: Writer) -> list[Instruction]:
         if (key := (self._entry, calls)) not in self._assembled:
-            self._assembled[key] = self._link(order, calls, write)
+            self._assembled[key] = self._link(calls, write)
             if any(call.node.op in ON_ARRAYS for call in calls):
                 self._run = functools.partial(lapack.on_one_thread, self._interpret)
         return self._assembled[key]
 
-    def _link(self, order: Order, calls: Calls, write: Writer) -> list[Instruction]:
-        return self._place(order, section_for(write, calls, self._threads))[1]
+    def _link(self, calls: Calls, write: Writer) -> list[Instruction]:
+        return self._place(section_for(write, calls, self._threads))[1]
 
-    def _place(self, order: Order, section: Section) -> tuple[Array, list[Instruction]]:
+    def _place(self, section: Section) -> tuple[Array, list[Instruction]]:
         """Makes the program's own copy of `section`. Returns its words and its instructions."""
         self._device.team.start_helpers(section.helpers)
-        if order is Order.ROWS and section.helpers >= self._threads.with_rows:
+        if section.helpers >= self._threads.with_rows:
             self._threads = self._threads._replace(with_rows=section.helpers + 1)
         words, code = section.place(self._address)
         self._kept += words, section.arrays

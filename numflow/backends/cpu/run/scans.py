@@ -26,15 +26,14 @@ from numflow.backends.cpu.run import partition
 from numflow.backends.cpu.run.calls import make_tasks
 from numflow.backends.cpu.run.interpreter import POLL_CYCLES, Opcode
 from numflow.backends.cpu.run.partition import Phase, Threads
-from numflow.backends.cpu.run.sections import Address, Assembler, At, Instruction, Region
+from numflow.backends.cpu.run.sections import Address, Assembler, At, Groups, Instruction, Region
 from numflow.backends.cpu.run.split_sums import copying
 from numflow.backends.cpu.run.tasks import Invocation, Strided, Task, strided
-from numflow.compiler.plan import Call, Order, Space, Stage, Value, View
+from numflow.compiler.plan import Call, Space, Stage, Value, View
 from numflow.graph.op import Kind
 from numflow.ops.control import scan_nodes
 from numflow.ops.shape import indexing, views
 
-Groups = list[tuple[Order, list[Call[View]]]]  # A step's calls, by the stages that they are in.
 Buffer = tuple[Space, Any]
 
 # Rough figures, in processor cycles.
@@ -125,13 +124,11 @@ class _Scan:
 
     def instructions(self, steps: int) -> list[Instruction]:
         tasks = [task for task in self._tasks.values() if 0 not in task.shape]
-        phases = [
-            phase
+        groups = [
+            (order, [self._tasks[call] for call in calls if call in self._tasks])
             for order, calls in self._groups
-            for phase in partition.make_phases(
-                order, [self._tasks[call] for call in calls if call in self._tasks], self._threads
-            )
         ]
+        phases = partition.make_phases(groups, self._threads, self._assembler.address)
         if any(map(user_call.is_in, self._calls)):  # A user's function may take any time.
             code, repeats = self._in_phases(phases, POLL_CYCLES // 4), steps
             left = self._assembler.table([0])

@@ -1,4 +1,4 @@
-"""Relocatable code: the instructions and kernel tables for some consecutive calls of a stage.
+"""Relocatable code: the instructions and kernel tables for some consecutive calls.
 
 Working out the tables takes far longer than a small step. So, like a section of an object file,
 they are written with offsets in place of a session's addresses. Each session that runs the same
@@ -27,6 +27,7 @@ from numflow.backends.cpu.run.tasks import Invocation, Kept, Task
 from numflow.compiler.plan import Call, Order, Space, Value, View
 
 Calls = tuple[Call[View], ...]
+Groups = list[tuple[Order, list[Call[View]]]]  # Consecutive calls, by the stages that they are in.
 Instruction = tuple[int, int, int, int]
 
 _PADDING = [0] * (CACHE_LINE // WORD)  # Kernels write to some tables, so no two share a line.
@@ -131,6 +132,7 @@ class Assembler:
     """
 
     fault_address: int = Address((Region.FAULT, None))
+    threads = 1
 
     def __init__(self) -> None:
         self.words: list[int] = []
@@ -144,6 +146,7 @@ class Assembler:
         self._moves: dict[Base, int] = {}  # Those of the task whose tables are being written.
 
     def assemble(self, write: Writer, threads: Threads) -> Section:
+        self.threads = threads.total
         code = write(self, threads)
         words = [*self.words, *itertools.chain(*code)]
         moving = {at: word.base for at, word in enumerate(words) if isinstance(word, Address)}
@@ -213,7 +216,9 @@ class Assembler:
         code: list[Instruction] = []
         for phase in phases:
             code += self.fork([self.launches(tasks, share) for share, tasks in enumerate(phase)])
-            cycles = int(sum(task.cost for task in phase[0])) + (extra_cycles or 0)
+            cycles = int(max(sum(task.cost for task in tasks) for tasks in phase)) + (
+                extra_cycles or 0
+            )
             if extra_cycles is not None and cycles >= POLL_CYCLES // 4:
                 code.append((Opcode.POLL, cycles, 0, 0))
         return code
@@ -230,14 +235,21 @@ class Assembler:
 Writer = Callable[[Assembler, Threads], list[Instruction]]  # Makes a section's instructions.
 
 
-def write_calls(
-    order: Order, calls: Calls, assembler: Assembler, threads: Threads
-) -> list[Instruction]:
-    """The instructions for consecutive calls of a stage."""
-    tasks = [replace(task, call=call) for call in calls for task in make_tasks(call, assembler)]
-    is_foreign = any(map(user_call.is_in, calls))  # A user's function has no known cost.
-    extra_cycles = None if order is Order.COMMIT else is_foreign * POLL_CYCLES // 4
-    return assembler.phases(make_phases(order, tasks, threads), extra_cycles)
+def write_calls(groups: Groups, assembler: Assembler, threads: Threads) -> list[Instruction]:
+    """The instructions for consecutive stages, of which only the last may be a commit."""
+    tasks = [
+        (order, [replace(x, call=call) for call in calls for x in make_tasks(call, assembler)])
+        for order, calls in groups
+    ]
+    phases = make_phases(tasks, threads, assembler.address)
+    last = [phases.pop()] if groups[-1][0] is Order.COMMIT else []
+    # A user's function has no known cost.
+    foreign = {call for _, calls in groups for call in calls if user_call.is_in(call)}
+    code: list[Instruction] = []
+    for phase in phases:
+        is_foreign = any(task.call in foreign for task in phase[0])
+        code += assembler.phases([phase], is_foreign * POLL_CYCLES // 4)
+    return [*code, (Opcode.GATE, 0, 0, 0), *assembler.phases(last, None)] if last else code
 
 
 # By a section's first call, and then the threads. So it lives as long as its binding.

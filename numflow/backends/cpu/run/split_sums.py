@@ -72,13 +72,13 @@ class BlockSums:
         strides = (x * self._dtype.itemsize for x in cast(Sizes, shapes.row_major(self._shape)))
         return Strided(self._address + block * self._stride, (self._stride, *strides))
 
-    def total(self, epilogue: Epilogue, arrays: Sequence[Strided], clears_sign: bool) -> Task:
+    def total(self, epilogue: Epilogue, arrays: Sequence[Strided], in_pairs: bool) -> Task:
         """The task that adds the blocks, and gives the sums and `arrays` to the epilogue."""
 
         def prepare(task: Task, share: int) -> tuple[loader.Kernel, Iterable[int]]:
             head = *task.shape, *epilogue.words
-            own = self._count, self._stride, clears_sign, loader.address(epilogue.kernel)
-            return BlockSumKernel(self._dtype.name), (*own, len(head), *head)
+            own = self._count, self._stride, loader.address(epilogue.kernel)
+            return BlockSumKernel(self._dtype.name, in_pairs), (*own, len(head), *head)
 
         # A map's vectors run along its last axis that is not known to be 1 when it is compiled.
         axes = (axis for axis, size in enumerate(self._shape) if not shapes.is_unit(size))
@@ -89,34 +89,42 @@ class BlockSums:
         return Task(self._shape[:rank], cut, 0, prepare, cycles)
 
 
-def with_halves(
+def with_blocks(
     task: Task, context: TaskContext, code: GeneratedKernel, terms: int, steps: Sequence[int]
 ) -> Task:
-    """`task`, with two blocks if it only sums columns, and their pairwise order ends in halves.
+    """`task`, with about one block for each thread if all it does is to sum columns.
 
-    `steps` are its arrays' strides from term to term.
+    Its order is pairwise, so blocks of any power of two of its runs give the same bits. `steps` are
+    its arrays' strides from term to term.
     """
-    if not code.vectors or terms & (terms - 1) or not _is_plain_sum(code):
+    if not code.vectors or not _is_plain_sum(code) or context.threads == 1:
         return task
-    loop, dtype = cast(Loop, code.body[-2]), np.dtype(code.arrays[-1].dtype)
-    size = 2 * math.prod(task.shape) * dtype.itemsize
-    if terms <= loop.run or terms % loop.run or dtype.kind != "f" or size > MOST_BYTES:
+    size, dtype = cast(Loop, code.body[-2]).run, np.dtype(code.arrays[-1].dtype)
+    most = MOST_BYTES // max(math.prod(task.shape) * dtype.itemsize, 1)
+    is_even = (terms // context.threads).bit_count() == 1 and terms % context.threads == 0
+    while terms > size * max(min(context.threads * (1 if is_even else 8), most), 1):
+        size *= 2
+    if terms <= size or dtype.kind != "f":
         return task
-    sums, half = BlockSums(context, 2, task.shape, dtype), terms // 2
+    sums = BlockSums(context, -(-terms // size), task.shape, dtype)
+    steps = [step * access.has_terms for step, access in zip(steps, code.arrays, strict=True)]
     *reads, result = task.arrays
-    words = context.fault_address, *code.stepped_words(half, steps)
 
     def part(block: int) -> Task:
+        count = min(terms - block * size, size)
+        words = context.fault_address, *code.stepped_words(count, steps)
         arrays = [
-            Strided(address + block * half * step * access.has_terms, strides)
-            for (address, strides), step, access in zip(reads, steps, code.arrays, strict=False)
+            Strided(address + block * size * step, strides)
+            for (address, strides), step in zip(reads, steps, strict=False)
         ]
         address, (_, *strides) = sums.starting_at(block)
         arrays.append(Strided(address, tuple(strides)))
-        return Task(task.shape, tuple(arrays), 0, lambda *_: (code, words), task.cycles / 2)
+        cycles = task.cycles * count / terms
+        return Task(task.shape, tuple(arrays), 0, lambda *_: (code, words), cycles)
 
-    total = sums.total(copying(context, dtype), [result], clears_sign=False)
-    return replace(task, blocks=Blocks(2, lambda *span: list(map(part, range(*span))), total))
+    total = sums.total(copying(context, dtype), [result], in_pairs=True)
+    blocks = Blocks(terms, size, steps, lambda *span: list(map(part, range(*span))), total)
+    return replace(task, blocks=blocks)
 
 
 def _is_plain_sum(code: GeneratedKernel) -> bool:

@@ -43,6 +43,7 @@ class TaskContext(Protocol):
     All the numbers that it gives are `sections.Address`es, which are completed for each session.
     """
 
+    threads: int
     fault_address: int  # Where a kernel records the first check that fails.
     steady: Sequence[View]  # In a scan, the factors that no step changes and that may be kept.
 
@@ -89,14 +90,21 @@ class Blocks(NamedTuple):
     """Another way to do a task of sums: each block of terms apart, and then their total.
 
     Attributes:
-        length: The number of blocks.
+        terms, size: The number of terms, and how many each block but the last has.
+        steps: For each of the task's arrays, the bytes from term to term, or 0 if they vary.
         parts: Takes the start and the stop of a range of blocks, and returns their tasks.
         total: The task that then finishes the work.
     """
 
-    length: int
+    terms: int
+    size: int
+    steps: Sequence[int]
     parts: Callable[[int, int], list[Task]]
     total: Task
+
+    @property
+    def length(self) -> int:
+        return -(-self.terms // self.size)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from numflow import _memory
 from numflow._memory import Array
 from numflow.backends.cpu.llvm import loader
-from numflow.backends.cpu.run.interpreter import HelperKernel, Mailbox
+from numflow.backends.cpu.run.meetings import HelperKernel, Mailbox
 
 
 class ThreadTeam:
@@ -23,7 +23,8 @@ class ThreadTeam:
 
     def __init__(self, threads: int) -> None:
         self.mailboxes = _memory.allocate((threads, Mailbox.WORDS), np.dtype("int64"), str)
-        self.claim_address = self.mailboxes[-1].ctypes.data  # The last mailbox is spare.
+        self.mailboxes[:, Mailbox.NUMBER] = range(threads)
+        self.claim_address = self.mailboxes[0, Mailbox.OWNED :].ctypes.data
         self._pipes: list[int] = []
         self._closing = threading.Event()
         self.close = weakref.finalize(self, _dismiss, self._pipes, self._closing)
@@ -33,7 +34,7 @@ class ThreadTeam:
         if helpers <= len(self._pipes):
             return
         serve = loader.function(HelperKernel())  # This may start a dry run, which starts helpers.
-        for mailbox in self.mailboxes[len(self._pipes) : helpers]:
+        for mailbox in self.mailboxes[len(self._pipes) + 1 : helpers + 1]:
             read, write = os.pipe()
             arguments = serve, mailbox, read, self._closing
             threading.Thread(target=_help, args=arguments, name="numflow", daemon=True).start()

@@ -13,14 +13,14 @@ from numflow import _system
 from numflow._memory import Array
 from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.llvm.builder import WORD, Code
-from numflow.backends.cpu.run.interpreter import now
+from numflow.backends.cpu.run.meetings import now
 from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.program import CpuProgram
 from numflow.backends.cpu.run.sections import Assembler, Calls, Instruction, Writer
 from numflow.backends.cpu.run.tasks import Invocation, Task
 from numflow.backends.timings import Span, Timing
 from numflow.compiler.bind.loop_entry import LoopEntry
-from numflow.compiler.plan import Call, Order, View
+from numflow.compiler.plan import Call, View
 
 MAX_SPANS = 2**17  # For each thread, in one run. Pages that are never written take no memory.
 _ENTRY_WORDS = 4
@@ -118,7 +118,7 @@ class TimedCpuProgram(CpuProgram):
         spans: dict[int, list[Span]] = collections.defaultdict(list)
         for share, log in self._logs.items():
             for number, thread, start, end in log[1 : int(log[0, 0]) + 1].tolist():
-                # The caller takes back the shares that no helper has started.
+                # The caller also takes shares that no helper has started.
                 spans[number].append(Span(start, end, 0 if thread == caller else share))
         launches = {number: len(own) for number, own in spans.items()}
         ends = {share: int(log[-1, 3]) for share, log in self._logs.items()}
@@ -137,9 +137,9 @@ class TimedCpuProgram(CpuProgram):
             found[call] = Timing((call,), sorted(rest.spans + own), launches[number], size)
         return sorted(found.values(), key=lambda timing: timing.spans[0])
 
-    def _link(self, order: Order, calls: Calls, write: Writer) -> list[Instruction]:
+    def _link(self, calls: Calls, write: Writer) -> list[Instruction]:
         assembler = _TimingAssembler(len(self._timers), self._logs)
-        words, code = self._place(order, assembler.assemble(write, self._threads))
+        words, code = self._place(assembler.assemble(write, self._threads))
         self._timers += assembler.timers
         self._overflows += (words[timer.table + 4 : timer.table + 6] for timer in assembler.timers)
         return code

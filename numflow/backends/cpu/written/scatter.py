@@ -1,7 +1,8 @@
 """Kernels that add, store or maximise rows at given indices.
 
 `updates` has the axes (problem, index, column) and `out` has (problem, row, column). A call works
-on the columns from `start` to `stop`, so that threads can share one problem.
+on the rows of `out` from `top` to `end`, and the columns from `start` to `stop`, so that threads
+can share one problem.
 
 Indices have been checked, and a bad one replaced by 0. On an empty axis even that is out of range,
 so there the kernels write nothing; the run has failed by then. A negative index is skipped.
@@ -18,36 +19,49 @@ _FAR_BYTES = 1024 * 1024  # The rows of a smaller result are likely to be in the
 
 
 @njit
-def put(updates: Array, indices: Array, out: Array, start: int, stop: int) -> None:
+def put(
+    updates: Array, indices: Array, out: Array, top: int, end: int, start: int, stop: int
+) -> None:
     """Stores the updates, and leaves the other rows as they are."""
     prefetched = len(indices) - _ROWS_AHEAD if out.size * out.itemsize >= _FAR_BYTES else 0
     for problem in range(len(out)):
         for i, index in enumerate(indices):
             if i < prefetched:
                 prefetch_row(out[problem, indices[i + _ROWS_AHEAD]], start, stop)
-            if 0 <= index < out.shape[1]:
+            if top <= index < end:
                 copy_row(out[problem, index], updates[problem, i], start, stop)
 
 
 @njit
-def maximize(updates: Array, indices: Array, out: Array, start: int, stop: int) -> None:
+def maximize(
+    updates: Array, indices: Array, out: Array, top: int, end: int, start: int, stop: int
+) -> None:
     """Keeps the largest of each element and its updates, or NaN if one of them is."""
     for problem in range(len(out)):
         for i, index in enumerate(indices):
-            if 0 <= index < out.shape[1]:
+            if top <= index < end:
                 row, new = out[problem, index, start:stop], updates[problem, i, start:stop]
                 for j in range(len(row)):
                     row[j] = new[j] if (new[j] > row[j]) | (new[j] != new[j]) else row[j]
 
 
 @njit
-def add(updates: Array, indices: Array, out: Array, start: int, stop: int, clears: bool) -> None:
+def add(
+    updates: Array,
+    indices: Array,
+    out: Array,
+    top: int,
+    end: int,
+    start: int,
+    stop: int,
+    clears: bool,
+) -> None:
     """Adds the updates to each row, in the order of the indices; with `clears`, to zeros."""
     for problem in range(len(out)):
         if clears:
-            _clear(out[problem], start, stop)
+            _clear(out[problem], top, end, start, stop)
         for i, index in enumerate(indices):
-            if 0 <= index < out.shape[1]:
+            if top <= index < end:
                 add_row(out[problem, index], updates[problem, i], start, stop)
 
 
@@ -56,6 +70,8 @@ def add_many(
     updates: Array,
     indices: Array,
     out: Array,
+    top: int,
+    end: int,
     start: int,
     stop: int,
     clears: bool,
@@ -71,12 +87,12 @@ def add_many(
     """
     for problem in range(len(out)):
         if clears:
-            _clear(out[problem], start, stop)
-        for index in range(len(counts)):
+            _clear(out[problem], top, end, start, stop)
+        for index in range(top, end):
             counts[index] = 0
         used = 0
         for i, index in enumerate(indices):
-            if not 0 <= index < out.shape[1]:
+            if not top <= index < end:
                 continue
             add_row(out[problem, index], updates[problem, i], start, stop)
             counts[index] += 1
@@ -96,9 +112,10 @@ def add_many(
 
 
 @njit(inline="always")
-def _clear(matrix: Array, start: int, stop: int) -> None:
-    is_whole = stop - start == matrix.shape[1]  # One long run is faster than many short ones.
-    runs, length = (1, matrix.size) if is_whole else (len(matrix), stop - start)
-    for run in range(runs):
+def _clear(matrix: Array, top: int, end: int, start: int, stop: int) -> None:
+    width = matrix.shape[1]
+    is_whole = stop - start == width  # One long run is faster than many short ones.
+    runs, length = (1, (end - top) * width) if is_whole else (end - top, stop - start)
+    for run in range(top, top + runs):
         for i in range(length):
-            matrix.flat[np.uint64(run * matrix.shape[1] + start + i)] = 0
+            matrix.flat[np.uint64(run * width + start + i)] = 0
