@@ -17,6 +17,9 @@ from hardware_checks.processes import CORES, Processes
 from hardware_checks.report import Report, describe_machine
 
 GPU_WORKLOADS = "tiny", "mnist", "wide"
+EVERYDAY_WORKLOADS = (
+    "resnet", "lstm", "ensemble", "recommender", "unet", "mobilenet", "llama", "encoder",
+)  # fmt: skip
 CPU_WORKLOADS = "mnist", "gpt", "wide", "lenet", "tiny", "pinn"
 FIRST_TESTS = "tests/slow/test_cuda_against_cpu.py"
 # The first tests take the place of this one, which would spend minutes on compiling.
@@ -44,8 +47,14 @@ def time_gpu(processes, report, deadline):
     time_each("gpu", GPU_WORKLOADS, processes, report, deadline)
 
 
+def time_everyday(processes, report, deadline):
+    """The everyday models on the CPU at 1, 2, 4, 8 and 16 threads, beside eager PyTorch"""
+    compile_together("cpu", EVERYDAY_WORKLOADS, processes, deadline)
+    time_each("cpu", EVERYDAY_WORKLOADS, processes, report, deadline)
+
+
 def time_cpu(processes, report, deadline):
-    """Training steps on the CPU at 1, 2, 4, 8 and 16 threads, beside eager PyTorch"""
+    """The small models on the CPU at 1, 2, 4, 8 and 16 threads, beside eager PyTorch"""
     compile_together("cpu", CPU_WORKLOADS, processes, deadline)
     time_each("cpu", CPU_WORKLOADS, processes, report, deadline)
 
@@ -62,7 +71,8 @@ PARTS = {
     "ops": (check_ops, 5),
     "accumulators": (check_accumulators, 3),
     "gpu": (time_gpu, 5),
-    "cpu": (time_cpu, 6),
+    "everyday": (time_everyday, 6),
+    "cpu": (time_cpu, 4),
     "rest": (check_rest, 1),
 }
 
@@ -129,7 +139,7 @@ def main(arguments=None):
     gpu = "stand-in" if options.stand_in else "real" if has_driver() else None
     report = Report(options.out, describe_machine(len(CORES), options.stand_in))
     chosen = [name for name in PARTS if name in options.only]
-    weights = {name: PARTS[name][1] for name in chosen if gpu or name == "cpu"}
+    weights = {name: PARTS[name][1] for name in chosen if gpu or name in ("everyday", "cpu")}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         Processes(Path(scratch), options.cache, gpu) as processes,

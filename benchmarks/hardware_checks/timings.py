@@ -109,7 +109,10 @@ def cpu_table(times):
 def settings_for(options, peers):
     if options.kind == "cpu":
         counts = [count for count in THREADS if count <= len(racing.CORES)]
-        return racing.settings_of({OURS: [""], CPU_PEER: [""]}, peers, counts)
+        # A long step of the peer on few threads would use up the time for numflow's rounds.
+        theirs = counts[-1:] if WORKLOADS[options.name].is_long else counts
+        ours = racing.settings_of({OURS: [""]}, peers, counts)
+        return ours + racing.settings_of({CPU_PEER: [""]}, peers, theirs)
     settings = racing.settings_of(GPU_ENTRANTS, peers, [len(racing.CORES)])
     if not options.stand_in:
         return settings
