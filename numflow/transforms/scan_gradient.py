@@ -94,8 +94,9 @@ def backward(
     loop.nexts |= zip(passed.values(), results, strict=False)
     outputs = results[len(passed) :][: len(rows)]
     terms = dict(zip(outer, results[len(passed) + len(rows) :], strict=True))
-    may_stack = not any(map(_saves_memory, filter(is_inside, nodes)))
-    sums = StepSums(loop, terms, outputs, scan.widest_stack(own) if may_stack else 0)
+    widest = 0 if any(map(_saves_memory, filter(is_inside, nodes))) else scan.widest_stack(own)
+    room = [(*x.shape[:-1], widest) for x in carries if widest]
+    sums = StepSums(loop, terms, outputs, room)
     back = loop.close([*sums.outputs], scan.step_checks(loop, results))
     return [
         *((firsts[x], scan_nodes.final(back, passed[x])) for x in carries if firsts[x] in path),

@@ -8,11 +8,13 @@ can take rows through the loop without meeting.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from numflow.graph.core import Tensor
 from numflow.graph.dtypes import FLOAT64
+from numflow.graph.shapes import Shape
 from numflow.ops import sources
 from numflow.ops.control import scan_nodes
 from numflow.ops.linalg import matmul
@@ -20,6 +22,8 @@ from numflow.ops.math import reductions, scalars
 from numflow.ops.shape import filling, indexing, views
 
 _SHORT_SCAN = 2048  # Up to this many steps, gradients can be summed one by one in float32.
+_LARGEST_STACK = 2**24  # The most elements that are stacked only to move a product,
+_ASSUMED_SIZE = 32  # if sizes that are known only at run time are this.
 
 _Later = Callable[[Tensor], Tensor]  # Builds a result from the closed loop.
 
@@ -30,7 +34,8 @@ class StepSums:
     Args:
         terms: Each step's gradient for some tensors outside the loop.
         outputs: The tensors that the loop stacks anyway.
-        widest: A product is taken after the loop only if it stacks no factor with longer rows.
+        room: A product is taken after the loop only if each factor that it stacks is no larger,
+            at each step, than one of these shapes.
 
     Attributes:
         outputs: All tensors that the loop must stack.
@@ -41,9 +46,9 @@ class StepSums:
         loop: scan_nodes.Builder,
         terms: dict[Tensor, Tensor],
         outputs: Sequence[Tensor],
-        widest: int,
+        room: Sequence[Shape],
     ) -> None:
-        self._loop, self._widest, self.outputs = loop, widest, dict.fromkeys(outputs)
+        self._loop, self._room, self.outputs = loop, room, dict.fromkeys(outputs)
         is_scan = loop.count is loop.step  # A `while`, or a branch, may not make all its steps.
         summands = {x: [*_summands(term)] if is_scan else [term] for x, term in terms.items()}
         cores = {y: _without_reshapes(y) for ys in summands.values() for y in ys if is_scan}
@@ -83,11 +88,21 @@ class StepSums:
         self.outputs[row] = None
         return lambda closed: scan_nodes.stacked(closed, row)
 
+    def _can_stack(self, row: Tensor) -> bool:
+        if row in self.outputs or self._whole(row) is not None:
+            return True
+        shape = _without_reshapes(row).shape  # A reshape may hide a static size in a `None`.
+        is_small = any(
+            shape.count(None) <= room.count(None) and _size(shape) <= _size(room)
+            for room in self._room
+        )
+        return is_small and _size((*self._loop.steps.shape, *shape)) <= _LARGEST_STACK
+
     def _product(self, y: Tensor) -> _Later | None:
-        if y.op is not matmul.MATMUL or y.ndim != 2 or not all(y.shape) or not self._widest:
+        if y.op is not matmul.MATMUL or y.ndim != 2 or not all(y.shape) or not self._room:
             return None
         factors = _transposed(y.inputs[0]), y.inputs[1]
-        if any((x.shape[1] or 0) > self._widest and self._whole(x) is None for x in factors):
+        if not all(map(self._can_stack, factors)):
             return None
         a, b = map(self._stacked, factors)
         return lambda closed: matmul.tall(a(closed)).T @ matmul.tall(b(closed))
@@ -103,6 +118,10 @@ class StepSums:
         by_row = reductions.sum(x, others, keepdims=True) if others else x
         total = self._carried(by_row, by_row)
         return lambda closed: reductions.sum(total(closed), 0, keepdims=True)
+
+
+def _size(shape: Shape) -> int:
+    return math.prod(_ASSUMED_SIZE if size is None else size for size in shape)
 
 
 def _summands(term: Tensor) -> Iterator[Tensor]:

@@ -1,5 +1,7 @@
 """Scans against the same steps unrolled."""
 
+import math
+
 import numpy as np
 import pytest
 from support import assert_close, assert_identical, calls_of, plan_for, run_poisoned, state_of
@@ -8,8 +10,9 @@ import numflow as nf
 from numflow import _nest
 from numflow.compiler.plan import Stage
 from numflow.errors import InvalidArgumentError
-from numflow.graph.core import Node, contents
+from numflow.graph.core import Node, contents, operands
 from numflow.graph.op import Kind
+from numflow.graph.walk import ancestors
 
 
 def unrolled(step, carry, xs=None, *, length=None, reverse=False):
@@ -134,6 +137,33 @@ def test_only_the_products_that_need_the_carry_are_in_the_loops(graph):
     stages = plan_for(fetches=nf.gradients(end, [xs, w, u])).stages
     loops = [part for stage in stages for part in stage.body if isinstance(part, Stage)]
     assert [sum(call.kind is Kind.MATMUL for call in loop.calls()) for loop in loops] == [1, 1]
+
+
+def test_moving_products_out_of_a_loop_stacks_nothing_far_larger_than_the_carry_or_xs(graph):
+    w, v, u = (nf.Variable(np.ones(shape, "float32")) for shape in ((8, 8), (8, 1), (1, 8)))
+    keys = nf.placeholder("float32", (None, 100, 8))
+
+    def attend(h, _):
+        return nf.mean(nf.tanh(keys + (h @ w)[:, None]) @ v * keys, 1), None
+
+    def widest(step, xs=None, length=None, of=()):
+        """The most elements for each step and row in any tensor that has all steps."""
+        end, _ = nf.scan(step, keys[:, 0], xs, length=length)
+        nodes = ancestors(nf.gradients(end, of) if of else [end], operands)
+        return max(math.prod(x.shape[2:]) for x in nodes if x.shape[:2] == (length, None))
+
+    assert widest(attend, length=7, of=[w, v]) == 8
+    xs = nf.placeholder("float32", (7, None, 1))
+    assert widest(lambda h, x: (nf.tanh(x @ u + h @ w), None), xs, 7) == 1
+
+
+@pytest.mark.parametrize(("length", "products"), [(5, 1), (10**7, 2)])
+def test_a_very_long_scan_sums_a_weights_gradient_step_by_step(graph, length, products):
+    w = nf.Variable(np.ones((4, 4), "float32"))
+    end, _ = nf.scan(lambda h, _: (nf.tanh(h @ w), None), nf.ones((2, 4)), length=length)
+    stages = plan_for(fetches=nf.gradients(end, [w])).stages
+    backward = [part for stage in stages for part in stage.body if isinstance(part, Stage)][-1]
+    assert sum(call.kind is Kind.MATMUL for call in backward.calls()) == products
 
 
 def test_an_ode_solver_and_its_sensitivity(graph):

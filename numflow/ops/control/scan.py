@@ -24,7 +24,7 @@ from numflow.ops.math import elementwise
 from numflow.ops.shape import indexing, views
 from numflow.ops.stateful import hashing, state
 
-_WIDENING = 4  # How much wider than a recurrent weight a stacked tensor may be.
+_WIDENING = 4  # How much wider than a recurrent weight, or its input, a stacked tensor may be.
 
 
 def scan(
@@ -138,7 +138,10 @@ def widest_stack(step: Iterable[Node]) -> int:
 
 
 def _with_input_products_outside(loop: scan_nodes.Builder, results: list[Tensor]) -> list[Tensor]:
-    """Rebuilds `results` so that the rows of `xs` are multiplied by a weight all at once."""
+    """Rebuilds `results` so that the rows of `xs` are multiplied by a weight all at once.
+
+    The product is stored for all steps, so it may not be much larger than `xs`.
+    """
     nodes, own = _made_in(loop, results, rules=True), loop.step.scans
     if any(x.op in (CUSTOM_GRADIENT, RULE, REMAT) or x.op.kind is Kind.LOOP for x in nodes):
         return results
@@ -149,7 +152,8 @@ def _with_input_products_outside(loop: scan_nodes.Builder, results: list[Tensor]
             if x.op is views.RESHAPE and x.shape == (1, *x.inputs[0].shape):
                 x, is_vector = x.inputs[0], True
             is_row = x.op is indexing.GATHER and x.inputs[1] is loop.step
-            is_narrow = all(weights.shape) and (weights.shape[1] or 0) <= widest
+            depth, width = (size or 0 for size in weights.shape)
+            is_narrow = 0 < width <= min(widest, _WIDENING * depth)
             if is_row and is_narrow and not own <= weights.scans:
                 with context.setting(context.SOURCE, y):
                     row = loop.row(x.inputs[0] @ weights)
