@@ -42,7 +42,8 @@ class Dataset:
         size that may vary. Each epoch, rewind and resume calls `make_iterable` again. The result
         has `repeat`, `shard` (which takes whole batches) and `next`.
 
-        By default the thread is 2 batches ahead, or for fast steps about 8 ms ahead, within 8 MiB.
+        By default the thread is 2 batches ahead. Between the hooks of a fast loop it is up to 8 ms
+        ahead, within 8 MiB, unless the iterable uses the session.
         """
         dataset = Dataset.__new__(Dataset)
         dataset._source = StreamSource.of(make_iterable, spec, prefetch, name)

@@ -6,6 +6,10 @@ training; every batch in between is then kept, so that training gets them all.
 
 Waking a thread takes longer than a small step. So the buffer is used in two halves: the native loop
 takes one *chunk* of batches while the thread makes the next.
+
+The iterable may depend on training, or may use up its source. So by default the thread is more than
+`USUAL_PREFETCH` batches ahead only while a loop is sure to take them before a hook or its caller
+runs, and never once the iterable has used the session.
 """
 
 from __future__ import annotations
@@ -190,9 +194,8 @@ class Prefetcher(Stream):
         self._producer: _Producer | None = None
         self._stop: Callable[[], Any] = lambda: None
         self._epoch = Epoch(0, 0)  # A recent epoch, so that a resume need not read earlier ones.
-        self._sizes: set[int] = (
-            set()
-        )  # Up to two batch sizes seen, leaving out epochs' last batches.
+        self._sizes = set[int]()  # Up to two batch sizes seen, leaving out epochs' last batches.
+        self._follows_training = False  # Whether the iterable has used the session.
         self._awaited: list[int] = []  # The numbers of the batches that runs now need.
         self._chunk = max((prefetch or 0) // 2, 1)
         self._last_refill = 0, 0.0  # The number of the batch that was wanted then, and the time.
@@ -221,12 +224,13 @@ class Prefetcher(Stream):
             return producer.error is None
         return of_epoch and batch is not None and following.epoch != batch.epoch
 
-    def fill(self, run: host_ops.HostRun, number: int, most: int) -> None:
+    def fill(self, run: host_ops.HostRun, number: int, most: int, sure: int) -> None:
         if (producer := self._producer) is None or not producer.can_answer(number):
             return
-        self._move(producer, number)
-        last = number + min(most, self._chunk) - 1
-        if last > number and last >= producer.made and not producer.is_done:
+        self._move(producer, number, sure)
+        last = min(number + min(most, self._chunk) - 1, producer.ceiling)
+        is_coming = last >= producer.made and not producer.is_done
+        if last > number and is_coming and not self._follows_training:
             _wait(run, producer, last, CHUNK_SECONDS)
 
     def ready(self, nodes: Sequence[Tensor], number: int, most: int) -> list[list[Array]]:
@@ -263,6 +267,9 @@ class Prefetcher(Stream):
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
         self._epoch = Epoch(*(integer(f"An epoch's {key}", state[key]) for key in Epoch._fields))
         self._sizes = {integer("A batch size", size) for size in state.get("sizes", ())}
+
+    def note_use(self) -> None:
+        self._follows_training |= self._producer is threading.current_thread()
 
     def note_write(self, values: Mapping[Tensor, Any]) -> None:
         if self._counter in values:
@@ -302,8 +309,11 @@ class Prefetcher(Stream):
             self._note_epoch(producer)
         return producer
 
-    def _move(self, producer: _Producer, number: int) -> None:
-        """Drops the batches that batch `number` leaves behind, and asks for more if few remain."""
+    def _move(self, producer: _Producer, number: int, sure: int = 1) -> None:
+        """Drops the batches that batch `number` leaves behind, and asks for more if few remain.
+
+        `sure` is as in `Stream.fill`.
+        """
         producer.drop_below(min([number, *self._awaited]) - _KEPT_BEHIND)
         is_low = producer.ceiling - number <= self._chunk
         if self._prefetch is not None:
@@ -316,7 +326,8 @@ class Prefetcher(Stream):
                 fitting = (MAX_EXTRA_BYTES // producer.batch_bytes - _KEPT_BEHIND - 1) // 2
                 self._chunk = max(min(lately, fitting, 2 * self._chunk, MAX_CHUNK), 1)
                 self._last_refill = number, now
-            producer.allow(number + USUAL_PREFETCH, number + 2 * self._chunk)
+            extra = 0 if self._follows_training else min(2 * self._chunk - USUAL_PREFETCH, sure - 1)
+            producer.allow(number + USUAL_PREFETCH, number + USUAL_PREFETCH + max(extra, 0))
         elif producer.is_full or number >= producer.made:
             producer.allow(number + USUAL_PREFETCH, 0)
 

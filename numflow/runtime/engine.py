@@ -150,6 +150,7 @@ class Engine:
         if self.is_closed:
             about = f" for {wanted[0].name!r}" if wanted else ""
             raise FailedPreconditionError(f"The session is closed and cannot be used{about}.")
+        self.note_use()
         if self._graph_contents.revision != self._revision_seen:
             Freezing.of(self.graph).settle()
             self.before_growth()
@@ -163,6 +164,11 @@ class Engine:
                     self.resource(path)
             self._after_growth()
             self._revision_seen = revision
+
+    def note_use(self) -> None:
+        """Tells the resources that this thread uses the session. `catch_up` does so too."""
+        for resource in self._open_resources.values():
+            resource.note_use()
 
     def resource(self, path: str) -> Resource:
         """Returns the resource that the graph declares at `path`, opening it on first use."""
@@ -194,6 +200,8 @@ class Engine:
         """
         if self.is_closed or self._graph_contents.revision != self._revision_seen:
             self.catch_up((node,))
+        elif self._open_resources:
+            self.note_use()
         run = self.plans.prepare_node(node)
         results = self.execute(run, ())
         return results[0] if results else None

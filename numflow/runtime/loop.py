@@ -150,10 +150,10 @@ class Loop:
         max_runs, requests = left if self.advance == 0 else runs, self.cycle
         fed, queues, streamed = arrays, list[list[Array]](), None
         if self._has_host_ops:
+            steps = max(min(left, (max_step - self.engine.step) // (self.advance or 1)), 1)
             if self.advance and not self._has_windows:  # Ask for no more batches than are needed.
-                steps = max(min(left, max_step - self.engine.step), 1)
                 max_runs = min(max_runs, steps * len(self.runs))
-            streamed = self._filled_streams(max_runs)
+            streamed = self._filled_streams(max_runs, min(steps, max_runs))
             if not streamed or not (queues := streamed.queues(self.position, max_runs)):
                 self.run_once(self.next_run(), arrays, None)
                 return
@@ -176,13 +176,13 @@ class Loop:
             runs, updates = 1, self.engine.step != step
         self.count(runs, updates)
 
-    def _filled_streams(self, runs: int) -> StreamedCycle | None:
-        """Waits briefly for the batches of up to `runs` runs, and returns `_streamed_cycle()`."""
+    def _filled_streams(self, most: int, sure: int) -> StreamedCycle | None:
+        """Waits briefly for batches, as `StreamedCycle.fill`, and returns `_streamed_cycle()`."""
         if streamed := self._streamed_cycle():
             stops, run = self.engine.stops, HostRun(self.engine, self.cycle[0][0], None, None)
             try:
                 stops.watch(run.canceller, self._stops_ignored)
-                streamed.fill(run, self.position, runs)
+                streamed.fill(run, self.position, most, sure)
             finally:
                 stops.unwatch(run.canceller)
         return self._streamed_cycle()  # The graph may have grown during the wait.

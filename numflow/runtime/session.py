@@ -194,6 +194,7 @@ class Session:
         engine = self._engine
         found = [requests.find_variable(engine.graph, item) for item in _nest.leaves(variables)]
         with engine.lock:
+            engine.note_use()
             # Trained values stay readable even if a variable added since cannot be made.
             if not found or engine.is_closed or not all(map(engine.state.has_value, found)):
                 engine.catch_up(found)

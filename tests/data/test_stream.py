@@ -466,9 +466,11 @@ def test_reading_ahead_is_bounded_in_bytes_when_batches_grow(graph, monkeypatch)
             yield np.ones(1 if number < 500 else 2**15, "float32")
 
     total = nf.Variable(0.0)
-    add = total.assign_add(nf.sum(stream(growing, ("float32", [None])).next()))
+    add = total.assign_add(size := nf.sum(stream(growing, ("float32", [None])).next()))
+    checked = total.assign_add(nf.after(nf.check(total < 495, "No"), size))
     with nf.Session(graph) as session:
-        session.loop(add, 495)
+        with pytest.raises(InvalidArgumentError, match="No"):
+            session.loop(checked)
         time.sleep(0.05)
         assert 497 <= len(made) <= 503
         session.loop(add, 15)
@@ -487,3 +489,33 @@ def test_a_loop_does_not_wait_long_for_more_batches_than_its_next(graph):
     with nf.Session(graph) as session:
         assert session.loop(total.assign_add(counting(pausing, prefetch=64).next())) == 50
         assert has_stepped.is_set()
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_by_default_a_hook_or_the_end_of_a_loop_finds_two_batches_read_ahead(
+    graph, launches, every
+):
+    made, ahead = [], []
+
+    class Look(nf.hooks.TriggeredHook):
+        def on_trigger(self, step, elapsed, run_result, session):
+            time.sleep(0.01)
+            ahead.append(len(made) - step * every)
+
+    x = stream(lambda: (made.append(1) or ROWS for _ in itertools.count())).repeat().next()
+    optimizer = nf.optimizers.Accumulate(nf.optimizers.SGD(0.1), every)
+    train = optimizer.minimize(nf.sum(nf.Variable(0.0) * x))
+    with nf.MonitoredSession(graph, [Look(nf.hooks.StepHookTrigger(200))]) as session:
+        session.loop(train, 500)
+    assert len(ahead) == 3
+    assert max(ahead) <= 3  # `Accumulate` looks at one more batch.
+    assert max(launches) > 15
+
+
+@pytest.mark.usefixtures("launches")
+def test_by_default_an_iterable_that_uses_the_session_stays_two_batches_ahead(graph):
+    total, lags = nf.Variable(0), []
+    data = counting(lambda: (lags.append(n - session.get(total)) or 1 for n in itertools.count()))
+    with nf.Session(graph) as session:
+        session.loop(total.assign_add(data.next()), 300)
+        assert max(lags) <= 2

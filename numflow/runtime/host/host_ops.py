@@ -50,6 +50,9 @@ class Resource:
 
     def load_state_dict(self, state: Any, /) -> None: ...
 
+    def note_use(self) -> None:
+        """Called on each thread that is about to use the session."""
+
     def note_write(self, values: Mapping[Tensor, Any]) -> None:
         """Called after variables have been set from outside a run."""
 

@@ -23,8 +23,11 @@ class Stream(Resource, abc.ABC):
     """A resource whose host ops give parts of numbered batches, which are made ahead of time."""
 
     @abc.abstractmethod
-    def fill(self, run: HostRun, number: int, most: int) -> None:
-        """Gives up to `most` batches, from batch `number` on, a short time to become ready."""
+    def fill(self, run: HostRun, number: int, most: int, sure: int) -> None:
+        """Gives up to `most` batches, from batch `number` on, a short time to become ready.
+
+        The loop will take at least `sure` batches before it ends or reaches a hook's step.
+        """
 
     @abc.abstractmethod
     def ready(self, nodes: Sequence[Tensor], number: int, most: int) -> list[list[Array]]:
@@ -80,11 +83,14 @@ class StreamedCycle:
         self.requests = tuple(zip((x._replace(feeds=feeds) for x in natives), repeats, strict=True))
         self._firsts: list[int] = []
 
-    def fill(self, run: HostRun, position: int, most: int) -> None:
-        """Gives the batches for up to `most` runs from `position` a short time to become ready."""
+    def fill(self, run: HostRun, position: int, most: int, sure: int) -> None:
+        """Gives the batches for up to `most` runs from `position` a short time to become ready.
+
+        The loop will make at least `sure` runs before it ends or reaches a hook's step.
+        """
         for stream, counter, _, takes in self._readings:
             if takes[position]:  # A stream without prefetching must not be asked early.
-                stream.fill(run, int(self._read(counter)), most)
+                stream.fill(run, int(self._read(counter)), most, sure // len(takes) * sum(takes))
 
     def queues(self, position: int, most: int) -> list[list[Array]]:
         """For each further feed, its arrays for up to `most` runs from `position` in the cycle.
