@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_identical, evaluate, run_poisoned, run_python
+from support import assert_identical, compute, evaluate, run_poisoned, run_python
 
 import numflow as nf
 from numflow.backends.cpu.llvm import processor
@@ -70,6 +70,17 @@ def check(dtype, batch, key_heads, group, queries, keys, widths, has_extras, thr
 def test_the_kernels_match_numpy_with_the_same_bits_on_any_threads(problem, monkeypatch):
     monkeypatch.setattr(partition, "MIN_SHARE_CYCLES", 100)
     check(*problem)
+
+
+def test_masked_values_change_no_gradient_however_large(rng):
+    mask, arrays = np.arange(40) % 10 != 5, rng.standard_normal((3, 1, 40, 8), "float32")
+
+    def gradients(*inputs):
+        return nf.gradients(nf.nn.dot_product_attention(*inputs, mask=mask), inputs)
+
+    expected = compute(gradients, *arrays)
+    arrays[2, :, ~mask] = 3e38
+    np.testing.assert_array_equal(compute(gradients, *arrays), expected)
 
 
 def test_training_needs_memory_in_proportion_to_the_length():

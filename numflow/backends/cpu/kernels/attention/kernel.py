@@ -125,7 +125,9 @@ class _Gradient(_ByTiles):
         top, mean = self.for_keys(self.get("top")), self.for_keys(self.get("mean"))
         with self.each_key() as (j, *_):
             weights = falling_exp(self.get_few("scores", j) - top)
-            self.put("pulls", j, weights * (self.dropped(j, self.get_few("pulls", j)) - mean))
+            pulls = weights * (self.dropped(j, self.get_few("pulls", j)) - mean)
+            # A masked weight has no gradient, even if its pull has overflowed or is NaN.
+            self.put("pulls", j, select(weights == 0, 0, pulls))
             self.put("scores", j, self.dropped(j, weights))
 
 
