@@ -66,6 +66,9 @@ def moved_bytes(call):
 
 
 def products(call):
+    """A call's multiply-adds. Winograd's kernel makes fewer than its convolution counts."""
+    if call.kind is Kind.COMPOSITE and (cost := call.node.op.cost):
+        return cost(call.outputs[0].shape, *(view.shape for view in call.inputs)) // 2
     if call.kind is not Kind.MATMUL:
         return 0
     return math.prod(call.outputs[0].shape) * call.inputs[1].shape[-2]
