@@ -4,8 +4,8 @@ It needs `torch` and `transformers`, and downloads the model. The peer is the fa
 and a plain loop over the model. All must give the same tokens. Each figure is the least of some
 interleaved rounds. The time for a token leaves out the prompt, whose time is measured apart.
 
-Targets: at least 1x for each case; and from the shortest prompt to the longest, the time for a
-token grows by no more than reading the cache takes, which is a ninth of the weights' bytes.
+Targets: at least 1x for each case; and the time for a token grows with the prompt only by
+attention's reading of the cache, which at the longest has a ninth of the weights' bytes.
 """
 
 import argparse
