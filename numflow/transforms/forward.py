@@ -23,6 +23,7 @@ from numflow.ops.linalg import factorizations, lapack
 from numflow.ops.math import cumsum, reductions
 from numflow.ops.nn import gelu, normalization, softmax
 from numflow.ops.shape import filling, indexing, padding, slicing, updates, views
+from numflow.transforms.spectra import Spectra
 
 Reverse = Callable[[Tensor, Tensor], list[Tensor | None]]  # `gradients` in reverse mode.
 
@@ -71,12 +72,14 @@ def gradient(y: Tensor, x: Tensor, path: Mapping[Tensor, None], reverse: Reverse
     for node in path:
         if node is not x and not _keeps_rows_apart(node, path):
             raise InvalidArgumentError(explain(node, "cannot be differentiated in forward mode"))
-    slopes = _Slopes.of(x.graph).by_input.setdefault(x, {})
+    slopes, spectra = _Slopes.of(x.graph).by_input.setdefault(x, {}), Spectra()
     for node in path:
         with context.setting(context.SOURCE, node):
             if node not in slopes:
                 slope = filling.full_like(x, 1) if node is x else _slope(node, slopes, reverse)
                 slopes |= {} if slope is None else {node: slope}
+            if node in slopes:
+                slopes[node] = spectra.checked(node, slopes[node])
     if y not in slopes:
         return None
     with context.setting(context.SOURCE, y):

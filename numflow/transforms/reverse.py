@@ -13,6 +13,7 @@ from numflow.ops.control import recomputing, scan_nodes
 from numflow.ops.shape import filling, slicing
 from numflow.transforms import forward, scan_gradient
 from numflow.transforms.gradient_path import add_to, between
+from numflow.transforms.spectra import Spectra
 
 
 def gradients(
@@ -56,7 +57,7 @@ def walk_back(
     # padding each to the full size would take quadratic time.
     slices: dict[Tensor, list[Tensor]] = {}
 
-    again = recomputing.Recomputation(path)
+    again, spectra = recomputing.Recomputation(path), Spectra()
 
     def add_slices(x: Tensor) -> None:
         with context.setting(context.SOURCE, x):
@@ -81,8 +82,9 @@ def walk_back(
                 results.setdefault(node.inputs[0], {})[node] = totals[node]
             elif node in totals and node.op.grad:
                 y = again.copy(node)
+                dy = spectra.checked(y, totals[node])
                 for i, x in enumerate(operands(node)):
-                    if x in path and (dx := node.op.grad(totals[node], y, i)) is not None:
+                    if x in path and (dx := node.op.grad(dy, y, i)) is not None:
                         if node.op is slicing.SLICE:
                             slices.setdefault(x, []).append(dx)
                         else:

@@ -44,11 +44,13 @@ def close(actual, expected, tolerance=1e-10):
 CALLS = [
     ("cholesky", [SPD], {}),
     ("cholesky", [SPD], {"upper": True}),
+    ("cholesky", [np.where(np.tri(4), SPD, np.nan)], {}),
+    ("cholesky", [np.triu(SPD)], {"upper": True}),
     ("cross", [B, TALL[0, 0]], {}),
     ("cross", [B.mT, A[:, :3]], {"axis": -2}),
     ("det", [A], {}),
     *(("diagonal", [TALL], {"offset": k}) for k in (-6, -1, 0, 1)),
-    ("eigvalsh", [SPD], {}),
+    ("eigvalsh", [A], {}),
     ("inv", [A], {}),
     *(("matrix_norm", [TALL], {"ord": p, "keepdims": p == 2}) for p in ("fro", "nuc", *ORDERS)),
     ("matrix_rank", [B @ B.mT], {}),
@@ -98,7 +100,7 @@ def test_the_functions_give_numpys_values(static):
 @pytest.mark.parametrize("shape", [(2, 150, 70), (2, 70, 150), (2, 0, 3), (2, 3, 0)])
 def test_the_kernels_factor_large_and_empty_matrices(shape):
     def factors(x):
-        return la.svd(x), la.qr(x, mode="complete"), la.eigh(x @ x.mT)
+        return la.svd(x), la.qr(x, mode="complete"), la.eigh(nf.tril(x @ x.mT))
 
     x = RANDOM.standard_normal(shape)
     with nf.Graph() as graph:
@@ -121,12 +123,29 @@ def polar(x):
     return u @ vh
 
 
+def square_root(x, count=None):
+    w, v = la.eigh(x)
+    return v[..., count:] * nf.sqrt(w[..., None, count:]) @ v[..., count:].mT
+
+
+def shrunk(x, count=None):
+    u, s, vh = la.svd(x, full_matrices=count is not None)
+    return u[..., :count] * nf.tanh(s[..., None, :count]) @ vh[..., :count, :]
+
+
 ROTATION = np.linalg.qr(A[0])[0]
 SMOOTH = {
     "repeated eigenvalues": (
         lambda x: projector(la.eigh(x).eigenvectors[:, :3]),
         ROTATION * [1, 1, 1, 2] @ ROTATION.T,
     ),
+    "the components above them": (
+        lambda x: square_root(x, -1),
+        ROTATION * [1, 1, 1, 2] @ ROTATION.T,
+    ),
+    "a low rank above them": (lambda x: shrunk(x, 1), ROTATION[:, :3] * [2, 1, 1]),
+    "a factor of one triangle": (la.cholesky, np.tril(SPD)),
+    "a function of one triangle": (square_root, np.tril(SPD)),
     "a sum over them": (lambda x: nf.sum(nf.exp(la.eigvalsh(x))), np.eye(3)),
     "repeated singular values": (polar, ROTATION[:, :3]),
     "their pseudo-inverse": (la.pinv, ROTATION[:3]),
@@ -153,6 +172,28 @@ def test_gradients_are_right_wherever_the_loss_is_smooth(name):
     loss, step = lambda x: nf.sum(function(x) * weights), 1e-6 * RANDOM.standard_normal(x.shape)
     up, down = (by_references(loss, x + sign * step) for sign in (1, -1))
     close(np.sum(by_references(gradient(loss), x) * step) * 1e6, (up - down) * 5e5, 1e-6)
+
+
+def test_a_gradient_that_repeated_values_leave_incomplete_is_refused():
+    def logarithm(x):
+        w, v = la.eigh(x)
+        return (v * nf.log(w) @ v.T)[1, 0]  # The gradients for both `w` and `v` are 0.
+
+    def forward(t):
+        return nf.gradients(square_root(np.eye(4) + t[..., None] * SPD), t, mode="forward")
+
+    twice = ROTATION * [1, 1, 2, 3] @ ROTATION.T
+    for function, x in [
+        (gradient(square_root), twice),
+        (gradient(nf.vmap(nf.remat(square_root))), np.stack([SPD[0], twice])),
+        (gradient(logarithm), np.eye(4)),
+        (gradient(gradient(lambda x: nf.log(la.eigvalsh(x)))), twice),
+        (gradient(shrunk), twice),
+        (gradient(shrunk), ROTATION[:, :2] * [1, 0]),
+        (forward, np.zeros((2, 1))),
+    ]:
+        with pytest.raises(ValueError, match="repeated values"):
+            by_references(function, x, static=function is forward or x.ndim > 2)
 
 
 ROW_BY_ROW = [

@@ -84,9 +84,11 @@ def _is_wide_or_tall(x: Tensor) -> bool:
 def cholesky(x: Any, /, *, upper: bool = False, name: str | None = None) -> Tensor:
     """The lower triangular `L` with `L @ L.mT == x`, or its transpose.
 
-    It factors the symmetric part of `x`. One that is not positive definite fails the run.
+    It reads only the lower triangle of `x`, or with `upper` the upper one. A matrix that is not
+    positive definite fails the run.
     """
-    lower, status = call_all(lapack.CHOLESKY, _matrices("cholesky", name, x, lapack.square))
+    x = _matrices("cholesky", name, x, lapack.square)
+    lower, status = call_all(lapack.CHOLESKY, turned(x) if upper else x)
     ok = checked("cholesky", name, status, "that is not positive definite")
     return once_checked(ok, turned(lower) if upper else lower, name)
 
@@ -110,14 +112,17 @@ def _eigh(what: str, name: str | None, x: Any) -> list[Tensor]:
 
 
 def eigh(x: Any, /, *, name: str | None = None) -> EighResult:
-    """The ascending eigenvalues of the symmetric part of `x`, and its eigenvectors as columns."""
+    """The ascending eigenvalues of a symmetric matrix, and its eigenvectors as columns.
+
+    It reads only the lower triangle of `x`.
+    """
     ok, *results = _eigh("eigh", name, x)
     pairs = zip(results, EighResult._fields, strict=True)
     return EighResult(*(once_checked(ok, y, _part(name, role)) for y, role in pairs))
 
 
 def eigvalsh(x: Any, /, *, name: str | None = None) -> Tensor:
-    """The ascending eigenvalues of the symmetric part of `x`."""
+    """The ascending eigenvalues of a symmetric matrix, of which it reads the lower triangle."""
     ok, values, _ = _eigh("eigvalsh", name, x)
     return once_checked(ok, values, name)
 

@@ -120,7 +120,7 @@ def _routine(name: str, a: Array) -> Any:
 
 
 def _cholesky(a: Array) -> Any:
-    return (found := _routine("potrf", a)(a / 2 + a.T / 2))[0].T, found[1]
+    return (found := _routine("potrf", a)(a.T))[0].T, found[1]
 
 
 def _triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Any:
@@ -144,7 +144,7 @@ def _qr(a: Array, full: bool) -> Any:
 
 
 def _eigh(a: Array) -> Any:
-    return _routine("syevd", a)(a / 2 + a.T / 2, lower=True)
+    return _routine("syevd", a)(a, lower=True)
 
 
 def _svd(a: Array, full: bool) -> Any:
@@ -161,11 +161,12 @@ def _lower(x: Tensor, last: int = 0) -> Tensor:
     return where(offsets(x) <= last, x, 0)
 
 
-def _symmetric(x: Tensor) -> Tensor:
-    return (x + turned(x)) * 0.5
+def _folded(dx: Tensor) -> Tensor:
+    """The gradient for a lower triangle, from that for the symmetric matrix that it stands for."""
+    return _lower(dx + where(offsets(dx) < 0, turned(dx), 0))
 
 
-def _first_columns(x: Tensor, like: Tensor) -> Tensor:
+def first_columns(x: Tensor, like: Tensor) -> Tensor:
     """`x`, cut or padded with zeros to as many columns as `like` has."""
     if x.shape[-1] == like.shape[-1] is not None:
         return x
@@ -179,7 +180,7 @@ def _substituted(a: Tensor, b: Tensor, lower: bool, transposed: bool) -> Tensor:
 def _cholesky_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     product = turned(y) @ dy
     half = _lower(where(offsets(product) == 0, product * 0.5, product))
-    return _symmetric(_substituted(y, turned(_substituted(y, half, True, True)), True, True))
+    return _folded(_substituted(y, turned(_substituted(y, half, True, True)), True, True))
 
 
 def _for_matrix(db: Tensor, x: Tensor, transposed: bool) -> Tensor:
@@ -210,41 +211,43 @@ def _reduced_gradient(dy: Tensor, basis: Tensor, first: Tensor) -> Tensor:
     span. That span turns as `first` does.
     """
     others = where(sources.positions(dy, -1) >= sources.size_of(first, -1), dy, 0)
-    return _first_columns(dy, first) - basis @ (turned(others) @ first)
+    return first_columns(dy, first) - basis @ (turned(others) @ first)
 
 
 def _qr_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     [a], q, r, is_q = y.inputs, sibling(y, 0), sibling(y, 1), y.attrs[RESULT] == 0
     if y.attrs["full"]:
         like = call(QR, a, full=False, result=0)  # Only its shape is used, so it is never computed.
-        basis, q, r = q, _first_columns(q, like), turned(_first_columns(turned(r), like))
-        dy = _reduced_gradient(dy, basis, q) if is_q else turned(_first_columns(turned(dy), like))
+        basis, q, r = q, first_columns(q, like), turned(first_columns(turned(r), like))
+        dy = _reduced_gradient(dy, basis, q) if is_q else turned(first_columns(turned(dy), like))
     turn = turned(q) @ dy if is_q else -(dy @ turned(r))
     skew = _lower(turn - turned(turn), -1)
     right = dy + q @ (skew - turn) if is_q else q @ skew
     solved, status = call_all(
-        SOLVE_TRIANGULAR, _first_columns(r, q), turned(right), lower=False, transposed=False
+        SOLVE_TRIANGULAR, first_columns(r, q), turned(right), lower=False, transposed=False
     )
     ok = checked("qr", None, status, "whose columns are dependent, where it has no gradient")
-    da = _first_columns(turned(once_checked(ok, solved)), a)
+    da = first_columns(turned(once_checked(ok, solved)), a)
     return da if is_q else da + q @ dy
+
+
+def resolution(values: Tensor) -> Tensor:
+    """For each matrix, the gap up to which its eigenvalues or singular `values` count as equal."""
+    return _EQUAL_ULPS * float(np.finfo(values.dtype).eps) * largest(abs(values))
 
 
 def _inverted(gaps: Tensor, values: Tensor) -> Tensor:
     """The reciprocals of matrices of `gaps`, with 0 for those within the rounding of `values`."""
-    least = _EQUAL_ULPS * float(np.finfo(values.dtype).eps) * largest(abs(values))
-    is_apart = abs(gaps) > least[..., None, None]
+    is_apart = abs(gaps) > resolution(values)[..., None, None]
     return where(is_apart, 1 / where(is_apart, gaps, 1), 0)
 
 
 def _eigh_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     values, vectors = sibling(y, 0), sibling(y, 1)
     if y.attrs[RESULT] == 0:
-        return (vectors * dy[..., None, :]) @ turned(vectors)
+        return _folded((vectors * dy[..., None, :]) @ turned(vectors))
     gaps = values[..., None, :] - values[..., None]
-    return _symmetric(
-        vectors @ (_inverted(gaps, values) * (turned(vectors) @ dy)) @ turned(vectors)
-    )
+    return _folded(vectors @ (_inverted(gaps, values) * (turned(vectors) @ dy)) @ turned(vectors))
 
 
 def _svd_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
@@ -252,7 +255,7 @@ def _svd_grad(dy: Tensor, y: Tensor, i: int) -> Tensor:
     basis, other = sibling(y, 0), turned(sibling(y, 2))
     if number == 2:  # The right vectors are the left ones of the transpose.
         basis, other, dy = other, basis, turned(dy)
-    u, v = (_first_columns(x, s) if y.attrs["full"] else x for x in (basis, other))
+    u, v = (first_columns(x, s) if y.attrs["full"] else x for x in (basis, other))
     if number == 1:
         return (u * dy[..., None, :]) @ turned(v)
     dy = _reduced_gradient(dy, basis, u) if y.attrs["full"] else dy
@@ -301,8 +304,8 @@ def _define(
             np.zeros(size, a.dtype if kind == "T" else kind)
             for size, kind in zip([sizes] if is_single else sizes, rule.results, strict=True)
         ]
-        if "lower" in attrs:
-            a = np.tril(a) if attrs["lower"] else np.triu(a)
+        if op in (CHOLESKY, EIGH, SOLVE_TRIANGULAR):
+            a = np.tril(a) if attrs.get("lower", True) else np.triu(a)
         for i in np.ndindex(a.shape[:-2]):
             if not (is_single or np.isfinite(a[i]).all()):
                 results[-1][i] = NOT_FINITE
@@ -338,8 +341,8 @@ def _define(
     return op
 
 
-# The lower factor of the matrix's symmetric part.
-CHOLESKY = _define(
+# The lower factor of the symmetric matrix that has the input's lower triangle.
+CHOLESKY: Op = _define(
     "cholesky", "T -> T int64", lambda a: (square(a), a[:-2]), _cholesky, _cholesky_grad, 1 / 3
 )
 SOLVE_TRIANGULAR: Op = _define(
@@ -361,8 +364,8 @@ LU_SOLVE: Op = _define(
     "lu_solve", "T T int32 T -> T", _lu_solve_shape, _lu_solve, _lu_solve_grad, 2, "transposed"
 )
 QR: Op = _define("qr", "T -> T T int64", _qr_shapes, _qr, _qr_grad, 4, "full")
-# The eigenvalues and eigenvectors of the matrix's symmetric part.
-EIGH = _define(
+# The eigenvalues and eigenvectors of the symmetric matrix that has the input's lower triangle.
+EIGH: Op = _define(
     "eigh",
     "T -> T T int64",
     lambda a: (_spectrum(square(a)), square(a), a[:-2]),

@@ -59,19 +59,19 @@ def _is_finite(matrix: Array) -> bool:
 
 
 @register_jitable
-def _symmetric_part(target: Array, source: Array) -> None:
+def _mirror(target: Array, source: Array) -> None:
+    """Copies the symmetric matrix that has the lower triangle of `source`."""
     _transpose(target, source)
-    half = source.dtype.type(0.5)
     for i in range(len(source)):
-        for j in range(len(source)):
-            target[i, j] = half * target[i, j] + half * source[i, j]
+        for j in range(i):
+            target[i, j] = source[i, j]
 
 
 @njit
 def cholesky(a: Array, lower: Array, status: Array, potrf: int, own: Array) -> None:
     n = len(own)
     for p in range(len(a)):
-        _symmetric_part(own, a[p])
+        _mirror(own, a[p])
         status[p] = _call(potrf, (_U, n, own, max(n, 1))) if _is_finite(own) else _NOT_FINITE
         for i in range(n):
             for j in range(n):
@@ -184,7 +184,7 @@ def eigh(
 ) -> None:
     n = len(own)
     for p in range(len(a)):
-        _symmetric_part(own, a[p])
+        _mirror(own, a[p])
         arguments = _V, _L, n, own, max(n, 1), found, work, len(work), integers, len(integers)
         status[p] = _call(syevd, arguments) if _is_finite(own) else _NOT_FINITE
         for i in range(n):
