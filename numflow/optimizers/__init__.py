@@ -2,7 +2,7 @@
 
 from numflow.declarations.training_ops import Update
 from numflow.optimizers.accumulate import Accumulate
-from numflow.optimizers.lbfgs import LBFGS
+from numflow.optimizers.quasi_newton.lbfgs import LBFGS
 from numflow.optimizers.rate_finder import RateSearch, find_learning_rate
 from numflow.optimizers.rules import SGD, Adagrad, Adam, AdamW, Lion, Muon, RMSProp
 from numflow.optimizers.schedules import cosine_decay, linear_decay, step_decay, warmup

@@ -21,7 +21,7 @@ from numflow.ops import api as ops
 from numflow.ops.math import elementwise, scalars
 from numflow.ops.stateful import state
 from numflow.optimizers.contribution import Contribution, Pairs, StepSpec, WeightedGradients
-from numflow.optimizers.sparse_window import HeldRows
+from numflow.optimizers.sparse.window import HeldRows
 from numflow.optimizers.sync import SyncReplicas
 from numflow.optimizers.update_rule import Rule
 from numflow.optimizers.variants import Variant

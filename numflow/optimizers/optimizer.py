@@ -20,8 +20,8 @@ from numflow.graph.variables import has_sparse_gradient
 from numflow.graph.walk import ancestors, explain, graph_of, predecessors, written_by_user
 from numflow.ops import api as ops
 from numflow.ops.stateful import running_averages
-from numflow.optimizers import sparse_gradients
 from numflow.optimizers.contribution import Gradient, Pairs, StepSpec, tensors_in, tensors_of
+from numflow.optimizers.sparse import gradients as sparse_gradients
 from numflow.optimizers.variants import Variant, Variants
 from numflow.runtime.accumulators.sparse import IndexedSlices
 from numflow.transforms.reverse import gradients

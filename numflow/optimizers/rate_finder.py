@@ -19,7 +19,7 @@ from numflow.declarations.readers import datasets_in
 from numflow.declarations.training_ops import TrainingOps, Update, updates_in
 from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.graph.core import Node
-from numflow.optimizers.lbfgs import LBFGS
+from numflow.optimizers.quasi_newton.lbfgs import LBFGS
 from numflow.optimizers.sync import SyncReplicas
 from numflow.runtime import requests
 from numflow.runtime.executable import EndOfData

@@ -16,7 +16,7 @@ from numflow.graph.walk import explain
 from numflow.ops import api as ops
 from numflow.ops.linalg.norms import vector_norm
 from numflow.ops.math import scalars
-from numflow.optimizers import sparse_gradients
+from numflow.optimizers.sparse import gradients as sparse_gradients
 from numflow.optimizers.update_rule import LearningRate, Rule
 
 State = dict[str, Tensor]

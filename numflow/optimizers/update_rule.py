@@ -19,10 +19,11 @@ from numflow.graph.core import Graph, Node, Tensor, Variable, contents, type_of
 from numflow.graph.walk import explain
 from numflow.ops import api as ops
 from numflow.ops.stateful import state as state_ops
-from numflow.optimizers import rule_checks, sparse_gradients
+from numflow.optimizers import rule_checks
 from numflow.optimizers.contribution import Contribution, Pairs, StepSpec
 from numflow.optimizers.optimizer import Optimizer
-from numflow.optimizers.sparse_gradients import Rows
+from numflow.optimizers.sparse import gradients as sparse_gradients
+from numflow.optimizers.sparse.gradients import Rows
 from numflow.optimizers.variants import Variant
 from numflow.runtime.checkpoints.packed import Packed
 

@@ -16,7 +16,6 @@ from numflow.graph.walk import ancestors, explain, graph_of
 from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.math import means
-from numflow.optimizers import sparse_gradients
 from numflow.optimizers.contribution import (
     Contribution,
     Gradient,
@@ -27,6 +26,7 @@ from numflow.optimizers.contribution import (
     tensors_of,
 )
 from numflow.optimizers.optimizer import Optimizer, losses_of
+from numflow.optimizers.sparse import gradients as sparse_gradients
 from numflow.optimizers.update_rule import Rule
 from numflow.runtime.additions.joining import can_add
 from numflow.transforms.reverse import gradients

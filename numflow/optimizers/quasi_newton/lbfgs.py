@@ -18,10 +18,10 @@ from numflow.graph.dtypes import FLOAT64
 from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.stateful import hashing, state
-from numflow.optimizers import line_search
 from numflow.optimizers.contribution import Pairs, StepSpec, tensors_of
-from numflow.optimizers.line_search import Point
 from numflow.optimizers.optimizer import Optimizer
+from numflow.optimizers.quasi_newton import line_search
+from numflow.optimizers.quasi_newton.line_search import Point
 from numflow.optimizers.variants import Variant
 from numflow.transforms.reverse import gradients
 

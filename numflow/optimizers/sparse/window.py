@@ -14,7 +14,7 @@ from numflow.ops import api as ops
 from numflow.ops import sources
 from numflow.ops.shape import indexing
 from numflow.ops.stateful import state
-from numflow.optimizers import sparse_gradients
+from numflow.optimizers.sparse import gradients as sparse_gradients
 from numflow.runtime.accumulators.sparse import IndexedSlices
 
 

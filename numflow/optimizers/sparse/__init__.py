@@ -1,0 +1,1 @@
+"""Gradients that name only some rows of a variable."""
