@@ -58,6 +58,33 @@ def test_it_steps_back_from_nan_and_never_makes_the_loss_worse(graph, start):
         assert all(np.isfinite(x).all() for x in session.get(graph.variables) if x.ndim)
 
 
+def factored(w):
+    return nf.log(nf.linalg.cholesky(nf.reshape(w, (1, 1)))[0, 0]) + guarded(w) / 2
+
+
+def guarded(w):
+    return nf.after(nf.check(w > 0, "positive"), nf.log(abs(w)))
+
+
+def in_loops(w):
+    def step(total, _):
+        return total + nf.cond(w < 9, guarded, nf.sin, w) / 2, None
+
+    return nf.scan(step, nf.zeros_like(w), length=2)[0]
+
+
+@pytest.mark.parametrize("log", [factored, in_loops])
+def test_it_steps_back_from_a_failed_check_but_not_at_its_start(graph, log):
+    w = nf.Variable(np.float32(0.9))
+    train = LBFGS().minimize(4 * w - log(w))
+    with nf.Session(graph) as session:
+        session.loop(train, 30)  # The first trial is at -0.1.
+        np.testing.assert_allclose(session.get(w), 0.25, 1e-3)
+        session.set({w: -1})
+        with pytest.raises(InvalidArgumentError, match="positive"):
+            session.run(train)
+
+
 def network():
     random = np.random.default_rng(0)
     ids = random.integers(0, 6, 40)

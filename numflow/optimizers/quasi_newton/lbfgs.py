@@ -12,7 +12,7 @@ import numpy as np
 from numflow._arguments import integer
 from numflow.declarations.training_ops import Update
 from numflow.errors import InvalidArgumentError
-from numflow.graph.build import error_context, substitute
+from numflow.graph.build import error_context
 from numflow.graph.core import Graph, Node, Operation, Tensor, Variable
 from numflow.graph.dtypes import FLOAT64
 from numflow.ops import api as ops
@@ -22,6 +22,7 @@ from numflow.optimizers.contribution import Pairs, StepSpec, tensors_of
 from numflow.optimizers.optimizer import Optimizer
 from numflow.optimizers.quasi_newton import line_search
 from numflow.optimizers.quasi_newton.line_search import Point
+from numflow.optimizers.quasi_newton.trials import at_trial
 from numflow.optimizers.variants import Variant
 from numflow.transforms.reverse import gradients
 
@@ -30,8 +31,8 @@ class LBFGS(Optimizer):
     """Limited-memory BFGS with a strong-Wolfe line search, for smooth losses on a whole dataset.
 
     Each run of its op is one iteration. It evaluates the loss at trial points, on that run's batch
-    and random draws, and moves only to a point where the loss is finite and lower. If it finds
-    none, it leaves the variables alone and forgets its history.
+    and random draws, and moves only to a point where the loss is finite and lower, and all checks
+    hold. If it finds none, it leaves the variables alone and forgets its history.
 
     Args:
         history: How many past steps it remembers. Each takes twice the memory of the variables.
@@ -113,8 +114,8 @@ class LBFGS(Optimizer):
 
         def evaluate(step: Tensor) -> tuple[Point, list[Tensor]]:
             trial: dict[Tensor, Tensor] = dict(zip(weights, along(step), strict=True))
-            value, *found = substitute([loss, *slopes], trial, lambda node: True)
-            return point(step, value, found), found
+            (value, *found), is_valid = at_trial([loss, *slopes], trial)
+            return point(step, ops.where(is_valid, value, np.nan), found), found
 
         start = point(sources.scalar(0, FLOAT64, loss.graph), loss, slopes)
         end = line_search.search(evaluate, start, slopes, rate, self.max_evaluations, resolution)
