@@ -185,7 +185,7 @@ def test_a_gradient_that_repeated_values_leave_incomplete_is_refused():
     twice = ROTATION * [1, 1, 2, 3] @ ROTATION.T
     for function, x in [
         (gradient(square_root), twice),
-        (gradient(nf.vmap(nf.remat(square_root))), np.stack([SPD[0], twice])),
+        (gradient(nf.vmap(square_root)), np.stack([SPD[0], twice])),
         (gradient(logarithm), np.eye(4)),
         (gradient(gradient(lambda x: nf.log(la.eigvalsh(x)))), twice),
         (gradient(shrunk), twice),

@@ -23,6 +23,10 @@ def tokens(index=0, workers=1):
     return w, w * values, mask
 
 
+def doubled(x, mask):
+    return nf.cond(nf.sum(mask) > 0, lambda: 2 * weighted_mean(x, mask), lambda: nf.mean(x))
+
+
 def moved(graph, train):
     with nf.Session(graph) as session:
         assert session.loop(train) == 1
@@ -41,12 +45,40 @@ def moved(graph, train):
             lambda w, x, mask: nf.mean(nf.stack([weighted_mean(x, mask), nf.mean(x), w])),
             (1 / 11 + 3.2 + 1) / 3,
         ),
+        (lambda w, x, mask: nf.remat(weighted_mean)(x, mask), 1 / 11),
+        (
+            lambda w, x, mask: nf.mean(nf.vmap(lambda k: weighted_mean(k * x, mask))(nf.ones(2))),
+            1 / 11,
+        ),
+        (
+            lambda w, x, mask: nf.cond(nf.sum(mask) > 0, lambda: weighted_mean(x, mask), lambda: 0),
+            1 / 11,
+        ),
+        (lambda w, x, mask: nf.cond(nf.sum(mask) > 1, weighted_mean, doubled, x, mask), 2 / 11),
     ],
-    ids=["plain", "scaled and regularised", "by hand", "of means", "twice", "stacked"],
+    ids=[
+        "plain",
+        "scaled and regularised",
+        "by hand",
+        "of means",
+        "twice",
+        "stacked",
+        "remat",
+        "vmap",
+        "a branch",
+        "branches",
+    ],
 )
 def test_accumulate_weighs_a_batch_by_its_total_weight(graph, loss, gradient):
     train = Accumulate(SGD(1), 2).minimize(loss(*tokens()))
     assert moved(graph, train) == pytest.approx(gradient, rel=1e-5)
+
+
+def test_a_branch_that_adds_means_of_different_weights_is_refused(graph):
+    w, x, mask = tokens()
+    loss = nf.cond(w > 0, lambda: weighted_mean(x, mask) + nf.mean(x), lambda: 0)
+    with pytest.raises(InvalidArgumentError, match="add them outside"):
+        Accumulate(SGD(1), 2).minimize(loss)
 
 
 def test_gradients_that_are_applied_by_hand_have_their_own_losss_weight(graph):

@@ -2,7 +2,8 @@
 
 A mean is recognised by its form: a sum divided by a sum of weights, as `nn.weighted_mean` builds
 it, or by run-time sizes, as `mean` does. It keeps its weight when it is scaled, and when a term
-that reads no batch, such as a penalty on the variables, is added to it.
+that reads no batch, such as a penalty on the variables, is added to it. A `cond` has the weight of
+the branch that it takes.
 """
 
 from __future__ import annotations
@@ -14,12 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from numflow.declarations.readers import Readers
-from numflow.graph.build import apply
+from numflow.errors import InvalidArgumentError
+from numflow.graph.build import apply, substitute
 from numflow.graph.core import Node, Tensor, operands
+from numflow.graph.dtypes import FLOAT64
 from numflow.graph.op import Kind
-from numflow.graph.walk import ancestors
+from numflow.graph.walk import ancestors, explain
 from numflow.ops import sources
-from numflow.ops.control import recomputing
+from numflow.ops.control import conditional, recomputing, scan_nodes
 from numflow.ops.math import elementwise, reductions, scalars
 from numflow.ops.shape import filling, views
 from numflow.ops.stateful import state
@@ -32,12 +35,13 @@ _COPIES = (
     elementwise.STOP_GRADIENT,
     state.AFTER,
     recomputing.REMAT,
+    scan_nodes.ENTER,
 )
 # Ops that keep a divisor from being 0, when all other operands are constants.
 _GUARDS = scalars.ADD, scalars.MAXIMUM, scalars.WHERE
 _SCALINGS = scalars.NEGATIVE, scalars.MULTIPLY, scalars.DIVIDE
 _LINEAR = *_COPIES, *_SCALINGS, scalars.ADD, scalars.SUBTRACT
-_PRODUCTS = scalars.CAST, scalars.MULTIPLY
+_PRODUCTS = scalars.CAST, scalars.MULTIPLY, scan_nodes.ENTER
 
 
 class Term(NamedTuple):
@@ -69,7 +73,8 @@ class _Means:
     Attributes:
         weights: For each group, its weight. The key of a group of weighted means is their total
             weight, and the key of a group of plain means is its first mean. `None` is the key of
-            the first group of plain means, which all other reductions join.
+            the first group of plain means, which all other reductions join. A `cond` whose
+            weight is known is a group of its own.
     """
 
     def __init__(self, roots: list[Tensor]) -> None:
@@ -87,6 +92,8 @@ class _Means:
                 known = (t for t in self.weights if t is not None and _are_equal(t, total))
                 group = next(known, total)
                 weight = views.reshape(group, ())
+            elif (weight := _weight_of_cond(leaf)) is not None:
+                group = leaf
             elif sizes := _count(leaf):
                 if (first := next((x for x in plain if _count_alike(x, leaf)), leaf)) is leaf:
                     plain.append(leaf)
@@ -126,6 +133,68 @@ class _Means:
         return shares[self._nodes[-1]]
 
 
+def _is_branch(x: Tensor) -> bool:
+    """Whether `x` is a result of a branch of a `cond`: a loop that never changes its flag."""
+    if x.op is not scan_nodes.FINAL or x.inputs[0].op is not scan_nodes.WHILE:
+        return False
+    loop = scan_nodes.parts(x.inputs[0])
+    return loop.nexts[1] is loop.carries[1]
+
+
+def _weight_of_cond(x: Tensor) -> Tensor | None:
+    """The weight of the branch that `x` comes from, or `None` if the batch size will do.
+
+    A branch that gives a constant, as for a batch without tokens, has the weight 0.
+    """
+    loops, values, rest = [], [], x
+    while _is_branch(rest):  # Its first value is the result if it is not taken.
+        loops.append(loop := scan_nodes.parts(rest.inputs[0]))
+        values.append(loop.nexts[number := rest.inputs[1].attrs["number"]])
+        rest = loop.firsts[number]
+    found = [_Means([value]).weights for value in (*values, rest)] if loops else []
+    pairs = (pair for weights in found for pair in weights.items())
+    if all(group is None and (w is None or w.op is sources.SIZE) for group, w in pairs):
+        return None
+    weights: list[Tensor] = []
+    for value, own in zip((*values, rest), found, strict=True):
+        is_constant = _is_constant(value)
+        [weight, *others] = (
+            [sources.scalar(0, FLOAT64, x.graph)] if is_constant else [*own.values(), None]
+        )
+        if weight is None or len(others) > 1:
+            complaint = (
+                "is a cond of means with several or unknown weights, so it cannot be averaged over "
+                "batches. Return each mean from the cond by itself and add them outside, or give "
+                "the weight"
+            )
+            raise InvalidArgumentError(explain(x, complaint))
+        weights.append(weight.astype(FLOAT64))
+    for loop in reversed(loops):
+        other, inner = weights.pop(), weights.pop()
+        taken = functools.partial(_outside, loop, inner)
+        weights.append(
+            conditional.cond(loop.firsts[1], taken, functools.partial(elementwise.identity, other))
+        )
+    return weights[0]
+
+
+def _is_constant(x: Tensor) -> bool:
+    return all(node.op is sources.CONSTANT or node.inputs for node in ancestors([x], operands))
+
+
+def _outside(branch: scan_nodes.Parts, x: Tensor) -> Tensor:
+    """A copy of the tensor `x` of a `branch`, which reads the outer tensors themselves."""
+    step = branch.carries[0]
+
+    def is_inside(node: Node) -> bool:
+        return step.attrs["scan"] in node.scans
+
+    nodes = ancestors([x], lambda node: node.inputs * is_inside(node))
+    entered = [n for n in nodes if n.op is scan_nodes.ENTER and n.inputs[1] is step]
+    changes = {n: n.inputs[0] for n in entered if isinstance(n, Tensor)}
+    return substitute([x], changes, is_inside)[0]
+
+
 def _is_linear(node: Tensor, in_first_input: bool) -> bool:
     ops = *_COPIES, *_SCALINGS, reductions.SUM
     return node.op in ops and (in_first_input or node.op is scalars.MULTIPLY)
@@ -142,7 +211,7 @@ def _is_scalar(x: Tensor) -> bool:
 def _scalar_operands(node: Node) -> tuple[Tensor, ...]:
     """The operands of arithmetic on scalars, stacked or not. A mean or other reduction has none."""
     xs = operands(node)
-    if isinstance(node, Tensor) and _is_mean(node):
+    if node.op.kind is Kind.LOOP or (isinstance(node, Tensor) and _is_mean(node)):
         return ()
     stacked = (y for x in xs for y in (operands(x) if x.op.kind is Kind.JOIN else (x,)))
     return xs if all(map(_is_scalar, stacked)) else ()
@@ -179,15 +248,24 @@ def _is_mean(x: Tensor) -> bool:
 
 
 def _divisor(x: Tensor) -> Tensor | None:
-    """The divisor of `x`, if `x` is a scalar that divides sums, perhaps scaled, by something."""
-    if x.op is not scalars.DIVIDE or not _is_scalar(x):
+    """The divisor of `x`, if `x` divides sums, perhaps scaled, by a scalar."""
+    if x.op is not scalars.DIVIDE or not _is_scalar(x.inputs[1]):
         return None
     parts = ancestors([x.inputs[0]], lambda n: operands(n) if n.op in _LINEAR else ())
     return x.inputs[1] if any(part.op is reductions.SUM for part in parts) else None
 
 
 def _total_weight(x: Tensor) -> Tensor | None:
-    """The sum of weights that the weighted mean `x` divides by."""
+    """The sum of weights that the weighted mean `x` divides by.
+
+    `x` may also be a sum of weighted means with one divisor, such as an ensemble's losses.
+    """
+    if not _is_scalar(x):
+        return None
+    if x.op is reductions.SUM:
+        x = x.inputs[0]
+        while x.op in _COPIES:
+            x = x.inputs[0]
     total = _divisor(x)
     while total is not None and total.op in (*_COPIES, *_GUARDS, scalars.DIVIDE):
         given = operands(total)[1:] if total.op is scalars.WHERE else operands(total)
@@ -198,7 +276,7 @@ def _total_weight(x: Tensor) -> Tensor | None:
 
 def _count(x: Tensor) -> list[Tensor]:
     """The run-time sizes that the plain mean `x` divides by; empty if `x` is not a plain mean."""
-    divisor = _divisor(x)
+    divisor = _divisor(x) if _is_scalar(x) else None
     return [] if divisor is None else _sizes_in(divisor) or []
 
 
