@@ -1,9 +1,14 @@
 """Cases of the factorizations. The matrices are well conditioned, with distinct spectra."""
 
+import os
+
 import numpy as np
 
 import numflow as nf
 from op_cases.drawing import ALL, FLOATS
+
+# Numba compiles each kernel for each dtype. tests/slow/test_compositions.py has float32 too.
+DTYPES = FLOATS if os.environ.get("HYPOTHESIS_PROFILE") == "fuzz" else ["float64"]
 
 
 def matrices(c, dtype, batch, m, n, is_symmetric=False):
@@ -28,16 +33,16 @@ def batch(c):
 
 
 def of_square(function, is_symmetric=False):
-    return lambda c: function(matrices(c, c.dtype(FLOATS), batch(c), n := side(c), n, is_symmetric))
+    return lambda c: function(matrices(c, c.dtype(DTYPES), batch(c), n := side(c), n, is_symmetric))
 
 
 def of_any(function):
-    return lambda c: function(matrices(c, c.dtype(FLOATS), batch(c), side(c), side(c)))
+    return lambda c: function(matrices(c, c.dtype(DTYPES), batch(c), side(c), side(c)))
 
 
 def of_system(function):
     def build(c):
-        dtype, sizes, n = c.dtype(FLOATS), batch(c), side(c)
+        dtype, sizes, n = c.dtype(DTYPES), batch(c), side(c)
         a = matrices(c, dtype, sizes, n, n, is_symmetric=function is not nf.linalg.solve)
         return function(a, fed(c, c.values(dtype, (*sizes, n, side(c)), special=False)))
 

@@ -15,7 +15,6 @@ from support import (
     evaluate,
     plan_for,
     run_poisoned,
-    state_of,
 )
 
 import numflow as nf
@@ -75,6 +74,8 @@ def loop_of_branches(flow, n, h, w):
 
 
 def nested(flow, n, h, w):
+    """For tests/slow/test_compositions.py."""
+
     def step(carry, _):
         k, x = carry
 
@@ -88,7 +89,7 @@ def nested(flow, n, h, w):
     return flow.scan(step, (0, h), length=2)[0][1]
 
 
-@pytest.mark.parametrize("model", [branches, loop_of_branches, nested])
+@pytest.mark.parametrize("model", [branches, loop_of_branches])
 def test_values_and_two_gradients_are_those_of_pythons_control_flow(graph, rng, device, model):
     n = nf.placeholder("int64", ())
     h, w = nf.placeholder("float64", (None, 2)), nf.placeholder("float64", (2, 2))
@@ -266,20 +267,6 @@ def test_a_branch_chooses_the_rate_of_accumulated_updates(graph, device):
     with nf.Session(graph, device=device) as session:
         assert session.loop(train, 3) == 3
         assert session.get(w) == 21
-
-
-def test_results_do_not_depend_on_threads_or_fetches(graph, rng):
-    x = nf.constant(rng.standard_normal((512, 64), "float32"))
-    dense = nf.nn.Dense(64)
-    body = lambda h: nf.cond(nf.mean(h) > 0, lambda: nf.tanh(dense(h)), lambda: h * 0.5 + 0.1)  # noqa: E731
-    y = nf.while_loop(lambda h: nf.std(h) > 0.1, body, x, max_steps=4)
-    train, states = nf.optimizers.SGD(0.1).minimize(nf.mean(y * y)), []
-    for threads, fetches in (1, None), (3, y):
-        with nf.Session(graph, threads=threads, seed=0) as session:
-            for _ in range(2):
-                session.run(fetches, targets=train)
-            states.append(state_of(session))
-    assert_identical(*states)
 
 
 def test_explain_and_a_trace_show_the_stages_and_only_the_branch_that_ran(graph, device):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, plan_for, run_poisoned, state_of
+from support import assert_close, assert_identical, plan_for, state_of
 
 import numflow as nf
 from numflow import nn
@@ -77,26 +77,6 @@ def test_training_is_the_same_with_dropout_batch_norm_and_accumulation(rng):
         names.append([v.name for v in model.variables])
     assert_identical(*states)
     assert names[0] == names[1]
-
-
-def test_results_of_a_loop_and_custom_gradients_have_the_same_two_gradients(graph, rng):
-    x, w = nf.placeholder("float64", (3, 2)), nf.Variable(rng.standard_normal((2, 2)))
-    doubled = nf.custom_gradient(lambda x: (nf.sin(x), lambda dy: 2 * dy * nf.sin(x)))
-
-    def f(x):
-        last, rows = nf.scan(lambda c, row: (nf.tanh(c @ w + row), c), x[0], doubled(x))
-        return {"last": nf.cond(last[0] > 0, nf.sin, nf.cos, last), "rows": rows, "count": 3}
-
-    found = []
-    for wrap in plain, nf.remat:
-        y = wrap(f)(x + 1)
-        first = nf.gradients(nf.sum(y["rows"] * y["last"] * y["count"]), [x, w])
-        found.append(first + nf.gradients(nf.sum(first[0] ** 2), [x, w]))
-    with nf.Session(graph) as session:
-        for pair in zip(
-            *run_poisoned(session, found, {x: rng.standard_normal((3, 2))}), strict=True
-        ):
-            assert_close(*pair)
 
 
 def test_it_composes_on_arrays():
