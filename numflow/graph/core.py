@@ -269,13 +269,14 @@ class Variable(Tensor):
     it was when the run began. Optimizers update the float variables that are `trainable`.
     """
 
-    __slots__ = ("_has_sparse_gradient", "_initial_value", "_trainable")
+    __slots__ = ("_has_sparse_gradient", "_initial_value", "_member", "_trainable")
 
     def __init__(self, initial: Any, name: str | None = None, trainable: bool = True) -> None:
         graph, initial = METHODS["checked_initial"](initial, name)
         super().__init__(REGISTRY["variable"], (), {}, initial.dtype, initial.shape)
         self._initial_value, self._trainable = initial, bool(trainable)
         self._has_sparse_gradient: bool | None = None  # It is set only for an embedding's table.
+        self._member: Variable | None = None  # In an ensemble, the stand-in for one row.
         contents(graph).add_variable(self, name)
 
     @property

@@ -28,3 +28,13 @@ def set_sparse_gradient(variable: Variable, is_sparse: bool) -> None:
 def set_trainable(variable: Variable, trainable: bool) -> None:
     """Sets `variable.trainable` without telling the training ops."""
     variable._trainable = trainable
+
+
+def one_member(variable: Variable) -> Variable:
+    """`variable` as its layer sees it: without the leading axes of any ensembles."""
+    return variable if variable._member is None else one_member(variable._member)
+
+
+def set_member(stack: Variable, member: Variable) -> None:
+    """Records that `member` stands for each row of an ensemble's variable `stack`."""
+    stack._member = member

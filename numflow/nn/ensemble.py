@@ -11,7 +11,7 @@ from numflow.errors import FailedPreconditionError, InvalidArgumentError
 from numflow.functions import mapping
 from numflow.graph import context
 from numflow.graph.core import Slot, Tensor, Variable, contents
-from numflow.graph.variables import initial_value
+from numflow.graph.variables import initial_value, set_member
 from numflow.graph.walk import graph_of
 from numflow.nn.layer import Layer, layer_error
 from numflow.ops import sources
@@ -91,6 +91,7 @@ class Ensemble(Layer):
                 else:
                     whole = Variable(batcher.full(initial), name, variable.trainable)
             variable.op, variable.inputs = EXAMPLE, (whole,)
+            set_member(whole, variable)
             contents(graph).add(variable, default_name=f"{whole.name}:member")
             self._stand_ins += (variable,)
             batcher.adopt(variable)

@@ -6,12 +6,13 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from typing import cast
 
 from numflow._arguments import integer, real
 from numflow.errors import InvalidArgumentError
 from numflow.graph.core import Tensor, Variable
 from numflow.graph.dtypes import FLOAT64, DType
-from numflow.graph.variables import is_embedding
+from numflow.graph.variables import is_embedding, one_member
 from numflow.graph.walk import explain
 from numflow.ops import api as ops
 from numflow.ops.linalg.norms import vector_norm
@@ -146,6 +147,7 @@ class Muon(AdamW):
     The last axis of a variable is the columns, and the others together are the rows, as suits a
     convolution's kernel. `orthogonalizes` is a function that says which variables count as
     matrices. By default those do that have several rows and several columns, except embeddings.
+    Each member of an `Ensemble` is treated as it would be alone.
     """
 
     def __init__(
@@ -179,8 +181,9 @@ class Muon(AdamW):
         self.orthogonalizes = _test("orthogonalizes", orthogonalizes)
 
     def init(self, weight: Variable) -> State:
-        is_chosen = self.orthogonalizes(weight) if self.orthogonalizes else not is_embedding(weight)
-        if is_chosen and min(_as_matrix(weight)) > 1:
+        member = one_member(weight)
+        is_chosen = self.orthogonalizes(weight) if self.orthogonalizes else not is_embedding(member)
+        if is_chosen and min(_as_matrix(member)) > 1:
             return {"velocity": ops.zeros_like(weight)}
         return super().init(weight)
 
@@ -195,10 +198,12 @@ class Muon(AdamW):
                 "`orthogonalizes`, or make its gradient dense"
             )
             raise InvalidArgumentError(explain(variable, complaint))
-        fresh, sizes = (1 - self.momentum) * gradient, _as_matrix(weight)
+        member = one_member(cast(Variable, variable))
+        fresh, sizes = (1 - self.momentum) * gradient, _as_matrix(member)
         velocity = self.momentum * state["velocity"] + fresh
         direction = self.momentum * velocity + fresh if self.nesterov else velocity
-        change = _orthogonalized(ops.reshape(direction, sizes), self.iterations)
+        matrices = ops.reshape(direction, (*weight.shape[: weight.ndim - member.ndim], *sizes))
+        change = _orthogonalized(matrices, self.iterations)
         change = ops.reshape(change, weight.shape) * (rate * (0.2 * math.sqrt(max(sizes))))
         return _decayed(self, weight, rate) - change, {"velocity": velocity}
 
@@ -318,16 +323,16 @@ def _as_matrix(weight: Tensor) -> tuple[int, int]:
 
 
 def _orthogonalized(x: Tensor, iterations: int) -> Tensor:
-    """The matrix `x` with its singular values moved to about 0.7 to 1.2, unless they are tiny.
+    """The matrices `x` with their singular values moved to about 0.7 to 1.2, unless they are tiny.
 
     The polynomial is that of Muon's authors, which gives up converging to rise steeply from 0.
     """
-    rows, columns = _as_matrix(x)
-    x = x / ops.maximum(vector_norm(x), 1e-7)
+    is_tall = (x.shape[-2] or 0) > (x.shape[-1] or 0)
+    x = x / ops.maximum(vector_norm(x, axis=(-2, -1), keepdims=True), 1e-7)
     for _ in range(iterations):
-        gram = x.T @ x if rows > columns else x @ x.T
+        gram = x.mT @ x if is_tall else x @ x.mT
         factor = 2.0315 * (gram @ gram) - 4.775 * gram
-        x = 3.4445 * x + (x @ factor if rows > columns else factor @ x)
+        x = 3.4445 * x + (x @ factor if is_tall else factor @ x)
     return x
 
 

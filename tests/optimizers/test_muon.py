@@ -46,6 +46,20 @@ def test_matrices_follow_the_equations_and_all_else_adamw():
             np.testing.assert_allclose(value, expected[name], rtol=1e-9, err_msg=name)
 
 
+def test_an_ensembles_members_are_orthogonalized_apart():
+    with nf.Graph(seed=0, dtype="float64") as graph:
+        member = lambda: nf.nn.Sequential(nf.nn.Embedding(4, 3), nf.nn.Dense(8))  # noqa: E731
+        (ensemble := nf.nn.Ensemble(member, 2))([0, 1])
+        _, weights, _ = ensemble.variables
+        Muon(0.1).minimize(sum(nf.sum(nf.sin(x)) for x in ensemble.variables))
+        assert [x.shape for x in graph.variables if x.name.endswith("/velocity")] == [(2, 3, 8)]
+        train = Muon(0.1).minimize(nf.sum(nf.sin(weights)))
+    with nf.Session(graph) as session:
+        expected = [by_equations(w, 2) for w in session.get(weights)]
+        session.loop(train, 2)
+        np.testing.assert_allclose(session.get(weights), expected, rtol=1e-9)
+
+
 def test_the_state_shows_which_variables_are_orthogonalized():
     def chosen(**options):
         graph, _ = model(Muon(0.1, **options), sparse=False)
