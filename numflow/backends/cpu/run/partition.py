@@ -215,7 +215,8 @@ class _Schedule:
         if not task.blocks or not task.call:
             return False
         blocks, most = task.blocks, self.worth(task.cost)
-        rows = max(self._threads.with_rows, len(self._open))
+        owners = max(self._threads.with_rows, len(self._open))
+        rows = min(owners, blocks.length)
         inputs = task.call.inputs or task.call.operands
         read = sum(math.prod(x.shape) * x.dtype.itemsize for x in inputs)
         # If each thread sums the rows that it computed, less passes between the cores.
@@ -233,7 +234,8 @@ class _Schedule:
         shares = _block_shares(task, starts, count)
         uses = footprints.of_blocks(task, terms, count, self._address_of)
         if not self._join(shares, uses):
-            if task.cost < _meeting() and read < 4 * _LEAST_FETCHED_BYTES:
+            saves_fetching = rows == owners and read >= 4 * _LEAST_FETCHED_BYTES
+            if task.cost < _meeting() and not saves_fetching:
                 return False
             self._add_parallel(shares, uses)
         return True
