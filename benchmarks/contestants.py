@@ -24,7 +24,7 @@ WARM_UP_STEPS = 3
 def numflow(workload, inputs, threads, settings):
     import numflow as nf
 
-    with nf.Graph() as graph:
+    with nf.Graph(seed=0) as graph:
         data = nf.data.Dataset((inputs.features, inputs.labels))
         batched = data.shuffle(SHUFFLE_SEED).repeat().batch(workload.batch)
         loss = workload.numflow(inputs.parameters, *batched.next())

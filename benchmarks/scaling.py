@@ -15,6 +15,7 @@ import argparse
 import collections
 import contextlib
 import ctypes
+import functools
 import itertools
 import statistics
 import time
@@ -55,7 +56,7 @@ class Stopwatches:
     """Puts a timer around every launch in a linked program's instructions."""
 
     def __init__(self, program):
-        self._log, self._tables = np.zeros(1, np.int64), {}
+        self._log, self._tables, self._samples = np.zeros(1, np.int64), {}, []
         self.serial, self.forks = [], {}  # Timers; and by a fork's table, each share's timers.
         padded = np.frombuffer(program._instructions, np.int64)
         for row in padded.reshape(-1, INSTRUCTION_WORDS):
@@ -72,14 +73,16 @@ class Stopwatches:
         launch[:] = loader.address(TimerKernel(0)), table.ctypes.data
         return table[4:]
 
-    def measure(self, step, samples):
-        """Takes each launch's best time in so many steps, which other programs disturb little."""
-        tables, found = self._tables.values(), []
-        for _ in range(samples):
-            for table in tables:
-                table[4:] = 0
-            step()
-            found.append([table[4:].tolist() for table in tables])
+    def sample(self, step):
+        """Times the launches of one call of `step`."""
+        for table in self._tables.values():
+            table[4:] = 0
+        step()
+        self._samples.append([table[4:].tolist() for table in self._tables.values()])
+
+    def division(self):
+        """From each launch's best sample, which other programs have disturbed the least."""
+        tables, found = self._tables.values(), self._samples
         for table, (first, *others) in zip(tables, zip(*found, strict=True), strict=True):
             # An epoch's short last batch has other launches.
             table[4:] = min([first, *(other for other in others if other[0] == first[0])])
@@ -99,8 +102,8 @@ def build(workload):
     return graph, update
 
 
-def divide(graph, update, threads, steps, rounds):
-    """The `Division` of a step among `threads`. No helper starts, so the caller runs all shares."""
+def divide(graph, update, counts, samples):
+    """The `Division` for each thread count. No helper starts, so the caller runs all shares."""
     programs, link = [], device.CpuDevice.link
 
     def noting(*arguments, **options):
@@ -108,14 +111,22 @@ def divide(graph, update, threads, steps, rounds):
         return programs[-1]
 
     with (
-        mock.patch.object(device, "THREADS_PER_CORE", threads),
+        mock.patch.object(device, "THREADS_PER_CORE", max(counts)),
         mock.patch.object(ThreadTeam, "start_helpers"),
         mock.patch.object(device.CpuDevice, "link", noting),
-        nf.Session(graph, threads=threads) as session,
+        contextlib.ExitStack() as stack,
     ):
-        session.loop(update, 1)
-        watches = Stopwatches(max(programs, key=lambda program: len(program._instructions)))
-        return watches.measure(lambda: session.loop(update, 1), min(steps, 20) * rounds)
+        steps, watches = {}, {}
+        for count in counts:
+            session = stack.enter_context(nf.Session(graph, threads=count))
+            steps[count] = functools.partial(session.loop, update, 1)
+            programs.clear()
+            steps[count]()
+            watches[count] = Stopwatches(max(programs, key=lambda x: len(x._instructions)))
+        # The thread counts take turns, because a machine's speed drifts.
+        for _, count in itertools.product(range(samples), counts):
+            watches[count].sample(steps[count])
+        return {count: watch.division() for count, watch in watches.items()}
 
 
 def real_speed_ups(graph, update, counts, steps, rounds):
@@ -145,14 +156,14 @@ def main():
     table = Table("workload", "threads", "meetings", "serial share", "bound", "measured speed-up")
     table.caption = "A bound follows from the shares' times on one core. It is not a measurement."
     for name in options.workloads:
-        job, sizes = build(workloads[name]), (workloads[name].chunk, options.rounds)
+        job, chunk = build(workloads[name]), workloads[name].chunk
         counts = [n for n in options.threads if n <= _system.cores() and not options.only_bounds]
-        real = real_speed_ups(*job, counts, *sizes) if counts else {}
-        alone = divide(*job, 1, *sizes)
+        real = real_speed_ups(*job, counts, chunk, options.rounds) if counts else {}
+        divisions = divide(*job, {1, *options.threads}, min(chunk, 20) * options.rounds)
         for threads in options.threads:
-            found = divide(*job, threads, *sizes)
+            found = divisions[threads]
             # Smaller shares may fit the cache better, which many cores would not all gain from.
-            bound = min(alone.work, found.work) / found.span
+            bound = min(divisions[1].work, found.work) / found.span
             figures = f"{found.meetings:.0f}", f"{found.serial / found.work:.1%}", f"{bound:.1f}x"
             speed_up = f"{real[threads]:.2f}x" if threads in real else ""
             table.add_row(name, str(threads), *figures, speed_up)
