@@ -83,6 +83,19 @@ def test_masked_values_change_no_gradient_however_large(rng):
     np.testing.assert_array_equal(compute(gradients, *arrays), expected)
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal", "is_tiled"),
+    [(1, None, False, False), (64, 2, False, False), (8, 8, False, True), (1, 64, True, True)],
+)
+def test_a_few_queries_or_keys_among_many_use_plain_products(queries, keys, causal, is_tiled):
+    with nf.Graph():
+        query, key = (nf.placeholder("float32", (None, 2, n, 8)) for n in (queries, keys))
+        y = nf.nn.dot_product_attention(query, key, key, causal=causal)
+        fetches = y, *nf.gradients(y, [query, key])
+    with nf.Session(y.graph) as session:
+        assert ("matmul" not in session.explain(fetches)) == is_tiled
+
+
 def test_training_needs_memory_in_proportion_to_the_length():
     with nf.Graph(seed=0) as graph:
         x = nf.placeholder("float32", [1, None, 128])

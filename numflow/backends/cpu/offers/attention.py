@@ -1,4 +1,4 @@
-"""The tasks of attention and its gradients."""
+"""When the CPU uses its kernels for attention and its gradients, and their tasks."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _MODES = {
     attention.ATTENTION_GRADIENT: layout.BACKWARD,
     attention.ATTENTION_SCORES_GRADIENT: layout.SCORES,
 }
+_FEW = 16  # Queries or keys.
 _MANY_TILES = 8  # With fewer, smaller tiles follow a causal mask more closely.
 _SHORT_BYTES = 256 * 1024  # A longer problem spends little of its time waiting for its rows.
 _MOST_AHEAD = 4  # More prefetches at once would have to wait for each other.
@@ -77,5 +78,16 @@ def _task(call: Call[View], context: TaskContext) -> Task:
     return ranged_task((count,), prepare, cycles / max(pieces, 1))
 
 
+def _is_lopsided(node: offered.Candidate) -> bool:
+    """Whether a few queries meet many keys, or the reverse. A run-time length counts as many.
+
+    Most of a tile or block would then be idle, so plain products are faster, and the scores are
+    small. That does not hold with a cache, whose unused slots the kernel skips, or with groups.
+    """
+    few, many = sorted(x.shape[-3] or math.inf for x in node.inputs[:2])
+    is_plain = node.attrs["group"] == 1 and "last" not in node.attrs["extras"]
+    return bool(is_plain and few <= _FEW and many >= 4 * few)
+
+
 for _op in _MODES:
-    offered.offer(_op)(lambda node: offered.Tiled(_task))
+    offered.offer(_op)(lambda node: None if _is_lopsided(node) else offered.Tiled(_task))
