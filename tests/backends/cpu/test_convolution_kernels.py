@@ -100,12 +100,19 @@ def test_depthwise(shape, spans, widths, dtype, is_static):
     ("shape", "weights", "spans", "widths"),
     [
         ((3, 7, 28, 1), (5, 5, 1, 2), (Window(5),) * 2, ((0, 0), (0, 0))),
-        ((2, 47, 3), (7, 3, 1), (Window(7, 2),), ((4, 2),)),
+        ((2, 3, 47, 3), (1, 7, 3, 1), (Window(1), Window(7, 2)), ((0, 0), (4, 2))),
     ],
 )
 def test_few_filters(shape, weights, spans, widths):
     assert narrow.pixels_for(CONVOLUTION.shape(shape, weights, spans, widths), weights, spans) > 1
     check(shape, weights, spans, widths)
+
+
+def test_a_nan_in_a_series_reaches_no_earlier_result():
+    series = np.ones((1, 64, 3), "float32")
+    series[:, 47:] = np.nan
+    y = compute(nf.nn.Conv1D(1, 5, padding=((4, 0),)), series)
+    np.testing.assert_array_equal(np.isnan(y), np.isnan(series[..., :1]))
 
 
 @pytest.mark.parametrize(("channels", "dtype"), [(6, "float32"), (16, "float32"), (23, "float64")])

@@ -2,6 +2,9 @@
 
 Some neighbouring results count as the channels of one. That is a convolution with a wider window
 and a longer stride, whose weights are shifted copies of the real ones, with zeros around them.
+
+A zero times a NaN spreads it to the neighbours. So series are left alone: they are often padded
+with NaN, which must not reach the earlier results of a causal convolution.
 """
 
 from __future__ import annotations
@@ -27,7 +30,8 @@ _LEAST_WIDTH = 16
 def pixels_for(y: Shape, weights: Shape, spans: Sequence[Window]) -> int:
     """How many neighbouring results to put in one vector. The batch size has no say."""
     window, width, lanes = spans[-1], y[-2] or 0, processor.vector_bytes() // 4
-    if len(weights) != len(y) or not all(weights) or window.dilation > 1 or width < _LEAST_WIDTH:
+    is_of_images = len(spans) > 1 and len(weights) == len(y)
+    if not is_of_images or not all(weights) or window.dilation > 1 or width < _LEAST_WIDTH:
         return 1
     fitting = (n for n in range(2, lanes // cast(int, weights[-1]) + 1) if width % n == 0)
     costs = {n: _widened(spans, n)[-1].size / (n * window.size) for n in fitting}
