@@ -25,6 +25,7 @@ from numflow.backends.llvm_ir.values import Value, fma, lesser, select
 from numflow.graph.dtypes import INT64
 
 _COLUMNS = 8  # A vector of addresses that covers a row of a tile.
+_AHEAD = 8  # Channels of weights to prefetch, which are too far apart for the processor to guess.
 
 
 class Image(NamedTuple):
@@ -221,6 +222,8 @@ class _Winograd:
             with code.range(own * self.lanes - first, self.lanes) as lane:
                 row = rows + ((own - channel) * self.lanes + lane) * code.vector_bytes
                 at, apart = corner + lane * down, code.opaque(tap)
+                for number in range(9):
+                    code.prefetch(at + apart * number + down * _AHEAD, level=2)
                 self.move(matrix, lambda i, j: at + apart * (3 * i + j), row, stride)
 
     def square(self, weights: Value, channel: Value, first_filter: Value) -> Sequence[Value]:
