@@ -18,8 +18,8 @@ from numflow.ops.math import elementwise, scalars
 from numflow.ops.shape import filling, indexing, views
 
 MIN_WIDTH = 64  # With shorter rows, multiplying takes no longer than looking up.
-_USES = 4  # The least number of lookups for each row of the table,
-_ASSUMED_ROWS = 16  # if a batch of run-time size has this many rows.
+_USES = 4  # The least number of lookups for each row of the table.
+_ASSUMED_ROWS = 8  # Of a batch of run-time size. So a batch of 1 at worst doubles the product.
 _MOST_TERMS = 16  # In a sum of products.
 
 
