@@ -5,7 +5,7 @@ from __future__ import annotations
 from numflow.compiler.instance import PlanInstance
 from numflow.compiler.passes.coalesce import coalesce
 from numflow.compiler.passes.expand import Offers
-from numflow.compiler.passes.fuse import fuse
+from numflow.compiler.passes.fusion.fuse import fuse
 from numflow.compiler.passes.lower import lower
 from numflow.compiler.passes.order import arrange
 from numflow.compiler.passes.prune import Pruned

@@ -13,7 +13,7 @@ from numflow.backends.cpu.llvm import loader
 from numflow.backends.cpu.run.program import CpuProgram
 from numflow.compiler.bind.binding import Binding
 from numflow.compiler.instance import PlanInstance
-from numflow.compiler.passes.groups import MAX_FUSED_OPS
+from numflow.compiler.passes.fusion.groups import MAX_FUSED_OPS
 from numflow.compiler.pipeline import compile_plan
 from numflow.compiler.plan import Order
 from numflow.compiler.request import Request

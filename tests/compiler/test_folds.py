@@ -13,7 +13,7 @@ from support import assert_close, assert_identical, calls_of, evaluate, plan_for
 import numflow as nf
 from numflow.backends.cpu.llvm import processor
 from numflow.compiler.kernel import RUN, Action, Loop
-from numflow.compiler.passes import fuse
+from numflow.compiler.passes.fusion import fuse
 from numflow.graph.op import Kind
 from numflow.ops.nn.normalization import normalize
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from numflow.compiler.passes.fuse import Fused, Guarded
-from numflow.compiler.passes.groups import is_of_members
+from numflow.compiler.passes.fusion.fuse import Fused, Guarded
+from numflow.compiler.passes.fusion.groups import is_of_members
 from numflow.compiler.plan import Call, Order, Stage, Value
 from numflow.graph.op import Kind
 from numflow.ops.control.recomputing import BARRIER

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from numflow.compiler.passes.expand import copy
-from numflow.compiler.passes.fuse import copy_call, fuse
+from numflow.compiler.passes.fusion.fuse import copy_call, fuse
 from numflow.compiler.passes.lower import Lowered
 from numflow.compiler.passes.order import arrange
 from numflow.compiler.passes.writes import Write

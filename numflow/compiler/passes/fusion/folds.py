@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from numflow.compiler.kernel import FEW_TERMS, MAX_BUFFERED_TERMS
 from numflow.compiler.passes.expand import PrimitiveGraph
-from numflow.compiler.passes.groups import Group
+from numflow.compiler.passes.fusion.groups import Group
 from numflow.graph import shapes
 from numflow.graph.core import Tensor
 from numflow.graph.op import Kind

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from numflow.compiler.kernel import Formula, Instruction
 from numflow.compiler.passes.expand import PrimitiveGraph
-from numflow.compiler.passes.folds import fuse_folds
-from numflow.compiler.passes.groups import Group, are_exclusive, group_nodes, kept_by
+from numflow.compiler.passes.fusion.folds import fuse_folds
+from numflow.compiler.passes.fusion.groups import Group, are_exclusive, group_nodes, kept_by
 from numflow.compiler.passes.lower import Lowered
 from numflow.compiler.passes.writes import Write
 from numflow.compiler.plan import Call, Value
