@@ -60,6 +60,11 @@ def emit_sleep(code: Emitter, microseconds: Any) -> None:
     code.call_c("usleep", "int(int)", microseconds)
 
 
+def emit_copy(code: Emitter, target: Any, source: Any, size: Any) -> None:
+    """Emits a copy of `size` bytes."""
+    code.call_c("memmove", "word(*,*,word)", target, source, size)
+
+
 def emit_wake(code: Emitter, pipe: Any, address: Any) -> None:
     """Emits a write of the byte at `address` to the writing end of an `os.pipe`."""
     code.call_c("write", "word(int,*,word)", pipe, address, 1)

@@ -144,3 +144,9 @@ def test_a_kernel_from_outside_the_back_end_is_never_cached(tmp_path, monkeypatc
 
         loader.function(Store())((table := np.zeros(1, np.int64)).ctypes.data)
         assert (table[0], list(tmp_path.iterdir())) == (number, [])
+
+
+def test_the_folders_of_a_back_end_import_nothing():
+    """Taking a fingerprint imports the folders, and must come before any of their modules."""
+    for path in (PACKAGE / "backends").glob("*/*/**/__init__.py"):
+        assert len(ast.parse(path.read_text("utf-8")).body) == 1, path

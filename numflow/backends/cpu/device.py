@@ -6,9 +6,18 @@ from collections.abc import Sequence
 
 from numflow import _system
 from numflow._memory import ErrorContext
-from numflow.backends.cpu import offers as _  # noqa: F401 (Importing it registers the offers.)
 from numflow.backends.cpu.kernels import offered
 from numflow.backends.cpu.llvm import loader
+from numflow.backends.cpu.offers import (  # noqa: F401 (Importing them registers their offers.)
+    attention,
+    convolution,
+    lapack,
+    lookups,
+    output_layers,
+    pooling,
+    sorting,
+    sparse,
+)
 from numflow.backends.cpu.run.memory import CpuMemory
 from numflow.backends.cpu.run.program import CpuProgram
 from numflow.backends.cpu.run.timed import TimedCpuProgram

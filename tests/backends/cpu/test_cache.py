@@ -61,7 +61,7 @@ def test_damaged_swapped_or_exposed_entries_are_compiled_again(filled):
 def test_another_cpu_numba_or_source_gets_kernels_of_its_own(filled, tmp_path):
     assert use(filled, NUMBA_CPU_NAME="generic") == COLD
     assert importlib.metadata.version("numba") in fingerprint.numba_version()
-    upgraded = "import numflow; numflow.backends.cpu.llvm.loader.numba_version = lambda: '99'"
+    upgraded = "import numflow; numflow.backends.cpu.llvm.object_code.numba_version = lambda: '99'"
     assert use(filled, upgraded) == COLD
     copy = shutil.copytree(Path(numflow.__file__).parent, tmp_path / "copy" / "numflow")
     prelude = f"import sys; sys.path.insert(0, {str(copy.parent)!r})"

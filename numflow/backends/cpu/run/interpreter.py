@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
+from numflow import _system
 from numflow.backends.cpu.llvm.builder import WORD, Code
 from numflow.backends.cpu.run.meetings import flushing_subnormals, fork, now
 from numflow.backends.interface import TIME_SLICE_SECONDS, Exit
@@ -60,8 +61,8 @@ def _feed_from_queues(code: Code, run: Value) -> None:
     feeds = code.load(code.table + LoopControl.QUEUES * WORD)
     with code.range(count) as i:
         feed, array = feeds + i * (2 * WORD), code.load(feeds + ((run + 2) * count + i) * WORD)
-        arguments = code.load(feed), code.load(array + _ARRAY_DATA), code.load(feed + WORD)
-        code.call_c("memmove", "word(*,*,word)", *arguments)
+        source = code.load(array + _ARRAY_DATA)
+        _system.emit_copy(code, code.load(feed), source, code.load(feed + WORD))
 
 
 class InterpreterKernel(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numflow.backends.cpu.kernels.convolution import records
+from numflow.backends.cpu.kernels.convolution.tables import records
 from numflow.backends.cpu.kernels.matmul.tiles import Words
 from numflow.backends.cpu.llvm.builder import CACHE_LINE, Code
 from numflow.backends.llvm_ir.values import Value, fma, lesser, select

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numflow.backends.cpu.kernels.convolution import records, transforms
+from numflow.backends.cpu.kernels.convolution import transforms
+from numflow.backends.cpu.kernels.convolution.tables import records
 from numflow.backends.cpu.kernels.matmul import tiles
 from numflow.backends.cpu.kernels.matmul.blocks import block_copier
 from numflow.backends.cpu.kernels.matmul.tiles import Words
