@@ -72,14 +72,14 @@ def pytorch(workload, inputs, threads, settings, rate=RATE):
         m, v = B1 * m + (1 - B1) * g, B2 * v + (1 - B2) * g * g
         return p - rate * root / (1 - B1**count) * m / (v.sqrt() + EPS * root), m, v
 
-    def update_tables(features, found, gradients):
+    def update_tables(features, found, gradients, rule=adam_step):
         """As `SparseAdam` does, but faster, and with no shape that depends on the ids."""
         for i, (p, (m, v)) in enumerate(zip(tables, table_moments, strict=True)):
             ids, places = features[:, i], torch.arange(len(features), device=device)
             shared = ids.new_zeros(len(p)).index_copy_(0, ids, places)[ids]
             g = torch.zeros_like(found[i]).index_add_(0, shared, gradients[i])
             old = m.index_select(0, ids), v.index_select(0, ids)
-            new = adam_step(found[i], g.index_select(0, shared), *old)
+            new = rule(found[i], g.index_select(0, shared), *old)
             for array, rows in zip((p, m, v), new, strict=True):
                 array.index_copy_(0, ids, rows)
 
@@ -103,16 +103,26 @@ def pytorch(workload, inputs, threads, settings, rate=RATE):
 
         torch.compiler.reset()  # A process may train many shapes, and Dynamo compiles only eight.
 
-        @torch.compile(fullgraph=True, dynamic=False, options={"cpp_wrapper": "cpp" in settings})
-        def step(rows):
+        options = {"cpp_wrapper": "cpp" in settings}
+        compiled = torch.compile(fullgraph=True, dynamic=False, options=options)
+
+        @compiled
+        def dense_step(rows):
             batch, found = looked_up(rows)
             gradients, loss = torch.func.grad_and_value(loss_of)(found + parameters, batch)
             count.add_(1)
-            update_tables(batch[0], found, gradients)
             for p, g, (m, v) in zip(parameters, gradients[len(found) :], moments, strict=True):
                 for array, new in zip((p, m, v), adam_step(p, g, m, v), strict=True):
                     array.copy_(new)
+            return (loss, batch[0], found, gradients[: len(found)]) if tables else loss
+
+        def step_with_tables(rows):
+            """Inductor's scatters are slower than PyTorch's own, and here corrupt the heap."""
+            loss, *rest = dense_step(rows)
+            update_tables(*rest, rule)
             return loss
+
+        step, rule = (step_with_tables, compiled(adam_step)) if tables else (dense_step, None)
 
     if "graph" in settings:
         return captured(step, table)
