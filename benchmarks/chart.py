@@ -6,6 +6,7 @@ from pathlib import Path
 import matplotlib
 import results
 from matplotlib.figure import Figure
+from training import EVERYDAY
 
 COLOURS = {"numflow": "#0072b2", "JAX": "#e69f00", "PyTorch": "#999999"}
 BAR = 0.27
@@ -37,7 +38,8 @@ def draw_machine(axes, workloads, names):
 
 
 def draw(machines, path):
-    names = sorted({name for workloads in machines for name in workloads})
+    found = {name for workloads in machines for name in workloads}
+    names = sorted(found, key=lambda name: (name not in EVERYDAY, name))
     figure = Figure((1 + 4 * len(machines), 1.2 + 0.6 * len(names)), layout="constrained")
     [panels] = figure.subplots(1, len(machines), sharex=True, sharey=True, squeeze=False)
     for axes, workloads in zip(panels, machines, strict=True):

@@ -11,6 +11,7 @@ from racing import OURS, paired_ratio
 from rich.console import Console
 from rich.table import Table
 from workloads import COLD_START, PER_CALL, STEP, WARM_START, find_workloads, write_inputs
+from workloads.layers import Network
 
 OURS_PER_CALL = "numflow per-call"
 # Each entrant is reported at the best of its settings and thread counts.
@@ -33,6 +34,8 @@ GPU_ENTRANTS = {
 WORKLOADS = find_workloads()
 MEMORY = "peak memory, against PyTorch"
 START_ROUNDS = 5
+EVERYDAY = [name for name, w in WORKLOADS.items() if isinstance(w, Network) and w.targets]
+EVERYDAY_GOAL = 2  # For the geometric mean of their ratios.
 
 
 def start_up(settings, inputs, chunk, rounds):
@@ -133,7 +136,7 @@ def main():
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     targets = {name: w.gpu_targets if on_gpu else w.targets for name, w in WORKLOADS.items()}
-    console = Console(width=150)
+    console, steps = Console(width=150), {}
     summary = Table("workload", "measure", "best peer over numflow", "first target", "goal")
     entrants, counts = (GPU_ENTRANTS, [len(racing.CORES)]) if on_gpu else (ENTRANTS, None)
     settings = racing.settings_of(entrants, options.peers, counts)
@@ -143,10 +146,15 @@ def main():
                 continue
             console.print(table_of(name, result["entrants"]))
             results.save(options.save, "training-cuda" if on_gpu else "training", name, result)
+            steps[name] = result["ratios"].get(STEP)
             for what, ratio in result["ratios"].items():
                 wanted = (targets[name] | {MEMORY: (1, 1)}).get(what, ())
                 verdicts = (f"{x}x, {'met' if ratio >= x else 'MISSED'}" for x in wanted)
                 summary.add_row(name, what, f"{ratio:.2f}x", *verdicts)
+    if not on_gpu and all(map(steps.get, EVERYDAY)):
+        mean = statistics.geometric_mean(map(steps.get, EVERYDAY))
+        verdict = f"{EVERYDAY_GOAL}x, {'met' if mean >= EVERYDAY_GOAL else 'MISSED'}"
+        summary.add_row("everyday models", "geometric mean", f"{mean:.2f}x", "", verdict)
     console.print(summary)
 
 
